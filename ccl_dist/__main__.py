@@ -1,0 +1,3 @@
+from ccl_dist.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""The `ccl` command. Each command imports what it needs when it runs, so that the others start quickly."""
+
+import typer
+
+from ccl_dist.cli import analysis, models, sweeps, training
+from ccl_dist.console import exit_on_error, show_log
+
+app = typer.Typer(
+    help="Fair self-supervised learning with Conditional Contrastive Learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for group in (training, analysis, models, sweeps):
+    app.add_typer(group.commands)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    show_log()
+    with exit_on_error():
+        app(arguments, prog_name="ccl")

@@ -1,0 +1,48 @@
+"""Commands that work on one run."""
+
+from typer import Typer
+
+from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, config_of, print_json
+from ccl_dist.config import parse_overrides
+from ccl_dist.console import log, show_log
+
+commands = Typer()
+
+
+@commands.command()
+def train(config: ConfigName = "demo", overrides: Overrides = None) -> None:
+    """Train, then evaluate. The same command again resumes."""
+    from ccl_dist.pipeline import run
+
+    run(config_of(config, overrides))
+
+
+@commands.command()
+def check(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Read the data and say what was understood. Trains nothing."""
+    from ccl_dist.data.manifest import build_manifest
+    from ccl_dist.data.summary import long_form, summarise
+
+    show_log(to_stderr=as_json)
+    summary = summarise(build_manifest(config_of(config, overrides).data))
+    if as_json:
+        print_json(summary)
+    else:
+        print(long_form(summary))
+
+
+@commands.command()
+def pack(config: ConfigName, overrides: Overrides = None) -> None:
+    """Build the image cache and fetch data and weights, for nodes without a network."""
+    from ccl_dist.pipeline.assembly import prefetch
+
+    packs = prefetch([config_of(config, overrides)])
+    log.info("Ready: %s", packs[0].path if packs else "a table needs no pack")
+
+
+@commands.command("eval")
+def evaluate(run: Run, overrides: Overrides = None) -> None:
+    """Probe a finished run again: for another data.label or data.sensitive, or with other eval.* settings."""
+    from ccl_dist.pipeline.probing import probe_again
+
+    probe_again(run, parse_overrides(overrides or []))

@@ -1,0 +1,126 @@
+"""From a preset or a file, plus overrides, to a `Config`. Settings travel as one flat dict of dotted keys."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from ccl_dist.config.schema import FORMAT, Config
+from ccl_dist.config.yaml_text import parse_yaml, read_yaml
+from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.storage import check_format, slug
+
+Settings = dict[str, Any]
+
+_PACKAGE = Path(__file__).parents[1]
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_SECTIONS = {name for name, value in Config().model_dump().items() if isinstance(value, dict)}
+
+
+def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """The config of a preset's name or a YAML file, changed by `key=value` overrides."""
+    return build_config(read_settings(source) | parse_overrides(overrides))
+
+
+def with_overrides(config: Config, settings: Mapping[str, Any]) -> Config:
+    return build_config(flat_settings(config) | dict(settings))
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
+
+
+def read_settings(source: str | Path, _children: tuple[Path, ...] = ()) -> Settings:
+    """The settings of a preset or a file, on top of those of the config that it `extends`."""
+    path = _locate(str(source), _children[-1].parent if _children else Path())
+    if path in _children:
+        raise UserError(f"{path} extends itself. Break the loop of `extends` keys.")
+    content = read_yaml(path)
+    parent = content.pop("extends", None)
+    if str(content.get("format")).isdecimal():
+        check_format(int(content["format"]), FORMAT, path)
+    settings = flatten(content, str(path))
+    if parent is None and path.parent != CONFIGS.resolve():
+        guess = "images" if settings.get("data.sheet") else "table"
+        parent = settings["data.source"] if settings.get("data.source") in presets() else guess
+    inherited = read_settings(parent, (*_children, path)) if parent else {}
+    return inherited | {"name": slug(path.stem)} | settings
+
+
+def _locate(source: str, folder: Path) -> Path:
+    if source in presets():
+        return (CONFIGS / f"{source}.yaml").resolve()
+    path = folder / Path(source).expanduser()
+    if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise UserError(
+            f"{source} is data, not a config. Use: table data.path={source} data.sensitive=COLUMN"
+        )
+    if not path.is_file():
+        raise UserError(f"{source!r} is neither a YAML file nor a preset. {did_you_mean(source, presets())}")
+    return path.resolve()
+
+
+def parse_overrides(overrides: Iterable[str]) -> Settings:
+    settings: Settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"{override!r} is not of the form key=value, as in train.epochs=10.")
+        value: Any = None if text in ("", "null") else text
+        if text.startswith(("[", "{")):
+            value = parse_yaml(text, key)
+        settings |= flatten({key.strip(): value}, "the command line")
+    return settings
+
+
+def flatten(content: Mapping[str, Any], origin: str) -> Settings:
+    """Nested sections as dotted keys, each of which is known to exist."""
+    settings: Settings = {}
+    for name, value in content.items():
+        if name in _SECTIONS and not isinstance(value, dict | None):
+            raise UserError(f"In {origin}, {name!r} is a section. Set one of its keys, as {name}.KEY.")
+        pairs = {f"{name}.{k}": v for k, v in (value or {}).items()} if name in _SECTIONS else {name: value}
+        for key in pairs:
+            if key in settings:
+                raise UserError(f"In {origin}, {key!r} is set twice. Keep one.")
+            if key not in _KEYS:
+                elsewhere = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
+                hint = f"Did you mean {elsewhere[0]!r}?" if elsewhere else did_you_mean(key, _KEYS)
+                raise UserError(f"Unknown key {key!r} in {origin}. {hint}")
+        settings |= pairs
+    return settings
+
+
+def build_config(settings: Mapping[str, Any]) -> Config:
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+
+
+def explain(error: ValidationError) -> str:
+    """The first of pydantic's complaints, in the user's terms."""
+    first = error.errors()[0]
+    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
+    return f"{key} cannot be {first['input']!r}: {problem}." if key else problem
+
+
+def flat_settings(config: Config) -> Settings:
+    settings: Settings = {}
+    for name, value in config.model_dump(mode="json").items():
+        settings |= {f"{name}.{k}": v for k, v in value.items()} if name in _SECTIONS else {name: value}
+    return settings
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+_KEYS = list(flat_settings(Config()))

@@ -1,0 +1,224 @@
+"""Every setting, with its type, default and meaning. docs/config.md is generated from this file."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from platformdirs import user_cache_path
+from pydantic import Field, model_validator
+
+from ccl_dist.config.fields import (
+    Count,
+    Location,
+    Names,
+    Natural,
+    NonNegative,
+    Pixels,
+    Positive,
+    Probability,
+    Range,
+    Section,
+    Seed,
+    Share,
+    ShareRange,
+)
+
+FORMAT = 1
+
+
+class DataConfig(Section):
+    source: str = "table"
+    """The reader: `table`, `images`, or a built-in dataset. A preset sets it."""
+    path: Location | None = None
+    """A file, or a dataset's folder as downloaded, or its parent. Default: `$CCL_DATA`, else the cache."""
+    sheet: Location | None = None
+    """For `images`: the table with a file-name column."""
+    file_column: str | None = None
+    """The sheet's file-name column. Default: the one whose cells name the images."""
+    worksheet: str | None = None
+    """Which worksheet of an Excel file to read, where several hold data."""
+    sensitive: Names = Field(default=[])
+    """A column, a rule such as `age>25`, or a list of them, whose combinations are the groups."""
+    sensitive_as_input: bool = False
+    """Whether a table's sensitive columns are also features."""
+    label: Names = Field(default=[])
+    """Task columns or rules. Only probes and the `supervised` baseline see them."""
+    positive: str | dict[str, str] | None = None
+    """The positive class, or a map from task to class."""
+    drop: Names = Field(default=[])
+    """Columns that are no input."""
+    categorical: Names = Field(default=[])
+    """Columns to take as categories, though they look like numbers."""
+    missing: Names = Field(default=[])
+    """More cell values that mean "missing", such as `-999`."""
+    not_missing: Names = Field(default=[])
+    """Cell values that are real categories, such as `NA` or `None`."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark, where the file leaves it open (`1,234`)."""
+    day_first: bool | None = None
+    """Whether `01/02/2024` is in February, where the file leaves it open."""
+    on_missing_sensitive: Literal["refuse", "drop"] = "refuse"
+    """What to do with a row whose sensitive value is missing."""
+    on_bad_image: Literal["refuse", "drop"] = "refuse"
+    """What to do with a row whose image is absent or cannot be decoded."""
+    split_seed: Seed = 0
+    """Draws the split, which `seed` never changes."""
+    split_column: str | None = None
+    """Your own split: a column of `train`, `val` and `test`."""
+    id_column: str | None = None
+    """Rows that share this column's value stay in one split and are resampled together."""
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of rows held out for the test, where no split is given."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share of the remaining rows held out for validation, where no split names any."""
+    image_size: Pixels = 64
+    """The side of the images that the encoder sees."""
+    pack_size: Pixels | None = None
+    """The side of the stored images. Default: `image_size`."""
+    pack_format: Literal["raw", "jpeg"] = "raw"
+    """`raw` is exact and fastest; `jpeg` (quality 90) is several times smaller."""
+    loader: Literal["auto", "ffcv", "memmap"] = "auto"
+    """`auto` takes FFCV where it is installed."""
+    cache_dir: Location | None = None
+    """Where packs and downloads go. Default: `$CCL_CACHE`, else the user's cache folder."""
+
+    @property
+    def cache(self) -> Path:
+        return self.cache_dir or Path(os.environ.get("CCL_CACHE") or user_cache_path("ccl-dist")).absolute()
+
+    @property
+    def stored_size(self) -> int:
+        return self.pack_size or self.image_size
+
+
+class ViewsConfig(Section):
+    crop_scale: ShareRange = (0.08, 1.0)
+    """Images: the least and greatest share of the area that a crop keeps."""
+    crop_ratio: Range = (3 / 4, 4 / 3)
+    """Images: the least and greatest width over height of a crop."""
+    flip: Probability = 0.5
+    """Images: the chance of a horizontal flip."""
+    jitter: Probability = 0.8
+    """Images: the chance of colour jitter, whose four strengths follow."""
+    brightness: NonNegative = 0.4
+    """The factor is drawn from 1 ± this."""
+    contrast: NonNegative = 0.4
+    """The factor is drawn from 1 ± this."""
+    saturation: NonNegative = 0.4
+    """The factor is drawn from 1 ± this."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The largest rotation about the grey axis, in turns."""
+    greyscale: Probability = 0.0
+    """Images: the chance of losing all colour."""
+    blur: Probability = 0.0
+    """Images: the chance of a Gaussian blur, with a kernel a tenth of the image wide."""
+    blur_sigma: Range = (0.1, 2.0)
+    """The least and greatest standard deviation of the blur, in pixels."""
+    noise: NonNegative = 0.25
+    """Tables: the standard deviation of the Gaussian noise added to each feature."""
+
+
+class ModelConfig(Section):
+    encoder: str = "mlp"
+    """`mlp` for tables. For images `convnet`, `resnet18`, `resnet50` or any timm model."""
+    weights: str | None = None
+    """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, or a local `.safetensors` file."""
+    width: Count = 100
+    """The units of each `mlp` layer, or the channels of the first `convnet` layer."""
+    depth: Annotated[Count, Field(le=12)] = 3
+    """The layers of the `mlp` or `convnet`."""
+    projector_hidden: Count = 512
+    """The units of the projector's hidden layer."""
+    projector_dim: Count = 128
+    """The size of the projector's output, which the loss sees."""
+
+
+class LossConfig(Section):
+    temperature: Annotated[float, Field(ge=1e-4)] = 0.25
+    """Divides the cosine similarities."""
+
+
+class TrainConfig(Section):
+    epochs: Count = 100
+    """Passes over the training rows. The schedule spans them."""
+    max_steps: Count | None = None
+    """Stop after this many steps. The schedule stays as it is, so the run can be continued later."""
+    batch_size: Annotated[Count, Field(ge=2)] = 256
+    """Rows in the global batch, whatever the number of processes."""
+    batches: Literal["mixed", "one-group"] = "mixed"
+    """`mixed` masks the other groups' negatives; `one-group` fills each batch from one group."""
+    optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
+    """`adam` adds weight decay to the gradient, as the paper does; `adamw` decouples it."""
+    lr: Positive = 1e-3
+    """The peak learning rate."""
+    weight_decay: NonNegative = 1e-6
+    """LARS exempts biases and normalisation weights."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """For `sgd` and `lars`."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """The learning rate after the warm-up."""
+    warmup_epochs: NonNegative = 0.0
+    """Epochs over which the learning rate rises linearly."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU where there is one."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
+    threads: Count | None = None
+    """CPU threads for each process. Default: its share of the cores."""
+    checkpoint_every: Count = 1000
+    """Steps between checkpoints. A run also saves when it ends or is asked to stop."""
+    log_every: Count = 50
+    """Steps between TensorBoard points."""
+    timeout: Annotated[float, Field(ge=1)] = 600.0
+    """Seconds that a rank waits for a dead or stuck one before it ends the job."""
+    max_requeues: Natural = 20
+    """How often a SLURM job may put itself back in the queue."""
+
+
+class EvalConfig(Section):
+    probe: Literal["linear", "mlp", "auto"] = "linear"
+    """The head on the frozen encoder: `mlp` has 512 hidden units, and `auto` picks on validation rows."""
+    label_fraction: Share = 1.0
+    """The share of labelled training rows that probes and `supervised` may use."""
+    max_rows: Annotated[Count, Field(ge=100)] = 200_000
+    """The most training rows that a probe is fitted on; a larger set is sampled."""
+    every: Count | None = None
+    """Steps between cheap probes during training, whose validation figures go to TensorBoard."""
+    leakage: bool = True
+    """Whether to measure how well the attribute can be recovered from the embedding."""
+    report: bool = True
+    """Whether to write report.html at the end. `ccl report` can write it later."""
+
+
+class Config(Section):
+    format: Natural = FORMAT
+    """The version of the config format."""
+    name: str = "run"
+    """Names the experiment in reports and in the default `out`. Default: the preset's or file's name."""
+    method: Literal["ccl", "simclr", "supervised", "random", "raw"] = "ccl"
+    """What to train. `random` is the untrained encoder, and `raw` is no encoder."""
+    seed: Seed = 0
+    """Draws the initial weights, the batches and the views."""
+    out: Location | None = None
+    """The run folder. Default: `runs/<name>/<method>-seed<seed>`. The same command again resumes it."""
+    data: DataConfig = DataConfig()
+    views: ViewsConfig = ViewsConfig()
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @property
+    def folder(self) -> Path:
+        return self.out or Path("runs", self.name, f"{self.method}-seed{self.seed}").absolute()
+
+    @model_validator(mode="after")
+    def _refuse_impossible_combinations(self) -> Self:
+        data, train = self.data, self.train
+        if data.stored_size < data.image_size:
+            raise ValueError("data.pack_size is smaller than data.image_size. Raise it, or leave it unset.")
+        if train.warmup_epochs > train.epochs:
+            raise ValueError("train.warmup_epochs is more than train.epochs. Shorten the warm-up.")
+        if both := set(data.missing) & set(data.not_missing):
+            raise ValueError(f"{both.pop()!r} is in both data.missing and data.not_missing. Keep one.")
+        return self

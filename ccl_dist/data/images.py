@@ -1,0 +1,166 @@
+"""Images as sources hand them over, and the one way in which they are decoded."""
+
+import hashlib
+import io
+import json
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ccl_dist.console import progress
+from ccl_dist.data.files import File, read_each
+from ccl_dist.errors import UserError
+from ccl_dist.machine import usable_cores
+from ccl_dist.storage import fingerprint, write_text
+
+T = TypeVar("T")
+Pixels = NDArray[np.uint8]
+
+MAX_PIXELS = 150_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".avif",
+)
+DECODING_VERSION = 1  # part of every cache key; raise it when `decode` changes
+
+
+class Images(Protocol):
+    """A sequence of images that are known to decode."""
+
+    @property
+    def digests(self) -> Sequence[str]:
+        """Equal for identical images."""
+
+    def take(self, positions: NDArray[np.int64]) -> "Images": ...
+
+    def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
+        """(position, [size, size, 3]) for each image, in whatever order reads fastest."""
+
+
+@dataclass(frozen=True)
+class ImageArrays:
+    pixels: Pixels
+    """[n, height, width] or [n, height, width, 3]."""
+
+    @property
+    def digests(self) -> list[str]:
+        return [_digest(image.tobytes()) for image in self.pixels]
+
+    def take(self, positions: NDArray[np.int64]) -> "ImageArrays":
+        return ImageArrays(self.pixels[positions])
+
+    def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
+        return enumerate(_square(Image.fromarray(image), size) for image in self.pixels)
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    files: Sequence[File]
+    digests: Sequence[str]
+
+    def take(self, positions: NDArray[np.int64]) -> "ImageFiles":
+        return ImageFiles([self.files[i] for i in positions], [self.digests[i] for i in positions])
+
+    def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
+        return decode_files(self.files, size)
+
+
+def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]]:
+    """Hash and decode every file once. Returns the images, and by position what is wrong with the bad ones.
+
+    The answer is remembered until a file's size or times change. Copying a file's times changes its ctime.
+    """
+    stats = {path: path.stat() for path in {file.path for file in files}}
+    stamps = [(str(file), (s := stats[file.path]).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+    memo = cache / "scans" / f"{fingerprint(DECODING_VERSION, stamps)}.json"
+    try:
+        results = json.loads(memo.read_bytes())
+    except (OSError, ValueError):
+        results = [None] * len(files)
+        with progress("Checking images", len(files)) as advance:
+            for position, result in _map_contents(files, lambda _, content: _inspect(content)):
+                results[position] = result
+                advance()
+        with suppress(OSError):  # a read-only cache only costs time
+            write_text(memo, json.dumps(results))
+    faults = {
+        position: f"{files[position]} ({fault})" for position, (_, fault) in enumerate(results) if fault
+    }
+    return ImageFiles(files, [digest for digest, _ in results]), faults
+
+
+def decode_files(files: Sequence[File], size: int) -> Iterator[tuple[int, Pixels]]:
+    def decode_one(file: File, content: bytes) -> Pixels:
+        try:
+            return decode(content, size)
+        except ValueError as error:
+            raise UserError(f"{file} cannot be read ({error}). Replace or remove it.") from error
+
+    return _map_contents(files, decode_one)
+
+
+def decode(content: bytes, size: int) -> Pixels:
+    """The upright, opaque, 8-bit RGB centre square of an image file: [size, size, 3]."""
+    try:
+        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
+            return _square(ImageOps.exif_transpose(image), size)
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        raise ValueError(f"not one of {', '.join(FORMATS)}") from error
+    except (OSError, SyntaxError, EOFError) as error:
+        raise ValueError(str(error)) from error
+
+
+def _square(image: Image.Image, size: int) -> Pixels:
+    if image.mode.startswith("I") and 0 <= np.min(image) <= np.max(image) < 1 << 16:
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # `convert` would clip to white
+    elif image.mode.startswith(("I", "F")):
+        raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
+
+
+def _inspect(content: bytes) -> tuple[str, str | None]:
+    try:
+        decode(content, 8)
+    except ValueError as error:
+        return _digest(content), str(error)
+    return _digest(content), None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _map_contents(files: Sequence[File], function: Callable[[File, bytes], T]) -> Iterator[tuple[int, T]]:
+    """Apply `function` on threads, a few files at a time, so that memory stays flat."""
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+    contents = read_each(files)
+    with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
+        while chunk := list(islice(contents, 64)):
+            yield from pool.map(lambda item: (item[0], function(files[item[0]], item[1])), chunk)

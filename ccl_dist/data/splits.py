@@ -1,0 +1,79 @@
+"""Which rows train, validate and test. It depends on `data.split_seed`, never on labels or groups."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from ccl_dist.config import DataConfig
+from ccl_dist.data.plan import Rows, Stream, generator
+from ccl_dist.data.tables.missing import is_missing
+from ccl_dist.data.tables.table import Table
+from ccl_dist.errors import UserError
+
+
+class Split(IntEnum):
+    TRAIN = 0
+    VAL = 1
+    TEST = 2
+
+
+_WORDS = {
+    **dict.fromkeys(["train", "training"], Split.TRAIN),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], Split.VAL),
+    **dict.fromkeys(["test", "testing", "holdout"], Split.TEST),
+}
+
+
+def read_split(table: Table, column: str) -> NDArray[np.int8]:
+    split = table[column].str.lower().map(_WORDS)
+    if split.isna().any():
+        first = int(split.isna().argmax())
+        raise UserError(
+            f"{table.where(first)}: {table[column][first]!r} in {column!r} must be train, val or test."
+        )
+    return split.to_numpy(np.int8)
+
+
+def read_ids(table: Table, column: str) -> Rows:
+    """A number for each distinct id. A row without an id stands alone."""
+    cells = table[column]
+    ids, distinct = pd.factorize(cells)
+    absent = is_missing(cells, table.conventions)
+    return np.where(absent, len(distinct) + absent.cumsum(), ids)
+
+
+def join_units(keys: Sequence[Rows], n: int) -> Rows:
+    """A number for each set of rows that any of `keys` [n] ties together, in order of first appearance."""
+    if not keys:
+        return np.arange(n)
+    firsts = [np.unique(key, return_index=True, return_inverse=True)[1:] for key in keys]
+    links = np.tile(np.arange(n), len(keys)), np.concatenate([first[inverse] for first, inverse in firsts])
+    _, units = connected_components(coo_array((np.ones(len(links[0]), bool), links), (n, n)), directed=False)
+    return pd.factorize(units)[0]
+
+
+def draw_split(units: Rows, given: NDArray[np.int8] | None, data: DataConfig) -> NDArray[np.int8]:
+    """Complete the `given` split: whichever of test and validation it lacks comes out of its training rows."""
+    split = np.zeros(len(units), np.int8) if given is None else given.copy()
+    for held_out, fraction in ((Split.TEST, data.test_fraction), (Split.VAL, data.val_fraction)):
+        if not (split == held_out).any():
+            train = split == Split.TRAIN
+            sizes = np.bincount(units[train], minlength=units.max() + 1)
+            order = generator(data.split_seed, Stream.SPLIT, held_out).permutation(len(sizes))
+            before = sizes[order].cumsum() - sizes[order]
+            split[train & np.isin(units, order[before < round(fraction * train.sum())])] = held_out
+    return split
+
+
+def refuse_straddling(table: Table, column: str, ids: Rows, split: NDArray[np.int8]) -> None:
+    _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
+    if (strays := np.flatnonzero(split != split[first[inverse]])).size:
+        raise UserError(
+            f"{table.where(strays[0])}: {column} {table[column][strays[0]]!r} is in two splits. Move its rows into "
+            "one, or unset data.split_column or data.id_column."
+        )

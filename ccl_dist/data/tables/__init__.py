@@ -1,0 +1,1 @@
+"""Tables as people save them: read as text, understood column by column, encoded as features."""

@@ -1,0 +1,152 @@
+"""From columns and rules such as `age>25` to sensitive groups and task labels."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.console import log
+from ccl_dist.data.tables.categories import MISSING, Categories, category_key, read_categories
+from ccl_dist.data.tables.numbers import read_numbers, require_numbers
+from ccl_dist.data.tables.table import Table
+from ccl_dist.errors import UserError, did_you_mean, some
+
+MAX_NUMERIC_VALUES = 20
+MAX_GROUPS = 200
+MAX_CLASSES = 1000
+
+_RULE = re.compile(r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+)")
+_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "==": "!=", "!=": "=="}
+_NO_AND_YES = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A column, or a rule on one."""
+
+    name: str
+    column: str
+    relation: str | None = None
+    value: str = ""
+
+
+def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Target]:
+    """An exact column name wins over a comma-separated list, and that over a rule."""
+    targets = []
+    for spec in specs:
+        rule = _RULE.fullmatch(spec.strip())
+        if column := table.find(spec):
+            targets.append(Target(spec, column))
+        elif "," in spec and all(table.find(re.split("[<>=!]", part)[0]) for part in spec.split(",")):
+            targets += parse_targets(table, [part.strip() for part in spec.split(",")], setting)
+        elif rule:
+            relation = "==" if rule[2] == "=" else rule[2]
+            targets.append(Target(spec, table.require(rule[1], setting), relation, rule[3].strip("'\"")))
+        else:
+            table.require(spec, setting)
+    return targets
+
+
+def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
+    """The combinations of the targets' values that occur. A row that lacks any of them is MISSING."""
+    parts = [_read(table, target, "group", MAX_GROUPS) for target in targets]
+    if len(parts) == 1:
+        return parts[0]
+    known = np.all([part.codes != MISSING for part in parts], axis=0)
+    combinations, codes = np.unique(
+        np.stack([part.codes[known] for part in parts], 1), axis=0, return_inverse=True
+    )
+    if len(combinations) > MAX_GROUPS:
+        raise UserError(
+            f"{some([target.name for target in targets])} combine into {len(combinations):,} groups, and the "
+            f"limit is {MAX_GROUPS}. Use fewer attributes, or rules such as 'age>25'."
+        )
+    spelt = [
+        [name if target.relation else f"{target.column}={name}" for name in part.names]
+        for target, part in zip(targets, parts, strict=True)
+    ]
+    names = tuple(" & ".join(words[i] for words, i in zip(spelt, row, strict=True)) for row in combinations)
+    every = np.full(len(table), MISSING)
+    every[known] = codes.ravel()
+    return Categories(every, names)
+
+
+def read_labels(table: Table, target: Target, positive: str | None) -> Categories:
+    """A task's classes. Of two, the positive one is the second."""
+    labels = _read(table, target, "class", MAX_CLASSES)
+    if len(labels.names) < 2:
+        raise UserError(f"The label {target.name!r} has one class or none in {table.origin}. Choose another.")
+    return orient(labels, target.name, positive) if target.relation is None else labels
+
+
+def orient(labels: Categories, name: str, positive: str | None) -> Categories:
+    """Put the positive class second. Naming one of several classes sets it against the rest."""
+    keys = [category_key(each) for each in labels.names]
+    if positive is not None:
+        if category_key(positive) not in keys:
+            raise UserError(
+                f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}"
+            )
+        chosen = keys.index(category_key(positive))
+    elif len(keys) != 2:
+        return labels
+    elif tuple(keys) in _NO_AND_YES or keys[0] == f"not {keys[1]}":
+        chosen = 1
+    elif keys[1] == f"not {keys[0]}":
+        chosen = 0
+    else:
+        chosen = 1 - int(np.bincount(labels.codes[labels.codes != MISSING], minlength=2)[::-1].argmin())
+        log.warning(
+            "Taking the rarer class, %r, as the positive one of %r. Equal opportunity depends on this; to choose, "
+            "set data.positive (--positive for an audit).",
+            labels.names[chosen],
+            name,
+        )
+    rest = labels.names[1 - chosen] if len(keys) == 2 else f"not {labels.names[chosen]}"
+    return _binary(labels.codes == chosen, labels.codes == MISSING, (rest, labels.names[chosen]))
+
+
+def _read(table: Table, target: Target, noun: str, limit: int) -> Categories:
+    column, relation = target.column, target.relation
+    if relation is not None:
+        names = (f"{column}{_OPPOSITES[relation]}{target.value}", f"{column}{relation}{target.value}")
+        return _binary(*_apply_rule(table, target, relation), names)
+    distinct = table[column].nunique()
+    if distinct > MAX_NUMERIC_VALUES and (numbers := read_numbers(table, column)).other.mean() < 0.2:
+        values = np.unique(numbers.values[~np.isnan(numbers.values)])
+        numbered = noun == "class" and len(values) and values[0] in (0, 1) and (np.diff(values) == 1).all()
+        if len(values) > MAX_NUMERIC_VALUES and not numbered:
+            raise UserError(
+                f"Column {column!r} of {table.origin} has {len(values):,} different numbers, too many for a {noun} "
+                f"each. Give a rule, such as '{column}>{np.nanmedian(numbers.values):g}' (quoted in a shell)."
+            )
+    if distinct <= 10 * limit:
+        categories = read_categories(table, column, strict=True)
+        if len(categories.names) <= limit:
+            return categories
+    raise UserError(
+        f"Column {column!r} of {table.origin} has over {limit:,} values, too many for a {noun} each. Merge some, "
+        f"or give a rule such as '{column}==VALUE'."
+    )
+
+
+def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Where the rule holds, and where the column is missing."""
+    if relation in _COMPARISONS:
+        try:
+            threshold = float(target.value.removesuffix("%")) / (100 if target.value.endswith("%") else 1)
+        except ValueError:
+            raise UserError(f"The rule {target.name!r} needs a plain number, such as 1250.5.") from None
+        values = require_numbers(table, target.column, "Correct it, or add it to data.missing.")
+        return _COMPARISONS[relation](values, threshold), np.isnan(values)
+    categories = read_categories(table, target.column, strict=True)
+    equal = orient(categories, target.column, target.value).codes
+    return equal == (relation == "=="), equal == MISSING
+
+
+def _binary(holds: NDArray[np.bool_], missing: NDArray[np.bool_], names: tuple[str, str]) -> Categories:
+    return Categories(np.where(missing, MISSING, holds).astype(np.int64), names)

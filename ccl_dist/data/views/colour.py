@@ -1,0 +1,34 @@
+"""Brightness, contrast, saturation, hue and greyscale as one affine map of each image's colours.
+
+Unlike torchvision we clip once, at the end. Without clipping in between the first three commute, so there
+is no order to shuffle. Hue is a rotation about the grey axis, which meets HSV's at each third of a turn.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+LUMA = (0.2989, 0.587, 0.114)
+
+
+def colour_maps(
+    brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Parameters [n] -> the matrices [n, 3, 3] for a pixel's own colour and for its image's mean colour."""
+    brightness, contrast, saturation, angle = (
+        x[:, None, None] for x in (brightness, contrast, saturation, 2 * math.pi * hue)
+    )
+    eye = torch.eye(3, device=hue.device)
+    grey = torch.tensor(LUMA).to(hue.device, non_blocking=True).expand(3, 3)
+    cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
+    rotation = angle.cos() * eye + angle.sin() * cross + (1 - angle.cos()) / 3
+    of_pixel = brightness * contrast * rotation @ (saturation * eye + (1 - saturation) * grey)
+    return of_pixel, brightness * (1 - contrast) * grey
+
+
+def recolour(images: Tensor, of_pixel: Tensor, of_mean: Tensor) -> Tensor:
+    """Apply `colour_maps` to images [n, 3, size, size], and clip to [0, 1]."""
+    pixels = images.flatten(2)
+    offset = of_mean @ pixels.mean(dim=2, keepdim=True)
+    return torch.baddbmm(offset, of_pixel, pixels).clamp_(0, 1).view_as(images)

@@ -1,0 +1,1 @@
+"""Probes, metrics and intervals. They see arrays only, and import no torch."""

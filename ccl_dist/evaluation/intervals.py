@@ -1,0 +1,127 @@
+"""95% intervals from one Bayesian bootstrap, which every figure of a task shares.
+
+Each unit (a row, or the rows that share an id) gets an exponential weight, and each rate also gets half a
+success and half a failure. For independent rows that is the Jeffreys interval, which holds up in small cells,
+where a plain bootstrap of a rate of 0 or 1 claims certainty.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+DRAWS = 2000
+MAX_BUNDLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure with its interval, or the reason why it is undefined."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+    reason: str | None = None
+    draws: Floats | None = field(default=None, repr=False, compare=False)
+    """[DRAWS]: draws for the same test rows are paired, whatever model made the predictions."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "low": self.low, "high": self.high} | (
+            {"reason": self.reason} if self.reason else {}
+        )
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """An array's value [...] in the data, and its draws [DRAWS, ...]."""
+
+    value: Floats
+    draws: Floats
+
+    def map(self, function: Callable[[Floats], Floats]) -> "Resampled":
+        """Apply a function of the trailing axes."""
+        return Resampled(function(self.value), function(self.draws))
+
+    def __getitem__(self, index: Any) -> "Resampled":
+        return self.map(lambda x: x[(..., *np.index_exp[index])])
+
+    def __add__(self, other: "Resampled") -> "Resampled":
+        return Resampled(self.value + other.value, self.draws + other.draws)
+
+    def __sub__(self, other: "Resampled") -> "Resampled":
+        return Resampled(self.value - other.value, self.draws - other.draws)
+
+    def estimate(self) -> Estimate:
+        """The percentile interval of a fraction."""
+        value, (low, high) = float(self.value), np.quantile(self.draws, [0.025, 0.975]).clip(0, 1).tolist()
+        return Estimate(value, min(low, value), max(high, value), draws=self.draws)
+
+
+class Bootstrap:
+    def __init__(self, units: Ints, seed: int = 0) -> None:
+        """`units` [n] is equal for rows that are resampled together.
+
+        Many units are dealt at random into bundles, which are as independent as the units were. The cost of
+        the draws then does not grow with the rows.
+        """
+        self._rng = np.random.default_rng(seed)
+        distinct, inverse = np.unique(units, return_inverse=True)
+        self._count = min(len(distinct), MAX_BUNDLES)
+        self._bundles = (self._rng.permutation(len(distinct)) % self._count)[inverse]
+        self._weights = self._rng.standard_exponential((DRAWS, self._count))
+
+    def totals(self, cells: Ints, shape: tuple[int, ...], amounts: NDArray[Any] | None = None) -> Resampled:
+        """The sum of `amounts` [n], by default ones, in each cell of an array of `shape`. cells [n]: flat indices."""
+        size = int(np.prod(shape))
+        sums = (
+            np.bincount(self._bundles * size + cells, amounts, self._count * size)
+            .reshape(-1, size)
+            .astype(float)
+        )
+        return Resampled(sums.sum(axis=0).reshape(shape), (self._weights @ sums).reshape(DRAWS, *shape))
+
+    def rate(self, part: Resampled, whole: Resampled) -> Resampled:
+        """part / whole, which is NaN where the whole is empty."""
+        success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2  # Gamma(1/2)
+        with np.errstate(invalid="ignore"):
+            return Resampled(
+                part.value / whole.value, (part.draws + success) / (whole.draws + success + failure)
+            )
+
+
+def gap(*rates: Resampled) -> Estimate:
+    """The range over groups, summed over `rates` [groups, classes], for the worst class.
+
+    Noise alone makes a range positive, so its percentile interval is too high and never holds 0. Instead we
+    scale the observed differences between groups by a factor, add the bootstrap's noise, and keep the factors
+    under which the observed gap is not surprising.
+    """
+    values = np.stack([rate.value for rate in rates])[..., None]
+    draws = np.stack([np.moveaxis(rate.draws, 0, -1) for rate in rates])
+    noise = draws - draws.mean(axis=-1, keepdims=True)
+
+    def measure(x: Floats) -> Floats:
+        return np.ptp(x, axis=1).sum(axis=0).max(axis=0)
+
+    value = float(measure(values)[0])
+
+    def factor(level: float, top: float) -> float:
+        """The factor in [0, top] at which the `level` quantile of the noisy gap is the observed one."""
+        low = 0.0
+        for _ in range(12):
+            middle = (low + top) / 2
+            low, top = (
+                (middle, top)
+                if np.quantile(measure(middle * values + noise), level) < value
+                else (low, middle)
+            )
+        return low
+
+    low = value * factor(0.975, 1.0)
+    high = float(np.quantile(measure(values + noise), 0.975))
+    return Estimate(value, low, min(max(high, value), len(rates)), draws=measure(draws))

@@ -1,0 +1,132 @@
+"""Heads on a frozen embedding. They are fitted on training rows and chosen on validation rows."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.evaluation.intervals import Floats, Ints
+
+Matrix = NDArray[np.float32]
+
+PENALTIES = (0.001, 0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, strongest first
+HIDDEN = 512
+MAX_CHECKS = 500
+PATIENCE = 6
+STEPS_BETWEEN_CHECKS = 20
+
+
+class Labelled(NamedTuple):
+    x: Matrix
+    """[n, dim]."""
+    y: Ints
+    """[n]."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Linear layers with ReLU between them, as plain arrays, so that it is stored without a pickle."""
+
+    mean: Matrix
+    scale: Matrix
+    weights: tuple[Matrix, ...]
+    biases: tuple[Matrix, ...]
+
+    def probabilities(self, x: Matrix) -> Floats:
+        """[n, dim] -> [n, classes]."""
+        parts = []
+        for start in range(0, len(x), 8192):
+            hidden = (x[start : start + 8192] - self.mean) / self.scale
+            for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+                hidden = np.maximum(hidden @ weight + bias, 0)
+            logits = (hidden @ self.weights[-1] + self.biases[-1]).astype(np.float64)
+            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+            parts.append(odds / odds.sum(axis=1, keepdims=True))
+        return np.concatenate(parts)
+
+    def log_loss(self, data: Labelled) -> float:
+        return float(-np.log(self.probabilities(data.x)[np.arange(len(data.y)), data.y].clip(1e-12)).mean())
+
+    def to_arrays(self) -> dict[str, Matrix]:
+        arrays = {"mean": self.mean, "scale": self.scale}
+        for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            arrays |= {f"weight{i}": weight, f"bias{i}": bias}
+        return {name: np.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Matrix]) -> "Probe":
+        layers = range(len(arrays) // 2 - 1)
+        weights, biases = (tuple(arrays[f"{kind}{i}"] for i in layers) for kind in ("weight", "bias"))
+        return cls(arrays["mean"], arrays["scale"], weights, biases)
+
+
+def fit_probe(kind: str, train: Labelled, val: Labelled, n_classes: int, seed: int = 0) -> Probe:
+    """The probe of this `kind` with the least validation log-loss, which is less noisy than accuracy."""
+    mean, deviation = train.x.mean(axis=0, dtype=float), train.x.std(axis=0)
+    # A unit that is all but dead would be blown up into noise.
+    scale = np.maximum(deviation, max(0.01 * float(deviation.mean()), 1e-12))
+    standard = train.x - mean.astype(np.float32)
+    standard /= scale
+    seen = np.unique(train.y)
+    best: list[tuple[float, Probe]] = []
+    for family in ["linear", "mlp"] if kind == "auto" else [kind]:
+        candidates, patience = FAMILIES[family]
+        tried: list[float] = []
+        for weights, biases in candidates(standard, train.y, seed):
+            weights[-1], biases[-1] = _for_all_classes(weights[-1], biases[-1], seen, n_classes)
+            probe = Probe(mean.astype(np.float32), scale, tuple(weights), tuple(biases))
+            tried.append(probe.log_loss(val))
+            best = [min([*best, (tried[-1], probe)], key=lambda pair: pair[0])]
+            if len(tried) - 1 - np.argmin(tried) >= patience:
+                break
+    return best[0][1]
+
+
+Layers = tuple[list[Matrix], list[Matrix]]
+
+
+def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
+    """Logistic regression at weaker and weaker penalties."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    model = LogisticRegression(warm_start=True, max_iter=200)
+    for penalty in PENALTIES:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.set_params(C=penalty).fit(x, y)
+        yield [model.coef_.T.copy()], [model.intercept_.copy()]
+
+
+def _mlp(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
+    """The paper's two-layer head (appendix B.5), after more and more steps."""
+    from sklearn.neural_network import MLPClassifier
+
+    batch = min(256, len(x))
+    model = MLPClassifier(
+        (HIDDEN,), alpha=1e-6 * batch, batch_size=batch, learning_rate_init=1e-3, random_state=seed
+    )
+    rng, classes = np.random.default_rng(seed), np.unique(y)
+    for _ in range(MAX_CHECKS):
+        rows = rng.permutation(len(x))[: STEPS_BETWEEN_CHECKS * batch]
+        model.partial_fit(x[rows], y[rows], classes=classes)
+        yield copy.deepcopy(model.coefs_), copy.deepcopy(model.intercepts_)
+
+
+FAMILIES = {"linear": (_linear, 1), "mlp": (_mlp, PATIENCE)}
+"""Each kind's candidates, and how many may fail to improve before the search ends."""
+
+
+def _for_all_classes(weight: Matrix, bias: Matrix, seen: Ints, n_classes: int) -> tuple[Matrix, Matrix]:
+    """A logit for every class. scikit-learn has one logit for two classes, and none for an unseen class."""
+    full_weight, full_bias = (
+        np.zeros((len(weight), n_classes), np.float32),
+        np.full(n_classes, -1e4, np.float32),
+    )
+    full_bias[seen] = 0
+    fitted = seen[-len(bias) :]
+    full_weight[:, fitted], full_bias[fitted] = weight, bias
+    return full_weight, full_bias

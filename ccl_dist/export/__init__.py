@@ -1,0 +1,1 @@
+"""Writing, loading and applying a finished model."""

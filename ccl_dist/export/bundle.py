@@ -1,0 +1,78 @@
+"""A finished model on disk. A run folder holds one, and an export is a copy with a model card."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.numpy
+import safetensors.torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+
+from ccl_dist.data.tables.features import Preprocessing
+from ccl_dist.errors import UserError
+from ccl_dist.evaluation.probes import Probe
+from ccl_dist.models.encoders import Encoder, EncoderSpec
+from ccl_dist.storage import read_json, sha256, write_bytes, write_json
+from ccl_dist.training.checkpoints import storable
+
+FORMAT = 1
+ENCODER, PROBES, DESCRIPTION = FILES = ("encoder.safetensors", "probes.safetensors", "model.json")
+
+
+class Description(BaseModel, frozen=True):
+    encoder: EncoderSpec
+    preprocessing: Preprocessing | None
+    """For tables."""
+    decode_size: int | None
+    """For images: the side of the centre square that files are decoded to, before the encoder's own size."""
+    tasks: dict[str, tuple[str, ...]]
+    """Each probe's classes."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    description: Description
+    encoder: Encoder
+    probes: dict[str, Probe]
+
+    def write(self, folder: Path) -> None:
+        weights = {key: storable(value) for key, value in self.encoder.network.state_dict().items()}
+        write_bytes(folder / ENCODER, safetensors.torch.save(weights))
+        arrays = {
+            f"{i}.{name}": array
+            for i, probe in enumerate(self.probes.values())
+            for name, array in probe.to_arrays().items()
+        }
+        write_bytes(folder / PROBES, safetensors.numpy.save(arrays))
+        checksums = {name: sha256(folder / name) for name in (ENCODER, PROBES)}
+        write_json(
+            folder / DESCRIPTION,
+            {"format": FORMAT, **self.description.model_dump(mode="json"), "sha256": checksums},
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Bundle":
+        if not (folder / DESCRIPTION).is_file():
+            raise UserError(
+                f"{folder} has no {DESCRIPTION}. Give an export, or the folder of a finished run."
+            )
+        stored = read_json(folder / DESCRIPTION, FORMAT)
+        try:
+            description = Description.model_validate(stored)
+            for name in (ENCODER, PROBES):
+                if sha256(folder / name) != stored["sha256"][name]:
+                    raise OSError(f"{name} does not match its checksum")
+            encoder = Encoder(description.encoder)
+            encoder.network.load_state_dict(safetensors.torch.load_file(folder / ENCODER))
+            arrays = safetensors.numpy.load_file(folder / PROBES)
+        except (ValidationError, SafetensorError, OSError, KeyError, RuntimeError) as error:
+            raise UserError(
+                f"The model in {folder} is damaged ({error}). Copy or export it again."
+            ) from error
+        probes = {
+            task: Probe.from_arrays(
+                {k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{i}.")}
+            )
+            for i, task in enumerate(description.tasks)
+        }
+        return cls(description, encoder.eval(), probes)

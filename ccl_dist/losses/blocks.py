@@ -1,0 +1,74 @@
+"""The layout that makes conditioning cheap: sorted by group, the matrix of logits is block diagonal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+# A tile of logits stays in a CPU's cache, and is large enough to keep a GPU busy.
+CPU_TILE_ROWS = 128
+GPU_TILE_LOGITS = 1 << 25
+
+
+class Block(NamedTuple):
+    """Anchors that share their candidates, among which they stand themselves."""
+
+    anchors: slice
+    candidates: slice
+
+    @property
+    def diagonal(self) -> int:
+        """The diagonal of the block's logits on which each anchor meets itself."""
+        return self.anchors.start - self.candidates.start
+
+    def partners(self, device: torch.device) -> Tensor:
+        """[anchors, 1]: the column of each anchor's other view."""
+        rows = torch.arange(self.anchors.start, self.anchors.stop, device=device)
+        return (rows ^ 1)[:, None] - self.candidates.start
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The 2n views of a global batch, sorted by group, with a row's two views at 2i and 2i + 1."""
+
+    order: NDArray[np.int64]
+    """[n]: the rows, sorted by group."""
+    blocks: list[Block]
+    """One for each group that has negatives. The anchors are this rank's, and may be none."""
+    n_anchors: int
+    """The anchors with a negative, on all ranks together."""
+
+    @classmethod
+    def of(cls, groups: NDArray[np.int64], own: slice, unknown: int | None = None) -> "Layout":
+        """Lay out `groups` [n]. Rows of the group `unknown` take every row as a candidate."""
+        order = np.argsort(groups, kind="stable")
+        blocks, n_anchors = [], 0
+        for group, start, size in zip(
+            *np.unique(groups[order], return_index=True, return_counts=True), strict=True
+        ):
+            first, last = (0, len(groups)) if group == unknown else (int(start), int(start + size))
+            if last - first > 1:
+                # The sort is stable, so a rank's rows are still neighbours within their group.
+                low, high = start + np.searchsorted(order[start : start + size], [own.start, own.stop])
+                blocks.append(Block(slice(2 * int(low), 2 * int(high)), slice(2 * first, 2 * last)))
+                n_anchors += 2 * int(size)
+        return cls(order, blocks, n_anchors)
+
+    def arrange(self, pairs: Tensor) -> Tensor:
+        """[n, 2, d] -> [2n, d] unit vectors in the layout's order, in float32 at least."""
+        pairs = pairs.to(torch.promote_types(pairs.dtype, torch.float32))
+        order = torch.from_numpy(self.order).to(pairs.device, non_blocking=True)
+        return F.normalize(pairs.index_select(0, order).flatten(0, 1), dim=1)
+
+    def tiles(self, device: torch.device) -> Iterator[Block]:
+        """The blocks, cut into tiles of a few anchors each."""
+        for anchors, candidates in self.blocks:
+            width = candidates.stop - candidates.start
+            rows = CPU_TILE_ROWS if device.type == "cpu" else max(CPU_TILE_ROWS, GPU_TILE_LOGITS // width)
+            for start in range(anchors.start, anchors.stop, rows):
+                yield Block(slice(start, min(start + rows, anchors.stop)), candidates)

@@ -1,0 +1,38 @@
+"""What this machine has, for sizing thread pools and for saying which hardware gave a figure."""
+
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+PACKAGES = (
+    "ccl-dist",
+    "torch",
+    "torchvision",
+    "timm",
+    "accelerate",
+    "ffcv",
+    "submitit",
+    "numpy",
+    "scikit-learn",
+)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, which under SLURM are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
+
+
+def versions(packages: tuple[str, ...] = PACKAGES) -> dict[str, str]:
+    """Python's version, and those of the `packages` that are installed."""
+    found = {"python": platform.python_version()}
+    for package in packages:
+        found |= {package: installed.version for installed in metadata.distributions(name=package)}
+    return found

@@ -1,0 +1,103 @@
+"""Encoders: [n, features] or [n, 3, size, size] in [0, 1] -> [n, dim]."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ccl_dist.config import ModelConfig
+from ccl_dist.errors import UserError, did_you_mean
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """All that it takes to build an encoder's architecture again."""
+
+    name: str
+    input_shape: tuple[int, ...]
+    width: int
+    depth: int
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+
+class Encoder(nn.Module):
+    """A network behind its input normalisation. Weights files hold `network`, under its own key names."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.network = BUILT_IN.get(spec.name, _timm)(spec)
+        self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        with torch.no_grad():
+            self.dim: int = self.eval()(torch.zeros(1, *spec.input_shape)).shape[1]
+        self.train()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 4:
+            x = ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return self.network(x)
+
+
+def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpec:
+    """Check the configured encoder against the data, and look up how it wants its input normalised."""
+    name, is_table = model.encoder, len(input_shape) == 1
+    if name != "identity" and is_table != (name == "mlp"):
+        kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
+        raise UserError(f"model.encoder={name} cannot encode {kind}. Use {use}.")
+    if name == "convnet" and input_shape[-1] < 2**model.depth:
+        raise UserError(
+            f"model.depth={model.depth} halves the image to nothing. Lower it, or raise data.image_size."
+        )
+    mean, std = (0.5,) * 3, (0.25,) * 3
+    if name not in BUILT_IN:
+        import timm
+
+        if not timm.is_model(name):
+            raise UserError(
+                f"Unknown model.encoder {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}"
+            )
+        tagged = (model.weights or "").removeprefix("timm/")
+        known = tagged if tagged in timm.list_pretrained() else name.partition(".")[0]
+        if published := timm.models.get_pretrained_cfg(known):
+            mean, std = published.mean, published.std
+    return EncoderSpec(name, input_shape, model.width, model.depth, tuple(mean), tuple(std))
+
+
+def _mlp(spec: EncoderSpec) -> nn.Module:
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise([spec.input_shape[0], *[spec.width] * spec.depth]):
+        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])
+
+
+def _convnet(spec: EncoderSpec) -> nn.Module:
+    """For CPUs: each layer halves the side and doubles the channels. A 2 x 2 map is kept, for the layout."""
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise([3, *(spec.width << i for i in range(spec.depth))]):
+        conv = nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1, bias=False)
+        layers += [conv, nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+
+
+def _identity(spec: EncoderSpec) -> nn.Module:
+    """The input itself, with large images averaged down to a size that a probe can take."""
+    is_large = len(spec.input_shape) == 3 and spec.input_shape[-1] > 32
+    return nn.Sequential(nn.AdaptiveAvgPool2d(32) if is_large else nn.Identity(), nn.Flatten())
+
+
+def _timm(spec: EncoderSpec) -> nn.Module:
+    import timm
+
+    name = spec.name.partition(".")[0]
+    published = timm.models.get_pretrained_cfg(name)
+    size = {"img_size": spec.input_shape[-1]} if published and published.fixed_input_size else {}
+    return timm.create_model(name, num_classes=0, **size)  # type: ignore[arg-type]
+
+
+BUILT_IN = {"mlp": _mlp, "convnet": _convnet, "identity": _identity}

@@ -1,0 +1,68 @@
+"""Pretrained weights, from the Hugging Face hub or a local file. Nothing is ever unpickled."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from ccl_dist.errors import UserError, some
+from ccl_dist.models.encoders import Encoder
+
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+
+
+def fetch_weights(weights: str) -> Path:
+    """The local file for `model.weights`, downloaded into the hub's cache if it is a hub name."""
+    path = Path(weights).expanduser()
+    if path.suffix in _PICKLES:
+        raise UserError(
+            f"model.weights={weights} is a pickle, which can run code. If you trust it, convert it with "
+            "safetensors.torch.save_file(torch.load(PATH), 'weights.safetensors')."
+        )
+    if path.is_file():
+        return path
+    if path.suffix == ".safetensors" or path.is_absolute():
+        raise UserError(f"model.weights={weights} is not a file. Check the path.")
+    from huggingface_hub import hf_hub_download
+
+    repository = weights if "/" in weights else f"timm/{weights}"
+    try:
+        return Path(hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # the hub's client raises those of its HTTP library too
+        raise UserError(
+            f"Could not fetch model.weights={weights} from the Hugging Face hub ({type(error).__name__}). Check "
+            "the name. For a node without a network, run `ccl pack` with this config on one that has it."
+        ) from error
+
+
+def load_weights(encoder: Encoder, path: Path) -> None:
+    """Fill every weight of `encoder` from the file. Only a classifier's weights may be left over."""
+    try:
+        stored = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} is not a whole safetensors file ({error}). Fetch or export it again."
+        ) from error
+    network, name = encoder.network, encoder.spec.name
+    wanted = network.state_dict()
+    if (
+        "pos_embed" in stored
+        and "pos_embed" in wanted
+        and stored["pos_embed"].shape != wanted["pos_embed"].shape
+    ):
+        from timm.models.vision_transformer import checkpoint_filter_fn
+
+        stored = checkpoint_filter_fn(stored, network)  # type: ignore[arg-type]  # a ViT at another image size
+    classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
+    stored = {key: value for key, value in stored.items() if key in wanted or not key.startswith(classifier)}
+    stored = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")} | stored
+    misfits = [
+        key
+        for key in wanted | stored
+        if key not in stored or key not in wanted or stored[key].shape != wanted[key].shape
+    ]
+    if misfits:
+        raise UserError(
+            f"{path} does not fit a {name}: see {some(misfits, 3)}. Set model.encoder to its architecture."
+        )
+    network.load_state_dict(stored)

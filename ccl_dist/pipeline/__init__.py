@@ -1,0 +1,31 @@
+"""One run, start to end: build, train, evaluate, report. Shared by train.py, the command line and sweeps."""
+
+import os
+
+from ccl_dist.config import Config
+from ccl_dist.errors import RunError
+from ccl_dist.runs import RunFolder
+from ccl_dist.training.stopping import Stopped, StopRequest, requeue
+
+
+def run(config: Config) -> RunFolder:
+    """Do whatever the run in `config.folder` still lacks. Under a launcher, every rank calls this."""
+    folder, stop = RunFolder(config.folder), StopRequest()
+    try:
+        with stop.listening():
+            from ccl_dist.pipeline.stages import execute  # torch takes seconds, in which a signal may come
+
+            execute(config, stop)
+    except Stopped:
+        if int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))):
+            raise SystemExit(0) from None
+        cause = f" by {stop.received.name}" if stop.received else ""
+        step = folder.status().get("step", 0)
+        raise Interrupted(
+            f"The run was stopped{cause} at step {step:,}. {requeue(stop, config.train.max_requeues)}"
+        ) from None
+    return folder
+
+
+class Interrupted(RunError):
+    """A signal ended the run. Whatever was to follow it must not start."""

@@ -1,0 +1,91 @@
+"""Build a run's parts from its config. Every mistake in the input surfaces here, before the long work."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ccl_dist.config import Config
+from ccl_dist.data.loaders import ArrayLoader
+from ccl_dist.data.manifest import Features, Manifest, build_manifest
+from ccl_dist.data.pack import Pack, ensure_pack
+from ccl_dist.data.plan import BatchPlan
+from ccl_dist.data.splits import Split
+from ccl_dist.data.views.images import ImageViews
+from ccl_dist.data.views.tables import TableViews
+from ccl_dist.errors import UserError
+from ccl_dist.evaluation.metrics import refuse_too_many_cells
+from ccl_dist.models.encoders import Encoder, encoder_spec
+from ccl_dist.models.weights import fetch_weights, load_weights
+from ccl_dist.runs import RunFolder
+from ccl_dist.storage import sha256
+from ccl_dist.training.feed import Feed
+from ccl_dist.training.loop import total_steps
+from ccl_dist.training.methods import METHODS
+from ccl_dist.training.objectives import Objective
+
+
+@dataclass(frozen=True)
+class Parts:
+    manifest: Manifest
+    encoder: Encoder
+    objective: Objective | None
+    plan: BatchPlan
+    steps: int
+    fingerprints: dict[str, str]
+    """Of the data and of any pretrained weights."""
+
+
+def assemble(config: Config, manifest: Manifest | None = None) -> Parts:
+    """Pass a `manifest` that was built from the same `config.data`, to save reading it again."""
+    manifest = manifest or build_manifest(config.data)
+    for labels in manifest.tasks.values():
+        refuse_too_many_cells(manifest.groups, labels)
+    if config.eval.every and not manifest.tasks:
+        raise UserError("eval.every needs a label to probe. Set data.label, or unset eval.every.")
+
+    method, fingerprints = METHODS[config.method], dict(manifest.fingerprints)
+    model = config.model.model_copy(update={"encoder": method.encoder or config.model.encoder})
+    torch.manual_seed(config.seed)
+    encoder = Encoder(encoder_spec(model, manifest.input_shape))
+    if model.weights and method.pretrained:
+        load_weights(encoder, path := fetch_weights(model.weights))
+        fingerprints["pretrained weights"] = sha256(path)
+    objective = method.objective(encoder, config, manifest) if method.objective else None
+    plan = batch_plan(config, manifest)
+    return Parts(
+        manifest, encoder, objective, plan, total_steps(config, plan) if objective else 0, fingerprints
+    )
+
+
+def batch_plan(config: Config, manifest: Manifest, mixed: bool = False) -> BatchPlan:
+    rows, train = manifest.rows(Split.TRAIN), config.train
+    return BatchPlan(
+        rows, manifest.groups.codes[rows], train.batch_size, config.seed, "mixed" if mixed else train.batches
+    )
+
+
+def open_feed(config: Config, manifest: Manifest, device: torch.device) -> Feed:
+    """Images are packed here, if they have not been."""
+    if isinstance(manifest.inputs, Features):
+        return Feed(ArrayLoader(manifest.inputs.matrix), TableViews(config.views), config.seed, device)
+    loader = ensure_pack(manifest.inputs, config.data).loader()
+    return Feed(loader, ImageViews(config.views, config.data.image_size), config.seed, device)
+
+
+def prefetch(configs: Sequence[Config], *, check_folders: bool = False) -> list[Pack]:
+    """Check every config against its data, and only then fill the caches, so that the runs need no network."""
+    by_data: dict[str, list[Config]] = defaultdict(list)
+    for config in configs:
+        by_data[config.data.model_dump_json()].append(config)
+    to_pack = []
+    for alike in by_data.values():
+        manifest = build_manifest(alike[0].data)
+        for config in alike:
+            parts = assemble(config, manifest)
+            if check_folders:
+                RunFolder(config.folder).check(config, parts.fingerprints)
+        if not isinstance(manifest.inputs, Features):
+            to_pack.append((manifest.inputs, alike[0].data))
+    return [ensure_pack(images, data) for images, data in to_pack]

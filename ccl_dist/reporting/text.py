@@ -1,0 +1,68 @@
+"""Figures as short text, for the terminal and for tables."""
+
+from typing import Any
+
+from ccl_dist.console import text_table
+
+TITLES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "auc": "AUC",
+    "worst_group_accuracy": "worst-group accuracy",
+    "majority_accuracy": "majority-class accuracy",
+    "dp": "dp",
+    "eo": "eo",
+    "eopp": "eopp",
+    "fpr_gap": "false-positive gap",
+    "linear_auc": "leakage, linear",
+    "nonlinear_auc": "leakage, non-linear",
+}
+HEADLINE = ("accuracy", "dp", "eo", "eopp")
+
+
+def number(metric: str, value: float, signed: bool = False) -> str:
+    """Accuracies in per cent, everything else as a fraction."""
+    sign = "+" if signed else ""
+    return f"{100 * value:{sign}.1f}" if metric.endswith("accuracy") else f"{value:{sign}.3f}"
+
+
+def figure(metric: str, estimate: dict[str, Any], signed: bool = False) -> str:
+    if estimate["value"] is None:
+        return "undefined"
+    value, low, high = (number(metric, estimate[key], signed) for key in ("value", "low", "high"))
+    return f"{value} [{low}, {high}]"
+
+
+def title(metric: str) -> str:
+    return TITLES.get(metric, metric.replace("_", " ")) + (" %" if metric.endswith("accuracy") else "")
+
+
+def caveats(metrics: dict[str, Any]) -> list[str]:
+    """What a reader must know before believing a run's figures."""
+    lines = list(metrics["flags"])
+    for name, task in metrics["tasks"].items():
+        lines += [f"{name}: {flag}" for flag in task["flags"]]
+        lines += [
+            f"{name}: {key} is undefined: {task[key]['reason']}."
+            for key in HEADLINE
+            if task[key]["value"] is None
+        ]
+    return lines
+
+
+def run_summary(metrics: dict[str, Any]) -> str:
+    rows = [
+        [
+            name,
+            number("accuracy", task["majority_accuracy"]["value"]),
+            *(figure(key, task[key]) for key in HEADLINE),
+        ]
+        for name, task in metrics["tasks"].items()
+    ]
+    lines = [f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"]
+    lines.append(
+        text_table(["task", "majority %", *map(title, HEADLINE)], rows) if rows else "No label, so no probe."
+    )
+    if leakage := metrics["leakage"]:
+        lines.append("; ".join(f"{title(key)}: AUC {figure(key, value)}" for key, value in leakage.items()))
+    return "\n".join(lines + [f"Caution: {line}" for line in caveats(metrics)])

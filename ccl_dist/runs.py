@@ -1,0 +1,151 @@
+"""A run folder: its files, its lock, its status, and whether a command may continue it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ccl_dist.config import Config, dump_config, flat_settings, load_config
+from ccl_dist.errors import UserError
+from ccl_dist.storage import read_json, remove_partials, write_json, write_text
+
+FORMAT = 1
+
+# These change where and how a run goes, or what is measured afterwards, but not what it learns. Changed data
+# or weights at any path are caught by their fingerprints.
+HARMLESS = (
+    *("format", "name", "out", "model.weights"),
+    *(f"data.{key}" for key in ("path", "sheet", "cache_dir", "loader")),
+    *(
+        f"train.{key}"
+        for key in ("device", "threads", "checkpoint_every", "log_every", "timeout", "max_requeues")
+    ),
+    "eval.every",
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def finished_at(cls, path: Path) -> "RunFolder":
+        folder = cls(path)
+        if not folder.exists():
+            raise UserError(f"{path} is not a run folder: it has no run.json. Give the `out` of a run.")
+        if not folder.is_finished():
+            raise UserError(f"The run in {path} has not finished. Run its command again to continue it.")
+        return folder
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def is_finished(self) -> bool:
+        return self.status().get("state") == "finished" and (self.path / "metrics.json").is_file()
+
+    def config(self) -> Config:
+        return load_config(self.path / "config.yaml")
+
+    def read(self, name: str) -> dict[str, Any]:
+        return read_json(self.path / name, FORMAT)
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format": FORMAT, **content})
+
+    def status(self) -> dict[str, Any]:
+        """`state` (running, stopped, failed or finished), `step`, `total`, `error`, and the provenance."""
+        return self.read("run.json") if self.exists() else {}
+
+    def update(self, **fields: Any) -> None:
+        self.write("run.json", self.status() | fields)
+
+    def begin(self, config: Config, **fields: Any) -> None:
+        """Mark the run as under way, so that earlier results are not taken for this config's."""
+        self.update(state="running", error=None, **fields)
+        write_text(self.path / "config.yaml", dump_config(config.model_copy(update={"out": self.path})))
+        for stale in ("metrics.json", "predictions.csv", "report.html"):
+            (self.path / stale).unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder. The lock is the operating system's, so it ends with the process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=3)  # a killed job takes a moment to go
+        except Timeout:
+            raise UserError(
+                f"Another job is writing {self.path}. Wait for it, or choose another `out`."
+            ) from None
+        try:
+            remove_partials(self.path)
+            yield
+        finally:
+            lock.release()
+
+    def is_locked(self) -> bool:
+        try:
+            with FileLock(self.path / ".lock", blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def saved_step(self) -> int:
+        """The step of the newest checkpoint."""
+        return max(
+            (int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*[0-9].safetensors")), default=0
+        )
+
+    def changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
+        """The settings that would change this run's results, each with its old and new value."""
+        old, new = flat_settings(self.config()), flat_settings(config)
+        return {key: (old[key], new[key]) for key in new if old[key] != new[key] and key not in HARMLESS}
+
+    def check(self, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
+        """Refuse to continue with a config or data under which the saved work would mean something else."""
+        if not self.exists():
+            if taken := [
+                name
+                for name in ("config.yaml", "metrics.json", "predictions.csv")
+                if (self.path / name).exists()
+            ]:
+                raise UserError(
+                    f"{self.path} is not a run folder, and its {taken[0]} would be lost. Choose another `out`."
+                )
+            return
+        if not self.is_finished() and not self.saved_step():
+            return
+        differences = [
+            f"{key}: {old!r} -> {new!r}"
+            for key, (old, new) in self.changes(config).items()
+            if not _may_change(key, config)
+        ]
+        stored = self.status()["fingerprints"]
+        if not differences and fingerprints is not None:
+            differences = [
+                f"the {part} changed"
+                for part in stored | fingerprints
+                if stored.get(part) != fingerprints.get(part)
+            ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a run with other settings or data:\n  " + "\n  ".join(differences) + "\n"
+                "Undo the change to resume it, or choose another `out`. To probe it for another label, use `ccl eval`."
+            )
+
+
+def _may_change(key: str, config: Config) -> bool:
+    """Whether a setting that changes the results still lets the saved steps stand."""
+    if key == "train.epochs":
+        return config.train.schedule == "constant"
+    return key == "train.max_steps" or (key.startswith("eval.") and key != "eval.label_fraction")
+
+
+def find_runs(root: Path) -> list[RunFolder]:
+    """The run at `root`, or else every run below it."""
+    if RunFolder(root).exists():
+        return [RunFolder(root)]
+    return [run for child in sorted(root.iterdir()) if child.is_dir() for run in find_runs(child)]

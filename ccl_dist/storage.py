@@ -1,0 +1,123 @@
+"""Files that are either whole or absent, and that say which format they are in."""
+
+import codecs
+import csv
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from ccl_dist.errors import UserError
+
+# Spreadsheets run a cell that starts like this, unless it is a plain number.
+_FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?(e[+-]?\d+)?$)[=+\-@\t\r]")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` once the block has succeeded and the bytes are on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what killed writers left below `folder`. The caller holds the folder's lock."""
+    for scratch in folder.rglob(".*.partial"):
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table whose text stays text in a spreadsheet: a would-be formula gets a leading apostrophe."""
+
+    def inert(row: Sequence[object]) -> list[object]:
+        return [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(inert(header))
+        writer.writerows(map(inert, rows))
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read one of our own JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+        stored = int(content["format"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Restore it, or make it again.") from error
+    check_format(stored, newest_format, path)
+    return content
+
+
+def check_format(stored: int, newest: int, path: Path | str) -> None:
+    if stored > newest:
+        raise UserError(
+            f"{path} has format {stored}, and this version of ccl-dist reads up to {newest}. Upgrade ccl-dist."
+        )
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(*parts: object) -> str:
+    """A short digest of arrays, bytes and values that JSON can write."""
+    digest = hashlib.sha256()
+    for part in parts:
+        try:
+            view = memoryview(part)  # type: ignore[arg-type]
+        except TypeError:
+            view = memoryview(json.dumps(part, sort_keys=True, default=str).encode())
+        digest.update(hashlib.sha256(view if view.c_contiguous else view.tobytes()).digest())
+    return digest.hexdigest()[:20]
+
+
+def slug(text: str) -> str:
+    """A file name that recalls `text`, and differs for different texts."""
+    safe = re.sub(r"[^A-Za-z0-9_.=,-]+", "_", text).lstrip(".-")[:100]
+    return safe if safe == text else f"{safe}-{fingerprint(text)[:6]}"
+
+
+def text_encoding(file: IO[bytes]) -> str:
+    """The encoding of a user's text file: what its byte-order mark says, else UTF-8, else Windows-1252."""
+    head = file.read(4)
+    try:
+        if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+            return "utf-32"
+        if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return "utf-16"
+        if head.count(0) == 2:
+            return "utf-16-be" if head[0] == 0 else "utf-16-le"
+        file.seek(0)
+        for _ in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-8"):
+            pass
+    except UnicodeDecodeError:
+        return "cp1252"
+    finally:
+        file.seek(0)
+    return "utf-8-sig"

@@ -1,0 +1,1 @@
+"""Many runs: comparisons, grids, SLURM jobs and their status."""

@@ -1,0 +1,113 @@
+"""Checkpoints: safetensors files with a checksum, written atomically. The two newest are kept."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from ccl_dist.console import log
+from ccl_dist.errors import RunError, UserError
+from ccl_dist.storage import check_format, fingerprint, write_bytes
+
+FORMAT = 1
+KEPT = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    tensors: dict[str, Tensor]
+    extras: dict[str, Any]
+    """Whatever else the loop needs, as JSON."""
+
+    @classmethod
+    def capture(
+        cls, step: int, module: nn.Module, optimizer: torch.optim.Optimizer, **extras: Any
+    ) -> "Checkpoint":
+        tensors = {f"model.{key}": value for key, value in module.state_dict().items()}
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer.{index}.{key}": value for key, value in state.items()}
+        return cls(step, {key: storable(value) for key, value in tensors.items()}, extras)
+
+    def restore(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        model: dict[str, Tensor] = {}
+        state: dict[int, dict[str, Tensor]] = {}
+        for name, value in self.tensors.items():
+            owner, key = name.split(".", 1)
+            if owner == "model":
+                model[key] = value
+                continue
+            index, key = key.split(".", 1)
+            weight = weights[int(index)]
+            # A fused optimiser walks a weight and its state in memory order, so their layouts must agree.
+            laid_out = torch.empty_like(weight).copy_(value) if value.shape == weight.shape else value
+            state.setdefault(int(index), {})[key] = laid_out
+        module.load_state_dict(model)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    def checksum(self) -> str:
+        names = sorted(self.tensors)
+        contents = (self.tensors[name].reshape(-1).view(torch.uint8).numpy() for name in names)
+        return fingerprint(self.step, self.extras, names, *contents)
+
+
+def storable(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    header = {
+        "format": FORMAT,
+        "step": checkpoint.step,
+        "extras": checkpoint.extras,
+        "checksum": checkpoint.checksum(),
+    }
+    path = folder / f"step-{checkpoint.step:09d}.safetensors"
+    try:
+        write_bytes(path, save(checkpoint.tensors, {"ccl_dist": json.dumps(header)}))
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path} ({error.strerror}). Earlier checkpoints are intact: make room, and run the "
+            "same command again."
+        ) from error
+    for old in _newest_first(folder)[KEPT:]:
+        old.unlink()
+
+
+def newest_intact(folder: Path) -> Path | None:
+    """Broken newer checkpoints are set aside, so that they never push a good one out."""
+    for path in _newest_first(folder):
+        try:
+            read_checkpoint(path)
+        except UserError:
+            raise
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+            log.warning(
+                "%s is broken (%s); falling back to the checkpoint before it, or to the start.", path, error
+            )
+            path.replace(path.with_suffix(".broken"))
+        else:
+            return path
+    return None
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["ccl_dist"])
+        check_format(header["format"], FORMAT, path)
+        checkpoint = Checkpoint(
+            header["step"], {key: file.get_tensor(key).clone() for key in file.keys()}, header["extras"]
+        )  # noqa: SIM118
+    if checkpoint.checksum() != header["checksum"]:
+        raise ValueError("its checksum does not match")
+    return checkpoint
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.safetensors"), reverse=True)

@@ -1,0 +1,38 @@
+"""The frozen encoder's output for rows of the manifest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ccl_dist import distributed
+from ccl_dist.data.plan import Rows
+from ccl_dist.models.encoders import Encoder
+from ccl_dist.training.feed import Feed
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    training = module.training
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        module.train(training)
+
+
+def embed(encoder: Encoder, feed: Feed, rows: Rows, batch_size: int) -> NDArray[np.float32]:
+    """[len(rows), dim] on rank 0, and no rows elsewhere. Each row is encoded once, in float32, on one rank."""
+    out = np.empty((len(rows) if distributed.is_main() else 0, encoder.dim), np.float32)
+    starts = range(0, len(rows), batch_size)
+    with frozen(encoder):
+        slices = feed.slices([rows[start : start + batch_size] for start in starts])
+        for start, (_, counts, inputs) in zip(starts, slices, strict=True):
+            gathered = distributed.gather_rows(encoder(feed.views.plain(inputs)), counts)
+            if distributed.is_main():
+                out[start : start + batch_size] = gathered.cpu().numpy()
+    return out

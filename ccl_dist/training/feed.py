@@ -1,0 +1,59 @@
+"""Plan, loader and views together: the batch of any step, and the plain inputs of any rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ccl_dist import distributed
+from ccl_dist.data.loaders import Loader
+from ccl_dist.data.plan import BatchPlan, Rows, Stream, generator, shares
+from ccl_dist.data.views import Views
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's slice of one global batch."""
+
+    views: Tensor
+    """[2, own rows, ...]."""
+    rows: Rows
+    """The manifest rows of the whole global batch."""
+    counts: list[int]
+    """How many of them each rank holds."""
+
+    @property
+    def own(self) -> slice:
+        return distributed.own_rows(self.counts)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[2, own rows, d] -> [all rows, 2, d], with gradients."""
+        return distributed.gather_rows(x.transpose(0, 1), self.counts)
+
+
+@dataclass(frozen=True)
+class Feed:
+    loader: Loader
+    views: Views
+    seed: int
+    device: torch.device
+
+    def batches(self, plan: BatchPlan, start: int, stop: int) -> Iterator[Batch]:
+        """The batches of steps start to stop - 1. Nothing here has state that a checkpoint would need."""
+        step = start
+        while step < stop:
+            epoch, offset = divmod(step, plan.steps_per_epoch)
+            for rows, counts, inputs in self.slices(plan.epoch(epoch)[offset : offset + stop - step]):
+                rng = generator(self.seed, Stream.VIEWS, step)
+                yield Batch(self.views(inputs, rng, len(rows), distributed.own_rows(counts)), rows, counts)
+                step += 1
+
+    def slices(self, plan: list[Rows]) -> Iterator[tuple[Rows, list[int], Tensor]]:
+        """For each global batch: its rows, the ranks' shares, and this rank's stored inputs on the device."""
+        counts = [shares(len(rows), distributed.world_size()) for rows in plan]
+        own = [rows[distributed.own_rows(each)] for rows, each in zip(plan, counts, strict=True)]
+        for rows, each, inputs in zip(plan, counts, self.loader.batches(own), strict=True):
+            if self.device.type == "cuda":
+                inputs = inputs.pin_memory().to(self.device, non_blocking=True)
+            yield rows, each, inputs

@@ -1,0 +1,8 @@
+# COMPAS: no reoffence within two years, by race.
+extends: table
+data:
+  source: compas
+  sensitive: race
+  sensitive_as_input: true
+  label: two_year_recid
+  positive: {two_year_recid: 0}

@@ -1,0 +1,8 @@
+# German Credit: good credit, by age (25 and under is young).
+extends: table
+data:
+  source: german
+  sensitive: age>25
+  sensitive_as_input: true
+  label: credit
+  positive: {credit: good}
