@@ -24,9 +24,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def cpu_name() -> str:
+def cpu_info() -> str:
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return info.read_text() if info.exists() else ""
+
+
+def cpu_name() -> str:
+    named = re.search(r"model name\s*: (.*)", cpu_info())
     return named[1] if named else platform.processor() or platform.machine()
 
 

@@ -23,7 +23,7 @@ HARMLESS = (
         f"train.{key}"
         for key in ("device", "threads", "checkpoint_every", "log_every", "timeout", "max_requeues")
     ),
-    "eval.every",
+    *("eval.every", "eval.report"),
 )
 
 

@@ -1,3 +1,139 @@
-from typer import Typer
+"""Commands that answer "did it help, and can I trust that?"."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option, Typer
+
+from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, config_of, print_json
+from ccl_dist.console import log, show_log
+from ccl_dist.errors import UserError
+from ccl_dist.runs import RunFolder, find_runs
 
 commands = Typer()
+
+
+@commands.command()
+def compare(
+    config: ConfigName,
+    overrides: Overrides = None,
+    methods: Annotated[
+        str, Option(help="Comma-separated. Differences are against simclr, if it is there.")
+    ] = "",
+    seeds: Annotated[int, Option(min=1, help="How many, counting up from `seed`.")] = 3,
+) -> None:
+    """Run methods over seeds on the same splits, reusing finished runs, and say what differs.
+
+    The default methods are simclr, the config's own, and random. `out` is the folder that holds the runs.
+    """
+    from ccl_dist.sweeps.comparing import run_comparison
+
+    names = [name.strip() for name in methods.split(",") if name.strip()]
+    root, runs = run_comparison(config_of(config, overrides), names, seeds)
+    _report(runs, root)
+
+
+@commands.command()
+def report(
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs such as sweeps.")
+    ],
+    out: Annotated[
+        Path | None, Option(help="Where to write. Default: the folder, or the folders' common parent.")
+    ] = None,
+) -> None:
+    """Write report.html, Markdown, CSV and LaTeX tables, and PDF figures for finished runs."""
+    if absent := next((folder for folder in folders if not folder.is_dir()), None):
+        raise UserError(f"{absent} is not a folder. Give the `out` of a run, a comparison or a sweep.")
+    runs = [run for folder in folders for run in find_runs(folder)]
+    if not (finished := [run for run in runs if run.is_finished()]):
+        raise UserError(f"There is no finished run in {', '.join(map(str, folders))}. See `ccl status`.")
+    common = Path(os.path.commonpath([folder.absolute() for folder in folders]))
+    _report(finished, out or common, len(runs) - len(finished))
+
+
+def _report(runs: list[RunFolder], out: Path, unfinished: int = 0) -> None:
+    from ccl_dist.reporting.report import answer, write_report
+
+    for study in write_report(runs, out, unfinished=unfinished):
+        print(f"\n{answer(study)}")
+    if unfinished:
+        log.warning("%d run(s) are not finished and are left out.", unfinished)
+    print(f"\nOpen next: {out / 'report.html'}")
+
+
+@commands.command()
+def audit(
+    table: Annotated[Path, Argument(help="A CSV, TSV, Excel or Parquet file.")],
+    label: Annotated[str, Option(help="The column of true classes, or a rule.")],
+    group: Annotated[
+        list[str], Option(help="A column or a rule such as 'age>25'. Repeat it for intersections.")
+    ],
+    prediction: Annotated[
+        str | None, Option(help="The column of predictions, or a rule such as 'p>0.5'.")
+    ] = None,
+    embeddings: Annotated[
+        Path | None, Option(help="A .npy file with one row for each of the table's.")
+    ] = None,
+    positive: Annotated[str | None, Option(help="The positive class.")] = None,
+    score: Annotated[
+        str | None, Option(help="The column of scores of the positive class, for the AUC.")
+    ] = None,
+    ids: Annotated[
+        str | None, Option("--id", help="Rows that share this column are resampled together.")
+    ] = None,
+    drop_missing: Annotated[
+        bool, Option("--drop-missing", help="Leave incomplete rows out, with a count.")
+    ] = False,
+    missing: Annotated[list[str] | None, Option(help="A value that means missing.")] = None,
+    not_missing: Annotated[list[str] | None, Option(help="A value, such as NA, that is real.")] = None,
+    decimal: Annotated[
+        Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")
+    ] = None,
+    worksheet: Annotated[str | None, Option(help="The worksheet of an Excel file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Accuracy and fairness gaps, with intervals, of anyone's predictions or embeddings."""
+    from ccl_dist.data.tables.reading import read_table
+    from ccl_dist.evaluation.audit import audit_table
+
+    show_log(to_stderr=True)
+    try:
+        rows = read_table(table, [label, *group, *filter(None, [prediction, score, ids])], worksheet)
+        for note in rows.notes:
+            log.info("Note: %s", note)
+        result = audit_table(
+            rows.read_with(missing=missing, not_missing=not_missing, decimal=decimal),
+            label,
+            group,
+            prediction=prediction,
+            embeddings=_read_array(embeddings) if embeddings else None,
+            score=score,
+            ids=ids,
+            positive=positive,
+            drop_missing=drop_missing,
+        )
+    except UserError as error:  # the reader's remedies name config keys, which are flags here
+        flags = re.sub(
+            r"\bdata\.(missing|not_missing|decimal|worksheet)\b",
+            lambda m: f"--{m[1].replace('_', '-')}",
+            str(error),
+        )
+        raise UserError(flags) from error
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+
+
+def _read_array(path: Path) -> Any:
+    from numpy.lib.format import open_memmap
+
+    try:
+        return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save."
+        ) from error

@@ -1,3 +1,72 @@
-from typer import Typer
+"""Commands that hand a model over and apply it."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from ccl_dist.cli.arguments import Run
+from ccl_dist.console import log
+from ccl_dist.errors import UserError
+from ccl_dist.storage import atomic, write_csv
 
 commands = Typer()
+ModelFolder = Annotated[Path, Argument(metavar="RUN_OR_EXPORT", help="A finished run, or an export.")]
+Input = Annotated[Path, Argument(metavar="INPUT", help="A table, or a folder of images.")]
+BatchSize = Annotated[int, Option(min=1, help="Rows or images encoded at a time.")]
+
+
+@commands.command()
+def export(run: Run, out: Annotated[Path, Option(help="The folder to write.")]) -> None:
+    """Write a run's weights, preprocessing and model card to a folder of their own."""
+    from ccl_dist.export import writing
+
+    writing.export(run, out)
+    log.info("Exported to %s; see its README.md", out)
+
+
+@commands.command()
+def embed(
+    model: ModelFolder,
+    inputs: Input,
+    out: Annotated[Path, Option(help="The .npy file to write.")],
+    batch_size: BatchSize = 256,
+) -> None:
+    """Encode new rows or images, in input order."""
+    from numpy.lib.format import open_memmap
+
+    from ccl_dist.export.model import load
+
+    _refuse_overwriting(inputs, out)
+    loaded = load(model)
+    stream = loaded.stream(inputs, batch_size)
+    with atomic(out) as scratch:
+        matrix = open_memmap(scratch, "w+", "float32", (len(stream.names), loaded.encoder.dim))
+        for positions, x in stream.batches:
+            matrix[positions] = x
+        matrix.flush()
+    log.info("Wrote %s embeddings of size %d to %s", f"{len(matrix):,}", matrix.shape[1], out)
+    if stream.key == "file":
+        write_csv(listing := out.with_suffix(".files.csv"), ["row", "file"], enumerate(stream.names))
+        log.info("%s names the image of each row", listing)
+
+
+@commands.command()
+def predict(
+    model: ModelFolder,
+    inputs: Input,
+    out: Annotated[Path, Option(help="The .csv file to write.")],
+    batch_size: BatchSize = 256,
+) -> None:
+    """Predict for new rows or images, in input order."""
+    from ccl_dist.export.model import load
+
+    _refuse_overwriting(inputs, out)
+    frame = load(model).predict(inputs, batch_size)
+    write_csv(out, list(frame.columns), frame.itertuples(index=False))
+    log.info("Wrote %s predictions to %s", f"{len(frame):,}", out)
+
+
+def _refuse_overwriting(inputs: Path, out: Path) -> None:
+    if out.is_dir() or out.resolve() == inputs.resolve():
+        raise UserError(f"--out {out} is a folder or the input itself. Name a new file.")

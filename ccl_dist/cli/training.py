@@ -1,5 +1,7 @@
 """Commands that work on one run."""
 
+from tempfile import TemporaryDirectory
+
 from typer import Typer
 
 from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, config_of, print_json
@@ -36,7 +38,8 @@ def pack(config: ConfigName, overrides: Overrides = None) -> None:
     """Build the image cache and fetch data and weights, for nodes without a network."""
     from ccl_dist.pipeline.assembly import prefetch
 
-    packs = prefetch([config_of(config, overrides)])
+    with TemporaryDirectory() as no_run:  # whatever lies in the run folder is no concern of the cache
+        packs = prefetch([config_of(config, [*(overrides or []), f"out={no_run}"])])
     log.info("Ready: %s", packs[0].path if packs else "a table needs no pack")
 
 

@@ -68,11 +68,15 @@ def parse_overrides(overrides: Iterable[str]) -> Settings:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"{override!r} is not of the form key=value, as in train.epochs=10.")
-        value: Any = None if text in ("", "null") else text
-        if text.startswith(("[", "{")):
-            value = parse_yaml(text, key)
-        settings |= flatten({key.strip(): value}, "the command line")
+        settings |= flatten({key.strip(): override_value(key, text)}, "the command line")
     return settings
+
+
+def override_value(key: str, text: str) -> Any:
+    """Only lists and maps are read as YAML, so that a path or a column's name can hold any symbol."""
+    if text.startswith(("[", "{")):
+        return parse_yaml(text, key)
+    return None if text in ("", "null") else text
 
 
 def flatten(content: Mapping[str, Any], origin: str) -> Settings:

@@ -162,7 +162,7 @@ class TrainConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
+    """`auto`: bf16 or else fp16 on a GPU. On a CPU, bf16 if it is native and images have 64 px, else fp32."""
     threads: Count | None = None
     """CPU threads for each process. Default: its share of the cores."""
     checkpoint_every: Count = 1000

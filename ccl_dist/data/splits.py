@@ -6,8 +6,6 @@ from enum import IntEnum
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from ccl_dist.config import DataConfig
 from ccl_dist.data.plan import Rows, Stream, generator
@@ -51,6 +49,9 @@ def join_units(keys: Sequence[Rows], n: int) -> Rows:
     """A number for each set of rows that any of `keys` [n] ties together, in order of first appearance."""
     if not keys:
         return np.arange(n)
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     firsts = [np.unique(key, return_index=True, return_inverse=True)[1:] for key in keys]
     links = np.tile(np.arange(n), len(keys)), np.concatenate([first[inverse] for first, inverse in firsts])
     _, units = connected_components(coo_array((np.ones(len(links[0]), bool), links), (n, n)), directed=False)

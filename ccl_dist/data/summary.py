@@ -59,9 +59,9 @@ def short_form(summary: dict[str, Any]) -> str:
     return "\n".join(lines + [f"Note: {note}" for note in summary["notes"]])
 
 
-def long_form(summary: dict[str, Any]) -> str:
+def details(summary: dict[str, Any]) -> str:
     columns = [[column["name"], column["role"], column["why"]] for column in summary["columns"]]
-    parts = [short_form(summary), text_table(["column", "taken as", "why"], columns)]
+    parts = [text_table(["column", "taken as", "why"], columns)]
     for task, by_split in summary["counts"].items():
         rows = [
             [split, group, *counts.values()]
@@ -70,9 +70,12 @@ def long_form(summary: dict[str, Any]) -> str:
         ]
         classes = next(iter(by_split["train"].values()))
         parts.append(f"Rows by group and {task}\n" + text_table(["split", "group", *classes], rows))
-    if summary["warnings"]:
-        parts.append("\n".join(f"warning: {warning}" for warning in summary["warnings"]))
     return "\n\n".join(parts)
+
+
+def long_form(summary: dict[str, Any]) -> str:
+    warnings = "\n".join(f"warning: {warning}" for warning in summary["warnings"])
+    return "\n\n".join([short_form(summary), details(summary), warnings]).rstrip()
 
 
 def _counts(manifest: Manifest, labels: Categories) -> dict[str, dict[str, dict[str, int]]]:

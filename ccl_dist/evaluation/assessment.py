@@ -12,7 +12,7 @@ from ccl_dist.data.splits import Split
 from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.evaluation.intervals import Floats, Ints
 from ccl_dist.evaluation.leakage import collapse_flags, leakage
-from ccl_dist.evaluation.metrics import Scores, score
+from ccl_dist.evaluation.metrics import Scores, score_predictions
 from ccl_dist.evaluation.probes import Labelled, Matrix, Probe, fit_probe
 
 
@@ -110,7 +110,7 @@ def _score(task: str, rows: Ints, probabilities: Floats, manifest: Manifest) -> 
     labels, groups = manifest.tasks[task], manifest.groups
     known = labels.codes[rows] != MISSING
     rows, probabilities = rows[known], probabilities[known]
-    return score(
+    return score_predictions(
         labels.take(rows),
         probabilities.argmax(axis=1),
         groups.take(rows),

@@ -8,7 +8,7 @@ from ccl_dist.evaluation.metrics import auc
 from ccl_dist.evaluation.probes import Labelled, Matrix, fit_probe
 from ccl_dist.models.collapse import effective_rank, spread
 
-MAX_ROWS = 20_000
+MAX_ROWS = 10_000
 MIN_SPREAD = 1e-3
 MIN_RANK = 1.5
 PROBES = {"linear_auc": "linear", "nonlinear_auc": "mlp"}

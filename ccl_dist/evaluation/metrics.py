@@ -43,7 +43,7 @@ def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
         )
 
 
-def score(
+def score_predictions(
     labels: Categories,
     predictions: Ints,
     groups: Categories,

@@ -13,7 +13,7 @@ from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.errors import UserError
 from ccl_dist.evaluation.assessment import Assessment
 from ccl_dist.evaluation.intervals import Floats, Ints
-from ccl_dist.evaluation.metrics import Scores, score
+from ccl_dist.evaluation.metrics import Scores, score_predictions
 from ccl_dist.evaluation.probes import Matrix
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import write_bytes, write_csv
@@ -80,7 +80,7 @@ class HeldOut:
     def scores(self, task: str) -> Scores:
         known = self.labels[task].codes != MISSING
         p = self.probabilities[task][known]
-        return score(
+        return score_predictions(
             self.labels[task].take(known), p.argmax(axis=1), self.groups.take(known), self.units[known], p
         )
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from ccl_dist.evaluation.intervals import Floats, Ints
 
@@ -96,7 +97,11 @@ def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
 
     model = LogisticRegression(warm_start=True, max_iter=200)
     for penalty in PENALTIES:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # numpy's and scipy's thread pools take turns here, and on a small problem only get in each other's way.
+        with (
+            threadpool_limits(1 if x.size < 50_000_000 else None),
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        ):
             model.set_params(C=penalty).fit(x, y)
         yield [model.coef_.T.copy()], [model.intercept_.copy()]
 

@@ -8,11 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 # A tile of logits stays in a CPU's cache, and is large enough to keep a GPU busy.
-CPU_TILE_ROWS = 128
+MIN_TILE_ROWS = 128
+CPU_TILE_LOGITS = 1 << 18
 GPU_TILE_LOGITS = 1 << 25
+
+
+def unit_length(x: Tensor) -> Tensor:
+    """`F.normalize` over the last axis, with a backward pass that is several times cheaper."""
+    return x * torch.linalg.vecdot(x, x).clamp(min=1e-24).rsqrt().unsqueeze(-1)
 
 
 class Block(NamedTuple):
@@ -63,12 +68,12 @@ class Layout:
         """[n, 2, d] -> [2n, d] unit vectors in the layout's order, in float32 at least."""
         pairs = pairs.to(torch.promote_types(pairs.dtype, torch.float32))
         order = torch.from_numpy(self.order).to(pairs.device, non_blocking=True)
-        return F.normalize(pairs.index_select(0, order).flatten(0, 1), dim=1)
+        return unit_length(pairs.index_select(0, order).flatten(0, 1))
 
     def tiles(self, device: torch.device) -> Iterator[Block]:
         """The blocks, cut into tiles of a few anchors each."""
         for anchors, candidates in self.blocks:
             width = candidates.stop - candidates.start
-            rows = CPU_TILE_ROWS if device.type == "cpu" else max(CPU_TILE_ROWS, GPU_TILE_LOGITS // width)
+            rows = max(MIN_TILE_ROWS, (CPU_TILE_LOGITS if device.type == "cpu" else GPU_TILE_LOGITS) // width)
             for start in range(anchors.start, anchors.stop, rows):
                 yield Block(slice(start, min(start + rows, anchors.stop)), candidates)

@@ -54,13 +54,14 @@ def _batch_norm(
 
 def _global_moments(x: Tensor) -> tuple[float, Tensor, Tensor]:
     """The number of values per channel, and their mean and variance [channels], for x [n, channels, ...]."""
-    channels = x.shape[1]
+    channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
     sums = torch.zeros(3, channels, dtype=torch.float64, device=x.device)
     if len(x):
-        mean, var = (moment.double() for moment in torch.batch_norm_update_stats(x, None, None, 0.0))
+        scratch = x.new_zeros(2, channels, dtype=dtype)  # its type decides that of the moments
+        mean, var = (moment.double() for moment in torch.batch_norm_update_stats(x, *scratch, 0.0))
         sums = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // channels)
     count, first, second = distributed.all_sum(sums)
-    mean, dtype = first / count, torch.promote_types(x.dtype, torch.float32)
+    mean = first / count
     return count[0].item(), mean.to(dtype), (second / count - mean**2).clamp(min=0).to(dtype)
 
 

@@ -21,11 +21,7 @@ def run(config: Config) -> RunFolder:
             raise SystemExit(0) from None
         cause = f" by {stop.received.name}" if stop.received else ""
         step = folder.status().get("step", 0)
-        raise Interrupted(
+        raise RunError(
             f"The run was stopped{cause} at step {step:,}. {requeue(stop, config.train.max_requeues)}"
         ) from None
     return folder
-
-
-class Interrupted(RunError):
-    """A signal ended the run. Whatever was to follow it must not start."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ccl_dist.config import Config
+from ccl_dist.config import Config, DataConfig
+from ccl_dist.data.images import Images
 from ccl_dist.data.loaders import ArrayLoader
 from ccl_dist.data.manifest import Features, Manifest, build_manifest
 from ccl_dist.data.pack import Pack, ensure_pack
@@ -74,18 +75,23 @@ def open_feed(config: Config, manifest: Manifest, device: torch.device) -> Feed:
     return Feed(loader, ImageViews(config.views, config.data.image_size), config.seed, device)
 
 
-def prefetch(configs: Sequence[Config], *, check_folders: bool = False) -> list[Pack]:
-    """Check every config against its data, and only then fill the caches, so that the runs need no network."""
+def check_runs(configs: Sequence[Config]) -> list[tuple[Images, DataConfig]]:
+    """Refuse now whatever would stop any of these runs from starting. Returns the images that they need."""
     by_data: dict[str, list[Config]] = defaultdict(list)
     for config in configs:
+        RunFolder(config.folder).check(config)
         by_data[config.data.model_dump_json()].append(config)
-    to_pack = []
+    needed = []
     for alike in by_data.values():
         manifest = build_manifest(alike[0].data)
         for config in alike:
             parts = assemble(config, manifest)
-            if check_folders:
-                RunFolder(config.folder).check(config, parts.fingerprints)
+            RunFolder(config.folder).check(config, parts.fingerprints)
         if not isinstance(manifest.inputs, Features):
-            to_pack.append((manifest.inputs, alike[0].data))
-    return [ensure_pack(images, data) for images, data in to_pack]
+            needed.append((manifest.inputs, alike[0].data))
+    return needed
+
+
+def prefetch(configs: Sequence[Config]) -> list[Pack]:
+    """Check the runs, and only then fill the caches, so that they need no network and start at once."""
+    return [ensure_pack(images, data) for images, data in check_runs(configs)]

@@ -61,7 +61,7 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
     if config.data != moved.data:
         manifest = build_manifest(config.data, preprocessing)
     with (
-        start_runtime(config.train, folder.path) as runtime,
+        start_runtime(config) as runtime,
         folder.locked(),
         log_to(folder.path / "log.txt"),
     ):

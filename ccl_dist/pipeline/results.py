@@ -15,11 +15,11 @@ from ccl_dist.data.manifest import Features, Manifest
 from ccl_dist.data.splits import Split
 from ccl_dist.errors import RunError
 from ccl_dist.evaluation.assessment import Embedded, assess, rows_to_embed
+from ccl_dist.evaluation.figures import run_summary
 from ccl_dist.evaluation.outputs import HeldOut
 from ccl_dist.export.bundle import Bundle, Description
 from ccl_dist.machine import versions
 from ccl_dist.models.encoders import Encoder
-from ccl_dist.reporting.text import run_summary
 from ccl_dist.runs import RunFolder
 from ccl_dist.training.embedding import embed
 from ccl_dist.training.feed import Feed

@@ -23,7 +23,7 @@ from ccl_dist.training.stopping import Stopped, StopRequest
 
 def execute(config: Config, stop: StopRequest) -> None:
     folder = RunFolder(config.folder)
-    with start_runtime(config.train, folder.path) as runtime, ExitStack() as held:
+    with start_runtime(config) as runtime, ExitStack() as held:
         is_main, ranks = distributed.is_main(), distributed.world_size()
         distributed.on_main(lambda: folder.check(config))
         parts = distributed.together(lambda: assemble(config))

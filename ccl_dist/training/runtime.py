@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,10 +17,10 @@ from threadpoolctl import threadpool_limits
 from torch import nn
 
 from ccl_dist import distributed
-from ccl_dist.config import TrainConfig
+from ccl_dist.config import Config
 from ccl_dist.console import log
 from ccl_dist.errors import RunError, UserError
-from ccl_dist.machine import cpu_name
+from ccl_dist.machine import cpu_info, cpu_name
 from ccl_dist.models.batch_norm import GlobalBatchNorm
 from ccl_dist.training import launch
 
@@ -57,15 +56,16 @@ class Runtime:
 
 
 @contextmanager
-def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
+def start_runtime(config: Config) -> Iterator[Runtime]:
     """Join the other ranks, if there are any, and leave them again at the end."""
+    train = config.train
     use_cuda = train.device != "cpu" and torch.cuda.is_available() and not _launched_for_cpu()
     if train.device == "cuda" and not use_cuda:
         raise UserError(
             "train.device=cuda, but torch sees no GPU. Run `ccl doctor`, or set train.device=cpu."
         )
-    precision = _precision(train.precision, use_cuda)
-    meeting = launch.adopt_srun_ranks(run_folder) if launch.is_srun_task() else "env://"
+    precision = _precision(config, use_cuda)
+    meeting = launch.adopt_srun_ranks(config.folder) if launch.is_srun_task() else "env://"
     ranks, threads = int(os.environ.get("WORLD_SIZE", 1)), train.threads or launch.default_threads()
     launch.end_with_launcher()
     _keep_freed_memory()
@@ -122,7 +122,8 @@ def _launched_for_cpu() -> bool:
     return os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
 
 
-def _precision(wanted: str, use_cuda: bool) -> str:
+def _precision(config: Config, use_cuda: bool) -> str:
+    wanted: str = config.train.precision
     if wanted == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
         wanted = os.environ["ACCELERATE_MIXED_PRECISION"]
     if wanted == "fp16" and not use_cuda:
@@ -131,7 +132,11 @@ def _precision(wanted: str, use_cuda: bool) -> str:
         )
     if wanted == "auto" and use_cuda:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "fp32" if wanted == "auto" else wanted
+    if wanted == "auto":
+        # Without these instructions bf16 is emulated, fifty times slower; small inputs gain little from them.
+        native = re.search("avx512_bf16|amx_bf16", cpu_info())
+        return "bf16" if native and config.model.encoder != "mlp" and config.data.image_size >= 64 else "fp32"
+    return wanted
 
 
 def _keep_freed_memory() -> None:

@@ -21,7 +21,7 @@ MAX_CLASSES = 1000
 _RULE = re.compile(r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+)")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "==": "!=", "!=": "=="}
-_NO_AND_YES = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
+NO_AND_YES = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Targ
 
 def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
     """The combinations of the targets' values that occur. A row that lacks any of them is MISSING."""
-    parts = [_read(table, target, "group", MAX_GROUPS) for target in targets]
+    parts = [read_target(table, target, "group", MAX_GROUPS) for target in targets]
     if len(parts) == 1:
         return parts[0]
     known = np.all([part.codes != MISSING for part in parts], axis=0)
@@ -77,7 +77,7 @@ def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
 
 def read_labels(table: Table, target: Target, positive: str | None) -> Categories:
     """A task's classes. Of two, the positive one is the second."""
-    labels = _read(table, target, "class", MAX_CLASSES)
+    labels = read_target(table, target)
     if len(labels.names) < 2:
         raise UserError(f"The label {target.name!r} has one class or none in {table.origin}. Choose another.")
     return orient(labels, target.name, positive) if target.relation is None else labels
@@ -94,7 +94,7 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
         chosen = keys.index(category_key(positive))
     elif len(keys) != 2:
         return labels
-    elif tuple(keys) in _NO_AND_YES or keys[0] == f"not {keys[1]}":
+    elif tuple(keys) in NO_AND_YES or keys[0] == f"not {keys[1]}":
         chosen = 1
     elif keys[1] == f"not {keys[0]}":
         chosen = 0
@@ -110,7 +110,8 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
     return _binary(labels.codes == chosen, labels.codes == MISSING, (rest, labels.names[chosen]))
 
 
-def _read(table: Table, target: Target, noun: str, limit: int) -> Categories:
+def read_target(table: Table, target: Target, noun: str = "class", limit: int = MAX_CLASSES) -> Categories:
+    """The target's values, each of which is a `noun`. A rule has two, and the second is where it holds."""
     column, relation = target.column, target.relation
     if relation is not None:
         names = (f"{column}{_OPPOSITES[relation]}{target.value}", f"{column}{relation}{target.value}")

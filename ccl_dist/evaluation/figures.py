@@ -14,6 +14,8 @@ TITLES = {
     "eo": "eo",
     "eopp": "eopp",
     "fpr_gap": "false-positive gap",
+    "tpr": "true-positive rate",
+    "fpr": "false-positive rate",
     "linear_auc": "leakage, linear",
     "nonlinear_auc": "leakage, non-linear",
 }
@@ -48,6 +50,19 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
             if task[key]["value"] is None
         ]
     return lines
+
+
+def group_table(task: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of a task's rates by group, and by class where there are more than two."""
+    rates, binary = ("selection_rate", "tpr", "fpr"), len(task["classes"]) == 2
+    rows = [
+        [name, *([] if binary else [label]), f"{group['rows']:,}", f"{cell['positives']:,}"]
+        + [figure("accuracy", group["accuracy"]), *(figure(rate, cell[rate]) for rate in rates)]
+        for name, group in task["groups"].items()
+        for label, cell in group.get("classes", {"": group}).items()
+    ]
+    header = ["group", *([] if binary else ["class"]), "rows", "positives", "accuracy %"]
+    return [*header, *map(title, rates)], rows
 
 
 def run_summary(metrics: dict[str, Any]) -> str:

@@ -1,0 +1,169 @@
+"""The report's figures. Series differ in marker as well as in colour, and the colours are Okabe and Ito's."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ccl_dist.evaluation.figures import title
+from ccl_dist.evaluation.intervals import Estimate
+from ccl_dist.reporting.study import Arm, Run, Study
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = "os^Dv*PX"
+SIZE = (4.2, 3.4)
+MAX_GROUPS_SHOWN = 12
+_STYLE: Any = {
+    "text.parse_math": False,  # a $ in a group's name is a dollar sign
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+}
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still spell such names
+        yield
+
+
+def trade_off(study: Study, task: str, gap: str) -> Figure:
+    """Accuracy against a gap, with intervals on both."""
+    axes, series = _axes(f"{title(gap)} (lower is fairer)", "accuracy %"), {}
+    selected = study.selected(task)
+    for chosen, style in zip(selected, _styles(), strict=False):
+        for arm in (arm for arm in study.arms if arm.method == chosen.method):
+            (x, x_error), (y, y_error) = (
+                _bars([arm.mean(task, gap)]),
+                _bars([arm.mean(task, "accuracy")], 100),
+            )
+            drawn = axes.errorbar(
+                x, y, y_error, x_error, ls="", elinewidth=1, alpha=1 if arm is chosen else 0.3, **style
+            )
+            if arm is chosen:
+                series[
+                    arm.method
+                    + (" (solid: selected on validation)" if len(selected) < len(study.arms) else "")
+                ] = drawn
+    majority = study.arms[0].mean(task, "majority_accuracy").value or 0
+    if 100 * majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
+        series["majority class"] = axes.axhline(100 * majority, color="grey", ls=":")
+    axes.set_xlim(left=0)
+    return _with_legend(axes, series)
+
+
+def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
+    """A metric along one numeric setting, as in the paper's Figure 3, for each method's longest such line."""
+    axes, series, ticks = _axes(key, title(metric)), {}, set()
+    others = [other for other in study.varied if other != key]
+    for chosen, style in zip(study.selected(task), _styles(), strict=False):
+        lines: dict[str, list[Arm]] = {}
+        for arm in study.arms:
+            if arm.method == chosen.method and type(arm.settings[key]) in (int, float):
+                lines.setdefault(", ".join(f"{other}={arm.settings[other]}" for other in others), []).append(
+                    arm
+                )
+        rest, arms = max(lines.items(), key=lambda line: len(line[1]), default=("", []))
+        if len(arms) > 1:
+            x = [arm.settings[key] for arm in arms]
+            y, error = _bars([arm.mean(task, metric) for arm in arms], 100 if metric == "accuracy" else 1)
+            series[f"{chosen.method} {rest}"] = axes.errorbar(x, y, error, lw=1, capsize=2, **style)
+            ticks |= set(x)
+    if ticks and min(ticks) > 0 and max(ticks) > 50 * min(ticks):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+    return _with_legend(axes, series) if series else None
+
+
+def group_rates(study: Study, task: str, rate: str) -> Figure:
+    arms, series = study.selected(task), {}
+    groups = list(arms[0].runs[0].held_out.groups.names)
+    axes = _axes(title(rate), "", height=min(12, max(2.2, 1.4 + 0.16 * len(groups) * (len(arms) + 1))))
+    for i, (arm, style) in enumerate(zip(arms, _styles(), strict=False)):
+        estimates = arm.group_rates(task)
+        x, error = _bars([estimates[group, rate] for group in groups], 100 if rate == "accuracy" else 1)
+        y = np.arange(len(groups)) + (i - (len(arms) - 1) / 2) * 0.6 / len(arms)
+        series[arm.method] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, **style)
+    axes.set_yticks(range(len(groups)), [_short(group) for group in groups])
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    return _with_legend(axes, series)
+
+
+def embedding_map(arm: Arm) -> Figure | None:
+    """t-SNE of the first seed's test embeddings, coloured by group, as in the paper's Figure 4."""
+    from sklearn.manifold import TSNE
+
+    held_out = arm.runs[0].held_out
+    x, groups = held_out.embeddings, held_out.groups.take(held_out.sample)
+    if len(x) < 10 or x.shape[1] < 2 or arm.runs[0].metrics["flags"]:
+        return None
+    points = TSNE(perplexity=min(30, len(x) / 4), max_iter=350, random_state=0).fit_transform(x)
+    axes, series = _axes("", ""), {}
+    largest = np.argsort([-(groups.codes == code).sum() for code in range(len(groups.names))], kind="stable")
+    axes.scatter(*points[~np.isin(groups.codes, largest[:MAX_GROUPS_SHOWN])].T, s=6, color="lightgrey")
+    for code, style in zip(sorted(largest[:MAX_GROUPS_SHOWN]), _styles(), strict=False):
+        series[groups.names[code]] = axes.scatter(
+            *points[groups.codes == code].T, s=10, alpha=0.7, linewidths=0, **style
+        )
+    axes.set(xticks=[], yticks=[], title=_short(arm.label, 55))
+    return _with_legend(axes, series)
+
+
+def loss_curves(arms: Sequence[Arm]) -> Figure | None:
+    axes, series = _axes("step", "training loss"), {}
+    for arm, style in zip(arms, _styles(), strict=False):
+        for steps, losses in filter(None, map(_losses, arm.runs)):
+            (series[arm.method],) = axes.plot(steps, losses, lw=1, markevery=0.2, ms=4, **style)
+    return _with_legend(axes, series) if series else None
+
+
+def _losses(run: Run) -> tuple[list[int], list[float]] | None:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    if not (path := run.folder.path / "tensorboard").is_dir():
+        return None
+    events = EventAccumulator(str(path), size_guidance={"scalars": 500}).Reload()
+    if "train/loss" not in events.Tags()["scalars"]:
+        return None
+    points = events.Scalars("train/loss")
+    return [point.step for point in points], [point.value for point in points]
+
+
+def _axes(x: str, y: str, height: float = SIZE[1]) -> Axes:
+    return Figure(figsize=(SIZE[0], height), layout="constrained").add_subplot(xlabel=x, ylabel=y)
+
+
+def _styles() -> Iterator[dict[str, Any]]:
+    return ({"color": colour, "marker": marker} for colour, marker in zip(cycle(COLOURS), cycle(MARKERS)))
+
+
+def _bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
+    """The values [n] and their reach below and above [2, n]. What is undefined is not drawn."""
+    value, low, high = (
+        scale * np.array([[each.value, each.low, each.high] for each in estimates], dtype=float).T
+    )
+    return value, np.abs([value - low, high - value])
+
+
+def _with_legend(axes: Axes, series: dict[str, Any]) -> Figure:
+    figure: Any = axes.figure
+    labels = [_short(label, 55) for label in series]
+    columns = max(1, 50 // (max(map(len, labels)) + 6))
+    figure.legend(list(series.values()), labels, loc="outside lower center", ncols=columns)
+    return figure
+
+
+def _short(text: str, limit: int = 24) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

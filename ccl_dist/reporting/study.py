@@ -1,0 +1,183 @@
+"""Finished runs, grouped into arms (one setting over seeds) and studies (arms on the same test rows)."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ccl_dist.config import flat_settings
+from ccl_dist.evaluation.comparison import Difference, difference, mean_over_seeds
+from ccl_dist.evaluation.figures import caveats
+from ccl_dist.evaluation.intervals import Estimate
+from ccl_dist.evaluation.metrics import Scores
+from ccl_dist.evaluation.outputs import HeldOut
+from ccl_dist.runs import HARMLESS, RunFolder
+from ccl_dist.storage import fingerprint
+
+REFERENCE = "simclr"
+_NOT_A_SETTING = {*HARMLESS, "seed", "eval.leakage"} - {"model.weights"}
+
+
+class Run:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.config = folder.config()
+        self.metrics = folder.read("metrics.json")
+        self.held_out = HeldOut.read(folder)
+        self.settings = {
+            key: value for key, value in flat_settings(self.config).items() if key not in _NOT_A_SETTING
+        }
+
+    @cached_property
+    def scores(self) -> dict[str, Scores]:
+        """Computed again, for the bootstrap draws that pair this run with others."""
+        return {task: self.held_out.scores(task) for task in self.held_out.labels}
+
+    @property
+    def question(self) -> str:
+        """Equal for runs whose figures can be compared: the same test rows, groups and labels."""
+        held = self.held_out
+        labels = (part for task in held.labels.values() for part in (task.names, task.codes))
+        return fingerprint(
+            held.source_rows, held.units, held.groups.codes, held.groups.names, list(held.labels), *labels
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    label: str
+    runs: list[Run]
+    """One for each seed."""
+
+    @property
+    def method(self) -> str:
+        return self.runs[0].config.method
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    def mean(self, task: str, metric: str, part: str = "tasks") -> Estimate:
+        """Over seeds, on the test rows or, with `part="validation"`, on those."""
+        return mean_over_seeds(
+            [Estimate(**run.metrics[part][task][metric]) for run in self.runs], 2 if metric == "eo" else 1
+        )
+
+    def leakage(self, metric: str) -> Estimate:
+        absent = {"value": None, "reason": "not measured"}
+        return mean_over_seeds([Estimate(**run.metrics["leakage"].get(metric, absent)) for run in self.runs])
+
+    def group_rates(self, task: str) -> dict[tuple[str, str], Estimate]:
+        """By group and rate, over seeds. With more than two classes, only the accuracy is a single figure."""
+        by_run = [run.metrics["tasks"][task]["groups"] for run in self.runs]
+        return {
+            (group, rate): mean_over_seeds([Estimate(**each[group][rate]) for each in by_run])
+            for group, rates in by_run[0].items()
+            for rate in ("accuracy", "selection_rate", "tpr", "fpr")
+            if rate in rates
+        }
+
+    def is_degenerate(self, task: str) -> bool:
+        return any(run.metrics["flags"] or run.metrics["tasks"][task]["flags"] for run in self.runs)
+
+    def caveats(self) -> list[str]:
+        return list(
+            dict.fromkeys(f"{self.label}: {line}" for run in self.runs for line in caveats(run.metrics))
+        )
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    arms: list[Arm]
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.arms[0].runs[0].metrics["tasks"])
+
+    @cached_property
+    def varied(self) -> list[str]:
+        """The settings, other than the method, in which the arms differ."""
+        return [key for key in _varied(arm.settings for arm in self.arms) if key != "method"]
+
+    def selected(self, task: str) -> list[Arm]:
+        """For each method, the arm with the best mean validation accuracy. Test rows play no part."""
+        by_method = _grouped(self.arms, lambda arm: arm.method)
+        return [
+            max(arms, key=lambda arm: arm.mean(task, "accuracy", "validation").value or 0)
+            for arms in by_method
+        ]
+
+    def highlighted(self) -> list[Arm]:
+        """The arms that get a plot of their own."""
+        return self.selected(self.tasks[0]) if self.tasks else self.arms[:6]
+
+    def contrasts(self, task: str) -> list[tuple[Arm, Arm, list[tuple[Run, Run]]]]:
+        """Each method's selected arm against SimCLR's, or else the first, with their runs paired by seed."""
+        arms = self.selected(task)
+        reference = next((arm for arm in arms if arm.method == REFERENCE), arms[0])
+        theirs = {run.config.seed: run for run in reference.runs}
+        paired = (
+            (
+                arm,
+                reference,
+                [(run, theirs[run.config.seed]) for run in arm.runs if run.config.seed in theirs],
+            )
+            for arm in arms
+            if arm is not reference
+        )
+        return [contrast for contrast in paired if contrast[2]]
+
+    def differences(
+        self, task: str, metrics: Sequence[str]
+    ) -> list[tuple[Arm, Arm, int, dict[str, Difference]]]:
+        """For each contrast: the arm, its reference, the number of shared seeds, and the differences."""
+        found = []
+        for arm, reference, pairs in self.contrasts(task):
+            degenerate = arm.is_degenerate(task) or reference.is_degenerate(task)
+            ours, theirs = ([run.scores[task].figures for run in side] for side in zip(*pairs, strict=True))
+            by_metric = {
+                m: difference(m, [f[m] for f in ours], [f[m] for f in theirs], degenerate) for m in metrics
+            }
+            found.append((arm, reference, len(pairs), by_metric))
+        return found
+
+
+def studies(folders: Iterable[RunFolder]) -> list[Study]:
+    found = []
+    for runs in _grouped(map(Run, folders), lambda run: run.question):
+        varied = [key for key in _varied(run.settings for run in runs) if key != "method"]
+        arms = []
+        for alike in _grouped(runs, lambda run: fingerprint(run.settings)):
+            by_seed = {run.config.seed: run for run in alike}  # a copy of a run is no new evidence
+            first = alike[0]
+            label = " ".join([first.config.method, *(f"{key}={first.settings[key]}" for key in varied)])
+            arms.append(Arm(label, [by_seed[seed] for seed in sorted(by_seed)]))
+        arms.sort(
+            key=lambda arm: (
+                arm.method != REFERENCE,
+                arm.method,
+                [_order(arm.settings[key]) for key in varied],
+            )
+        )
+        found.append(Study(runs[0].config.name, arms))
+    return found
+
+
+def _order(value: Any) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (np.inf, str(value))
+
+
+def _varied(settings: Iterable[dict[str, Any]]) -> list[str]:
+    first, *others = settings
+    return [key for key in first if any(other[key] != first[key] for other in others)]
+
+
+def _grouped(items: Iterable[Any], key: Any) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

@@ -1,0 +1,193 @@
+"""A sweep file, and the points that it stands for."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from ccl_dist.config import CONFIGS, Config, build_config, flat_settings, parse_overrides, read_settings
+from ccl_dist.config.fields import Count, Location, Names, Natural, Section
+from ccl_dist.config.loading import Settings, explain, flatten, override_value
+from ccl_dist.config.yaml_text import read_yaml
+from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.storage import check_format, slug
+
+FORMAT = 1
+MAX_POINTS = 10_000
+
+
+def _minutes(value: Any) -> Any:
+    """Any of SLURM's forms of a duration: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (form := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(value))):
+        raise ValueError("it should be minutes, or a duration such as 4:00:00 or 2-00")
+    parts = [int(part) for part in form[2].split(":")]
+    hours, minutes, seconds = (parts + [0, 0] if form[1] or len(parts) == 3 else [0, *parts, 0])[:3]
+    return math.ceil((int(form[1] or 0) * 24 + hours) * 60 + minutes + seconds / 60)
+
+
+Word = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
+
+
+class Slurm(Section):
+    partition: Word | None = None
+    account: Word | None = None
+    qos: Word | None = None
+    constraint: Word | None = None
+    nodes: Count = 1
+    gpus_per_node: Natural = 0
+    gpus_per_task: Natural = 0
+    """1 binds each task to a GPU of its own, instead of `gpus_per_node`."""
+    tasks_per_node: Count | None = None
+    """Default: one for each of `gpus_per_node`, or one."""
+    cpus_per_task: Count = 4
+    time: Annotated[Count, BeforeValidator(_minutes)] = 60
+    """The limit for one attempt. A run that needs longer saves and requeues itself."""
+    memory: Annotated[str, Field(pattern=r"^\d+[KMGT]?B?$")] | None = None
+    """For each node, as in 32G."""
+    warning_seconds: Count = 120
+    """How long before the limit a run is told to save."""
+    max_parallel: Count = 256
+    setup: Names = Field(default=[])
+    """Shell lines that run before the job, such as `module load cuda`."""
+    extra: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Word] = Field(default={})
+    """Further sbatch options, such as `mail-type: END`."""
+
+    @model_validator(mode="after")
+    def _refuse_impossible_combinations(self) -> Self:
+        # SLURM may send the warning up to a minute early.
+        if 60 * self.time <= self.warning_seconds + 60:
+            raise ValueError(
+                "slurm.time must be over a minute more than slurm.warning_seconds, or no step would be taken"
+            )
+        if self.gpus_per_task > 1 or (self.gpus_per_task and self.gpus_per_node):
+            raise ValueError(
+                "each task uses one GPU: set slurm.gpus_per_node, or slurm.gpus_per_task=1, not both"
+            )
+        if self.gpus_per_node and (self.tasks_per_node or self.gpus_per_node) != self.gpus_per_node:
+            raise ValueError(
+                "slurm.tasks_per_node must equal slurm.gpus_per_node, since each task uses one GPU"
+            )
+        return self
+
+
+class SweepFile(Section):
+    format: Natural = FORMAT
+    config: str | None = None
+    """The preset or YAML file that every point starts from. It may also be a key of the grid."""
+    out: Location | None = None
+    """Default: runs/<the sweep file's name>."""
+    set: dict[str, Any] = Field(default={})
+    """Settings for all points."""
+    grid: dict[str, Any] = Field(default={})
+    """Each key's values. Every combination is a point."""
+    points: list[dict[str, Any]] = Field(default=[{}], min_length=1)
+    """A list of settings, each of which is combined with the whole grid."""
+    seeds: Count | list[Natural] | None = None
+    """How many, or which."""
+    slurm: Slurm = Slurm()
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    slurm: Slurm
+    points: dict[str, Config]
+    """By the name of the run folder."""
+
+
+def shipped_sweeps() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONFIGS / "sweeps").glob("*.yaml"))}
+
+
+def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
+    """An override names a key of the sweep file (`out`, `seeds`, `slurm.time`, `grid.train.lr`) or of the config."""
+    path = Path(source) if Path(source).is_file() else shipped_sweeps().get(source.removesuffix(".yaml"))
+    if path is None:
+        raise UserError(
+            f"{source!r} is neither a file nor a shipped sweep. {did_you_mean(source, shipped_sweeps())}"
+        )
+    content, pinned = {key: value for key, value in read_yaml(path).items() if value is not None}, []
+    for override in overrides:
+        key, _, text = override.partition("=")
+        section, _, name = key.partition(".")
+        if section in ("slurm", "grid") and name:
+            content[section] = {**content.get(section, {}), name: override_value(key, text)}
+        elif key in SweepFile.model_fields:
+            content[key] = override_value(key, text)
+        else:
+            pinned.append(override)
+    file = _validated(content, path)
+    folder = file.out or Path("runs", slug(path.stem)).absolute()
+    return Sweep(folder, file.slurm, _points(file, path, folder, parse_overrides(pinned)))
+
+
+def _validated(content: dict[str, Any], path: Path) -> SweepFile:
+    if str(content.get("format")).isdecimal():
+        check_format(int(content["format"]), FORMAT, path)
+    try:
+        return SweepFile.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "extra_forbidden":
+            known = [*SweepFile.model_fields, *(f"slurm.{key}" for key in Slurm.model_fields)]
+            key = ".".join(map(str, first["loc"]))
+            raise UserError(f"Unknown key {key!r} in {path}. {did_you_mean(key, known)}") from None
+        raise UserError(f"{path}: {first['msg'] if first['loc'] == ('slurm',) else explain(error)}") from None
+
+
+def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict[str, Config]:
+    def dotted(settings: Settings) -> Settings:
+        rest = {key: value for key, value in settings.items() if key != "config"}
+        return flatten(rest, str(path)) | {key: value for key, value in settings.items() if key == "config"}
+
+    grid = {
+        key: values if isinstance(values, list) else [values] for key, values in dotted(file.grid).items()
+    }
+    if file.seeds is not None:
+        grid["seed"] = file.seeds if isinstance(file.seeds, list) else range(file.seeds)  # type: ignore[assignment]
+    if not 0 < (count := len(file.points) * math.prod(map(len, grid.values()))) <= MAX_POINTS:
+        raise UserError(
+            f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values."
+        )
+
+    points, bases = (
+        {},
+        cache(lambda name: read_settings(path.parent / name if (path.parent / name).is_file() else name)),
+    )
+    for listed, values in itertools.product(file.points, itertools.product(*grid.values())):
+        varied = dotted(listed) | dict(zip(grid, values, strict=True))
+        base_name = varied.pop("config", file.config)
+        if not isinstance(base_name, str):
+            raise UserError(f"{path} names no config. Add a line such as `config: adult`.")
+        common = bases(base_name) | {"eval.report": False} | dotted(file.set) | pinned
+        try:
+            config = build_config(common | varied | pinned)
+        except UserError as error:
+            raise UserError(f"{path}, at the point {varied}: {error}") from None
+        name = _name(config, common, varied)
+        points[name] = config.model_copy(update={"out": folder / name})
+    return points
+
+
+def _name(config: Config, common: Settings, varied: Settings) -> str:
+    """What sets a point apart from the base, so that a new value or key in the grid renames no other point."""
+    own, parts = flat_settings(config), []
+    for key in sorted(varied.keys() - {"method", "seed"}):
+        if not _is_as_in_base(config, common, key):
+            parts.append(f"{key}={own[key]}")
+    return slug(",".join([f"{config.name}-{config.method}", *parts, f"seed={config.seed}"]))
+
+
+def _is_as_in_base(config: Config, common: Settings, key: str) -> bool:
+    settings = flat_settings(config)
+    del settings[key]
+    try:
+        return build_config(settings | {k: v for k, v in common.items() if k == key}) == config
+    except UserError:  # the base's value does not even fit the rest of this point
+        return False
