@@ -97,31 +97,31 @@ class Bootstrap:
 def gap(*rates: Resampled) -> Estimate:
     """The range over groups, summed over `rates` [groups, classes], for the worst class.
 
-    Noise alone makes a range positive, so its percentile interval is too high and never holds 0. Instead we
-    scale the observed differences between groups by a factor, add the bootstrap's noise, and keep the factors
-    under which the observed gap is not surprising.
+    Noise alone makes a range positive, so its percentile interval lies too high and never holds 0. For the
+    lower end we move every group's rate towards the others by t of its own standard errors, with the least t
+    that would erase the gap of pure noise in 96.5% of the draws (95% falls short in cells of a few rows). The
+    upper end is the greatest that any one choice of groups could be, by its own one-sided bound.
     """
-    values = np.stack([rate.value for rate in rates])[..., None]
+    values = np.stack([rate.value for rate in rates])[..., None]  # [rates, groups, classes, 1]
     draws = np.stack([np.moveaxis(rate.draws, 0, -1) for rate in rates])
-    noise = draws - draws.mean(axis=-1, keepdims=True)
+    noise, error = draws - draws.mean(axis=-1, keepdims=True), draws.std(axis=-1, keepdims=True)
 
-    def measure(x: Floats) -> Floats:
-        return np.ptp(x, axis=1).sum(axis=0).max(axis=0)
+    # A rate near 0 or 1 is far less certain on one side than on the other.
+    below, above = np.abs(np.quantile(draws, [0.025, 0.975], axis=-1, keepdims=True) - values) / 1.96
 
-    value = float(measure(values)[0])
+    def measure(x: Floats, at_top: Floats | float = 0.0, at_bottom: Floats | float = 0.0) -> Floats:
+        return ((x + at_top).max(axis=1) - (x + at_bottom).min(axis=1)).sum(axis=0).max(axis=0)
 
-    def factor(level: float, top: float) -> float:
-        """The factor in [0, top] at which the `level` quantile of the noisy gap is the observed one."""
-        low = 0.0
-        for _ in range(12):
-            middle = (low + top) / 2
-            low, top = (
-                (middle, top)
-                if np.quantile(measure(middle * values + noise), level) < value
-                else (low, middle)
-            )
-        return low
-
-    low = value * factor(0.975, 1.0)
-    high = float(np.quantile(measure(values + noise), 0.975))
-    return Estimate(value, low, min(max(high, value), len(rates)), draws=measure(draws))
+    too_small, t = 0.0, 8.0
+    for _ in range(10):
+        middle = (too_small + t) / 2
+        survives = measure(noise, -middle * error, middle * error) > 0
+        too_small, t = (middle, t) if survives.mean() > 0.035 else (too_small, middle)
+    low = measure(values, -t * np.maximum(below, error), t * np.maximum(above, error)).item()
+    # sqrt(v) is the least of v / 2s + s / 2 over s, and in that form the groups can be chosen one by one.
+    s = np.geomspace(error.min(), 3 * error.max(), 64)
+    z = (
+        1.96 if values.shape[1] == 2 else 1.75
+    )  # with more groups the lower end leaves most of its share unused
+    high = (measure(values, z * above**2 / (2 * s), -z * below**2 / (2 * s)) + z * s / 2).min()
+    return Estimate(measure(values).item(), max(low, 0.0), min(float(high), len(rates)), draws=measure(draws))

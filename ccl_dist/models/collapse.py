@@ -15,5 +15,5 @@ def effective_rank(x: NDArray[np.floating]) -> float:
     if not spread(x) > 1e-7:
         return 0.0
     values = np.linalg.svd(x - x.mean(axis=0), compute_uv=False)
-    share = values[values > 0] / values.sum()
+    share = (values / values.sum()).clip(1e-30)
     return float(np.exp(-(share * np.log(share)).sum()))

@@ -82,7 +82,9 @@ def _convnet(spec: EncoderSpec) -> nn.Module:
     for fan_in, fan_out in pairwise([3, *(spec.width << i for i in range(spec.depth))]):
         conv = nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1, bias=False)
         layers += [conv, nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+    return nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(min(2, spec.input_shape[-1] >> spec.depth)), nn.Flatten()
+    )
 
 
 def _identity(spec: EncoderSpec) -> nn.Module:

@@ -41,7 +41,7 @@ def execute(config: Config, stop: StopRequest) -> None:
             )
             started = time.monotonic()
             _train(config, runtime, parts, feed, stop)
-            log.info("Trained in %.0f s; evaluating", time.monotonic() - started)
+            log.info("Trained in %.1f s; evaluating", time.monotonic() - started)
             embedded = results.embed_splits(config, parts.manifest, parts.encoder.to(runtime.device), feed)
             leave_group()
             if is_main:

@@ -68,7 +68,7 @@ def start_runtime(config: Config) -> Iterator[Runtime]:
     meeting = launch.adopt_srun_ranks(config.folder) if launch.is_srun_task() else "env://"
     ranks, threads = int(os.environ.get("WORLD_SIZE", 1)), train.threads or launch.default_threads()
     launch.end_with_launcher()
-    _keep_freed_memory()
+    keep_freed_memory()
     try:
         if ranks > 1 and not dist.is_initialized():
             os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # or accelerate picks its own
@@ -139,7 +139,7 @@ def _precision(config: Config, use_cuda: bool) -> str:
     return wanted
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and every step then pays page faults for its activations."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: setup demo test lint test-gpu format
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt tools/install.sh tools/system_packages.sh
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	PYTHON=$(BIN)/python tools/install.sh dev
+	touch $@
+
+LAUNCH := $(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
+
+demo: setup
+	$(LAUNCH) ccl_dist/train.py demo method=simclr eval.report=false
+	$(LAUNCH) ccl_dist/train.py demo method=ccl eval.report=false
+	$(BIN)/ccl compare demo --methods simclr,ccl --seeds 1
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium || true
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
+
+# Needs no FFCV, network or set-up: it takes .venv if there is one, and otherwise the active Python.
+test-gpu:
+	$(PYTHON) -m pytest -m cuda -rs
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .

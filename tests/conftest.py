@@ -1,0 +1,73 @@
+import os
+import shutil
+from importlib.util import find_spec
+
+# Tests run side by side, so each gets one thread. This must come before numpy and torch load.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tools import local_slurm, synthetic
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+REQUIRED_IN_CI = {
+    "ffcv": find_spec("ffcv"),
+    "slurm": local_slurm.is_installed(),
+    "browser": shutil.which("chromium"),
+}
+OPTIONAL = {"cuda": torch.cuda.is_available(), "real_data": os.path.isdir(os.environ.get("CCL_DATA", ""))}  # noqa: PTH112
+
+
+def pytest_runtest_setup(item):
+    for need, present in (REQUIRED_IN_CI | OPTIONAL).items():
+        if item.get_closest_marker(need) and not present:
+            must = need in REQUIRED_IN_CI and os.environ.get("CI")
+            (pytest.fail if must else pytest.skip)(f"needs {need}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CCL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CCL_MIRROR", tmp_path_factory.mktemp("mirror").as_uri())  # never the real addresses
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def people_csv(tmp_path_factory):
+    path = tmp_path_factory.mktemp("people") / "people.csv"
+    synthetic.people(600).to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def table_run(people_csv):
+    """The arguments of a quick run on a table: 7 steps an epoch."""
+    data = [f"data.path={people_csv}", "data.sensitive=sex", "data.label=repaid"]
+    quick = "train.epochs=3 train.batch_size=64 train.device=cpu model.width=16 eval.report=false eval.leakage=false"
+    return ["table", *data, *quick.split()]
+
+
+@pytest.fixture(scope="session")
+def image_run(tmp_path_factory):
+    """The arguments of a quick run on images: 4 steps an epoch."""
+    sheet = synthetic.image_folder(tmp_path_factory.mktemp("images"), 150)
+    data = [f"data.path={sheet.parent}", f"data.sheet={sheet}", "data.sensitive=site", "data.label=bright"]
+    quick = """data.image_size=16 data.loader=memmap model.width=8 model.depth=2 train.epochs=2 train.batch_size=32
+    train.device=cpu eval.report=false eval.leakage=false"""
+    return ["images", *data, *quick.split()]

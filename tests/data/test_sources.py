@@ -1,0 +1,232 @@
+import hashlib
+import http.server
+import io
+import os
+import shutil
+import tarfile
+import threading
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from ccl_dist import UserError
+from ccl_dist.data import files
+from ccl_dist.data.sources import german
+from ccl_dist.data.sources.locate import Download
+from ccl_dist.data.splits import Split
+from ccl_dist.data.summary import summarise
+from tests.helpers import manifest, read, train
+from tools.synthetic import image_folder
+
+OWN = [
+    "images",
+    "data.path=photos",
+    "data.sheet=photos/sheet.csv",
+    "data.sensitive=site",
+    "data.label=bright",
+]
+
+
+def write_images(folder, names):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for i, name in enumerate(names):
+        Image.new("RGB", (18, 22), (5 * i % 256, 40 * (i % 6), 9 * (i // 6))).save(
+            Path(folder, name), "JPEG", quality=98
+        )
+
+
+def archive(folder, kind):
+    shutil.make_archive(folder, kind, Path(folder).parent, Path(folder).name)
+    shutil.rmtree(folder)
+
+
+def write_celeba(root, kaggle):
+    names = [f"{i:06d}.jpg" for i in range(1, 61)]
+    write_images(f"{root}/img_align_celeba", names[:48])
+    values = np.random.default_rng(0).choice([-1, 1], (60, 4))
+    frame = pd.DataFrame(
+        values, pd.Index(names, name="image_id"), ["Attractive", "Male", "Smiling", "Wavy_Hair"]
+    )
+    parts = pd.Series([0, 0, 1, 2] * 15, frame.index, name="partition")
+    if kaggle:
+        frame.to_csv(f"{root}/list_attr_celeba.csv", lineterminator="\r\n")
+        parts.to_csv(f"{root}/list_eval_partition.csv")
+    else:
+        rows = [
+            name + "".join(f"{value:3d}" for value in row) for name, row in zip(names, values, strict=True)
+        ]
+        Path(root, "list_attr_celeba.txt").write_text("\r\n".join(["60", " ".join(frame) + " ", *rows]))
+        parts.to_csv(f"{root}/list_eval_partition.txt", sep=" ", header=False)
+    return frame
+
+
+@pytest.mark.parametrize("kaggle", [False, True])
+@pytest.mark.parametrize("kind", [None, "zip", "gztar"])
+def test_celeba_in_any_layout_and_in_part(kaggle, kind):
+    frame = write_celeba("data/CelebA", kaggle)
+    if kind:
+        archive("data/CelebA/img_align_celeba", kind)
+    built = manifest("celeba", "data.path=data" if kaggle else "data.path=data/CelebA")
+    assert built.split.tolist() == [0, 0, 1, 2] * 12
+    assert built.dropped[0].rows == 12
+    np.testing.assert_array_equal(built.tasks["Smiling"].codes, frame.Smiling[:48] > 0)
+    np.testing.assert_array_equal(
+        np.array(built.groups.names)[built.groups.codes] == "Male", frame.Male[:48] > 0
+    )
+    reds = {position: int(pixels[0, 0, 0]) for position, pixels in built.inputs.decoded(8)}
+    assert [reds[i] for i in range(48)] == pytest.approx(5 * np.arange(48), abs=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("list_attr_celeba.txt", lambda _: b"<!DOCTYPE html><title>Quota exceeded", "web page"),
+        ("list_attr_celeba.txt", lambda content: content[:-24], "promises 60 rows"),
+        ("list_attr_celeba.txt", lambda content: content[:-6], "000060.jpg"),
+        ("img_align_celeba.zip", lambda content: content[:2000], "cut-off download"),
+    ],
+)
+def test_a_bad_celeba_download_is_named(name, spoil, message):
+    write_celeba("celeba", kaggle=False)
+    archive("celeba/img_align_celeba", "zip")
+    Path("celeba", name).write_bytes(spoil(Path("celeba", name).read_bytes()))
+    with pytest.raises(UserError, match=message):
+        manifest("celeba", "data.path=celeba")
+
+
+def test_utkface_lists_malformed_names_and_keeps_copies_together():
+    names = [f"{20 + i}_{i % 2}_{i % 5}_2017011617452{i:04d}.jpg.chip.jpg" for i in range(40)]
+    write_images(
+        "UTKFace", [*names, "61_1_20170109142408075.jpg.chip.jpg", "55_0_0_20170116232725357jpg.chip.jpg"]
+    )
+    for i, name in enumerate(names):
+        shutil.copy(f"UTKFace/{name}", f"UTKFace/9{i % 10}_0_1_2017{i}.jpg.chip.jpg")
+    built = manifest("utkface", "data.path=.")
+    assert built.dropped[0].examples == ["61_1_20170109142408075.jpg.chip.jpg"]
+    assert pd.Series(built.split).groupby(list(built.inputs.digests)).nunique().tolist() == [1] * 41
+    assert built.tasks["age>=35"].codes.sum() == 25 + 1 + 40
+    assert len(manifest("utkface", "data.path=UTKFace", "data.sensitive=race").groups.names) == 5
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda name: name.replace("/", "\\"),
+        lambda name: Path(name).stem,
+        lambda name: f"C:/me/photos/{name.upper()} ",
+    ],
+    ids=["backslashes", "stem", "elsewhere"],
+)
+def test_a_sheet_may_spell_file_names_in_many_ways(spell):
+    sheet = pd.read_csv(image_folder(Path("photos"), 40))
+    clean = manifest(*OWN).fingerprints
+    sheet.assign(file=sheet.file.map(spell)).to_csv(
+        "photos/sheet.csv", sep=";", index=False, encoding="utf-16"
+    )
+    assert manifest(*OWN).fingerprints == clean
+
+
+def test_an_ambiguous_name_is_refused():
+    sheet = pd.read_csv(image_folder(Path("photos"), 40))
+    shutil.copy("photos/0/000000.png", "photos/1/000000.png")
+    sheet.assign(file=sheet.file.str[2:]).to_csv("photos/sheet.csv", index=False)
+    with pytest.raises(UserError, match=r"line 2: '000000.png' could be 0/000000.png, 1/000000.png"):
+        manifest(*OWN)
+
+
+def test_bad_images_are_refused_or_dropped_even_after_a_clean_scan():
+    image_folder(Path("photos"), 40)
+    manifest(*OWN)
+    victim = Path("photos/1/000001.png")
+    stamp = victim.stat()
+    victim.write_bytes(bytes(stamp.st_size))
+    os.utime(victim, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    with pytest.raises(UserError, match=r"1 image\(s\) cannot be read: .*000001.png"):
+        manifest(*OWN)
+    Path("photos/2/000005.png").unlink()
+    assert manifest(*OWN, "data.on_bad_image=drop").source_rows[:5].tolist() == [0, 2, 3, 4, 6]
+
+
+def test_archives_write_nothing_and_may_not_expand_without_bound(tmp_path, monkeypatch):
+    Path("in").mkdir()
+    with tarfile.open("in/a.tar", "w") as tar:
+        link = tarfile.TarInfo("link.png")
+        link.type, link.linkname = tarfile.SYMTYPE, "../outside.png"
+        for info in (link, tarfile.TarInfo("../escaped.png"), tarfile.TarInfo("fine.png")):
+            tar.addfile(info, io.BytesIO())
+    listed = files.list_files(Path("in"))
+    assert ([file.name for file in listed], dict(files.read_each(listed))) == (["fine.png"], {0: b""})
+    assert [path.name for path in tmp_path.rglob("*")] == ["in", "a.tar"]
+
+    monkeypatch.setattr(files, "ALWAYS_ALLOWED_BYTES", 1000)
+    with zipfile.ZipFile("in/b.zip", "w", zipfile.ZIP_DEFLATED) as zipped:
+        zipped.writestr("zeros.png", bytes(5_000_000))
+    with pytest.raises(UserError, match="expands to over 200 times"):
+        files.list_files(Path("in"))
+
+
+def test_a_missing_file_is_downloaded_once_and_checked(monkeypatch):
+    Path("site").mkdir()
+    content = "".join(
+        f"A1{i % 3} {'1 ' * 11}{20 + i % 9} {'1 ' * 7}{1 + i % 2}\n" for i in range(60)
+    ).encode()
+    monkeypatch.setattr(
+        german, "DOWNLOAD", Download(german.DOWNLOAD.url, hashlib.sha256(content).hexdigest())
+    )
+    monkeypatch.delenv("CCL_DATA", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    arguments = ["german", "data.cache_dir=cache"]
+    with http.server.HTTPServer(
+        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory="site")
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("CCL_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        with pytest.raises(
+            UserError, match=r"Fetch https://\S+/german.data by hand and save it as \S+cache/datasets/german"
+        ):
+            manifest(*arguments)
+        Path("site/german.data").write_bytes(content[:-50])
+        with pytest.raises(UserError, match="wrong checksum"):
+            manifest(*arguments)
+        assert not list(Path("cache/datasets/german").iterdir())
+        Path("site/german.data").write_bytes(content)
+        assert len(manifest(*arguments).split) == 60
+        server.shutdown()
+    assert len(manifest(*arguments).split) == 60
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    ("preset", "groups", "positives"),
+    [
+        ("adult", {"Female": 14_695, "Male": 30_527}, 11_208),
+        ("compas", {"African-American": 3175, "Caucasian": 2103}, 5278 - 2483),
+        ("crime", {"other": 842, "white": 1152}, 997),
+        ("german", {"age<=25": 190, "age>25": 810}, 700),
+        ("law-school", {"Non-White": 3307, "White": 17_491}, 18_505),
+    ],
+)
+def test_the_published_tables_have_their_documented_counts_and_train(preset, groups, positives):
+    run = train(preset, "train.max_steps=30", "eval.report=false", "eval.leakage=false")
+    data, (task,) = read(run, "data.json"), read(run)["tasks"].values()
+    assert (data["groups"], data["sensitive_is_input"]) == (groups, True)
+    assert next(iter(manifest(preset).tasks.values())).codes.sum() == positives
+    assert not any("gives the label" in warning for warning in data["warnings"])
+    assert task["auc"]["low"] > 0.5
+    if preset == "adult":
+        assert data["rows"]["test"] == 15_060
+
+
+@pytest.mark.real_data
+def test_the_published_faces_are_read():
+    utkface = manifest("utkface")
+    assert summarise(utkface)["groups"] == {"other": 13_627, "white": 10_078}
+    assert pd.Series(utkface.split).groupby(list(utkface.inputs.digests)).nunique().max() == 1
+    celeba = manifest("celeba")
+    assert len(celeba.split) + sum(dropped.rows for dropped in celeba.dropped) == 202_599
+    assert all(len(celeba.rows(split)) for split in Split)

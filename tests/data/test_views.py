@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import ks_2samp
+from torchvision import transforms
+from torchvision.transforms import functional as theirs
+
+from ccl_dist.config import ViewsConfig
+from ccl_dist.data.views.draws import Draws, draw
+from ccl_dist.data.views.images import ImageViews, render
+from ccl_dist.data.views.tables import TableViews
+
+EVERYTHING = ViewsConfig(greyscale=0.2, blur=0.5)
+
+
+def pixels(n, side, low=0, high=256):
+    return torch.randint(low, high, (n, side, side, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+
+
+@pytest.mark.parametrize(("side", "size"), [(32, 32), (40, 24), (70, 16), (128, 128)])
+def test_pixels_equal_torchvisions(side, size, device):
+    batch = pixels(9, side, 90, 130)  # mid-tones, since torchvision also clips between its steps
+    draws = draw(EVERYTHING.model_copy(update={"hue": 0}), np.random.default_rng(0), (2, 9), side)
+    views = render(batch.to(device), draws, size).cpu()
+    for index in np.ndindex(2, 9):
+        d = Draws(*(values[index].item() for values in draws))
+        x = theirs.resized_crop(
+            batch[index[1]].permute(2, 0, 1) / 255, *map(int, d[:4]), [size, size], antialias=True
+        )
+        x = theirs.adjust_contrast(
+            theirs.adjust_brightness(theirs.hflip(x) if d.flip else x, d.brightness), d.contrast
+        )
+        x = theirs.adjust_saturation(x, d.saturation) if d.saturation else theirs.rgb_to_grayscale(x, 3)
+        x = theirs.gaussian_blur(x, 2 * max(1, size // 20) + 1, d.sigma) if d.sigma else x
+        torch.testing.assert_close(views[index], x, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(("hue", "tolerance"), [(1 / 3, 1e-5), (-1 / 3, 1e-5), (0.05, 0.02)])
+def test_hue_turns_the_way_that_torchvisions_does(hue, tolerance):
+    batch = pixels(1, 8, 90, 160)
+    draws = Draws(*(np.full((1, 1), value) for value in (0, 0, 8, 8, False, 1, 1, 1, hue, 0)))
+    expected = theirs.adjust_hue(batch.permute(0, 3, 1, 2) / 255, hue)
+    torch.testing.assert_close(render(batch, draws, 8)[0], expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("scale", "ratio"), [((0.08, 1), (3 / 4, 4 / 3)), ((0.9, 1), (1.2, 2))])
+def test_crops_are_distributed_as_torchvisions(scale, ratio):
+    torch.manual_seed(0)
+    ours = draw(ViewsConfig(crop_scale=scale, crop_ratio=ratio), np.random.default_rng(0), (2000,), 64)
+    boxes = np.array(
+        [transforms.RandomResizedCrop.get_params(torch.empty(3, 64, 64), scale, ratio) for _ in range(2000)]
+    )
+    for mine, expected in zip(
+        [*ours[:4], ours.height * ours.width], [*boxes.T, boxes[:, 2] * boxes[:, 3]], strict=True
+    ):
+        assert ks_2samp(mine, expected, method="asymp").pvalue > 0.001
+
+
+def test_colours_blur_and_chances_are_distributed_as_torchvisions():
+    torch.manual_seed(0)
+    ours = draw(EVERYTHING.model_copy(update={"brightness": 1.3}), np.random.default_rng(0), (5000,), 64)
+    jittered, grey, blurred = ours.brightness != 1, ours.saturation == 0, ours.sigma > 0
+    assert [x.mean() for x in (ours.flip, jittered, grey, blurred)] == pytest.approx(
+        [0.5, 0.8, 0.2, 0.5], abs=0.025
+    )
+    peer = transforms.ColorJitter(1.3, 0.4, 0.4, 0.1)
+    factors = np.array(
+        [peer.get_params(peer.brightness, peer.contrast, peer.saturation, peer.hue)[1:] for _ in range(3000)]
+    )
+    for mine, expected in zip(ours[5:9], factors.T, strict=True):
+        assert ks_2samp(mine[jittered & ~grey], expected, method="asymp").pvalue > 0.001
+    sigmas = [transforms.GaussianBlur.get_params(0.1, 2) for _ in range(3000)]
+    assert ks_2samp(ours.sigma[blurred], sigmas, method="asymp").pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("views", "row"),
+    [(ImageViews(EVERYTHING, 16), pixels(1, 16)), (TableViews(EVERYTHING), torch.zeros(1, 5))],
+)
+def test_every_view_has_its_own_draw_whatever_the_rank(views, row, device):
+    batch = row.to(device).repeat_interleave(6, dim=0)
+    whole = views(batch, np.random.default_rng(0), 6, slice(0, 6))
+    assert len(whole.flatten(0, 1).unique(dim=0)) == 12
+    torch.testing.assert_close(views(batch[4:], np.random.default_rng(0), 6, slice(4, 6)), whole[:, 4:])
+    assert not torch.equal(views(batch, np.random.default_rng(1), 6, slice(0, 6)), whole)
+
+
+def test_table_noise_has_the_configured_spread():
+    views = TableViews(ViewsConfig(noise=0.3))(
+        torch.ones(500, 20), np.random.default_rng(0), 500, slice(0, 500)
+    )
+    assert (views.mean().item(), views.std().item()) == pytest.approx((1, 0.3), abs=0.01)

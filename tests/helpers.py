@@ -1,0 +1,74 @@
+"""Running the product: in this process, or in real ones."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from ccl_dist import pipeline
+from ccl_dist.cli import main
+from ccl_dist.config import load_config
+from ccl_dist.data.manifest import build_manifest
+
+ROOT = Path(__file__).parents[1]
+TRAIN = str(ROOT / "ccl_dist" / "train.py")
+CCL = [sys.executable, "-m", "ccl_dist"]
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+
+
+def config(*arguments):
+    return load_config(arguments[0], arguments[1:])
+
+
+def manifest(*arguments):
+    return build_manifest(config(*arguments).data)
+
+
+def train(*arguments):
+    return pipeline.run(config(*arguments)).path
+
+
+def ccl(*arguments):
+    """Run a command in this process, and return its exit status."""
+    try:
+        main([str(argument) for argument in arguments])
+    except SystemExit as end:
+        return end.code
+
+
+def launcher(ranks):
+    return [*ACCELERATE, "--config_file", str(ROOT / "launch" / "cpu.yaml"), "--num_processes", str(ranks)]
+
+
+def execute(*command, status=0, **options):
+    """Run a real process, and return all that it printed."""
+    done = subprocess.run(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=280,
+        **options,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def read(run, name="metrics.json"):
+    return json.loads(Path(run, name).read_text())
+
+
+def weights(run):
+    return Path(run, "encoder.safetensors").read_bytes()
+
+
+def curve(run, tag="train/loss"):
+    """(step, value) pairs as they stand in the event files, with no reader's purging."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    events = (
+        e
+        for path in sorted(Path(run, "tensorboard").iterdir())
+        for e in LegacyEventFileLoader(str(path)).Load()
+    )
+    return sorted((e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == tag)

@@ -1,0 +1,68 @@
+"""One rank of test_ranks.py: python -m tests.training.rank_worker OUT DEVICE CONFIG [key=value ...]"""
+
+import os
+import sys
+from dataclasses import replace
+
+import torch
+
+from ccl_dist import ConditionalInfoNCE, distributed
+from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.training.embedding import embed
+from ccl_dist.training.loop import Trainer
+from ccl_dist.training.runtime import leave_group, start_runtime
+from tests.helpers import config
+
+CASES = {
+    "ccl": [],
+    "simclr": ["method=simclr", "views.blur=0.5"],
+    "one-group": ["train.batches=one-group"],
+    "supervised": ["method=supervised", "eval.label_fraction=0.5"],
+    "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
+}
+CUTS = {1: [0, 12], 2: [0, 3, 12], 3: [0, 3, 3, 12]}  # uneven, and one of three ranks is empty
+
+
+def one_step(settings, runtime):
+    """The raw gradients and running statistics of a real step, in float64."""
+    parts = assemble(settings)
+    feed = open_feed(settings, parts.manifest, runtime.device)
+    embedded = embed(parts.encoder.to(runtime.device), feed, parts.plan.epoch(0)[0], 7)
+    trainer = Trainer(settings, runtime, parts.objective.double(), feed, parts.plan)
+    (batch,) = feed.batches(parts.plan, 1, 2)
+    readings, _ = trainer.take_step(replace(batch, views=batch.views.double()), observe=True)
+    return {
+        "gradients": {name: weight.grad.cpu() for name, weight in parts.objective.named_parameters()},
+        "buffers": {name: buffer.cpu() for name, buffer in parts.objective.named_buffers()},
+        "readings": readings,
+        "embedded": torch.from_numpy(embedded),
+    }
+
+
+def loss_alone(device):
+    """The public loss on uneven shards, before and after the last row, which is in group 1, is changed."""
+    z = torch.randn(2, 12, 5, generator=torch.manual_seed(0), dtype=torch.float64).to(device).requires_grad_()
+    ranks, rank = distributed.world_size(), distributed.rank()
+    own, found = slice(*CUTS[ranks][rank : rank + 2]), {}
+    for name, first_rows in (("same group", 1), ("other group", 0)):
+        groups = torch.tensor([first_rows] * 3 + [0, 1] * 4 + [1], device=device)
+        changed = z.detach().index_fill(1, torch.tensor([11], device=device), 1.0)
+        before, after = (ConditionalInfoNCE()(*x[:, own], groups[own]) for x in (z, changed))
+        found[name] = (before.item(), after.item())
+    (gradient,) = torch.autograd.grad(before, z)
+    means = {"loss": distributed.all_sum(before) / ranks, "gradient": distributed.all_sum(gradient) / ranks}
+    return found | {name: mean.cpu() for name, mean in means.items()}
+
+
+if __name__ == "__main__":
+    out, device, *arguments = sys.argv[1:]
+    arguments += [f"train.device={device}", "train.precision=fp32"]
+    torch.backends.cudnn.allow_tf32 = False
+    if device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+        torch.distributed.init_process_group("gloo")  # NCCL refuses ranks that share a GPU
+    with start_runtime(config(*arguments)) as runtime:
+        results = {name: one_step(config(*arguments, *changes), runtime) for name, changes in CASES.items()}
+        results["alone"] = loss_alone(runtime.device)
+        if distributed.is_main():
+            torch.save(results, out)
+        leave_group()

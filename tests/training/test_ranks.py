@@ -1,0 +1,74 @@
+"""Real processes: any number of ranks computes what one does."""
+
+import shutil
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import ROOT, TRAIN, execute, launcher, read, train, weights
+from tests.training.rank_worker import CASES
+
+pytestmark = pytest.mark.xdist_group("ranks")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def results(request, image_run, tmp_path_factory):
+    found, folder = {}, tmp_path_factory.mktemp("ranks")
+    for ranks in (1, 2, 3):
+        worker = ["-m", "tests.training.rank_worker", folder / str(ranks), request.param, *image_run]
+        execute(*TORCHRUN, f"--nproc-per-node={ranks}", *worker, cwd=ROOT)
+        found[ranks] = torch.load(folder / str(ranks), weights_only=True)
+    return found
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_is_the_same_on_any_number_of_ranks(results, case, ranks):
+    one, many = results[1][case], results[ranks][case]
+    assert all(gradient.abs().max() > 0 for gradient in one["gradients"].values())
+    # The views are float32, and round differently in batches of other sizes.
+    torch.testing.assert_close(many, one, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_loss_alone_takes_uneven_shards(results, ranks):
+    for key in ("loss", "gradient"):
+        torch.testing.assert_close(
+            results[ranks]["alone"][key], results[1]["alone"][key], rtol=1e-12, atol=1e-12
+        )
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_row_on_another_rank_moves_only_its_own_groups_anchors(results, ranks):
+    before, after = results[ranks]["alone"]["same group"]
+    assert abs(before - after) > 1e-4
+    before, after = results[ranks]["alone"]["other group"]
+    assert before == after
+
+
+def test_three_ranks_resume_exactly_and_one_process_continues_closely(image_run):
+    arguments = [*image_run, "train.optimizer=sgd", "train.lr=0.05"]
+    output = execute(*launcher(3), TRAIN, *arguments, "out=whole")
+    assert output.count("on 3 rank(s), device cpu") == 1
+    assert read("whole")["world_size"] == 3
+    assert pd.read_csv("whole/predictions.csv")["row"].nunique() == read("whole")["rows"]["test"] == 30
+
+    execute(*launcher(3), TRAIN, *arguments, "out=resumed", "train.max_steps=3")
+    shutil.copytree("resumed", "continued")
+    execute(*launcher(3), TRAIN, *arguments, "out=resumed")
+    assert weights("resumed") == weights("whole")
+
+    continued = train(*arguments, "out=continued")
+    torch.testing.assert_close(
+        *(load_file(f"{run}/encoder.safetensors") for run in (continued, "whole")), rtol=0, atol=1e-4
+    )
+
+
+def test_a_table_trains_under_torchrun_which_would_start_independent_copies(table_run):
+    execute(*TORCHRUN, "--nproc-per-node=2", "-m", "ccl_dist.train", *table_run, "out=run", "eval.every=7")
+    assert read("run")["world_size"] == 2
+    assert read("run")["tasks"]["repaid"]["accuracy"]["value"] > 0.7

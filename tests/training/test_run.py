@@ -1,0 +1,166 @@
+"""Whole runs in one process."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fairlearn.metrics import demographic_parity_difference
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from ccl_dist.errors import RunError
+from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.training.embedding import embed
+from ccl_dist.training.loop import Trainer
+from ccl_dist.training.optimizers import learning_rate
+from ccl_dist.training.runtime import start_runtime
+from tests.helpers import config, curve, read, train, weights
+
+
+def test_a_run_writes_what_it_promises(image_run, people_csv, device):
+    run = train(
+        *image_run, f"train.device={device}", "eval.leakage=true", "eval.every=4", "train.log_every=2"
+    )
+    metrics, predictions = read(run), pd.read_csv(run / "predictions.csv")
+    assert (
+        metrics.items()
+        >= {"format": 1, "method": "ccl", "steps": 8, "world_size": 1, "loader": "memmap"}.items()
+    )
+    assert metrics["rows"] == {"train": 108, "val": 12, "test": 30}
+    assert list(predictions) == ["row", "task", "group", "label", "prediction", "score"]
+
+    task = metrics["tasks"]["bright"]
+    assert task["accuracy"]["value"] == pytest.approx((predictions.label == predictions.prediction).mean())
+    assert task["accuracy"]["value"] > task["majority_accuracy"]["value"]
+    dp = demographic_parity_difference(
+        predictions.label, predictions.prediction, sensitive_features=predictions.group
+    )
+    assert task["dp"]["value"] == pytest.approx(dp)
+    assert metrics["leakage"]["linear_auc"]["value"] > 0.8
+    assert "loader memmap" in (run / "log.txt").read_text()
+
+    tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
+    expected = """train/loss group_loss/a group_loss/b contrast/mutual_information contrast/negatives_per_anchor
+    embedding/spread embedding/effective_rank train/learning_rate train/gradient_norm speed/images_per_second
+    speed/data_wait_share validation/bright/accuracy validation/bright/dp"""
+    assert set(tags["scalars"]) >= set(expected.split())
+    assert (tags["images"], tags["tensors"]) == (["views"], ["config/text_summary"])
+
+
+def test_watching_a_run_does_not_change_it(image_run):
+    assert weights(train(*image_run, "out=a")) == weights(
+        train(*image_run, "out=b", "eval.every=3", "train.log_every=1")
+    )
+
+
+@pytest.mark.ffcv
+def test_ffcv_and_memmap_give_equal_weights(image_run):
+    runs = [
+        train(*image_run, f"data.loader={name}", f"out={name}", "train.batches=one-group")
+        for name in ("auto", "memmap")
+    ]
+    assert [read(run)["loader"] for run in runs] == ["ffcv", "memmap"]
+    assert weights(runs[0]) == weights(runs[1])
+
+
+def test_conditioning_shrinks_the_demos_gap():
+    """The control is SimCLR, which is the same run with the conditioning switched off."""
+    quick = ["demo", "data.loader=memmap", "eval.report=false", "eval.leakage=false", "train.device=cpu"]
+    ccl, simclr, untrained = (
+        read(train(*quick, f"method={m}"))["validation"]["digit>=5"] for m in ("ccl", "simclr", "random")
+    )
+    assert ccl["eo"]["value"] < simclr["eo"]["value"] < untrained["eo"]["value"]
+    assert ccl["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
+
+
+def test_negatives_come_from_the_anchors_group(table_run):
+    negatives = {
+        name: curve(train(*table_run, change, f"out={name}"), "contrast/negatives_per_anchor")[0][1]
+        for name, change in {
+            "ccl": "seed=0",
+            "simclr": "method=simclr",
+            "pure": "train.batches=one-group",
+        }.items()
+    }
+    assert negatives["ccl"] < 0.65 * negatives["simclr"]
+    assert negatives["pure"] > 0.85 * negatives["simclr"]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd train.lr=0.05", "lars train.lr=3"])
+def test_each_optimizer_learns_and_resumes_exactly(optimizer, image_run):
+    arguments = [*image_run, *f"train.optimizer={optimizer}".split(), "train.epochs=6", "train.log_every=1"]
+    whole = train(*arguments, "out=whole")
+    losses = [value for _, value in curve(whole)]
+    assert np.mean(losses[-4:]) < np.mean(losses[:4])
+    train(*arguments, "out=parts", "train.max_steps=6")
+    assert weights(train(*arguments, "out=parts")) == weights(whole)
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.cuda)])
+def test_mixed_precision_follows_full_precision(precision, table_run, device):
+    if precision == "fp16" and device == "cpu":
+        pytest.skip("fp16 is for GPUs")
+    runs = (
+        train(*table_run, f"train.device={device}", f"train.precision={p}", f"out={p}")
+        for p in (precision, "fp32")
+    )
+    half, full = (curve(run)[0][1] for run in runs)
+    assert half != full
+    assert half == pytest.approx(full, rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["supervised", "random", "raw"])
+def test_baselines(method, table_run):
+    metrics = read(train(*table_run, f"method={method}"))
+    assert metrics["steps"] == (21 if method == "supervised" else 0)
+    assert metrics["tasks"]["repaid"]["accuracy"]["value"] > 0.75
+
+
+def test_pre_training_needs_no_label_and_never_sees_one(table_run):
+    unlabelled = train(*table_run, "data.label=null", "data.drop=repaid", "out=none")
+    assert read(unlabelled)["tasks"] == {}
+    assert weights(unlabelled) == weights(train(*table_run))
+
+
+def test_the_schedule_warms_up_and_then_decays():
+    settings = config("demo", "train.epochs=10", "train.warmup_epochs=2", "train.lr=1").train
+    rates = [learning_rate(settings, step, steps_per_epoch=5) for step in range(50)]
+    assert rates[:11] == pytest.approx([*np.arange(1, 11) / 10, 1])
+    assert rates[30] == pytest.approx(0.5)
+    assert 0 < rates[-1] < 0.01
+
+
+def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
+    settings = config(*table_run)
+    with start_runtime(settings) as runtime:
+        parts = assemble(settings)
+        feed = open_feed(settings, parts.manifest, runtime.device)
+        (batch,) = feed.batches(parts.plan, 0, 1)
+        batch.views[0, 0, 0] = math.inf
+        before = [weight.clone() for weight in parts.objective.parameters()]
+        with pytest.raises(RunError, match="not finite at step 1"):
+            Trainer(settings, runtime, parts.objective, feed, parts.plan).take_step(batch)
+    assert all(map(torch.equal, before, parts.objective.parameters()))
+
+
+def test_embedding_leaves_the_encoder_alone_and_ignores_batch_mates(image_run):
+    parts = assemble(settings := config(*image_run))
+    feed, rows = open_feed(settings, parts.manifest, torch.device("cpu")), np.arange(20)
+    before = {key: value.clone() for key, value in parts.encoder.state_dict().items()}
+    np.testing.assert_allclose(
+        embed(parts.encoder, feed, rows, 1), embed(parts.encoder, feed, rows, 20), atol=1e-6
+    )
+    torch.testing.assert_close(parts.encoder.state_dict(), before, rtol=0, atol=0)
+
+
+def test_one_group_batches_leave_the_statistics_of_mixed_ones(image_run):
+    still = [*image_run, "train.lr=1e-9", "train.epochs=15", "views.jitter=0", "views.greyscale=0"]
+    mixed, pure = (
+        load_file(train(*still, f"train.batches={mode}", f"out={mode}") / "encoder.safetensors")[
+            "1.running_var"
+        ]
+        for mode in ("mixed", "one-group")
+    )
+    torch.testing.assert_close(pure, mixed, rtol=0.1, atol=0.002)

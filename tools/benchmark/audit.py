@@ -1,0 +1,64 @@
+"""An audit of a million rows in two groups, with intervals."""
+
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from fairlearn.metrics import MetricFrame, false_positive_rate, selection_rate, true_positive_rate
+from sklearn.metrics import accuracy_score
+
+from ccl_dist import audit
+from ccl_dist.evaluation.intervals import DRAWS
+from tools.benchmark.timing import Table, interleaved, spread
+
+ROWS = 1_000_000
+PEER_DRAWS = 20  # far too few for a real interval, but a thousand would take it an hour
+
+
+def run(arguments: Namespace) -> Table:
+    rng = np.random.default_rng(0)
+    label = rng.integers(2, size=ROWS)
+    frame = pd.DataFrame(
+        {"y": label, "p": label ^ (rng.random(ROWS) < 0.2), "g": rng.choice(["female", "male"], ROWS)}
+    )
+    rates = {
+        "accuracy": accuracy_score,
+        "selection": selection_rate,
+        "tpr": true_positive_rate,
+        "fpr": false_positive_rate,
+    }
+
+    def command(path: Path) -> None:
+        flags = ["--label", "y", "--prediction", "p", "--group", "g"]
+        subprocess.run(
+            [sys.executable, "-m", "ccl_dist", "audit", path, *flags], check=True, capture_output=True
+        )
+
+    def fairlearn() -> None:
+        MetricFrame(
+            metrics=rates,
+            y_true=frame.y,
+            y_pred=frame.p,
+            sensitive_features=frame.g,
+            n_boot=PEER_DRAWS,
+            ci_quantiles=[0.025, 0.975],
+        ).difference_ci()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        frame.to_csv(large := Path(scratch, "large.csv"), index=False)
+        frame.head(100).to_csv(small := Path(scratch, "small.csv"), index=False)
+        contenders = {
+            f"fairlearn MetricFrame, {PEER_DRAWS} resamples": fairlearn,
+            f"audit(), {DRAWS:,} resamples": lambda: audit(label=frame.y, prediction=frame.p, group=frame.g),
+            "ccl audit on the CSV, start to end": lambda: command(large),
+            "ccl audit on 100 rows, start to end": lambda: command(small),
+        }
+        seconds = interleaved(contenders, arguments.rounds, warm_up=False)
+    base = next(iter(seconds.values()))
+    rows = [[name, spread(times, ".2f"), spread(base / times, ".0f")] for name, times in seconds.items()]
+    rows[-1][-1] = ""
+    return ["what", "seconds", "ratio"], rows

@@ -1,0 +1,73 @@
+"""A whole run on a CSV file (read, one epoch, probes) as the rows grow. Memory is the peak above a run on 1,000 rows."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tools.benchmark.timing import Table
+
+SHAPES = {"like Adult": (6, 8), "all numbers": (30, 0)}  # columns of numbers, and of twelve categories
+
+
+def write_table(path: Path, rows: int, numbers: int, categories: int) -> None:
+    rng = np.random.default_rng(0)
+    for start in range(0, rows, 50_000):  # in parts, since a child's peak memory starts from its parent's
+        n = min(50_000, rows - start)
+        frame = pd.DataFrame({f"x{i}": rng.normal(50, 20, n).round(3) for i in range(numbers)})
+        frame = frame.assign(
+            **{f"c{i}": rng.choice([f"kind {k}" for k in range(12)], n) for i in range(categories)}
+        )
+        frame = frame.assign(
+            sex=rng.choice(["female", "male"], n), y=(frame.x0 + rng.normal(0, 20, n) > 50).astype(int)
+        )
+        frame.to_csv(path, index=False, mode="a", header=start == 0)
+
+
+def measure(rows: int, shape: tuple[int, int]) -> tuple[float, float, float, float]:
+    """Seconds for the epoch and for the whole run, the peak in MB, and the encoded matrix in MB."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_table(path := Path(scratch, "table.csv"), rows, *shape)
+        settings = [
+            f"data.path={path}",
+            "data.sensitive=sex",
+            "data.label=y",
+            "train.epochs=1",
+            f"out={scratch}/run",
+        ]
+        start = time.perf_counter()
+        child = subprocess.Popen(
+            [sys.executable, "-m", "ccl_dist", "train", "table", *settings], stdout=subprocess.PIPE, text=True
+        )
+        output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
+        if status:
+            raise RuntimeError(f"the run failed:\n{output}")
+        features = json.loads(Path(scratch, "run/data.json").read_text())["features"]
+    epoch = float(re.search(r"Trained in ([\d.]+) s", output)[1])
+    return epoch, time.perf_counter() - start, usage.ru_maxrss / 1000, 4 * rows * features / 1e6
+
+
+def run(arguments: Namespace) -> Table:
+    base, rows = measure(1000, SHAPES["like Adult"])[2], []
+    for name, shape in SHAPES.items():
+        for n in (100_000, 1_000_000):
+            epoch, whole, peak, matrix = measure(n, shape)
+            memory = [f"{matrix:,.0f}", f"{peak - base:,.0f}", f"{(peak - base) / matrix:.1f}"]
+            rows.append([name, f"{n:,}", f"{epoch:.1f}", f"{whole:.0f}", *memory])
+    return [
+        "table",
+        "rows",
+        "epoch s",
+        "whole run s",
+        "matrix MB",
+        f"peak MB above {base:,.0f}",
+        "times the matrix",
+    ], rows

@@ -1,0 +1,38 @@
+"""Made-up data for tests, benchmarks and the fault campaign."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+
+def people(n: int, seed: int = 0) -> pd.DataFrame:
+    """A table whose label `repaid` follows `income`, which follows `sex`."""
+    rng = np.random.default_rng(seed)
+    male = rng.random(n) < 0.6
+    income = rng.normal(40_000 + 8_000 * male, 9_000).round(2)
+    return pd.DataFrame(
+        {
+            "age": rng.integers(18, 80, n),
+            "income": income,
+            "region": rng.choice(["east", "north", "south", "west"], n),
+            "sex": np.where(male, "Male", "Female"),
+            "repaid": np.where(income + rng.normal(0, 4_000, n) > 45_000, "yes", "no"),
+        }
+    )
+
+
+def image_folder(folder: Path, n: int, size: int = 24, suffix: str = "png", seed: int = 0) -> Path:
+    """Write smooth random images, lighter where `bright` is 1 and redder at site a. Returns their sheet."""
+    rng = np.random.default_rng(seed)
+    sheet = pd.DataFrame({"file": [f"{i % 3}/{i:06d}.{suffix}" for i in range(n)]})
+    sheet = sheet.assign(site=rng.choice(["a", "b"], n), bright=rng.integers(2, size=n))
+    for name, site, bright in sheet.itertuples(index=False):
+        pixels = rng.integers(120, size=(6, 6, 3)) + 60 * bright + np.array([60 * (site == "a"), 0, 0])
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).resize((size, size), Image.Resampling.BICUBIC).save(
+            folder / name
+        )
+    sheet.to_csv(folder / "sheet.csv", index=False)
+    return folder / "sheet.csv"
