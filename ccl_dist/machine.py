@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -38,5 +39,6 @@ def versions(packages: tuple[str, ...] = PACKAGES) -> dict[str, str]:
     """Python's version, and those of the `packages` that are installed."""
     found = {"python": platform.python_version()}
     for package in packages:
-        found |= {package: installed.version for installed in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
     return found

@@ -19,10 +19,7 @@ FORMAT = 1
 HARMLESS = (
     *("format", "name", "out", "model.weights"),
     *(f"data.{key}" for key in ("path", "sheet", "cache_dir", "loader")),
-    *(
-        f"train.{key}"
-        for key in ("device", "threads", "checkpoint_every", "log_every", "timeout", "max_requeues")
-    ),
+    *(f"train.{key}" for key in ("device", "threads", "checkpoint_every", "log_every", "timeout", "max_requeues")),
     *("eval.every", "eval.report"),
 )
 
@@ -77,9 +74,7 @@ class RunFolder:
         try:
             lock.acquire(timeout=3)  # a killed job takes a moment to go
         except Timeout:
-            raise UserError(
-                f"Another job is writing {self.path}. Wait for it, or choose another `out`."
-            ) from None
+            raise UserError(f"Another job is writing {self.path}. Wait for it, or choose another `out`.") from None
         try:
             remove_partials(self.path)
             yield
@@ -95,9 +90,7 @@ class RunFolder:
 
     def saved_step(self) -> int:
         """The step of the newest checkpoint."""
-        return max(
-            (int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*[0-9].safetensors")), default=0
-        )
+        return max((int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*[0-9].safetensors")), default=0)
 
     def changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The settings that would change this run's results, each with its old and new value."""
@@ -108,9 +101,7 @@ class RunFolder:
         """Refuse to continue with a config or data under which the saved work would mean something else."""
         if not self.exists():
             if taken := [
-                name
-                for name in ("config.yaml", "metrics.json", "predictions.csv")
-                if (self.path / name).exists()
+                name for name in ("config.yaml", "metrics.json", "predictions.csv") if (self.path / name).exists()
             ]:
                 raise UserError(
                     f"{self.path} is not a run folder, and its {taken[0]} would be lost. Choose another `out`."
@@ -126,9 +117,7 @@ class RunFolder:
         stored = self.status()["fingerprints"]
         if not differences and fingerprints is not None:
             differences = [
-                f"the {part} changed"
-                for part in stored | fingerprints
-                if stored.get(part) != fingerprints.get(part)
+                f"the {part} changed" for part in stored | fingerprints if stored.get(part) != fingerprints.get(part)
             ]
         if differences:
             raise UserError(

@@ -68,7 +68,4 @@ def test_check_prints_json_alone(table_run, capsys):
 
 
 def test_the_config_reference_is_current():
-    assert (
-        execute(sys.executable, ROOT / "tools" / "config_reference.py")
-        == (ROOT / "docs" / "config.md").read_text()
-    )
+    assert execute(sys.executable, ROOT / "tools" / "config_reference.py") == (ROOT / "docs" / "config.md").read_text()

@@ -12,9 +12,7 @@ def test_every_preset_survives_being_saved(preset, tmp_path):
 
 
 def test_overrides_beat_the_file_which_beats_its_parent(tmp_path):
-    (tmp_path / "mine.yaml").write_text(
-        "extends: adult\ntrain: {epochs: 7, lr: 0.5}\nloss.temperature: 0.1\n"
-    )
+    (tmp_path / "mine.yaml").write_text("extends: adult\ntrain: {epochs: 7, lr: 0.5}\nloss.temperature: 0.1\n")
     config = load_config("mine.yaml", ["train.lr=2e-3"])
     assert (config.train.epochs, config.train.lr, config.loss.temperature) == (7, 0.002, 0.1)
     assert (config.name, config.data.source, config.train.weight_decay) == ("mine", "adult", 0.01)

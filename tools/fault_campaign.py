@@ -34,11 +34,7 @@ class Attempts:
     def __init__(self, home: Path, sheet: Path, ranks: int, loader: str) -> None:
         home.mkdir()
         self.run, self.cache, self.log = home / "run", home / "cache", home / "output.txt"
-        launcher = (
-            ["-m", "accelerate.commands.launch", "--config_file", f"{ROOT}/launch/cpu.yaml"]
-            if ranks > 1
-            else []
-        )
+        launcher = ["-m", "accelerate.commands.launch", "--config_file", f"{ROOT}/launch/cpu.yaml"] if ranks > 1 else []
         places = [
             f"data.path={sheet.parent}",
             f"data.sheet={sheet}",
@@ -104,24 +100,16 @@ def wait_until_gone(processes: Sequence[psutil.Process], seconds: float = 45) ->
         time.sleep(0.1)
 
 
-def campaign(
-    home: Path, rounds: Sequence[tuple[int, Sequence[str]]], loader: str, seed: int = 0
-) -> Counter[str]:
+def campaign(home: Path, rounds: Sequence[tuple[int, Sequence[str]]], loader: str, seed: int = 0) -> Counter[str]:
     """Each round is a number of ranks and the phases to kill in. Returns the kills, and raises on any fault."""
     sheet, rng, kills = image_folder(home / "images", 800, size=64), random.Random(seed), Counter[str]()
-    unbroken = {
-        ranks: Attempts(home / f"unbroken{ranks}", sheet, ranks, loader).finish() for ranks in dict(rounds)
-    }
+    unbroken = {ranks: Attempts(home / f"unbroken{ranks}", sheet, ranks, loader).finish() for ranks in dict(rounds)}
     for number, (ranks, phases) in enumerate(rounds):
         attempts = Attempts(home / f"round{number}", sheet, ranks, loader)
         kills.update(phase for phase in phases if attempts.kill_in(phase, rng))
-        if differing := [
-            name for name, content in attempts.finish().items() if content != unbroken[ranks][name]
-        ]:
+        if differing := [name for name, content in attempts.finish().items() if content != unbroken[ranks][name]]:
             raise RuntimeError(f"round {number} on {ranks} rank(s) differs in {differing}")
-        print(
-            f"round {number + 1} on {ranks} rank(s): bit-identical; {kills.total()} kills so far", flush=True
-        )
+        print(f"round {number + 1} on {ranks} rank(s): bit-identical; {kills.total()} kills so far", flush=True)
     return kills
 
 

@@ -23,9 +23,7 @@ SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin"
 
 
 def is_installed() -> bool:
-    return all(
-        shutil.which(program, path=SEARCH_PATH) for program in ("munged", "slurmctld", "slurmd", "sbatch")
-    )
+    return all(shutil.which(program, path=SEARCH_PATH) for program in ("munged", "slurmctld", "slurmd", "sbatch"))
 
 
 def configuration(home: Path) -> str:
@@ -91,9 +89,7 @@ def local_slurm() -> Iterator[dict[str, str]]:
             return subprocess.run(command, env=env, capture_output=True, text=True).stdout
 
         def start(*command: str) -> None:
-            daemon = daemons.enter_context(
-                subprocess.Popen(command, env=env, cwd=home, stdout=log, stderr=log)
-            )
+            daemon = daemons.enter_context(subprocess.Popen(command, env=env, cwd=home, stdout=log, stderr=log))
             daemons.callback(daemon.terminate)
 
         try:
@@ -104,9 +100,7 @@ def local_slurm() -> Iterator[dict[str, str]]:
             start("slurmctld", "-D")
             for node in NODES:
                 start("slurmd", "-D", "-N", node)
-            wait_for(
-                lambda: ask("sinfo", "-h", "-N", "-o", "%T").split() == ["idle"] * len(NODES), "the nodes"
-            )
+            wait_for(lambda: ask("sinfo", "-h", "-N", "-o", "%T").split() == ["idle"] * len(NODES), "the nodes")
         except TimeoutError as error:
             raise RuntimeError(f"SLURM did not start:\n{(home / 'daemons.log').read_text()}") from error
         try:

@@ -31,8 +31,6 @@ def image_folder(folder: Path, n: int, size: int = 24, suffix: str = "png", seed
     for name, site, bright in sheet.itertuples(index=False):
         pixels = rng.integers(120, size=(6, 6, 3)) + 60 * bright + np.array([60 * (site == "a"), 0, 0])
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels.astype(np.uint8)).resize((size, size), Image.Resampling.BICUBIC).save(
-            folder / name
-        )
+        Image.fromarray(pixels.astype(np.uint8)).resize((size, size), Image.Resampling.BICUBIC).save(folder / name)
     sheet.to_csv(folder / "sheet.csv", index=False)
     return folder / "sheet.csv"

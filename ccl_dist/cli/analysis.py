@@ -19,9 +19,7 @@ commands = Typer()
 def compare(
     config: ConfigName,
     overrides: Overrides = None,
-    methods: Annotated[
-        str, Option(help="Comma-separated. Differences are against simclr, if it is there.")
-    ] = "",
+    methods: Annotated[str, Option(help="Comma-separated. Differences are against simclr, if it is there.")] = "",
     seeds: Annotated[int, Option(min=1, help="How many, counting up from `seed`.")] = 3,
 ) -> None:
     """Run methods over seeds on the same splits, reusing finished runs, and say what differs.
@@ -37,9 +35,7 @@ def compare(
 
 @commands.command()
 def report(
-    folders: Annotated[
-        list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs such as sweeps.")
-    ],
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs such as sweeps.")],
     out: Annotated[
         Path | None, Option(help="Where to write. Default: the folder, or the folders' common parent.")
     ] = None,
@@ -68,30 +64,16 @@ def _report(runs: list[RunFolder], out: Path, unfinished: int = 0) -> None:
 def audit(
     table: Annotated[Path, Argument(help="A CSV, TSV, Excel or Parquet file.")],
     label: Annotated[str, Option(help="The column of true classes, or a rule.")],
-    group: Annotated[
-        list[str], Option(help="A column or a rule such as 'age>25'. Repeat it for intersections.")
-    ],
-    prediction: Annotated[
-        str | None, Option(help="The column of predictions, or a rule such as 'p>0.5'.")
-    ] = None,
-    embeddings: Annotated[
-        Path | None, Option(help="A .npy file with one row for each of the table's.")
-    ] = None,
+    group: Annotated[list[str], Option(help="A column or a rule such as 'age>25'. Repeat it for intersections.")],
+    prediction: Annotated[str | None, Option(help="The column of predictions, or a rule such as 'p>0.5'.")] = None,
+    embeddings: Annotated[Path | None, Option(help="A .npy file with one row for each of the table's.")] = None,
     positive: Annotated[str | None, Option(help="The positive class.")] = None,
-    score: Annotated[
-        str | None, Option(help="The column of scores of the positive class, for the AUC.")
-    ] = None,
-    ids: Annotated[
-        str | None, Option("--id", help="Rows that share this column are resampled together.")
-    ] = None,
-    drop_missing: Annotated[
-        bool, Option("--drop-missing", help="Leave incomplete rows out, with a count.")
-    ] = False,
+    score: Annotated[str | None, Option(help="The column of scores of the positive class, for the AUC.")] = None,
+    ids: Annotated[str | None, Option("--id", help="Rows that share this column are resampled together.")] = None,
+    drop_missing: Annotated[bool, Option("--drop-missing", help="Leave incomplete rows out, with a count.")] = False,
     missing: Annotated[list[str] | None, Option(help="A value that means missing.")] = None,
     not_missing: Annotated[list[str] | None, Option(help="A value, such as NA, that is real.")] = None,
-    decimal: Annotated[
-        Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")
-    ] = None,
+    decimal: Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")] = None,
     worksheet: Annotated[str | None, Option(help="The worksheet of an Excel file.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -134,6 +116,4 @@ def _read_array(path: Path) -> Any:
     try:
         return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save."
-        ) from error
+        raise UserError(f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save.") from error

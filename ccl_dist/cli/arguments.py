@@ -9,9 +9,7 @@ from typer import Argument, Option
 from ccl_dist.config import Config, load_config
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
-Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.epochs=10.")
-]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.epochs=10.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 

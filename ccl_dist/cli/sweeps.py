@@ -50,9 +50,7 @@ def status(
     if as_json:
         print_json({"counts": tally, "points": [asdict(point) for point in points]})
         return
-    rows = [
-        [p.name, p.state, "" if p.total is None else f"{p.step:,}/{p.total:,}", p.job or ""] for p in points
-    ]
+    rows = [[p.name, p.state, "" if p.total is None else f"{p.step:,}/{p.total:,}", p.job or ""] for p in points]
     print(text_table(["point", "state", "steps", "job"], rows))
     for point in points:
         if point.state == "failed":

@@ -54,9 +54,7 @@ def _locate(source: str, folder: Path) -> Path:
         return (CONFIGS / f"{source}.yaml").resolve()
     path = folder / Path(source).expanduser()
     if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
-        raise UserError(
-            f"{source} is data, not a config. Use: table data.path={source} data.sensitive=COLUMN"
-        )
+        raise UserError(f"{source} is data, not a config. Use: table data.path={source} data.sensitive=COLUMN")
     if not path.is_file():
         raise UserError(f"{source!r} is neither a YAML file nor a preset. {did_you_mean(source, presets())}")
     return path.resolve()

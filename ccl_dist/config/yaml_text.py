@@ -45,9 +45,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         for key_node, value_node in node.value:
             key, value = str(plain(key_node)), plain(value_node)
             if key in own:
-                raise UserError(
-                    f"{origin}, line {key_node.start_mark.line + 1}: {key!r} is set twice. Keep one."
-                )
+                raise UserError(f"{origin}, line {key_node.start_mark.line + 1}: {key!r} is set twice. Keep one.")
             if key == "<<" and isinstance(value, dict):
                 merged |= value
             else:

@@ -36,21 +36,15 @@ def choose_inputs(
     reserved = {column: ("left out", why) for column, why in records.not_inputs.items()}
     reserved |= dict.fromkeys(_named(table, data.drop, "data.drop"), ("left out", "named in data.drop"))
     if not data.sensitive_as_input or records.images is not None:
-        reserved |= {
-            target.column: ("sensitive", "named in data.sensitive; no input") for target in sensitive
-        }
+        reserved |= {target.column: ("sensitive", "named in data.sensitive; no input") for target in sensitive}
     for role, name in (("split", data.split_column), ("id", data.id_column)):
         if name:
             reserved[table.require(name, f"data.{role}_column")] = (role, f"named in data.{role}_column")
     reserved |= {target.column: ("label", "named in data.label; never an input") for target in labels}
     if records.images is not None:
-        return [ColumnUse(c, *reserved[c]) for c in table.columns if c in reserved], Preprocessing(
-            features=()
-        )
+        return [ColumnUse(c, *reserved[c]) for c in table.columns if c in reserved], Preprocessing(features=())
 
-    kept = (
-        {feature.column: Verdict(feature, "as in training") for feature in fitted.features} if fitted else {}
-    )
+    kept = {feature.column: Verdict(feature, "as in training") for feature in fitted.features} if fitted else {}
     for target in labels:
         if target.column in kept:
             raise UserError(
@@ -65,9 +59,7 @@ def choose_inputs(
             uses.append(ColumnUse(column, *reserved[column]))
             continue
         verdict = (
-            kept.get(column, Verdict(None, "as in training"))
-            if fitted
-            else infer(table, column, train, categorical)
+            kept.get(column, Verdict(None, "as in training")) if fitted else infer(table, column, train, categorical)
         )
         features += [verdict.feature] if verdict.feature else []
         role = verdict.feature.kind if verdict.feature else "left out"
@@ -89,9 +81,7 @@ def _named(table: Table, names: list[str], setting: str) -> list[str]:
 
 def _refuse_size(table: Table, width: int) -> None:
     if not width:
-        raise UserError(
-            f"No column of {table.origin} is left as an input. Check data.drop and the separator."
-        )
+        raise UserError(f"No column of {table.origin} is left as an input. Check data.drop and the separator.")
     needed, memory = 4 * width * len(table), psutil.virtual_memory().total
     if width > MAX_FEATURES or needed > memory:
         raise UserError(

@@ -88,9 +88,7 @@ class Reader:
             for rows in plan:
                 images, served = _next_batch(epoch)
                 if not np.array_equal(served[: len(rows), 0], rows):
-                    raise RunError(
-                        f"FFCV served other rows than planned. Delete {loader.fname} and run again."
-                    )
+                    raise RunError(f"FFCV served other rows than planned. Delete {loader.fname} and run again.")
                 yield torch.from_numpy(images[: len(rows)].copy())  # FFCV reuses its buffers
         finally:
             epoch.close()
@@ -106,6 +104,4 @@ def _next_batch(epoch: Any) -> tuple[Any, Any]:
             return epoch.output_queue.get(timeout=1)[1]
         except queue.Empty:
             if not alive:
-                raise RunError(
-                    "FFCV's loader thread died; its error is above. Try data.loader=memmap."
-                ) from None
+                raise RunError("FFCV's loader thread died; its error is above. Try data.loader=memmap.") from None

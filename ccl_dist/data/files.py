@@ -85,9 +85,7 @@ def _walk(root: Path) -> Iterator[tuple[str, Path]]:
     for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_unless_a_file):
         here = Path(folder)
         seen.add(here.resolve())
-        subfolders[:] = sorted(
-            s for s in subfolders if not _is_litter(s) and (here / s).resolve() not in seen
-        )
+        subfolders[:] = sorted(s for s in subfolders if not _is_litter(s) and (here / s).resolve() not in seen)
         prefix = "" if here == root else here.relative_to(root).as_posix() + "/"
         yield from ((prefix + name, here / name) for name in sorted(names) if not _is_litter(name))
 
@@ -123,9 +121,7 @@ def _archive(path: Path) -> Iterator[Iterator[tuple[str, int, Callable[[], Any]]
                 yield ((info.filename, info.file_size, partial(zipped.open, info)) for info in files)
         else:
             with tarfile.open(path) as tar:
-                yield (
-                    (info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile()
-                )
+                yield ((info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
     except (
         zipfile.BadZipFile,
         tarfile.TarError,

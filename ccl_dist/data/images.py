@@ -103,9 +103,7 @@ def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]
                 advance()
         with suppress(OSError):  # a read-only cache only costs time
             write_text(memo, json.dumps(results))
-    faults = {
-        position: f"{files[position]} ({fault})" for position, (_, fault) in enumerate(results) if fault
-    }
+    faults = {position: f"{files[position]} ({fault})" for position, (_, fault) in enumerate(results) if fault}
     return ImageFiles(files, [digest for digest, _ in results]), faults
 
 
@@ -136,7 +134,7 @@ def decode(content: bytes, size: int) -> Pixels:
 
 
 def _square(image: Image.Image, size: int) -> Pixels:
-    if image.mode.startswith("I") and 0 <= np.min(image) <= np.max(image) < 1 << 16:
+    if image.mode.startswith("I") and not (np.asarray(image, np.int64) >> 16).any():
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # `convert` would clip to white
     elif image.mode.startswith(("I", "F")):
         raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")

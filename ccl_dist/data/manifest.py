@@ -71,9 +71,7 @@ class Manifest:
 def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None) -> Manifest:
     """Read the source. A finished run passes its `preprocessing`, which is then not fitted again."""
     if not data.sensitive:
-        raise UserError(
-            "data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex."
-        )
+        raise UserError("data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.")
     records = read_source(data)
     table = records.table.read_with(
         decimal=data.decimal, day_first=data.day_first, missing=data.missing, not_missing=data.not_missing
@@ -89,17 +87,13 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     tasks = {label.name: read_labels(table, label, _positive(data, label, labels)) for label in labels}
     _refuse_untrainable(table, split, groups, tasks)
 
-    columns, preprocessing = choose_inputs(
-        records, table, data, sensitive, labels, split == Split.TRAIN, preprocessing
-    )
+    columns, preprocessing = choose_inputs(records, table, data, sensitive, labels, split == Split.TRAIN, preprocessing)
     inputs: Features | Images
     if records.images is None:
         inputs, shape = Features(preprocessing.transform(table), preprocessing), [preprocessing.width]
     else:
         inputs, shape = records.images.take(np.flatnonzero(keep)), [3, data.image_size, data.image_size]
-    return Manifest(
-        inputs, tuple(shape), table.rows, split, units, groups, tasks, columns, dropped, table.notes
-    )
+    return Manifest(inputs, tuple(shape), table.rows, split, units, groups, tasks, columns, dropped, table.notes)
 
 
 def _units_and_split(records: Records, table: Table, data: DataConfig) -> tuple[Rows, NDArray[np.int8]]:
@@ -137,9 +131,7 @@ def _usable(
                 "real group, set data.not_missing=NA."
             )
         keep[unknown] = False
-        dropped.append(
-            Dropped("the sensitive value is missing", len(unknown), [table.line(i) for i in unknown[:10]])
-        )
+        dropped.append(Dropped("the sensitive value is missing", len(unknown), [table.line(i) for i in unknown[:10]]))
     return keep, dropped
 
 
@@ -148,9 +140,7 @@ def _positive(data: DataConfig, label: Target, labels: list[Target]) -> str | No
         return data.positive
     names = [each.name for each in labels]
     for task in data.positive.keys() - names:
-        raise UserError(
-            f"data.positive names {task!r}, which is not in data.label. {did_you_mean(task, names)}"
-        )
+        raise UserError(f"data.positive names {task!r}, which is not in data.label. {did_you_mean(task, names)}")
     return data.positive.get(label.name)
 
 
@@ -164,9 +154,7 @@ def _refuse_untrainable(
             "rows, or check data.id_column and data.split_column."
         )
     if len(groups.names) < 2:
-        raise UserError(
-            f"All rows of {table.origin} are in one group, {some(groups.names)}. Check data.sensitive."
-        )
+        raise UserError(f"All rows of {table.origin} are in one group, {some(groups.names)}. Check data.sensitive.")
     for name, labels in tasks.items():
         n_classes = [len(labels.keep(split == part).names) for part in Split]
         if n_classes[Split.TRAIN] < 2 or not all(n_classes):

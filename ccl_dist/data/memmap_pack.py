@@ -22,6 +22,10 @@ def to_jpeg(pixels: Pixels) -> bytes:
     return buffer.getvalue()
 
 
+def _from_jpeg(content: bytes) -> Pixels:
+    return np.asarray(Image.open(io.BytesIO(content)))
+
+
 def write(path: Path, images: Iterable[tuple[int, Pixels]], count: int, size: int, encoding: str) -> None:
     spans = np.zeros((count, 2), "<i8")
     with path.open("wb") as file:
@@ -49,9 +53,5 @@ class Reader:
             batch = np.empty((len(rows), *self._shape), np.uint8)
             for image, (start, length) in zip(batch, self._spans[rows].tolist(), strict=True):
                 stored = self._bytes[start : start + length]
-                image[:] = (
-                    Image.open(io.BytesIO(stored))
-                    if self._encoding == "jpeg"
-                    else stored.reshape(self._shape)
-                )
+                image[:] = _from_jpeg(stored.tobytes()) if self._encoding == "jpeg" else stored.reshape(self._shape)
             yield torch.from_numpy(batch)

@@ -31,9 +31,7 @@ def read_split(table: Table, column: str) -> NDArray[np.int8]:
     split = table[column].str.lower().map(_WORDS)
     if split.isna().any():
         first = int(split.isna().argmax())
-        raise UserError(
-            f"{table.where(first)}: {table[column][first]!r} in {column!r} must be train, val or test."
-        )
+        raise UserError(f"{table.where(first)}: {table[column][first]!r} in {column!r} must be train, val or test.")
     return split.to_numpy(np.int8)
 
 

@@ -23,9 +23,7 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
     groups, inputs = manifest.groups, manifest.inputs
     sensitive = {use.name for use in manifest.columns if use.role.startswith("sensitive")}
     strengths = _column_strengths(manifest, groups)
-    proxies = [
-        {"column": c, "strength": s} for c, s in strengths.items() if s >= PROXY and c not in sensitive
-    ][:3]
+    proxies = [{"column": c, "strength": s} for c, s in strengths.items() if s >= PROXY and c not in sensitive][:3]
     return {
         "rows": {split.name.lower(): len(manifest.rows(split)) for split in Split},
         "groups": {name: int((groups.codes == code).sum()) for code, name in enumerate(groups.names)},
@@ -53,9 +51,7 @@ def short_form(summary: dict[str, Any]) -> str:
     for task, classes in summary["tasks"].items():
         kind = f"positive class {classes[1]!r}" if len(classes) == 2 else f"{len(classes)} classes"
         lines.append(f"Task {task}: {kind}")
-    lines += [
-        f"Dropped {d['rows']:,} row(s): {d['reason']} ({some(d['examples'][:3])})" for d in summary["dropped"]
-    ]
+    lines += [f"Dropped {d['rows']:,} row(s): {d['reason']} ({some(d['examples'][:3])})" for d in summary["dropped"]]
     return "\n".join(lines + [f"Note: {note}" for note in summary["notes"]])
 
 
@@ -63,11 +59,7 @@ def details(summary: dict[str, Any]) -> str:
     columns = [[column["name"], column["role"], column["why"]] for column in summary["columns"]]
     parts = [text_table(["column", "taken as", "why"], columns)]
     for task, by_split in summary["counts"].items():
-        rows = [
-            [split, group, *counts.values()]
-            for split in by_split
-            for group, counts in by_split[split].items()
-        ]
+        rows = [[split, group, *counts.values()] for split in by_split for group, counts in by_split[split].items()]
         classes = next(iter(by_split["train"].values()))
         parts.append(f"Rows by group and {task}\n" + text_table(["split", "group", *classes], rows))
     return "\n\n".join(parts)
@@ -105,7 +97,7 @@ def _warnings(manifest: Manifest, proxies: list[dict[str, Any]]) -> Iterator[str
     for task, labels in manifest.tasks.items():
         for column, strength in _column_strengths(manifest, labels).items():
             if strength >= GIVEAWAY:
-                yield f"{column!r} alone gives the label {task!r} away. Unless it is known beforehand, add it to data.drop."
+                yield f"{column!r} alone gives the label {task!r} away. If it is an outcome, add it to data.drop."
     if proxies:
         named = some([f"{proxy['column']!r} ({proxy['strength']:.2f})" for proxy in proxies])
         yield f"The strongest proxies of the sensitive attribute (0 is chance, 1 is certain): {named}."

@@ -82,9 +82,7 @@ def assess(embedded: dict[Split, Embedded], manifest: Manifest, config: Config) 
         groups = manifest.groups
         by_group = train.with_labels(groups), val.with_labels(groups), test.with_labels(groups)
         leaks = leakage(*by_group, groups.names, manifest.units[test.rows])
-    return Assessment(
-        test, tasks, {name: each.to_dict() for name, each in leaks.items()}, collapse_flags(test.x)
-    )
+    return Assessment(test, tasks, {name: each.to_dict() for name, each in leaks.items()}, collapse_flags(test.x))
 
 
 def quick_readings(train: Embedded, val: Embedded, manifest: Manifest, config: Config) -> dict[str, float]:

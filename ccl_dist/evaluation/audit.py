@@ -37,14 +37,10 @@ class Audit:
         content = self._content
         figures = content | content.get("leakage", {})
         rows = [
-            [title(key), figure(key, figures[key]), figures[key].get("reason", "")]
-            for key in TITLES
-            if key in figures
+            [title(key), figure(key, figures[key]), figures[key].get("reason", "")] for key in TITLES if key in figures
         ]
         classes = content["classes"]
-        kind = (
-            f"positive class {classes[1]!r}" if len(classes) == 2 else f"the worst of {len(classes)} classes"
-        )
+        kind = f"positive class {classes[1]!r}" if len(classes) == 2 else f"the worst of {len(classes)} classes"
         parts = [
             f"{content['rows']:,} rows, {kind}, 95% intervals. eo is eopp plus the false-positive gap.",
             text_table(["figure", "value", ""], rows),
@@ -78,9 +74,7 @@ def audit(
     """
     if not isinstance(group, pd.DataFrame | dict):
         array = np.asarray(group, dtype=object) if np.ndim(group) == 2 else None
-        group = (
-            {"group": group} if array is None else {f"group{i + 1}": part for i, part in enumerate(array.T)}
-        )
+        group = {"group": group} if array is None else {f"group{i + 1}": part for i, part in enumerate(array.T)}
     optional = {"prediction": prediction, "score": score, "ids": ids}
     given = {name: values for name, values in optional.items() if values is not None}
     own = {"label": label, **given}
@@ -89,13 +83,14 @@ def audit(
     if len({len(values) for values in columns.values()}) > 1 or not len(columns["label"]):
         lengths = ", ".join(f"{name} has {len(values):,}" for name, values in columns.items())
         raise UserError(f"The arguments need the same number of rows, one at least: {lengths}.")
+    named: dict[str, Any] = {name: name for name in given}
     return audit_table(
         Table.of_frame(pd.DataFrame(columns), "the input"),
         "label",
         list(groups),
         embeddings=embeddings,
         positive=None if positive is None else str(positive),
-        **{name: name for name in given},
+        **named,
     )
 
 
@@ -131,28 +126,20 @@ def audit_table(
         some(group): read_groups(table, parse_targets(table, group, "the group")),
     }
     if prediction is not None:
-        read[prediction] = read_target(
-            table, guess := parse_targets(table, [prediction], "the prediction")[0]
-        )
+        read[prediction] = read_target(table, guess := parse_targets(table, [prediction], "the prediction")[0])
     keep = _complete_rows(table, read, drop_missing)
     table, labels, groups = table.keep(keep), read[label].keep(keep), read[some(group)].keep(keep)
     if len(groups.names) < 2:
-        raise UserError(
-            f"All rows of {table.origin} are in one group, {some(groups.names)}, so there is no gap."
-        )
+        raise UserError(f"All rows of {table.origin} are in one group, {some(groups.names)}, so there is no gap.")
     units = read_ids(table, table.require(ids, "the id")) if ids else np.arange(len(table))
 
     if prediction is None:
         labels = labels if target.relation else orient(labels, label, positive)
         content = _audit_embeddings(embeddings[keep], labels, groups, units)
     else:
-        labels, predictions = _on_one_scale(
-            table, target, guess, read[label], read[prediction], keep, positive
-        )
+        labels, predictions = _on_one_scale(table, target, guess, read[label], read[prediction], keep, positive)
         scores = _scores(table, score, labels) if score else None
-        content = score_predictions(labels, predictions, groups, units, scores).to_dict() | {
-            "rows": len(table)
-        }
+        content = score_predictions(labels, predictions, groups, units, scores).to_dict() | {"rows": len(table)}
     if dropped := int((~keep).sum()):
         content["flags"].append(f"{dropped:,} row(s) with a missing value were left out.")
     return Audit(content)
@@ -210,9 +197,7 @@ def _on_one_scale(
 def _scores(table: Table, column: str, labels: Categories) -> Floats:
     values = require_numbers(table, table.require(column, "the score"), "Correct it.")
     if len(labels.names) != 2 or np.isnan(values).any():
-        raise UserError(
-            f"A score needs two classes, and a value in every row of {column!r}. Leave it out otherwise."
-        )
+        raise UserError(f"A score needs two classes, and a value in every row of {column!r}. Leave it out otherwise.")
     return np.stack([-values, values], axis=1)
 
 
@@ -224,9 +209,7 @@ def _checked(embeddings: Any, n: int) -> Any:
         )
     x = x.astype(np.float32, copy=False)
     if (bad := ~np.isfinite(x).all(axis=1)).any():
-        raise UserError(
-            f"Row {bad.argmax()} of the embeddings is not finite. Check the model that made them."
-        )
+        raise UserError(f"Row {bad.argmax()} of the embeddings is not finite. Check the model that made them.")
     return x
 
 
@@ -234,16 +217,10 @@ def _audit_embeddings(x: Any, labels: Categories, groups: Categories, units: Int
     split = draw_split(units, None, DataConfig())
     train, val, test = parts = [split == part for part in Split]
     if len(np.unique(labels.codes[train])) < 2 or not val.any():
-        raise UserError(
-            "There are too few rows, or too few classes, to fit a probe on the embeddings. Add more."
-        )
-    by_label, by_group = (
-        [Labelled(x[part], each.codes[part]) for part in parts] for each in (labels, groups)
-    )
+        raise UserError("There are too few rows, or too few classes, to fit a probe on the embeddings. Add more.")
+    by_label, by_group = ([Labelled(x[part], each.codes[part]) for part in parts] for each in (labels, groups))
     p = fit_probe("linear", by_label[0], by_label[1], len(labels.names)).probabilities(x[test])
-    content = score_predictions(
-        labels.take(test), p.argmax(axis=1), groups.take(test), units[test], p
-    ).to_dict()
+    content = score_predictions(labels.take(test), p.argmax(axis=1), groups.take(test), units[test], p).to_dict()
     leaks = leakage(by_group[0], by_group[1], by_group[2], groups.names, units[test])
     content["flags"] += collapse_flags(x)
     return content | {

@@ -41,9 +41,7 @@ def difference(
     if undefined := next((each for each in (*ours, *theirs) if each.value is None), None):
         return Difference(undefined, "undefined")
     by_seed = np.array([each.value for each in ours]) - np.array([each.value for each in theirs])
-    by_draw = (np.array([each.draws for each in ours]) - np.array([each.draws for each in theirs])).mean(
-        axis=0
-    )
+    by_draw = (np.array([each.draws for each in ours]) - np.array([each.draws for each in theirs])).mean(axis=0)
     value, margin = float(by_seed.mean()), _margin(by_draw.var(), by_seed)
     if degenerate and metric in LOWER_IS_BETTER:
         verdict = "not meaningful"

@@ -45,9 +45,7 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
     for name, task in metrics["tasks"].items():
         lines += [f"{name}: {flag}" for flag in task["flags"]]
         lines += [
-            f"{name}: {key} is undefined: {task[key]['reason']}."
-            for key in HEADLINE
-            if task[key]["value"] is None
+            f"{name}: {key} is undefined: {task[key]['reason']}." for key in HEADLINE if task[key]["value"] is None
         ]
     return lines
 
@@ -56,8 +54,12 @@ def group_table(task: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """The header and rows of a task's rates by group, and by class where there are more than two."""
     rates, binary = ("selection_rate", "tpr", "fpr"), len(task["classes"]) == 2
     rows = [
-        [name, *([] if binary else [label]), f"{group['rows']:,}", f"{cell['positives']:,}"]
-        + [figure("accuracy", group["accuracy"]), *(figure(rate, cell[rate]) for rate in rates)]
+        [
+            *([name] if binary else [name, label]),
+            *(f"{count:,}" for count in (group["rows"], cell["positives"])),
+            figure("accuracy", group["accuracy"]),
+            *(figure(rate, cell[rate]) for rate in rates),
+        ]
         for name, group in task["groups"].items()
         for label, cell in group.get("classes", {"": group}).items()
     ]
@@ -75,9 +77,7 @@ def run_summary(metrics: dict[str, Any]) -> str:
         for name, task in metrics["tasks"].items()
     ]
     lines = [f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"]
-    lines.append(
-        text_table(["task", "majority %", *map(title, HEADLINE)], rows) if rows else "No label, so no probe."
-    )
+    lines.append(text_table(["task", "majority %", *map(title, HEADLINE)], rows) if rows else "No label, so no probe.")
     if leakage := metrics["leakage"]:
         lines.append("; ".join(f"{title(key)}: AUC {figure(key, value)}" for key, value in leakage.items()))
     return "\n".join(lines + [f"Caution: {line}" for line in caveats(metrics)])

@@ -78,20 +78,14 @@ class Bootstrap:
     def totals(self, cells: Ints, shape: tuple[int, ...], amounts: NDArray[Any] | None = None) -> Resampled:
         """The sum of `amounts` [n], by default ones, in each cell of an array of `shape`. cells [n]: flat indices."""
         size = int(np.prod(shape))
-        sums = (
-            np.bincount(self._bundles * size + cells, amounts, self._count * size)
-            .reshape(-1, size)
-            .astype(float)
-        )
+        sums = np.bincount(self._bundles * size + cells, amounts, self._count * size).reshape(-1, size).astype(float)
         return Resampled(sums.sum(axis=0).reshape(shape), (self._weights @ sums).reshape(DRAWS, *shape))
 
     def rate(self, part: Resampled, whole: Resampled) -> Resampled:
         """part / whole, which is NaN where the whole is empty."""
         success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2  # Gamma(1/2)
         with np.errstate(invalid="ignore"):
-            return Resampled(
-                part.value / whole.value, (part.draws + success) / (whole.draws + success + failure)
-            )
+            return Resampled(part.value / whole.value, (part.draws + success) / (whole.draws + success + failure))
 
 
 def gap(*rates: Resampled) -> Estimate:
@@ -120,8 +114,6 @@ def gap(*rates: Resampled) -> Estimate:
     low = measure(values, -t * np.maximum(below, error), t * np.maximum(above, error)).item()
     # sqrt(v) is the least of v / 2s + s / 2 over s, and in that form the groups can be chosen one by one.
     s = np.geomspace(error.min(), 3 * error.max(), 64)
-    z = (
-        1.96 if values.shape[1] == 2 else 1.75
-    )  # with more groups the lower end leaves most of its share unused
+    z = 1.96 if values.shape[1] == 2 else 1.75  # with more groups the lower end leaves most of its share unused
     high = (measure(values, z * above**2 / (2 * s), -z * below**2 / (2 * s)) + z * s / 2).min()
     return Estimate(measure(values).item(), max(low, 0.0), min(float(high), len(rates)), draws=measure(draws))

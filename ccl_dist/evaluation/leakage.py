@@ -14,9 +14,7 @@ MIN_RANK = 1.5
 PROBES = {"linear_auc": "linear", "nonlinear_auc": "mlp"}
 
 
-def leakage(
-    train: Labelled, val: Labelled, test: Labelled, names: tuple[str, ...], units: Ints
-) -> dict[str, Estimate]:
+def leakage(train: Labelled, val: Labelled, test: Labelled, names: tuple[str, ...], units: Ints) -> dict[str, Estimate]:
     """The test AUC with which a linear and a two-layer probe recover the group: 0.5 is chance, 1 is certainty."""
     known = test.y != MISSING
     train, val = _sample(train), _sample(val)

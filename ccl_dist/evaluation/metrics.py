@@ -39,7 +39,7 @@ class Scores:
 def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
     if len(groups.names) * len(labels.names) > MAX_CELLS:
         raise UserError(
-            f"{len(groups.names)} groups times {len(labels.names)} classes is over the limit of {MAX_CELLS:,}. Merge some."
+            f"{len(groups.names)} groups times {len(labels.names)} classes is over {MAX_CELLS:,} cells. Merge some."
         )
 
 
@@ -60,17 +60,11 @@ def score_predictions(
     hits = bootstrap.totals(first_cell + y, shape, y == predictions)
 
     class_rows, class_hits = _sum(actual, -2), _sum(hits, -2)
-    absent = next(
-        (f"no row has the label {labels.names[c]!r}" for c in np.flatnonzero(class_rows.value == 0)), None
-    )
+    absent = next((f"no row has the label {labels.names[c]!r}" for c in np.flatnonzero(class_rows.value == 0)), None)
     figures = {
         "accuracy": bootstrap.rate(_sum(class_hits, -1), _sum(class_rows, -1))[0, 0].estimate(),
-        "balanced_accuracy": _unless(
-            absent, lambda: _mean(bootstrap.rate(class_hits, class_rows)).estimate()
-        ),
-        "majority_accuracy": bootstrap.rate(class_rows, _sum(class_rows, -1))[
-            0, class_rows.value.argmax()
-        ].estimate(),
+        "balanced_accuracy": _unless(absent, lambda: _mean(bootstrap.rate(class_hits, class_rows)).estimate()),
+        "majority_accuracy": bootstrap.rate(class_rows, _sum(class_rows, -1))[0, class_rows.value.argmax()].estimate(),
     }
 
     # From here on: known groups only, and of two classes only the positive one.
@@ -105,8 +99,7 @@ def score_predictions(
     by_group = {}
     for g, group in enumerate(groups.names):
         by_class = {
-            name: {"positives": int(actual.value[g, c])}
-            | {key: cell(rate[g, c]) for key, rate in rates.items()}
+            name: {"positives": int(actual.value[g, c])} | {key: cell(rate[g, c]) for key, rate in rates.items()}
             for c, name in enumerate(names)
         }
         detail = by_class[names[0]] if len(names) == 1 else {"classes": by_class}
@@ -150,9 +143,7 @@ def _unless(reason: str | None, compute: Callable[[], Estimate]) -> Estimate:
     return Estimate(None, reason=reason) if reason else compute()
 
 
-def _first_empty(
-    counts: Resampled, what: str, groups: tuple[str, ...], classes: tuple[str, ...]
-) -> str | None:
+def _first_empty(counts: Resampled, what: str, groups: tuple[str, ...], classes: tuple[str, ...]) -> str | None:
     return next(
         (f"group {groups[g]!r} has no {what.format(classes[c])}" for g, c in np.argwhere(counts.value == 0)),
         None,

@@ -52,9 +52,7 @@ class HeldOut:
         try:
             arrays = load_file(path)
         except (SafetensorError, OSError) as error:
-            raise UserError(
-                f"{path} is missing or damaged. Delete metrics.json and run the command again."
-            ) from error
+            raise UserError(f"{path} is missing or damaged. Delete metrics.json and run the command again.") from error
         tasks = list(enumerate(data["tasks"].items()))
         return cls(
             arrays["source_rows"],

@@ -111,9 +111,7 @@ def _mlp(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
     from sklearn.neural_network import MLPClassifier
 
     batch = min(256, len(x))
-    model = MLPClassifier(
-        (HIDDEN,), alpha=1e-6 * batch, batch_size=batch, learning_rate_init=1e-3, random_state=seed
-    )
+    model = MLPClassifier((HIDDEN,), alpha=1e-6 * batch, batch_size=batch, learning_rate_init=1e-3, random_state=seed)
     rng, classes = np.random.default_rng(seed), np.unique(y)
     for _ in range(MAX_CHECKS):
         rows = rng.permutation(len(x))[: STEPS_BETWEEN_CHECKS * batch]

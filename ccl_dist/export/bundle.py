@@ -53,9 +53,7 @@ class Bundle:
     @classmethod
     def read(cls, folder: Path) -> "Bundle":
         if not (folder / DESCRIPTION).is_file():
-            raise UserError(
-                f"{folder} has no {DESCRIPTION}. Give an export, or the folder of a finished run."
-            )
+            raise UserError(f"{folder} has no {DESCRIPTION}. Give an export, or the folder of a finished run.")
         stored = read_json(folder / DESCRIPTION, FORMAT)
         try:
             description = Description.model_validate(stored)
@@ -66,13 +64,9 @@ class Bundle:
             encoder.network.load_state_dict(safetensors.torch.load_file(folder / ENCODER))
             arrays = safetensors.numpy.load_file(folder / PROBES)
         except (ValidationError, SafetensorError, OSError, KeyError, RuntimeError) as error:
-            raise UserError(
-                f"The model in {folder} is damaged ({error}). Copy or export it again."
-            ) from error
+            raise UserError(f"The model in {folder} is damaged ({error}). Copy or export it again.") from error
         probes = {
-            task: Probe.from_arrays(
-                {k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{i}.")}
-            )
+            task: Probe.from_arrays({k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{i}.")})
             for i, task in enumerate(description.tasks)
         }
         return cls(description, encoder.eval(), probes)

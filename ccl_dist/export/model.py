@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from ccl_dist.data.views.images import resized
 from ccl_dist.errors import UserError
 from ccl_dist.export.bundle import Bundle
 
-Inputs = pd.DataFrame | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Inputs: TypeAlias = pd.DataFrame | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def load(path: str | os.PathLike[str]) -> "Model":
@@ -68,9 +68,7 @@ class Model:
         likeliest class and its probability.
         """
         if not self.tasks:
-            raise UserError(
-                "This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN"
-            )
+            raise UserError("This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN")
         stream = self.stream(inputs, batch_size)
         winners = {task: np.empty(len(stream.names), np.int64) for task in self.tasks}
         scores = {task: np.empty(len(stream.names)) for task in self.tasks}

@@ -20,9 +20,7 @@ def export(run_path: Path, out: Path) -> None:
     for name in (*FILES, "metrics.json"):
         with atomic(out / name) as scratch:
             shutil.copyfile(run.path / name, scratch)
-    environment = Environment(
-        loader=PackageLoader("ccl_dist.export", "."), undefined=StrictUndefined, trim_blocks=True
-    )
+    environment = Environment(loader=PackageLoader("ccl_dist.export", "."), undefined=StrictUndefined, trim_blocks=True)
     card = environment.get_template("model_card.md.j2").render(
         config=run.config(),
         model=bundle.description,

@@ -53,9 +53,7 @@ class Layout:
         """Lay out `groups` [n]. Rows of the group `unknown` take every row as a candidate."""
         order = np.argsort(groups, kind="stable")
         blocks, n_anchors = [], 0
-        for group, start, size in zip(
-            *np.unique(groups[order], return_index=True, return_counts=True), strict=True
-        ):
+        for group, start, size in zip(*np.unique(groups[order], return_index=True, return_counts=True), strict=True):
             first, last = (0, len(groups)) if group == unknown else (int(start), int(start + size))
             if last - first > 1:
                 # The sort is stable, so a rank's rows are still neighbours within their group.

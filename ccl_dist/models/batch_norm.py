@@ -58,7 +58,7 @@ def _global_moments(x: Tensor) -> tuple[float, Tensor, Tensor]:
     sums = torch.zeros(3, channels, dtype=torch.float64, device=x.device)
     if len(x):
         scratch = x.new_zeros(2, channels, dtype=dtype)  # its type decides that of the moments
-        mean, var = (moment.double() for moment in torch.batch_norm_update_stats(x, *scratch, 0.0))
+        mean, var = (moment.double() for moment in torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0))
         sums = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // channels)
     count, first, second = distributed.all_sum(sums)
     mean = first / count

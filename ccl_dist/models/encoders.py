@@ -51,21 +51,17 @@ def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpe
         kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
         raise UserError(f"model.encoder={name} cannot encode {kind}. Use {use}.")
     if name == "convnet" and input_shape[-1] < 2**model.depth:
-        raise UserError(
-            f"model.depth={model.depth} halves the image to nothing. Lower it, or raise data.image_size."
-        )
-    mean, std = (0.5,) * 3, (0.25,) * 3
+        raise UserError(f"model.depth={model.depth} halves the image to nothing. Lower it, or raise data.image_size.")
+    mean, std = [0.5] * 3, [0.25] * 3
     if name not in BUILT_IN:
         import timm
 
         if not timm.is_model(name):
-            raise UserError(
-                f"Unknown model.encoder {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}"
-            )
+            raise UserError(f"Unknown model.encoder {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}")
         tagged = (model.weights or "").removeprefix("timm/")
         known = tagged if tagged in timm.list_pretrained() else name.partition(".")[0]
         if published := timm.models.get_pretrained_cfg(known):
-            mean, std = published.mean, published.std
+            mean, std = list(published.mean), list(published.std)
     return EncoderSpec(name, input_shape, model.width, model.depth, tuple(mean), tuple(std))
 
 
@@ -82,9 +78,7 @@ def _convnet(spec: EncoderSpec) -> nn.Module:
     for fan_in, fan_out in pairwise([3, *(spec.width << i for i in range(spec.depth))]):
         conv = nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1, bias=False)
         layers += [conv, nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
-    return nn.Sequential(
-        *layers, nn.AdaptiveAvgPool2d(min(2, spec.input_shape[-1] >> spec.depth)), nn.Flatten()
-    )
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(min(2, spec.input_shape[-1] >> spec.depth)), nn.Flatten())
 
 
 def _identity(spec: EncoderSpec) -> nn.Module:

@@ -40,16 +40,10 @@ def load_weights(encoder: Encoder, path: Path) -> None:
     try:
         stored = load_file(path)
     except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"{path} is not a whole safetensors file ({error}). Fetch or export it again."
-        ) from error
+        raise UserError(f"{path} is not a whole safetensors file ({error}). Fetch or export it again.") from error
     network, name = encoder.network, encoder.spec.name
     wanted = network.state_dict()
-    if (
-        "pos_embed" in stored
-        and "pos_embed" in wanted
-        and stored["pos_embed"].shape != wanted["pos_embed"].shape
-    ):
+    if "pos_embed" in stored and "pos_embed" in wanted and stored["pos_embed"].shape != wanted["pos_embed"].shape:
         from timm.models.vision_transformer import checkpoint_filter_fn
 
         stored = checkpoint_filter_fn(stored, network)  # type: ignore[arg-type]  # a ViT at another image size
@@ -62,7 +56,5 @@ def load_weights(encoder: Encoder, path: Path) -> None:
         if key not in stored or key not in wanted or stored[key].shape != wanted[key].shape
     ]
     if misfits:
-        raise UserError(
-            f"{path} does not fit a {name}: see {some(misfits, 3)}. Set model.encoder to its architecture."
-        )
+        raise UserError(f"{path} does not fit a {name}: see {some(misfits, 3)}. Set model.encoder to its architecture.")
     network.load_state_dict(stored)

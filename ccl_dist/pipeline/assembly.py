@@ -55,9 +55,7 @@ def assemble(config: Config, manifest: Manifest | None = None) -> Parts:
         fingerprints["pretrained weights"] = sha256(path)
     objective = method.objective(encoder, config, manifest) if method.objective else None
     plan = batch_plan(config, manifest)
-    return Parts(
-        manifest, encoder, objective, plan, total_steps(config, plan) if objective else 0, fingerprints
-    )
+    return Parts(manifest, encoder, objective, plan, total_steps(config, plan) if objective else 0, fingerprints)
 
 
 def batch_plan(config: Config, manifest: Manifest, mixed: bool = False) -> BatchPlan:

@@ -28,8 +28,6 @@ def online_probe(config: Config, parts: Parts, feed: Feed) -> Callable[[], dict[
         x = embed(parts.encoder, kept, np.arange(len(inputs)), config.train.batch_size)
         if not distributed.is_main():
             return {}
-        return quick_readings(
-            Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]), parts.manifest, config
-        )
+        return quick_readings(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]), parts.manifest, config)
 
     return validate

@@ -34,30 +34,22 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
             "model.weights",
             "data.sensitive_as_input",
         ):
-            raise UserError(
-                f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive."
-            )
+            raise UserError(f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive.")
     name = slug(",".join(f"{key}={value}" for key, value in sorted(settings.items())) or "again")
     forgotten = {"data.positive": None} if "data.label" in settings else {}
     config = with_overrides(source.config(), {"out": path / "evals" / name} | forgotten | settings)
     folder, status, bundle = RunFolder(config.folder), source.status(), Bundle.read(path)
     if folder.exists() and not folder.status().get("probes"):
-        raise UserError(
-            f"{folder.path} holds a trained run, whose results would be lost. Choose another `out`."
-        )
+        raise UserError(f"{folder.path} holds a trained run, whose results would be lost. Choose another `out`.")
     if not folder.exists():
         folder.check(config)
 
     # Another attribute may drop other rows, so the data is compared as the run itself read it.
     preprocessing = bundle.description.preprocessing
-    moved = with_overrides(
-        source.config(), {key: value for key, value in settings.items() if key in HARMLESS}
-    )
+    moved = with_overrides(source.config(), {key: value for key, value in settings.items() if key in HARMLESS})
     manifest = build_manifest(moved.data, preprocessing)
     if any(manifest.fingerprints[part] != status["fingerprints"][part] for part in ("inputs", "split")):
-        raise UserError(
-            f"The data is not what {path} was trained on, so test rows may have been seen. Restore it."
-        )
+        raise UserError(f"The data is not what {path} was trained on, so test rows may have been seen. Restore it.")
     if config.data != moved.data:
         manifest = build_manifest(config.data, preprocessing)
     with (
@@ -65,9 +57,7 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
         folder.locked(),
         log_to(folder.path / "log.txt"),
     ):
-        folder.begin(
-            config, probes=str(path.absolute()), total=status["total"], fingerprints=manifest.fingerprints
-        )
+        folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=manifest.fingerprints)
         folder.write("data.json", summary := summarise(manifest))
         log.info("%s", short_form(summary))
         feed = open_feed(config, manifest, runtime.device)

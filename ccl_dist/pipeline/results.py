@@ -57,9 +57,7 @@ def finish(
 ) -> None:
     """Fit the probes and write the results. The run counts as finished only once all of them are on disk."""
     if not all(np.isfinite(part.x.sum(dtype=float)) for part in embedded.values()):
-        raise RunError(
-            "The encoder's output is not finite: training diverged. Lower train.lr, with a new `out`."
-        )
+        raise RunError("The encoder's output is not finite: training diverged. Lower train.lr, with a new `out`.")
     folder, assessment = RunFolder(config.folder), assess(embedded, manifest, config)
     preprocessing = manifest.inputs.preprocessing if isinstance(manifest.inputs, Features) else None
     description = Description(
@@ -68,9 +66,7 @@ def finish(
         decode_size=None if preprocessing else config.data.stored_size,
         tasks={name: labels.names for name, labels in manifest.tasks.items()},
     )
-    Bundle(description, encoder, {name: task.probe for name, task in assessment.tasks.items()}).write(
-        folder.path
-    )
+    Bundle(description, encoder, {name: task.probe for name, task in assessment.tasks.items()}).write(folder.path)
     HeldOut.of(assessment, manifest).write(folder)
     header = {"method": config.method, "seed": config.seed, "steps": steps}
     header |= {key: setting[key] for key in ("world_size", "loader")}

@@ -79,9 +79,7 @@ def _claim(folder: RunFolder, config: Config, parts: Parts) -> Iterator[bool]:
             yield True
             return
         if (saved := folder.saved_step()) > parts.steps:
-            raise UserError(
-                f"{folder.path} is already at step {saved:,}, past {parts.steps:,}. Choose another `out`."
-            )
+            raise UserError(f"{folder.path} is already at step {saved:,}, past {parts.steps:,}. Choose another `out`.")
         folder.begin(config, step=saved, total=parts.steps, fingerprints=parts.fingerprints)
         with log_to(folder.path / "log.txt"):
             try:

@@ -41,7 +41,8 @@ def house_style() -> Iterator[None]:
 
 def trade_off(study: Study, task: str, gap: str) -> Figure:
     """Accuracy against a gap, with intervals on both."""
-    axes, series = _axes(f"{title(gap)} (lower is fairer)", "accuracy %"), {}
+    axes = _axes(f"{title(gap)} (lower is fairer)", "accuracy %")
+    series: dict[str, Any] = {}
     selected = study.selected(task)
     for chosen, style in zip(selected, _styles(), strict=False):
         for arm in (arm for arm in study.arms if arm.method == chosen.method):
@@ -53,10 +54,9 @@ def trade_off(study: Study, task: str, gap: str) -> Figure:
                 x, y, y_error, x_error, ls="", elinewidth=1, alpha=1 if arm is chosen else 0.3, **style
             )
             if arm is chosen:
-                series[
-                    arm.method
-                    + (" (solid: selected on validation)" if len(selected) < len(study.arms) else "")
-                ] = drawn
+                series[arm.method + (" (solid: selected on validation)" if len(selected) < len(study.arms) else "")] = (
+                    drawn
+                )
     majority = study.arms[0].mean(task, "majority_accuracy").value or 0
     if 100 * majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
         series["majority class"] = axes.axhline(100 * majority, color="grey", ls=":")
@@ -72,9 +72,7 @@ def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
         lines: dict[str, list[Arm]] = {}
         for arm in study.arms:
             if arm.method == chosen.method and type(arm.settings[key]) in (int, float):
-                lines.setdefault(", ".join(f"{other}={arm.settings[other]}" for other in others), []).append(
-                    arm
-                )
+                lines.setdefault(", ".join(f"{other}={arm.settings[other]}" for other in others), []).append(arm)
         rest, arms = max(lines.items(), key=lambda line: len(line[1]), default=("", []))
         if len(arms) > 1:
             x = [arm.settings[key] for arm in arms]
@@ -109,14 +107,14 @@ def embedding_map(arm: Arm) -> Figure | None:
     x, groups = held_out.embeddings, held_out.groups.take(held_out.sample)
     if len(x) < 10 or x.shape[1] < 2 or arm.runs[0].metrics["flags"]:
         return None
-    points = TSNE(perplexity=min(30, len(x) / 4), max_iter=350, random_state=0).fit_transform(x)
+    across, up = TSNE(perplexity=min(30, len(x) / 4), max_iter=350, random_state=0).fit_transform(x).T
     axes, series = _axes("", ""), {}
     largest = np.argsort([-(groups.codes == code).sum() for code in range(len(groups.names))], kind="stable")
-    axes.scatter(*points[~np.isin(groups.codes, largest[:MAX_GROUPS_SHOWN])].T, s=6, color="lightgrey")
+    others = ~np.isin(groups.codes, largest[:MAX_GROUPS_SHOWN])
+    axes.scatter(across[others], up[others], s=6, color="lightgrey")
     for code, style in zip(sorted(largest[:MAX_GROUPS_SHOWN]), _styles(), strict=False):
-        series[groups.names[code]] = axes.scatter(
-            *points[groups.codes == code].T, s=10, alpha=0.7, linewidths=0, **style
-        )
+        own = groups.codes == code
+        series[groups.names[code]] = axes.scatter(across[own], up[own], s=10, alpha=0.7, linewidths=0, **style)
     axes.set(xticks=[], yticks=[], title=_short(arm.label, 55))
     return _with_legend(axes, series)
 
@@ -151,9 +149,7 @@ def _styles() -> Iterator[dict[str, Any]]:
 
 def _bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
     """The values [n] and their reach below and above [2, n]. What is undefined is not drawn."""
-    value, low, high = (
-        scale * np.array([[each.value, each.low, each.high] for each in estimates], dtype=float).T
-    )
+    value, low, high = scale * np.array([[each.value, each.low, each.high] for each in estimates], dtype=float).T
     return value, np.abs([value - low, high - value])
 
 

@@ -30,9 +30,7 @@ class Section:
     sheets: list[Sheet] = field(default_factory=list)
 
 
-def write_report(
-    folders: Sequence[RunFolder], out: Path, *, extras: bool = True, unfinished: int = 0
-) -> list[Study]:
+def write_report(folders: Sequence[RunFolder], out: Path, *, extras: bool = True, unfinished: int = 0) -> list[Study]:
     """Write `out`/report.html and, with `extras`, results.md, results.csv, results.tex and figures/*.pdf."""
     found = studies(folders)
     notices = [f"{unfinished} run(s) are not finished and are left out."] if unfinished else []
@@ -58,11 +56,7 @@ def write_report(
 
 def answer(study: Study) -> str:
     """The tables and the verdict, for a terminal."""
-    sheets = [
-        sheet
-        for task in study.tasks
-        for sheet in (tables.results(study, task), tables.differences(study, task))
-    ]
+    sheets = [sheet for task in study.tasks for sheet in (tables.results(study, task), tables.differences(study, task))]
     cautions = [f"Caution: {line}" for arm in study.arms for line in arm.caveats()]
     return "\n\n".join(
         [*(sheet.text() for sheet in sheets if sheet.rows), "\n".join(tables.verdicts(study) + cautions)]
@@ -124,11 +118,7 @@ def _write_extras(content: list[tuple[Study, list[Section]]], out: Path) -> None
         for name, figure in (item for section in sections for item in section.figures.items()):
             if figure:
                 figure.savefig(buffer := io.BytesIO(), format="pdf")
-                write_bytes(
-                    out / "figures" / f"{number}-{slug(name.replace(' ', '-'))}.pdf", buffer.getvalue()
-                )
+                write_bytes(out / "figures" / f"{number}-{slug(name.replace(' ', '-'))}.pdf", buffer.getvalue())
     write_text(out / "results.md", "\n\n".join(markdown) + "\n")
     write_text(out / "results.tex", "\n\n".join(latex) + "\n")
-    write_csv(
-        out / "results.csv", CSV_HEADER, (row for study, _ in content for row in tables.long_rows(study))
-    )
+    write_csv(out / "results.csv", CSV_HEADER, (row for study, _ in content for row in tables.long_rows(study)))

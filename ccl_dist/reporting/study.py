@@ -27,9 +27,7 @@ class Run:
         self.config = folder.config()
         self.metrics = folder.read("metrics.json")
         self.held_out = HeldOut.read(folder)
-        self.settings = {
-            key: value for key, value in flat_settings(self.config).items() if key not in _NOT_A_SETTING
-        }
+        self.settings = {key: value for key, value in flat_settings(self.config).items() if key not in _NOT_A_SETTING}
 
     @cached_property
     def scores(self) -> dict[str, Scores]:
@@ -84,9 +82,7 @@ class Arm:
         return any(run.metrics["flags"] or run.metrics["tasks"][task]["flags"] for run in self.runs)
 
     def caveats(self) -> list[str]:
-        return list(
-            dict.fromkeys(f"{self.label}: {line}" for run in self.runs for line in caveats(run.metrics))
-        )
+        return list(dict.fromkeys(f"{self.label}: {line}" for run in self.runs for line in caveats(run.metrics)))
 
 
 @dataclass(frozen=True)
@@ -106,10 +102,7 @@ class Study:
     def selected(self, task: str) -> list[Arm]:
         """For each method, the arm with the best mean validation accuracy. Test rows play no part."""
         by_method = _grouped(self.arms, lambda arm: arm.method)
-        return [
-            max(arms, key=lambda arm: arm.mean(task, "accuracy", "validation").value or 0)
-            for arms in by_method
-        ]
+        return [max(arms, key=lambda arm: arm.mean(task, "accuracy", "validation").value or 0) for arms in by_method]
 
     def highlighted(self) -> list[Arm]:
         """The arms that get a plot of their own."""
@@ -131,17 +124,13 @@ class Study:
         )
         return [contrast for contrast in paired if contrast[2]]
 
-    def differences(
-        self, task: str, metrics: Sequence[str]
-    ) -> list[tuple[Arm, Arm, int, dict[str, Difference]]]:
+    def differences(self, task: str, metrics: Sequence[str]) -> list[tuple[Arm, Arm, int, dict[str, Difference]]]:
         """For each contrast: the arm, its reference, the number of shared seeds, and the differences."""
         found = []
         for arm, reference, pairs in self.contrasts(task):
             degenerate = arm.is_degenerate(task) or reference.is_degenerate(task)
             ours, theirs = ([run.scores[task].figures for run in side] for side in zip(*pairs, strict=True))
-            by_metric = {
-                m: difference(m, [f[m] for f in ours], [f[m] for f in theirs], degenerate) for m in metrics
-            }
+            by_metric = {m: difference(m, [f[m] for f in ours], [f[m] for f in theirs], degenerate) for m in metrics}
             found.append((arm, reference, len(pairs), by_metric))
         return found
 

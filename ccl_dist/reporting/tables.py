@@ -12,8 +12,15 @@ from ccl_dist.reporting.study import Study
 QUALITY = ("balanced_accuracy", "auc", "worst_group_accuracy", "fpr_gap")
 _LATEX = {
     **{symbol: "\\" + symbol for symbol in "&%$#_{}"},
-    **{"~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\\": r"\textbackslash{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "\\": r"\textbackslash{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
 }
 
 
@@ -81,9 +88,7 @@ def differences(study: Study, task: str) -> Sheet:
         for arm, reference, _, by_metric in study.differences(task, HEADLINE)
         for metric, each in by_metric.items()
     ]
-    return Sheet(
-        f"{study.name}, {task}: paired differences", ["comparison", "metric", "difference", "verdict"], rows
-    )
+    return Sheet(f"{study.name}, {task}: paired differences", ["comparison", "metric", "difference", "verdict"], rows)
 
 
 def leakage(study: Study) -> Sheet:
@@ -100,9 +105,7 @@ def verdicts(study: Study) -> list[str]:
             findings = []
             for verdict in ("better", "worse", NO_DIFFERENCE, "not meaningful", "undefined"):
                 if metrics := [metric for metric, each in by_metric.items() if each.verdict == verdict]:
-                    findings.append(
-                        f"{verdict} {'in' if verdict == NO_DIFFERENCE else 'on'} {', '.join(metrics)}"
-                    )
+                    findings.append(f"{verdict} {'in' if verdict == NO_DIFFERENCE else 'on'} {', '.join(metrics)}")
             scope = f"{seeds} seeds" if seeds > 1 else "one seed, so the luck of the seed is not covered"
             lines.append(f"{task}: {arm.label} against {reference.label}: {'; '.join(findings)} ({scope}).")
         if not study.contrasts(task):
@@ -118,9 +121,7 @@ def _alone(study: Study, task: str) -> str:
     beats = "beats" if (accuracy.low or 0) > majority else "does not clearly beat"
     gaps = [metric for metric in HEADLINE[1:] if arm.mean(task, metric).low]
     finding = (
-        f"The groups differ detectably in {', '.join(gaps)}."
-        if gaps
-        else "No gap between the groups is detectable."
+        f"The groups differ detectably in {', '.join(gaps)}." if gaps else "No gap between the groups is detectable."
     )
     if arm.is_degenerate(task) or any(arm.mean(task, metric).value is None for metric in HEADLINE):
         finding = "Its gaps cannot be trusted; see the cautions."
@@ -136,14 +137,10 @@ def long_rows(study: Study) -> list[list[object]]:
     for arm in study.arms:
         estimates = {("", "", metric): arm.leakage(metric) for metric in PROBES}
         for task in study.tasks:
-            estimates |= {
-                (task, "", m): arm.mean(task, m) for m in (*HEADLINE, *QUALITY, "majority_accuracy")
-            }
+            estimates |= {(task, "", m): arm.mean(task, m) for m in (*HEADLINE, *QUALITY, "majority_accuracy")}
             estimates |= {(task, group, rate): each for (group, rate), each in arm.group_rates(task).items()}
         for (task, group, metric), each in estimates.items():
-            rows.append(
-                [study.name, task, arm.label, group, metric, len(arm.runs), each.value, each.low, each.high]
-            )
+            rows.append([study.name, task, arm.label, group, metric, len(arm.runs), each.value, each.low, each.high])
     return rows
 
 
@@ -155,9 +152,7 @@ def group_rates(study: Study, task: str) -> Sheet:
         for group, counts in arm.runs[0].metrics["tasks"][task]["groups"].items():
             figures = (figure(rate, estimates[group, rate].to_dict()) for rate in rates)
             rows.append([arm.label, group, f"{counts['rows']:,}", *figures])
-    return Sheet(
-        f"{study.name}, {task}: rates by group", ["method", "group", "rows", *map(title, rates)], rows
-    )
+    return Sheet(f"{study.name}, {task}: rates by group", ["method", "group", "rows", *map(title, rates)], rows)
 
 
 def provenance(study: Study) -> Sheet:

@@ -90,9 +90,7 @@ def _ffcv() -> str:
         raise _Absent("not installed, so images use the memmap loader")
     pixels = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as scratch:
-        pack = ensure_pack(
-            ImageArrays(pixels), DataConfig(cache_dir=Path(scratch), loader="ffcv", image_size=8)
-        )
+        pack = ensure_pack(ImageArrays(pixels), DataConfig(cache_dir=Path(scratch), loader="ffcv", image_size=8))
         (served,) = pack.loader().batches([np.array([3, 1])])
     if not np.array_equal(served, pixels[[3, 1]]):
         raise RuntimeError("it serves other pixels than were written")
@@ -129,11 +127,7 @@ def _self_test(backend: str) -> None:
         torch.cuda.set_device(device)
     torch.distributed.init_process_group(backend)
     ranks, rank = distributed.world_size(), distributed.rank()
-    z = (
-        torch.randn(2, 8 * ranks, 4, generator=torch.manual_seed(0), dtype=torch.float64)
-        .to(device)
-        .requires_grad_()
-    )
+    z = torch.randn(2, 8 * ranks, 4, generator=torch.manual_seed(0), dtype=torch.float64).to(device).requires_grad_()
     groups = torch.arange(8 * ranks, device=device) % 3
     (whole,) = torch.autograd.grad(ConditionalInfoNCE(gather=False)(z[0], z[1], groups), z)
     own = slice(8 * rank, 8 * rank + 8)

@@ -27,7 +27,7 @@ def _minutes(value: Any) -> Any:
     if not (form := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(value))):
         raise ValueError("it should be minutes, or a duration such as 4:00:00 or 2-00")
     parts = [int(part) for part in form[2].split(":")]
-    hours, minutes, seconds = (parts + [0, 0] if form[1] or len(parts) == 3 else [0, *parts, 0])[:3]
+    hours, minutes, seconds = ([*parts, 0, 0] if form[1] or len(parts) == 3 else [0, *parts, 0])[:3]
     return math.ceil((int(form[1] or 0) * 24 + hours) * 60 + minutes + seconds / 60)
 
 
@@ -36,16 +36,23 @@ Word = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
 
 class Slurm(Section):
     partition: Word | None = None
+    """As for sbatch."""
     account: Word | None = None
+    """As for sbatch."""
     qos: Word | None = None
+    """As for sbatch."""
     constraint: Word | None = None
+    """As for sbatch."""
     nodes: Count = 1
+    """For each point."""
     gpus_per_node: Natural = 0
+    """All of a node's tasks see these, and each uses one."""
     gpus_per_task: Natural = 0
     """1 binds each task to a GPU of its own, instead of `gpus_per_node`."""
     tasks_per_node: Count | None = None
     """Default: one for each of `gpus_per_node`, or one."""
     cpus_per_task: Count = 4
+    """Cores for each task."""
     time: Annotated[Count, BeforeValidator(_minutes)] = 60
     """The limit for one attempt. A run that needs longer saves and requeues itself."""
     memory: Annotated[str, Field(pattern=r"^\d+[KMGT]?B?$")] | None = None
@@ -53,6 +60,7 @@ class Slurm(Section):
     warning_seconds: Count = 120
     """How long before the limit a run is told to save."""
     max_parallel: Count = 256
+    """The most jobs of one array that run at a time."""
     setup: Names = Field(default=[])
     """Shell lines that run before the job, such as `module load cuda`."""
     extra: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Word] = Field(default={})
@@ -66,18 +74,15 @@ class Slurm(Section):
                 "slurm.time must be over a minute more than slurm.warning_seconds, or no step would be taken"
             )
         if self.gpus_per_task > 1 or (self.gpus_per_task and self.gpus_per_node):
-            raise ValueError(
-                "each task uses one GPU: set slurm.gpus_per_node, or slurm.gpus_per_task=1, not both"
-            )
+            raise ValueError("each task uses one GPU: set slurm.gpus_per_node, or slurm.gpus_per_task=1, not both")
         if self.gpus_per_node and (self.tasks_per_node or self.gpus_per_node) != self.gpus_per_node:
-            raise ValueError(
-                "slurm.tasks_per_node must equal slurm.gpus_per_node, since each task uses one GPU"
-            )
+            raise ValueError("slurm.tasks_per_node must equal slurm.gpus_per_node, since each task uses one GPU")
         return self
 
 
 class SweepFile(Section):
     format: Natural = FORMAT
+    """The version of the sweep format."""
     config: str | None = None
     """The preset or YAML file that every point starts from. It may also be a key of the grid."""
     out: Location | None = None
@@ -109,9 +114,7 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
     """An override names a key of the sweep file (`out`, `seeds`, `slurm.time`, `grid.train.lr`) or of the config."""
     path = Path(source) if Path(source).is_file() else shipped_sweeps().get(source.removesuffix(".yaml"))
     if path is None:
-        raise UserError(
-            f"{source!r} is neither a file nor a shipped sweep. {did_you_mean(source, shipped_sweeps())}"
-        )
+        raise UserError(f"{source!r} is neither a file nor a shipped sweep. {did_you_mean(source, shipped_sweeps())}")
     content, pinned = {key: value for key, value in read_yaml(path).items() if value is not None}, []
     for override in overrides:
         key, _, text = override.partition("=")
@@ -146,15 +149,11 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
         rest = {key: value for key, value in settings.items() if key != "config"}
         return flatten(rest, str(path)) | {key: value for key, value in settings.items() if key == "config"}
 
-    grid = {
-        key: values if isinstance(values, list) else [values] for key, values in dotted(file.grid).items()
-    }
+    grid = {key: values if isinstance(values, list) else [values] for key, values in dotted(file.grid).items()}
     if file.seeds is not None:
         grid["seed"] = file.seeds if isinstance(file.seeds, list) else range(file.seeds)  # type: ignore[assignment]
     if not 0 < (count := len(file.points) * math.prod(map(len, grid.values()))) <= MAX_POINTS:
-        raise UserError(
-            f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values."
-        )
+        raise UserError(f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values.")
 
     points, bases = (
         {},

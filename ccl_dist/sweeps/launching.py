@@ -28,7 +28,9 @@ def dry_run(sweep: Sweep) -> str:
         ["point", "state", ""],
         [[name, state, "would start" * (name in due)] for name, state in states.items()],
     )
-    return f"{listing}\n\n{len(due)} of {len(states)} points would start, with:\n\n{slurm.batch_script(sweep, len(due))}"
+    return (
+        f"{listing}\n\n{len(due)} of {len(states)} points would start, with:\n\n{slurm.batch_script(sweep, len(due))}"
+    )
 
 
 def submit(sweep: Sweep) -> None:
@@ -39,7 +41,7 @@ def submit(sweep: Sweep) -> None:
         ledger = Ledger.read(sweep.folder)
         if strays := sorted(slurm.queued(sweep.folder).keys() - set(ledger.jobs.values())):
             raise UserError(
-                f"Jobs {some(strays)} belong to this sweep but are not in its sweep.json, so a submission was cut short. "
+                f"Jobs {some(strays)} are this sweep's, but not in its sweep.json: a submission was cut short. "
                 "Wait for them or scancel them, then run this again."
             )
         due, size = _register(sweep, ledger), slurm.max_array_size()
@@ -64,9 +66,7 @@ def run_locally(sweep: Sweep) -> None:
         if _run_here(ledger, name):
             failed.append(name)
     if failed:
-        raise RunError(
-            f"{len(failed)} point(s) did not finish: {some(failed)}. See `ccl status {sweep.folder}`."
-        )
+        raise RunError(f"{len(failed)} point(s) did not finish: {some(failed)}. See `ccl status {sweep.folder}`.")
 
 
 def _run_here(ledger: Ledger, name: str) -> int:

@@ -40,9 +40,7 @@ def submit(sweep: Sweep, configs: list[Path]) -> list[str]:
     try:
         return [job.job_id for job in executor.map_array(run_point, list(map(str, configs)))]
     except FailedJobError as error:
-        raise UserError(
-            f"SLURM refused the jobs: {str(error).strip()} Check the sweep's slurm section."
-        ) from error
+        raise UserError(f"SLURM refused the jobs: {str(error).strip()} Check the sweep's slurm section.") from error
 
 
 def max_array_size() -> int:

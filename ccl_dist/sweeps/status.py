@@ -53,9 +53,7 @@ def _point(name: str, ledger: Ledger, queue: dict[str, str]) -> PointStatus:
         state, error = "failed", _error(status.get("error"), log)
     else:
         state = "missing"
-    return PointStatus(
-        name, state, status.get("step", 0), status.get("total"), job, error, str(log) if log else None
-    )
+    return PointStatus(name, state, status.get("step", 0), status.get("total"), job, error, str(log) if log else None)
 
 
 def _error(recorded: str | None, log: Path | None) -> str:

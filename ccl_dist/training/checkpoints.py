@@ -26,9 +26,7 @@ class Checkpoint:
     """Whatever else the loop needs, as JSON."""
 
     @classmethod
-    def capture(
-        cls, step: int, module: nn.Module, optimizer: torch.optim.Optimizer, **extras: Any
-    ) -> "Checkpoint":
+    def capture(cls, step: int, module: nn.Module, optimizer: torch.optim.Optimizer, **extras: Any) -> "Checkpoint":
         tensors = {f"model.{key}": value for key, value in module.state_dict().items()}
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer.{index}.{key}": value for key, value in state.items()}
@@ -88,9 +86,7 @@ def newest_intact(folder: Path) -> Path | None:
         except UserError:
             raise
         except (SafetensorError, ValueError, KeyError, TypeError) as error:
-            log.warning(
-                "%s is broken (%s); falling back to the checkpoint before it, or to the start.", path, error
-            )
+            log.warning("%s is broken (%s); falling back to the checkpoint before it, or to the start.", path, error)
             path.replace(path.with_suffix(".broken"))
         else:
             return path
@@ -101,9 +97,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     with safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["ccl_dist"])
         check_format(header["format"], FORMAT, path)
-        checkpoint = Checkpoint(
-            header["step"], {key: file.get_tensor(key).clone() for key in file.keys()}, header["extras"]
-        )  # noqa: SIM118
+        tensors = {key: file.get_tensor(key).clone() for key in file.offset_keys()}
+    checkpoint = Checkpoint(header["step"], tensors, header["extras"])
     if checkpoint.checksum() != header["checksum"]:
         raise ValueError("its checksum does not match")
     return checkpoint

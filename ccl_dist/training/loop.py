@@ -26,9 +26,7 @@ def total_steps(config: Config, plan: BatchPlan) -> int:
 
 
 class Trainer:
-    def __init__(
-        self, config: Config, runtime: Runtime, objective: Objective, feed: Feed, plan: BatchPlan
-    ) -> None:
+    def __init__(self, config: Config, runtime: Runtime, objective: Objective, feed: Feed, plan: BatchPlan) -> None:
         self.config, self.runtime, self.objective, self.feed, self.plan = (
             config,
             runtime,
@@ -60,9 +58,7 @@ class Trainer:
         if any(distributed.all_objects(stop.received)):  # it came during the last step
             raise Stopped
 
-    def take_step(
-        self, batch: Batch, observe: bool = False, wants_stop: bool = False
-    ) -> tuple[Readings, bool]:
+    def take_step(self, batch: Batch, observe: bool = False, wants_stop: bool = False) -> tuple[Readings, bool]:
         """One update. Returns readings if asked to `observe`, and whether any rank wants to stop."""
         lr = learning_rate(self.config.train, self.step, self.plan.steps_per_epoch)
         for group in self.optimizer.param_groups:
@@ -73,9 +69,7 @@ class Trainer:
             own_loss, readings = self.model(batch, observe)
         self.scaler.scale(own_loss).backward()
         self.scaler.unscale_(self.optimizer)
-        own_norm = torch.nn.utils.get_total_norm(
-            [w.grad for w in self.objective.parameters() if w.grad is not None]
-        )
+        own_norm = torch.nn.utils.get_total_norm([w.grad for w in self.objective.parameters() if w.grad is not None])
 
         # The step's one wait for the device. All ranks see the same sums, so they fail or stop together.
         sums = distributed.all_sum(torch.stack([own_loss, own_norm, torch.full_like(own_loss, wants_stop)]))

@@ -45,9 +45,7 @@ class Objective(nn.Module):
 class Contrastive(Objective):
     """CCL, or without `conditional`, SimCLR."""
 
-    def __init__(
-        self, encoder: Encoder, config: Config, manifest: Manifest, *, conditional: bool = True
-    ) -> None:
+    def __init__(self, encoder: Encoder, config: Config, manifest: Manifest, *, conditional: bool = True) -> None:
         super().__init__(encoder)
         self.projector = projector(encoder.dim, config.model.projector_hidden, config.model.projector_dim)
         self.temperature = config.loss.temperature
@@ -69,13 +67,9 @@ class Contrastive(Objective):
         for anchors, candidates in Layout.of(self.conditions[batch.rows], slice(0, len(pairs))).blocks:
             negatives[anchors] = candidates.stop - candidates.start - 2
         groups = self.groups.codes[batch.rows][layout.order].repeat(2)
-        by_group = {
-            name: losses[(groups == code) & (negatives > 0)] for code, name in enumerate(self.groups.names)
-        }
+        by_group = {name: losses[(groups == code) & (negatives > 0)] for code, name in enumerate(self.groups.names)}
         return {
-            **{
-                f"group_loss/{name}": float(values.mean()) for name, values in by_group.items() if len(values)
-            },
+            **{f"group_loss/{name}": float(values.mean()) for name, values in by_group.items() if len(values)},
             "contrast/mutual_information": information,
             "contrast/negatives_per_anchor": float(negatives.mean()),
             "contrast/anchors_without_negatives": len(u) - layout.n_anchors,
@@ -89,9 +83,7 @@ class Supervised(Objective):
         super().__init__(encoder)
         if not manifest.tasks:
             raise UserError("method=supervised needs labels. Set data.label.")
-        self.heads = nn.ModuleList(
-            nn.Linear(encoder.dim, len(task.names)) for task in manifest.tasks.values()
-        )
+        self.heads = nn.ModuleList(nn.Linear(encoder.dim, len(task.names)) for task in manifest.tasks.values())
         self.labels = np.full((len(manifest.tasks), len(manifest.split)), MISSING)
         for usable, (name, task) in zip(self.labels, manifest.tasks.items(), strict=True):
             rows = manifest.labelled(name, config.eval.label_fraction, config.seed)

@@ -50,9 +50,7 @@ class Runtime:
 
     def global_batch_norm(self) -> AbstractContextManager[object]:
         """The context for a training forward pass. On GPUs, `prepare` has already swapped the layers."""
-        return (
-            GlobalBatchNorm() if distributed.world_size() > 1 and self.device.type == "cpu" else nullcontext()
-        )
+        return GlobalBatchNorm() if distributed.world_size() > 1 and self.device.type == "cpu" else nullcontext()
 
 
 @contextmanager
@@ -61,9 +59,7 @@ def start_runtime(config: Config) -> Iterator[Runtime]:
     train = config.train
     use_cuda = train.device != "cpu" and torch.cuda.is_available() and not _launched_for_cpu()
     if train.device == "cuda" and not use_cuda:
-        raise UserError(
-            "train.device=cuda, but torch sees no GPU. Run `ccl doctor`, or set train.device=cpu."
-        )
+        raise UserError("train.device=cuda, but torch sees no GPU. Run `ccl doctor`, or set train.device=cpu.")
     precision = _precision(config, use_cuda)
     meeting = launch.adopt_srun_ranks(config.folder) if launch.is_srun_task() else "env://"
     ranks, threads = int(os.environ.get("WORLD_SIZE", 1)), train.threads or launch.default_threads()
@@ -79,9 +75,7 @@ def start_runtime(config: Config) -> Iterator[Runtime]:
             kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
         )
         if accelerator.num_processes != ranks:
-            raise UserError(
-                f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/."
-            )
+            raise UserError(f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/.")
         launch.refuse_lost_ranks(ranks)
         log.disabled = not distributed.is_main()
         torch.set_num_threads(threads)
@@ -127,9 +121,7 @@ def _precision(config: Config, use_cuda: bool) -> str:
     if wanted == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
         wanted = os.environ["ACCELERATE_MIXED_PRECISION"]
     if wanted == "fp16" and not use_cuda:
-        raise UserError(
-            "train.precision=fp16 needs a GPU. On a CPU use fp32, or bf16 if it has such instructions."
-        )
+        raise UserError("train.precision=fp16 needs a GPU. On a CPU use fp32, or bf16 if it has such instructions.")
     if wanted == "auto" and use_cuda:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if wanted == "auto":

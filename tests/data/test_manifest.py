@@ -45,9 +45,7 @@ def test_missing_features_get_the_mean_and_a_flag():
     frame.loc[:19, ["age", "region"]] = np.nan
     features = of(frame).inputs
     assert features.matrix[0, [0, 1, -1]].tolist() == [0, 1, 1]
-    np.testing.assert_array_equal(
-        features.preprocessing.transform(Table.of_frame(frame, "")), features.matrix
-    )
+    np.testing.assert_array_equal(features.preprocessing.transform(Table.of_frame(frame, "")), features.matrix)
 
 
 def test_a_stray_word_among_numbers_is_refused():
@@ -86,9 +84,7 @@ def test_rules_state_their_side_and_lose_to_a_column_of_that_name():
     assert groups.names == ("age<=25", "age>25")
     np.testing.assert_array_equal(groups.codes, frame.age > 25)
     assert of(frame.assign(**{"age>25": frame.region}), "data.sensitive=age>25").groups.names[0] == "east"
-    np.testing.assert_array_equal(
-        of(frame, "data.sensitive=region!=EAST").groups.codes, frame.region != "east"
-    )
+    np.testing.assert_array_equal(of(frame, "data.sensitive=region!=EAST").groups.codes, frame.region != "east")
     with pytest.raises(UserError, match=r"Give a rule, such as 'age>\d+"):
         of(frame, "data.sensitive=age")
     with pytest.raises(UserError, match="Did you mean 'sex'"):
@@ -119,9 +115,7 @@ def test_the_split_follows_its_own_seed_and_keeps_ids_together():
     split = of(frame, "data.id_column=person").split
     assert pd.Series(split).groupby(frame.person).nunique().max() == 1
     assert np.bincount(split) == pytest.approx([216, 24, 60], abs=6)
-    np.testing.assert_array_equal(
-        split, of(frame, "data.id_column=person", "seed=5", "data.sensitive=region").split
-    )
+    np.testing.assert_array_equal(split, of(frame, "data.id_column=person", "seed=5", "data.sensitive=region").split)
     assert (split != of(frame, "data.id_column=person", "data.split_seed=1").split).any()
 
 

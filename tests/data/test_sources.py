@@ -49,17 +49,13 @@ def write_celeba(root, kaggle):
     names = [f"{i:06d}.jpg" for i in range(1, 61)]
     write_images(f"{root}/img_align_celeba", names[:48])
     values = np.random.default_rng(0).choice([-1, 1], (60, 4))
-    frame = pd.DataFrame(
-        values, pd.Index(names, name="image_id"), ["Attractive", "Male", "Smiling", "Wavy_Hair"]
-    )
+    frame = pd.DataFrame(values, pd.Index(names, name="image_id"), ["Attractive", "Male", "Smiling", "Wavy_Hair"])
     parts = pd.Series([0, 0, 1, 2] * 15, frame.index, name="partition")
     if kaggle:
         frame.to_csv(f"{root}/list_attr_celeba.csv", lineterminator="\r\n")
         parts.to_csv(f"{root}/list_eval_partition.csv")
     else:
-        rows = [
-            name + "".join(f"{value:3d}" for value in row) for name, row in zip(names, values, strict=True)
-        ]
+        rows = [name + "".join(f"{value:3d}" for value in row) for name, row in zip(names, values, strict=True)]
         Path(root, "list_attr_celeba.txt").write_text("\r\n".join(["60", " ".join(frame) + " ", *rows]))
         parts.to_csv(f"{root}/list_eval_partition.txt", sep=" ", header=False)
     return frame
@@ -75,9 +71,7 @@ def test_celeba_in_any_layout_and_in_part(kaggle, kind):
     assert built.split.tolist() == [0, 0, 1, 2] * 12
     assert built.dropped[0].rows == 12
     np.testing.assert_array_equal(built.tasks["Smiling"].codes, frame.Smiling[:48] > 0)
-    np.testing.assert_array_equal(
-        np.array(built.groups.names)[built.groups.codes] == "Male", frame.Male[:48] > 0
-    )
+    np.testing.assert_array_equal(np.array(built.groups.names)[built.groups.codes] == "Male", frame.Male[:48] > 0)
     reds = {position: int(pixels[0, 0, 0]) for position, pixels in built.inputs.decoded(8)}
     assert [reds[i] for i in range(48)] == pytest.approx(5 * np.arange(48), abs=2)
 
@@ -101,9 +95,7 @@ def test_a_bad_celeba_download_is_named(name, spoil, message):
 
 def test_utkface_lists_malformed_names_and_keeps_copies_together():
     names = [f"{20 + i}_{i % 2}_{i % 5}_2017011617452{i:04d}.jpg.chip.jpg" for i in range(40)]
-    write_images(
-        "UTKFace", [*names, "61_1_20170109142408075.jpg.chip.jpg", "55_0_0_20170116232725357jpg.chip.jpg"]
-    )
+    write_images("UTKFace", [*names, "61_1_20170109142408075.jpg.chip.jpg", "55_0_0_20170116232725357jpg.chip.jpg"])
     for i, name in enumerate(names):
         shutil.copy(f"UTKFace/{name}", f"UTKFace/9{i % 10}_0_1_2017{i}.jpg.chip.jpg")
     built = manifest("utkface", "data.path=.")
@@ -125,9 +117,7 @@ def test_utkface_lists_malformed_names_and_keeps_copies_together():
 def test_a_sheet_may_spell_file_names_in_many_ways(spell):
     sheet = pd.read_csv(image_folder(Path("photos"), 40))
     clean = manifest(*OWN).fingerprints
-    sheet.assign(file=sheet.file.map(spell)).to_csv(
-        "photos/sheet.csv", sep=";", index=False, encoding="utf-16"
-    )
+    sheet.assign(file=sheet.file.map(spell)).to_csv("photos/sheet.csv", sep=";", index=False, encoding="utf-16")
     assert manifest(*OWN).fingerprints == clean
 
 
@@ -172,12 +162,8 @@ def test_archives_write_nothing_and_may_not_expand_without_bound(tmp_path, monke
 
 def test_a_missing_file_is_downloaded_once_and_checked(monkeypatch):
     Path("site").mkdir()
-    content = "".join(
-        f"A1{i % 3} {'1 ' * 11}{20 + i % 9} {'1 ' * 7}{1 + i % 2}\n" for i in range(60)
-    ).encode()
-    monkeypatch.setattr(
-        german, "DOWNLOAD", Download(german.DOWNLOAD.url, hashlib.sha256(content).hexdigest())
-    )
+    content = "".join(f"A1{i % 3} {'1 ' * 11}{20 + i % 9} {'1 ' * 7}{1 + i % 2}\n" for i in range(60)).encode()
+    monkeypatch.setattr(german, "DOWNLOAD", Download(german.DOWNLOAD.url, hashlib.sha256(content).hexdigest()))
     monkeypatch.delenv("CCL_DATA", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     arguments = ["german", "data.cache_dir=cache"]

@@ -69,11 +69,7 @@ def save(frame, form, path):
         if isinstance(value, pd.Timestamp):
             return value.strftime(form["date"])
         text = NUMBERS[form["number"]](value) if isinstance(value, float) else str(value)
-        text = (
-            text.upper()
-            if form["cases"] and row % 7 == 0 and value in ("Male", "Female", "yes", *WORDS)
-            else text
-        )
+        text = text.upper() if form["cases"] and row % 7 == 0 and value in ("Male", "Female", "yes", *WORDS) else text
         return f" {text}  " if form["spaces"] and row % 3 == 0 else text
 
     header = [f"{name} " if form["spaces"] else name for name in frame]
@@ -84,7 +80,9 @@ def save(frame, form, path):
     rows[30:30] = [header] * form["repeats"] + [[], [""] * len(header)] * form["blanks"]
     rows[:0] = [["Loans, by customer"], ["Exported:", "today"], []] * form["title"]
     if form["kind"] == "xlsx":
-        return pd.DataFrame(rows).to_excel(path.open("wb"), header=False, index=False, engine="openpyxl")
+        return pd.DataFrame([row + [None] * (len(header) - len(row)) for row in rows]).to_excel(
+            path.open("wb"), header=False, index=False, engine="openpyxl"
+        )
     quoting = csv.QUOTE_ALL if form["quoted"] else csv.QUOTE_MINIMAL
     csv.writer(
         text := io.StringIO(), delimiter=form["kind"], lineterminator=form["newline"], quoting=quoting
@@ -157,8 +155,7 @@ def test_the_order_of_day_and_month_is_never_guessed():
         62,
     ]
     assert (
-        read_dates(cells.read_with(day_first=True), "a")[0][0]
-        - read_dates(cells.read_with(day_first=False), "a")[0][0]
+        read_dates(cells.read_with(day_first=True), "a")[0][0] - read_dates(cells.read_with(day_first=False), "a")[0][0]
         == 30
     )
 

@@ -40,23 +40,15 @@ def test_labels_and_predictions_may_be_spelt_in_many_ways(arguments):
 
 
 def test_intersections_and_printing():
-    result = audit(
-        label=Y, prediction=GUESS, group=pd.DataFrame({"sex": NAMED[GROUP], "label": OTHER}), score=GUESS
-    )
+    result = audit(label=Y, prediction=GUESS, group=pd.DataFrame({"sex": NAMED[GROUP], "label": OTHER}), score=GUESS)
     assert len(result.to_dict()["groups"]) == 4
     assert result.to_dict()["dp"]["low"] > 0.15
     assert "sex=good & group label=1" in str(result)
 
 
 def test_a_class_that_is_never_true_or_never_predicted_is_still_counted():
-    assert (
-        audit(label=[1, 1, 1, 1], prediction=[0, 1, 1, 1], group=list("aabb")).to_dict()["eopp"]["value"]
-        == 0.5
-    )
-    assert (
-        audit(label=[0, 1, 2, 2], prediction=[0, 1, 1, 1], group=list("abab")).to_dict()["accuracy"]["value"]
-        == 0.5
-    )
+    assert audit(label=[1, 1, 1, 1], prediction=[0, 1, 1, 1], group=list("aabb")).to_dict()["eopp"]["value"] == 0.5
+    assert audit(label=[0, 1, 2, 2], prediction=[0, 1, 1, 1], group=list("abab")).to_dict()["accuracy"]["value"] == 0.5
 
 
 @pytest.mark.parametrize(

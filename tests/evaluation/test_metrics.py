@@ -43,9 +43,7 @@ def test_rates_and_gaps_equal_fairlearns(seed, n_groups, n_classes):
         ranges.append(frame.difference())
         for code, rates in enumerate(ours["groups"].values()):
             rates = rates if n_classes == 2 else rates["classes"][str(label)]
-            assert [rates[rate]["value"] for rate in RATES] == pytest.approx(
-                frame.by_group.loc[code].tolist()
-            )
+            assert [rates[rate]["value"] for rate in RATES] == pytest.approx(frame.by_group.loc[code].tolist())
     expected = {
         "dp": max(each.selection_rate for each in ranges),
         "eopp": max(each.tpr for each in ranges),
@@ -55,9 +53,7 @@ def test_rates_and_gaps_equal_fairlearns(seed, n_groups, n_classes):
         "balanced_accuracy": balanced_accuracy_score(y, guess),
         "majority_accuracy": np.bincount(y).max() / 150,
         "worst_group_accuracy": min((y == guess)[group == code].mean() for code in range(n_groups)),
-        "auc": np.mean(
-            [roc_auc_score(y == label, p[:, label]) for label in range(n_classes == 2, n_classes)]
-        ),
+        "auc": np.mean([roc_auc_score(y == label, p[:, label]) for label in range(n_classes == 2, n_classes)]),
     }
     assert {name: ours[name]["value"] for name in expected} == pytest.approx(expected)
     assert all(ours[name]["low"] <= ours[name]["value"] <= ours[name]["high"] for name in expected)
@@ -92,9 +88,7 @@ def test_rows_that_share_an_id_are_one_piece_of_evidence():
     assert width(y[copies], guess[copies], group[copies], units=copies) == pytest.approx(
         width(y, guess, group), rel=0.1
     )
-    assert width(y[copies], guess[copies], group[copies]) == pytest.approx(
-        width(y, guess, group) / 3, rel=0.1
-    )
+    assert width(y[copies], guess[copies], group[copies]) == pytest.approx(width(y, guess, group) / 3, rel=0.1)
 
 
 def test_the_auc_interval_matches_a_plain_bootstrap():
@@ -106,9 +100,7 @@ def test_the_auc_interval_matches_a_plain_bootstrap():
     assert [ours.low, ours.high] == pytest.approx(np.quantile(plain, [0.025, 0.975]), abs=0.008)
 
 
-@pytest.mark.parametrize(
-    "world", ["two groups, no gap", "five unequal groups, no gap", "five, the largest apart"]
-)
+@pytest.mark.parametrize("world", ["two groups, no gap", "five unequal groups, no gap", "five, the largest apart"])
 def test_gap_intervals_cover_the_truth_and_are_not_wide(world):
     coverage, width = simulate(WORLDS[world], trials=200)
     assert coverage.min() >= 0.92
@@ -124,8 +116,7 @@ def comparison(rng, planted=0.0, rows=400, seeds=3):
         guesses = (own + rng.normal(0, 0.3, rows) > rng.normal(0, 0.1, 2)[group] for _ in range(seeds))
         runs.append([scored(y, guess * 1, group).figures for guess in guesses])
     return {
-        m: difference(m, *([f[m] for f in side] for side in runs)).verdict
-        for m in ("accuracy", "dp", "eo", "eopp")
+        m: difference(m, *([f[m] for f in side] for side in runs)).verdict for m in ("accuracy", "dp", "eo", "eopp")
     }
 
 

@@ -26,19 +26,12 @@ def test_a_table_export_gives_the_runs_own_results(method, table_run, people_csv
     new = pd.read_csv(people_csv)[["region", "income", "age"]]  # no label, no attribute, another order
     model = load("model")
     for batch_size in (1, 7, 1000):
-        np.testing.assert_allclose(
-            model.embed(new, batch_size)[held_out.source_rows], held_out.embeddings, atol=1e-6
-        )
-    assert (
-        model.predict(new.iloc[::-1]).loc[predictions.row, "prediction"].tolist()
-        == predictions.prediction.tolist()
-    )
+        np.testing.assert_allclose(model.embed(new, batch_size)[held_out.source_rows], held_out.embeddings, atol=1e-6)
+    assert model.predict(new.iloc[::-1]).loc[predictions.row, "prediction"].tolist() == predictions.prediction.tolist()
 
     new.to_csv("new.csv", sep=";", decimal=",", index=False)
     assert (
-        ccl("embed", "model", "new.csv", "--out", "x.npy")
-        == ccl("predict", "model", "new.csv", "--out", "p.csv")
-        == 0
+        ccl("embed", "model", "new.csv", "--out", "x.npy") == ccl("predict", "model", "new.csv", "--out", "p.csv") == 0
     )
     np.testing.assert_allclose(np.load("x.npy"), model.embed(new), atol=1e-6)
     np.testing.assert_allclose(pd.read_csv("p.csv").score[predictions.row], predictions.score, atol=1e-4)
@@ -53,9 +46,7 @@ def test_an_image_export_gives_the_runs_own_results(image_run):
         embedded = load("model").embed([folder / name for name in names], batch_size)
         np.testing.assert_allclose(embedded, held_out.embeddings, atol=1e-5)
     assert ccl("predict", "model", folder, "--out", "p.csv") == 0
-    assert (
-        pd.read_csv("p.csv", index_col="file").prediction[names].tolist() == predictions.prediction.tolist()
-    )
+    assert pd.read_csv("p.csv", index_col="file").prediction[names].tolist() == predictions.prediction.tolist()
     assert ccl("embed", "model", shutil.make_archive("all", "zip", folder), "--out", "x.npy") == 0
     rows = pd.read_csv("x.files.csv", index_col="file").row[names]
     np.testing.assert_allclose(np.load("x.npy")[rows], held_out.embeddings, atol=1e-5)
@@ -85,10 +76,7 @@ def test_eval_asks_a_finished_run_another_question(table_run, people_csv, capsys
     (again,) = (run / "evals").iterdir()
     assert (weights(again), (run / "metrics.json").read_bytes()) == (weights(run), before)
     assert list(read(again)["tasks"]["region"]["groups"]) == ["age<=40", "age>40"]
-    assert (
-        pd.read_csv(again / "predictions.csv").row.tolist()
-        == pd.read_csv(run / "predictions.csv").row.tolist()
-    )
+    assert pd.read_csv(again / "predictions.csv").row.tolist() == pd.read_csv(run / "predictions.csv").row.tolist()
     assert set(load(again).predict(people_csv).prediction) <= {"east", "north", "south", "west"}
 
     pd.read_csv(people_csv)[::-1].to_csv("reordered.csv", index=False)

@@ -12,11 +12,7 @@ from tests.losses import reference
 
 
 def embeddings(n, device="cpu", dtype=torch.float64):
-    return (
-        torch.randn(2, n, 12, generator=torch.manual_seed(n), dtype=torch.float64)
-        .to(device, dtype)
-        .requires_grad_()
-    )
+    return torch.randn(2, n, 12, generator=torch.manual_seed(n), dtype=torch.float64).to(device, dtype).requires_grad_()
 
 
 @pytest.fixture
@@ -27,18 +23,14 @@ def small_tiles(monkeypatch):
 
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("temperature", [0.001, 0.25, 5])
-@pytest.mark.parametrize(
-    ("n", "n_groups", "unknown"), [(2, 1, None), (40, 2, None), (41, 25, None), (30, 4, -1)]
-)
+@pytest.mark.parametrize(("n", "n_groups", "unknown"), [(2, 1, None), (40, 2, None), (41, 25, None), (30, 4, -1)])
 def test_loss_and_gradient_equal_the_dense_reference(n, n_groups, unknown, temperature, device):
     z = embeddings(n, device)
     groups = torch.randint(n_groups, (n,), generator=torch.manual_seed(0)).to(device) * 3 - 1
     ours = ConditionalInfoNCE(temperature, unknown=unknown)(*z, groups)
     theirs = reference.info_nce(*z, groups, temperature, unknown)
     torch.testing.assert_close(ours, theirs, rtol=1e-10, atol=1e-10)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(3 * loss, z) for loss in (ours, theirs)), rtol=1e-8, atol=1e-10
-    )
+    torch.testing.assert_close(*(torch.autograd.grad(3 * loss, z) for loss in (ours, theirs)), rtol=1e-8, atol=1e-10)
 
 
 def test_one_group_is_lightlys_nt_xent(device, monkeypatch):

@@ -77,8 +77,7 @@ def test_a_phone_shows_the_page_without_sideways_scrolling(comparison):
 
 def test_a_single_run_has_its_page_and_runs_on_other_rows_are_not_compared(table_run, capsys):
     assert (
-        "beats the majority class"
-        in (train(*table_run, "eval.report=true", "out=runs/a") / "report.html").read_text()
+        "beats the majority class" in (train(*table_run, "eval.report=true", "out=runs/a") / "report.html").read_text()
     )
     train(*table_run, "method=simclr", "data.split_seed=1", "out=runs/b")
     train(*table_run, "data.label=null", "out=runs/c")

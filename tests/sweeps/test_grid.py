@@ -17,9 +17,7 @@ def sweep(text, *overrides):
 
 def test_a_grid_a_list_and_seeds_multiply():
     text = "config: demo\nset: {train: {epochs: 2}}\ngrid: {train.lr: [1e-3, 0.01]}\nseeds: [4, 5]\n"
-    points = sweep(
-        text + "points: [{method: simclr}, {loss.temperature: 0.5}]", "views.hue=0.3", "out=here"
-    ).points
+    points = sweep(text + "points: [{method: simclr}, {loss.temperature: 0.5}]", "views.hue=0.3", "out=here").points
     assert len(points) == 8
     config = points["demo-ccl,loss.temperature=0.5,train.lr=0.001,seed=5"]
     assert (config.train.epochs, config.views.hue, config.out.parent.name) == (2, 0.3, "here")
@@ -27,9 +25,7 @@ def test_a_grid_a_list_and_seeds_multiply():
 
 def test_a_new_value_or_key_renames_no_point():
     before = sweep("config: demo\ngrid: {train.lr: [1e-3, 3e-3]}").points
-    after = sweep(
-        "config: demo\ngrid: {loss.temperature: [0.25, 1], train.lr: [0.003, 0.001, 0.1]}\nseeds: 2"
-    ).points
+    after = sweep("config: demo\ngrid: {loss.temperature: [0.25, 1], train.lr: [0.003, 0.001, 0.1]}\nseeds: 2").points
     assert len(after) == 12
     assert before.items() <= after.items()
 
@@ -72,8 +68,7 @@ def test_a_dry_run_checks_prints_and_writes_nothing(table_run, capsys):
     output = capsys.readouterr().out
     flags = "partition=gpu account=lab qos=long constraint='a100|h100' nodes=2 ntasks-per-node=4 gpus-per-node=4 mem=8G"
     assert all(
-        f"#SBATCH --{flag}\n" in output
-        for flag in [*flags.split(), "array=0-2%2", "signal=USR2@120", "time=60"]
+        f"#SBATCH --{flag}\n" in output for flag in [*flags.split(), "array=0-2%2", "signal=USR2@120", "time=60"]
     )
     assert "table-ccl,seed=2  missing" in output
     assert "\nmodule load cuda\n" in output

@@ -91,9 +91,7 @@ def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_weights(
 
 
 def test_requeues_are_bounded_and_a_cancelled_job_stays_cancelled(submit):
-    limited, cancelled = submit(
-        "train.epochs=100000", "train.checkpoint_every=50", "grid.train.max_requeues=[0, 20]"
-    )
+    limited, cancelled = submit("train.epochs=100000", "train.checkpoint_every=50", "grid.train.max_requeues=[0, 20]")
     for point, flags in ((limited, ["--signal=USR2"]), (cancelled, [])):
         trained_past(SWEEP / point.name, 0)
         execute("scancel", *flags, point.job)

@@ -37,9 +37,7 @@ def test_a_step_is_the_same_on_any_number_of_ranks(results, case, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_loss_alone_takes_uneven_shards(results, ranks):
     for key in ("loss", "gradient"):
-        torch.testing.assert_close(
-            results[ranks]["alone"][key], results[1]["alone"][key], rtol=1e-12, atol=1e-12
-        )
+        torch.testing.assert_close(results[ranks]["alone"][key], results[1]["alone"][key], rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -107,9 +107,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(table_run):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
-    assert "Earlier checkpoints are intact" in execute(
-        *CCL, "train", *arguments, status=1, preexec_fn=no_room
-    )
+    assert "Earlier checkpoints are intact" in execute(*CCL, "train", *arguments, status=1, preexec_fn=no_room)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000000005.safetensors"]
     assert weights(train(*arguments)) == weights(train(*arguments, "out=whole"))
 
@@ -121,9 +119,7 @@ def test_changes_are_refused_with_the_difference(table_run, people_csv):
         train(*arguments, "train.lr=0.01")
     with pytest.raises(UserError, match="already at step 21"):
         train(*arguments, "train.epochs=2")
-    synthetic.people(600).assign(age=lambda frame: frame.age[::-1].to_numpy()).to_csv(
-        "other.csv", index=False
-    )
+    synthetic.people(600).assign(age=lambda frame: frame.age[::-1].to_numpy()).to_csv("other.csv", index=False)
     with pytest.raises(UserError, match="the inputs changed"):
         train(*arguments, "data.path=other.csv")
     assert weights("run") == before

@@ -20,23 +20,16 @@ from tests.helpers import config, curve, read, train, weights
 
 
 def test_a_run_writes_what_it_promises(image_run, people_csv, device):
-    run = train(
-        *image_run, f"train.device={device}", "eval.leakage=true", "eval.every=4", "train.log_every=2"
-    )
+    run = train(*image_run, f"train.device={device}", "eval.leakage=true", "eval.every=4", "train.log_every=2")
     metrics, predictions = read(run), pd.read_csv(run / "predictions.csv")
-    assert (
-        metrics.items()
-        >= {"format": 1, "method": "ccl", "steps": 8, "world_size": 1, "loader": "memmap"}.items()
-    )
+    assert metrics.items() >= {"format": 1, "method": "ccl", "steps": 8, "world_size": 1, "loader": "memmap"}.items()
     assert metrics["rows"] == {"train": 108, "val": 12, "test": 30}
     assert list(predictions) == ["row", "task", "group", "label", "prediction", "score"]
 
     task = metrics["tasks"]["bright"]
     assert task["accuracy"]["value"] == pytest.approx((predictions.label == predictions.prediction).mean())
     assert task["accuracy"]["value"] > task["majority_accuracy"]["value"]
-    dp = demographic_parity_difference(
-        predictions.label, predictions.prediction, sensitive_features=predictions.group
-    )
+    dp = demographic_parity_difference(predictions.label, predictions.prediction, sensitive_features=predictions.group)
     assert task["dp"]["value"] == pytest.approx(dp)
     assert metrics["leakage"]["linear_auc"]["value"] > 0.8
     assert "loader memmap" in (run / "log.txt").read_text()
@@ -103,8 +96,7 @@ def test_mixed_precision_follows_full_precision(precision, table_run, device):
     if precision == "fp16" and device == "cpu":
         pytest.skip("fp16 is for GPUs")
     runs = (
-        train(*table_run, f"train.device={device}", f"train.precision={p}", f"out={p}")
-        for p in (precision, "fp32")
+        train(*table_run, f"train.device={device}", f"train.precision={p}", f"out={p}") for p in (precision, "fp32")
     )
     half, full = (curve(run)[0][1] for run in runs)
     assert half != full
@@ -149,18 +141,14 @@ def test_embedding_leaves_the_encoder_alone_and_ignores_batch_mates(image_run):
     parts = assemble(settings := config(*image_run))
     feed, rows = open_feed(settings, parts.manifest, torch.device("cpu")), np.arange(20)
     before = {key: value.clone() for key, value in parts.encoder.state_dict().items()}
-    np.testing.assert_allclose(
-        embed(parts.encoder, feed, rows, 1), embed(parts.encoder, feed, rows, 20), atol=1e-6
-    )
+    np.testing.assert_allclose(embed(parts.encoder, feed, rows, 1), embed(parts.encoder, feed, rows, 20), atol=1e-6)
     torch.testing.assert_close(parts.encoder.state_dict(), before, rtol=0, atol=0)
 
 
 def test_one_group_batches_leave_the_statistics_of_mixed_ones(image_run):
     still = [*image_run, "train.lr=1e-9", "train.epochs=15", "views.jitter=0", "views.greyscale=0"]
     mixed, pure = (
-        load_file(train(*still, f"train.batches={mode}", f"out={mode}") / "encoder.safetensors")[
-            "1.running_var"
-        ]
+        load_file(train(*still, f"train.batches={mode}", f"out={mode}") / "encoder.safetensors")["1.running_var"]
         for mode in ("mixed", "one-group")
     )
     torch.testing.assert_close(pure, mixed, rtol=0.1, atol=0.002)

@@ -22,9 +22,7 @@ PEER_DRAWS = 20  # far too few for a real interval, but a thousand would take it
 def run(arguments: Namespace) -> Table:
     rng = np.random.default_rng(0)
     label = rng.integers(2, size=ROWS)
-    frame = pd.DataFrame(
-        {"y": label, "p": label ^ (rng.random(ROWS) < 0.2), "g": rng.choice(["female", "male"], ROWS)}
-    )
+    frame = pd.DataFrame({"y": label, "p": label ^ (rng.random(ROWS) < 0.2), "g": rng.choice(["female", "male"], ROWS)})
     rates = {
         "accuracy": accuracy_score,
         "selection": selection_rate,
@@ -34,9 +32,7 @@ def run(arguments: Namespace) -> Table:
 
     def command(path: Path) -> None:
         flags = ["--label", "y", "--prediction", "p", "--group", "g"]
-        subprocess.run(
-            [sys.executable, "-m", "ccl_dist", "audit", path, *flags], check=True, capture_output=True
-        )
+        subprocess.run([sys.executable, "-m", "ccl_dist", "audit", path, *flags], check=True, capture_output=True)
 
     def fairlearn() -> None:
         MetricFrame(

@@ -75,16 +75,11 @@ def run(arguments: Namespace) -> Table:
         images, _ = scan(list_files(Path(scratch))[: len(paths)], Path(scratch, "cache"))
         plan = BatchPlan(np.arange(len(paths)), np.zeros(len(paths), int), BATCH, seed=0)
         for loader in ["ffcv"] * bool(find_spec("ffcv")) + ["memmap"]:
-            pack = ensure_pack(
-                images, DataConfig(cache_dir=Path(scratch, "cache"), loader=loader, image_size=SIZE)
-            )
+            pack = ensure_pack(images, DataConfig(cache_dir=Path(scratch, "cache"), loader=loader, image_size=SIZE))
             feed = Feed(pack.loader(), ImageViews(views, SIZE), 0, torch.device("cpu"))
-            contenders[f"ours, {loader}"] = lambda feed=feed: deque(
-                feed.batches(plan, 0, plan.steps_per_epoch), 0
-            )
+            contenders[f"ours, {loader}"] = lambda feed=feed: deque(feed.batches(plan, 0, plan.steps_per_epoch), 0)
         seconds = interleaved(contenders, arguments.rounds)
     base = seconds["torchvision DataLoader"]
     return ["loader", "images/s", "ratio"], [
-        [name, spread(len(paths) / times, ",.0f"), spread(base / times, ".1f")]
-        for name, times in seconds.items()
+        [name, spread(len(paths) / times, ",.0f"), spread(base / times, ".1f")] for name, times in seconds.items()
     ]

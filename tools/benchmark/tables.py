@@ -1,4 +1,4 @@
-"""A whole run on a CSV file (read, one epoch, probes) as the rows grow. Memory is the peak above a run on 1,000 rows."""
+"""A whole run on a CSV file (read, one epoch, probes) as the rows grow. The base is a run on 1,000 rows."""
 
 import json
 import os
@@ -23,9 +23,7 @@ def write_table(path: Path, rows: int, numbers: int, categories: int) -> None:
     for start in range(0, rows, 50_000):  # in parts, since a child's peak memory starts from its parent's
         n = min(50_000, rows - start)
         frame = pd.DataFrame({f"x{i}": rng.normal(50, 20, n).round(3) for i in range(numbers)})
-        frame = frame.assign(
-            **{f"c{i}": rng.choice([f"kind {k}" for k in range(12)], n) for i in range(categories)}
-        )
+        frame = frame.assign(**{f"c{i}": rng.choice([f"kind {k}" for k in range(12)], n) for i in range(categories)})
         frame = frame.assign(
             sex=rng.choice(["female", "male"], n), y=(frame.x0 + rng.normal(0, 20, n) > 50).astype(int)
         )

@@ -55,9 +55,7 @@ def _is_aligned(file: File) -> bool:
     return "align" in file.name
 
 
-def _read_list(
-    files: list[File], stem: str, data: DataConfig, allowed: tuple[int, ...]
-) -> tuple[pd.DataFrame, File]:
+def _read_list(files: list[File], stem: str, data: DataConfig, allowed: tuple[int, ...]) -> tuple[pd.DataFrame, File]:
     """One of the annotation lists, indexed by image name."""
     file = next((file for file in files if file.base_name in (f"{stem}.txt", f"{stem}.csv")), None)
     if file is None:
@@ -70,13 +68,9 @@ def _read_list(
     try:
         # The official header has no name for the images' column, which pandas then takes as the index.
         header = None if b".jpg" in first else 0
-        frame = pd.read_csv(
-            io.BytesIO(content if promised is None else rest), sep=r"\s+", header=header, index_col=0
-        )
+        frame = pd.read_csv(io.BytesIO(content if promised is None else rest), sep=r"\s+", header=header, index_col=0)
     except ValueError as error:
-        raise UserError(
-            f"{file} is not one of CelebA's lists ({str(error).strip()}). Download it again."
-        ) from error
+        raise UserError(f"{file} is not one of CelebA's lists ({str(error).strip()}). Download it again.") from error
     if (bad := ~frame.isin(allowed).all(axis=1)).any():
         raise UserError(f"{file}: the row of {bad.idxmax()} must hold only {allowed}. Download it again.")
     if frame.empty or frame.index.has_duplicates:

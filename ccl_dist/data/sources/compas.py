@@ -24,13 +24,7 @@ def read(data: DataConfig) -> Records:
     for column in INPUTS + FILTERS:
         table.require(column, "which ProPublica's file has")
     others = [column for column in table.columns if column not in INPUTS]
-    records = Records(
-        table, not_inputs=dict.fromkeys(others, "names a person, repeats an input or leaks the label")
-    )
+    records = Records(table, not_inputs=dict.fromkeys(others, "names a person, repeats an input or leaks the label"))
     days, recidivism = (require_numbers(table, column, "Download the file again.") for column in FILTERS)
-    records = records.keep(
-        (np.abs(days) <= 30) & (recidivism != -1), "no arrest within 30 days of the screening"
-    )
-    return records.keep(
-        records.table["race"].isin(["African-American", "Caucasian"]), "in neither of the two groups"
-    )
+    records = records.keep((np.abs(days) <= 30) & (recidivism != -1), "no arrest within 30 days of the screening")
+    return records.keep(records.table["race"].isin(["African-American", "Caucasian"]), "in neither of the two groups")

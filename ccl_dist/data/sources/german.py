@@ -18,6 +18,4 @@ def read(data: DataConfig) -> Records:
     file = find_or_download(DATASET, data, DOWNLOAD)
     frame = read_headless(file, COLUMNS, None)
     frame["credit"] = frame["credit"].replace({"1": "good", "2": "bad"})
-    return Records(
-        Table.of_frame(frame, str(file), frame.index), not_inputs={"credit": "the dataset's outcome"}
-    )
+    return Records(Table.of_frame(frame, str(file), frame.index), not_inputs={"credit": "the dataset's outcome"})

@@ -81,9 +81,7 @@ def find_or_download(dataset: Dataset, data: DataConfig, download: Download) -> 
 def _fetch(download: Download, target: Path, searched: Path) -> None:
     mirror = os.environ.get("CCL_MIRROR")
     url = f"{mirror.rstrip('/')}/{download.name}" if mirror else download.url
-    remedy = (
-        f"Fetch {download.url} by hand and save it as {target}, or set data.path to the folder that holds it."
-    )
+    remedy = f"Fetch {download.url} by hand and save it as {target}, or set data.path to the folder that holds it."
     log.info("%s is not in %s; downloading %s", download.name, searched, url)
     with atomic(target) as scratch:
         try:

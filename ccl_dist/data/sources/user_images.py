@@ -23,11 +23,7 @@ def read(data: DataConfig) -> Records:
     inside = data.path / data.sheet.name
     table = read_users_table(inside if not data.sheet.exists() and inside.is_file() else data.sheet, data)
     index = FileIndex(data.path)
-    column = (
-        table.require(data.file_column, "data.file_column")
-        if data.file_column
-        else _file_column(table, index)
-    )
+    column = table.require(data.file_column, "data.file_column") if data.file_column else _file_column(table, index)
 
     files, faults = {}, {}
     for position, name in enumerate(table[column]):
@@ -46,15 +42,11 @@ def read(data: DataConfig) -> Records:
     faults |= {int(positions[i]): fault for i, fault in undecodable.items()}
     digests = dict(zip(files, found.digests, strict=True))
     images = ImageFiles(
-        [
-            files.get(i, File.at(data.path)) for i in range(len(table))
-        ],  # a row with a fault never gets further
+        [files.get(i, File.at(data.path)) for i in range(len(table))],  # a row with a fault never gets further
         [digests.get(i, f"absent {i}") for i in range(len(table))],
     )
     if unlisted := len(set(index.files) - set(files.values())):
-        table = replace(
-            table, notes=(*table.notes, f"{unlisted:,} image(s) in {data.path} are not in the sheet")
-        )
+        table = replace(table, notes=(*table.notes, f"{unlisted:,} image(s) in {data.path} are not in the sheet"))
     return Records(table, images, dict(sorted(faults.items())), not_inputs={column: "names the image"})
 
 

@@ -11,9 +11,7 @@ from ccl_dist.errors import UserError
 
 def read(data: DataConfig) -> Records:
     if data.path is None:
-        raise UserError(
-            "data.path is not set. Give your file, as in data.path=loans.csv, or extend a preset."
-        )
+        raise UserError("data.path is not set. Give your file, as in data.path=loans.csv, or extend a preset.")
     return Records(read_users_table(data.path, data))
 
 

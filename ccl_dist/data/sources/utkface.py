@@ -35,8 +35,6 @@ def read(data: DataConfig) -> Records:
     race = fields["race"].map(RACES)
     white = race.where(race == "White", "other").str.lower()
     frame = fields.assign(gender=fields["gender"].map(GENDERS), race=race, white=white, file=names)
-    records = Records(Table.of_frame(frame, "UTKFace")).keep(
-        race.notna(), "the file's name lacks a field", names
-    )
+    records = Records(Table.of_frame(frame, "UTKFace")).keep(race.notna(), "the file's name lacks a field", names)
     images, faults = scan([faces[name] for name in records.table["file"]], data.cache)
     return replace(records, images=images, bad_images=faults)

@@ -52,9 +52,7 @@ def read_categories(table: Table, column: str, *, strict: bool = False) -> Categ
     if na_is_a_code(spellings) and "NA" not in table.conventions.missing:
         missing[spellings.index("NA")] = False
     if strict:
-        _refuse_doubtful(
-            table, column, [s for s, absent in zip(spellings, missing, strict=True) if not absent]
-        )
+        _refuse_doubtful(table, column, [s for s, absent in zip(spellings, missing, strict=True) if not absent])
 
     names: dict[str, str] = {}
     for i in sorted(np.flatnonzero(~missing), key=lambda i: (-counts[i], spellings[i])):
@@ -62,9 +60,7 @@ def read_categories(table: Table, column: str, *, strict: bool = False) -> Categ
         names.setdefault(keys[i], keys[i] if is_number else tidy(spellings[i]))  # the commonest spelling
     ordered = sorted(names, key=lambda key: (0, float(key), "") if _NUMBER.fullmatch(key) else (1, 0, key))
     position = {key: i for i, key in enumerate(ordered)}
-    renumbered = np.array(
-        [MISSING if absent else position[key] for key, absent in zip(keys, missing, strict=True)]
-    )
+    renumbered = np.array([MISSING if absent else position[key] for key, absent in zip(keys, missing, strict=True)])
     return Categories(renumbered.astype(np.int64)[codes], tuple(names[key] for key in ordered))
 
 

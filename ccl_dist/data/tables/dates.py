@@ -33,9 +33,7 @@ def read_dates(table: Table, column: str) -> tuple[NDArray[np.float64], bool | N
     day_first = _day_first(table, column, text[year_last]) if year_last.any() else None
     for part, first in ((year_last, bool(day_first)), (dates.isna().to_numpy() & ~year_last, False)):
         if part.any():
-            dates[part] = pd.to_datetime(
-                text[part], format="mixed", dayfirst=first, errors="coerce", utc=True
-            )
+            dates[part] = pd.to_datetime(text[part], format="mixed", dayfirst=first, errors="coerce", utc=True)
     if (bad := dates.isna().to_numpy()).any():
         raise UserError(
             f"{table.where(int(np.argmax(codes == bad.argmax())))}: {text[bad.argmax()]!r} in {column!r} is not "
@@ -47,12 +45,10 @@ def read_dates(table: Table, column: str) -> tuple[NDArray[np.float64], bool | N
 
 def _day_first(table: Table, column: str, text: pd.Series) -> bool:
     parts = np.array([re.split(r"\D", cell)[:2] for cell in text], dtype=int)
-    day_first, month_first = (parts > 12).any(axis=0)
+    day_first, month_first = parts.max(axis=0) > 12
     if day_first and month_first:
         examples = " and ".join(repr(text.iloc[i]) for i in (parts > 12).argmax(axis=0))
-        raise UserError(
-            f"Column {column!r} of {table.origin} mixes {examples}. Write its dates as YYYY-MM-DD."
-        )
+        raise UserError(f"Column {column!r} of {table.origin} mixes {examples}. Write its dates as YYYY-MM-DD.")
     if day_first or month_first:
         return bool(day_first)
     if table.conventions.day_first is not None:

@@ -65,9 +65,7 @@ def _number(
     if not len(known) or (not absent and np.ptp(known) == 0):
         return Verdict(None, "the same in all training rows")
     scale = float(known.std()) if np.ptp(known) else 1.0
-    feature = Number(
-        kind=kind, column=column, mean=known.mean(), scale=scale, flags_missing=absent > 0, **form
-    )
+    feature = Number(kind=kind, column=column, mean=known.mean(), scale=scale, flags_missing=absent > 0, **form)
     why += ", with decimal commas" if form.get("decimal") == "comma" else ""
     return Verdict(feature, why + (f"; {absent:,} missing in training rows" if absent else ""))
 
@@ -91,6 +89,4 @@ def _category(table: Table, column: str, train: NDArray[np.bool_], why: str) -> 
 
 
 def _identifier(column: str) -> Verdict:
-    return Verdict(
-        None, "an identifier", f"{column!r} is an identifier (its rows all differ), so it is no input."
-    )
+    return Verdict(None, "an identifier", f"{column!r} is an identifier (its rows all differ), so it is no input.")

@@ -13,8 +13,6 @@ DOUBTFUL = {"none", "-", "--", "\u2013", "\u2014", ".", "missing"}
 
 
 def is_missing(cells: pd.Series, conventions: Conventions, *, in_numbers: bool = False) -> NDArray[np.bool_]:
-    tokens = (
-        ALWAYS | DOUBTFUL if in_numbers else ALWAYS - {token.lower() for token in conventions.not_missing}
-    )
+    tokens = ALWAYS | DOUBTFUL if in_numbers else ALWAYS - {token.lower() for token in conventions.not_missing}
     tokens |= {token.strip().lower() + end for token in conventions.missing for end in ("", ".0")}
     return cells.str.lower().isin(tokens).to_numpy(bool)

@@ -58,9 +58,7 @@ def require_numbers(table: Table, column: str, remedy: str) -> NDArray[np.float6
     numbers = read_numbers(table, column)
     if numbers.other.any():
         first = int(numbers.other.argmax())
-        raise UserError(
-            f"{table.where(first)}: {table[column][first]!r} in {column!r} is not a number. {remedy}"
-        )
+        raise UserError(f"{table.where(first)}: {table[column][first]!r} in {column!r} is not a number. {remedy}")
     return numbers.values
 
 

@@ -41,24 +41,18 @@ def read_table(source: File | Path, expected: Sequence[str] = (), worksheet: str
         if head.startswith(b"PK\x03\x04"):
             return _read_excel(stream, str(file), expected, worksheet)
         if head.startswith(b"\xd0\xcf\x11\xe0"):
-            raise UserError(
-                f"{file} is an old or password-protected Excel file. Save it as plain .xlsx or CSV."
-            )
+            raise UserError(f"{file} is an old or password-protected Excel file. Save it as plain .xlsx or CSV.")
         refuse_web_page(head, file)
         try:
             text = _gunzipped(stream, file) if head.startswith(b"\x1f\x8b") else stream
             return _read_delimited(text, str(file), expected)
         except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(
-                f"{file} is not a whole text table ({error}). Save it as CSV in UTF-8."
-            ) from error
+            raise UserError(f"{file} is not a whole text table ({error}). Save it as CSV in UTF-8.") from error
 
 
 def refuse_web_page(head: bytes, file: File) -> None:
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head|table)", head, re.IGNORECASE):
-        raise UserError(
-            f"{file} is a web page, not data: a download saved a sign-in or error page. Fetch it again."
-        )
+        raise UserError(f"{file} is a web page, not data: a download saved a sign-in or error page. Fetch it again.")
 
 
 def _gunzipped(stream: IO[bytes], file: File) -> Any:
@@ -90,9 +84,7 @@ def _read_delimited(stream: IO[bytes], origin: str, expected: Sequence[str]) -> 
                 yield start, cells
                 start, width = reader.line_num + 1, len(cells) or width
         except csv.Error as error:
-            raise UserError(
-                f"{origin}, line {start}: {error}. Close or remove the stray quotation mark."
-            ) from error
+            raise UserError(f"{origin}, line {start}: {error}. Close or remove the stray quotation mark.") from error
 
     table = table_of_grid(lines(), origin, expected)
     # Where semicolons separate the cells, 1.234 may well be a thousand and more.
@@ -102,9 +94,7 @@ def _read_delimited(stream: IO[bytes], origin: str, expected: Sequence[str]) -> 
 def _holds_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Whether a cell of several lines has lines that are whole rows, as after a stray quotation mark."""
     inner = [line for cell in cells for line in cell.splitlines()[1:]]
-    return (
-        width > 2 and bool(inner) and all(line.count(delimiter) >= width - 1 for line in inner[:-1] or inner)
-    )
+    return width > 2 and bool(inner) and all(line.count(delimiter) >= width - 1 for line in inner[:-1] or inner)
 
 
 def _regularity(sample: list[str], delimiter: str) -> int:
@@ -125,9 +115,7 @@ def _read_excel(stream: IO[bytes], origin: str, expected: Sequence[str], workshe
             raise UserError(f"{origin} expands to over {MAX_EXPANSION} times its size. Save it as CSV.")
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
-        raise UserError(
-            f"{origin} is not a whole Excel workbook. Unpack it, or save it as .xlsx or CSV."
-        ) from error
+        raise UserError(f"{origin} is not a whole Excel workbook. Unpack it, or save it as .xlsx or CSV.") from error
 
     def lines(sheet: Any) -> Iterator[Line]:
         sheet.reset_dimensions()  # some programs declare a size that would cut the sheet short
@@ -160,9 +148,7 @@ def _read_parquet(file: File) -> Table:
     try:
         parquet = pq.ParquetFile(file.path if file.member is None else file.open())
     except (pa.ArrowInvalid, OSError) as error:
-        raise UserError(
-            f"{file} is not a whole Parquet file ({error}). Save or download it again."
-        ) from error
+        raise UserError(f"{file} is not a whole Parquet file ({error}). Save or download it again.") from error
     # pandas stores an unnamed index as a column of its own.
     names = {tidy(name): name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")}
     check_shape(str(file), parquet.metadata.num_rows, len(names))

@@ -78,9 +78,7 @@ class Table:
 
     def require(self, name: str, setting: str) -> str:
         if (column := self.find(name)) is None:
-            raise UserError(
-                f"{self.origin} has no column {name!r} ({setting}). {did_you_mean(name, self.columns)}"
-            )
+            raise UserError(f"{self.origin} has no column {name!r} ({setting}). {did_you_mean(name, self.columns)}")
         return column
 
     @classmethod

@@ -57,9 +57,7 @@ def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
     if len(parts) == 1:
         return parts[0]
     known = np.all([part.codes != MISSING for part in parts], axis=0)
-    combinations, codes = np.unique(
-        np.stack([part.codes[known] for part in parts], 1), axis=0, return_inverse=True
-    )
+    combinations, codes = np.unique(np.stack([part.codes[known] for part in parts], 1), axis=0, return_inverse=True)
     if len(combinations) > MAX_GROUPS:
         raise UserError(
             f"{some([target.name for target in targets])} combine into {len(combinations):,} groups, and the "
@@ -88,15 +86,13 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
     keys = [category_key(each) for each in labels.names]
     if positive is not None:
         if category_key(positive) not in keys:
-            raise UserError(
-                f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}"
-            )
+            raise UserError(f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}")
         chosen = keys.index(category_key(positive))
     elif len(keys) != 2:
         return labels
-    elif tuple(keys) in NO_AND_YES or keys[0] == f"not {keys[1]}":
+    elif _are_no_and_yes(*keys):
         chosen = 1
-    elif keys[1] == f"not {keys[0]}":
+    elif _are_no_and_yes(*reversed(keys)):
         chosen = 0
     else:
         chosen = 1 - int(np.bincount(labels.codes[labels.codes != MISSING], minlength=2)[::-1].argmin())
@@ -108,6 +104,10 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
         )
     rest = labels.names[1 - chosen] if len(keys) == 2 else f"not {labels.names[chosen]}"
     return _binary(labels.codes == chosen, labels.codes == MISSING, (rest, labels.names[chosen]))
+
+
+def _are_no_and_yes(first: str, second: str) -> bool:
+    return (first, second) in NO_AND_YES or first == f"not {second}"
 
 
 def read_target(table: Table, target: Target, noun: str = "class", limit: int = MAX_CLASSES) -> Categories:

@@ -12,9 +12,7 @@ from torch import Tensor
 LUMA = (0.2989, 0.587, 0.114)
 
 
-def colour_maps(
-    brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor
-) -> tuple[Tensor, Tensor]:
+def colour_maps(brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> tuple[Tensor, Tensor]:
     """Parameters [n] -> the matrices [n, 3, 3] for a pixel's own colour and for its image's mean colour."""
     brightness, contrast, saturation, angle = (
         x[:, None, None] for x in (brightness, contrast, saturation, 2 * math.pi * hue)

@@ -37,11 +37,13 @@ def draw(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], 
     def factor(strength: float) -> Floats:
         return np.where(jitter, rng.uniform(max(0, 1 - strength), 1 + strength, shape), 1)
 
-    height, width = _crop_sizes(config, rng, shape, side)
+    (height, width), gave_up = _crop_sizes(config, rng, shape, side)
+    room = side - np.array([height, width])
+    top, left = np.floor(np.where(gave_up, room / 2, rng.random(room.shape) * (room + 1)))
     jitter = chance(config.jitter)
     return Draws(
-        top=np.floor(rng.random(shape) * (side - height + 1)),
-        left=np.floor(rng.random(shape) * (side - width + 1)),
+        top=top,
+        left=left,
         height=height,
         width=width,
         flip=chance(config.flip),
@@ -53,12 +55,15 @@ def draw(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], 
     )
 
 
-def _crop_sizes(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], side: int) -> Floats:
-    """[2, *shape] heights and widths: the first attempt that fits, else the largest crop of an allowed ratio."""
+def _crop_sizes(
+    config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], side: int
+) -> tuple[Floats, NDArray[np.bool_]]:
+    """Heights and widths [2, *shape] of the first attempt that fits, and where none did: those take the centre."""
     area = side**2 * rng.uniform(*config.crop_scale, (CROP_ATTEMPTS + 1, *shape))
-    ratio = np.exp(rng.uniform(*np.log(config.crop_ratio), area.shape))
+    least, greatest = np.log(config.crop_ratio)
+    ratio = np.exp(rng.uniform(least, greatest, area.shape))
     ratio[-1] = fallback = np.clip(1, *config.crop_ratio)
     area[-1] = side**2 * min(fallback, 1 / fallback)
     sizes = np.sqrt([area / ratio, area * ratio]).round().clip(min=1)
     first = (sizes <= side).all(axis=0).argmax(axis=0)
-    return np.take_along_axis(sizes, first[None, None], axis=1)[:, 0]
+    return np.take_along_axis(sizes, first[None, None], axis=1)[:, 0], first == CROP_ATTEMPTS

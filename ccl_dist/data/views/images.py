@@ -22,7 +22,7 @@ class ImageViews:
 
     def __call__(self, batch: Tensor, rng: np.random.Generator, total: int, own: slice) -> Tensor:
         draws = draw(self.config, rng, (2, total), side=batch.shape[1])
-        return render(batch, Draws(*(values[:, own] for values in draws)), self.size)
+        return render(batch, Draws._make(values[:, own] for values in draws), self.size)
 
     def plain(self, batch: Tensor) -> Tensor:
         return resized(batch, self.size)

@@ -60,7 +60,5 @@ def _mix_lines(lines: Tensor, taps: Taps) -> Tensor:
     """[n, count, length] -> [n, size, length]. `embedding_bag` is a fused gather and weighted sum."""
     n, count, length = lines.shape
     source = (taps.source + count * torch.arange(n, device=lines.device)[:, None, None]).flatten(0, 1)
-    mixed = F.embedding_bag(
-        source, lines.flatten(0, 1), per_sample_weights=taps.weight.flatten(0, 1), mode="sum"
-    )
+    mixed = F.embedding_bag(source, lines.flatten(0, 1), per_sample_weights=taps.weight.flatten(0, 1), mode="sum")
     return mixed.view(n, taps.source.shape[1], length)
