@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.errors import RunError, UserError, did_you_mean
 
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
@@ -106,13 +106,16 @@ class Spill:
     """Columns of text, kept in a temporary file while a table is read chunk by chunk."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
+        self._file = tempfile.SpooledTemporaryFile(16 << 20)  # noqa: SIM115 - lives as long as the table
         self._spans: dict[int, list[tuple[int, int]]] = {}
         weakref.finalize(self, self._file.close)
 
     def append(self, position: int, cells: pa.Array) -> None:
         batch = pa.record_batch([cells], schema=_TEXT).serialize()
-        self._spans.setdefault(position, []).append((self._file.seek(0, 2), self._file.write(batch)))
+        try:
+            self._spans.setdefault(position, []).append((self._file.seek(0, 2), self._file.write(batch)))
+        except OSError as error:
+            raise RunError(f"The table does not fit in {tempfile.gettempdir()}. Set $TMPDIR to a larger disk.") from error
 
     def column(self, position: int) -> pa.ChunkedArray:
         chunks = []
