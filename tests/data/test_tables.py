@@ -118,6 +118,7 @@ def table_of(text):
         ("a;b\n1,234;0,5\n12,000;1\n", [1.234, 12]),
         ("a,b\n12%,x\n\u22123,x\n-,x\n+.5,x\n", [0.12, -3, np.nan, 0.5]),
         ('a,b\n"12,34,567",x\n1 234 567,x\n', [1234567, 1234567]),
+        ("a,b\n\uff11\uff12\uff0e\uff15,x\n3,x\n", [12.5, 3]),
         ("sep=;\na;b\n1;x\n2;x\nTotal;\nSource: a survey\n", [1, 2]),
         ("a,b,a,\n1,x,1,\n2,x,2,\n", [1, 2]),
     ],
@@ -158,6 +159,11 @@ def test_the_order_of_day_and_month_is_never_guessed():
         read_dates(cells.read_with(day_first=True), "a")[0][0] - read_dates(cells.read_with(day_first=False), "a")[0][0]
         == 30
     )
+
+
+def test_spellings_of_one_category_are_merged():
+    found = read_categories(table_of("a,b\nMale,1\nMale,1.0\nmale.,01\n\uff2dALE ,1\nFemale,2\n"), "a")
+    assert (found.names, found.codes.tolist()) == (("Female", "Male"), [1, 1, 1, 1, 0])
 
 
 def test_na_can_be_a_region_and_none_a_category():

@@ -1,4 +1,4 @@
-"""Cells as categories: `Male`, `male ` and `MALE` are one, and so are `1` and `1.0`."""
+"""Cells as categories: `Male`, `male `, `MALE` and `Male.` are one, and so are `1` and `1.0`."""
 
 import re
 from dataclasses import dataclass
@@ -37,7 +37,10 @@ class Categories:
 
 def category_key(text: str) -> str:
     """Equal for spellings of one category."""
-    return f"{Decimal(text.replace(',', '.')).normalize() + 0:f}" if _NUMBER.fullmatch(text) else fold(text)
+    text = fold(text)
+    if _NUMBER.fullmatch(text) and len(text) < 25:  # Decimal would round longer ones together
+        return f"{Decimal(text.replace(',', '.')).normalize() + 0:f}"
+    return text.removesuffix(".") or text
 
 
 def read_categories(table: Table, column: str, *, strict: bool = False) -> Categories:

@@ -64,6 +64,8 @@ def require_numbers(table: Table, column: str, remedy: str) -> NDArray[np.float6
 
 def _cleaned(text: pd.Series) -> pd.Series:
     if not text.str.fullmatch(_PLAIN).all():
+        if text.str.contains("[\uff10-\uff19]").any():  # full-width digits
+            text = text.str.normalize("NFKC")
         for pattern, replacement in _CLEAN_UP:
             text = pd.Series(
                 pd.arrays.ArrowStringArray(pc.replace_substring_regex(pa.array(text), pattern, replacement))

@@ -154,5 +154,5 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    """Equal for texts that differ only in case and spacing."""
-    return tidy(text).casefold()
+    """Equal for texts that differ only in case, spacing and the width of their letters."""
+    return tidy(unicodedata.normalize("NFKC", text)).casefold()
