@@ -57,8 +57,14 @@ class DataConfig(Section):
     """The decimal mark, where the file leaves it open (`1,234`)."""
     day_first: bool | None = None
     """Whether `01/02/2024` is in February, where the file leaves it open."""
-    on_missing_sensitive: Literal["refuse", "drop"] = "refuse"
-    """What to do with a row whose sensitive value is missing."""
+    on_missing_sensitive: Literal["refuse", "drop", "keep"] = "refuse"
+    """What to do with a row whose sensitive value is missing. A kept one is contrasted with everyone."""
+    known_fraction: Share = 1.0
+    """For experiments: the share of training rows that keep their sensitive value."""
+    min_group_size: Count = 10
+    """A group with fewer training rows trains as if its value were missing. It is still reported."""
+    bins: Annotated[Natural, Field(le=256)] = 0
+    """Tables: also encode each number as this many piecewise-linear ramps between its quantiles."""
     on_bad_image: Literal["refuse", "drop"] = "refuse"
     """What to do with a row whose image is absent or cannot be decoded."""
     split_seed: Seed = 0
@@ -69,6 +75,8 @@ class DataConfig(Section):
     """Rows that share this column's value stay in one split and are resampled together."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of rows held out for the test, where no split is given."""
+    fold: Natural = 0
+    """Which share of the rows is the test set. At `test_fraction` 0.2, folds 0 to 4 test each row once."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of the remaining rows held out for validation, where no split names any."""
     image_size: Pixels = 64
@@ -116,6 +124,8 @@ class ViewsConfig(Section):
     """The least and greatest standard deviation of the blur, in pixels."""
     noise: NonNegative = 0.25
     """Tables: the standard deviation of the Gaussian noise added to each feature."""
+    corruption: Probability = 0.0
+    """Tables: the chance that a column takes its value from a random training row."""
 
 
 class ModelConfig(Section):
@@ -136,6 +146,14 @@ class ModelConfig(Section):
 class LossConfig(Section):
     temperature: Annotated[float, Field(ge=1e-4)] = 0.25
     """Divides the cosine similarities."""
+    objective: Literal["infonce", "donsker-varadhan", "jensen-shannon", "wasserstein"] = "infonce"
+    """The bound that the contrastive methods maximise."""
+    align: Literal["mmd", "sinkhorn"] = "mmd"
+    """The distance between groups that `ccl-align` adds."""
+    align_weight: NonNegative = 5.0
+    """Its weight: more gives smaller gaps and costs accuracy."""
+    reconstruction: NonNegative = 0.0
+    """Tables: the weight of the squared error with which a linear map recovers the row from a view."""
 
 
 class TrainConfig(Section):
@@ -182,6 +200,16 @@ class EvalConfig(Section):
     """The share of labelled training rows that probes and `supervised` may use."""
     max_rows: Annotated[Count, Field(ge=100)] = 200_000
     """The most training rows that a probe is fitted on; a larger set is sampled."""
+    balanced: bool = False
+    """Whether heads aim at balanced accuracy instead of accuracy."""
+    erase: bool = False
+    """Whether to erase the attribute linearly (LEACE) from the embedding, before probes and in exports."""
+    max_dp: Probability | None = None
+    """A fairness budget: take the most accurate head whose dp is at most this."""
+    max_eo: Annotated[float, Field(ge=0, le=2)] | None = None
+    """The same for eo. Both may be set."""
+    budget_rows: Literal["val", "train+val"] = "val"
+    """The rows on which a head must meet the budget. On a small table, validation rows alone are too noisy."""
     every: Count | None = None
     """Steps between cheap probes during training, whose validation figures go to TensorBoard."""
     leakage: bool = True
@@ -189,13 +217,17 @@ class EvalConfig(Section):
     report: bool = True
     """Whether to write report.html at the end. `ccl report` can write it later."""
 
+    @property
+    def budget(self) -> dict[str, float]:
+        return {gap: limit for gap, limit in (("dp", self.max_dp), ("eo", self.max_eo)) if limit is not None}
+
 
 class Config(Section):
     format: Natural = FORMAT
     """The version of the config format."""
     name: str = "run"
     """Names the experiment in reports and in the default `out`. Default: the preset's or file's name."""
-    method: Literal["ccl", "simclr", "supervised", "random", "raw"] = "ccl"
+    method: Literal["ccl", "simclr", "tight-ccl", "ccl-align", "supervised", "random", "raw"] = "ccl"
     """What to train. `random` is the untrained encoder, and `raw` is no encoder."""
     seed: Seed = 0
     """Draws the initial weights, the batches and the views."""
@@ -219,6 +251,8 @@ class Config(Section):
             raise ValueError("data.pack_size is smaller than data.image_size. Raise it, or leave it unset.")
         if train.warmup_epochs > train.epochs:
             raise ValueError("train.warmup_epochs is more than train.epochs. Shorten the warm-up.")
+        if (data.fold + 1) * data.test_fraction > 1 + 1e-9:
+            raise ValueError("data.fold lies past the last fold. Lower it, or data.test_fraction.")
         if both := set(data.missing) & set(data.not_missing):
             raise ValueError(f"{both.pop()!r} is in both data.missing and data.not_missing. Keep one.")
         return self

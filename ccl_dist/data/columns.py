@@ -59,7 +59,9 @@ def choose_inputs(
             uses.append(ColumnUse(column, *reserved[column]))
             continue
         verdict = (
-            kept.get(column, Verdict(None, "as in training")) if fitted else infer(table, column, train, categorical)
+            kept.get(column, Verdict(None, "as in training"))
+            if fitted
+            else infer(table, column, train, categorical, data.bins)
         )
         features += [verdict.feature] if verdict.feature else []
         role = verdict.feature.kind if verdict.feature else "left out"

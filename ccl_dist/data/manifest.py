@@ -41,6 +41,8 @@ class Manifest:
     units: Rows
     """Equal for rows that share an id or an image."""
     groups: Categories
+    conditions: Rows
+    """The groups as training sees them: a rare one counts as MISSING."""
     tasks: dict[str, Categories]
     columns: list[ColumnUse]
     dropped: list[Dropped]
@@ -84,6 +86,7 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     groups = read_groups(table, sensitive)
     keep, dropped = _usable(records, table, groups, data)
     table, units, split, groups = table.keep(keep), units[keep], split[keep], groups.keep(keep)
+    groups = _partly_hidden(groups, split, data)
     tasks = {label.name: read_labels(table, label, _positive(data, label, labels)) for label in labels}
     _refuse_untrainable(table, split, groups, tasks)
 
@@ -93,7 +96,19 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
         inputs, shape = Features(preprocessing.transform(table), preprocessing), [preprocessing.width]
     else:
         inputs, shape = records.images.take(np.flatnonzero(keep)), [3, data.image_size, data.image_size]
-    return Manifest(inputs, tuple(shape), table.rows, split, units, groups, tasks, columns, dropped, table.notes)
+    return Manifest(
+        inputs,
+        tuple(shape),
+        table.rows,
+        split,
+        units,
+        groups,
+        _conditions(groups, split, data),
+        tasks,
+        columns,
+        dropped,
+        table.notes,
+    )
 
 
 def _units_and_split(records: Records, table: Table, data: DataConfig) -> tuple[Rows, NDArray[np.int8]]:
@@ -123,16 +138,33 @@ def _usable(
             )
         keep[list(records.bad_images)] = False
         dropped.append(Dropped("the image cannot be read", len(faults), faults[:10]))
-    if (unknown := np.flatnonzero(keep & (groups.codes == MISSING))).size:
+    if data.on_missing_sensitive != "keep" and (unknown := np.flatnonzero(keep & (groups.codes == MISSING))).size:
         if data.on_missing_sensitive == "refuse":
             raise UserError(
                 f"{table.where(unknown[0])}: {some(data.sensitive)} is missing, as in {len(unknown):,} row(s) in all. "
-                "Fill them in, or set data.on_missing_sensitive=drop to leave them out. If a word such as NA is a "
+                "Fill them in, or set data.on_missing_sensitive=drop or keep. If a word such as NA is a "
                 "real group, set data.not_missing=NA."
             )
         keep[unknown] = False
         dropped.append(Dropped("the sensitive value is missing", len(unknown), [table.line(i) for i in unknown[:10]]))
     return keep, dropped
+
+
+def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Categories:
+    if data.known_fraction == 1:
+        return groups
+    if data.sensitive_as_input:
+        raise UserError(
+            "data.known_fraction hides nothing while the attribute is an input. Set data.sensitive_as_input=false."
+        )
+    hidden = generator(data.split_seed, Stream.KNOWN).random(len(split)) >= data.known_fraction
+    return Categories(np.where(hidden & (split == Split.TRAIN), MISSING, groups.codes), groups.names)
+
+
+def _conditions(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Rows:
+    """A row of a rare group would hardly ever meet a negative, and so would not train at all."""
+    codes, counts = np.unique(groups.codes[split == Split.TRAIN], return_counts=True)
+    return np.where(np.isin(groups.codes, codes[counts >= data.min_group_size]), groups.codes, MISSING)
 
 
 def _positive(data: DataConfig, label: Target, labels: list[Target]) -> str | None:

@@ -20,6 +20,7 @@ class Stream(IntEnum):
     SPLIT = 4
     LABELS = 5
     SAMPLE = 6
+    KNOWN = 7
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -58,14 +58,17 @@ def join_units(keys: Sequence[Rows], n: int) -> Rows:
 
 def draw_split(units: Rows, given: NDArray[np.int8] | None, data: DataConfig) -> NDArray[np.int8]:
     """Complete the `given` split: whichever of test and validation it lacks comes out of its training rows."""
+    if data.fold and given is not None and (given == Split.TEST).any():
+        raise UserError("data.fold cannot move a test set that the data itself names. Set data.fold=0.")
     split = np.zeros(len(units), np.int8) if given is None else given.copy()
-    for held_out, fraction in ((Split.TEST, data.test_fraction), (Split.VAL, data.val_fraction)):
+    for held_out, fraction, fold in ((Split.TEST, data.test_fraction, data.fold), (Split.VAL, data.val_fraction, 0)):
         if not (split == held_out).any():
             train = split == Split.TRAIN
             sizes = np.bincount(units[train], minlength=units.max() + 1)
             order = generator(data.split_seed, Stream.SPLIT, held_out).permutation(len(sizes))
             before = sizes[order].cumsum() - sizes[order]
-            split[train & np.isin(units, order[before < round(fraction * train.sum())])] = held_out
+            start, stop = (round(end * fraction * train.sum()) for end in (fold, fold + 1))
+            split[train & np.isin(units, order[(start <= before) & (before < stop)])] = held_out
     return split
 
 

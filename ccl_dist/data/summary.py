@@ -91,6 +91,11 @@ def _warnings(manifest: Manifest, proxies: list[dict[str, Any]]) -> Iterator[str
     sizes = {name: int((tested == code).sum()) for code, name in enumerate(groups.names)}
     if tiny := [f"{name!r} ({size})" for name, size in sizes.items() if size < TINY_GROUP]:
         yield f"Tiny groups, with under {TINY_GROUP} test rows: {some(tiny)}. Gaps will be very uncertain."
+    train = manifest.rows(Split.TRAIN)
+    if (unconditioned := train[manifest.conditions[train] == MISSING]).size:
+        rare = groups.keep(unconditioned).names
+        why = f"is unknown or under data.min_group_size ({some(rare)})" if rare else "is unknown"
+        yield f"{len(unconditioned):,} training row(s) are contrasted with everyone, because their group {why}."
     if "NA" in groups.names:
         yield "'NA' was taken as a real group. If it means that the value is missing, set data.missing=NA."
     yield from (use.warning for use in manifest.columns if use.warning)

@@ -10,9 +10,12 @@ from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.plan import Stream, generator
 from ccl_dist.data.splits import Split
 from ccl_dist.data.tables.categories import MISSING, Categories
+from ccl_dist.errors import UserError
+from ccl_dist.evaluation.budget import BudgetHead, Rows, fit_budget_head
+from ccl_dist.evaluation.erasure import Eraser, fit_eraser
 from ccl_dist.evaluation.intervals import Floats, Ints
 from ccl_dist.evaluation.leakage import collapse_flags, leakage
-from ccl_dist.evaluation.metrics import Scores, score_predictions
+from ccl_dist.evaluation.metrics import Scores, refuse_too_many_cells, score_predictions
 from ccl_dist.evaluation.probes import Labelled, Matrix, Probe, fit_probe
 
 
@@ -31,11 +34,15 @@ class Embedded(NamedTuple):
 
 @dataclass(frozen=True)
 class TaskResult:
-    probe: Probe
+    probe: Probe | BudgetHead
     probabilities: Floats
     """[test rows, classes], for rows without a label too."""
     test: Scores
     validation: Scores
+    budget: dict[str, Any] | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.test.to_dict() | ({"budget": self.budget} if self.budget else {})
 
 
 @dataclass(frozen=True)
@@ -44,14 +51,36 @@ class Assessment:
     tasks: dict[str, TaskResult]
     leakage: dict[str, Any]
     flags: list[str]
+    eraser: Eraser | None
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "tasks": {name: task.test.to_dict() for name, task in self.tasks.items()},
+            "tasks": {name: task.to_dict() for name, task in self.tasks.items()},
             "validation": {name: task.validation.to_dict() for name, task in self.tasks.items()},
             "leakage": self.leakage,
             "flags": self.flags,
         }
+
+
+def refuse_unassessable(manifest: Manifest, config: Config) -> None:
+    """What would otherwise fail only after training."""
+    groups = manifest.groups
+    if (config.eval.every or config.eval.budget) and not manifest.tasks:
+        raise UserError("eval.every, eval.max_dp and eval.max_eo need a label to probe. Set data.label, or unset them.")
+    if config.eval.erase and len(groups.keep(manifest.rows(Split.TRAIN)).names) < 2:
+        raise UserError("eval.erase needs training rows of two known groups. Fill the attribute in, or unset it.")
+    for name, labels in manifest.tasks.items():
+        refuse_too_many_cells(groups, labels)
+        if not config.eval.budget:
+            continue
+        if len(labels.names) != 2:
+            raise UserError(f"A fairness budget needs two classes, and {name!r} has more. Name one in data.positive.")
+        train, val = manifest.labelled(name, config.eval.label_fraction, config.seed), manifest.rows(Split.VAL)
+        if any(len(groups.keep(rows[labels.codes[rows] == y]).names) < 2 for rows in (train, val) for y in (0, 1)):
+            raise UserError(
+                f"A fairness budget needs each class of {name!r} in two groups, among both training and validation "
+                "rows. Raise data.val_fraction or eval.label_fraction."
+            )
 
 
 def rows_to_embed(manifest: Manifest, config: Config, limit: int) -> dict[Split, Ints]:
@@ -69,27 +98,26 @@ def rows_to_embed(manifest: Manifest, config: Config, limit: int) -> dict[Split,
 
 def assess(embedded: dict[Split, Embedded], manifest: Manifest, config: Config) -> Assessment:
     train, val, test = (embedded[split] for split in Split)
-    tasks = {}
-    for name in manifest.tasks:
-        probe = _fit(config.eval.probe, name, train, val, manifest, config)
-        probabilities = probe.probabilities(test.x)
-        tested = _score(name, test.rows, probabilities, manifest)
-        tasks[name] = TaskResult(
-            probe, probabilities, tested, _score(name, val.rows, probe.probabilities(val.x), manifest)
-        )
+    eraser = None
+    if config.eval.erase:
+        eraser = fit_eraser(*train.where(manifest.groups.codes[train.rows] != MISSING).with_labels(manifest.groups))
+        train, val, test = (Embedded(part.rows, eraser(part.x)) for part in (train, val, test))
+    tasks = {name: _task(name, train, val, test, manifest, config) for name in manifest.tasks}
     leaks = {}
     if config.eval.leakage:
         groups = manifest.groups
         by_group = train.with_labels(groups), val.with_labels(groups), test.with_labels(groups)
         leaks = leakage(*by_group, groups.names, manifest.units[test.rows])
-    return Assessment(test, tasks, {name: each.to_dict() for name, each in leaks.items()}, collapse_flags(test.x))
+    leaked = {name: each.to_dict() for name, each in leaks.items()}
+    return Assessment(test, tasks, leaked, collapse_flags(test.x), eraser)
 
 
 def quick_readings(train: Embedded, val: Embedded, manifest: Manifest, config: Config) -> dict[str, float]:
     """A linear probe's validation figures, for TensorBoard."""
     readings = {}
-    for name in manifest.tasks:
-        probe = _fit("linear", name, train, val, manifest, config)
+    for name, labels in manifest.tasks.items():
+        fit, check = (part.with_labels(labels) for part in _usable(name, manifest, config, train, val))
+        probe = fit_probe("linear", fit, check, len(labels.names))
         figures = _score(name, val.rows, probe.probabilities(val.x), manifest).figures
         for metric in ("accuracy", "dp", "eo", "eopp"):
             if (value := figures[metric].value) is not None:
@@ -97,11 +125,25 @@ def quick_readings(train: Embedded, val: Embedded, manifest: Manifest, config: C
     return readings
 
 
-def _fit(kind: str, task: str, train: Embedded, val: Embedded, manifest: Manifest, config: Config) -> Probe:
-    labels = manifest.tasks[task]
-    train = train.where(np.isin(train.rows, manifest.labelled(task, config.eval.label_fraction, config.seed)))
-    val = val.where(labels.codes[val.rows] != MISSING)
-    return fit_probe(kind, train.with_labels(labels), val.with_labels(labels), len(labels.names), config.seed)
+def _task(name: str, train: Embedded, val: Embedded, test: Embedded, manifest: Manifest, config: Config) -> TaskResult:
+    labels, groups = manifest.tasks[name], manifest.groups
+    usable = _usable(name, manifest, config, train, val, test)
+    fit, check = (part.with_labels(labels) for part in usable[:2])
+    probe = fit_probe(config.eval.probe, fit, check, len(labels.names), config.seed)
+    head: Probe | BudgetHead = probe.balanced(fit.y) if config.eval.balanced else probe
+    budget = None
+    if config.eval.budget:
+        parts = [Rows(part.x, labels.codes[part.rows], groups.codes[part.rows]) for part in usable]
+        head, budget = fit_budget_head(probe, parts, len(groups.names), config.eval, config.seed)
+    on_test, on_val = head.probabilities(test.x), head.probabilities(val.x)
+    tested, validated = _score(name, test.rows, on_test, manifest), _score(name, val.rows, on_val, manifest)
+    return TaskResult(head, on_test, tested, validated, budget)
+
+
+def _usable(task: str, manifest: Manifest, config: Config, train: Embedded, *held_out: Embedded) -> list[Embedded]:
+    """Of each part, the rows whose label may be used."""
+    allowed = np.isin(train.rows, manifest.labelled(task, config.eval.label_fraction, config.seed))
+    return [train.where(allowed), *(part.where(manifest.tasks[task].codes[part.rows] != MISSING) for part in held_out)]
 
 
 def _score(task: str, rows: Ints, probabilities: Floats, manifest: Manifest) -> Scores:

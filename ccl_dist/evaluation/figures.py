@@ -44,6 +44,10 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
     lines = list(metrics["flags"])
     for name, task in metrics["tasks"].items():
         lines += [f"{name}: {flag}" for flag in task["flags"]]
+        if budget := task.get("budget"):
+            limits = " and ".join(f"{gap} at most {limit:g}" for gap, limit in budget["limits"].items())
+            lines += [f"{name}: only a constant prediction meets the budget ({limits})."] * budget["only_a_constant"]
+            lines += [f"{name}: the budget ({limits}) was missed on the test rows."] * (not budget["met_on_test"])
         lines += [
             f"{name}: {key} is undefined: {task[key]['reason']}." for key in HEADLINE if task[key]["value"] is None
         ]

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,11 @@ class Probe:
             odds = np.exp(logits - logits.max(axis=1, keepdims=True))
             parts.append(odds / odds.sum(axis=1, keepdims=True))
         return np.concatenate(parts)
+
+    def balanced(self, y: Ints) -> "Probe":
+        """The same probe for a world in which the classes of `y` are equally common."""
+        log_shares = np.log(np.bincount(y, minlength=len(self.biases[-1])).clip(1) / len(y)).astype(np.float32)
+        return replace(self, biases=(*self.biases[:-1], self.biases[-1] - log_shares))
 
     def log_loss(self, data: Labelled) -> float:
         return float(-np.log(self.probabilities(data.x)[np.arange(len(data.y)), data.y].clip(1e-12)).mean())

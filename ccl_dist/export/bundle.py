@@ -1,7 +1,9 @@
 """A finished model on disk. A run folder holds one, and an export is a copy with a model card."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.numpy
 import safetensors.torch
@@ -10,6 +12,8 @@ from safetensors import SafetensorError
 
 from ccl_dist.data.tables.features import Preprocessing
 from ccl_dist.errors import UserError
+from ccl_dist.evaluation.budget import BudgetHead
+from ccl_dist.evaluation.erasure import Eraser
 from ccl_dist.evaluation.probes import Probe
 from ccl_dist.models.encoders import Encoder, EncoderSpec
 from ccl_dist.storage import read_json, sha256, write_bytes, write_json
@@ -33,7 +37,8 @@ class Description(BaseModel, frozen=True):
 class Bundle:
     description: Description
     encoder: Encoder
-    probes: dict[str, Probe]
+    probes: dict[str, Probe | BudgetHead]
+    eraser: Eraser | None
 
     def write(self, folder: Path) -> None:
         weights = {key: storable(value) for key, value in self.encoder.network.state_dict().items()}
@@ -43,6 +48,7 @@ class Bundle:
             for i, probe in enumerate(self.probes.values())
             for name, array in probe.to_arrays().items()
         }
+        arrays |= {f"eraser.{name}": array for name, array in asdict(self.eraser).items()} if self.eraser else {}
         write_bytes(folder / PROBES, safetensors.numpy.save(arrays))
         checksums = {name: sha256(folder / name) for name in (ENCODER, PROBES)}
         write_json(
@@ -65,8 +71,11 @@ class Bundle:
             arrays = safetensors.numpy.load_file(folder / PROBES)
         except (ValidationError, SafetensorError, OSError, KeyError, RuntimeError) as error:
             raise UserError(f"The model in {folder} is damaged ({error}). Copy or export it again.") from error
-        probes = {
-            task: Probe.from_arrays({k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{i}.")})
-            for i, task in enumerate(description.tasks)
-        }
-        return cls(description, encoder.eval(), probes)
+        parts: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, array in arrays.items():
+            owner, name = key.split(".", 1)
+            parts[owner][name] = array
+        heads = (parts[str(i)] for i in range(len(description.tasks)))
+        probes = [BudgetHead.from_arrays(head) if "weights" in head else Probe.from_arrays(head) for head in heads]
+        eraser = Eraser(**parts["eraser"]) if "eraser" in parts else None
+        return cls(description, encoder.eval(), dict(zip(description.tasks, probes, strict=True)), eraser)

@@ -54,7 +54,7 @@ class Model:
         """Each task's classes. Of two, the second is the positive one."""
 
     def embed(self, inputs: Inputs, batch_size: int = 256) -> Matrix:
-        """The encoder's output, [n, dim], in input order."""
+        """The encoder's output, [n, dim], in input order, after the erasure if the run had one."""
         stream = self.stream(inputs, batch_size)
         out = np.empty((len(stream.names), self.encoder.dim), np.float32)
         for positions, x in stream.batches:
@@ -108,7 +108,8 @@ class Model:
 
     @torch.no_grad()
     def _encode(self, x: torch.Tensor) -> Matrix:
-        return self.encoder(x).numpy()
+        embedded = self.encoder(x).numpy()
+        return self._bundle.eraser(embedded) if self._bundle.eraser else embedded
 
 
 def _table(inputs: Inputs, preprocessing: Preprocessing) -> Table:

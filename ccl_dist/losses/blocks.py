@@ -45,22 +45,26 @@ class Layout:
     """[n]: the rows, sorted by group."""
     blocks: list[Block]
     """One for each group that has negatives. The anchors are this rank's, and may be none."""
-    n_anchors: int
-    """The anchors with a negative, on all ranks together."""
+    spans: list[slice]
+    """Each block's anchors on all ranks together."""
+
+    @property
+    def n_anchors(self) -> int:
+        return sum(span.stop - span.start for span in self.spans)
 
     @classmethod
     def of(cls, groups: NDArray[np.int64], own: slice, unknown: int | None = None) -> "Layout":
         """Lay out `groups` [n]. Rows of the group `unknown` take every row as a candidate."""
         order = np.argsort(groups, kind="stable")
-        blocks, n_anchors = [], 0
+        blocks, spans = [], []
         for group, start, size in zip(*np.unique(groups[order], return_index=True, return_counts=True), strict=True):
             first, last = (0, len(groups)) if group == unknown else (int(start), int(start + size))
             if last - first > 1:
                 # The sort is stable, so a rank's rows are still neighbours within their group.
                 low, high = start + np.searchsorted(order[start : start + size], [own.start, own.stop])
                 blocks.append(Block(slice(2 * int(low), 2 * int(high)), slice(2 * first, 2 * last)))
-                n_anchors += 2 * int(size)
-        return cls(order, blocks, n_anchors)
+                spans.append(slice(2 * int(start), 2 * int(start + size)))
+        return cls(order, blocks, spans)
 
     def arrange(self, pairs: Tensor) -> Tensor:
         """[n, 2, d] -> [2n, d] unit vectors in the layout's order, in float32 at least."""

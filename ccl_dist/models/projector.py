@@ -1,6 +1,7 @@
 """The head between the encoder and the contrastive loss. It is thrown away after training."""
 
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 
 def projector(fan_in: int, hidden: int, fan_out: int) -> nn.Sequential:
@@ -11,3 +12,9 @@ def projector(fan_in: int, hidden: int, fan_out: int) -> nn.Sequential:
         nn.ReLU(inplace=True),
         nn.Linear(hidden, fan_out),
     )
+
+
+def lipschitz_projector(fan_in: int, hidden: int, fan_out: int) -> nn.Sequential:
+    """For the Wasserstein dual: spectrally normalised, and without BatchNorm, which would undo that."""
+    first, second = (spectral_norm(nn.Linear(*shape)) for shape in ((fan_in, hidden), (hidden, fan_out)))
+    return nn.Sequential(first, nn.ReLU(inplace=True), second)

@@ -11,12 +11,11 @@ from ccl_dist.data.images import Images
 from ccl_dist.data.loaders import ArrayLoader
 from ccl_dist.data.manifest import Features, Manifest, build_manifest
 from ccl_dist.data.pack import Pack, ensure_pack
-from ccl_dist.data.plan import BatchPlan
+from ccl_dist.data.plan import BatchPlan, Stream, generator
 from ccl_dist.data.splits import Split
 from ccl_dist.data.views.images import ImageViews
 from ccl_dist.data.views.tables import TableViews
-from ccl_dist.errors import UserError
-from ccl_dist.evaluation.metrics import refuse_too_many_cells
+from ccl_dist.evaluation.assessment import refuse_unassessable
 from ccl_dist.models.encoders import Encoder, encoder_spec
 from ccl_dist.models.weights import fetch_weights, load_weights
 from ccl_dist.runs import RunFolder
@@ -25,6 +24,8 @@ from ccl_dist.training.feed import Feed
 from ccl_dist.training.loop import total_steps
 from ccl_dist.training.methods import METHODS
 from ccl_dist.training.objectives import Objective
+
+MAX_DONORS = 50_000
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,7 @@ class Parts:
 def assemble(config: Config, manifest: Manifest | None = None) -> Parts:
     """Pass a `manifest` that was built from the same `config.data`, to save reading it again."""
     manifest = manifest or build_manifest(config.data)
-    for labels in manifest.tasks.values():
-        refuse_too_many_cells(manifest.groups, labels)
-    if config.eval.every and not manifest.tasks:
-        raise UserError("eval.every needs a label to probe. Set data.label, or unset eval.every.")
+    refuse_unassessable(manifest, config)
 
     method, fingerprints = METHODS[config.method], dict(manifest.fingerprints)
     model = config.model.model_copy(update={"encoder": method.encoder or config.model.encoder})
@@ -68,9 +66,24 @@ def batch_plan(config: Config, manifest: Manifest, mixed: bool = False) -> Batch
 def open_feed(config: Config, manifest: Manifest, device: torch.device) -> Feed:
     """Images are packed here, if they have not been."""
     if isinstance(manifest.inputs, Features):
-        return Feed(ArrayLoader(manifest.inputs.matrix), TableViews(config.views), config.seed, device)
+        return Feed(
+            ArrayLoader(manifest.inputs.matrix),
+            _table_views(config, manifest, manifest.inputs, device),
+            config.seed,
+            device,
+        )
     loader = ensure_pack(manifest.inputs, config.data).loader()
     return Feed(loader, ImageViews(config.views, config.data.image_size), config.seed, device)
+
+
+def _table_views(config: Config, manifest: Manifest, features: Features, device: torch.device) -> TableViews:
+    if not config.views.corruption:
+        return TableViews(config.views)
+    rows = generator(config.seed, Stream.SAMPLE).permutation(manifest.rows(Split.TRAIN))[:MAX_DONORS]
+    widths = torch.tensor([feature.width for feature in features.preprocessing.features])
+    return TableViews(
+        config.views, torch.from_numpy(features.matrix[rows]).to(device), torch.repeat_interleave(widths).to(device)
+    )
 
 
 def check_runs(configs: Sequence[Config]) -> list[tuple[Images, DataConfig]]:

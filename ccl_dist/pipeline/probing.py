@@ -8,6 +8,7 @@ from ccl_dist.console import log, log_to
 from ccl_dist.data.manifest import build_manifest
 from ccl_dist.data.summary import short_form, summarise
 from ccl_dist.errors import UserError
+from ccl_dist.evaluation.assessment import refuse_unassessable
 from ccl_dist.export.bundle import Bundle
 from ccl_dist.pipeline import results
 from ccl_dist.pipeline.assembly import open_feed
@@ -37,7 +38,7 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
             raise UserError(f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive.")
     name = slug(",".join(f"{key}={value}" for key, value in sorted(settings.items())) or "again")
     forgotten = {"data.positive": None} if "data.label" in settings else {}
-    config = with_overrides(source.config(), {"out": path / "evals" / name} | forgotten | settings)
+    config = with_overrides(source.config(), {"out": path / "evals" / name, "eval.every": None} | forgotten | settings)
     folder, status, bundle = RunFolder(config.folder), source.status(), Bundle.read(path)
     if folder.exists() and not folder.status().get("probes"):
         raise UserError(f"{folder.path} holds a trained run, whose results would be lost. Choose another `out`.")
@@ -52,6 +53,7 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
         raise UserError(f"The data is not what {path} was trained on, so test rows may have been seen. Restore it.")
     if config.data != moved.data:
         manifest = build_manifest(config.data, preprocessing)
+    refuse_unassessable(manifest, config)
     with (
         start_runtime(config) as runtime,
         folder.locked(),

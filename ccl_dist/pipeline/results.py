@@ -66,7 +66,8 @@ def finish(
         decode_size=None if preprocessing else config.data.stored_size,
         tasks={name: labels.names for name, labels in manifest.tasks.items()},
     )
-    Bundle(description, encoder, {name: task.probe for name, task in assessment.tasks.items()}).write(folder.path)
+    probes = {name: task.probe for name, task in assessment.tasks.items()}
+    Bundle(description, encoder, probes, assessment.eraser).write(folder.path)
     HeldOut.of(assessment, manifest).write(folder)
     header = {"method": config.method, "seed": config.seed, "steps": steps}
     header |= {key: setting[key] for key in ("world_size", "loader")}

@@ -64,6 +64,21 @@ def trade_off(study: Study, task: str, gap: str) -> Figure:
     return _with_legend(axes, series)
 
 
+def frontier(arm: Arm, task: str, gap: str) -> Figure:
+    """Every candidate head of the arm's first seed."""
+    budget = arm.runs[0].metrics["tasks"][task]["budget"]
+    aim = "balanced_accuracy" if arm.settings["eval.balanced"] else "accuracy"
+    axes = _axes(title(gap), title(aim))
+    series: dict[str, Any] = {}
+    for (rows, figures), style in zip(budget["frontier"].items(), _styles(), strict=False):
+        x, y = np.array(figures[gap]), 100 * np.array(figures[aim])
+        series[rows] = axes.scatter(x, y, s=12, alpha=0.7, **style)
+        series["chosen"] = axes.scatter(x[budget["chosen"]], y[budget["chosen"]], s=90, fc="none", ec="black")
+    series["budget"] = axes.axvline(budget["limits"][gap], color="grey", ls=":")
+    axes.set_title(_short(arm.label, 55))
+    return _with_legend(axes, series)
+
+
 def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
     """A metric along one numeric setting, as in the paper's Figure 3, for each method's longest such line."""
     axes, series, ticks = _axes(key, title(metric)), {}, set()

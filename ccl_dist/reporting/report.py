@@ -79,6 +79,14 @@ def _sections(study: Study) -> Iterator[Section]:
                 tables.results(study, task, tables.QUALITY),
             ],
         )
+        frontiers: dict[str, Figure | None] = {
+            f"{task} {gap} frontier of {arm.label}": plots.frontier(arm, task, gap)
+            for arm in study.selected(task)
+            for gap in arm.runs[0].config.eval.budget
+        }
+        if frontiers:
+            note = "Each point is a candidate head. Test rows played no part in the choice."
+            yield Section(f"{task}: what a smaller gap costs", note, frontiers)
         responses = {
             f"{task} {metric} by {key}": plots.response(study, task, key, metric)
             for metric in ("accuracy", "dp")

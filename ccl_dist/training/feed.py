@@ -18,6 +18,8 @@ class Batch:
 
     views: Tensor
     """[2, own rows, ...]."""
+    inputs: Tensor
+    """[own rows, ...]: as they are stored."""
     rows: Rows
     """The manifest rows of the whole global batch."""
     counts: list[int]
@@ -46,7 +48,7 @@ class Feed:
             epoch, offset = divmod(step, plan.steps_per_epoch)
             for rows, counts, inputs in self.slices(plan.epoch(epoch)[offset : offset + stop - step]):
                 rng = generator(self.seed, Stream.VIEWS, step)
-                yield Batch(self.views(inputs, rng, len(rows), distributed.own_rows(counts)), rows, counts)
+                yield Batch(self.views(inputs, rng, len(rows), distributed.own_rows(counts)), inputs, rows, counts)
                 step += 1
 
     def slices(self, plan: list[Rows]) -> Iterator[tuple[Rows, list[int], Tensor]]:

@@ -7,7 +7,8 @@ from functools import partial
 from ccl_dist.config import Config
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.models.encoders import Encoder
-from ccl_dist.training.objectives import Contrastive, Objective, Supervised
+from ccl_dist.training.contrastive import Aligned, Contrastive
+from ccl_dist.training.objectives import Objective, Supervised
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Method:
 METHODS = {
     "ccl": Method(Contrastive),
     "simclr": Method(partial(Contrastive, conditional=False)),
+    "tight-ccl": Method(partial(Contrastive, tight=True)),
+    "ccl-align": Method(Aligned),
     "supervised": Method(Supervised),
     "random": Method(None),
     "raw": Method(None, encoder="identity", pretrained=False),

@@ -5,16 +5,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ccl_dist import distributed
 from ccl_dist.config import Config
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.tables.categories import MISSING
 from ccl_dist.errors import UserError
-from ccl_dist.losses.blocks import Layout
-from ccl_dist.losses.contrastive import anchor_losses, info_nce, mutual_information
 from ccl_dist.models.collapse import effective_rank, spread
 from ccl_dist.models.encoders import Encoder
-from ccl_dist.models.projector import projector
 from ccl_dist.training.feed import Batch
 
 Readings = dict[str, float]
@@ -40,40 +36,6 @@ class Objective(nn.Module):
     def loss(self, features: Tensor, batch: Batch, observe: bool) -> tuple[Tensor, Readings]:
         """features [2, own rows, dim]: the encoder's output."""
         raise NotImplementedError
-
-
-class Contrastive(Objective):
-    """CCL, or without `conditional`, SimCLR."""
-
-    def __init__(self, encoder: Encoder, config: Config, manifest: Manifest, *, conditional: bool = True) -> None:
-        super().__init__(encoder)
-        self.projector = projector(encoder.dim, config.model.projector_hidden, config.model.projector_dim)
-        self.temperature = config.loss.temperature
-        self.groups = manifest.groups
-        self.conditions = manifest.groups.codes * conditional
-
-    def loss(self, features: Tensor, batch: Batch, observe: bool) -> tuple[Tensor, Readings]:
-        pairs = batch.gather(self.projector(features.flatten(0, 1)).unflatten(0, features.shape[:2]))
-        layout = Layout.of(self.conditions[batch.rows], batch.own)
-        loss = info_nce(pairs, layout, self.temperature) * len(batch.counts)
-        return loss, self._readings(pairs.detach(), layout, batch) if observe else {}
-
-    def _readings(self, pairs: Tensor, layout: Layout, batch: Batch) -> Readings:
-        with torch.autocast(pairs.device.type, enabled=False):
-            u = layout.arrange(pairs)
-            losses = distributed.all_sum(anchor_losses(u, layout, self.temperature)).cpu().numpy()
-            information = distributed.all_sum(mutual_information(u, layout, self.temperature)).item()
-        negatives = np.zeros(len(u))
-        for anchors, candidates in Layout.of(self.conditions[batch.rows], slice(0, len(pairs))).blocks:
-            negatives[anchors] = candidates.stop - candidates.start - 2
-        groups = self.groups.codes[batch.rows][layout.order].repeat(2)
-        by_group = {name: losses[(groups == code) & (negatives > 0)] for code, name in enumerate(self.groups.names)}
-        return {
-            **{f"group_loss/{name}": float(values.mean()) for name, values in by_group.items() if len(values)},
-            "contrast/mutual_information": information,
-            "contrast/negatives_per_anchor": float(negatives.mean()),
-            "contrast/anchors_without_negatives": len(u) - layout.n_anchors,
-        }
 
 
 class Supervised(Objective):

@@ -127,3 +127,28 @@ def test_a_split_column_is_obeyed():
         of(frame, "data.split_column=part", "data.id_column=person")
     with pytest.raises(UserError, match=r"line 2: '\d+' in 'age' must be train, val or test"):
         of(frame, "data.split_column=age")
+
+
+def test_unknown_and_rare_groups_are_contrasted_with_everyone():
+    frame = people(300)
+    frame.loc[:4, "sex"], frame.loc[5:9, "sex"] = "", "Other"
+    built = of(frame, "data.on_missing_sensitive=keep")
+    assert built.groups.codes[:10].tolist() == [-1] * 5 + [2] * 5
+    assert np.flatnonzero(built.conditions == -1).tolist() == list(range(10))
+    hidden = of(people(300), "data.known_fraction=0.25")
+    assert [(hidden.groups.codes[hidden.rows(split)] >= 0).mean() for split in Split] == pytest.approx(
+        [0.25, 1, 1], abs=0.06
+    )
+
+
+def test_folds_test_each_row_once():
+    assert (sum(of(people(103), f"data.fold={fold}").split == Split.TEST for fold in range(5)) == 1).all()
+
+
+def test_bins_resolve_the_tail_of_a_column_of_mostly_zeros():
+    frame = people(1000).assign(income=lambda frame: frame.income * (np.arange(1000) % 10 == 0))
+    features = of(frame, "data.bins=8", "data.drop=age,region").inputs
+    ramps = features.matrix[np.argsort(frame.income), 1:]
+    assert ramps.shape[1] >= 7
+    assert (np.diff(ramps, axis=0) >= 0).all()
+    assert (ramps[0].max(), ramps[-1].min()) == pytest.approx((0, 1), abs=1e-6)

@@ -18,6 +18,10 @@ CASES = {
     "simclr": ["method=simclr", "views.blur=0.5"],
     "one-group": ["train.batches=one-group"],
     "supervised": ["method=supervised", "eval.label_fraction=0.5"],
+    "tight": ["method=tight-ccl", "data.known_fraction=0.6"],
+    "mmd": ["method=ccl-align", "data.known_fraction=0.6"],
+    "sinkhorn": ["method=ccl-align", "loss.align=sinkhorn"],
+    **{name: [f"loss.objective={name}"] for name in ("donsker-varadhan", "jensen-shannon", "wasserstein")},
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
 }
 CUTS = {1: [0, 12], 2: [0, 3, 12], 3: [0, 3, 3, 12]}  # uneven, and one of three ranks is empty

@@ -26,7 +26,7 @@ class Categories:
     def take(self, rows: NDArray[Any]) -> "Categories":
         return Categories(self.codes[rows], self.names)
 
-    def keep(self, mask: NDArray[np.bool_]) -> "Categories":
+    def keep(self, mask: NDArray[Any]) -> "Categories":
         """The rows of `mask`, without the categories that they lack."""
         codes = self.codes[mask]
         used = np.flatnonzero(np.bincount(codes[codes != MISSING], minlength=len(self.names)))

@@ -1,6 +1,7 @@
 """Columns as model inputs: standardised numbers and one-hot categories, fitted on training rows alone."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -24,12 +25,14 @@ class Number(BaseModel, frozen=True):
     scale: float
     flags_missing: bool
     """Whether a second feature marks missing values, because training rows had some."""
+    edges: tuple[float, ...] = ()
+    """In standard units. A further feature rises from 0 to 1 between each two (Gorishniy et al., 2022)."""
     decimal: str | None = None
     day_first: bool | None = None
 
     @property
     def width(self) -> int:
-        return 1 + self.flags_missing
+        return 1 + len(self.edges[1:]) + self.flags_missing
 
     def read(self, table: Table, column: str) -> Matrix:
         if self.kind == "date":
@@ -41,8 +44,10 @@ class Number(BaseModel, frozen=True):
 
     def encode(self, values: Matrix, out: Matrix) -> None:
         out[:, 0] = np.nan_to_num(values)
+        for position, ramp in enumerate(pairwise(self.edges), start=1):
+            out[:, position] = np.interp(out[:, 0], ramp, (0, 1))
         if self.flags_missing:
-            out[:, 1] = np.isnan(values)
+            out[:, -1] = np.isnan(values)
 
 
 class Category(BaseModel, frozen=True):

@@ -27,13 +27,15 @@ class Verdict(NamedTuple):
     warning: str | None = None
 
 
-def infer(table: Table, column: str, train: NDArray[np.bool_], categorical: Sequence[str] = ()) -> Verdict:
+def infer(
+    table: Table, column: str, train: NDArray[np.bool_], categorical: Sequence[str] = (), bins: int = 0
+) -> Verdict:
     """The column's type comes from all rows, so that none is misread; its statistics from `train` alone."""
     if column in categorical:
         return _category(table, column, train, "named in data.categorical")
     if looks_like_dates(table, column):
         days, day_first = read_dates(table, column)
-        return _number("date", column, days[train], "dates, counted in days", day_first=day_first)
+        return _number("date", column, days[train], "dates, counted in days", bins, day_first=day_first)
     if table[column].str.fullmatch(r"0\d{3,}").mean() > 0.01:
         return _category(table, column, train, "codes with leading zeros")
     numbers = read_numbers(table, column)
@@ -48,7 +50,7 @@ def infer(table: Table, column: str, train: NDArray[np.bool_], categorical: Sequ
             )
         return _category(table, column, train, f"text, such as {cell[:30]!r}")
 
-    verdict = _number("number", column, numbers.values[train], "numbers", decimal=numbers.decimal)
+    verdict = _number("number", column, numbers.values[train], "numbers", bins, decimal=numbers.decimal)
     if len(known) > 20 and (known % 1 == 0).all() and len(np.unique(known)) == len(known):
         if column.startswith(UNNAMED) or _ID_NAME.search(column):
             return _identifier(column)
@@ -58,16 +60,31 @@ def infer(table: Table, column: str, train: NDArray[np.bool_], categorical: Sequ
 
 
 def _number(
-    kind: Literal["number", "date"], column: str, values: NDArray[np.float64], why: str, **form: Any
+    kind: Literal["number", "date"], column: str, values: NDArray[np.float64], why: str, bins: int, **form: Any
 ) -> Verdict:
     known = values[~np.isnan(values)]
     absent = len(values) - len(known)
     if not len(known) or (not absent and np.ptp(known) == 0):
         return Verdict(None, "the same in all training rows")
     scale = float(known.std()) if np.ptp(known) else 1.0
-    feature = Number(kind=kind, column=column, mean=known.mean(), scale=scale, flags_missing=absent > 0, **form)
+    edges = (_bin_edges(known, bins) - known.mean()) / scale
+    feature = Number(
+        edges=tuple(edges), kind=kind, column=column, mean=known.mean(), scale=scale, flags_missing=absent > 0, **form
+    )
     why += ", with decimal commas" if form.get("decimal") == "comma" else ""
     return Verdict(feature, why + (f"; {absent:,} missing in training rows" if absent else ""))
+
+
+def _bin_edges(values: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
+    """Quantiles in which no value counts for more than one bin, or a column of mostly zeros would get none."""
+    distinct, counts = np.unique(values, return_counts=True)
+    if not bins or len(distinct) < 3:
+        return distinct[:0]
+    weights = counts.astype(float)
+    for _ in range(20):
+        weights = np.minimum(weights, max(weights.sum() / bins, weights.min()))
+    inner = np.searchsorted(weights.cumsum() / weights.sum(), np.arange(1, bins) / bins)
+    return distinct[np.unique([0, *inner, len(distinct) - 1])]
 
 
 def _category(table: Table, column: str, train: NDArray[np.bool_], why: str) -> Verdict:
