@@ -7,17 +7,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = (
-    "ccl-dist",
-    "torch",
-    "torchvision",
-    "timm",
-    "accelerate",
-    "ffcv",
-    "submitit",
-    "numpy",
-    "scikit-learn",
-)
+PACKAGES = ("ccl-dist", "torch", "torchvision", "timm", "accelerate", "ffcv", "submitit", "numpy", "scikit-learn")
 
 
 def usable_cores() -> int:

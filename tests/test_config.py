@@ -21,15 +21,7 @@ def test_overrides_beat_the_file_which_beats_its_parent(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize(("newline", "indent"), [("\n", "  "), ("\r\n", "\t")])
 def test_yaml_means_what_people_mean(encoding, newline, indent, tmp_path):
-    lines = [
-        "train:",
-        ">lr: 1e-3",
-        ">max_steps: 1e4",
-        "seed: 010",
-        "data:",
-        ">positive: NO",
-        ">sensitive: région",
-    ]
+    lines = ["train:", ">lr: 1e-3", ">max_steps: 1e4", "seed: 010", "data:", ">positive: NO", ">sensitive: région"]
     lines += [">label: [2020, on]", ">sensitive_as_input: Yes", ">sheet:"]
     (tmp_path / "c.yaml").write_bytes(newline.join(lines).replace(">", indent).encode(encoding))
     config = load_config("c.yaml")

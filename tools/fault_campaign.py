@@ -35,12 +35,7 @@ class Attempts:
         home.mkdir()
         self.run, self.cache, self.log = home / "run", home / "cache", home / "output.txt"
         launcher = ["-m", "accelerate.commands.launch", "--config_file", f"{ROOT}/launch/cpu.yaml"] if ranks > 1 else []
-        places = [
-            f"data.path={sheet.parent}",
-            f"data.sheet={sheet}",
-            f"data.cache_dir={self.cache}",
-            f"out={self.run}",
-        ]
+        places = [f"data.path={sheet.parent}", f"data.sheet={sheet}", f"data.cache_dir={self.cache}", f"out={self.run}"]
         script = [f"{ROOT}/ccl_dist/train.py", "images", f"data.loader={loader}"]
         self.command = [sys.executable, *launcher, *script, *places, *SETTINGS]
 

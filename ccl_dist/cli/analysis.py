@@ -99,9 +99,7 @@ def audit(
         )
     except UserError as error:  # the reader's remedies name config keys, which are flags here
         flags = re.sub(
-            r"\bdata\.(missing|not_missing|decimal|worksheet)\b",
-            lambda m: f"--{m[1].replace('_', '-')}",
-            str(error),
+            r"\bdata\.(missing|not_missing|decimal|worksheet)\b", lambda m: f"--{m[1].replace('_', '-')}", str(error)
         )
         raise UserError(flags) from error
     if as_json:

@@ -11,15 +11,7 @@ from ccl_dist.config.loading import (
     read_settings,
     with_overrides,
 )
-from ccl_dist.config.schema import (
-    Config,
-    DataConfig,
-    EvalConfig,
-    LossConfig,
-    ModelConfig,
-    TrainConfig,
-    ViewsConfig,
-)
+from ccl_dist.config.schema import Config, DataConfig, EvalConfig, LossConfig, ModelConfig, TrainConfig, ViewsConfig
 
 __all__ = [
     "CONFIGS",

@@ -122,14 +122,7 @@ def _archive(path: Path) -> Iterator[Iterator[tuple[str, int, Callable[[], Any]]
         else:
             with tarfile.open(path) as tar:
                 yield ((info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
-    except (
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        zlib.error,
-        gzip.BadGzipFile,
-        EOFError,
-        RuntimeError,
-    ) as error:
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, gzip.BadGzipFile, EOFError, RuntimeError) as error:
         raise UserError(
             f"{path} is not a whole, readable archive ({str(error).splitlines()[0]}). It may be a cut-off "
             "download, or a web page saved under its name. Download it again."

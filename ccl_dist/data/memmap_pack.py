@@ -31,10 +31,7 @@ def write(path: Path, images: Iterable[tuple[int, Pixels]], count: int, size: in
     with path.open("wb") as file:
         file.seek(spans.nbytes)
         for position, pixels in images:
-            spans[position] = (
-                file.tell(),
-                file.write(to_jpeg(pixels) if encoding == "jpeg" else pixels.tobytes()),
-            )
+            spans[position] = (file.tell(), file.write(to_jpeg(pixels) if encoding == "jpeg" else pixels.tobytes()))
         file.seek(0)
         file.write(spans.tobytes())
 

@@ -35,12 +35,7 @@ class BatchPlan:
     """
 
     def __init__(
-        self,
-        rows: Rows,
-        groups: Rows,
-        batch_size: int,
-        seed: int,
-        mode: Literal["mixed", "one-group"] = "mixed",
+        self, rows: Rows, groups: Rows, batch_size: int, seed: int, mode: Literal["mixed", "one-group"] = "mixed"
     ) -> None:
         self._pools = [rows] if mode == "mixed" else [rows[groups == group] for group in np.unique(groups)]
         self._cuts = [math.ceil(len(pool) / batch_size) for pool in self._pools]

@@ -151,9 +151,5 @@ def _score(task: str, rows: Ints, probabilities: Floats, manifest: Manifest) -> 
     known = labels.codes[rows] != MISSING
     rows, probabilities = rows[known], probabilities[known]
     return score_predictions(
-        labels.take(rows),
-        probabilities.argmax(axis=1),
-        groups.take(rows),
-        manifest.units[rows],
-        probabilities,
+        labels.take(rows), probabilities.argmax(axis=1), groups.take(rows), manifest.units[rows], probabilities
     )

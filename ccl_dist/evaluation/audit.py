@@ -170,10 +170,7 @@ def _on_one_scale(
     ours, theirs = ([category_key(name) for name in each.names] for each in (labels, guesses))
     said = [_TRUTH.get(key) for key in theirs] if guess.relation is None else [0, 1]
     if guess.relation is None and (set(theirs) <= set(ours) or set(ours) <= set(theirs)):
-        names = (
-            *labels.names,
-            *(name for name, key in zip(guesses.names, theirs, strict=True) if key not in ours),
-        )
+        names = (*labels.names, *(name for name, key in zip(guesses.names, theirs, strict=True) if key not in ours))
         keys = [category_key(name) for name in names]
         recoded = np.array([keys.index(key) for key in theirs])[guesses.codes[keep]]
         labels = Categories(labels.codes[keep], names)
@@ -223,7 +220,4 @@ def _audit_embeddings(x: Any, labels: Categories, groups: Categories, units: Int
     content = score_predictions(labels.take(test), p.argmax(axis=1), groups.take(test), units[test], p).to_dict()
     leaks = leakage(by_group[0], by_group[1], by_group[2], groups.names, units[test])
     content["flags"] += collapse_flags(x)
-    return content | {
-        "rows": int(test.sum()),
-        "leakage": {name: each.to_dict() for name, each in leaks.items()},
-    }
+    return content | {"rows": int(test.sum()), "leakage": {name: each.to_dict() for name, each in leaks.items()}}

@@ -73,11 +73,7 @@ def group_table(task: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 def run_summary(metrics: dict[str, Any]) -> str:
     rows = [
-        [
-            name,
-            number("accuracy", task["majority_accuracy"]["value"]),
-            *(figure(key, task[key]) for key in HEADLINE),
-        ]
+        [name, number("accuracy", task["majority_accuracy"]["value"]), *(figure(key, task[key]) for key in HEADLINE)]
         for name, task in metrics["tasks"].items()
     ]
     lines = [f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"]

@@ -44,11 +44,7 @@ def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
 
 
 def score_predictions(
-    labels: Categories,
-    predictions: Ints,
-    groups: Categories,
-    units: Ints,
-    probabilities: Floats | None = None,
+    labels: Categories, predictions: Ints, groups: Categories, units: Ints, probabilities: Floats | None = None
 ) -> Scores:
     """All arrays are [n], but `probabilities`, which is [n, classes]. A row of no known group counts in no gap."""
     refuse_too_many_cells(groups, labels)
@@ -145,8 +141,7 @@ def _unless(reason: str | None, compute: Callable[[], Estimate]) -> Estimate:
 
 def _first_empty(counts: Resampled, what: str, groups: tuple[str, ...], classes: tuple[str, ...]) -> str | None:
     return next(
-        (f"group {groups[g]!r} has no {what.format(classes[c])}" for g, c in np.argwhere(counts.value == 0)),
-        None,
+        (f"group {groups[g]!r} has no {what.format(classes[c])}" for g, c in np.argwhere(counts.value == 0)), None
     )
 
 

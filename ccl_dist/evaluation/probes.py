@@ -130,10 +130,7 @@ FAMILIES = {"linear": (_linear, 1), "mlp": (_mlp, PATIENCE)}
 
 def _for_all_classes(weight: Matrix, bias: Matrix, seen: Ints, n_classes: int) -> tuple[Matrix, Matrix]:
     """A logit for every class. scikit-learn has one logit for two classes, and none for an unseen class."""
-    full_weight, full_bias = (
-        np.zeros((len(weight), n_classes), np.float32),
-        np.full(n_classes, -1e4, np.float32),
-    )
+    full_weight, full_bias = (np.zeros((len(weight), n_classes), np.float32), np.full(n_classes, -1e4, np.float32))
     full_bias[seen] = 0
     fitted = seen[-len(bias) :]
     full_weight[:, fitted], full_bias[fitted] = weight, bias

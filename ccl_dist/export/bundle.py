@@ -52,8 +52,7 @@ class Bundle:
         write_bytes(folder / PROBES, safetensors.numpy.save(arrays))
         checksums = {name: sha256(folder / name) for name in (ENCODER, PROBES)}
         write_json(
-            folder / DESCRIPTION,
-            {"format": FORMAT, **self.description.model_dump(mode="json"), "sha256": checksums},
+            folder / DESCRIPTION, {"format": FORMAT, **self.description.model_dump(mode="json"), "sha256": checksums}
         )
 
     @classmethod

@@ -79,10 +79,7 @@ class Model:
                 scores[task][positions] = p[:, 1] if p.shape[1] == 2 else p.max(axis=1)
         columns: dict[str, Any] = {stream.key: stream.names}
         for task, classes in self.tasks.items():
-            prefix, named = (
-                f"{task}." if len(self.tasks) > 1 else "",
-                np.array(classes, dtype=object)[winners[task]],
-            )
+            prefix, named = (f"{task}." if len(self.tasks) > 1 else "", np.array(classes, dtype=object)[winners[task]])
             columns[f"{prefix}prediction"] = winners[task] if len(classes) == 2 else named
             columns |= {f"{prefix}class": named, f"{prefix}score": scores[task]}
         return pd.DataFrame(columns, index=inputs.index if isinstance(inputs, pd.DataFrame) else None)

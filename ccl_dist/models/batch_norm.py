@@ -22,11 +22,7 @@ class GlobalBatchNorm(TorchFunctionMode):
     """
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
@@ -80,11 +76,7 @@ class _Normalise(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, var = ctx.saved_tensors
-        grad_x, grad_weight, grad_bias = (
-            torch.zeros_like(x[:0]),
-            torch.zeros_like(mean),
-            torch.zeros_like(mean),
-        )
+        grad_x, grad_weight, grad_bias = (torch.zeros_like(x[:0]), torch.zeros_like(mean), torch.zeros_like(mean))
         if len(x):
             # The gradients as if the moments were constants.
             grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(

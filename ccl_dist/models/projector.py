@@ -7,10 +7,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 def projector(fan_in: int, hidden: int, fan_out: int) -> nn.Sequential:
     """[n, fan_in] -> [n, fan_out], as in SimCLR."""
     return nn.Sequential(
-        nn.Linear(fan_in, hidden, bias=False),
-        nn.BatchNorm1d(hidden),
-        nn.ReLU(inplace=True),
-        nn.Linear(hidden, fan_out),
+        nn.Linear(fan_in, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU(inplace=True), nn.Linear(hidden, fan_out)
     )
 
 

@@ -31,10 +31,7 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
     """The results go to a run folder of their own, by default under `path`/evals, and the run stays as it is."""
     source = RunFolder.finished_at(path)
     for key in settings:
-        if not (key in HARMLESS or key.startswith(QUESTIONS)) or key in (
-            "model.weights",
-            "data.sensitive_as_input",
-        ):
+        if not (key in HARMLESS or key.startswith(QUESTIONS)) or key in ("model.weights", "data.sensitive_as_input"):
             raise UserError(f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive.")
     name = slug(",".join(f"{key}={value}" for key, value in sorted(settings.items())) or "again")
     forgotten = {"data.positive": None} if "data.label" in settings else {}
@@ -54,11 +51,7 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
     if config.data != moved.data:
         manifest = build_manifest(config.data, preprocessing)
     refuse_unassessable(manifest, config)
-    with (
-        start_runtime(config) as runtime,
-        folder.locked(),
-        log_to(folder.path / "log.txt"),
-    ):
+    with start_runtime(config) as runtime, folder.locked(), log_to(folder.path / "log.txt"):
         folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=manifest.fingerprints)
         folder.write("data.json", summary := summarise(manifest))
         log.info("%s", short_form(summary))

@@ -46,10 +46,7 @@ def trade_off(study: Study, task: str, gap: str) -> Figure:
     selected = study.selected(task)
     for chosen, style in zip(selected, _styles(), strict=False):
         for arm in (arm for arm in study.arms if arm.method == chosen.method):
-            (x, x_error), (y, y_error) = (
-                _bars([arm.mean(task, gap)]),
-                _bars([arm.mean(task, "accuracy")], 100),
-            )
+            (x, x_error), (y, y_error) = (_bars([arm.mean(task, gap)]), _bars([arm.mean(task, "accuracy")], 100))
             drawn = axes.errorbar(
                 x, y, y_error, x_error, ls="", elinewidth=1, alpha=1 if arm is chosen else 0.3, **style
             )

@@ -73,11 +73,7 @@ def _sections(study: Study) -> Iterator[Section]:
             + "dp is the largest difference between groups in the share of positive predictions, and eopp that in the "
             "true-positive rate. eo is eopp plus the false-positive gap, from 0 to 2.",
             {f"{task} accuracy against {gap}": plots.trade_off(study, task, gap) for gap in ("dp", "eo")},
-            [
-                tables.results(study, task),
-                tables.differences(study, task),
-                tables.results(study, task, tables.QUALITY),
-            ],
+            [tables.results(study, task), tables.differences(study, task), tables.results(study, task, tables.QUALITY)],
         )
         frontiers: dict[str, Figure | None] = {
             f"{task} {gap} frontier of {arm.label}": plots.frontier(arm, task, gap)

@@ -114,11 +114,7 @@ class Study:
         reference = next((arm for arm in arms if arm.method == REFERENCE), arms[0])
         theirs = {run.config.seed: run for run in reference.runs}
         paired = (
-            (
-                arm,
-                reference,
-                [(run, theirs[run.config.seed]) for run in arm.runs if run.config.seed in theirs],
-            )
+            (arm, reference, [(run, theirs[run.config.seed]) for run in arm.runs if run.config.seed in theirs])
             for arm in arms
             if arm is not reference
         )
@@ -145,13 +141,7 @@ def studies(folders: Iterable[RunFolder]) -> list[Study]:
             first = alike[0]
             label = " ".join([first.config.method, *(f"{key}={first.settings[key]}" for key in varied)])
             arms.append(Arm(label, [by_seed[seed] for seed in sorted(by_seed)]))
-        arms.sort(
-            key=lambda arm: (
-                arm.method != REFERENCE,
-                arm.method,
-                [_order(arm.settings[key]) for key in varied],
-            )
-        )
+        arms.sort(key=lambda arm: (arm.method != REFERENCE, arm.method, [_order(arm.settings[key]) for key in varied]))
         found.append(Study(runs[0].config.name, arms))
     return found
 

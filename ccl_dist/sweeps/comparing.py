@@ -14,8 +14,7 @@ def run_comparison(config: Config, methods: list[str], seeds: int) -> tuple[Path
     root = config.out or config.folder.parent
     configs = [
         with_overrides(
-            config,
-            {"method": method, "seed": seed, "out": root / f"{method}-seed{seed}", "eval.report": False},
+            config, {"method": method, "seed": seed, "out": root / f"{method}-seed{seed}", "eval.report": False}
         )
         for seed in range(config.seed, config.seed + seeds)
         for method in dict.fromkeys(methods or ["simclr", config.method, "random"])

@@ -34,21 +34,12 @@ class Finding(NamedTuple):
 def examine() -> Iterator[Finding]:
     yield Finding("ok", "versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
     checks = {
-        "devices": (
-            _devices,
-            "Install a torch build for this driver's CUDA version, or set train.device=cpu.",
-        ),
+        "devices": (_devices, "Install a torch build for this driver's CUDA version, or set train.device=cpu."),
         "torchvision": (_torchvision, "Install the torchvision release that belongs to this torch."),
-        "cache": (
-            _cache,
-            "Set $CCL_CACHE or data.cache_dir to a writable disk with file locks (Lustre: flock).",
-        ),
+        "cache": (_cache, "Set $CCL_CACHE or data.cache_dir to a writable disk with file locks (Lustre: flock)."),
         "FFCV": (_ffcv, "See docs/install.md, or set data.loader=memmap, which serves the same batches."),
         "SLURM": (_slurm, "Check `sinfo` and $SLURM_CONF, or use `ccl sweep --local`."),
-        "collectives": (
-            _collectives,
-            "Set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO says more.",
-        ),
+        "collectives": (_collectives, "Set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO says more."),
     }
     for subject, (check, remedy) in checks.items():
         try:

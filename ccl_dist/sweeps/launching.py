@@ -25,8 +25,7 @@ def dry_run(sweep: Sweep) -> str:
     states = _states(sweep)
     due = _due(states)
     listing = text_table(
-        ["point", "state", ""],
-        [[name, state, "would start" * (name in due)] for name, state in states.items()],
+        ["point", "state", ""], [[name, state, "would start" * (name in due)] for name, state in states.items()]
     )
     return (
         f"{listing}\n\n{len(due)} of {len(states)} points would start, with:\n\n{slurm.batch_script(sweep, len(due))}"
@@ -73,10 +72,7 @@ def _run_here(ledger: Ledger, name: str) -> int:
     path, stop = ledger.log_path(name), StopRequest()
     path.parent.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "ccl_dist", "train", str(ledger.config_path(name))]
-    with (
-        path.open("a") as output,
-        subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process,
-    ):
+    with path.open("a") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process:
         try:
             with stop.listening():
                 return process.wait()

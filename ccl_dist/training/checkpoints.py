@@ -60,12 +60,7 @@ def storable(tensor: Tensor) -> Tensor:
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    header = {
-        "format": FORMAT,
-        "step": checkpoint.step,
-        "extras": checkpoint.extras,
-        "checksum": checkpoint.checksum(),
-    }
+    header = {"format": FORMAT, "step": checkpoint.step, "extras": checkpoint.extras, "checksum": checkpoint.checksum()}
     path = folder / f"step-{checkpoint.step:09d}.safetensors"
     try:
         write_bytes(path, save(checkpoint.tensors, {"ccl_dist": json.dumps(header)}))

@@ -27,13 +27,7 @@ def total_steps(config: Config, plan: BatchPlan) -> int:
 
 class Trainer:
     def __init__(self, config: Config, runtime: Runtime, objective: Objective, feed: Feed, plan: BatchPlan) -> None:
-        self.config, self.runtime, self.objective, self.feed, self.plan = (
-            config,
-            runtime,
-            objective,
-            feed,
-            plan,
-        )
+        self.config, self.runtime, self.objective, self.feed, self.plan = (config, runtime, objective, feed, plan)
         self.model = runtime.prepare(objective)
         self.optimizer = build_optimizer(objective, config.train)
         self.scaler = runtime.accelerator.scaler or torch.amp.GradScaler(enabled=False)

@@ -62,10 +62,7 @@ class Monitor(ExitStack):
             self._writer.add_image("views", grid.cpu(), step)
         if readings:
             unit, elapsed = "images" if batch.views.ndim == 5 else "rows", now - self._since
-            speed = {
-                f"speed/{unit}_per_second": self._rows / elapsed,
-                "speed/data_wait_share": self._waited / elapsed,
-            }
+            speed = {f"speed/{unit}_per_second": self._rows / elapsed, "speed/data_wait_share": self._waited / elapsed}
             self.scalars(step, readings | speed)
             self._note = f"loss {readings['train/loss']:.3f}, {self._rows / elapsed:,.0f} {unit}/s"
             self._since, self._rows, self._waited = now, 0, 0.0

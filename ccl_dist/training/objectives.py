@@ -27,10 +27,7 @@ class Objective(nn.Module):
         loss, readings = self.loss(features, batch, observe)
         if observe:
             sample = batch.gather(features.detach())[:1024, 0].float().cpu().numpy()
-            readings |= {
-                "embedding/spread": spread(sample),
-                "embedding/effective_rank": effective_rank(sample),
-            }
+            readings |= {"embedding/spread": spread(sample), "embedding/effective_rank": effective_rank(sample)}
         return loss, readings
 
     def loss(self, features: Tensor, batch: Batch, observe: bool) -> tuple[Tensor, Readings]:

@@ -15,11 +15,7 @@ def build_optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimi
 
         # Without weight decay a group is not rescaled either, as SimCLR has it for biases and BatchNorm.
         groups = [
-            {
-                "params": [w for w in weights if w.ndim > 1],
-                "weight_decay": train.weight_decay,
-                "always_adapt": True,
-            },
+            {"params": [w for w in weights if w.ndim > 1], "weight_decay": train.weight_decay, "always_adapt": True},
             {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
         ]
         return Lars(groups, lr=train.lr, momentum=train.momentum)

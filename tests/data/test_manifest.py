@@ -20,14 +20,8 @@ def inputs(built):
 
 def test_the_label_is_never_an_input_and_the_attribute_only_on_request():
     assert inputs(of(people(100))) == ["age", "income", "region"]
-    assert inputs(of(people(100), "data.sensitive_as_input=true", "data.drop=age,region")) == [
-        "income",
-        "sex",
-    ]
-    assert inputs(of(people(100), "data.label=[repaid, income>4e4]", "data.sensitive=age>25")) == [
-        "region",
-        "sex",
-    ]
+    assert inputs(of(people(100), "data.sensitive_as_input=true", "data.drop=age,region")) == ["income", "sex"]
+    assert inputs(of(people(100), "data.label=[repaid, income>4e4]", "data.sensitive=age>25")) == ["region", "sex"]
 
 
 def test_preprocessing_is_fitted_on_training_rows_alone():

@@ -82,11 +82,7 @@ def test_packs_are_cached_by_content_and_settings():
     first = pack_of("memmap").path
     written = first.stat().st_mtime_ns
     assert pack_of("memmap", PIXELS.copy()).path.stat().st_mtime_ns == written
-    others = [
-        pack_of("memmap", PIXELS[::-1]),
-        pack_of("memmap", pack_size=20),
-        pack_of("memmap", pack_format="jpeg"),
-    ]
+    others = [pack_of("memmap", PIXELS[::-1]), pack_of("memmap", pack_size=20), pack_of("memmap", pack_format="jpeg")]
     assert len({first, *(pack.path for pack in others)}) == 4
 
 
@@ -132,11 +128,7 @@ def test_exif_rotation_is_applied():
 
 def test_cut_foreign_and_huge_images_are_refused(monkeypatch):
     whole = encoded(Image.fromarray(PIXELS.reshape(160, 64, 3)), "JPEG")
-    for content, message in (
-        (whole[: len(whole) // 2], "truncated"),
-        (b"<html>", "not one of"),
-        (b"", "not one of"),
-    ):
+    for content, message in ((whole[: len(whole) // 2], "truncated"), (b"<html>", "not one of"), (b"", "not one of")):
         with pytest.raises(ValueError, match=message):
             decode(content, 8)
     monkeypatch.setattr(images, "MAX_PIXELS", 100)

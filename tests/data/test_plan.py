@@ -8,9 +8,7 @@ from ccl_dist.data.plan import BatchPlan, shares
 
 
 @given(
-    st.lists(st.integers(1, 90), min_size=1, max_size=5),
-    st.integers(2, 40),
-    st.sampled_from(["mixed", "one-group"]),
+    st.lists(st.integers(1, 90), min_size=1, max_size=5), st.integers(2, 40), st.sampled_from(["mixed", "one-group"])
 )
 def test_an_epoch_serves_every_row_once(sizes, batch_size, mode):
     groups = np.repeat(np.arange(len(sizes)), sizes)

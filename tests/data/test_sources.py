@@ -23,13 +23,7 @@ from ccl_dist.data.summary import summarise
 from tests.helpers import manifest, read, train
 from tools.synthetic import image_folder
 
-OWN = [
-    "images",
-    "data.path=photos",
-    "data.sheet=photos/sheet.csv",
-    "data.sensitive=site",
-    "data.label=bright",
-]
+OWN = ["images", "data.path=photos", "data.sheet=photos/sheet.csv", "data.sensitive=site", "data.label=bright"]
 
 
 def write_images(folder, names):
@@ -107,11 +101,7 @@ def test_utkface_lists_malformed_names_and_keeps_copies_together():
 
 @pytest.mark.parametrize(
     "spell",
-    [
-        lambda name: name.replace("/", "\\"),
-        lambda name: Path(name).stem,
-        lambda name: f"C:/me/photos/{name.upper()} ",
-    ],
+    [lambda name: name.replace("/", "\\"), lambda name: Path(name).stem, lambda name: f"C:/me/photos/{name.upper()} "],
     ids=["backslashes", "stem", "elsewhere"],
 )
 def test_a_sheet_may_spell_file_names_in_many_ways(spell):

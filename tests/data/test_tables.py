@@ -73,10 +73,7 @@ def save(frame, form, path):
         return f" {text}  " if form["spaces"] and row % 3 == 0 else text
 
     header = [f"{name} " if form["spaces"] else name for name in frame]
-    rows = [
-        header,
-        *([spelt(value, i) for value in row] for i, row in enumerate(frame.itertuples(index=False))),
-    ]
+    rows = [header, *([spelt(value, i) for value in row] for i, row in enumerate(frame.itertuples(index=False)))]
     rows[30:30] = [header] * form["repeats"] + [[], [""] * len(header)] * form["blanks"]
     rows[:0] = [["Loans, by customer"], ["Exported:", "today"], []] * form["title"]
     if form["kind"] == "xlsx":
@@ -151,10 +148,7 @@ def test_the_order_of_day_and_month_is_never_guessed():
     cells = table_of("a,b\n01/02/2024,x\n03/04/2024,x\n")
     with pytest.raises(UserError, match=r"line 2: '01/02/2024' .* data.day_first"):
         read_dates(cells, "a")
-    assert [np.diff(read_dates(cells.read_with(day_first=first), "a")[0]) for first in (True, False)] == [
-        62,
-        62,
-    ]
+    assert [np.diff(read_dates(cells.read_with(day_first=first), "a")[0]) for first in (True, False)] == [62, 62]
     assert (
         read_dates(cells.read_with(day_first=True), "a")[0][0] - read_dates(cells.read_with(day_first=False), "a")[0][0]
         == 30
@@ -212,12 +206,7 @@ def test_check_warns_of_what_would_spoil_a_run():
     frame.to_csv("t.csv")
     summary = summarise(manifest(*OWN))
     warnings = "\n".join(summary["warnings"])
-    for expected in (
-        "Tiny groups",
-        "'Other'",
-        "'customer_id' is an identifier",
-        "'verdict' alone gives the label",
-    ):
+    for expected in ("Tiny groups", "'Other'", "'customer_id' is an identifier", "'verdict' alone gives the label"):
         assert expected in warnings
     assert "'income' alone" not in warnings
     assert summary["proxies"][0]["column"] == "title"

@@ -68,8 +68,7 @@ def test_colours_blur_and_chances_are_distributed_as_torchvisions():
 
 
 @pytest.mark.parametrize(
-    ("views", "row"),
-    [(ImageViews(EVERYTHING, 16), pixels(1, 16)), (TableViews(EVERYTHING), torch.zeros(1, 5))],
+    ("views", "row"), [(ImageViews(EVERYTHING, 16), pixels(1, 16)), (TableViews(EVERYTHING), torch.zeros(1, 5))]
 )
 def test_every_view_has_its_own_draw_whatever_the_rank(views, row, device):
     batch = row.to(device).repeat_interleave(6, dim=0)

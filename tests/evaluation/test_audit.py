@@ -58,10 +58,7 @@ def test_a_class_that_is_never_true_or_never_predicted_is_still_counted():
         ({"prediction": NOISE[:, 0]}, "Give a rule"),
         ({"prediction": GUESS, "label": NAMED[Y]}, "name the positive class"),
         ({"prediction": GUESS + 1}, "not the label's classes"),
-        (
-            {"prediction": GUESS, "group": np.where(np.arange(2000) == 7, np.nan, GROUP)},
-            "row 7: group is missing",
-        ),
+        ({"prediction": GUESS, "group": np.where(np.arange(2000) == 7, np.nan, GROUP)}, "row 7: group is missing"),
         ({"prediction": GUESS, "group": np.zeros(2000)}, "one group"),
         ({"embeddings": NOISE[:5]}, r"\[2000, d\]"),
         ({}, "either"),
@@ -96,18 +93,7 @@ def test_the_command_reads_a_messy_file_and_prints_json_alone(capsys):
     frame = pd.DataFrame({"Truth": NAMED[Y], "p": 0.2 + 0.6 * GUESS, "sex": np.array(["f", "M "])[GROUP]})
     frame.loc[2000] = ["good", 0.8, "?"]
     frame.to_csv("t.csv", sep=";", decimal=",", index=False, encoding="utf-16")
-    flags = [
-        "t.csv",
-        "--label",
-        "truth",
-        "--positive",
-        "good",
-        "--prediction",
-        "p>0.5",
-        "--group",
-        "sex",
-        "--json",
-    ]
+    flags = ["t.csv", "--label", "truth", "--positive", "good", "--prediction", "p>0.5", "--group", "sex", "--json"]
     assert ccl("audit", *flags) == 2
     assert "line 2002: sex is missing" in capsys.readouterr().err
     assert ccl("audit", *flags, "--drop-missing") == 0

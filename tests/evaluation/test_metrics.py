@@ -19,10 +19,7 @@ RATES = {
 
 def scored(y, guess, group, p=None, units=None, n_classes=2):
     y, guess, group = map(np.asarray, (y, guess, group))
-    labels, groups = (
-        Categories(y, tuple("012345"[:n_classes])),
-        Categories(group, tuple("abcde"[: group.max() + 1])),
-    )
+    labels, groups = (Categories(y, tuple("012345"[:n_classes])), Categories(group, tuple("abcde"[: group.max() + 1])))
     return score_predictions(labels, guess, groups, np.arange(len(y)) if units is None else units, p)
 
 

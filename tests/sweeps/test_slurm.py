@@ -81,11 +81,7 @@ def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_weights(
     (point,) = settled()
     assert point.state == "finished", point.error
     log = Path(point.log).read_text()
-    assert (log.count("Resuming from step"), log.count("is requeued"), log.count("stopped by SIGTERM")) == (
-        2,
-        1,
-        1,
-    )
+    assert (log.count("Resuming from step"), log.count("is requeued"), log.count("stopped by SIGTERM")) == (2, 1, 1)
     assert weights(run) == weights(whole)
     assert curve(run) == curve(whole)
 

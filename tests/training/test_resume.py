@@ -45,10 +45,7 @@ def test_a_signal_saves_and_the_run_goes_on_exactly(number, table_run):
     assert status["state"] == "stopped"
     assert f"stopped by {number.name} at step {status['step']:,}" in Path("output.txt").read_text()
     end = f"train.max_steps={status['step'] + 10}"
-    resumed, whole = (
-        train(*arguments, end),
-        train(*arguments, end, "out=whole", "train.checkpoint_every=9999"),
-    )
+    resumed, whole = (train(*arguments, end), train(*arguments, end, "out=whole", "train.checkpoint_every=9999"))
     assert weights(resumed) == weights(whole)
     assert curve(resumed) == curve(whole)
 

@@ -71,11 +71,7 @@ def test_conditioning_shrinks_the_demos_gap():
 def test_negatives_come_from_the_anchors_group(table_run):
     negatives = {
         name: curve(train(*table_run, change, f"out={name}"), "contrast/negatives_per_anchor")[0][1]
-        for name, change in {
-            "ccl": "seed=0",
-            "simclr": "method=simclr",
-            "pure": "train.batches=one-group",
-        }.items()
+        for name, change in {"ccl": "seed=0", "simclr": "method=simclr", "pure": "train.batches=one-group"}.items()
     }
     assert negatives["ccl"] < 0.65 * negatives["simclr"]
     assert negatives["pure"] > 0.85 * negatives["simclr"]

@@ -34,13 +34,7 @@ def measure(rows: int, shape: tuple[int, int]) -> tuple[float, float, float, flo
     """Seconds for the epoch and for the whole run, the peak in MB, and the encoded matrix in MB."""
     with tempfile.TemporaryDirectory() as scratch:
         write_table(path := Path(scratch, "table.csv"), rows, *shape)
-        settings = [
-            f"data.path={path}",
-            "data.sensitive=sex",
-            "data.label=y",
-            "train.epochs=1",
-            f"out={scratch}/run",
-        ]
+        settings = [f"data.path={path}", "data.sensitive=sex", "data.label=y", "train.epochs=1", f"out={scratch}/run"]
         start = time.perf_counter()
         child = subprocess.Popen(
             [sys.executable, "-m", "ccl_dist", "train", "table", *settings], stdout=subprocess.PIPE, text=True

@@ -34,11 +34,7 @@ PctPolicBlack PctPolicHisp PctPolicAsian PctPolicMinor OfficAssgnDrugUnits NumKi
 PolicAveOTWorked LandArea PopDens PctUsePubTrans PolicCars PolicOperBudg LemasPctPolicOnPatr
 LemasGangUnitDeploy LemasPctOfficDrugUn PolicBudgPerPop""".split()
 _CRIMES = "murders rapes robberies assaults burglaries larcenies autoTheft arsons".split()
-OUTCOMES = [
-    *(crime + end for crime in _CRIMES for end in ("", "PerPop")),
-    "ViolentCrimesPerPop",
-    "nonViolPerPop",
-]
+OUTCOMES = [*(crime + end for crime in _CRIMES for end in ("", "PerPop")), "ViolentCrimesPerPop", "nonViolPerPop"]
 
 
 def read(data: DataConfig) -> Records:

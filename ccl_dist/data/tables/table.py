@@ -115,7 +115,9 @@ class Spill:
         try:
             self._spans.setdefault(position, []).append((self._file.seek(0, 2), self._file.write(batch)))
         except OSError as error:
-            raise RunError(f"The table does not fit in {tempfile.gettempdir()}. Set $TMPDIR to a larger disk.") from error
+            raise RunError(
+                f"The table does not fit in {tempfile.gettempdir()}. Set $TMPDIR to a larger disk."
+            ) from error
 
     def column(self, position: int) -> pa.ChunkedArray:
         chunks = []
