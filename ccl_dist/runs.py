@@ -13,6 +13,8 @@ from ccl_dist.errors import UserError
 from ccl_dist.storage import read_json, remove_partials, write_json, write_text
 
 FORMAT = 1
+CONTENTS = """config.yaml data.json metrics.json model.json predictions.csv report.html log.txt encoder.safetensors
+probes.safetensors test.safetensors tensorboard checkpoints""".split()
 
 # These change where and how a run goes, or what is measured afterwards, but not what it learns. Changed data
 # or weights at any path are caught by their fingerprints.
@@ -100,9 +102,7 @@ class RunFolder:
     def check(self, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
         """Refuse to continue with a config or data under which the saved work would mean something else."""
         if not self.exists():
-            if taken := [
-                name for name in ("config.yaml", "metrics.json", "predictions.csv") if (self.path / name).exists()
-            ]:
+            if taken := [name for name in CONTENTS if (self.path / name).exists()]:
                 raise UserError(
                     f"{self.path} is not a run folder, and its {taken[0]} would be lost. Choose another `out`."
                 )

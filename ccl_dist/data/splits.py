@@ -38,7 +38,7 @@ def read_split(table: Table, column: str) -> NDArray[np.int8]:
 def read_ids(table: Table, column: str) -> Rows:
     """A number for each distinct id. A row without an id stands alone."""
     cells = table[column]
-    ids, distinct = pd.factorize(cells)
+    ids, distinct = pd.factorize(cells.str.lower().str.removesuffix(".0"))
     absent = is_missing(cells, table.conventions)
     return np.where(absent, len(distinct) + absent.cumsum(), ids)
 

@@ -17,6 +17,7 @@ TINY_GROUP = 30  # test rows; a rate over fewer is uncertain by about 0.18 eithe
 GIVEAWAY = 0.95
 PROXY = 0.1
 SAMPLE_ROWS = 4000
+NO_LABEL = "(no label)"
 
 
 def summarise(manifest: Manifest) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def short_form(summary: dict[str, Any]) -> str:
         lines.append(f"Features: {summary['features']:,}; the sensitive attribute {attribute}")
     for task, classes in summary["tasks"].items():
         kind = f"positive class {classes[1]!r}" if len(classes) == 2 else f"{len(classes)} classes"
-        lines.append(f"Task {task}: {kind}")
+        absent = sum(row.get(NO_LABEL, 0) for split in summary["counts"][task].values() for row in split.values())
+        lines.append(f"Task {task}: {kind}" + f"; {absent:,} row(s) have no label" * bool(absent))
     lines += [f"Dropped {d['rows']:,} row(s): {d['reason']} ({some(d['examples'][:3])})" for d in summary["dropped"]]
     return "\n".join(lines + [f"Note: {note}" for note in summary["notes"]])
 
@@ -72,7 +74,7 @@ def long_form(summary: dict[str, Any]) -> str:
 
 def _counts(manifest: Manifest, labels: Categories) -> dict[str, dict[str, dict[str, int]]]:
     """By split, group and class."""
-    classes = [*labels.names, *(["(no label)"] if (labels.codes == MISSING).any() else [])]
+    classes = [*labels.names, *([NO_LABEL] if (labels.codes == MISSING).any() else [])]
     counts = np.zeros((len(Split), len(manifest.groups.names), len(classes)), int)
     known = manifest.groups.codes != MISSING
     np.add.at(counts, (manifest.split[known], manifest.groups.codes[known], labels.codes[known]), 1)

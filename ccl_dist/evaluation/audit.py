@@ -169,7 +169,9 @@ def _on_one_scale(
     """Labels and predictions as codes of the same classes, the positive one second."""
     ours, theirs = ([category_key(name) for name in each.names] for each in (labels, guesses))
     said = [_TRUTH.get(key) for key in theirs] if guess.relation is None else [0, 1]
-    if guess.relation is None and (set(theirs) <= set(ours) or set(ours) <= set(theirs)):
+    # A class that is predicted and never true is plausible among many classes; beside two it is a score or a typo.
+    may_add = set(ours) <= set(theirs) and (len(ours) > 2 or len(theirs) == 2)
+    if guess.relation is None and (set(theirs) <= set(ours) or may_add):
         names = (*labels.names, *(name for name, key in zip(guesses.names, theirs, strict=True) if key not in ours))
         keys = [category_key(name) for name in names]
         recoded = np.array([keys.index(key) for key in theirs])[guesses.codes[keep]]

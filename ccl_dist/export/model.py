@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ccl_dist.console import log
 from ccl_dist.data.files import ARCHIVES, File, list_files
 from ccl_dist.data.images import SUFFIXES, decode_files
 from ccl_dist.data.tables.features import Matrix, Preprocessing
@@ -113,7 +114,11 @@ def _table(inputs: Inputs, preprocessing: Preprocessing) -> Table:
     if isinstance(inputs, pd.DataFrame):
         return Table.of_frame(inputs, "the DataFrame")
     if isinstance(inputs, str | os.PathLike):
-        return read_table(Path(inputs), [feature.column for feature in preprocessing.features])
+        table = read_table(Path(inputs), [feature.column for feature in preprocessing.features])
+        if table.notes or np.ptp(table.lines) >= len(table):
+            skipped = "; ".join(["blank rows are skipped", *table.notes])
+            log.warning("The output follows the %s data rows of %s, not its lines: %s.", len(table), inputs, skipped)
+        return table
     raise UserError("This model was trained on a table. Give it a DataFrame or the path of a table file.")
 
 

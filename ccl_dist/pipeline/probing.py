@@ -14,6 +14,7 @@ from ccl_dist.pipeline import results
 from ccl_dist.pipeline.assembly import open_feed
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.storage import slug
+from ccl_dist.training.methods import METHODS
 from ccl_dist.training.runtime import start_runtime
 
 QUESTIONS = (
@@ -33,6 +34,8 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
     for key in settings:
         if not (key in HARMLESS or key.startswith(QUESTIONS)) or key in ("model.weights", "data.sensitive_as_input"):
             raise UserError(f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive.")
+    if "eval.label_fraction" in settings and METHODS[source.config().method].uses_labels:
+        raise UserError(f"The encoder in {path} has already seen its labels. Train again with eval.label_fraction.")
     name = slug(",".join(f"{key}={value}" for key, value in sorted(settings.items())) or "again")
     forgotten = {"data.positive": None} if "data.label" in settings else {}
     config = with_overrides(source.config(), {"out": path / "evals" / name, "eval.every": None} | forgotten | settings)

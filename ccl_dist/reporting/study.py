@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,7 @@ class Study:
 def studies(folders: Iterable[RunFolder]) -> list[Study]:
     found = []
     for runs in _grouped(map(Run, folders), lambda run: run.question):
+        _tell_files_apart(runs)
         varied = [key for key in _varied(run.settings for run in runs) if key != "method"]
         arms = []
         for alike in _grouped(runs, lambda run: fingerprint(run.settings)):
@@ -144,6 +146,19 @@ def studies(folders: Iterable[RunFolder]) -> list[Study]:
         arms.sort(key=lambda arm: (arm.method != REFERENCE, arm.method, [_order(arm.settings[key]) for key in varied]))
         found.append(Study(runs[0].config.name, arms))
     return found
+
+
+def _tell_files_apart(runs: list[Run]) -> None:
+    """A path is no setting, since files move. Other inputs under the same data settings are one, though."""
+    for alike in _grouped(
+        runs, lambda run: run.config.data.model_dump_json(exclude={"path", "sheet", "cache_dir", "loader"})
+    ):
+        versions = _grouped(alike, lambda run: run.folder.status()["fingerprints"]["inputs"])
+        for number, same in enumerate(versions, start=1):
+            for run in same:
+                run.settings["inputs"] = (
+                    f"{number}:{Path(same[0].config.data.path or '').name}" if len(versions) > 1 else None
+                )
 
 
 def _order(value: Any) -> tuple[float, str]:

@@ -64,7 +64,7 @@ class Slurm(Section):
     setup: Names = Field(default=[])
     """Shell lines that run before the job, such as `module load cuda`."""
     extra: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Word] = Field(default={})
-    """Further sbatch options, such as `mail-type: END`."""
+    """Further sbatch options, such as `mail-type: END` or `exclusive: true`."""
 
     @model_validator(mode="after")
     def _refuse_impossible_combinations(self) -> Self:
@@ -121,6 +121,8 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
         section, _, name = key.partition(".")
         if section in ("slurm", "grid") and name:
             content[section] = {**content.get(section, {}), name: override_value(key, text)}
+        elif key == "config":
+            content["grid"] = {**content.get("grid", {}), key: override_value(key, text)}
         elif key in SweepFile.model_fields:
             content[key] = override_value(key, text)
         else:
@@ -155,10 +157,11 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
     if not 0 < (count := len(file.points) * math.prod(map(len, grid.values()))) <= MAX_POINTS:
         raise UserError(f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values.")
 
-    points, bases = (
-        {},
-        cache(lambda name: read_settings(path.parent / name if (path.parent / name).is_file() else name)),
-    )
+    @cache
+    def bases(name: str) -> Settings:
+        return read_settings(path.parent / name if (path.parent / name).is_file() else name)
+
+    points: dict[str, Config] = {}
     for listed, values in itertools.product(file.points, itertools.product(*grid.values())):
         varied = dotted(listed) | dict(zip(grid, values, strict=True))
         base_name = varied.pop("config", file.config)
@@ -170,7 +173,9 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
         except UserError as error:
             raise UserError(f"{path}, at the point {varied}: {error}") from None
         name = _name(config, common, varied)
-        points[name] = config.model_copy(update={"out": folder / name})
+        config = config.model_copy(update={"out": folder / name})
+        if points.setdefault(name, config) != config:
+            raise UserError(f"Two different points of {path} would share {name!r}. Give their configs a `name` each.")
     return points
 
 

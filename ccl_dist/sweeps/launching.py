@@ -72,7 +72,7 @@ def _run_here(ledger: Ledger, name: str) -> int:
     path, stop = ledger.log_path(name), StopRequest()
     path.parent.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "ccl_dist", "train", str(ledger.config_path(name))]
-    with path.open("a") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process:
+    with path.open("w") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process:
         try:
             with stop.listening():
                 return process.wait()

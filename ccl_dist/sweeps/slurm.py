@@ -88,7 +88,8 @@ def _parameters(sweep: Sweep) -> dict[str, Any]:
         "array_parallelism": slurm.max_parallel,
         "setup": slurm.setup,
         "stderr_to_stdout": True,
-        "additional_parameters": {"requeue": True} | slurm.extra,
+        "additional_parameters": {"requeue": True}
+        | {key: value == "true" or value for key, value in slurm.extra.items()},
         # Since SLURM 22.05 srun does not inherit the job's CPUs per task.
         "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={slurm.cpus_per_task}"],
     }

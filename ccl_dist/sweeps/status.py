@@ -47,27 +47,25 @@ def _point(name: str, ledger: Ledger, queue: dict[str, str]) -> PointStatus:
         state = "finished"
     elif is_held:
         state = "running"
-    elif status.get("state") == "stopped":
-        state = "stopped"
     elif status or log or job:
-        state, error = "failed", _error(status.get("error"), log)
+        # A sweep's log also covers an attempt that died before it could open the run folder.
+        error = _last_error(log) if log and log.parent != run.path else status.get("error")
+        stopped = "was stopped" in error if error else status.get("state") == "stopped"
+        unexplained = (
+            "the process was killed, perhaps for lack of memory" if log else "the job was cancelled before it started"
+        )
+        state, error = ("stopped", None) if stopped else ("failed", error or unexplained)
     else:
         state = "missing"
     return PointStatus(name, state, status.get("step", 0), status.get("total"), job, error, str(log) if log else None)
 
 
-def _error(recorded: str | None, log: Path | None) -> str:
-    """The run's own last words, else the last error in any rank's log, since a killed run has none."""
-    if recorded:
-        return recorded
-    if log is None:
-        return "the job left the queue without starting; it was probably cancelled"
-    others = sorted(log.parent.glob(log.name.replace("_0_log", "_*_log"))) if log.suffix == ".out" else [log]
-    for path in others:
-        lines = path.read_text(errors="replace").splitlines()
-        ours = [line for line in lines if re.match(r"error: |[\w.]+(Error|Exception)\b", line)]
-        if found := ours or [
-            line for line in lines if re.search(r"error|killed|not found|no such", line, re.IGNORECASE)
-        ]:
-            return found[-1].strip()
-    return "the process was killed, perhaps for lack of memory"
+def _last_error(log: Path) -> str | None:
+    """Of the last attempt: the run's own last words on any rank, else what the shell or SLURM said."""
+    logs = sorted(log.parent.glob(log.name.replace("_0_log", "_*_log"))) if log.suffix == ".out" else [log]
+    attempts = [path.read_text(errors="replace").rpartition("Starting with JobEnvironment")[2] for path in logs]
+    for pattern in (r"(?:error: |[\w.]+(?:Error|Exception)\b).*", r"(?i:.*(?:error|killed|not found|no such).*)"):
+        for attempt in attempts:
+            if found := re.findall(f"(?m)^{pattern}", attempt):
+                return found[-1].strip()
+    return None

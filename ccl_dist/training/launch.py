@@ -32,6 +32,7 @@ def adopt_srun_ranks(run_folder: Path) -> str:
         LOCAL_RANK=env["SLURM_LOCALID"],
         LOCAL_WORLD_SIZE=tasks[int(env["SLURM_NODEID"])],
     )
+    env["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is given the local rank, a GPU that a bound task lacks
     env.setdefault("MASTER_ADDR", "unused")  # accelerate insists on one, even for a group that exists
     run_folder.parent.mkdir(parents=True, exist_ok=True)
     attempt = "-".join(env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))

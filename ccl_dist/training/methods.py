@@ -19,6 +19,7 @@ class Method:
     """Replaces the configured encoder."""
     pretrained: bool = True
     """Whether `model.weights` applies."""
+    uses_labels: bool = False
 
 
 METHODS = {
@@ -26,7 +27,7 @@ METHODS = {
     "simclr": Method(partial(Contrastive, conditional=False)),
     "tight-ccl": Method(partial(Contrastive, tight=True)),
     "ccl-align": Method(Aligned),
-    "supervised": Method(Supervised),
+    "supervised": Method(Supervised, uses_labels=True),
     "random": Method(None),
     "raw": Method(None, encoder="identity", pretrained=False),
 }

@@ -44,7 +44,7 @@ def test_missing_features_get_the_mean_and_a_flag():
 
 def test_a_stray_word_among_numbers_is_refused():
     frame = people(100).astype({"income": object})
-    frame.loc[40, "income"] = "unknown"
+    frame.loc[40:70, "income"] = "unknown"
     with pytest.raises(UserError, match="line 42: 'unknown' is not a number"):
         of(frame)
     assert of(frame, "data.missing=unknown").inputs.preprocessing.features[1].kind == "number"
@@ -105,9 +105,10 @@ def test_the_positive_class_is_coded_1(no, yes, positive):
 
 
 def test_the_split_follows_its_own_seed_and_keeps_ids_together():
-    frame = people(300).assign(person=np.arange(300) % 70)
+    person = np.arange(300) % 70
+    frame = people(300).assign(person=[f"{'pP'[i % 3 == 0]}{number}" for i, number in enumerate(person)])
     split = of(frame, "data.id_column=person").split
-    assert pd.Series(split).groupby(frame.person).nunique().max() == 1
+    assert pd.Series(split).groupby(person).nunique().max() == 1
     assert np.bincount(split) == pytest.approx([216, 24, 60], abs=6)
     np.testing.assert_array_equal(split, of(frame, "data.id_column=person", "seed=5", "data.sensitive=region").split)
     assert (split != of(frame, "data.id_column=person", "data.split_seed=1").split).any()

@@ -117,6 +117,9 @@ def test_an_ambiguous_name_is_refused():
     sheet.assign(file=sheet.file.str[2:]).to_csv("photos/sheet.csv", index=False)
     with pytest.raises(UserError, match=r"line 2: '000000.png' could be 0/000000.png, 1/000000.png"):
         manifest(*OWN)
+    sheet[:2].assign(file=["0/000000.png", "1/000000.png"]).to_csv("photos/sheet.csv", index=False)
+    with pytest.raises(UserError, match="name different folders"):
+        manifest(*OWN, "data.path=photos/0")
 
 
 def test_bad_images_are_refused_or_dropped_even_after_a_clean_scan():

@@ -116,6 +116,7 @@ def table_of(text):
         ("a,b\n12%,x\n\u22123,x\n-,x\n+.5,x\n", [0.12, -3, np.nan, 0.5]),
         ('a,b\n"12,34,567",x\n1 234 567,x\n', [1234567, 1234567]),
         ("a,b\n\uff11\uff12\uff0e\uff15,x\n3,x\n", [12.5, 3]),
+        ('a,b,c\n1,"12 Main St\nSpringfield, IL, 62701",x\n2,y,x\n', [1, 2]),
         ("sep=;\na;b\n1;x\n2;x\nTotal;\nSource: a survey\n", [1, 2]),
         ("a,b,a,\n1,x,1,\n2,x,2,\n", [1, 2]),
     ],
@@ -128,6 +129,7 @@ def test_numbers_are_read_from_the_evidence(text, expected):
     ("text", "message"),
     [
         ("a;b\n1.234;x\n12.000;x\n", r"line 2: the mark in '1.234' .* data.decimal"),
+        ("a\tb\n1,250\tx\n2,000\tx\n", "data.decimal"),
         ("a;b\n1.5;x\n2,5;x\n", "mixes decimal marks"),
         ("a,b\n1,x\n2,x,y\n3,x\n", "line 3 has 3 cells"),
         ("a,b,c\n1,x,y\n2,x,y\n3,x", "line 4 has 2 cells"),
@@ -155,16 +157,36 @@ def test_the_order_of_day_and_month_is_never_guessed():
     )
 
 
+def test_a_stored_number_keeps_its_point_beside_text_with_commas():
+    frame = pd.DataFrame({"a": [1.234, 20.5], "b": ["0,5", "1,5"]})[:1]
+    frame.to_parquet("t.parquet")
+    frame.to_excel("t.xlsx", index=False)
+    for cells in (table.Table.of_frame(frame, ""), read_table(Path("t.parquet")), read_table(Path("t.xlsx"))):
+        assert require_numbers(cells.read_with(trained_decimal="comma"), "a", "") == [1.234]
+
+
+def test_a_sentinel_is_missing_however_many_zeros_it_has():
+    cells = table_of("a;b\n-999,00;x\n-999;x\n1,5;x\n").read_with(missing=["-999"])
+    np.testing.assert_array_equal(require_numbers(cells, "a", ""), [np.nan, np.nan, 1.5])
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%d-%b-%y", "%m/%d/%y 0:00"])
+def test_two_digit_years_fall_in_a_fixed_window(form):
+    dates = pd.to_datetime(["1965-03-25", "2021-07-14"])
+    days, _ = read_dates(table_of("a,b\n" + "".join(f"{date:{form}},x\n" for date in dates)), "a")
+    assert days.tolist() == (dates - pd.Timestamp(0)).days.tolist()
+
+
 def test_spellings_of_one_category_are_merged():
     found = read_categories(table_of("a,b\nMale,1\nMale,1.0\nmale.,01\n\uff2dALE ,1\nFemale,2\n"), "a")
     assert (found.names, found.codes.tolist()) == (("Female", "Male"), [1, 1, 1, 1, 0])
 
 
 def test_na_can_be_a_region_and_none_a_category():
-    cells = table_of("region,sex,ill\nNA,M,None\nEU,NA,flu\nAPAC,F,flu\n")
+    cells = table_of("region,sex,ill\nNA,MEN,None\nEU,NA,flu\nAPAC,WOMEN,flu\n")
     assert [read_categories(cells, name).names for name in cells.columns] == [
         ("APAC", "EU", "NA"),
-        ("F", "M"),
+        ("MEN", "WOMEN"),
         ("flu", "None"),
     ]
     with pytest.raises(UserError, match=r"data.not_missing=None or data.missing=None"):

@@ -57,6 +57,7 @@ def test_a_class_that_is_never_true_or_never_predicted_is_still_counted():
         ({"prediction": GUESS[:-1]}, "prediction has 1,999"),
         ({"prediction": NOISE[:, 0]}, "Give a rule"),
         ({"prediction": GUESS, "label": NAMED[Y]}, "name the positive class"),
+        ({"prediction": (GUESS + Y) / 2}, "for scores give a rule"),
         ({"prediction": GUESS + 1}, "not the label's classes"),
         ({"prediction": GUESS, "group": np.where(np.arange(2000) == 7, np.nan, GROUP)}, "row 7: group is missing"),
         ({"prediction": GUESS, "group": np.zeros(2000)}, "one group"),

@@ -88,3 +88,5 @@ def test_eval_asks_a_finished_run_another_question(table_run, people_csv, capsys
     for change, message in refusals.items():
         assert ccl("eval", run, change) == 2
         assert message in capsys.readouterr().err
+    assert ccl("eval", train(*table_run, "method=supervised"), "eval.label_fraction=0.1") == 2
+    assert "already seen its labels" in capsys.readouterr().err

@@ -15,7 +15,7 @@ def cloud(device):
 
 
 def over_pairs(distance, x):
-    return sum(distance(x[GROUPS == a], x[GROUPS == b]) for a, b in itertools.combinations((0, 1, 4), 2)) / 3
+    return sum(distance(x[a == GROUPS], x[b == GROUPS]) for a, b in itertools.combinations((0, 1, 4), 2)) / 3
 
 
 def test_mmd_equals_its_formula(device):

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ccl_dist.reporting.study import studies
+from ccl_dist.runs import RunFolder
 from tests.helpers import ccl, execute, train
 from tools.synthetic import people
 
@@ -84,3 +86,10 @@ def test_a_single_run_has_its_page_and_runs_on_other_rows_are_not_compared(table
     assert ccl("report", "runs") == 0
     assert "against" not in capsys.readouterr().out
     assert Path("runs/report.html").read_text().count("<h1>") == 3
+
+
+def test_runs_on_other_inputs_are_arms_of_their_own(table_run):
+    people(600).assign(age=1 + np.arange(600) % 7).to_csv("other.csv", index=False)
+    runs = [train(*table_run, "method=raw", "out=a"), train(*table_run, "method=raw", "data.path=other.csv", "out=b")]
+    (study,) = studies(map(RunFolder, runs))
+    assert [arm.label for arm in study.arms] == ["raw inputs=1:people.csv", "raw inputs=2:other.csv"]

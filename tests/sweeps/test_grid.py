@@ -34,6 +34,14 @@ def test_a_new_value_or_key_renames_no_point():
 def test_shipped_sweeps(name, count):
     assert name in shipped_sweeps()
     assert len(load_sweep(name).points) == count
+    assert {point.name for point in load_sweep(name, ["config=german"]).points.values()} == {"german"}
+
+
+def test_points_never_share_a_folder():
+    for number in (1, 2):
+        Path(f"{number}.yaml").write_text(f"extends: demo\nname: same\ntrain.epochs: {number}")
+    with pytest.raises(UserError, match="would share"):
+        sweep("grid: {config: [1.yaml, 2.yaml]}")
 
 
 @pytest.mark.parametrize(

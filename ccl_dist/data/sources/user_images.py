@@ -26,10 +26,16 @@ def read(data: DataConfig) -> Records:
     column = table.require(data.file_column, "data.file_column") if data.file_column else _file_column(table, index)
 
     files, faults = {}, {}
+    folders: dict[File, list[str]] = {}
     for position, name in enumerate(table[column]):
         match index.lookup(name):
             case [file]:
                 files[position] = file
+                if folders.setdefault(file, _parts(name)[:-1]) != _parts(name)[:-1]:
+                    raise UserError(
+                        f"{table.where(position)}: {name!r} and an earlier row name different folders, and lead to "
+                        f"{file}. Set data.path to the folder that the sheet's paths start from."
+                    )
             case []:
                 faults[position] = f"{name!r} ({table.where(position)}: no such image in {data.path})"
             case several:

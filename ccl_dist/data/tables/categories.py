@@ -14,6 +14,7 @@ from ccl_dist.data.tables.table import Table, fold, tidy
 from ccl_dist.errors import UserError
 
 MISSING = -1
+_REGIONS = frozenset("EU EUR EMEA APAC LATAM LAC MEA MENA ANZ SA OC US UK GB DE FR ZA".split())
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?")
 
 
@@ -69,9 +70,7 @@ def read_categories(table: Table, column: str, *, strict: bool = False) -> Categ
 
 def na_is_a_code(spellings: list[str]) -> bool:
     """Whether `NA` stands among codes such as EU and APAC, where it is North America or Namibia."""
-    others = [spelling for spelling in spellings if spelling not in ("NA", "", "?")]
-    codes = all(re.fullmatch("[A-Z]{2,5}", other) for other in others)
-    return "NA" in spellings and bool(others) and codes and not {"YES", "TRUE", "FALSE", "MALE"} & set(others)
+    return "NA" in spellings and not _REGIONS.isdisjoint(spellings)
 
 
 def _refuse_doubtful(table: Table, column: str, spellings: list[str]) -> None:

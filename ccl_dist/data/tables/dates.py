@@ -15,6 +15,8 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _YEAR_FIRST = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{_TIME}"
 _YEAR_LAST = rf"\d\d?[-/.]\d\d?[-/.](\d{{4}}|\d\d){_TIME}"
 _NAMED = rf"([a-z]+, )?(\d\d?(st|nd|rd|th|\.)?[- ]{_MONTH}|{_MONTH} \d\d?(st|nd|rd|th)?),?[- ](\d{{4}}|\d\d){_TIME}"
+_SHORT_YEAR = re.compile(rf"^(?!\d{{4}})(\S+?[-/., ]+\S+?[-/., ]+)(\d\d)(?={_TIME}$)")
+FIRST_SHORT_YEAR = 1940
 
 
 def looks_like_dates(table: Table, column: str) -> bool:
@@ -28,12 +30,13 @@ def read_dates(table: Table, column: str) -> tuple[NDArray[np.float64], bool | N
     cells = table[column]
     codes, spellings = pd.factorize(cells.mask(is_missing(cells, table.conventions, in_numbers=True)))
     text = pd.Series(spellings, dtype=object)
-    dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
+    full = text.str.replace(_SHORT_YEAR, _with_century, regex=True)
+    dates = pd.to_datetime(full, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
     year_last = text.str.fullmatch(_YEAR_LAST).to_numpy(bool)
     day_first = _day_first(table, column, text[year_last]) if year_last.any() else None
     for part, first in ((year_last, bool(day_first)), (dates.isna().to_numpy() & ~year_last, False)):
         if part.any():
-            dates[part] = pd.to_datetime(text[part], format="mixed", dayfirst=first, errors="coerce", utc=True)
+            dates[part] = pd.to_datetime(full[part], format="mixed", dayfirst=first, errors="coerce", utc=True)
     if (bad := dates.isna().to_numpy()).any():
         raise UserError(
             f"{table.where(int(np.argmax(codes == bad.argmax())))}: {text[bad.argmax()]!r} in {column!r} is not "
@@ -41,6 +44,11 @@ def read_dates(table: Table, column: str) -> tuple[NDArray[np.float64], bool | N
         )
     days = (dates - pd.Timestamp(0, tz="UTC", unit="s")) / pd.Timedelta(days=1)
     return np.append(days.to_numpy(float), np.nan)[codes], day_first
+
+
+def _with_century(date: re.Match[str]) -> str:
+    """A fixed window. The parser's own moves with today's date, and puts births of the 1960s in the future."""
+    return f"{date[1]}{FIRST_SHORT_YEAR + (int(date[2]) - FIRST_SHORT_YEAR) % 100}"
 
 
 def _day_first(table: Table, column: str, text: pd.Series) -> bool:

@@ -39,7 +39,7 @@ class Number(BaseModel, frozen=True):
             values, _ = read_dates(table.read_with(day_first=self.day_first), column)
         else:
             remedy = "It held numbers in training; correct the cell or leave it empty."
-            values = require_numbers(table.read_with(likely_decimal=self.decimal), column, remedy)
+            values = require_numbers(table.read_with(trained_decimal=self.decimal), column, remedy)
         return ((values - self.mean) / self.scale).astype(np.float32)
 
     def encode(self, values: Matrix, out: Matrix) -> None:

@@ -42,10 +42,11 @@ def infer(
     known = numbers.values[~np.isnan(numbers.values)]
     if numbers.other.any():
         first = int(numbers.other.argmax())
-        cell, mostly_numbers = table[column][first], len(known) > 4 * numbers.other.sum()
-        if mostly_numbers and len(np.unique(known)) > 10:
+        cell, distinct = table[column][first], len(np.unique(known))
+        few_words = len(known) > 4 * numbers.other.sum() or table[column][numbers.other].nunique() <= 3
+        if few_words and distinct > 10:
             raise UserError(
-                f"{table.where(first)}: {cell!r} is not a number, though most of {column!r} is. Correct it, add it "
+                f"{table.where(first)}: {cell!r} is not a number, though {column!r} holds many. Correct it, add it "
                 "to data.missing, or name the column in data.categorical."
             )
         return _category(table, column, train, f"text, such as {cell[:30]!r}")

@@ -1,5 +1,7 @@
 """Which cells mean "no value"."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -14,5 +16,10 @@ DOUBTFUL = {"none", "-", "--", "\u2013", "\u2014", ".", "missing"}
 
 def is_missing(cells: pd.Series, conventions: Conventions, *, in_numbers: bool = False) -> NDArray[np.bool_]:
     tokens = ALWAYS | DOUBTFUL if in_numbers else ALWAYS - {token.lower() for token in conventions.not_missing}
-    tokens |= {token.strip().lower() + end for token in conventions.missing for end in ("", ".0")}
-    return cells.str.lower().isin(tokens).to_numpy(bool)
+    lower = cells.str.lower()
+    missing = lower.isin(tokens).to_numpy(bool)
+    for token in conventions.missing:  # -999 also as -999.00
+        missing = missing | lower.str.fullmatch(re.escape(token.strip().lower()) + r"([.,]0{1,2}|[.,]0{4,})?").to_numpy(
+            bool
+        )
+    return missing

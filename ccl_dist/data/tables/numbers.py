@@ -86,7 +86,7 @@ def _evidence(fits: dict[str, NDArray[np.bool_]]) -> dict[str, int]:
 def _decimal_mark(
     table: Table, column: str, text: pd.Series, fits: dict[str, NDArray[np.bool_]], marked: NDArray[np.bool_]
 ) -> str:
-    """What the column's own cells prove; else what the user said, the other columns or the separator."""
+    """What the column's own cells prove; else what the user said, the other columns, training or the separator."""
     proven = _evidence(fits)
     if len(proven) == 2:
         point, comma = proven["point"], proven["comma"]
@@ -103,9 +103,12 @@ def _decimal_mark(
             elsewhere |= _evidence(sample).keys()
     if len(elsewhere) == 1:
         return elsewhere.pop()
-    if table.conventions.likely_decimal and not elsewhere:
-        return table.conventions.likely_decimal
-    first = int(marked.argmax())
+    first, separator = int(marked.argmax()), table.conventions.separator
+    if not elsewhere and separator != "," and table.conventions.trained_decimal:
+        return table.conventions.trained_decimal
+    # Commas separate cells, and tabs stand beside points, only where the decimal mark is a point.
+    if not elsewhere and (separator == "," or (separator != ";" and "," not in text[first])):
+        return "point"
     raise UserError(
         f"{table.where(first)}: the mark in {text[first]!r} (column {column!r}) could set off decimals or "
         "thousands. Set data.decimal=point or data.decimal=comma."

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from ccl_dist.data.files import ALWAYS_ALLOWED_BYTES, MAX_EXPANSION, File
 from ccl_dist.data.tables.grid import SAMPLE_ROWS, Line, count_expected, table_of_grid
-from ccl_dist.data.tables.table import Conventions, Table, as_text, check_shape, tidy
+from ccl_dist.data.tables.table import Conventions, Table, as_text, cell_text, check_shape, tidy
 from ccl_dist.errors import UserError, did_you_mean
 from ccl_dist.storage import text_encoding
 
@@ -87,14 +87,19 @@ def _read_delimited(stream: IO[bytes], origin: str, expected: Sequence[str]) -> 
             raise UserError(f"{origin}, line {start}: {error}. Close or remove the stray quotation mark.") from error
 
     table = table_of_grid(lines(), origin, expected)
-    # Where semicolons separate the cells, 1.234 may well be a thousand and more.
-    return replace(table, conventions=Conventions(likely_decimal=None if delimiter == ";" else "point"))
+    return replace(table, conventions=Conventions(separator=delimiter))
 
 
 def _holds_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Whether a cell of several lines has lines that are whole rows, as after a stray quotation mark."""
     inner = [line for cell in cells for line in cell.splitlines()[1:]]
-    return width > 2 and bool(inner) and all(line.count(delimiter) >= width - 1 for line in inner[:-1] or inner)
+    is_address = len(inner) == 1 and len(cells) == width and not cells[-1].endswith("\n")
+    return (
+        width > 2
+        and bool(inner)
+        and not is_address
+        and all(line.count(delimiter) >= width - 1 for line in inner[:-1] or inner)
+    )
 
 
 def _regularity(sample: list[str], delimiter: str) -> int:
@@ -120,7 +125,7 @@ def _read_excel(stream: IO[bytes], origin: str, expected: Sequence[str], workshe
     def lines(sheet: Any) -> Iterator[Line]:
         sheet.reset_dimensions()  # some programs declare a size that would cut the sheet short
         for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-            yield number, ["" if value is None else str(value) for value in values]
+            yield number, ["" if value is None else cell_text(value) for value in values]
 
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if worksheet is None:
@@ -128,12 +133,14 @@ def _read_excel(stream: IO[bytes], origin: str, expected: Sequence[str], workshe
         scores = {sheet.title: _sheet_score(list(islice(lines(sheet), 50)), expected) for sheet in visible}
         worksheet, *rivals = (title for title, score in scores.items() if score == max(scores.values()))
         if rivals and any(scores[worksheet]):
-            raise UserError(f"{origin} has data in {[worksheet, *rivals]}. Choose one with data.worksheet.")
+            raise UserError(
+                f"{origin} has data in {[worksheet, *rivals]}. Set data.worksheet, or save one on its own."
+            )
     if worksheet not in sheets:
         raise UserError(f"{origin} has no worksheet {worksheet!r}. {did_you_mean(worksheet, sheets)}")
     origin = f"{origin} [{worksheet}]" if len(sheets) > 1 else origin
     table = table_of_grid(lines(sheets[worksheet]), origin, expected, ragged=True)
-    return replace(table, conventions=Conventions(likely_decimal="point"), unit="row")
+    return replace(table, unit="row")
 
 
 def _sheet_score(lines: list[Line], expected: Sequence[str]) -> tuple[int, bool]:
@@ -159,4 +166,4 @@ def _read_parquet(file: File) -> Table:
         return as_text(parquet.read([names[column]]).column(0), str(file), column)
 
     rows = np.arange(parquet.metadata.num_rows)
-    return Table(str(file), tuple(names), fetch, rows, rows, Conventions(likely_decimal="point"), unit="row")
+    return Table(str(file), tuple(names), fetch, rows, rows, unit="row")

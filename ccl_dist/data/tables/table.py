@@ -24,8 +24,11 @@ class Conventions:
     """How to read cells that could mean two things."""
 
     decimal: str | None = None
-    """`point` or `comma`, as the user said. Otherwise the cells decide, and failing that `likely_decimal`."""
-    likely_decimal: str | None = None
+    """`point` or `comma`, as the user said."""
+    trained_decimal: str | None = None
+    """The mark that the column had in training."""
+    separator: str | None = None
+    """Of a text file's cells."""
     day_first: bool | None = None
     missing: Sequence[str] = ()
     not_missing: Sequence[str] = ()
@@ -93,13 +96,13 @@ class Table:
             try:
                 cells = pa.array(frame[column], from_pandas=True)
             except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers and text in one column
-                cells = pa.array(frame[column].map(str, na_action="ignore"), from_pandas=True)
+                cells = pa.array(frame[column].map(cell_text, na_action="ignore"), from_pandas=True)
             return as_text(cells, origin, column)
 
-        rows, point = np.arange(len(frame)), Conventions(likely_decimal="point")
+        rows = np.arange(len(frame))
         if lines is None:
-            return cls(origin, tuple(frame.columns), fetch, rows, rows, point, unit="row")
-        return cls(origin, tuple(frame.columns), fetch, np.asarray(lines), rows, point)
+            return cls(origin, tuple(frame.columns), fetch, rows, rows, unit="row")
+        return cls(origin, tuple(frame.columns), fetch, np.asarray(lines), rows)
 
 
 class Spill:
@@ -130,6 +133,12 @@ class Spill:
 _TEXT = pa.schema([("cells", pa.string())])
 
 
+def cell_text(value: object) -> str:
+    """A stored number such as 1.234 gets one more zero, so that its point cannot be taken for a thousands mark."""
+    text = str(value)
+    return f"{text}0" if isinstance(value, float) and text[-4:-3] == "." and "e" not in text else text
+
+
 def as_text(cells: Any, origin: str, column: str) -> pa.ChunkedArray:
     try:
         text = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
@@ -137,6 +146,8 @@ def as_text(cells: Any, origin: str, column: str) -> pa.ChunkedArray:
         raise UserError(
             f"Column {column!r} of {origin} holds {cells.type}. Flatten it, or add it to data.drop."
         ) from error
+    if pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
+        text = pc.replace_substring_regex(text, r"^(-?\d+\.\d{3})$", r"\10")  # as in `cell_text`
     return text if isinstance(text, pa.ChunkedArray) else pa.chunked_array([text])
 
 
