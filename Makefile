@@ -29,7 +29,7 @@ test: lint
 	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium || true
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
 
-# Needs no FFCV, network or set-up: it takes .venv if there is one, and otherwise the active Python.
+# Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:
 	$(PYTHON) -m pytest -m cuda -rs
 

@@ -186,7 +186,7 @@ class TrainConfig(Section):
     checkpoint_every: Count = 1000
     """Steps between checkpoints. A run also saves when it ends or is asked to stop."""
     log_every: Count = 50
-    """Steps between TensorBoard points."""
+    """Steps between TensorBoard points. A short run still gets twenty."""
     timeout: Annotated[float, Field(ge=1)] = 600.0
     """Seconds that a rank waits for a dead or stuck one before it ends the job."""
     max_requeues: Natural = 20

@@ -36,10 +36,11 @@ class Trainer:
     def train(self, stop: StopRequest, validate: Callable[[], Readings] | None = None) -> None:
         """Continue from the newest checkpoint to the last step, or until any rank is asked to stop."""
         train, every = self.config.train, self.config.eval.every
+        log_every = min(train.log_every, max(1, train.epochs * self.plan.steps_per_epoch // 20))
         logged = self._resume()
         with stop.deferred(), Monitor(self.config, self.step, self.total, logged) as monitor:
             for batch in monitor.timed(self.feed.batches(self.plan, self.step, self.total)):
-                observe = self.step == 0 or self._is_due(self.step + 1, train.log_every)
+                observe = self.step == 0 or self._is_due(self.step + 1, log_every)
                 readings, stopping = self.take_step(batch, observe, stop.received is not None)
                 monitor.record(self.step, batch, readings)
                 if validate and every and self._is_due(self.step, every):

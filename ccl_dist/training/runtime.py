@@ -134,6 +134,6 @@ def _precision(config: Config, use_cuda: bool) -> str:
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and every step then pays page faults for its activations."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it allows
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

@@ -64,7 +64,7 @@ def test_conditioning_shrinks_the_demos_gap():
     ccl, simclr, untrained = (
         read(train(*quick, f"method={m}"))["validation"]["digit>=5"] for m in ("ccl", "simclr", "random")
     )
-    assert ccl["eo"]["value"] < simclr["eo"]["value"] < untrained["eo"]["value"]
+    assert ccl["eo"]["value"] + 0.05 < simclr["eo"]["value"] < untrained["eo"]["value"]
     assert ccl["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
 
 

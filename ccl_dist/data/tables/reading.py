@@ -133,9 +133,7 @@ def _read_excel(stream: IO[bytes], origin: str, expected: Sequence[str], workshe
         scores = {sheet.title: _sheet_score(list(islice(lines(sheet), 50)), expected) for sheet in visible}
         worksheet, *rivals = (title for title, score in scores.items() if score == max(scores.values()))
         if rivals and any(scores[worksheet]):
-            raise UserError(
-                f"{origin} has data in {[worksheet, *rivals]}. Set data.worksheet, or save one on its own."
-            )
+            raise UserError(f"{origin} has data in {[worksheet, *rivals]}. Set data.worksheet, or save one on its own.")
     if worksheet not in sheets:
         raise UserError(f"{origin} has no worksheet {worksheet!r}. {did_you_mean(worksheet, sheets)}")
     origin = f"{origin} [{worksheet}]" if len(sheets) > 1 else origin

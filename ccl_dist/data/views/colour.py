@@ -25,8 +25,8 @@ def colour_maps(brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: T
     return of_pixel, brightness * (1 - contrast) * grey
 
 
-def recolour(images: Tensor, of_pixel: Tensor, of_mean: Tensor) -> Tensor:
-    """Apply `colour_maps` to images [n, 3, size, size], and clip to [0, 1]."""
+def recolour(images: Tensor, of_pixel: Tensor, of_mean: Tensor, out: Tensor) -> None:
+    """Apply `colour_maps` to images [n, 3, size, size], and write them to `out`, clipped to [0, 1]."""
     pixels = images.flatten(2)
     offset = of_mean @ pixels.mean(dim=2, keepdim=True)
-    return torch.baddbmm(offset, of_pixel, pixels).clamp_(0, 1).view_as(images)
+    torch.baddbmm(offset, of_pixel, pixels, out=out.flatten(2)).clamp_(0, 1)

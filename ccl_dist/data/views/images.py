@@ -12,7 +12,7 @@ from ccl_dist.data.views.colour import colour_maps, recolour
 from ccl_dist.data.views.draws import Draws, draw
 from ccl_dist.data.views.resample import blurred, crop_taps, flipped, resample
 
-CPU_CHUNK_PIXELS = 1 << 15  # as many as stay in a core's cache through all the passes
+CPU_CHUNK_PIXELS = 1 << 16  # as many as stay in a core's cache through all the passes
 
 
 @dataclass(frozen=True)
@@ -54,5 +54,5 @@ def render(batch: Tensor, draws: Draws, size: int) -> Tensor:
         for first in range(start, n_views * n, n):
             part = slice(first, first + len(images))
             cropped = resample(images, rows.select(part), columns.select(part))
-            views[part] = recolour(cropped, of_pixel[part], of_mean[part])
+            recolour(cropped, of_pixel[part], of_mean[part], out=views[part])
     return views.view(n_views, n, 3, size, size)
