@@ -18,7 +18,7 @@ from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.data.tables.features import Matrix, Preprocessing
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.targets import Target, parse_targets, read_groups, read_labels
-from ccl_dist.errors import UserError, did_you_mean, some
+from ccl_dist.errors import UserError, some
 from ccl_dist.storage import fingerprint
 
 
@@ -170,9 +170,8 @@ def _conditions(groups: Categories, split: NDArray[np.int8], data: DataConfig) -
 def _positive(data: DataConfig, label: Target, labels: list[Target]) -> str | None:
     if not isinstance(data.positive, dict):
         return data.positive
-    names = [each.name for each in labels]
-    for task in data.positive.keys() - names:
-        raise UserError(f"data.positive names {task!r}, which is not in data.label. {did_you_mean(task, names)}")
+    for task in data.positive.keys() - {each.name for each in labels}:
+        raise UserError(f"data.positive names {task!r}, which is no data.label. Correct it, or set it to null.")
     return data.positive.get(label.name)
 
 
