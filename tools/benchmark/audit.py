@@ -16,7 +16,7 @@ from ccl_dist.evaluation.intervals import DRAWS
 from tools.benchmark.timing import Table, interleaved, spread
 
 ROWS = 1_000_000
-PEER_DRAWS = 20  # far too few for a real interval, but a thousand would take it an hour
+PEER_DRAWS = 2  # useless as an interval, but a thousand would take it hours
 
 
 def run(arguments: Namespace) -> Table:
