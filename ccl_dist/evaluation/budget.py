@@ -86,9 +86,8 @@ def fit_budget_head(
     validation, tested = measured(on_val, val.y, val.groups), measured(on_test, test.y, test.groups)
     judged = validation
     if config.budget_rows == "train+val":
-        judged = measured(
-            *(np.concatenate(pair) for pair in ((on_train, on_val), (train.y, val.y), (train.groups, val.groups)))
-        )
+        both = np.concatenate([on_train, on_val])
+        judged = measured(both, np.append(train.y, val.y), np.append(train.groups, val.groups))
     within = np.all([judged[gap] <= limit for gap, limit in limits.items()], axis=0)
     chosen = int(np.where(within, validation["balanced_accuracy" if config.balanced else "accuracy"], -1).argmax())
     report = {

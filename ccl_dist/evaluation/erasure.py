@@ -23,7 +23,7 @@ class Eraser:
     """[rank, dim]."""
 
     def __call__(self, x: Matrix) -> Matrix:
-        return x - (x - self.mean) @ self.read @ self.write
+        return np.subtract(x, (x - self.mean) @ self.read @ self.write, dtype=np.float32)
 
 
 def fit_eraser(x: Matrix, groups: Ints) -> Eraser:
