@@ -12,22 +12,25 @@ $(VENV)/.installed: pyproject.toml constraints.txt tools/install.sh tools/system
 	PYTHON=$(BIN)/python tools/install.sh dev
 	touch $@
 
-LAUNCH := $(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
-
+# The two runs go side by side, since starting Python takes them longer than training does.
 demo: setup
-	$(LAUNCH) ccl_dist/train.py demo method=simclr eval.report=false
-	$(LAUNCH) ccl_dist/train.py demo method=ccl eval.report=false
+	@echo "Training SimCLR and CCL on the tinted digits; each prints when it is done."
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync demo-simclr demo-ccl
 	$(BIN)/ccl compare demo --methods simclr,ccl --seeds 1
+
+demo-%:
+	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
+		ccl_dist/train.py demo method=$* train.threads=1 eval.report=false
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 test: lint
 	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium || true
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
+	$(BIN)/pytest -n 3 --dist loadgroup -m "not cuda" --durations 8
 
 # Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:

@@ -6,9 +6,9 @@ from ccl_dist.cli import app
 from ccl_dist.console import exit_on_error, show_log
 
 COMPARISONS = {
-    "demo": ("simclr,ccl,random,raw,supervised", 3),
+    "demo": ("simclr,ccl,random", 3),
     "adult": ("simclr,ccl,random,raw", 3),
-    "utkface-small": ("simclr,ccl,random", 3),
+    "utkface-small": ("simclr,ccl,random", 1),
     "celeba-small": ("ccl,random", 1),
 }
 

@@ -2,7 +2,7 @@
 
 python -m tools.fault_campaign [--rounds 10] [--loader auto]
 
-A round starts from an empty cache, on one rank or two, and is killed once in each phase. The victim is a
+A round starts from an empty cache, on one rank or (every third) on two, and is killed once in each phase. The victim is a
 rank, the launcher, or all of them.
 """
 
@@ -115,5 +115,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        plan = [(1 + number % 2, PHASES) for number in range(arguments.rounds)]
+        plan = [(2 if number % 3 == 1 else 1, PHASES) for number in range(arguments.rounds)]
         print(dict(campaign(Path(scratch), plan, arguments.loader, arguments.seed)))

@@ -17,15 +17,15 @@ def sweep(text, *overrides):
 
 def test_a_grid_a_list_and_seeds_multiply():
     text = "config: demo\nset: {train: {epochs: 2}}\ngrid: {train.lr: [1e-3, 0.01]}\nseeds: [4, 5]\n"
-    points = sweep(text + "points: [{method: simclr}, {loss.temperature: 0.5}]", "views.hue=0.3", "out=here").points
+    points = sweep(text + "points: [{method: simclr}, {loss.temperature: 0.7}]", "views.hue=0.3", "out=here").points
     assert len(points) == 8
-    config = points["demo-ccl,loss.temperature=0.5,train.lr=0.001,seed=5"]
+    config = points["demo-ccl,loss.temperature=0.7,train.lr=0.001,seed=5"]
     assert (config.train.epochs, config.views.hue, config.out.parent.name) == (2, 0.3, "here")
 
 
 def test_a_new_value_or_key_renames_no_point():
     before = sweep("config: demo\ngrid: {train.lr: [1e-3, 3e-3]}").points
-    after = sweep("config: demo\ngrid: {loss.temperature: [0.25, 1], train.lr: [0.003, 0.001, 0.1]}\nseeds: 2").points
+    after = sweep("config: demo\ngrid: {loss.temperature: [0.5, 1], train.lr: [0.003, 0.001, 0.1]}\nseeds: 2").points
     assert len(after) == 12
     assert before.items() <= after.items()
 

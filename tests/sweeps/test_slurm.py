@@ -69,7 +69,7 @@ def test_jobs_of_two_tasks_form_their_own_groups_on_one_node_and_on_two(submit, 
 
 
 def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_weights(submit, table_run):
-    long = ["train.epochs=300", "train.checkpoint_every=100", "train.log_every=1"]
+    long = ["train.epochs=200", "train.checkpoint_every=50", "train.log_every=1"]
     (point,) = submit(*long)
     run = SWEEP / point.name
     trained_past(run, 0)

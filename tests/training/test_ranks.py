@@ -49,15 +49,15 @@ def test_a_row_on_another_rank_moves_only_its_own_groups_anchors(results, ranks)
 
 
 def test_three_ranks_resume_exactly_and_one_process_continues_closely(image_run):
-    arguments = [*image_run, "train.optimizer=sgd", "train.lr=0.05"]
+    arguments = [*image_run, "train.optimizer=sgd", "train.lr=0.05", "train.epochs=3", "train.checkpoint_every=7"]
     output = execute(*launcher(3), TRAIN, *arguments, "out=whole")
     assert output.count("on 3 rank(s), device cpu") == 1
     assert read("whole")["world_size"] == 3
     assert pd.read_csv("whole/predictions.csv")["row"].nunique() == read("whole")["rows"]["test"] == 30
 
-    execute(*launcher(3), TRAIN, *arguments, "out=resumed", "train.max_steps=3")
+    shutil.copytree("whole", "resumed", ignore=shutil.ignore_patterns("step-*12.*", "metrics.json", "encoder.*"))
     shutil.copytree("resumed", "continued")
-    execute(*launcher(3), TRAIN, *arguments, "out=resumed")
+    assert "Resuming from step 7 of 12" in execute(*launcher(3), TRAIN, *arguments, "out=resumed")
     assert weights("resumed") == weights("whole")
 
     continued = train(*arguments, "out=continued")

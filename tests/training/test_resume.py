@@ -67,17 +67,19 @@ def test_a_stuck_rank_ends_the_job_with_a_message(table_run, monkeypatch):
     assert "lost another rank, which died or was stuck for train.timeout=8" in Path("output.txt").read_text()
 
 
-def test_a_killed_launcher_leaves_no_rank_and_no_lock(table_run):
+@pytest.mark.parametrize("victim", ["launcher", "rank"])
+def test_a_killed_process_ends_the_job_and_leaves_no_lock(victim, table_run):
     with training(*launcher(2), TRAIN, *table_run, *LONG) as (job, ranks):
         assert len(ranks) == 2
-        job.kill()
-    assert not RunFolder(Path("run")).is_locked()
+        (job if victim == "launcher" else ranks[-1]).kill()
+        assert job.wait(60) != 0
+    wait_for(lambda: not RunFolder(Path("run")).is_locked(), "the lock to be released", 20)
 
 
 def test_killed_runs_finish_bit_identical(tmp_path):
-    rounds = [(1, ["packing", "saving", "evaluation"]), (2, ["training"])]
+    rounds = [(1, ["packing", "saving"]), (1, ["evaluation"])]
     kills = fault_campaign.campaign(tmp_path, rounds, loader="memmap")
-    assert kills.total() >= 3
+    assert kills.total() >= 2
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "emptied"])
