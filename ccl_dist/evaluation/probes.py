@@ -18,6 +18,7 @@ PENALTIES = (0.001, 0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, strongest first
 HIDDEN = 512
 MAX_CHECKS = 500
 PATIENCE = 6
+SOLVED = 1e-3  # on separable classes the log-loss would keep falling for ever
 STEPS_BETWEEN_CHECKS = 20
 
 
@@ -87,7 +88,7 @@ def fit_probe(kind: str, train: Labelled, val: Labelled, n_classes: int, seed: i
             probe = Probe(mean.astype(np.float32), scale, tuple(weights), tuple(biases))
             tried.append(probe.log_loss(val))
             best = [min([*best, (tried[-1], probe)], key=lambda pair: pair[0])]
-            if len(tried) - 1 - np.argmin(tried) >= patience:
+            if len(tried) - 1 - np.argmin(tried) >= patience or tried[-1] < SOLVED:
                 break
     return best[0][1]
 
@@ -101,13 +102,14 @@ def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
     from sklearn.linear_model import LogisticRegression
 
     model = LogisticRegression(warm_start=True, max_iter=200)
+    has_alpha = "alpha" in model.get_params()  # it replaces C in scikit-learn 1.10
     for penalty in PENALTIES:
         # numpy's and scipy's thread pools take turns here, and on a small problem only get in each other's way.
         with (
             threadpool_limits(1 if x.size < 50_000_000 else None),
             warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
         ):
-            model.set_params(C=penalty).fit(x, y)
+            model.set_params(**({"alpha": 1 / penalty} if has_alpha else {"C": penalty})).fit(x, y)
         yield [model.coef_.T.copy()], [model.intercept_.copy()]
 
 
