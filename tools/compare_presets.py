@@ -6,7 +6,7 @@ from ccl_dist.cli import app
 from ccl_dist.console import exit_on_error, show_log
 
 COMPARISONS = {
-    "demo": ("simclr,ccl,random", 3),
+    "demo": ("simclr,ccl", 1),
     "adult": ("simclr,ccl,random,raw", 3),
     "utkface-small": ("simclr,ccl,random", 1),
     "celeba-small": ("ccl,random", 1),

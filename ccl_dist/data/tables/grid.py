@@ -1,8 +1,10 @@
 """Find the table in a grid of cells: below any titles, without blank rows, repeated headers or footnotes."""
 
+import gc
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 
 import numpy as np
@@ -16,12 +18,25 @@ Line = tuple[int, list[str]]
 """A row's line number and its cells."""
 
 SAMPLE_ROWS = 200
-CHUNK_CELLS = 200_000
+CHUNK_CELLS = 30_000
 MAX_FOOTNOTES = 10
 UNNAMED = "unnamed column "
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Millions of short-lived lists, none of them in a cycle, would keep the garbage collector busy."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collector()
 def table_of_grid(lines: Iterator[Line], origin: str, expected: Sequence[str], ragged: bool = False) -> Table:
     """`ragged` says that rows simply end at their last filled cell, as a worksheet's do."""
     sample = list(islice((line for line in lines if _filled(line[1])), SAMPLE_ROWS))
