@@ -2,8 +2,8 @@
 
 python -m tools.fault_campaign [--rounds 10] [--loader auto]
 
-A round starts from an empty cache, on one rank or (every third) on two, and is killed once in each phase. The victim is a
-rank, the launcher, or all of them.
+A round starts from an empty cache, on one rank or (every third) on two, and is killed once in each phase. The
+victim is a rank, the launcher, or all of them.
 """
 
 import argparse
