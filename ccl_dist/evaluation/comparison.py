@@ -27,7 +27,8 @@ def mean_over_seeds(estimates: Sequence[Estimate], top: float = 1.0) -> Estimate
     value, low, high = values.mean(axis=0)
     # Every run saw the same rows, so that part of the uncertainty does not shrink with more seeds.
     below, above = (_margin((reach / 1.96) ** 2, values[:, 0]) for reach in (value - low, high - value))
-    return Estimate(value, max(value - below, 0.0), min(value + above, top))
+    # Verdicts ask whether the lower end is above 0, so rounding must leave no trace there.
+    return Estimate(value, max(0.0, round(value - below, 12)), min(value + above, top))
 
 
 def difference(

@@ -7,6 +7,7 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_sco
 
 from ccl_dist.data.tables.categories import Categories
 from ccl_dist.evaluation.comparison import NO_DIFFERENCE, difference, mean_over_seeds
+from ccl_dist.evaluation.intervals import Estimate
 from ccl_dist.evaluation.metrics import score_predictions
 from tools.interval_coverage import WORLDS, simulate
 
@@ -134,3 +135,8 @@ def test_the_spread_over_seeds_widens_an_interval_and_a_degenerate_model_gets_no
     assert mean_over_seeds([fair, unfair]).high == 1
     assert difference("dp", [fair], [unfair]).verdict == "better"
     assert difference("dp", [fair], [unfair], degenerate=True).verdict == "not meaningful"
+
+
+def test_an_interval_that_holds_zero_still_does_as_a_mean_over_seeds():
+    for value in np.random.default_rng(0).random(200):
+        assert all(mean_over_seeds([Estimate(value, 0.0, 1.0)] * seeds).low == 0 for seeds in (1, 3))
