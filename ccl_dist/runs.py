@@ -10,18 +10,22 @@ from filelock import FileLock, Timeout
 
 from ccl_dist.config import Config, dump_config, flat_settings, load_config
 from ccl_dist.errors import UserError
-from ccl_dist.storage import read_json, remove_partials, write_json, write_text
+from ccl_dist.storage import read_json, remove_partials, write_bytes, write_json, write_text
 
 FORMAT = 1
 CONTENTS = """config.yaml data.json metrics.json model.json predictions.csv report.html log.txt encoder.safetensors
-probes.safetensors test.safetensors tensorboard checkpoints""".split()
+probes.safetensors test.safetensors clusters.safetensors backbone.safetensors
+assignments.csv tensorboard checkpoints""".split()
 
 # These change where and how a run goes, or what is measured afterwards, but not what it learns. Changed data
 # or weights at any path are caught by their fingerprints.
 HARMLESS = (
     *("format", "name", "out", "model.weights"),
     *(f"data.{key}" for key in ("path", "sheet", "cache_dir", "loader")),
-    *(f"train.{key}" for key in ("device", "threads", "checkpoint_every", "log_every", "timeout", "max_requeues")),
+    *(
+        f"train.{key}"
+        for key in ("device", "threads", "compile", "checkpoint_every", "log_every", "timeout", "max_requeues")
+    ),
     *("eval.every", "eval.report"),
 )
 
@@ -45,6 +49,10 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.status().get("state") == "finished" and (self.path / "metrics.json").is_file()
 
+    def is_done(self, config: Config) -> bool:
+        """Whether `config` would find nothing left to do here."""
+        return self.is_finished() and not self.changes(config)
+
     def config(self) -> Config:
         return load_config(self.path / "config.yaml")
 
@@ -53,6 +61,22 @@ class RunFolder:
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
         write_json(self.path / name, {"format": FORMAT, **content})
+
+    def read_arrays(self, name: str) -> dict[str, Any]:
+        from safetensors import SafetensorError
+        from safetensors.numpy import load_file
+
+        try:
+            return load_file(self.path / name)
+        except (SafetensorError, OSError) as error:
+            remedy = "Delete metrics.json and run the command again."
+            raise UserError(f"{self.path / name} is missing or damaged. {remedy}") from error
+
+    def write_arrays(self, name: str, arrays: dict[str, Any]) -> None:
+        """They are read only with the run's JSON files, whose format covers them."""
+        from safetensors.numpy import save
+
+        write_bytes(self.path / name, save(arrays))
 
     def status(self) -> dict[str, Any]:
         """`state` (running, stopped, failed or finished), `step`, `total`, `error`, and the provenance."""
@@ -65,7 +89,7 @@ class RunFolder:
         """Mark the run as under way, so that earlier results are not taken for this config's."""
         self.update(state="running", error=None, **fields)
         write_text(self.path / "config.yaml", dump_config(config.model_copy(update={"out": self.path})))
-        for stale in ("metrics.json", "predictions.csv", "report.html"):
+        for stale in ("metrics.json", "predictions.csv", "assignments.csv", "report.html"):
             (self.path / stale).unlink(missing_ok=True)
 
     @contextmanager
@@ -129,7 +153,7 @@ class RunFolder:
 def _may_change(key: str, config: Config) -> bool:
     """Whether a setting that changes the results still lets the saved steps stand."""
     if key == "train.epochs":
-        return config.train.schedule == "constant"
+        return config.train.schedule == "constant" and not config.clusters
     return key == "train.max_steps" or (key.startswith("eval.") and key != "eval.label_fraction")
 
 

@@ -20,6 +20,12 @@ def train(config: ConfigName = "demo", overrides: Overrides = None) -> None:
 
 
 @commands.command()
+def cluster(config: ConfigName = "demo", overrides: Overrides = None) -> None:
+    """Cluster all rows fairly: `ccl train` with method=cluster."""
+    train(config, ["method=cluster", *(overrides or [])])
+
+
+@commands.command()
 def check(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Read the data and say what was understood. Trains nothing."""
     from ccl_dist.data.manifest import build_manifest
@@ -39,8 +45,8 @@ def pack(config: ConfigName, overrides: Overrides = None) -> None:
     from ccl_dist.pipeline.assembly import prefetch
 
     with TemporaryDirectory() as no_run:  # whatever lies in the run folder is no concern of the cache
-        packs = prefetch([config_of(config, [*(overrides or []), f"out={no_run}"])])
-    log.info("Ready: %s", packs[0].path if packs else "a table needs no pack")
+        prefetch([settings := config_of(config, [*(overrides or []), f"out={no_run}"])])
+    log.info("Ready. The cache is %s", settings.data.cache)
 
 
 @commands.command("eval")

@@ -21,7 +21,10 @@ _SECTIONS = {name for name, value in Config().model_dump().items() if isinstance
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     """The config of a preset's name or a YAML file, changed by `key=value` overrides."""
-    return build_config(read_settings(source) | parse_overrides(overrides))
+    settings = parse_overrides(overrides)
+    if str(source) in presets() and (own := f"{source}-{settings.get('method')}") in presets():
+        source = own  # a preset may have a variant for one method, as the demo has for clustering
+    return build_config(read_settings(source) | settings)
 
 
 def with_overrides(config: Config, settings: Mapping[str, Any]) -> Config:

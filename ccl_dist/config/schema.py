@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_cache_path
 from pydantic import Field, model_validator
@@ -67,6 +67,8 @@ class DataConfig(Section):
     """Tables: also encode each number as this many piecewise-linear ramps between its quantiles."""
     on_bad_image: Literal["refuse", "drop"] = "refuse"
     """What to do with a row whose image is absent or cannot be decoded."""
+    purpose: Literal["probe", "cluster"] = "probe"
+    """`cluster` holds no rows out and ends in clusters, not probes. Methods other than `cluster` then get k-means."""
     split_seed: Seed = 0
     """Draws the split, which `seed` never changes."""
     split_column: str | None = None
@@ -122,10 +124,24 @@ class ViewsConfig(Section):
     """Images: the chance of a Gaussian blur, with a kernel a tenth of the image wide."""
     blur_sigma: Range = (0.1, 2.0)
     """The least and greatest standard deviation of the blur, in pixels."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """Images: the largest rotation, in degrees."""
+    shear: NonNegative = 0.0
+    """Images: the largest slant, as a slope."""
+    zoom: Range = (1.0, 1.0)
+    """Images: the least and greatest magnification, drawn for each axis. Below 1 the border is repeated."""
+    shift: Probability = 0.0
+    """Images: the largest translation, as a share of the side."""
+    elastic: Probability = 0.0
+    """Images: the standard deviation of a smooth random bend, as a share of the side."""
+    gamma: Range = (1.0, 1.0)
+    """Images: the least and greatest power that the pixels are raised to."""
     noise: NonNegative = 0.25
     """Tables: the standard deviation of the Gaussian noise added to each feature."""
     corruption: Probability = 0.0
     """Tables: the chance that a column takes its value from a random training row."""
+    neighbours: Annotated[Natural, Field(le=200)] = 0
+    """Tables: the second view starts from one of this many nearest training rows. It helps clustering."""
 
 
 class ModelConfig(Section):
@@ -133,6 +149,8 @@ class ModelConfig(Section):
     """`mlp` for tables. For images `convnet`, `resnet18`, `resnet50` or any timm model."""
     weights: str | None = None
     """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, or a local `.safetensors` file."""
+    backbone: str | None = None
+    """A frozen timm model such as `resnet50.a1_in1k`, on whose features an `mlp` trains. `weights` is then for it."""
     width: Count = 100
     """The units of each `mlp` layer, or the channels of the first `convnet` layer."""
     depth: Annotated[Count, Field(le=12)] = 3
@@ -156,6 +174,29 @@ class LossConfig(Section):
     """Tables: the weight of the squared error with which a linear map recovers the row from a view."""
 
 
+class ClusterConfig(Section):
+    k: Annotated[Count, Field(ge=2, le=1000)] | None = None
+    """The number of clusters."""
+    temperature: Annotated[float, Field(ge=0.01)] = 0.1
+    """Divides the cosines to the centres. Fix it beforehand: a low one makes everyone confident, and `conf_diff` 0."""
+    start: Annotated[float, Field(ge=0, lt=1)] = 0.7
+    """The share of the schedule that is pre-training, after which the three terms begin."""
+    contrastive_weight: NonNegative = 1.0
+    """The weight of the conditional contrastive loss after pre-training."""
+    sinkhorn_weight: NonNegative = 1.0
+    """The weight of the Sinkhorn divergence between the groups' soft assignments."""
+    regulariser: Literal["entropy", "kl"] = "entropy"
+    """What sharpens the assignments: their entropy, or Li et al.'s KL divergence."""
+    regulariser_weight: NonNegative = 0.3
+    """Its weight. Too much of it merges clusters."""
+    align_weight: NonNegative = 0.0
+    """The weight of `loss.align`, as in `ccl-align`, throughout."""
+    self_labelling: Annotated[Natural, Field(le=20)] = 0
+    """Rounds, in the second half of pre-training, of learning the clusters after they are smoothed over neighbours."""
+    pair_groups: bool = False
+    """Whether the first round pairs up the groups' clusters, for groups that look nothing alike. Up to 20 clusters."""
+
+
 class TrainConfig(Section):
     epochs: Count = 100
     """Passes over the training rows. The schedule spans them."""
@@ -165,6 +206,8 @@ class TrainConfig(Section):
     """Rows in the global batch, whatever the number of processes."""
     batches: Literal["mixed", "one-group"] = "mixed"
     """`mixed` masks the other groups' negatives; `one-group` fills each batch from one group."""
+    chunk_size: Annotated[Count, Field(ge=2)] | None = None
+    """Rows that each process encodes at a time, for batches too large for memory. The loss still sees all rows."""
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
     """`adam` adds weight decay to the gradient, as the paper does; `adamw` decouples it."""
     lr: Positive = 1e-3
@@ -180,7 +223,9 @@ class TrainConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto`: bf16 or else fp16 on a GPU. On a CPU, bf16 if it is native and images have 64 px, else fp32."""
+    """`auto`: bf16 or else fp16 on a GPU. On a CPU, bf16 if it is native and images have 32 px, else fp32."""
+    compile: bool = False
+    """Whether the encoder goes through `torch.compile` in training. The first steps then take minutes."""
     threads: Count | None = None
     """CPU threads for each process. Default: its share of the cores."""
     checkpoint_every: Count = 1000
@@ -227,7 +272,7 @@ class Config(Section):
     """The version of the config format."""
     name: str = "run"
     """Names the experiment in reports and in the default `out`. Default: the preset's or file's name."""
-    method: Literal["ccl", "simclr", "tight-ccl", "ccl-align", "supervised", "random", "raw"] = "ccl"
+    method: Literal["ccl", "simclr", "tight-ccl", "ccl-align", "cluster", "supervised", "random", "raw"] = "ccl"
     """What to train. `random` is the untrained encoder, and `raw` is no encoder."""
     seed: Seed = 0
     """Draws the initial weights, the batches and the views."""
@@ -237,12 +282,24 @@ class Config(Section):
     views: ViewsConfig = ViewsConfig()
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
+    cluster: ClusterConfig = ClusterConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
 
     @property
     def folder(self) -> Path:
         return self.out or Path("runs", self.name, f"{self.method}-seed{self.seed}").absolute()
+
+    @property
+    def clusters(self) -> bool:
+        return self.data.purpose == "cluster"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_the_purpose(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and settings.get("method") == "cluster":
+            return settings | {"data": dict(settings.get("data", {})) | {"purpose": "cluster"}}
+        return settings
 
     @model_validator(mode="after")
     def _refuse_impossible_combinations(self) -> Self:
@@ -253,6 +310,18 @@ class Config(Section):
             raise ValueError("train.warmup_epochs is more than train.epochs. Shorten the warm-up.")
         if (data.fold + 1) * data.test_fraction > 1 + 1e-9:
             raise ValueError("data.fold lies past the last fold. Lower it, or data.test_fraction.")
+        if self.clusters:
+            self._refuse_impossible_clustering()
         if both := set(data.missing) & set(data.not_missing):
             raise ValueError(f"{both.pop()!r} is in both data.missing and data.not_missing. Keep one.")
         return self
+
+    def _refuse_impossible_clustering(self) -> None:
+        if self.cluster.k is None:
+            raise ValueError("cluster.k is not set. Give the number of clusters, as in cluster.k=5.")
+        if self.cluster.pair_groups and (self.cluster.k > 20 or not self.cluster.start * self.cluster.self_labelling):
+            raise ValueError("cluster.pair_groups needs cluster.k up to 20, and cluster.self_labelling. Set both.")
+        if len(self.data.label) > 1:
+            raise ValueError("Clusters are scored against one label. Name just one in data.label.")
+        if self.eval.budget or self.eval.erase or self.eval.every:
+            raise ValueError("A clustering has no probe. Unset eval.max_dp, eval.max_eo, eval.erase and eval.every.")

@@ -1,5 +1,6 @@
 """Files in a folder, seen through zip and tar archives. Nothing is ever unpacked onto the disk."""
 
+import bz2
 import gzip
 import io
 import os
@@ -78,6 +79,25 @@ def read_each(files: Sequence[File]) -> Iterator[tuple[int, bytes]]:
                     yield from ((position, content) for position in positions)
 
 
+def allowance(packed_bytes: int) -> int:
+    """The most that a compressed file may expand to."""
+    return max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed_bytes)
+
+
+def decompressed(file: File) -> bytes:
+    """The content of a file, which may be compressed with gzip or bzip2, whatever it is called."""
+    content = dict(read_each([file]))[0]
+    if not content.startswith((b"\x1f\x8b", b"BZh")):
+        return content
+    try:
+        with (bz2 if content.startswith(b"BZh") else gzip).open(io.BytesIO(content)) as stream:
+            content = stream.read(MAX_MEMBER_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{file} is cut off or damaged ({error}). Download it again.") from error
+    _check_size(str(file), len(content))
+    return content
+
+
 def _walk(root: Path) -> Iterator[tuple[str, Path]]:
     if not root.is_dir():
         yield root.name, root
@@ -100,10 +120,10 @@ def _is_litter(name: str) -> bool:
 
 
 def _members(path: Path) -> Iterator[str]:
-    allowance = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * path.stat().st_size)
+    left = allowance(path.stat().st_size)
     with _archive(path) as entries:
         for name, size, _ in entries:
-            if (allowance := allowance - max(size, 512)) < 0:
+            if (left := left - max(size, 512)) < 0:
                 raise UserError(
                     f"{path} expands to over {MAX_EXPANSION} times its size. If you trust it, unpack it and "
                     "move the archive away."

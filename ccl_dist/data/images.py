@@ -46,15 +46,15 @@ class Images(Protocol):
 
 @dataclass(frozen=True)
 class ImageArrays:
-    pixels: Pixels
-    """[n, height, width] or [n, height, width, 3]."""
+    pixels: Sequence[Pixels] | Pixels
+    """Each is [height, width] or [height, width, 3]."""
 
     @property
     def digests(self) -> list[str]:
         return [_digest(image.tobytes()) for image in self.pixels]
 
     def take(self, positions: NDArray[np.int64]) -> "ImageArrays":
-        return ImageArrays(self.pixels[positions])
+        return ImageArrays([self.pixels[i] for i in positions])
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
         return enumerate(_square(Image.fromarray(image), size) for image in self.pixels)

@@ -88,7 +88,10 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     table, units, split, groups = table.keep(keep), units[keep], split[keep], groups.keep(keep)
     groups = _partly_hidden(groups, split, data)
     tasks = {label.name: read_labels(table, label, _positive(data, label, labels)) for label in labels}
-    _refuse_untrainable(table, split, groups, tasks)
+    if len(groups.names) < 2:
+        raise UserError(f"All rows of {table.origin} are in one group, {some(groups.names)}. Check data.sensitive.")
+    if data.purpose == "probe":
+        _refuse_unprobeable(table, split, tasks)
 
     columns, preprocessing = choose_inputs(records, table, data, sensitive, labels, split == Split.TRAIN, preprocessing)
     inputs: Features | Images
@@ -175,17 +178,13 @@ def _positive(data: DataConfig, label: Target, labels: list[Target]) -> str | No
     return data.positive.get(label.name)
 
 
-def _refuse_untrainable(
-    table: Table, split: NDArray[np.int8], groups: Categories, tasks: dict[str, Categories]
-) -> None:
+def _refuse_unprobeable(table: Table, split: NDArray[np.int8], tasks: dict[str, Categories]) -> None:
     train, val, test = np.bincount(split, minlength=3)
     if train < 4 or not val or not test:
         raise UserError(
             f"{table.origin} leaves {train} training, {val} validation and {test} test rows, which is too few. Add "
             "rows, or check data.id_column and data.split_column."
         )
-    if len(groups.names) < 2:
-        raise UserError(f"All rows of {table.origin} are in one group, {some(groups.names)}. Check data.sensitive.")
     for name, labels in tasks.items():
         n_classes = [len(labels.keep(split == part).names) for part in Split]
         if n_classes[Split.TRAIN] < 2 or not all(n_classes):

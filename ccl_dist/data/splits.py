@@ -58,6 +58,8 @@ def join_units(keys: Sequence[Rows], n: int) -> Rows:
 
 def draw_split(units: Rows, given: NDArray[np.int8] | None, data: DataConfig) -> NDArray[np.int8]:
     """Complete the `given` split: whichever of test and validation it lacks comes out of its training rows."""
+    if data.purpose == "cluster":
+        return np.full(len(units), Split.TRAIN, np.int8)
     if data.fold and given is not None and (given == Split.TEST).any():
         raise UserError("data.fold cannot move a test set that the data itself names. Set data.fold=0.")
     split = np.zeros(len(units), np.int8) if given is None else given.copy()

@@ -44,13 +44,14 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
 
 def short_form(summary: dict[str, Any]) -> str:
     rows = summary["rows"]
-    lines = [f"Rows: {rows['train']:,} train, {rows['val']:,} validation, {rows['test']:,} test"]
+    held_out = f" train, {rows['val']:,} validation, {rows['test']:,} test" if rows["test"] else ", all clustered"
+    lines = [f"Rows: {rows['train']:,}{held_out}"]
     lines.append("Groups: " + some([f"{name} ({count:,})" for name, count in summary["groups"].items()], 12))
     if summary["features"]:
         attribute = "is among them" if summary["sensitive_is_input"] else "is not among them"
         lines.append(f"Features: {summary['features']:,}; the sensitive attribute {attribute}")
     for task, classes in summary["tasks"].items():
-        kind = f"positive class {classes[1]!r}" if len(classes) == 2 else f"{len(classes)} classes"
+        kind = f"positive class {classes[1]!r}" if len(classes) == 2 and rows["test"] else f"{len(classes)} classes"
         absent = sum(row.get(NO_LABEL, 0) for split in summary["counts"][task].values() for row in split.values())
         lines.append(f"Task {task}: {kind}" + f"; {absent:,} row(s) have no label" * bool(absent))
     lines += [f"Dropped {d['rows']:,} row(s): {d['reason']} ({some(d['examples'][:3])})" for d in summary["dropped"]]
@@ -84,15 +85,16 @@ def _counts(manifest: Manifest, labels: Categories) -> dict[str, dict[str, dict[
             for group, row in zip(manifest.groups.names, counts[split].tolist(), strict=True)
         }
         for split in Split
+        if len(manifest.rows(split))
     }
 
 
 def _warnings(manifest: Manifest, proxies: list[dict[str, Any]]) -> Iterator[str]:
     groups = manifest.groups
-    tested = groups.codes[manifest.rows(Split.TEST)]
+    tested = groups.codes[manifest.split == manifest.split.max()]  # a clustering is scored on its training rows
     sizes = {name: int((tested == code).sum()) for code, name in enumerate(groups.names)}
     if tiny := [f"{name!r} ({size})" for name, size in sizes.items() if size < TINY_GROUP]:
-        yield f"Tiny groups, with under {TINY_GROUP} test rows: {some(tiny)}. Gaps will be very uncertain."
+        yield f"Tiny groups, with under {TINY_GROUP} rows to score: {some(tiny)}. Gaps will be very uncertain."
     train = manifest.rows(Split.TRAIN)
     if (unconditioned := train[manifest.conditions[train] == MISSING]).size:
         rare = groups.keep(unconditioned).names

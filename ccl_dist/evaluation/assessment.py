@@ -15,7 +15,7 @@ from ccl_dist.evaluation.budget import BudgetHead, Rows, fit_budget_head
 from ccl_dist.evaluation.erasure import Eraser, fit_eraser
 from ccl_dist.evaluation.intervals import Floats, Ints
 from ccl_dist.evaluation.leakage import collapse_flags, leakage
-from ccl_dist.evaluation.metrics import Scores, refuse_too_many_cells, score_predictions
+from ccl_dist.evaluation.metrics import MAX_CELLS, Scores, refuse_too_many_cells, score_probabilities
 from ccl_dist.evaluation.probes import Labelled, Matrix, Probe, fit_probe
 
 
@@ -40,6 +40,8 @@ class TaskResult:
     test: Scores
     validation: Scores
     budget: dict[str, Any] | None
+    unbudgeted: Floats | None
+    """Under a budget, the probabilities that the plain probe would have given."""
 
     def to_dict(self) -> dict[str, Any]:
         return self.test.to_dict() | ({"budget": self.budget} if self.budget else {})
@@ -65,6 +67,13 @@ class Assessment:
 def refuse_unassessable(manifest: Manifest, config: Config) -> None:
     """What would otherwise fail only after training."""
     groups = manifest.groups
+    if config.clusters:
+        k, widest = config.cluster.k or 0, max(len(each.names) for each in (groups, *manifest.tasks.values()))
+        if k > len(manifest.split) // 2 or k * widest > MAX_CELLS:
+            raise UserError(
+                f"cluster.k={k} needs twice as many rows, and at most {MAX_CELLS // k:,} groups or classes. There are "
+                f"{len(manifest.split):,} and {widest}. Lower it."
+            )
     if (config.eval.every or config.eval.budget) and not manifest.tasks:
         raise UserError("eval.every, eval.max_dp and eval.max_eo need a label to probe. Set data.label, or unset them.")
     if config.eval.erase and len(groups.keep(manifest.rows(Split.TRAIN)).names) < 2:
@@ -130,14 +139,17 @@ def _task(name: str, train: Embedded, val: Embedded, test: Embedded, manifest: M
     usable = _usable(name, manifest, config, train, val, test)
     fit, check = (part.with_labels(labels) for part in usable[:2])
     probe = fit_probe(config.eval.probe, fit, check, len(labels.names), config.seed)
-    head: Probe | BudgetHead = probe.balanced(fit.y) if config.eval.balanced else probe
-    budget = None
+    plain = probe.balanced(fit.y) if config.eval.balanced else probe
+    head: Probe | BudgetHead = plain
+    budget = unbudgeted = None
     if config.eval.budget:
         parts = [Rows(part.x, labels.codes[part.rows], groups.codes[part.rows]) for part in usable]
         head, budget = fit_budget_head(probe, parts, len(groups.names), config.eval, config.seed)
+        free = _score(name, test.rows, unbudgeted := plain.probabilities(test.x), manifest).figures
+        budget["without"] = {metric: estimate.to_dict() for metric, estimate in free.items()}
     on_test, on_val = head.probabilities(test.x), head.probabilities(val.x)
     tested, validated = _score(name, test.rows, on_test, manifest), _score(name, val.rows, on_val, manifest)
-    return TaskResult(head, on_test, tested, validated, budget)
+    return TaskResult(head, on_test, tested, validated, budget, unbudgeted)
 
 
 def _usable(task: str, manifest: Manifest, config: Config, train: Embedded, *held_out: Embedded) -> list[Embedded]:
@@ -148,8 +160,4 @@ def _usable(task: str, manifest: Manifest, config: Config, train: Embedded, *hel
 
 def _score(task: str, rows: Ints, probabilities: Floats, manifest: Manifest) -> Scores:
     labels, groups = manifest.tasks[task], manifest.groups
-    known = labels.codes[rows] != MISSING
-    rows, probabilities = rows[known], probabilities[known]
-    return score_predictions(
-        labels.take(rows), probabilities.argmax(axis=1), groups.take(rows), manifest.units[rows], probabilities
-    )
+    return score_probabilities(labels.take(rows), probabilities, groups.take(rows), manifest.units[rows])

@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from ccl_dist.evaluation.intervals import Estimate, Floats
 
-LOWER_IS_BETTER = ("dp", "eo", "eopp", "tpr_gap", "fpr_gap")
+LOWER_IS_BETTER = ("dp", "eo", "eopp", "tpr_gap", "fpr_gap", "di", "conf_diff", "eod")
 NO_DIFFERENCE = "no detectable difference"
 
 

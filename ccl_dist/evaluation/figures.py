@@ -18,6 +18,7 @@ TITLES = {
     "fpr": "false-positive rate",
     "linear_auc": "leakage, linear",
     "nonlinear_auc": "leakage, non-linear",
+    "conf_diff": "conf_diff",
 }
 HEADLINE = ("accuracy", "dp", "eo", "eopp")
 
@@ -25,7 +26,7 @@ HEADLINE = ("accuracy", "dp", "eo", "eopp")
 def number(metric: str, value: float, signed: bool = False) -> str:
     """Accuracies in per cent, everything else as a fraction."""
     sign = "+" if signed else ""
-    return f"{100 * value:{sign}.1f}" if metric.endswith("accuracy") else f"{value:{sign}.3f}"
+    return f"{100 * value:{sign}.1f}" if _in_per_cent(metric) else f"{value:{sign}.3f}"
 
 
 def figure(metric: str, estimate: dict[str, Any], signed: bool = False) -> str:
@@ -36,7 +37,11 @@ def figure(metric: str, estimate: dict[str, Any], signed: bool = False) -> str:
 
 
 def title(metric: str) -> str:
-    return TITLES.get(metric, metric.replace("_", " ")) + (" %" if metric.endswith("accuracy") else "")
+    return TITLES.get(metric, metric.replace("_", " ")) + (" %" if _in_per_cent(metric) else "")
+
+
+def _in_per_cent(metric: str) -> bool:
+    return metric.endswith("accuracy") or metric in ("acc", "nmi")
 
 
 def caveats(metrics: dict[str, Any]) -> list[str]:
@@ -72,6 +77,17 @@ def group_table(task: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 
 def run_summary(metrics: dict[str, Any]) -> str:
+    lines = _clustering_summary(metrics) if "clustering" in metrics else _probe_summary(metrics)
+    return "\n".join(lines + [f"Caution: {line}" for line in caveats(metrics)])
+
+
+def _clustering_summary(metrics: dict[str, Any]) -> list[str]:
+    rows = [[title(name), figure(name, each)] for name, each in metrics["clustering"].items() if name != "counts"]
+    heading = f"{metrics['method']} on the {metrics['rows']['train']:,} rows clustered, with 95% intervals"
+    return [heading, text_table(["score", "value"], rows)]
+
+
+def _probe_summary(metrics: dict[str, Any]) -> list[str]:
     rows = [
         [name, number("accuracy", task["majority_accuracy"]["value"]), *(figure(key, task[key]) for key in HEADLINE)]
         for name, task in metrics["tasks"].items()
@@ -80,4 +96,4 @@ def run_summary(metrics: dict[str, Any]) -> str:
     lines.append(text_table(["task", "majority %", *map(title, HEADLINE)], rows) if rows else "No label, so no probe.")
     if leakage := metrics["leakage"]:
         lines.append("; ".join(f"{title(key)}: AUC {figure(key, value)}" for key, value in leakage.items()))
-    return "\n".join(lines + [f"Caution: {line}" for line in caveats(metrics)])
+    return lines

@@ -43,6 +43,13 @@ def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
         )
 
 
+def score_probabilities(labels: Categories, probabilities: Floats, groups: Categories, units: Ints) -> Scores:
+    """`score_predictions` for the likeliest class of probabilities [n, classes], on the rows that have a label."""
+    known = labels.codes != MISSING
+    p = probabilities[known]
+    return score_predictions(labels.take(known), p.argmax(axis=1), groups.take(known), units[known], p)
+
+
 def score_predictions(
     labels: Categories, predictions: Ints, groups: Categories, units: Ints, probabilities: Floats | None = None
 ) -> Scores:

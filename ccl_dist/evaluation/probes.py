@@ -15,6 +15,7 @@ from ccl_dist.evaluation.intervals import Floats, Ints
 Matrix = NDArray[np.float32]
 
 PENALTIES = (0.001, 0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, strongest first
+NEWTON_FEATURES = 512
 HIDDEN = 512
 MAX_CHECKS = 500
 PATIENCE = 6
@@ -71,6 +72,11 @@ class Probe:
         return cls(arrays["mean"], arrays["scale"], weights, biases)
 
 
+def score(probabilities: Floats) -> Floats:
+    """[n, classes] -> [n]: of two classes the second one's probability, and of more the winner's."""
+    return probabilities[:, 1] if probabilities.shape[1] == 2 else probabilities.max(axis=1)
+
+
 def fit_probe(kind: str, train: Labelled, val: Labelled, n_classes: int, seed: int = 0) -> Probe:
     """The probe of this `kind` with the least validation log-loss, which is less noisy than accuracy."""
     mean, deviation = train.x.mean(axis=0, dtype=float), train.x.std(axis=0)
@@ -98,16 +104,20 @@ Layers = tuple[list[Matrix], list[Matrix]]
 
 def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
     """Logistic regression at weaker and weaker penalties."""
+    from scipy.linalg import LinAlgWarning
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    model = LogisticRegression(warm_start=True, max_iter=200)
+    # An encoder's units are strongly correlated, which Newton's method does not mind. Its cost is their square.
+    solver = "newton-cholesky" if x.shape[1] <= NEWTON_FEATURES and len(np.unique(y)) == 2 else "lbfgs"
+    model = LogisticRegression(solver=solver, warm_start=True, max_iter=200)
     has_alpha = "alpha" in model.get_params()  # it replaces C in scikit-learn 1.10
     for penalty in PENALTIES:
         # numpy's and scipy's thread pools take turns here, and on a small problem only get in each other's way.
         with (
             threadpool_limits(1 if x.size < 50_000_000 else None),
             warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            warnings.catch_warnings(action="ignore", category=LinAlgWarning),  # it then goes on with L-BFGS
         ):
             model.set_params(**({"alpha": 1 / penalty} if has_alpha else {"C": penalty})).fit(x, y)
         yield [model.coef_.T.copy()], [model.intercept_.copy()]

@@ -19,6 +19,7 @@ from ccl_dist.data.tables.reading import read_table
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.views.images import resized
 from ccl_dist.errors import UserError
+from ccl_dist.evaluation.probes import score
 from ccl_dist.export.bundle import Bundle
 
 Inputs: TypeAlias = pd.DataFrame | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -51,6 +52,8 @@ class Model:
         self._bundle = bundle
         self.encoder = bundle.encoder
         """The torch module. It takes encoded rows [n, features], or images [n, 3, size, size] in [0, 1]."""
+        self.backbone = bundle.backbone
+        """If the model has one, the frozen torch module that takes the images and feeds the encoder."""
         self.tasks = bundle.description.tasks
         """Each task's classes. Of two, the second is the positive one."""
 
@@ -66,23 +69,25 @@ class Model:
         """One row for each input: `prediction`, `class` and `score`, each prefixed `<task>.` if there are several.
 
         Of two classes, `prediction` is 0 or 1 and `score` is the probability of 1. Of more, they are the
-        likeliest class and its probability.
+        likeliest class and its probability. A clustering model gives `cluster` and `confidence` instead.
         """
-        if not self.tasks:
+        clusters = self._bundle.clusters
+        heads = [clusters] if clusters else list(self._bundle.probes.values())
+        if not heads:
             raise UserError("This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN")
         stream = self.stream(inputs, batch_size)
-        winners = {task: np.empty(len(stream.names), np.int64) for task in self.tasks}
-        scores = {task: np.empty(len(stream.names)) for task in self.tasks}
+        winners, scores = (np.empty((len(heads), len(stream.names)), dtype) for dtype in (np.int64, float))
         for positions, x in stream.batches:
-            for task, probe in self._bundle.probes.items():
-                p = probe.probabilities(x)
-                winners[task][positions] = p.argmax(axis=1)
-                scores[task][positions] = p[:, 1] if p.shape[1] == 2 else p.max(axis=1)
+            for i, head in enumerate(heads):
+                p = head.probabilities(x)
+                winners[i, positions], scores[i, positions] = p.argmax(axis=1), p.max(axis=1) if clusters else score(p)
         columns: dict[str, Any] = {stream.key: stream.names}
-        for task, classes in self.tasks.items():
-            prefix, named = (f"{task}." if len(self.tasks) > 1 else "", np.array(classes, dtype=object)[winners[task]])
-            columns[f"{prefix}prediction"] = winners[task] if len(classes) == 2 else named
-            columns |= {f"{prefix}class": named, f"{prefix}score": scores[task]}
+        if clusters:
+            columns |= {"cluster": winners[0], "confidence": scores[0]}
+        for i, (task, classes) in enumerate(self.tasks.items()):
+            prefix, named = (f"{task}." if len(self.tasks) > 1 else "", np.array(classes, dtype=object)[winners[i]])
+            columns[f"{prefix}prediction"] = winners[i] if len(classes) == 2 else named
+            columns |= {f"{prefix}class": named, f"{prefix}score": scores[i]}
         return pd.DataFrame(columns, index=inputs.index if isinstance(inputs, pd.DataFrame) else None)
 
     def stream(self, inputs: Inputs, batch_size: int = 256) -> Stream:
@@ -98,7 +103,7 @@ class Model:
         return Stream("file", [file.name for file in files], self._image_batches(files, batch_size))
 
     def _image_batches(self, files: list[File], batch_size: int) -> Iterator[tuple[Any, Matrix]]:
-        size = self.encoder.spec.input_shape[-1]
+        size = (self._bundle.description.backbone or self.encoder.spec).input_shape[-1]
         decoded = decode_files(files, self._bundle.description.decode_size or size)
         while batch := list(islice(decoded, batch_size)):
             positions, pixels = zip(*batch, strict=True)
@@ -106,7 +111,7 @@ class Model:
 
     @torch.no_grad()
     def _encode(self, x: torch.Tensor) -> Matrix:
-        embedded = self.encoder(x).numpy()
+        embedded = self.encoder(self.backbone(x) if self.backbone else x).numpy()
         return self._bundle.eraser(embedded) if self._bundle.eraser else embedded
 
 

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ccl_dist.errors import UserError
 from ccl_dist.evaluation.figures import run_summary
-from ccl_dist.export.bundle import DESCRIPTION, FILES, Bundle
+from ccl_dist.export.bundle import DESCRIPTION, Bundle
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import atomic, write_text
 
@@ -17,7 +17,7 @@ def export(run_path: Path, out: Path) -> None:
     is_export = (out / DESCRIPTION).is_file() and not RunFolder(out).exists()
     if out.exists() and not is_export and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is neither empty nor an earlier export. Choose another --out.")
-    for name in (*FILES, "metrics.json"):
+    for name in (*bundle.description.weight_files, DESCRIPTION, "metrics.json"):
         with atomic(out / name) as scratch:
             shutil.copyfile(run.path / name, scratch)
     environment = Environment(loader=PackageLoader("ccl_dist.export", "."), undefined=StrictUndefined, trim_blocks=True)

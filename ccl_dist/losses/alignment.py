@@ -69,7 +69,8 @@ def _transport(a: Tensor, b: Tensor, epsilon: float, iterations: int) -> Tensor:
         f, g = torch.zeros_like(a[..., 0]), torch.zeros_like(b[..., 0])
         for step in range(iterations):
             eased = max(epsilon, 0.5**step)  # a falling epsilon and averaged updates converge in a few steps
-            f, g = (f + soft_min(cost, g, eased)) / 2, (g + soft_min(cost.mT, f, eased)) / 2
+            new_f = (f + soft_min(cost, g, eased)) / 2
+            f, g = new_f, new_f if a is b else (g + soft_min(cost.mT, f, eased)) / 2
         g = soft_min(cost.mT, f, epsilon)
     # At the optimum the potentials' own dependence on the points cancels, so one last step carries the gradient.
     return soft_min(cost, g, epsilon).mean(dim=-1) + g.mean(dim=-1)

@@ -4,6 +4,7 @@ Statistics per rank would let the network tell which rank a view is on, and so n
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ccl_dist import distributed
+
+
+def global_statistics(device: torch.device) -> AbstractContextManager[object]:
+    """The context for a training forward pass. On GPUs, the layers have been swapped for SyncBatchNorm instead."""
+    return GlobalBatchNorm() if distributed.world_size() > 1 and device.type == "cpu" else nullcontext()
 
 
 class GlobalBatchNorm(TorchFunctionMode):

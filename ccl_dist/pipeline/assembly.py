@@ -1,23 +1,24 @@
 """Build a run's parts from its config. Every mistake in the input surfaces here, before the long work."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from ccl_dist.config import Config, DataConfig
-from ccl_dist.data.images import Images
+from ccl_dist.config import Config
 from ccl_dist.data.loaders import ArrayLoader
 from ccl_dist.data.manifest import Features, Manifest, build_manifest
-from ccl_dist.data.pack import Pack, ensure_pack
+from ccl_dist.data.pack import ensure_pack
 from ccl_dist.data.plan import BatchPlan, Stream, generator
 from ccl_dist.data.splits import Split
 from ccl_dist.data.views.images import ImageViews
 from ccl_dist.data.views.tables import TableViews
 from ccl_dist.evaluation.assessment import refuse_unassessable
+from ccl_dist.models.backbone import Backbone, pretrained_backbone
 from ccl_dist.models.encoders import Encoder, encoder_spec
 from ccl_dist.models.weights import fetch_weights, load_weights
+from ccl_dist.pipeline.features import backbone_features
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import sha256
 from ccl_dist.training.feed import Feed
@@ -25,7 +26,7 @@ from ccl_dist.training.loop import total_steps
 from ccl_dist.training.methods import METHODS
 from ccl_dist.training.objectives import Objective
 
-MAX_DONORS = 50_000
+WEIGHTS = "pretrained weights"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Parts:
     steps: int
     fingerprints: dict[str, str]
     """Of the data and of any pretrained weights."""
+    backbone: Backbone | None
 
 
 def assemble(config: Config, manifest: Manifest | None = None) -> Parts:
@@ -46,14 +48,19 @@ def assemble(config: Config, manifest: Manifest | None = None) -> Parts:
 
     method, fingerprints = METHODS[config.method], dict(manifest.fingerprints)
     model = config.model.model_copy(update={"encoder": method.encoder or config.model.encoder})
+    backbone = None
+    if model.backbone:
+        backbone, fingerprints[WEIGHTS] = pretrained_backbone(config.model, manifest.input_shape)
+        manifest = replace(manifest, input_shape=(backbone.encoder.dim,))
     torch.manual_seed(config.seed)
     encoder = Encoder(encoder_spec(model, manifest.input_shape))
-    if model.weights and method.pretrained:
+    if model.weights and method.pretrained and not backbone:
         load_weights(encoder, path := fetch_weights(model.weights))
-        fingerprints["pretrained weights"] = sha256(path)
+        fingerprints[WEIGHTS] = sha256(path)
     objective = method.objective(encoder, config, manifest) if method.objective else None
     plan = batch_plan(config, manifest)
-    return Parts(manifest, encoder, objective, plan, total_steps(config, plan) if objective else 0, fingerprints)
+    steps = total_steps(config, plan) if objective else 0
+    return Parts(manifest, encoder, objective, plan, steps, fingerprints, backbone)
 
 
 def batch_plan(config: Config, manifest: Manifest, mixed: bool = False) -> BatchPlan:
@@ -63,46 +70,48 @@ def batch_plan(config: Config, manifest: Manifest, mixed: bool = False) -> Batch
     )
 
 
-def open_feed(config: Config, manifest: Manifest, device: torch.device) -> Feed:
-    """Images are packed here, if they have not been."""
-    if isinstance(manifest.inputs, Features):
-        return Feed(
-            ArrayLoader(manifest.inputs.matrix),
-            _table_views(config, manifest, manifest.inputs, device),
-            config.seed,
-            device,
-        )
-    loader = ensure_pack(manifest.inputs, config.data).loader()
-    return Feed(loader, ImageViews(config.views, config.data.image_size), config.seed, device)
+def open_feed(config: Config, parts: Parts, device: torch.device) -> Feed:
+    """Images are packed here, or passed through the backbone, unless the cache holds them already."""
+    inputs, train = parts.manifest.inputs, parts.manifest.rows(Split.TRAIN)
+    if isinstance(inputs, Features):
+        matrix, widths = inputs.matrix, [feature.width for feature in inputs.preprocessing.features]
+    elif parts.backbone:
+        features = backbone_features(parts.backbone, parts.fingerprints[WEIGHTS], inputs, config.data.cache, device)
+        if not parts.backbone.centre.any():  # a finished model keeps its own standardisation
+            parts.backbone.fit(torch.from_numpy(features[train]))
+        matrix, widths = parts.backbone.standardised(torch.from_numpy(features)).numpy(), [1] * features.shape[1]
+    else:
+        loader = ensure_pack(inputs, config.data).loader()
+        return Feed(loader, ImageViews(config.views, config.data.image_size), config.seed, device)
+    shuffled = generator(config.seed, Stream.SAMPLE).permutation(train)
+    views = TableViews.of(config.views, torch.from_numpy(matrix), widths, parts.manifest.conditions, shuffled, device)
+    return Feed(ArrayLoader(matrix), views, config.seed, device)
 
 
-def _table_views(config: Config, manifest: Manifest, features: Features, device: torch.device) -> TableViews:
-    if not config.views.corruption:
-        return TableViews(config.views)
-    rows = generator(config.seed, Stream.SAMPLE).permutation(manifest.rows(Split.TRAIN))[:MAX_DONORS]
-    widths = torch.tensor([feature.width for feature in features.preprocessing.features])
-    return TableViews(
-        config.views, torch.from_numpy(features.matrix[rows]).to(device), torch.repeat_interleave(widths).to(device)
-    )
+def check_runs(configs: Sequence[Config]) -> None:
+    """Refuse now whatever would stop any of these runs from starting."""
+    deque(_checked(configs), 0)
 
 
-def check_runs(configs: Sequence[Config]) -> list[tuple[Images, DataConfig]]:
-    """Refuse now whatever would stop any of these runs from starting. Returns the images that they need."""
+def prefetch(configs: Sequence[Config]) -> None:
+    """Check the runs, and only then fill the caches, so that they need no network and start at once."""
+    needs = {
+        (config.data.model_dump_json(), config.model.backbone and parts.fingerprints[WEIGHTS]): (config, parts)
+        for config, parts in _checked(configs)
+        if not isinstance(parts.manifest.inputs, Features)
+    }
+    for config, parts in needs.values():
+        open_feed(config, parts, torch.device("cpu"))
+
+
+def _checked(configs: Sequence[Config]) -> Iterator[tuple[Config, Parts]]:
     by_data: dict[str, list[Config]] = defaultdict(list)
     for config in configs:
         RunFolder(config.folder).check(config)
         by_data[config.data.model_dump_json()].append(config)
-    needed = []
     for alike in by_data.values():
         manifest = build_manifest(alike[0].data)
         for config in alike:
             parts = assemble(config, manifest)
             RunFolder(config.folder).check(config, parts.fingerprints)
-        if not isinstance(manifest.inputs, Features):
-            needed.append((manifest.inputs, alike[0].data))
-    return needed
-
-
-def prefetch(configs: Sequence[Config]) -> list[Pack]:
-    """Check the runs, and only then fill the caches, so that they need no network and start at once."""
-    return [ensure_pack(images, data) for images, data in check_runs(configs)]
+            yield config, parts

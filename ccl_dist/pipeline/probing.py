@@ -11,7 +11,7 @@ from ccl_dist.errors import UserError
 from ccl_dist.evaluation.assessment import refuse_unassessable
 from ccl_dist.export.bundle import Bundle
 from ccl_dist.pipeline import results
-from ccl_dist.pipeline.assembly import open_feed
+from ccl_dist.pipeline.assembly import Parts, batch_plan, open_feed
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.storage import slug
 from ccl_dist.training.methods import METHODS
@@ -54,12 +54,14 @@ def probe_again(path: Path, settings: dict[str, Any]) -> RunFolder:
     if config.data != moved.data:
         manifest = build_manifest(config.data, preprocessing)
     refuse_unassessable(manifest, config)
+    known = status["fingerprints"] | manifest.fingerprints
     with start_runtime(config) as runtime, folder.locked(), log_to(folder.path / "log.txt"):
-        folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=manifest.fingerprints)
+        folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=known)
         folder.write("data.json", summary := summarise(manifest))
         log.info("%s", short_form(summary))
-        feed = open_feed(config, manifest, runtime.device)
+        parts = Parts(manifest, bundle.encoder, None, batch_plan(config, manifest), 0, known, bundle.backbone)
+        feed = open_feed(config, parts, runtime.device)
         embedded = results.embed_splits(config, manifest, bundle.encoder.to(runtime.device), feed)
-        results.finish(config, manifest, bundle.encoder, embedded, status["total"], status["provenance"])
+        results.finish(config, manifest, bundle, embedded, status["total"], status["provenance"])
         results.present(folder, config)
     return folder

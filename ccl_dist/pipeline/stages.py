@@ -32,7 +32,7 @@ def execute(config: Config, stop: StopRequest) -> None:
             log.info("%s is already finished.", folder.path)
             leave_group()
         else:
-            feed = distributed.together(lambda: open_feed(config, parts.manifest, runtime.device))
+            feed = distributed.together(lambda: open_feed(config, parts, runtime.device))
             setting = results.setting(runtime, feed)
             log.info(
                 "%s on %d rank(s), device %s (%s, %d thread(s) each), %s, loader %s, %s batches, %s steps",
@@ -45,7 +45,8 @@ def execute(config: Config, stop: StopRequest) -> None:
             embedded = results.embed_splits(config, parts.manifest, parts.encoder.to(runtime.device), feed)
             leave_group()
             if is_main:
-                results.finish(config, parts.manifest, parts.encoder, embedded, parts.steps, setting)
+                model = results.trained_model(config, parts, embedded)
+                results.finish(config, parts.manifest, model, embedded, parts.steps, setting)
         if is_main:
             results.present(folder, config)
 
@@ -57,7 +58,7 @@ def _train(config: Config, runtime: Runtime, parts: Parts, feed: Feed, stop: Sto
     trainer.train(stop, online_probe(config, parts, feed) if config.eval.every else None)
     if config.train.batches == "one-group":
         mixed = feed.batches(batch_plan(config, parts.manifest, mixed=True), 0, recalibration.BATCHES)
-        recalibration.recalibrate(parts.encoder, mixed, runtime)
+        recalibration.recalibrate(parts.encoder, mixed, runtime.device)
 
 
 def _refuse_unlike_ranks(config: Config, parts: Parts) -> None:
@@ -75,7 +76,7 @@ def _claim(folder: RunFolder, config: Config, parts: Parts) -> Iterator[bool]:
     """Hold the folder, and record how the run ends. Yields whether it is finished already."""
     with folder.locked():
         folder.check(config, parts.fingerprints)
-        if folder.is_finished() and not folder.changes(config):
+        if folder.is_done(config):
             yield True
             return
         if (saved := folder.saved_step()) > parts.steps:

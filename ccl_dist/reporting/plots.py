@@ -11,8 +11,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ccl_dist.data.tables.categories import Categories
+from ccl_dist.evaluation.assignments import Assignments
 from ccl_dist.evaluation.figures import title
 from ccl_dist.evaluation.intervals import Estimate
+from ccl_dist.evaluation.leakage import collapse_flags
 from ccl_dist.reporting.study import Arm, Run, Study
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -41,10 +44,10 @@ def house_style() -> Iterator[None]:
 
 def trade_off(study: Study, task: str, gap: str) -> Figure:
     """Accuracy against a gap, with intervals on both."""
-    axes = _axes(f"{title(gap)} (lower is fairer)", "accuracy %")
+    axes = new_axes(f"{title(gap)} (lower is fairer)", "accuracy %")
     series: dict[str, Any] = {}
     selected = study.selected(task)
-    for chosen, style in zip(selected, _styles(), strict=False):
+    for chosen, style in zip(selected, styles(), strict=False):
         for arm in (arm for arm in study.arms if arm.method == chosen.method):
             (x, x_error), (y, y_error) = (_bars([arm.mean(task, gap)]), _bars([arm.mean(task, "accuracy")], 100))
             drawn = axes.errorbar(
@@ -58,29 +61,29 @@ def trade_off(study: Study, task: str, gap: str) -> Figure:
     if 100 * majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
         series["majority class"] = axes.axhline(100 * majority, color="grey", ls=":")
     axes.set_xlim(left=0)
-    return _with_legend(axes, series)
+    return with_legend(axes, series)
 
 
 def frontier(arm: Arm, task: str, gap: str) -> Figure:
     """Every candidate head of the arm's first seed."""
     budget = arm.runs[0].metrics["tasks"][task]["budget"]
     aim = "balanced_accuracy" if arm.settings["eval.balanced"] else "accuracy"
-    axes = _axes(title(gap), title(aim))
+    axes = new_axes(title(gap), title(aim))
     series: dict[str, Any] = {}
-    for (rows, figures), style in zip(budget["frontier"].items(), _styles(), strict=False):
+    for (rows, figures), style in zip(budget["frontier"].items(), styles(), strict=False):
         x, y = np.array(figures[gap]), 100 * np.array(figures[aim])
         series[rows] = axes.scatter(x, y, s=12, alpha=0.7, **style)
         series["chosen"] = axes.scatter(x[budget["chosen"]], y[budget["chosen"]], s=90, fc="none", ec="black")
     series["budget"] = axes.axvline(budget["limits"][gap], color="grey", ls=":")
-    axes.set_title(_short(arm.label, 55))
-    return _with_legend(axes, series)
+    axes.set_title(short(arm.label, 55))
+    return with_legend(axes, series)
 
 
 def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
     """A metric along one numeric setting, as in the paper's Figure 3, for each method's longest such line."""
-    axes, series, ticks = _axes(key, title(metric)), {}, set()
+    axes, series, ticks = new_axes(key, title(metric)), {}, set()
     others = [other for other in study.varied if other != key]
-    for chosen, style in zip(study.selected(task), _styles(), strict=False):
+    for chosen, style in zip(study.selected(task), styles(), strict=False):
         lines: dict[str, list[Arm]] = {}
         for arm in study.arms:
             if arm.method == chosen.method and type(arm.settings[key]) in (int, float):
@@ -94,49 +97,53 @@ def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
     if ticks and min(ticks) > 0 and max(ticks) > 50 * min(ticks):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
-    return _with_legend(axes, series) if series else None
+    return with_legend(axes, series) if series else None
 
 
 def group_rates(study: Study, task: str, rate: str) -> Figure:
     arms, series = study.selected(task), {}
     groups = list(arms[0].runs[0].held_out.groups.names)
-    axes = _axes(title(rate), "", height=min(12, max(2.2, 1.4 + 0.16 * len(groups) * (len(arms) + 1))))
-    for i, (arm, style) in enumerate(zip(arms, _styles(), strict=False)):
+    axes = new_axes(title(rate), "", height=min(12, max(2.2, 1.4 + 0.16 * len(groups) * (len(arms) + 1))))
+    for i, (arm, style) in enumerate(zip(arms, styles(), strict=False)):
         estimates = arm.group_rates(task)
         x, error = _bars([estimates[group, rate] for group in groups], 100 if rate == "accuracy" else 1)
         y = np.arange(len(groups)) + (i - (len(arms) - 1) / 2) * 0.6 / len(arms)
         series[arm.method] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, **style)
-    axes.set_yticks(range(len(groups)), [_short(group) for group in groups])
+    axes.set_yticks(range(len(groups)), [short(group) for group in groups])
     axes.set_ylim(len(groups) - 0.5, -0.5)
-    return _with_legend(axes, series)
+    return with_legend(axes, series)
 
 
 def embedding_map(arm: Arm) -> Figure | None:
-    """t-SNE of the first seed's test embeddings, coloured by group, as in the paper's Figure 4."""
+    """t-SNE of the first seed's scored rows, coloured by group, as in the paper's Figure 4."""
     from sklearn.manifold import TSNE
 
-    held_out = arm.runs[0].held_out
-    x, groups = held_out.embeddings, held_out.groups.take(held_out.sample)
-    if len(x) < 10 or x.shape[1] < 2 or arm.runs[0].metrics["flags"]:
+    rows = arm.runs[0].rows
+    x, groups = rows.embeddings, rows.groups.take(rows.sample)
+    if len(x) < 10 or x.shape[1] < 2 or collapse_flags(x):
         return None
-    across, up = TSNE(perplexity=min(30, len(x) / 4), max_iter=350, random_state=0).fit_transform(x).T
-    axes, series = _axes("", ""), {}
-    largest = np.argsort([-(groups.codes == code).sum() for code in range(len(groups.names))], kind="stable")
-    others = ~np.isin(groups.codes, largest[:MAX_GROUPS_SHOWN])
+    points = TSNE(perplexity=min(30, len(x) / 4), max_iter=350, random_state=0).fit_transform(x)
+    across, up = points.T
+    axes, series = new_axes("", ""), {}
+    others = ~np.isin(groups.codes, [code for code, _ in largest(groups)])
     axes.scatter(across[others], up[others], s=6, color="lightgrey")
-    for code, style in zip(sorted(largest[:MAX_GROUPS_SHOWN]), _styles(), strict=False):
+    for (code, name), style in zip(largest(groups), styles(), strict=False):
         own = groups.codes == code
-        series[groups.names[code]] = axes.scatter(across[own], up[own], s=10, alpha=0.7, linewidths=0, **style)
-    axes.set(xticks=[], yticks=[], title=_short(arm.label, 55))
-    return _with_legend(axes, series)
+        series[name] = axes.scatter(across[own], up[own], s=10, alpha=0.7, linewidths=0, **style)
+    if isinstance(rows, Assignments):
+        for cluster in np.unique(clusters := rows.clusters[rows.sample]):
+            x, y = np.median(points[clusters == cluster], axis=0)
+            axes.text(x, y, str(cluster), ha="center", va="center", weight="bold")
+    axes.set(xticks=[], yticks=[], title=short(arm.label, 55))
+    return with_legend(axes, series)
 
 
 def loss_curves(arms: Sequence[Arm]) -> Figure | None:
-    axes, series = _axes("step", "training loss"), {}
-    for arm, style in zip(arms, _styles(), strict=False):
+    axes, series = new_axes("step", "training loss"), {}
+    for arm, style in zip(arms, styles(), strict=False):
         for steps, losses in filter(None, map(_losses, arm.runs)):
             (series[arm.method],) = axes.plot(steps, losses, lw=1, markevery=0.2, ms=4, **style)
-    return _with_legend(axes, series) if series else None
+    return with_legend(axes, series) if series else None
 
 
 def _losses(run: Run) -> tuple[list[int], list[float]] | None:
@@ -151,11 +158,19 @@ def _losses(run: Run) -> tuple[list[int], list[float]] | None:
     return [point.step for point in points], [point.value for point in points]
 
 
-def _axes(x: str, y: str, height: float = SIZE[1]) -> Axes:
+def largest(groups: Categories) -> list[tuple[int, str]]:
+    """The codes and names of as many groups as a plot can tell apart."""
+    sizes = [(groups.codes == code).sum() for code in range(len(groups.names))]
+    return [
+        (code, groups.names[code]) for code in sorted(np.argsort(np.negative(sizes), kind="stable")[:MAX_GROUPS_SHOWN])
+    ]
+
+
+def new_axes(x: str, y: str, height: float = SIZE[1]) -> Axes:
     return Figure(figsize=(SIZE[0], height), layout="constrained").add_subplot(xlabel=x, ylabel=y)
 
 
-def _styles() -> Iterator[dict[str, Any]]:
+def styles() -> Iterator[dict[str, Any]]:
     return ({"color": colour, "marker": marker} for colour, marker in zip(cycle(COLOURS), cycle(MARKERS)))
 
 
@@ -165,13 +180,13 @@ def _bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
     return value, np.abs([value - low, high - value])
 
 
-def _with_legend(axes: Axes, series: dict[str, Any]) -> Figure:
+def with_legend(axes: Axes, series: dict[str, Any]) -> Figure:
     figure: Any = axes.figure
-    labels = [_short(label, 55) for label in series]
+    labels = [short(label, 55) for label in series]
     columns = max(1, 50 // (max(map(len, labels)) + 6))
     figure.legend(list(series.values()), labels, loc="outside lower center", ncols=columns)
     return figure
 
 
-def _short(text: str, limit: int = 24) -> str:
+def short(text: str, limit: int = 24) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from ccl_dist.config import dump_config
 from ccl_dist.data.summary import details, short_form
 from ccl_dist.evaluation.figures import title
-from ccl_dist.reporting import plots, tables
-from ccl_dist.reporting.study import Study, studies
+from ccl_dist.reporting import clusters, plots, tables
+from ccl_dist.reporting.study import Arm, Study, studies
 from ccl_dist.reporting.tables import Sheet
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import slug, write_bytes, write_csv, write_text
@@ -42,7 +42,8 @@ def write_report(folders: Sequence[RunFolder], out: Path, *, extras: bool = True
         page = environment.get_template("report.html.j2").render(
             content=content,
             notices=notices,
-            tables=tables,
+            verdicts=_verdicts,
+            provenance=tables.provenance,
             details=details,
             png=_png,
             dump_config=dump_config,
@@ -57,13 +58,40 @@ def write_report(folders: Sequence[RunFolder], out: Path, *, extras: bool = True
 def answer(study: Study) -> str:
     """The tables and the verdict, for a terminal."""
     sheets = [sheet for task in study.tasks for sheet in (tables.results(study, task), tables.differences(study, task))]
+    sheets += [clusters.scores(study), clusters.differences(study)] if study.clusters else []
     cautions = [f"Caution: {line}" for arm in study.arms for line in arm.caveats()]
-    return "\n\n".join(
-        [*(sheet.text() for sheet in sheets if sheet.rows), "\n".join(tables.verdicts(study) + cautions)]
-    )
+    return "\n\n".join([*(sheet.text() for sheet in sheets if sheet.rows), "\n".join(_verdicts(study) + cautions)])
+
+
+def _verdicts(study: Study) -> list[str]:
+    return (clusters if study.clusters else tables).verdicts(study)
 
 
 def _sections(study: Study) -> Iterator[Section]:
+    yield from _cluster_sections(study) if study.clusters else _probe_sections(study)
+    if curves := plots.loss_curves(study.highlighted()):
+        note = "Losses do not compare across methods: CCL has fewer negatives, so its loss is lower."
+        yield Section("Training", note, {"training loss": curves})
+
+
+def _cluster_sections(study: Study) -> Iterator[Section]:
+    arms = study.highlighted()
+
+    def each(what: str, plot: Callable[[Arm], Figure | None]) -> dict[str, Figure | None]:
+        return {f"{what} of {arm.label}": plot(arm) for arm in arms}
+
+    yield Section("Scores", clusters.EXPLANATION, sheets=[clusters.scores(study), clusters.differences(study)])
+    note = "Fair clusters take the same share of every group. This and the plots below show the first seed."
+    yield Section("Clusters by group", note, each("shares", clusters.shares), [clusters.counts(arm) for arm in arms])
+    note = "The top probability of each row's soft assignment."
+    yield Section("Confidence by group", note, each("confidence", clusters.confidences))
+    note = "t-SNE of a sample of rows, coloured by group, with each cluster's number at its middle."
+    yield Section("The space that was clustered", note, each("t-SNE", plots.embedding_map))
+    if any((images := each("members", clusters.members)).values()):
+        yield Section("Members of each cluster", "Drawn at random, and evenly from the groups that it holds.", images)
+
+
+def _probe_sections(study: Study) -> Iterator[Section]:
     for task in study.tasks:
         classes = study.arms[0].runs[0].metrics["tasks"][task]["classes"]
         binary = len(classes) == 2
@@ -101,9 +129,6 @@ def _sections(study: Study) -> Iterator[Section]:
         {f"t-SNE of {arm.label}": plots.embedding_map(arm) for arm in study.highlighted()},
         [tables.leakage(study)],
     )
-    if curves := plots.loss_curves(study.highlighted()):
-        note = "Losses do not compare across methods: CCL has fewer negatives, so its loss is lower."
-        yield Section("Training", note, {"training loss": curves})
 
 
 def _png(figure: Figure) -> str:
@@ -115,7 +140,7 @@ def _write_extras(content: list[tuple[Study, list[Section]]], out: Path) -> None
     markdown, latex = [], [r"% Needs \usepackage{booktabs}."]
     for number, (study, sections) in enumerate(content, start=1):
         sheets = [sheet for section in sections for sheet in section.sheets if sheet.rows]
-        findings = tables.verdicts(study) + [line for arm in study.arms for line in arm.caveats()]
+        findings = _verdicts(study) + [line for arm in study.arms for line in arm.caveats()]
         markdown += [f"# {tables.markdown_text(study.name)}", *map(tables.markdown_text, findings)]
         markdown += [sheet.markdown() for sheet in sheets]
         latex += [sheet.latex() for sheet in sheets]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ccl_dist.config import flat_settings
+from ccl_dist.evaluation.assignments import Assignments
 from ccl_dist.evaluation.comparison import Difference, difference, mean_over_seeds
 from ccl_dist.evaluation.figures import caveats
 from ccl_dist.evaluation.intervals import Estimate
@@ -27,8 +28,24 @@ class Run:
         self.folder = folder
         self.config = folder.config()
         self.metrics = folder.read("metrics.json")
-        self.held_out = HeldOut.read(folder)
         self.settings = {key: value for key, value in flat_settings(self.config).items() if key not in _NOT_A_SETTING}
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        return HeldOut.read(self.folder)
+
+    @cached_property
+    def assignments(self) -> Assignments:
+        return Assignments.read(self.folder)
+
+    @property
+    def rows(self) -> HeldOut | Assignments:
+        """Those that the run is scored on."""
+        return self.assignments if self.config.clusters else self.held_out
+
+    @cached_property
+    def cluster_scores(self) -> dict[str, Estimate]:
+        return self.assignments.scores()
 
     @cached_property
     def scores(self) -> dict[str, Scores]:
@@ -38,10 +55,16 @@ class Run:
     @property
     def question(self) -> str:
         """Equal for runs whose figures can be compared: the same test rows, groups and labels."""
-        held = self.held_out
+        held = self.rows
         labels = (part for task in held.labels.values() for part in (task.names, task.codes))
         return fingerprint(
-            held.source_rows, held.units, held.groups.codes, held.groups.names, list(held.labels), *labels
+            self.config.clusters,
+            held.source_rows,
+            held.units,
+            held.groups.codes,
+            held.groups.names,
+            list(held.labels),
+            *labels,
         )
 
 
@@ -64,6 +87,19 @@ class Arm:
         return mean_over_seeds(
             [Estimate(**run.metrics[part][task][metric]) for run in self.runs], 2 if metric == "eo" else 1
         )
+
+    def without_budget(self, task: str, metric: str) -> Estimate:
+        """What the plain probe would have scored, had the run no budget."""
+        figures = (run.metrics["tasks"][task]["budget"]["without"][metric] for run in self.runs)
+        return mean_over_seeds([Estimate(**each) for each in figures], 2 if metric == "eo" else 1)
+
+    def clustering(self, score: str) -> Estimate:
+        return mean_over_seeds([Estimate(**run.metrics["clustering"][score]) for run in self.runs])
+
+    def paired_with(self, other: "Arm") -> list[tuple[Run, Run]]:
+        """The runs of the seeds that both arms have."""
+        theirs = {run.config.seed: run for run in other.runs}
+        return [(run, theirs[run.config.seed]) for run in self.runs if run.config.seed in theirs]
 
     def leakage(self, metric: str) -> Estimate:
         absent = {"value": None, "reason": "not measured"}
@@ -95,6 +131,10 @@ class Study:
     def tasks(self) -> list[str]:
         return list(self.arms[0].runs[0].metrics["tasks"])
 
+    @property
+    def clusters(self) -> bool:
+        return self.arms[0].runs[0].config.clusters
+
     @cached_property
     def varied(self) -> list[str]:
         """The settings, other than the method, in which the arms differ."""
@@ -113,12 +153,7 @@ class Study:
         """Each method's selected arm against SimCLR's, or else the first, with their runs paired by seed."""
         arms = self.selected(task)
         reference = next((arm for arm in arms if arm.method == REFERENCE), arms[0])
-        theirs = {run.config.seed: run for run in reference.runs}
-        paired = (
-            (arm, reference, [(run, theirs[run.config.seed]) for run in arm.runs if run.config.seed in theirs])
-            for arm in arms
-            if arm is not reference
-        )
+        paired = ((arm, reference, arm.paired_with(reference)) for arm in arms if arm is not reference)
         return [contrast for contrast in paired if contrast[2]]
 
     def differences(self, task: str, metrics: Sequence[str]) -> list[tuple[Arm, Arm, int, dict[str, Difference]]]:

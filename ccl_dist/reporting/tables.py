@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 
 from ccl_dist.console import text_table
-from ccl_dist.evaluation.comparison import NO_DIFFERENCE
+from ccl_dist.evaluation.cluster_scores import SCORES
+from ccl_dist.evaluation.comparison import NO_DIFFERENCE, Difference
 from ccl_dist.evaluation.figures import HEADLINE, figure, number, title
 from ccl_dist.evaluation.leakage import PROBES
-from ccl_dist.reporting.study import Study
+from ccl_dist.reporting.study import Arm, Study
 
 QUALITY = ("balanced_accuracy", "auc", "worst_group_accuracy", "fpr_gap")
 _LATEX = {
@@ -70,6 +71,9 @@ def results(study: Study, task: str, metrics: tuple[str, ...] = HEADLINE) -> She
         row = [arm.label, str(len(arm.runs)), *(figure(m, arm.mean(task, m).to_dict()) for m in metrics)]
         validation = number("accuracy", arm.mean(task, "accuracy", "validation").value or 0)
         rows.append(row + [validation + " (selected)" * (arm in selected)] * is_sweep)
+        if "without" in arm.runs[0].metrics["tasks"][task].get("budget", {}):
+            free = (figure(m, arm.without_budget(task, m).to_dict()) for m in metrics)
+            rows.append([f"{arm.label}, without the budget", row[1], *free] + [""] * is_sweep)
     header = ["method", "seeds", *map(title, metrics)] + ["validation accuracy %"] * is_sweep
     if metrics[0] == "accuracy":
         majority = figure("accuracy", study.arms[0].mean(task, "majority_accuracy").to_dict())
@@ -101,18 +105,21 @@ def verdicts(study: Study) -> list[str]:
     """The answer to "did it help?", in a sentence for each task and method."""
     lines = []
     for task in study.tasks:
-        for arm, reference, seeds, by_metric in study.differences(task, HEADLINE):
-            findings = []
-            for verdict in ("better", "worse", NO_DIFFERENCE, "not meaningful", "undefined"):
-                if metrics := [metric for metric, each in by_metric.items() if each.verdict == verdict]:
-                    findings.append(f"{verdict} {'in' if verdict == NO_DIFFERENCE else 'on'} {', '.join(metrics)}")
-            scope = f"{seeds} seeds" if seeds > 1 else "one seed, so the luck of the seed is not covered"
-            lines.append(f"{task}: {arm.label} against {reference.label}: {'; '.join(findings)} ({scope}).")
+        lines += [f"{task}: {verdict(*contrast)}" for contrast in study.differences(task, HEADLINE)]
         if not study.contrasts(task):
             lines.append(_alone(study, task))
     return lines or [
         "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
     ]
+
+
+def verdict(arm: Arm, reference: Arm, seeds: int, by_metric: dict[str, Difference]) -> str:
+    findings = []
+    for finding in ("better", "worse", NO_DIFFERENCE, "not meaningful", "undefined"):
+        if metrics := [metric for metric, each in by_metric.items() if each.verdict == finding]:
+            findings.append(f"{finding} {'in' if finding == NO_DIFFERENCE else 'on'} {', '.join(metrics)}")
+    scope = f"{seeds} seeds" if seeds > 1 else "one seed, so the luck of the seed is not covered"
+    return f"{arm.label} against {reference.label}: {'; '.join(findings)} ({scope})."
 
 
 def _alone(study: Study, task: str) -> str:
@@ -135,7 +142,8 @@ def long_rows(study: Study) -> list[list[object]]:
     """Every figure as numbers: study, task, method, group, metric, seeds, value, low, high."""
     rows: list[list[object]] = []
     for arm in study.arms:
-        estimates = {("", "", metric): arm.leakage(metric) for metric in PROBES}
+        names, mean = (SCORES, arm.clustering) if study.clusters else (tuple(PROBES), arm.leakage)
+        estimates = {("", "", metric): mean(metric) for metric in names}
         for task in study.tasks:
             estimates |= {(task, "", m): arm.mean(task, m) for m in (*HEADLINE, *QUALITY, "majority_accuracy")}
             estimates |= {(task, group, rate): each for (group, rate), each in arm.group_rates(task).items()}

@@ -22,7 +22,7 @@ def run_comparison(config: Config, methods: list[str], seeds: int) -> tuple[Path
     check_runs(configs)
     for number, each in enumerate(configs, start=1):
         folder = RunFolder(each.folder)
-        done = folder.is_finished() and not folder.changes(each)
+        done = folder.is_done(each)
         log.info("[%d/%d] %s%s", number, len(configs), each.folder.name, " is finished; reusing it" * done)
         if not done:
             pipeline.run(each)

@@ -102,7 +102,7 @@ def _states(sweep: Sweep) -> dict[str, str]:
     known = {point.name: point.state for point in read_status(sweep.folder)} if sweep.folder.is_dir() else {}
     states = {name: known.get(name, "missing") for name in sweep.points}
     for name, config in sweep.points.items():
-        if states[name] == "finished" and RunFolder(config.folder).changes(config):
+        if states[name] == "finished" and not RunFolder(config.folder).is_done(config):
             states[name] = "outdated"  # more epochs, say, or another probe
     return states
 

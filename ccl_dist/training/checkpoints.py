@@ -1,6 +1,7 @@
 """Checkpoints: safetensors files with a checksum, written atomically. The two newest are kept."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,22 @@ class Checkpoint:
         names = sorted(self.tensors)
         contents = (self.tensors[name].reshape(-1).view(torch.uint8).numpy() for name in names)
         return fingerprint(self.step, self.extras, names, *contents)
+
+
+class Writer(ThreadPoolExecutor):
+    """Sums and writes checkpoints on a thread, one at a time, while training goes on."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(1)
+        self._folder, self._pending = folder, self.submit(lambda: None)
+
+    def start(self, checkpoint: Checkpoint) -> None:
+        self.wait()
+        self._pending = self.submit(write_checkpoint, self._folder, checkpoint)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on disk. If that failed, this raises."""
+        self._pending.result()
 
 
 def storable(tensor: Tensor) -> Tensor:

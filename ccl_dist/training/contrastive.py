@@ -14,6 +14,7 @@ from ccl_dist.errors import UserError
 from ccl_dist.losses import alignment, bounds
 from ccl_dist.losses.blocks import Layout
 from ccl_dist.losses.contrastive import anchor_losses, info_nce, mutual_information
+from ccl_dist.models.clusters import Matrix
 from ccl_dist.models.encoders import Encoder
 from ccl_dist.models.projector import lipschitz_projector, projector
 from ccl_dist.training.feed import Batch
@@ -33,10 +34,12 @@ DISTANCES = {"mmd": alignment.mmd, "sinkhorn": alignment.sinkhorn}
 class Contrastive(Objective):
     """CCL. Without `conditional` it is SimCLR, and with `tight` the projector is told the group."""
 
+    align_weight = 0.0
+
     def __init__(
         self, encoder: Encoder, config: Config, manifest: Manifest, *, conditional: bool = True, tight: bool = False
     ) -> None:
-        super().__init__(encoder)
+        super().__init__(encoder, config.train)
         self.config, self.groups = config.loss, manifest.groups
         self.conditions = manifest.conditions * conditional
         self.hints = len(manifest.groups.names) * tight
@@ -52,14 +55,30 @@ class Contrastive(Objective):
         conditions, ranks = self.conditions[batch.rows], len(batch.counts)
         pairs = batch.gather(self._project(features, conditions[batch.own]))
         layout = Layout.of(conditions, batch.own, unknown=MISSING)
-        loss = self.bound(pairs, layout, self.config.temperature) * ranks
+        contrast = self.bound(pairs, layout, self.config.temperature) * ranks
+        loss, readings = self.total(contrast, pairs, batch, observe)
         if self.decoder is not None:
             # A linear decoder, so that what it needs also stays within a linear probe's reach.
             error = F.mse_loss(
                 self.decoder(features).to(loss.dtype), batch.inputs.to(loss).expand_as(batch.views), reduction="sum"
             )
             loss = loss + self.config.reconstruction * error * ranks / (2 * len(batch.rows))
-        return loss, self._readings(pairs.detach(), layout, batch) if observe else {}
+        if self.align_weight:
+            # Every rank computes the whole term, so DDP's mean leaves it as it is. A row's two views are not
+            # independent samples, so each view is a batch of its own.
+            with torch.autocast(features.device.type, enabled=False):
+                x = alignment.on_sphere(batch.gather(features).transpose(0, 1))
+                distance = DISTANCES[self.config.align](x, conditions).mean()
+            loss = loss + self.align_weight * distance
+            readings |= {"contrast/alignment": distance.item()} if observe else {}
+        return loss, readings | self._readings(pairs.detach(), layout, batch) if observe else {}
+
+    def total(self, contrast: Tensor, pairs: Tensor, batch: Batch, observe: bool) -> tuple[Tensor, Readings]:
+        """The contrastive loss, with whatever a subclass adds. pairs [all rows, 2, d]: the projector's output."""
+        return contrast, {}
+
+    def cluster_space(self) -> tuple[nn.Sequential, Matrix | None]:
+        return nn.Sequential() if self.hints else self.projector, None
 
     def _project(self, features: Tensor, conditions: NDArray[np.int64]) -> Tensor:
         if self.hints:
@@ -90,17 +109,11 @@ class Aligned(Contrastive):
     """CCL plus a distance between the groups' distributions of encoder outputs."""
 
     def __init__(self, encoder: Encoder, config: Config, manifest: Manifest) -> None:
-        if config.train.batches != "mixed":
-            raise UserError("method=ccl-align compares the groups within a batch. Set train.batches=mixed.")
+        refuse_one_group_batches(config)
         super().__init__(encoder, config, manifest)
+        self.align_weight = config.loss.align_weight
 
-    def loss(self, features: Tensor, batch: Batch, observe: bool) -> tuple[Tensor, Readings]:
-        loss, readings = super().loss(features, batch, observe)
-        # Every rank computes the whole term, so DDP's mean leaves it as it is. A row's two views are not
-        # independent samples, so each view is a batch of its own.
-        with torch.autocast(features.device.type, enabled=False):
-            x = alignment.on_sphere(batch.gather(features).transpose(0, 1))
-            distance = DISTANCES[self.config.align](x, self.conditions[batch.rows]).mean()
-        if observe:
-            readings["contrast/alignment"] = distance.item()
-        return loss + self.config.align_weight * distance, readings
+
+def refuse_one_group_batches(config: Config) -> None:
+    if config.train.batches != "mixed":
+        raise UserError(f"method={config.method} compares the groups within a batch. Set train.batches=mixed.")

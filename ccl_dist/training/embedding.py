@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ccl_dist import distributed
+from ccl_dist.config import TrainConfig
 from ccl_dist.data.plan import Rows
-from ccl_dist.models.encoders import Encoder
 from ccl_dist.training.feed import Feed
 
 
@@ -25,14 +25,20 @@ def frozen(module: nn.Module) -> Iterator[None]:
         module.train(training)
 
 
-def embed(encoder: Encoder, feed: Feed, rows: Rows, batch_size: int) -> NDArray[np.float32]:
+def rows_at_a_time(train: TrainConfig) -> int:
+    """A global batch for `embed` that needs no more memory than training did."""
+    return max(64, min(train.batch_size, (train.chunk_size or train.batch_size) * distributed.world_size()))
+
+
+def embed(encoder: nn.Module, feed: Feed, rows: Rows, batch_size: int) -> NDArray[np.float32]:
     """[len(rows), dim] on rank 0, and no rows elsewhere. Each row is encoded once, in float32, on one rank."""
-    out = np.empty((len(rows) if distributed.is_main() else 0, encoder.dim), np.float32)
+    out = np.empty((0, 0), np.float32)
     starts = range(0, len(rows), batch_size)
     with frozen(encoder):
         slices = feed.slices([rows[start : start + batch_size] for start in starts])
         for start, (_, counts, inputs) in zip(starts, slices, strict=True):
             gathered = distributed.gather_rows(encoder(feed.views.plain(inputs)), counts)
             if distributed.is_main():
+                out = out if start else np.empty((len(rows), gathered.shape[1]), np.float32)
                 out[start : start + batch_size] = gathered.cpu().numpy()
     return out

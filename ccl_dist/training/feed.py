@@ -10,6 +10,7 @@ from ccl_dist import distributed
 from ccl_dist.data.loaders import Loader
 from ccl_dist.data.plan import BatchPlan, Rows, Stream, generator, shares
 from ccl_dist.data.views import Views
+from ccl_dist.training.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,11 @@ class Feed:
             epoch, offset = divmod(step, plan.steps_per_epoch)
             for rows, counts, inputs in self.slices(plan.epoch(epoch)[offset : offset + stop - step]):
                 rng = generator(self.seed, Stream.VIEWS, step)
-                yield Batch(self.views(inputs, rng, len(rows), distributed.own_rows(counts)), inputs, rows, counts)
+                yield Batch(self.views(inputs, rng, rows, distributed.own_rows(counts)), inputs, rows, counts)
                 step += 1
 
     def slices(self, plan: list[Rows]) -> Iterator[tuple[Rows, list[int], Tensor]]:
         """For each global batch: its rows, the ranks' shares, and this rank's stored inputs on the device."""
         counts = [shares(len(rows), distributed.world_size()) for rows in plan]
         own = [rows[distributed.own_rows(each)] for rows, each in zip(plan, counts, strict=True)]
-        for rows, each, inputs in zip(plan, counts, self.loader.batches(own), strict=True):
-            if self.device.type == "cuda":
-                inputs = inputs.pin_memory().to(self.device, non_blocking=True)
-            yield rows, each, inputs
+        return zip(plan, counts, to_device(self.loader.batches(own), self.device), strict=True)

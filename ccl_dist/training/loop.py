@@ -1,7 +1,9 @@
 """The one training loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -10,6 +12,7 @@ from ccl_dist.config import Config
 from ccl_dist.console import log
 from ccl_dist.data.plan import BatchPlan, Stream, generator
 from ccl_dist.errors import RunError
+from ccl_dist.models.batch_norm import global_statistics
 from ccl_dist.runs import RunFolder
 from ccl_dist.training import checkpoints
 from ccl_dist.training.feed import Batch, Feed
@@ -29,6 +32,7 @@ class Trainer:
     def __init__(self, config: Config, runtime: Runtime, objective: Objective, feed: Feed, plan: BatchPlan) -> None:
         self.config, self.runtime, self.objective, self.feed, self.plan = (config, runtime, objective, feed, plan)
         self.model = runtime.prepare(objective)
+        self.weights = list(objective.parameters())
         self.optimizer = build_optimizer(objective, config.train)
         self.scaler = runtime.accelerator.scaler or torch.amp.GradScaler(enabled=False)
         self.step, self.total = 0, total_steps(config, plan)
@@ -38,15 +42,16 @@ class Trainer:
         train, every = self.config.train, self.config.eval.every
         log_every = min(train.log_every, max(1, train.epochs * self.plan.steps_per_epoch // 20))
         logged = self._resume()
-        with stop.deferred(), Monitor(self.config, self.step, self.total, logged) as monitor:
-            for batch in monitor.timed(self.feed.batches(self.plan, self.step, self.total)):
+        writer = checkpoints.Writer(self.config.folder / "checkpoints")
+        with stop.deferred(), writer, Monitor(self.config, self.step, self.total, logged) as monitor:
+            for batch in monitor.timed(self.batches()):
                 observe = self.step == 0 or self._is_due(self.step + 1, log_every)
                 readings, stopping = self.take_step(batch, observe, stop.received is not None)
                 monitor.record(self.step, batch, readings)
                 if validate and every and self._is_due(self.step, every):
                     monitor.scalars(self.step, validate())
                 if stopping or self._is_due(self.step, train.checkpoint_every):
-                    distributed.on_main(lambda: self._save(monitor))
+                    distributed.on_main(partial(self._save, writer, monitor, last=stopping or self.step == self.total))
                     stop.progressed = True
                 if stopping:
                     raise Stopped
@@ -60,11 +65,11 @@ class Trainer:
             group["lr"] = lr
         self._seed_dropout()
         self.optimizer.zero_grad()
-        with self.runtime.global_batch_norm():
+        with global_statistics(self.runtime.device):
             own_loss, readings = self.model(batch, observe)
         self.scaler.scale(own_loss).backward()
         self.scaler.unscale_(self.optimizer)
-        own_norm = torch.nn.utils.get_total_norm([w.grad for w in self.objective.parameters() if w.grad is not None])
+        own_norm = torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
 
         # The step's one wait for the device. All ranks see the same sums, so they fail or stop together.
         sums = distributed.all_sum(torch.stack([own_loss, own_norm, torch.full_like(own_loss, wants_stop)]))
@@ -82,6 +87,17 @@ class Trainer:
             readings |= {"train/loss": loss, "train/learning_rate": lr, "train/gradient_norm": norm}
         return readings, stops > 0
 
+    def batches(self) -> Iterator[Batch]:
+        """Those still to come, one stage at a time, so that the objective may use the loader in between."""
+        scheduled = self.config.train.epochs * self.plan.steps_per_epoch
+        starts = [min(int(share * scheduled), self.total) for share in self.objective.stages]
+        for stage, (start, stop) in enumerate(pairwise([*starts, self.total])):
+            if start < stop:
+                self.objective.stage = stage
+            if start == self.step < stop:
+                self.objective.begin_stage(self.feed)
+            yield from self.feed.batches(self.plan, self.step, stop)
+
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.total
 
@@ -91,10 +107,11 @@ class Trainer:
         if self.runtime.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _save(self, monitor: Monitor) -> None:
+    def _save(self, writer: checkpoints.Writer, monitor: Monitor, last: bool) -> None:
         extras = {"scaler": self.scaler.state_dict(), "logged": monitor.flush()}
-        checkpoint = checkpoints.Checkpoint.capture(self.step, self.objective, self.optimizer, **extras)
-        checkpoints.write_checkpoint(self.config.folder / "checkpoints", checkpoint)
+        writer.start(checkpoints.Checkpoint.capture(self.step, self.objective, self.optimizer, **extras))
+        if last:
+            writer.wait()
         RunFolder(self.config.folder).update(step=self.step)
 
     def _resume(self) -> dict[str, int]:

@@ -7,6 +7,7 @@ from functools import partial
 from ccl_dist.config import Config
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.models.encoders import Encoder
+from ccl_dist.training.clustering import Clustering
 from ccl_dist.training.contrastive import Aligned, Contrastive
 from ccl_dist.training.objectives import Objective, Supervised
 
@@ -27,6 +28,7 @@ METHODS = {
     "simclr": Method(partial(Contrastive, conditional=False)),
     "tight-ccl": Method(partial(Contrastive, tight=True)),
     "ccl-align": Method(Aligned),
+    "cluster": Method(Clustering),
     "supervised": Method(Supervised, uses_labels=True),
     "random": Method(None),
     "raw": Method(None, encoder="identity", pretrained=False),

@@ -5,25 +5,36 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ccl_dist.config import Config
+from ccl_dist.config import Config, TrainConfig
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.tables.categories import MISSING
 from ccl_dist.errors import UserError
+from ccl_dist.models.clusters import Matrix
 from ccl_dist.models.collapse import effective_rank, spread
 from ccl_dist.models.encoders import Encoder
-from ccl_dist.training.feed import Batch
+from ccl_dist.training.chunks import encode_in_chunks
+from ccl_dist.training.feed import Batch, Feed
 
 Readings = dict[str, float]
 
 
 class Objective(nn.Module):
-    def __init__(self, encoder: Encoder) -> None:
+    stages: tuple[float, ...] = (0.0,)
+    """The shares of the schedule at which each stage begins."""
+    stage = 0
+    """The one that the loop is in, or ended in."""
+
+    def __init__(self, encoder: Encoder, train: TrainConfig) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.chunk_size = encoder, train.chunk_size
+        self._encode = torch.compile(encoder.forward) if train.compile else encoder.forward
 
     def forward(self, batch: Batch, observe: bool = False) -> tuple[Tensor, Readings]:
         """This rank's loss, whose mean over ranks is the batch's, and, if asked, readings for the monitor."""
-        features = self.encoder(batch.views.flatten(0, 1)).unflatten(0, batch.views.shape[:2])
+        x = batch.views.flatten(0, 1)
+        chunks = -(-max(batch.counts) // (self.chunk_size or len(batch.rows)))  # equal on all ranks, for BatchNorm
+        encoded = encode_in_chunks(self._encode, self.encoder, x, chunks) if chunks > 1 else self._encode(x)
+        features = encoded.unflatten(0, batch.views.shape[:2])
         loss, readings = self.loss(features, batch, observe)
         if observe:
             sample = batch.gather(features.detach())[:1024, 0].float().cpu().numpy()
@@ -34,12 +45,19 @@ class Objective(nn.Module):
         """features [2, own rows, dim]: the encoder's output."""
         raise NotImplementedError
 
+    def begin_stage(self, feed: Feed) -> None:
+        """Called on every rank before a stage's first step. A checkpoint must hold whatever it changes."""
+
+    def cluster_space(self) -> tuple[nn.Sequential, Matrix | None]:
+        """The layers after the encoder whose output is to be clustered, and any centres [k, d] learnt there."""
+        return nn.Sequential(), None
+
 
 class Supervised(Objective):
     """Cross-entropy on the labels, through a linear head for each task."""
 
     def __init__(self, encoder: Encoder, config: Config, manifest: Manifest) -> None:
-        super().__init__(encoder)
+        super().__init__(encoder, config.train)
         if not manifest.tasks:
             raise UserError("method=supervised needs labels. Set data.label.")
         self.heads = nn.ModuleList(nn.Linear(encoder.dim, len(task.names)) for task in manifest.tasks.values())

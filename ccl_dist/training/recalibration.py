@@ -5,15 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ccl_dist.models.batch_norm import global_statistics
 from ccl_dist.models.encoders import Encoder
 from ccl_dist.training.feed import Batch
-from ccl_dist.training.runtime import Runtime
 
 BATCHES = 50
 
 
-def recalibrate(encoder: Encoder, mixed_batches: Iterable[Batch], runtime: Runtime) -> None:
+def recalibrate(encoder: Encoder, mixed_batches: Iterable[Batch], device: torch.device) -> None:
     """Replace the running statistics with their plain mean over `mixed_batches`."""
     if any(isinstance(module, _BatchNorm) for module in encoder.modules()):
-        with runtime.global_batch_norm():
+        with global_statistics(device):
             torch.optim.swa_utils.update_bn((batch.views.flatten(0, 1) for batch in mixed_batches), encoder)

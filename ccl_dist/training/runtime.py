@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -21,7 +21,6 @@ from ccl_dist.config import Config
 from ccl_dist.console import log
 from ccl_dist.errors import RunError, UserError
 from ccl_dist.machine import cpu_info, cpu_name
-from ccl_dist.models.batch_norm import GlobalBatchNorm
 from ccl_dist.training import launch
 
 
@@ -47,10 +46,6 @@ class Runtime:
         if ranks > 2 and on_cpu:
             prepared.register_comm_hook(None, distributed.mean_in_rank_order)
         return prepared
-
-    def global_batch_norm(self) -> AbstractContextManager[object]:
-        """The context for a training forward pass. On GPUs, `prepare` has already swapped the layers."""
-        return GlobalBatchNorm() if distributed.world_size() > 1 and self.device.type == "cpu" else nullcontext()
 
 
 @contextmanager
@@ -127,7 +122,7 @@ def _precision(config: Config, use_cuda: bool) -> str:
     if wanted == "auto":
         # Without these instructions bf16 is emulated, fifty times slower; small inputs gain little from them.
         native = re.search("avx512_bf16|amx_bf16", cpu_info())
-        return "bf16" if native and config.model.encoder != "mlp" and config.data.image_size >= 64 else "fp32"
+        return "bf16" if native and config.model.encoder != "mlp" and config.data.image_size >= 32 else "fp32"
     return wanted
 
 

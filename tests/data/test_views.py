@@ -72,22 +72,26 @@ def test_colours_blur_and_chances_are_distributed_as_torchvisions():
 )
 def test_every_view_has_its_own_draw_whatever_the_rank(views, row, device):
     batch = row.to(device).repeat_interleave(6, dim=0)
-    whole = views(batch, np.random.default_rng(0), 6, slice(0, 6))
+    whole = views(batch, np.random.default_rng(0), np.arange(6), slice(0, 6))
     assert len(whole.flatten(0, 1).unique(dim=0)) == 12
-    torch.testing.assert_close(views(batch[4:], np.random.default_rng(0), 6, slice(4, 6)), whole[:, 4:])
-    assert not torch.equal(views(batch, np.random.default_rng(1), 6, slice(0, 6)), whole)
+    torch.testing.assert_close(views(batch[4:], np.random.default_rng(0), np.arange(6), slice(4, 6)), whole[:, 4:])
+    assert not torch.equal(views(batch, np.random.default_rng(1), np.arange(6), slice(0, 6)), whole)
 
 
 def test_table_noise_has_the_configured_spread():
-    views = TableViews(ViewsConfig(noise=0.3))(torch.ones(500, 20), np.random.default_rng(0), 500, slice(0, 500))
+    views = TableViews(ViewsConfig(noise=0.3))(
+        torch.ones(500, 20), np.random.default_rng(0), np.arange(500), slice(0, 500)
+    )
     assert (views.mean().item(), views.std().item()) == pytest.approx((1, 0.3), abs=0.01)
 
 
 def test_corruption_replaces_whole_columns_with_a_training_rows(device):
     donors = torch.arange(1.0, 51, device=device)[:, None].expand(50, 5)
     views = TableViews(ViewsConfig(noise=0, corruption=0.3), donors, torch.tensor([0, 1, 1, 1, 2], device=device))
-    out = views(torch.zeros(2000, 5, device=device), np.random.default_rng(0), 2000, slice(0, 2000))
+    out = views(torch.zeros(2000, 5, device=device), np.random.default_rng(0), np.arange(2000), slice(0, 2000))
     assert (out > 0).float().mean().item() == pytest.approx(0.3, abs=0.02)
     assert (out[..., 1] == out[..., 3]).all()
     assert (out[..., 0] != out[..., 4]).float().mean() > 0.4
-    torch.testing.assert_close(views(out[0, 5:9] * 0, np.random.default_rng(0), 2000, slice(5, 9)), out[:, 5:9])
+    torch.testing.assert_close(
+        views(out[0, 5:9] * 0, np.random.default_rng(0), np.arange(2000), slice(5, 9)), out[:, 5:9]
+    )

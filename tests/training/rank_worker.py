@@ -30,7 +30,7 @@ CUTS = {1: [0, 12], 2: [0, 3, 12], 3: [0, 3, 3, 12]}  # uneven, and one of three
 def one_step(settings, runtime):
     """The raw gradients and running statistics of a real step, in float64."""
     parts = assemble(settings)
-    feed = open_feed(settings, parts.manifest, runtime.device)
+    feed = open_feed(settings, parts, runtime.device)
     embedded = embed(parts.encoder.to(runtime.device), feed, parts.plan.epoch(0)[0], 7)
     trainer = Trainer(settings, runtime, parts.objective.double(), feed, parts.plan)
     (batch,) = feed.batches(parts.plan, 1, 2)

@@ -124,7 +124,7 @@ def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
     settings = config(*table_run)
     with start_runtime(settings) as runtime:
         parts = assemble(settings)
-        feed = open_feed(settings, parts.manifest, runtime.device)
+        feed = open_feed(settings, parts, runtime.device)
         (batch,) = feed.batches(parts.plan, 0, 1)
         batch.views[0, 0, 0] = math.inf
         before = [weight.clone() for weight in parts.objective.parameters()]
@@ -135,7 +135,7 @@ def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
 
 def test_embedding_leaves_the_encoder_alone_and_ignores_batch_mates(image_run):
     parts = assemble(settings := config(*image_run))
-    feed, rows = open_feed(settings, parts.manifest, torch.device("cpu")), np.arange(20)
+    feed, rows = open_feed(settings, parts, torch.device("cpu")), np.arange(20)
     before = {key: value.clone() for key, value in parts.encoder.state_dict().items()}
     np.testing.assert_allclose(embed(parts.encoder, feed, rows, 1), embed(parts.encoder, feed, rows, 20), atol=1e-6)
     torch.testing.assert_close(parts.encoder.state_dict(), before, rtol=0, atol=0)

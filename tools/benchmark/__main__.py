@@ -1,27 +1,59 @@
-"""Run each case beside its peer, and print a table with the spread, the hardware and the versions.
+"""Run each case beside its peer, and print Markdown tables with the spread, the hardware and the versions.
 
-python -m tools.benchmark [CASE ...] [--rounds 5] [--images FOLDER]
+python -m tools.benchmark [CASE ...] [--device cuda] [--rounds 5] [--images FOLDER] [--out FILE]
 """
 
 import argparse
+import os
+import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from ccl_dist.console import text_table
+import torch
+
 from ccl_dist.machine import PACKAGES, cpu_name, usable_cores, versions
+from ccl_dist.reporting.tables import Sheet
+from ccl_dist.training.runtime import keep_freed_memory
+from tools.benchmark.timing import Bench
 
-CASES = ("loading", "audit", "tables")
+CASES = {
+    "cpu": ["loss", "memory", "loading", "views", "step", "epoch", "ranks", "adult", "scale", "audit", "tables"],
+    "cuda": ["loss", "memory", "views", "step", "paper"],
+}
+KNOWN = list(dict.fromkeys(CASES["cpu"] + CASES["cuda"]))
 
-parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
-parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
-parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--images", type=Path, help="a folder or archive of JPEG files; default: synthetic ones")
-arguments = parser.parse_args()
-if unknown := set(arguments.cases) - set(CASES):
-    parser.error(f"unknown case {unknown.pop()!r}")
 
-software = ", ".join(f"{name} {version}" for name, version in versions((*PACKAGES, "fairlearn")).items())
-print(f"{usable_cores()} cores of {cpu_name()}; {software}")
-for case in arguments.cases or CASES:
-    module = import_module(f"tools.benchmark.{case}")
-    print(f"\n{module.__doc__}\n{text_table(*module.run(arguments))}", flush=True)
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(KNOWN)}; default: the device's")
+    parser.add_argument("--device", choices=CASES, default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--images", type=Path, help="a folder or archive of JPEG files; default: synthetic ones")
+    parser.add_argument("--out", type=Path, default=Path(os.devnull), help="a file to write the tables to as well")
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that every case runs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(KNOWN):
+        parser.error(f"unknown case {unknown.pop()!r}")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+
+    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it calls home
+    keep_freed_memory()  # for the peers too
+    gpu = f"{torch.cuda.get_device_name()} and " if arguments.device == "cuda" else ""
+    software = versions((*PACKAGES, "lightly", "kornia", "fairlearn"))
+    with tempfile.TemporaryDirectory() as scratch, arguments.out.open("w") as file:
+
+        def say(text: str) -> None:
+            for stream in (None, file):
+                print(text, end="\n\n", file=stream, flush=True)
+
+        say(f"{gpu}{usable_cores()} cores of {cpu_name()}; {', '.join(map(' '.join, software.items()))}")
+        say(f"Cells are the median of {arguments.rounds} rounds, and their range.")
+        bench = Bench(arguments.device, arguments.rounds, arguments.images, Path(scratch), arguments.smoke)
+        for case in arguments.cases or CASES[arguments.device]:
+            module = import_module(f"tools.benchmark.{case}")
+            say(Sheet(f"{case}: {module.__doc__}", *module.run(bench)).markdown())
+
+
+if __name__ == "__main__":
+    main()

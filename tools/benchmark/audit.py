@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import tempfile
-from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,13 @@ from sklearn.metrics import accuracy_score
 
 from ccl_dist import audit
 from ccl_dist.evaluation.intervals import DRAWS
-from tools.benchmark.timing import Table, interleaved, spread
+from tools.benchmark.timing import Bench, Table, spread
 
 ROWS = 1_000_000
 PEER_DRAWS = 2  # useless as an interval, but a thousand would take it hours
 
 
-def run(arguments: Namespace) -> Table:
+def run(bench: Bench) -> Table:
     rng = np.random.default_rng(0)
     label = rng.integers(2, size=ROWS)
     frame = pd.DataFrame({"y": label, "p": label ^ (rng.random(ROWS) < 0.2), "g": rng.choice(["female", "male"], ROWS)})
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> Table:
             "ccl audit on the CSV, start to end": lambda: command(large),
             "ccl audit on 100 rows, start to end": lambda: command(small),
         }
-        seconds = interleaved(contenders, arguments.rounds, warm_up=False)
+        seconds = replace(bench, rounds=1).interleaved(contenders, warm_up=False)
     base = next(iter(seconds.values()))
     rows = [[name, spread(times, ".2f"), spread(base / times, ".0f")] for name, times in seconds.items()]
     rows[-1][-1] = ""

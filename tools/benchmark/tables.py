@@ -7,13 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from tools.benchmark.timing import Table
+from tools.benchmark.timing import Bench, Table
 
 SHAPES = {"like Adult": (6, 8), "all numbers": (30, 0)}  # columns of numbers, and of twelve categories
 
@@ -47,7 +46,7 @@ def measure(rows: int, shape: tuple[int, int]) -> tuple[float, float, float, flo
     return epoch, time.perf_counter() - start, usage.ru_maxrss / 1000, 4 * rows * features / 1e6
 
 
-def run(arguments: Namespace) -> Table:
+def run(bench: Bench) -> Table:
     base, rows = measure(1000, SHAPES["like Adult"])[2], []
     for name, shape in SHAPES.items():
         for n in (100_000, 1_000_000):

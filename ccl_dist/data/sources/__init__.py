@@ -17,6 +17,10 @@ SOURCES = {
     "german": "german",
     "images": "user_images",
     "law-school": "law_school",
+    "mnist-usps": "mnist_usps",
+    "mtfl": "mtfl",
+    "office31": "office31",
+    "reverse-mnist": "reverse_mnist",
     "table": "user_table",
     "utkface": "utkface",
 }

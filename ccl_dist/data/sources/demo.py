@@ -1,7 +1,7 @@
 """Tinted digits: scikit-learn's handwritten digits, where the colour is a shortcut to the label.
 
 The label is whether the digit is 5 or more, and the group is the tint. They agree in 90% of the training
-rows and are independent in the validation and test rows.
+rows and are independent in the validation and test rows. For clustering, the tint is random in all rows.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ AGREEMENT = 0.9
 def read(data: DataConfig) -> Records:
     digits = load_digits()
     split = draw_split(np.arange(len(digits.target)), None, data)
-    agreement = np.where(split == Split.TRAIN, AGREEMENT, 0.5)
+    agreement = np.where((split == Split.TRAIN) & (data.purpose == "probe"), AGREEMENT, 0.5)
     agrees = generator(data.split_seed, Stream.SAMPLE).random(len(split)) < agreement
     tint = (agrees == (digits.target >= 5)).astype(int)
     pixels = digits.images[..., None] / 16 * np.array(list(TINTS.values()))[tint, None, None]

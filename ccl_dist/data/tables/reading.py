@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from ccl_dist.data.files import ALWAYS_ALLOWED_BYTES, MAX_EXPANSION, File
+from ccl_dist.data.files import MAX_EXPANSION, File, allowance
 from ccl_dist.data.tables.grid import SAMPLE_ROWS, Line, count_expected, table_of_grid
 from ccl_dist.data.tables.table import Conventions, Table, as_text, cell_text, check_shape, tidy
 from ccl_dist.errors import UserError, did_you_mean
@@ -56,7 +56,7 @@ def refuse_web_page(head: bytes, file: File) -> None:
 
 
 def _gunzipped(stream: IO[bytes], file: File) -> Any:
-    limit = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * file.path.stat().st_size)
+    limit = allowance(file.path.stat().st_size)
     text = gzip.open(stream)  # noqa: SIM115 - closed with `stream`
     if text.seek(limit) == limit:
         raise UserError(f"{file} expands to over {MAX_EXPANSION} times its size. If you trust it, unpack it.")
@@ -116,7 +116,7 @@ def _read_excel(stream: IO[bytes], origin: str, expected: Sequence[str], workshe
     try:
         parts = zipfile.ZipFile(stream).infolist()
         packed, unpacked = sum(p.compress_size for p in parts), sum(p.file_size for p in parts)
-        if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed):
+        if unpacked > allowance(packed):
             raise UserError(f"{origin} expands to over {MAX_EXPANSION} times its size. Save it as CSV.")
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:

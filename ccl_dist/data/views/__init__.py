@@ -5,10 +5,12 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from ccl_dist.data.plan import Rows
+
 
 class Views(Protocol):
-    def __call__(self, batch: Tensor, rng: np.random.Generator, total: int, own: slice) -> Tensor:
-        """[n, ...] -> [2, n, ...], for a `batch` that is the rows `own` of a global batch of `total` rows.
+    def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Rows, own: slice) -> Tensor:
+        """[n, ...] -> [2, n, ...], for a `batch` that is the part `own` of the global batch of manifest `rows`.
 
         Draws are made for the whole global batch, so that a row's views do not depend on the rank it is on.
         """

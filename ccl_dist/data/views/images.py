@@ -1,16 +1,20 @@
 """Image views: uint8 [n, side, side, 3] -> float32 [2, n, 3, size, size] in [0, 1]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
 from ccl_dist.config import ViewsConfig
+from ccl_dist.data.plan import Rows
 from ccl_dist.data.views.colour import colour_maps, recolour
 from ccl_dist.data.views.draws import Draws, draw
 from ccl_dist.data.views.resample import blurred, crop_taps, flipped, resample
+from ccl_dist.data.views.warp import draw_gammas, draw_warps, gamma_corrected, is_warped, warp
 
 CPU_CHUNK_PIXELS = 1 << 16  # as many as stay in a core's cache through all the passes
 
@@ -20,9 +24,19 @@ class ImageViews:
     config: ViewsConfig
     size: int
 
-    def __call__(self, batch: Tensor, rng: np.random.Generator, total: int, own: slice) -> Tensor:
-        draws = draw(self.config, rng, (2, total), side=batch.shape[1])
-        return render(batch, Draws._make(values[:, own] for values in draws), self.size)
+    def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Rows, own: slice) -> Tensor:
+        draws = draw(self.config, rng, (2, len(rows)), side=batch.shape[1])
+        views = render(batch, Draws._make(values[:, own] for values in draws), self.size)
+
+        def then(change: Callable[[Tensor, Tensor], Tensor], values: NDArray[np.float32]) -> Tensor:
+            sent = torch.from_numpy(values[:, own]).to(views.device, non_blocking=True)
+            return change(views.flatten(0, 1), sent.flatten(0, 1)).view_as(views)
+
+        if is_warped(self.config):
+            views = then(warp, draw_warps(self.config, rng, (2, len(rows))))
+        if self.config.gamma != (1, 1):
+            views = then(gamma_corrected, draw_gammas(self.config, rng, (2, len(rows))))
+        return views
 
     def plain(self, batch: Tensor) -> Tensor:
         return resized(batch, self.size)

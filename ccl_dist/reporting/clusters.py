@@ -1,0 +1,104 @@
+"""The tables, verdicts and figures of a study whose runs end in clusters."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ccl_dist.evaluation.cluster_scores import SCORES
+from ccl_dist.evaluation.comparison import Difference, difference
+from ccl_dist.evaluation.figures import figure, number, title
+from ccl_dist.reporting import plots
+from ccl_dist.reporting.study import Arm, Study
+from ccl_dist.reporting.tables import Sheet, verdict
+
+EXPLANATION = (
+    "acc and nmi compare the clusters with the label, which training never saw. balance is the least ratio of two "
+    "groups' counts in a cluster, and mnce the least share of the groups' entropy that a cluster keeps: higher is "
+    "fairer. di, conf_diff and eod are the largest differences between groups in a cluster's share, in the mean "
+    "confidence and, averaged over classes, in recall: lower is fairer."
+)
+
+
+def scores(study: Study) -> Sheet:
+    rows = [
+        [arm.label, str(len(arm.runs)), *(figure(name, arm.clustering(name).to_dict()) for name in SCORES)]
+        for arm in study.arms
+    ]
+    caption = f"{study.name}: all clustered rows, mean over seeds with 95% intervals"
+    return Sheet(caption, ["method", "seeds", *map(title, SCORES)], rows)
+
+
+def differences(study: Study) -> Sheet:
+    rows = [
+        [f"{arm.label} minus {reference.label}", title(name), figure(name, each.estimate.to_dict(), True), each.verdict]
+        for arm, reference, _, by_score in _contrasts(study)
+        for name, each in by_score.items()
+    ]
+    return Sheet(f"{study.name}: paired differences", ["comparison", "score", "difference", "verdict"], rows)
+
+
+def verdicts(study: Study) -> list[str]:
+    if lines := [verdict(*contrast) for contrast in _contrasts(study)]:
+        return lines
+    arm = study.arms[0]
+    values = {name: arm.clustering(name).value for name in ("acc", "balance", "conf_diff")}
+    named = ", ".join(f"{title(name)} {number(name, value)}" for name, value in values.items() if value is not None)
+    return [f"{arm.label} made {arm.runs[0].assignments.k} clusters: {named}. For baselines, use `ccl compare`."]
+
+
+def counts(arm: Arm) -> Sheet:
+    assignments = arm.runs[0].assignments
+    rows = [[str(k), *(f"{count:,}" for count in row)] for k, row in enumerate(assignments.counts())]
+    return Sheet(f"{arm.label}, first seed: rows by cluster and group", ["cluster", *assignments.groups.names], rows)
+
+
+def shares(arm: Arm) -> Figure:
+    """In a fair clustering, every group spreads over the clusters alike."""
+    assignments = arm.runs[0].assignments
+    axes, series, by_group = plots.new_axes("cluster", "share of the group, %"), {}, assignments.counts().T
+    for (code, name), style in zip(plots.largest(assignments.groups), plots.styles(), strict=False):
+        series[name] = axes.scatter(range(assignments.k), 100 * by_group[code] / by_group[code].sum(), s=24, **style)
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.set(ylim=(0, 1.1 * axes.get_ylim()[1]), title=plots.short(arm.label, 55))
+    return plots.with_legend(axes, series)
+
+
+def confidences(arm: Arm) -> Figure:
+    assignments = arm.runs[0].assignments
+    axes, series = plots.new_axes("confidence", "share of the group, %"), {}
+    edges = np.linspace(min(0.5, assignments.confidence.min()), 1, 26)
+    for (code, name), style in zip(plots.largest(assignments.groups), plots.styles(), strict=False):
+        own = assignments.confidence[assignments.groups.codes == code]
+        heights = np.histogram(own, edges)[0] * 100 / len(own)
+        series[f"{plots.short(name)} (mean {own.mean():.3f})"] = axes.stairs(
+            heights, edges, color=style["color"], ls="-" if len(series) % 2 == 0 else "--", lw=1.5
+        )
+    axes.set(yscale="log", title=plots.short(arm.label, 55))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+    return plots.with_legend(axes, series)
+
+
+def members(arm: Arm) -> Figure | None:
+    """A line of images for each cluster."""
+    k, columns, side = (thumbnails := arm.runs[0].assignments.thumbnails).shape[:3]
+    if not k:
+        return None
+    axes = plots.new_axes("", "cluster", height=0.6 + 0.31 * k)
+    axes.imshow(thumbnails.swapaxes(1, 2).reshape(k * side, columns * side, 3), extent=(0, columns, k - 0.5, -0.5))
+    axes.set(xticks=[], yticks=range(k), title=plots.short(arm.label, 55))
+    axes.grid(False)
+    return axes.get_figure(root=True)
+
+
+def _contrasts(study: Study) -> Iterator[tuple[Arm, Arm, int, dict[str, Difference]]]:
+    """Every arm against the first. There are no validation rows, so none is selected."""
+    reference, *arms = study.arms
+    for arm in arms:
+        if pairs := arm.paired_with(reference):
+            degenerate = any(run.metrics["flags"] for pair in pairs for run in pair)
+            ours, theirs = ([run.cluster_scores for run in side] for side in zip(*pairs, strict=True))
+            defined = [name for name in SCORES if ours[0][name].value is not None]
+            by_score = {m: difference(m, [f[m] for f in ours], [f[m] for f in theirs], degenerate) for m in defined}
+            yield arm, reference, len(pairs), by_score

@@ -1,0 +1,6 @@
+# What `ccl cluster demo` runs: the tinted digits, clustered by digit and not by tint.
+extends: demo
+method: cluster
+data: {purpose: cluster, label: digit}
+views: {crop_scale: [0.8, 1], rotation: 15, shear: 0.2, elastic: 0.04}
+cluster: {k: 10}

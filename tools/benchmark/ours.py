@@ -1,0 +1,60 @@
+"""The product's own parts, set up as a run sets them up."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+from PIL import Image
+
+from ccl_dist.config import load_config
+from ccl_dist.data.files import list_files, read_each
+from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.training.loop import Trainer
+from ccl_dist.training.runtime import start_runtime
+from tools import synthetic
+from tools.benchmark.timing import Bench
+
+SIMCLR_VIEWS = """views.crop_scale=[0.08,1] views.brightness=0.8 views.contrast=0.8 views.saturation=0.8 views.hue=0.2
+views.greyscale=0.2""".split()
+"""The defaults of lightly's SimCLRTransform, but for the blur."""
+
+
+def jpeg_folder(bench: Bench, count: int, size: int) -> Path:
+    """`count` files and their sheet.csv. They have the final size already, so the peers need not shrink them."""
+    folder = bench.scratch / f"{count}x{size}"
+    if folder.exists():
+        return folder
+    sheet = synthetic.image_folder(folder, count, size, "jpg")
+    if bench.images:
+        paths = [folder / name for name in pd.read_csv(sheet)["file"]]
+        photos = [file for file in list_files(bench.images) if file.name.endswith(".jpg")][:count]
+        if len(photos) < count:
+            raise SystemExit(f"{bench.images} has {len(photos)} JPEG files, and this case needs {count}.")
+        for position, content in read_each(photos):
+            Image.open(io.BytesIO(content)).convert("RGB").resize((size, size)).save(paths[position], quality=90)
+    return folder
+
+
+def image_settings(bench: Bench, count: int, size: int) -> list[str]:
+    """For the `images` preset, with all rows training."""
+    folder = jpeg_folder(bench, count, size)
+    data = [f"data.path={folder}", f"data.sheet={folder / 'sheet.csv'}", "data.sensitive=site"]
+    data += [f"data.image_size={size}", f"data.cache_dir={bench.scratch / 'cache'}", "data.purpose=cluster"]
+    return [*data, "cluster.k=2", f"train.device={bench.device}", *SIMCLR_VIEWS]
+
+
+@contextmanager
+def trainer_of(preset: str, settings: list[str]) -> Iterator[Trainer]:
+    config = load_config(preset, [*settings, "train.epochs=100000"])
+    with start_runtime(config) as runtime:
+        parts = assemble(config)
+        yield Trainer(config, runtime, parts.objective, open_feed(config, parts, runtime.device), parts.plan)
+
+
+def take_steps(trainer: Trainer, steps: int) -> None:
+    """Loading, views, encoder, projector, loss and update, with the monitor's readings as often as a run has them."""
+    for batch in islice(trainer.batches(), steps):
+        trainer.take_step(batch, observe=trainer.step % trainer.config.train.log_every == 0)

@@ -1,0 +1,54 @@
+"""What people write without this package, with the best of its ordinary settings."""
+
+import copy
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from lightly.data import LightlyDataset
+from lightly.loss import NTXentLoss
+from lightly.transforms import SimCLRTransform
+from torch import nn
+from torch.utils.data import DataLoader
+
+from ccl_dist.machine import usable_cores
+from ccl_dist.training.loop import Trainer
+
+
+def lightly_loader(folder: Path, size: int, batch_size: int, blur: float, device: str = "cpu") -> DataLoader:
+    transform = SimCLRTransform(size, gaussian_blur=blur, normalize=None)
+    dataset = LightlyDataset(str(folder), transform=transform)
+    workers = {"num_workers": usable_cores(), "persistent_workers": True, "pin_memory": device == "cuda"}
+    return DataLoader(dataset, batch_size, shuffle=True, **workers)
+
+
+def lightly_script(like: Trainer, loader: Iterable) -> Callable[[], None]:
+    """One epoch of SimCLR, with the model, precision and memory layout that `like` has, and a fused optimiser."""
+    model = copy.deepcopy(nn.Sequential(like.objective.encoder, like.objective.projector))
+    optimizer, criterion = torch.optim.Adam(model.parameters(), 1e-3, fused=True), NTXentLoss(0.25)
+
+    def epoch() -> None:
+        for views, _, _ in loader:
+            with like.runtime.accelerator.autocast():
+                z = model(torch.cat([view.to(like.runtime.device, non_blocking=True) for view in views]))
+                loss = criterion(*z.chunk(2))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    return epoch
+
+
+def bare_encoder(like: Trainer, steps: int) -> Callable[[], None]:
+    """The limit: forward and backward passes on two views that are in memory already. No loss, and no update."""
+    encoder = copy.deepcopy(like.objective.encoder)
+    x = next(like.batches()).views.flatten(0, 1)
+
+    def passes() -> None:
+        for _ in range(steps):
+            encoder.zero_grad()
+            with like.runtime.accelerator.autocast():
+                features = encoder(x)
+            features.float().square().mean().backward()
+
+    return passes
