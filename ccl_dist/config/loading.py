@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ccl_dist.config.schema import FORMAT, Config
 from ccl_dist.config.yaml_text import parse_yaml, read_yaml
 from ccl_dist.errors import UserError, did_you_mean
-from ccl_dist.storage import check_format, slug
+from ccl_dist.storage import slug
 
 Settings = dict[str, Any]
 
@@ -36,19 +36,19 @@ def presets() -> list[str]:
 
 
 def read_settings(source: str | Path, _children: tuple[Path, ...] = ()) -> Settings:
-    """The settings of a preset or a file, on top of those of the config that it `extends`."""
+    """The settings of a preset or a file, on top of those that it `extends`: one config, or a list of them."""
     path = _locate(str(source), _children[-1].parent if _children else Path())
     if path in _children:
         raise UserError(f"{path} extends itself. Break the loop of `extends` keys.")
-    content = read_yaml(path)
-    parent = content.pop("extends", None)
-    if str(content.get("format")).isdecimal():
-        check_format(int(content["format"]), FORMAT, path)
+    content = read_yaml(path, FORMAT)
+    parents = content.pop("extends", None)
     settings = flatten(content, str(path))
-    if parent is None and path.parent != CONFIGS.resolve():
+    if parents is None and path.parent != CONFIGS.resolve():
         guess = "images" if settings.get("data.sheet") else "table"
-        parent = settings["data.source"] if settings.get("data.source") in presets() else guess
-    inherited = read_settings(parent, (*_children, path)) if parent else {}
+        parents = settings["data.source"] if settings.get("data.source") in presets() else guess
+    inherited: Settings = {}
+    for parent in parents if isinstance(parents, list) else filter(None, [parents]):
+        inherited |= read_settings(parent, (*_children, path))
     return inherited | {"name": slug(path.stem)} | settings
 
 
@@ -114,7 +114,7 @@ def explain(error: ValidationError) -> str:
     first = error.errors()[0]
     problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
-    return f"{key} cannot be {first['input']!r}: {problem}." if key else problem
+    return f"{key} cannot be {first['input']!r}: {problem}{'' if problem.endswith('?') else '.'}" if key else problem
 
 
 def flat_settings(config: Config) -> Settings:

@@ -22,6 +22,7 @@ from ccl_dist.config.fields import (
     Share,
     ShareRange,
 )
+from ccl_dist.config.methods import METHODS, MethodName
 
 FORMAT = 1
 
@@ -272,8 +273,8 @@ class Config(Section):
     """The version of the config format."""
     name: str = "run"
     """Names the experiment in reports and in the default `out`. Default: the preset's or file's name."""
-    method: Literal["ccl", "simclr", "tight-ccl", "ccl-align", "cluster", "supervised", "random", "raw"] = "ccl"
-    """What to train. `random` is the untrained encoder, and `raw` is no encoder."""
+    method: MethodName = "ccl"
+    """What to train, or a baseline: see [methods.md](methods.md)."""
     seed: Seed = 0
     """Draws the initial weights, the batches and the views."""
     out: Location | None = None
@@ -297,7 +298,8 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _imply_the_purpose(cls, settings: Any) -> Any:
-        if isinstance(settings, dict) and settings.get("method") == "cluster":
+        method = METHODS.get(str(settings.get("method"))) if isinstance(settings, dict) else None
+        if method and method.clusters:
             return settings | {"data": dict(settings.get("data", {})) | {"purpose": "cluster"}}
         return settings
 

@@ -7,13 +7,13 @@ from typing import Any
 import yaml
 
 from ccl_dist.errors import UserError
-from ccl_dist.storage import text_encoding
+from ccl_dist.storage import check_format, text_encoding
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # aliases can blow a small file up into billions
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, newest_format: int) -> dict[str, Any]:
     """The mapping in a file, with every scalar a string or None."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Check the path.")
@@ -26,6 +26,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     content = parse_yaml(text, str(path))
     if not isinstance(content, dict):
         raise UserError(f"{path} holds no settings. Write them as `key: value` lines.")
+    if str(content.get("format")).isdecimal():
+        check_format(int(content["format"]), newest_format, path)
     return content
 
 

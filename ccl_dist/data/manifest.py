@@ -87,7 +87,8 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     keep, dropped = _usable(records, table, groups, data)
     table, units, split, groups = table.keep(keep), units[keep], split[keep], groups.keep(keep)
     groups = _partly_hidden(groups, split, data)
-    tasks = {label.name: read_labels(table, label, _positive(data, label, labels)) for label in labels}
+    has_sides = data.purpose == "probe"  # to a clustering, no class is the positive one
+    tasks = {label.name: read_labels(table, label, _positive(data, label, labels), has_sides) for label in labels}
     if len(groups.names) < 2:
         raise UserError(f"All rows of {table.origin} are in one group, {some(groups.names)}. Check data.sensitive.")
     if data.purpose == "probe":

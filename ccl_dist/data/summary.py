@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.tree import DecisionTreeClassifier
 
 from ccl_dist.console import text_table
 from ccl_dist.data.manifest import Features, Manifest
@@ -118,6 +117,8 @@ def _column_strengths(manifest: Manifest, target: Categories) -> dict[str, float
     This is the balanced accuracy of a small tree on training rows that it was not fitted on, rescaled so that
     chance is 0.
     """
+    from sklearn.tree import DecisionTreeClassifier  # seconds of start-up, which only rank 0 has to pay
+
     rows = generator(0, Stream.SAMPLE).permutation(manifest.rows(Split.TRAIN))
     rows = rows[target.codes[rows] != MISSING][:SAMPLE_ROWS]
     fit, held_out = rows[::2], rows[1::2]

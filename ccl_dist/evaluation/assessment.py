@@ -16,7 +16,8 @@ from ccl_dist.evaluation.erasure import Eraser, fit_eraser
 from ccl_dist.evaluation.intervals import Floats, Ints
 from ccl_dist.evaluation.leakage import collapse_flags, leakage
 from ccl_dist.evaluation.metrics import MAX_CELLS, Scores, refuse_too_many_cells, score_probabilities
-from ccl_dist.evaluation.probes import Labelled, Matrix, Probe, fit_probe
+from ccl_dist.evaluation.probes import Labelled, Probe, fit_probe
+from ccl_dist.models.layers import Matrix
 
 
 class Embedded(NamedTuple):

@@ -12,8 +12,8 @@ from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.evaluation.cluster_scores import score_clusters
 from ccl_dist.evaluation.intervals import Estimate, Floats, Ints
 from ccl_dist.evaluation.outputs import sample_rows
-from ccl_dist.evaluation.probes import Matrix
 from ccl_dist.models.clusters import ClusterHead
+from ccl_dist.models.layers import Matrix
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import write_csv
 

@@ -14,7 +14,8 @@ import numpy as np
 from ccl_dist.config import EvalConfig
 from ccl_dist.data.tables.categories import MISSING
 from ccl_dist.evaluation.intervals import Floats, Ints
-from ccl_dist.evaluation.probes import Labelled, Matrix, Probe, fit_probe
+from ccl_dist.evaluation.probes import Labelled, Probe, fit_probe
+from ccl_dist.models.layers import Matrix
 
 LP_ROWS = 3000
 TOLERANCES = 24

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ccl_dist.evaluation.intervals import Ints
-from ccl_dist.evaluation.probes import Matrix
+from ccl_dist.models.layers import Matrix
 
 
 @dataclass(frozen=True)

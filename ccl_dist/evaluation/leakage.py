@@ -5,8 +5,9 @@ import numpy as np
 from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.evaluation.intervals import Bootstrap, Estimate, Ints
 from ccl_dist.evaluation.metrics import auc
-from ccl_dist.evaluation.probes import Labelled, Matrix, fit_probe
+from ccl_dist.evaluation.probes import Labelled, fit_probe
 from ccl_dist.models.collapse import effective_rank, spread
+from ccl_dist.models.layers import Matrix
 
 MAX_ROWS = 10_000
 MIN_SPREAD = 1e-3

@@ -11,7 +11,8 @@ from ccl_dist.data.tables.categories import Categories
 from ccl_dist.evaluation.assessment import Assessment
 from ccl_dist.evaluation.intervals import Floats, Ints
 from ccl_dist.evaluation.metrics import Scores, score_probabilities
-from ccl_dist.evaluation.probes import Matrix, score
+from ccl_dist.evaluation.probes import score
+from ccl_dist.models.layers import Matrix
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import write_csv
 

@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from ccl_dist.evaluation.intervals import Floats, Ints
-
-Matrix = NDArray[np.float32]
+from ccl_dist.models.layers import Layers, Matrix, in_parts, softmax
 
 PENALTIES = (0.001, 0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, strongest first
 NEWTON_FEATURES = 512
@@ -32,44 +30,32 @@ class Labelled(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """Linear layers with ReLU between them, as plain arrays, so that it is stored without a pickle."""
+    """Standardisation, layers, and a softmax."""
 
     mean: Matrix
     scale: Matrix
-    weights: tuple[Matrix, ...]
-    biases: tuple[Matrix, ...]
+    layers: Layers
 
     def probabilities(self, x: Matrix) -> Floats:
         """[n, dim] -> [n, classes]."""
-        parts = []
-        for start in range(0, len(x), 8192):
-            hidden = (x[start : start + 8192] - self.mean) / self.scale
-            for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
-                hidden = np.maximum(hidden @ weight + bias, 0)
-            logits = (hidden @ self.weights[-1] + self.biases[-1]).astype(np.float64)
-            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-            parts.append(odds / odds.sum(axis=1, keepdims=True))
-        return np.concatenate(parts)
+        logits = [self.layers((part - self.mean) / self.scale) for part in in_parts(x)]
+        return softmax(np.concatenate(logits, dtype=float))
 
     def balanced(self, y: Ints) -> "Probe":
         """The same probe for a world in which the classes of `y` are equally common."""
-        log_shares = np.log(np.bincount(y, minlength=len(self.biases[-1])).clip(1) / len(y)).astype(np.float32)
-        return replace(self, biases=(*self.biases[:-1], self.biases[-1] - log_shares))
+        *hidden, last = self.layers.biases
+        log_shares = np.log(np.bincount(y, minlength=len(last)).clip(1) / len(y)).astype(np.float32)
+        return replace(self, layers=replace(self.layers, biases=(*hidden, last - log_shares)))
 
     def log_loss(self, data: Labelled) -> float:
         return float(-np.log(self.probabilities(data.x)[np.arange(len(data.y)), data.y].clip(1e-12)).mean())
 
     def to_arrays(self) -> dict[str, Matrix]:
-        arrays = {"mean": self.mean, "scale": self.scale}
-        for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            arrays |= {f"weight{i}": weight, f"bias{i}": bias}
-        return {name: np.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
+        return self.layers.to_arrays(mean=self.mean, scale=self.scale)
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Matrix]) -> "Probe":
-        layers = range(len(arrays) // 2 - 1)
-        weights, biases = (tuple(arrays[f"{kind}{i}"] for i in layers) for kind in ("weight", "bias"))
-        return cls(arrays["mean"], arrays["scale"], weights, biases)
+        return cls(arrays["mean"], arrays["scale"], Layers.from_arrays(arrays))
 
 
 def score(probabilities: Floats) -> Floats:
@@ -91,7 +77,7 @@ def fit_probe(kind: str, train: Labelled, val: Labelled, n_classes: int, seed: i
         tried: list[float] = []
         for weights, biases in candidates(standard, train.y, seed):
             weights[-1], biases[-1] = _for_all_classes(weights[-1], biases[-1], seen, n_classes)
-            probe = Probe(mean.astype(np.float32), scale, tuple(weights), tuple(biases))
+            probe = Probe(mean.astype(np.float32), scale, Layers(tuple(weights), tuple(biases)))
             tried.append(probe.log_loss(val))
             best = [min([*best, (tried[-1], probe)], key=lambda pair: pair[0])]
             if len(tried) - 1 - np.argmin(tried) >= patience or tried[-1] < SOLVED:
@@ -99,10 +85,10 @@ def fit_probe(kind: str, train: Labelled, val: Labelled, n_classes: int, seed: i
     return best[0][1]
 
 
-Layers = tuple[list[Matrix], list[Matrix]]
+Candidate = tuple[list[Matrix], list[Matrix]]
 
 
-def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
+def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Candidate]:
     """Logistic regression at weaker and weaker penalties."""
     from scipy.linalg import LinAlgWarning
     from sklearn.exceptions import ConvergenceWarning
@@ -123,7 +109,7 @@ def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
         yield [model.coef_.T.copy()], [model.intercept_.copy()]
 
 
-def _mlp(x: Matrix, y: Ints, seed: int) -> Iterator[Layers]:
+def _mlp(x: Matrix, y: Ints, seed: int) -> Iterator[Candidate]:
     """The paper's two-layer head (appendix B.5), after more and more steps."""
     from sklearn.neural_network import MLPClassifier
 

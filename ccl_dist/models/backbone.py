@@ -43,6 +43,6 @@ def pretrained_backbone(model: ModelConfig, input_shape: tuple[int, ...]) -> tup
     if model.encoder != "mlp":
         raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
     weights = model.weights or f"timm/{name}"
-    backbone = Backbone(encoder_spec(model.model_copy(update={"encoder": name, "weights": weights}), input_shape))
+    backbone = Backbone(encoder_spec(ModelConfig(encoder=name, weights=weights), input_shape))
     load_weights(backbone.encoder, path := fetch_weights(weights))
     return backbone, sha256(path)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 from torch import nn
 
-Matrix = NDArray[np.float32]
+from ccl_dist.models.layers import Layers, Matrix, in_parts, softmax
 
 K_MEANS_ROWS = 20_000
 RESTARTS = 20
@@ -17,10 +17,9 @@ RESTARTS = 20
 
 @dataclass(frozen=True)
 class ClusterHead:
-    """Linear layers with ReLU between them, then a softmax over the cosines to the centres."""
+    """Layers, then a softmax over the cosines to the centres."""
 
-    weights: tuple[Matrix, ...]
-    biases: tuple[Matrix, ...]
+    layers: Layers
     origin: Matrix
     """[d]: the point from which the angles are seen."""
     centres: Matrix
@@ -31,36 +30,26 @@ class ClusterHead:
         cls, projector: nn.Sequential, centres: Matrix | None, x: Matrix, k: int, temperature: float, seed: int
     ) -> "ClusterHead":
         """With no learnt `centres`, k-means finds them among the embeddings x [n, dim]."""
-        weights, biases = _fold(projector)
-        origin = np.zeros(1, np.float32) if weights else x.mean(axis=0)  # ReLU features all point one way
+        layers = _fold(projector)
+        origin = np.zeros(1, np.float32) if layers.weights else x.mean(axis=0)  # ReLU features all point one way
         if centres is None:
-            centres = k_means(cls(weights, biases, origin, origin).directions(sample(x, seed)), k, seed)
-        return cls(weights, biases, origin, unit(centres) / np.float32(temperature))
+            centres = k_means(layers(sample(x, seed)) - origin, k, seed)
+        return cls(layers, origin, unit(centres) / np.float32(temperature))
 
     def directions(self, x: Matrix) -> Matrix:
         """[n, dim] -> [n, d] unit vectors."""
-        for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = (np.maximum(x, 0) if i else x) @ weight + bias
-        return unit(x - self.origin)
+        return unit(self.layers(x) - self.origin)
 
     def probabilities(self, x: Matrix) -> NDArray[np.float64]:
         """[n, dim] -> [n, k]."""
-        from scipy.special import softmax
-
-        parts = (self.directions(x[start : start + 8192]) @ self.centres.T for start in range(0, len(x), 8192))
-        return softmax(np.concatenate(list(parts), dtype=float), axis=1)
+        return softmax(np.concatenate([self.directions(part) @ self.centres.T for part in in_parts(x)], dtype=float))
 
     def to_arrays(self) -> dict[str, Matrix]:
-        arrays = {"origin": self.origin, "centres": self.centres}
-        for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            arrays |= {f"weight{i}": weight, f"bias{i}": bias}
-        return {name: np.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
+        return self.layers.to_arrays(origin=self.origin, centres=self.centres)
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Matrix]) -> "ClusterHead":
-        layers = range(len(arrays) // 2 - 1)
-        weights, biases = (tuple(arrays[f"{kind}{i}"] for i in layers) for kind in ("weight", "bias"))
-        return cls(weights, biases, arrays["origin"], arrays["centres"])
+        return cls(Layers.from_arrays(arrays), arrays["origin"], arrays["centres"])
 
 
 def sample(rows: Any, seed: int) -> Any:
@@ -82,8 +71,8 @@ def unit(x: Matrix) -> Matrix:
     return x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-12)
 
 
-def _fold(projector: nn.Sequential) -> tuple[tuple[Matrix, ...], tuple[Matrix, ...]]:
-    """The weights [in, out] and biases of a projector at rest, with each BatchNorm merged into the layer before."""
+def _fold(projector: nn.Sequential) -> Layers:
+    """A projector at rest, with each BatchNorm merged into the layer before."""
     layers: list[nn.Linear] = []
     for module in projector.eval():
         if isinstance(module, nn.Linear):
@@ -91,4 +80,4 @@ def _fold(projector: nn.Sequential) -> tuple[tuple[Matrix, ...], tuple[Matrix, .
         elif isinstance(module, nn.BatchNorm1d):
             layers[-1] = nn.utils.fuse_linear_bn_eval(layers[-1], module)
     weights = tuple(layer.weight.detach().cpu().numpy().T for layer in layers)
-    return weights, tuple(layer.bias.detach().cpu().numpy() for layer in layers)
+    return Layers(weights, tuple(layer.bias.detach().cpu().numpy() for layer in layers))

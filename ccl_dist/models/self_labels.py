@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ccl_dist.models.clusters import K_MEANS_ROWS, Matrix, k_means, sample, unit
+from ccl_dist.models.clusters import K_MEANS_ROWS, k_means, sample, unit
+from ccl_dist.models.layers import Matrix
 
 Ints = NDArray[np.int64]
 

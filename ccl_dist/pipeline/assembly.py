@@ -3,10 +3,12 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
 
 import torch
 
 from ccl_dist.config import Config
+from ccl_dist.config.methods import METHODS
 from ccl_dist.data.loaders import ArrayLoader
 from ccl_dist.data.manifest import Features, Manifest, build_manifest
 from ccl_dist.data.pack import ensure_pack
@@ -23,7 +25,6 @@ from ccl_dist.runs import RunFolder
 from ccl_dist.storage import sha256
 from ccl_dist.training.feed import Feed
 from ccl_dist.training.loop import total_steps
-from ccl_dist.training.methods import METHODS
 from ccl_dist.training.objectives import Objective
 
 WEIGHTS = "pretrained weights"
@@ -54,10 +55,12 @@ def assemble(config: Config, manifest: Manifest | None = None) -> Parts:
         manifest = replace(manifest, input_shape=(backbone.encoder.dim,))
     torch.manual_seed(config.seed)
     encoder = Encoder(encoder_spec(model, manifest.input_shape))
-    if model.weights and method.pretrained and not backbone:
+    if model.weights and not (method.encoder or backbone):
         load_weights(encoder, path := fetch_weights(model.weights))
         fingerprints[WEIGHTS] = sha256(path)
-    objective = method.objective(encoder, config, manifest) if method.objective else None
+    objective = None
+    if method.objective:
+        objective = resolve_name(f"ccl_dist.training.{method.objective}")(encoder, config, manifest)
     plan = batch_plan(config, manifest)
     steps = total_steps(config, plan) if objective else 0
     return Parts(manifest, encoder, objective, plan, steps, fingerprints, backbone)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ccl_dist.config import with_overrides
+from ccl_dist.config.methods import METHODS
 from ccl_dist.console import log, log_to
 from ccl_dist.data.manifest import build_manifest
 from ccl_dist.data.summary import short_form, summarise
@@ -14,7 +15,6 @@ from ccl_dist.pipeline import results
 from ccl_dist.pipeline.assembly import Parts, batch_plan, open_feed
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.storage import slug
-from ccl_dist.training.methods import METHODS
 from ccl_dist.training.runtime import start_runtime
 
 QUESTIONS = (

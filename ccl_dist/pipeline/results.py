@@ -23,8 +23,9 @@ from ccl_dist.evaluation.leakage import collapse_flags
 from ccl_dist.evaluation.outputs import HeldOut
 from ccl_dist.export.bundle import Bundle, Description
 from ccl_dist.machine import versions
-from ccl_dist.models.clusters import ClusterHead, Matrix
+from ccl_dist.models.clusters import ClusterHead
 from ccl_dist.models.encoders import Encoder
+from ccl_dist.models.layers import Matrix
 from ccl_dist.pipeline.assembly import Parts
 from ccl_dist.runs import RunFolder
 from ccl_dist.training.embedding import embed, rows_at_a_time

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from ccl_dist.evaluation.cluster_scores import SCORES
@@ -66,7 +67,8 @@ def shares(arm: Arm) -> Figure:
 
 def confidences(arm: Arm) -> Figure:
     assignments = arm.runs[0].assignments
-    axes, series = plots.new_axes("confidence", "share of the group, %"), {}
+    axes = plots.new_axes("confidence", "share of the group, %")
+    series: dict[str, Artist] = {}
     edges = np.linspace(min(0.5, assignments.confidence.min()), 1, 26)
     for (code, name), style in zip(plots.largest(assignments.groups), plots.styles(), strict=False):
         own = assignments.confidence[assignments.groups.codes == code]

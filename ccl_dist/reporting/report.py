@@ -94,14 +94,14 @@ def _cluster_sections(study: Study) -> Iterator[Section]:
 def _probe_sections(study: Study) -> Iterator[Section]:
     for task in study.tasks:
         classes = study.arms[0].runs[0].metrics["tasks"][task]["classes"]
-        binary = len(classes) == 2
+        binary, further = len(classes) == 2, tables.results(study, task, tables.further_metrics(study, task))
         yield Section(
             f"{task}: accuracy against the gaps",
             (f"The positive class is {classes[1]}. " if binary else "Gaps are those of the worst class. ")
             + "dp is the largest difference between groups in the share of positive predictions, and eopp that in the "
             "true-positive rate. eo is eopp plus the false-positive gap, from 0 to 2.",
             {f"{task} accuracy against {gap}": plots.trade_off(study, task, gap) for gap in ("dp", "eo")},
-            [tables.results(study, task), tables.differences(study, task), tables.results(study, task, tables.QUALITY)],
+            [tables.results(study, task), tables.differences(study, task), further],
         )
         frontiers: dict[str, Figure | None] = {
             f"{task} {gap} frontier of {arm.label}": plots.frontier(arm, task, gap)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ccl_dist.config import flat_settings
+from ccl_dist.config.methods import REFERENCE
 from ccl_dist.evaluation.assignments import Assignments
 from ccl_dist.evaluation.comparison import Difference, difference, mean_over_seeds
 from ccl_dist.evaluation.figures import caveats
@@ -19,7 +20,6 @@ from ccl_dist.evaluation.outputs import HeldOut
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.storage import fingerprint
 
-REFERENCE = "simclr"
 _NOT_A_SETTING = {*HARMLESS, "seed", "eval.leakage"} - {"model.weights"}
 
 
@@ -84,17 +84,14 @@ class Arm:
 
     def mean(self, task: str, metric: str, part: str = "tasks") -> Estimate:
         """Over seeds, on the test rows or, with `part="validation"`, on those."""
-        return mean_over_seeds(
-            [Estimate(**run.metrics[part][task][metric]) for run in self.runs], 2 if metric == "eo" else 1
-        )
+        return _mean((run.metrics[part][task] for run in self.runs), metric)
 
     def without_budget(self, task: str, metric: str) -> Estimate:
         """What the plain probe would have scored, had the run no budget."""
-        figures = (run.metrics["tasks"][task]["budget"]["without"][metric] for run in self.runs)
-        return mean_over_seeds([Estimate(**each) for each in figures], 2 if metric == "eo" else 1)
+        return _mean((run.metrics["tasks"][task]["budget"]["without"] for run in self.runs), metric)
 
     def clustering(self, score: str) -> Estimate:
-        return mean_over_seeds([Estimate(**run.metrics["clustering"][score]) for run in self.runs])
+        return _mean((run.metrics["clustering"] for run in self.runs), score)
 
     def paired_with(self, other: "Arm") -> list[tuple[Run, Run]]:
         """The runs of the seeds that both arms have."""
@@ -102,14 +99,13 @@ class Arm:
         return [(run, theirs[run.config.seed]) for run in self.runs if run.config.seed in theirs]
 
     def leakage(self, metric: str) -> Estimate:
-        absent = {"value": None, "reason": "not measured"}
-        return mean_over_seeds([Estimate(**run.metrics["leakage"].get(metric, absent)) for run in self.runs])
+        return _mean((run.metrics["leakage"] for run in self.runs), metric)
 
     def group_rates(self, task: str) -> dict[tuple[str, str], Estimate]:
         """By group and rate, over seeds. With more than two classes, only the accuracy is a single figure."""
         by_run = [run.metrics["tasks"][task]["groups"] for run in self.runs]
         return {
-            (group, rate): mean_over_seeds([Estimate(**each[group][rate]) for each in by_run])
+            (group, rate): _mean((each[group] for each in by_run), rate)
             for group, rates in by_run[0].items()
             for rate in ("accuracy", "selection_rate", "tpr", "fpr")
             if rate in rates
@@ -194,6 +190,11 @@ def _tell_files_apart(runs: list[Run]) -> None:
                 run.settings["inputs"] = (
                     f"{number}:{Path(same[0].config.data.path or '').name}" if len(versions) > 1 else None
                 )
+
+
+def _mean(by_run: Iterable[dict[str, Any]], metric: str) -> Estimate:
+    absent = {"value": None, "reason": "not measured"}
+    return mean_over_seeds([Estimate(**figures.get(metric, absent)) for figures in by_run], 2 if metric == "eo" else 1)
 
 
 def _order(value: Any) -> tuple[float, str]:

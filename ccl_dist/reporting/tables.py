@@ -10,7 +10,6 @@ from ccl_dist.evaluation.figures import HEADLINE, figure, number, title
 from ccl_dist.evaluation.leakage import PROBES
 from ccl_dist.reporting.study import Arm, Study
 
-QUALITY = ("balanced_accuracy", "auc", "worst_group_accuracy", "fpr_gap")
 _LATEX = {
     **{symbol: "\\" + symbol for symbol in "&%$#_{}"},
     "~": r"\textasciitilde{}",
@@ -81,6 +80,13 @@ def results(study: Study, task: str, metrics: tuple[str, ...] = HEADLINE) -> She
     return Sheet(f"{study.name}, {task}: test rows, mean over seeds with 95% intervals", header, rows)
 
 
+def further_metrics(study: Study, task: str) -> tuple[str, ...]:
+    """Whatever else the runs recorded, so that a new metric reaches the report by itself."""
+    recorded = study.arms[0].runs[0].metrics["validation"][task]
+    shown = (*HEADLINE, "majority_accuracy", "tpr_gap", "groups")  # tpr_gap is eopp
+    return tuple(name for name, each in recorded.items() if isinstance(each, dict) and name not in shown)
+
+
 def differences(study: Study, task: str) -> Sheet:
     rows = [
         [
@@ -145,7 +151,8 @@ def long_rows(study: Study) -> list[list[object]]:
         names, mean = (SCORES, arm.clustering) if study.clusters else (tuple(PROBES), arm.leakage)
         estimates = {("", "", metric): mean(metric) for metric in names}
         for task in study.tasks:
-            estimates |= {(task, "", m): arm.mean(task, m) for m in (*HEADLINE, *QUALITY, "majority_accuracy")}
+            metrics = (*HEADLINE, *further_metrics(study, task), "majority_accuracy")
+            estimates |= {(task, "", metric): arm.mean(task, metric) for metric in metrics}
             estimates |= {(task, group, rate): each for (group, rate), each in arm.group_rates(task).items()}
         for (task, group, metric), each in estimates.items():
             rows.append([study.name, task, arm.label, group, metric, len(arm.runs), each.value, each.low, each.high])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ccl_dist import pipeline
 from ccl_dist.config import Config, with_overrides
+from ccl_dist.config.methods import REFERENCE, UNTRAINED
 from ccl_dist.console import log
 from ccl_dist.pipeline.assembly import check_runs
 from ccl_dist.runs import RunFolder
@@ -17,7 +18,7 @@ def run_comparison(config: Config, methods: list[str], seeds: int) -> tuple[Path
             config, {"method": method, "seed": seed, "out": root / f"{method}-seed{seed}", "eval.report": False}
         )
         for seed in range(config.seed, config.seed + seeds)
-        for method in dict.fromkeys(methods or ["simclr", config.method, "random"])
+        for method in dict.fromkeys(methods or [REFERENCE, config.method, UNTRAINED])
     ]
     check_runs(configs)
     for number, each in enumerate(configs, start=1):

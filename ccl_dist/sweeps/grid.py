@@ -16,7 +16,7 @@ from ccl_dist.config.fields import Count, Location, Names, Natural, Section
 from ccl_dist.config.loading import Settings, explain, flatten, override_value
 from ccl_dist.config.yaml_text import read_yaml
 from ccl_dist.errors import UserError, did_you_mean
-from ccl_dist.storage import check_format, slug
+from ccl_dist.storage import slug
 
 FORMAT = 1
 MAX_POINTS = 10_000
@@ -115,7 +115,7 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
     path = Path(source) if Path(source).is_file() else shipped_sweeps().get(source.removesuffix(".yaml"))
     if path is None:
         raise UserError(f"{source!r} is neither a file nor a shipped sweep. {did_you_mean(source, shipped_sweeps())}")
-    content, pinned = {key: value for key, value in read_yaml(path).items() if value is not None}, []
+    content, pinned = {key: value for key, value in read_yaml(path, FORMAT).items() if value is not None}, []
     for override in overrides:
         key, _, text = override.partition("=")
         section, _, name = key.partition(".")
@@ -133,8 +133,6 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
 
 
 def _validated(content: dict[str, Any], path: Path) -> SweepFile:
-    if str(content.get("format")).isdecimal():
-        check_format(int(content["format"]), FORMAT, path)
     try:
         return SweepFile.model_validate(content)
     except ValidationError as error:

@@ -59,7 +59,7 @@ def run_locally(sweep: Sweep) -> None:
         due = _register(sweep, ledger)
     failed = []
     for number, name in enumerate(due, start=1):
-        if _states(sweep)[name] in (*ACTIVE, "finished"):  # another `ccl sweep --local` has taken it
+        if _states(sweep, [name])[name] in (*ACTIVE, "finished"):  # another `ccl sweep --local` has taken it
             continue
         log.info("[%d/%d] %s", number, len(due), name)
         if _run_here(ledger, name):
@@ -98,10 +98,11 @@ def _register(sweep: Sweep, ledger: Ledger) -> list[str]:
     return due
 
 
-def _states(sweep: Sweep) -> dict[str, str]:
-    known = {point.name: point.state for point in read_status(sweep.folder)} if sweep.folder.is_dir() else {}
-    states = {name: known.get(name, "missing") for name in sweep.points}
-    for name, config in sweep.points.items():
+def _states(sweep: Sweep, names: list[str] | None = None) -> dict[str, str]:
+    known = {point.name: point.state for point in read_status(sweep.folder, names)} if sweep.folder.is_dir() else {}
+    states = {name: known.get(name, "missing") for name in names or sweep.points}
+    for name in states:
+        config = sweep.points[name]
         if states[name] == "finished" and not RunFolder(config.folder).is_done(config):
             states[name] = "outdated"  # more epochs, say, or another probe
     return states

@@ -24,14 +24,14 @@ class PointStatus:
     log: str | None
 
 
-def read_status(folder: Path) -> list[PointStatus]:
-    """For a sweep, or for any run or folder of runs."""
+def read_status(folder: Path, names: list[str] | None = None) -> list[PointStatus]:
+    """For a sweep, or for any run or folder of runs: of the points with these `names`, or else of all."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the `out` of a run, a comparison or a sweep.")
     ledger = Ledger.read(folder)
     # The queue is read first: a job that ends in between then shows as finished, not as vanished.
     queue = slurm.queued(folder) if any(ledger.jobs.values()) and slurm.is_available() else {}
-    names = list(ledger.jobs) or [str(run.path.relative_to(folder)) for run in find_runs(folder)]
+    names = names or list(ledger.jobs) or [str(run.path.relative_to(folder)) for run in find_runs(folder)]
     return [_point(name, ledger, queue) for name in names]
 
 

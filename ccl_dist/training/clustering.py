@@ -10,8 +10,9 @@ from ccl_dist.config import Config
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.losses.alignment import sinkhorn
 from ccl_dist.losses.clustering import entropy, log_assignments, sharpening_kl
-from ccl_dist.models.clusters import Matrix, k_means, sample, unit
+from ccl_dist.models.clusters import k_means, sample, unit
 from ccl_dist.models.encoders import Encoder
+from ccl_dist.models.layers import Matrix
 from ccl_dist.models.self_labels import Ints, diffused, paired_clusters
 from ccl_dist.training.contrastive import Contrastive, refuse_one_group_batches
 from ccl_dist.training.embedding import embed, frozen, rows_at_a_time

@@ -14,8 +14,8 @@ from ccl_dist.errors import UserError
 from ccl_dist.losses import alignment, bounds
 from ccl_dist.losses.blocks import Layout
 from ccl_dist.losses.contrastive import anchor_losses, info_nce, mutual_information
-from ccl_dist.models.clusters import Matrix
 from ccl_dist.models.encoders import Encoder
+from ccl_dist.models.layers import Matrix
 from ccl_dist.models.projector import lipschitz_projector, projector
 from ccl_dist.training.feed import Batch
 from ccl_dist.training.objectives import Objective, Readings
@@ -32,17 +32,17 @@ DISTANCES = {"mmd": alignment.mmd, "sinkhorn": alignment.sinkhorn}
 
 
 class Contrastive(Objective):
-    """CCL. Without `conditional` it is SimCLR, and with `tight` the projector is told the group."""
+    """CCL."""
 
+    is_conditional = True
+    tells_the_projector = False
     align_weight = 0.0
 
-    def __init__(
-        self, encoder: Encoder, config: Config, manifest: Manifest, *, conditional: bool = True, tight: bool = False
-    ) -> None:
+    def __init__(self, encoder: Encoder, config: Config, manifest: Manifest) -> None:
         super().__init__(encoder, config.train)
         self.config, self.groups = config.loss, manifest.groups
-        self.conditions = manifest.conditions * conditional
-        self.hints = len(manifest.groups.names) * tight
+        self.conditions = manifest.conditions * self.is_conditional
+        self.hints = len(manifest.groups.names) * self.tells_the_projector
         self.bound, build_projector = BOUNDS[config.loss.objective]
         self.projector = build_projector(
             encoder.dim + self.hints, config.model.projector_hidden, config.model.projector_dim
@@ -103,6 +103,18 @@ class Contrastive(Objective):
             "contrast/negatives_per_anchor": float(negatives.mean()),
             "contrast/anchors_without_negatives": len(u) - layout.n_anchors,
         }
+
+
+class Unconditional(Contrastive):
+    """SimCLR: all rows count as one group."""
+
+    is_conditional = False
+
+
+class Tight(Contrastive):
+    """Tight-CCL: the projector, but never the encoder, is told the group."""
+
+    tells_the_projector = True
 
 
 class Aligned(Contrastive):

@@ -9,9 +9,9 @@ from ccl_dist.config import Config, TrainConfig
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.tables.categories import MISSING
 from ccl_dist.errors import UserError
-from ccl_dist.models.clusters import Matrix
 from ccl_dist.models.collapse import effective_rank, spread
 from ccl_dist.models.encoders import Encoder
+from ccl_dist.models.layers import Matrix
 from ccl_dist.training.chunks import encode_in_chunks
 from ccl_dist.training.feed import Batch, Feed
 

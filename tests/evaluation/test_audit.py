@@ -85,7 +85,7 @@ def test_validation_rows_choose_the_probe_and_unseen_classes_are_never_predicted
     x = NOISE.astype(np.float32)
     y = 2 * (x[:, 0] * x[:, 1] > 0)
     probe = fit_probe("auto", Labelled(x[:1500], y[:1500]), Labelled(x[1500:], y[1500:]), n_classes=3)
-    assert len(probe.weights) == 2
+    assert len(probe.layers.weights) == 2
     assert (probe.probabilities(x).argmax(axis=1) == y).mean() > 0.9
     assert probe.probabilities(x)[:, 1].max() == 0
 

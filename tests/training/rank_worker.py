@@ -22,8 +22,12 @@ CASES = {
     "mmd": ["method=ccl-align", "data.known_fraction=0.6"],
     "sinkhorn": ["method=ccl-align", "loss.align=sinkhorn"],
     **{name: [f"loss.objective={name}"] for name in ("donsker-varadhan", "jensen-shannon", "wasserstein")},
+    "entropy": ["method=cluster", "cluster.k=3", "cluster.start=0"],
+    "kl": ["method=cluster", "cluster.k=3", "cluster.start=0", "cluster.regulariser=kl", "data.known_fraction=0.6"],
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
 }
+CHUNKED = ["model.encoder=test_convnext", "data.image_size=32"]
+CHUNKS = {1: "null", 2: 6, 3: 4}
 CUTS = {1: [0, 12], 2: [0, 3, 12], 3: [0, 3, 3, 12]}  # uneven, and one of three ranks is empty
 
 
@@ -33,7 +37,8 @@ def one_step(settings, runtime):
     feed = open_feed(settings, parts, runtime.device)
     embedded = embed(parts.encoder.to(runtime.device), feed, parts.plan.epoch(0)[0], 7)
     trainer = Trainer(settings, runtime, parts.objective.double(), feed, parts.plan)
-    (batch,) = feed.batches(parts.plan, 1, 2)
+    parts.objective.encoder.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    batch = next(trainer.batches())
     readings, _ = trainer.take_step(replace(batch, views=batch.views.double()), observe=True)
     return {
         "gradients": {name: weight.grad.cpu() for name, weight in parts.objective.named_parameters()},
@@ -65,7 +70,11 @@ if __name__ == "__main__":
     if device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         torch.distributed.init_process_group("gloo")  # NCCL refuses ranks that share a GPU
     with start_runtime(config(*arguments)) as runtime:
+        ranks = distributed.world_size()
         results = {name: one_step(config(*arguments, *changes), runtime) for name, changes in CASES.items()}
+        # In the first, each rank replays its chunks through BatchNorm's collectives. The second has no BatchNorm.
+        one_step(config(*arguments, "train.chunk_size=4"), runtime)
+        results["chunks"] = one_step(config(*arguments, *CHUNKED, f"train.chunk_size={CHUNKS[ranks]}"), runtime)
         results["alone"] = loss_alone(runtime.device)
         if distributed.is_main():
             torch.save(results, out)

@@ -26,7 +26,7 @@ def results(request, image_run, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "chunks"])
 def test_a_step_is_the_same_on_any_number_of_ranks(results, case, ranks):
     one, many = results[1][case], results[ranks][case]
     assert all(gradient.abs().max() > 0 for gradient in one["gradients"].values())

@@ -8,8 +8,10 @@ import pytest
 import torch
 from fairlearn.metrics import demographic_parity_difference
 from safetensors.torch import load_file
+from sklearn.linear_model import LinearRegression
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ccl_dist import load
 from ccl_dist.errors import RunError
 from ccl_dist.pipeline.assembly import assemble, open_feed
 from ccl_dist.training.embedding import embed
@@ -148,3 +150,14 @@ def test_one_group_batches_leave_the_statistics_of_mixed_ones(image_run):
         for mode in ("mixed", "one-group")
     )
     torch.testing.assert_close(pure, mixed, rtol=0.1, atol=0.002)
+
+
+def test_reconstruction_keeps_the_row_within_a_linear_maps_reach(table_run):
+    def unexplained(weight):
+        noisy = [*table_run, "views.noise=0.05", "model.width=8", "train.lr=0.01", "train.epochs=15"]
+        noisy += ["model.depth=2", "train.weight_decay=0"]
+        x = assemble(config(*noisy)).manifest.inputs.matrix
+        z = load(train(*noisy, f"loss.reconstruction={weight}", f"out={weight}")).encoder(torch.from_numpy(x)).detach()
+        return 1 - LinearRegression().fit(z, x).score(z, x)
+
+    assert unexplained(3) < 0.5 * unexplained(0)

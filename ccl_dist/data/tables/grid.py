@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ccl_dist.data.tables.table import Spill, Table, check_shape, fold, tidy
+from ccl_dist.data.tables.table import Spill, Table, check_shape, column_of, fold, tidy
 from ccl_dist.errors import UserError, some
 
 Line = tuple[int, list[str]]
@@ -75,7 +75,7 @@ def table_of_grid(lines: Iterator[Line], origin: str, expected: Sequence[str], r
 def count_expected(cells: list[str], expected: Sequence[str]) -> int:
     """How many of the `expected` columns, or rules on columns, a would-be header names."""
     names = set(map(fold, cells)) - {""}
-    return sum(bool({fold(spec), fold(re.split("[<>=!]", spec)[0])} & names) for spec in expected)
+    return sum(bool({fold(spec), fold(column_of(spec))} & names) for spec in expected)
 
 
 def _filled(cells: list[str]) -> int:

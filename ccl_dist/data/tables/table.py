@@ -1,5 +1,6 @@
 """A table of text cells, of which one column at a time is in memory."""
 
+import re
 import tempfile
 import unicodedata
 import weakref
@@ -169,3 +170,8 @@ def tidy(text: str) -> str:
 def fold(text: str) -> str:
     """Equal for texts that differ only in case, spacing and the width of their letters."""
     return tidy(unicodedata.normalize("NFKC", text)).casefold()
+
+
+def column_of(rule: str) -> str:
+    """`age` for `age>25`."""
+    return re.split("[<>=!]", rule)[0]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ccl_dist.console import log
 from ccl_dist.data.tables.categories import MISSING, Categories, category_key, read_categories
 from ccl_dist.data.tables.numbers import read_numbers, require_numbers
-from ccl_dist.data.tables.table import Table
+from ccl_dist.data.tables.table import Table, column_of
 from ccl_dist.errors import UserError, did_you_mean, some
 
 MAX_NUMERIC_VALUES = 20
@@ -41,7 +41,7 @@ def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Targ
         rule = _RULE.fullmatch(spec.strip())
         if column := table.find(spec):
             targets.append(Target(spec, column))
-        elif "," in spec and all(table.find(re.split("[<>=!]", part)[0]) for part in spec.split(",")):
+        elif "," in spec and all(table.find(column_of(part)) for part in spec.split(",")):
             targets += parse_targets(table, [part.strip() for part in spec.split(",")], setting)
         elif rule:
             relation = "==" if rule[2] == "=" else rule[2]
@@ -73,12 +73,12 @@ def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
     return Categories(every, names)
 
 
-def read_labels(table: Table, target: Target, positive: str | None) -> Categories:
-    """A task's classes. Of two, the positive one is the second."""
+def read_labels(table: Table, target: Target, positive: str | None, has_sides: bool = True) -> Categories:
+    """A task's classes. Of two, the positive one is the second, if it `has_sides`."""
     labels = read_target(table, target)
     if len(labels.names) < 2:
         raise UserError(f"The label {target.name!r} has one class or none in {table.origin}. Choose another.")
-    return orient(labels, target.name, positive) if target.relation is None else labels
+    return orient(labels, target.name, positive) if target.relation is None and (has_sides or positive) else labels
 
 
 def orient(labels: Categories, name: str, positive: str | None) -> Categories:

@@ -21,7 +21,7 @@ def draw_warps(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, 
     shear = rng.uniform(-config.shear, config.shear, shape)
     cos, sin = np.cos(angle), np.sin(angle)
     linear = np.stack([cos, cos * shear - sin, sin, sin * shear + cos], axis=-1).reshape(*shape, 2, 2)
-    linear /= np.exp(rng.uniform(*np.log(config.zoom), (*shape, 1, 2)))
+    linear /= _log_uniform(rng, config.zoom, (*shape, 1, 2))
     knots = np.reshape(np.meshgrid(*[np.linspace(-1, 1, KNOTS)] * 2), (2, -1))
     points = linear @ knots + 2 * rng.uniform(-config.shift, config.shift, (*shape, 2, 1))
     points += 2 * config.elastic * rng.standard_normal(points.shape)
@@ -37,9 +37,14 @@ def warp(images: Tensor, knots: Tensor) -> Tensor:
 
 
 def draw_gammas(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    return np.exp(rng.uniform(*np.log(config.gamma), shape)).astype(np.float32)
+    return _log_uniform(rng, config.gamma, shape).astype(np.float32)
 
 
 def gamma_corrected(images: Tensor, gammas: Tensor) -> Tensor:
     """images [n, 3, size, size] to the power of gammas [n], which thickens or thins a stroke."""
     return images.clamp(min=1e-6).log_().mul_(gammas[:, None, None, None]).exp_()
+
+
+def _log_uniform(rng: np.random.Generator, limits: tuple[float, float], shape: tuple[int, ...]) -> NDArray[np.float64]:
+    low, high = np.log(limits)
+    return np.exp(rng.uniform(low, high, shape))

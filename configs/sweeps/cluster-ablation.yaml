@@ -1,0 +1,13 @@
+# The clustering appendix's ablation: each term off in turn, beside Li et al.'s regulariser and two baselines.
+grid:
+  config: [mnist-usps, reverse-mnist, office31, mtfl]
+points:
+  - {method: cluster}
+  - {method: cluster, cluster.contrastive_weight: 0}
+  - {method: cluster, cluster.sinkhorn_weight: 0}
+  - {method: cluster, cluster.regulariser_weight: 0}
+  - {method: cluster, cluster.regulariser: kl}
+  - {method: simclr} # then k-means
+  - {method: raw} # k-means on the pixels, or on the backbone's features
+seeds: 3
+slurm: {cpus_per_task: 2, memory: 8G, time: 60}

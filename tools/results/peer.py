@@ -1,0 +1,59 @@
+"""The supervised peer: fairlearn's ExponentiatedGradient over logistic regression, on an experiment's own inputs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from fairlearn.reductions import DemographicParity, ErrorRate, ExponentiatedGradient
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+from ccl_dist.config import Config
+from ccl_dist.data.manifest import build_manifest
+from ccl_dist.data.splits import Split
+from ccl_dist.evaluation.probes import PENALTIES, Labelled, fit_probe
+from ccl_dist.storage import atomic
+from tools.results.plan import Experiment
+
+
+@dataclass(frozen=True)
+class Peer:
+    raw: Experiment
+    """Gives the rows, the inputs and the budget."""
+    scale: float = 1.0
+    """Multiplies the budget, for a frontier."""
+
+    def path(self, seed: int) -> Path:
+        # On one split the fit is the same for every seed, which only draws its random predictions.
+        return self.raw.config(seed * self.raw.pooled).folder / f"fairlearn-{self.scale:g}.npy"
+
+    def run(self, seed: int) -> None:
+        if not (path := self.path(seed)).exists():
+            with threadpool_limits(1), atomic(path) as scratch, scratch.open("wb") as file:
+                np.save(file, chances(self.raw.config(seed), self.scale))
+
+    def predictions(self, seed: int) -> np.ndarray:
+        chance = np.load(self.path(seed))
+        return (np.random.default_rng(seed).random(len(chance)) < chance).astype(np.int64)
+
+
+def chances(config: Config, scale: float) -> np.ndarray:
+    """[test rows]: the chance that the randomised classifier says yes."""
+    manifest = build_manifest(config.data)
+    x, y, groups = manifest.inputs.matrix, next(iter(manifest.tasks.values())).codes, manifest.groups.codes
+    train, val, test = (manifest.rows(split) for split in Split)
+    x = (
+        x - (probe := fit_probe("linear", Labelled(x[train], y[train]), Labelled(x[val], y[val]), 2)).mean
+    ) / probe.scale
+
+    def validation_score(model: LogisticRegression) -> float:
+        return np.log(model.fit(x[train], y[train]).predict_proba(x[val])[np.arange(len(val)), y[val]] + 1e-12).mean()
+
+    best = max((LogisticRegression(C=penalty, solver="newton-cholesky") for penalty in PENALTIES), key=validation_score)
+    # fairlearn bounds each group's distance from the overall rate, which for the smaller group is this part of dp.
+    bound = scale * config.eval.max_dp * np.bincount(groups[train]).max() / len(train)
+    positives = y[train].mean() if config.eval.balanced else 0.5
+    error = ErrorRate(costs={"fp": 2 * positives, "fn": 2 * (1 - positives)})
+    model = ExponentiatedGradient(best, DemographicParity(difference_bound=bound), objective=error)
+    model.fit(x[train], y[train], sensitive_features=groups[train])
+    return sum(weight * model.predictors_[i].predict(x[test]) for i, weight in model.weights_.items() if weight > 0)
