@@ -5,4 +5,4 @@ data: {source: mtfl, sensitive: glasses, label: gender}
 views: {neighbours: 100, noise: 2}
 model: {width: 64, projector_hidden: 64, projector_dim: 2}
 loss: {temperature: 4}
-cluster: {k: 2, align_weight: 0}
+cluster: {k: 2, align: false}

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from ccl_dist import UserError
@@ -75,3 +77,10 @@ def test_bad_files_are_refused(text, message, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config("bad.yaml")
+
+
+def test_of_several_parents_the_later_wins():
+    Path("fast.yaml").write_text("train: {epochs: 7}\n")
+    Path("mine.yaml").write_text("extends: [adult, table-fair, fast.yaml]\n")
+    mine = load_config("mine.yaml")
+    assert (mine.data.source, mine.method, mine.model.width, mine.train.epochs) == ("adult", "ccl-align", 128, 7)

@@ -11,10 +11,12 @@ from ccl_dist.sweeps.grid import SweepFile
 INTRODUCTION = """# Config reference
 
 A config is a preset's name or a YAML file, followed by `key=value` overrides. A file may name a preset or
-another file in `extends`; without it, it extends `table`, or `images` if it has a `data.sheet`. Keys may be
-nested or dotted. Relative paths start at the current folder. `key=null` unsets a key.
+another file in `extends`, or a list of them, of which the later win. Without it, it extends `table`, or `images` if
+it has a `data.sheet`. Keys may be nested or dotted. Relative paths start at the current folder.
+`key=null` unsets a key.
 
 ```yaml
+# mine.yaml
 extends: adult
 method: simclr
 train: {epochs: 20, lr: 1e-3}

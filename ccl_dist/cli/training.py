@@ -22,7 +22,7 @@ def train(config: ConfigName = "demo", overrides: Overrides = None) -> None:
 @commands.command()
 def cluster(config: ConfigName = "demo", overrides: Overrides = None) -> None:
     """Cluster all rows fairly: `ccl train` with method=cluster."""
-    train(config, ["method=cluster", *(overrides or [])])
+    train(config, ["method=cluster", "data.purpose=cluster", *(overrides or [])])
 
 
 @commands.command()

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from ccl_dist.config.methods import implies_clusters
 from ccl_dist.config.schema import FORMAT, Config
 from ccl_dist.config.yaml_text import parse_yaml, read_yaml
 from ccl_dist.errors import UserError, did_you_mean
@@ -22,9 +23,13 @@ _SECTIONS = {name for name, value in Config().model_dump().items() if isinstance
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     """The config of a preset's name or a YAML file, changed by `key=value` overrides."""
     settings = parse_overrides(overrides)
-    if str(source) in presets() and (own := f"{source}-{settings.get('method')}") in presets():
-        source = own  # a preset may have a variant for one method, as the demo has for clustering
+    if _asks_for_clusters(settings) and (variant := f"{source}-cluster") in presets():
+        source = variant  # the demo has other views and another label for clustering
     return build_config(read_settings(source) | settings)
+
+
+def _asks_for_clusters(settings: Settings) -> bool:
+    return settings.get("data.purpose") == "cluster" or implies_clusters(settings.get("method"))
 
 
 def with_overrides(config: Config, settings: Mapping[str, Any]) -> Config:
@@ -35,7 +40,7 @@ def presets() -> list[str]:
     return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 
 
-def read_settings(source: str | Path, _children: tuple[Path, ...] = ()) -> Settings:
+def read_settings(source: str | Path, _children: tuple[Path, ...] = (), _is_base: bool = True) -> Settings:
     """The settings of a preset or a file, on top of those that it `extends`: one config, or a list of them."""
     path = _locate(str(source), _children[-1].parent if _children else Path())
     if path in _children:
@@ -43,12 +48,13 @@ def read_settings(source: str | Path, _children: tuple[Path, ...] = ()) -> Setti
     content = read_yaml(path, FORMAT)
     parents = content.pop("extends", None)
     settings = flatten(content, str(path))
-    if parents is None and path.parent != CONFIGS.resolve():
+    if parents is None and _is_base and path.parent != CONFIGS.resolve():
         guess = "images" if settings.get("data.sheet") else "table"
         parents = settings["data.source"] if settings.get("data.source") in presets() else guess
     inherited: Settings = {}
-    for parent in parents if isinstance(parents, list) else filter(None, [parents]):
-        inherited |= read_settings(parent, (*_children, path))
+    # Only the first may bring a default base with it, or that would undo the parents before.
+    for position, parent in enumerate(parents if isinstance(parents, list) else filter(None, [parents])):
+        inherited |= read_settings(parent, (*_children, path), _is_base and position == 0)
     return inherited | {"name": slug(path.stem)} | settings
 
 

@@ -34,6 +34,10 @@ REFERENCE = "simclr"
 UNTRAINED = "random"
 
 
+def implies_clusters(name: object) -> bool:
+    return isinstance(name, str) and name in METHODS and METHODS[name].clusters
+
+
 def _known(name: str) -> str:
     if name not in METHODS:
         raise ValueError(f"there is no such method. {did_you_mean(name, METHODS).removesuffix('.')}")

@@ -22,7 +22,7 @@ from ccl_dist.config.fields import (
     Share,
     ShareRange,
 )
-from ccl_dist.config.methods import METHODS, MethodName
+from ccl_dist.config.methods import METHODS, MethodName, implies_clusters
 
 FORMAT = 1
 
@@ -61,7 +61,7 @@ class DataConfig(Section):
     on_missing_sensitive: Literal["refuse", "drop", "keep"] = "refuse"
     """What to do with a row whose sensitive value is missing. A kept one is contrasted with everyone."""
     known_fraction: Share = 1.0
-    """For experiments: the share of training rows that keep their sensitive value."""
+    """For experiments: the share of training and validation rows that keep their sensitive value."""
     min_group_size: Count = 10
     """A group with fewer training rows trains as if its value were missing. It is still reported."""
     bins: Annotated[Natural, Field(le=256)] = 0
@@ -190,8 +190,8 @@ class ClusterConfig(Section):
     """What sharpens the assignments: their entropy, or Li et al.'s KL divergence."""
     regulariser_weight: NonNegative = 0.3
     """Its weight. Too much of it merges clusters."""
-    align_weight: NonNegative = 0.0
-    """The weight of `loss.align`, as in `ccl-align`, throughout."""
+    align: bool = False
+    """Whether to add the alignment of `ccl-align` throughout, with `loss.align` and `loss.align_weight`."""
     self_labelling: Annotated[Natural, Field(le=20)] = 0
     """Rounds, in the second half of pre-training, of learning the clusters after they are smoothed over neighbours."""
     pair_groups: bool = False
@@ -298,8 +298,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _imply_the_purpose(cls, settings: Any) -> Any:
-        method = METHODS.get(str(settings.get("method"))) if isinstance(settings, dict) else None
-        if method and method.clusters:
+        if isinstance(settings, dict) and implies_clusters(settings.get("method")):
             return settings | {"data": dict(settings.get("data", {})) | {"purpose": "cluster"}}
         return settings
 
@@ -321,9 +320,11 @@ class Config(Section):
     def _refuse_impossible_clustering(self) -> None:
         if self.cluster.k is None:
             raise ValueError("cluster.k is not set. Give the number of clusters, as in cluster.k=5.")
-        if self.cluster.pair_groups and (self.cluster.k > 20 or not self.cluster.start * self.cluster.self_labelling):
+        if self.cluster.pair_groups and (self.cluster.k > 20 or not self.cluster.self_labelling):
             raise ValueError("cluster.pair_groups needs cluster.k up to 20, and cluster.self_labelling. Set both.")
-        if len(self.data.label) > 1:
-            raise ValueError("Clusters are scored against one label. Name just one in data.label.")
+        if self.cluster.self_labelling and not self.cluster.start:
+            raise ValueError("cluster.self_labelling is part of pre-training. Raise cluster.start above 0.")
+        if METHODS[self.method].uses_labels:
+            raise ValueError(f"method={self.method} would see the labels that score the clusters. Choose another.")
         if self.eval.budget or self.eval.erase or self.eval.every:
             raise ValueError("A clustering has no probe. Unset eval.max_dp, eval.max_eo, eval.erase and eval.every.")

@@ -27,6 +27,7 @@ def import_fault() -> str | None:
     """Import FFCV, or say why that fails. Nothing else here may run before it."""
     threads = torch.get_num_threads()
     try:
+        from ffcv.loader import epoch_iterator
         from ffcv.pipeline import compiler
     except (ImportError, OSError) as error:
         return f"it fails to import ({error})"
@@ -34,6 +35,7 @@ def import_fault() -> str | None:
         torch.set_num_threads(threads)
     # FFCV resets torch's thread count on import, and again from its own thread at every epoch.
     compiler.ch = SimpleNamespace(set_num_threads=lambda _: None)
+    epoch_iterator.IS_CUDA = False  # or every rank's loader thread opens streams on GPU 0, with nothing to send
     return None
 
 

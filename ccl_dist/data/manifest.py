@@ -86,7 +86,8 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     groups = read_groups(table, sensitive)
     keep, dropped = _usable(records, table, groups, data)
     table, units, split, groups = table.keep(keep), units[keep], split[keep], groups.keep(keep)
-    groups = _partly_hidden(groups, split, data)
+    known = _partly_hidden(groups, split, data)
+    groups = known if data.purpose == "probe" else groups  # a clustering has no test rows, and is scored on all
     has_sides = data.purpose == "probe"  # to a clustering, no class is the positive one
     tasks = {label.name: read_labels(table, label, _positive(data, label, labels), has_sides) for label in labels}
     if len(groups.names) < 2:
@@ -107,7 +108,7 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
         split,
         units,
         groups,
-        _conditions(groups, split, data),
+        _conditions(known, split, data),
         tasks,
         columns,
         dropped,
@@ -162,7 +163,7 @@ def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig
             "data.known_fraction hides nothing while the attribute is an input. Set data.sensitive_as_input=false."
         )
     hidden = generator(data.split_seed, Stream.KNOWN).random(len(split)) >= data.known_fraction
-    return Categories(np.where(hidden & (split == Split.TRAIN), MISSING, groups.codes), groups.names)
+    return Categories(np.where(hidden & (split != Split.TEST), MISSING, groups.codes), groups.names)
 
 
 def _conditions(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Rows:

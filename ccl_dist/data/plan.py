@@ -41,6 +41,7 @@ class BatchPlan:
         self._cuts = [math.ceil(len(pool) / batch_size) for pool in self._pools]
         self._seed = seed
         self.steps_per_epoch = sum(self._cuts)
+        self.smallest_batch = min(len(pool) // cuts for pool, cuts in zip(self._pools, self._cuts, strict=True))
 
     def epoch(self, epoch: int) -> list[Rows]:
         rng = generator(self._seed, Stream.BATCHES, epoch)

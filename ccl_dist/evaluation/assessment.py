@@ -69,6 +69,8 @@ def refuse_unassessable(manifest: Manifest, config: Config) -> None:
     """What would otherwise fail only after training."""
     groups = manifest.groups
     if config.clusters:
+        if len(manifest.tasks) > 1:
+            raise UserError("Clusters are scored against one label. Name just one in data.label.")
         k, widest = config.cluster.k or 0, max(len(each.names) for each in (groups, *manifest.tasks.values()))
         if k > len(manifest.split) // 2 or k * widest > MAX_CELLS:
             raise UserError(

@@ -9,6 +9,7 @@ from scipy.special import stdtrit
 from ccl_dist.evaluation.intervals import Estimate, Floats
 
 LOWER_IS_BETTER = ("dp", "eo", "eopp", "tpr_gap", "fpr_gap", "di", "conf_diff", "eod")
+GREATEST = {"eo": 2.0}
 NO_DIFFERENCE = "no detectable difference"
 
 
@@ -19,8 +20,8 @@ class Difference:
     """`better`, `worse`, `no detectable difference`, `undefined`, or `not meaningful` for a degenerate model."""
 
 
-def mean_over_seeds(estimates: Sequence[Estimate], top: float = 1.0) -> Estimate:
-    """The mean of one figure over runs on the same test rows. `top` is the greatest value it can take."""
+def mean_over_seeds(estimates: Sequence[Estimate], metric: str = "") -> Estimate:
+    """The mean of one figure over runs on the same test rows."""
     if undefined := next((each for each in estimates if each.value is None), None):
         return undefined
     values = np.array([[each.value, each.low, each.high] for each in estimates], dtype=float)
@@ -28,7 +29,7 @@ def mean_over_seeds(estimates: Sequence[Estimate], top: float = 1.0) -> Estimate
     # Every run saw the same rows, so that part of the uncertainty does not shrink with more seeds.
     below, above = (_margin((reach / 1.96) ** 2, values[:, 0]) for reach in (value - low, high - value))
     # Verdicts ask whether the lower end is above 0, so rounding must leave no trace there.
-    return Estimate(value, max(0.0, round(value - below, 12)), min(value + above, top))
+    return Estimate(value, max(0.0, round(value - below, 12)), min(value + above, GREATEST.get(metric, 1.0)))
 
 
 def difference(

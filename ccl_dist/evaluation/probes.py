@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -97,7 +97,6 @@ def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Candidate]:
     # An encoder's units are strongly correlated, which Newton's method does not mind. Its cost is their square.
     solver = "newton-cholesky" if x.shape[1] <= NEWTON_FEATURES and len(np.unique(y)) == 2 else "lbfgs"
     model = LogisticRegression(solver=solver, warm_start=True, max_iter=200)
-    has_alpha = "alpha" in model.get_params()  # it replaces C in scikit-learn 1.10
     for penalty in PENALTIES:
         # numpy's and scipy's thread pools take turns here, and on a small problem only get in each other's way.
         with (
@@ -105,8 +104,13 @@ def _linear(x: Matrix, y: Ints, seed: int) -> Iterator[Candidate]:
             warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
             warnings.catch_warnings(action="ignore", category=LinAlgWarning),  # it then goes on with L-BFGS
         ):
-            model.set_params(**({"alpha": 1 / penalty} if has_alpha else {"C": penalty})).fit(x, y)
+            with_penalty(model, penalty).fit(x, y)
         yield [model.coef_.T.copy()], [model.intercept_.copy()]
+
+
+def with_penalty(model: Any, c: float) -> Any:
+    """scikit-learn 1.10 replaces a logistic regression's C with its inverse."""
+    return model.set_params(**({"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c}))
 
 
 def _mlp(x: Matrix, y: Ints, seed: int) -> Iterator[Candidate]:

@@ -77,7 +77,7 @@ def _fold(projector: nn.Sequential) -> Layers:
     for module in projector.eval():
         if isinstance(module, nn.Linear):
             layers.append(module)
-        elif isinstance(module, nn.BatchNorm1d):
+        elif isinstance(module, nn.BatchNorm1d | nn.SyncBatchNorm):
             layers[-1] = nn.utils.fuse_linear_bn_eval(layers[-1], module)
     weights = tuple(layer.weight.detach().cpu().numpy().T for layer in layers)
     return Layers(weights, tuple(layer.bias.detach().cpu().numpy() for layer in layers))

@@ -78,7 +78,9 @@ def _convnet(spec: EncoderSpec) -> nn.Module:
     for fan_in, fan_out in pairwise([3, *(spec.width << i for i in range(spec.depth))]):
         conv = nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1, bias=False)
         layers += [conv, nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(min(2, spec.input_shape[-1] >> spec.depth)), nn.Flatten())
+    side = spec.input_shape[-1] / 2**spec.depth
+    pool = nn.Identity() if side in (1, 2) else nn.AdaptiveAvgPool2d(min(2, int(side)))
+    return nn.Sequential(*layers, pool, nn.Flatten())
 
 
 def _identity(spec: EncoderSpec) -> nn.Module:

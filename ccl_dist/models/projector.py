@@ -1,4 +1,4 @@
-"""The head between the encoder and the contrastive loss. It is thrown away after training."""
+"""The head between the encoder and the contrastive loss. Only a clustering keeps it after training."""
 
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm

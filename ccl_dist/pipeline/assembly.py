@@ -86,8 +86,10 @@ def open_feed(config: Config, parts: Parts, device: torch.device) -> Feed:
     else:
         loader = ensure_pack(inputs, config.data).loader()
         return Feed(loader, ImageViews(config.views, config.data.image_size), config.seed, device)
-    shuffled = generator(config.seed, Stream.SAMPLE).permutation(train)
-    views = TableViews.of(config.views, torch.from_numpy(matrix), widths, parts.manifest.conditions, shuffled, device)
+    views = TableViews(config.views)
+    if parts.objective:  # only training needs donors and neighbours
+        shuffled, groups = generator(config.seed, Stream.SAMPLE).permutation(train), parts.objective.conditions
+        views = TableViews.of(config.views, torch.from_numpy(matrix), widths, groups, shuffled, device)
     return Feed(ArrayLoader(matrix), views, config.seed, device)
 
 

@@ -15,6 +15,7 @@ from ccl_dist.data.tables.features import Matrix
 from ccl_dist.data.views.images import resized
 from ccl_dist.models.backbone import Backbone
 from ccl_dist.storage import atomic, fingerprint
+from ccl_dist.training.embedding import frozen
 
 FORMAT = 1
 
@@ -42,12 +43,10 @@ def _cached(path: Path, compute: Callable[[], Matrix]) -> Matrix:
     return features
 
 
-@torch.no_grad()
 def _compute(backbone: Backbone, images: Images, device: torch.device) -> Matrix:
-    """In float32, as an exported model does it, so that both give the same answer."""
     encoder, size = backbone.encoder.to(device), backbone.encoder.spec.input_shape[-1]
     features, decoded = np.empty((len(images.digests), encoder.dim), np.float32), images.decoded(size)
-    with progress("Features", len(features)) as advance:
+    with frozen(encoder), progress("Features", len(features)) as advance:
         while batch := list(islice(decoded, 8 if device.type == "cpu" else 256)):
             positions, pixels = zip(*batch, strict=True)
             x = resized(torch.from_numpy(np.stack(pixels)).to(device), size)

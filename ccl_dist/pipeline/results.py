@@ -3,6 +3,7 @@
 import datetime
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -71,6 +72,7 @@ def finish(
     embedded: dict[Split, Embedded],
     steps: int,
     setting: dict[str, Any],
+    cautions: Sequence[str] = (),
 ) -> None:
     """Score the model and write the results. The run counts as finished only once all of them are on disk."""
     if not all(np.isfinite(part.x.sum(dtype=float)) for part in embedded.values()):
@@ -86,6 +88,7 @@ def finish(
         description = model.description.model_copy(update={"tasks": tasks})
         model = replace(model, description=description, probes=probes, eraser=assessment.eraser)
         figures = assessment.to_dict()
+    figures["flags"] += cautions
     model.write(folder.path)
     header = {"method": config.method, "seed": config.seed, "steps": steps}
     header |= {key: setting[key] for key in ("world_size", "loader")}

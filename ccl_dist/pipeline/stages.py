@@ -28,6 +28,7 @@ def execute(config: Config, stop: StopRequest) -> None:
         distributed.on_main(lambda: folder.check(config))
         parts = distributed.together(lambda: assemble(config))
         distributed.together(lambda: _refuse_unlike_ranks(config, parts))
+        runtime.refuse_empty_ranks(parts.plan.smallest_batch)
         if distributed.on_main(lambda: held.enter_context(_claim(folder, config, parts))):
             log.info("%s is already finished.", folder.path)
             leave_group()
@@ -46,7 +47,7 @@ def execute(config: Config, stop: StopRequest) -> None:
             leave_group()
             if is_main:
                 model = results.trained_model(config, parts, embedded)
-                results.finish(config, parts.manifest, model, embedded, parts.steps, setting)
+                results.finish(config, parts.manifest, model, embedded, parts.steps, setting, _cautions(parts))
         if is_main:
             results.present(folder, config)
 
@@ -59,6 +60,12 @@ def _train(config: Config, runtime: Runtime, parts: Parts, feed: Feed, stop: Sto
     if config.train.batches == "one-group":
         mixed = feed.batches(batch_plan(config, parts.manifest, mixed=True), 0, recalibration.BATCHES)
         recalibration.recalibrate(parts.encoder, mixed, runtime.device)
+
+
+def _cautions(parts: Parts) -> list[str]:
+    if parts.objective and parts.objective.stage < len(parts.objective.stages) - 1:
+        return ["train.max_steps ended the run before its last stage, so these are not the method's own results."]
+    return []
 
 
 def _refuse_unlike_ranks(config: Config, parts: Parts) -> None:

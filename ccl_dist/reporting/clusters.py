@@ -1,17 +1,14 @@
 """The tables, verdicts and figures of a study whose runs end in clusters."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from ccl_dist.evaluation.cluster_scores import SCORES
-from ccl_dist.evaluation.comparison import Difference, difference
 from ccl_dist.evaluation.figures import figure, number, title
-from ccl_dist.reporting import plots
-from ccl_dist.reporting.study import Arm, Study
-from ccl_dist.reporting.tables import Sheet, verdict
+from ccl_dist.reporting import plots, tables
+from ccl_dist.reporting.study import CLUSTERING, Arm, Study
+from ccl_dist.reporting.tables import Sheet
 
 EXPLANATION = (
     "acc and nmi compare the clusters with the label, which training never saw. balance is the least ratio of two "
@@ -31,16 +28,11 @@ def scores(study: Study) -> Sheet:
 
 
 def differences(study: Study) -> Sheet:
-    rows = [
-        [f"{arm.label} minus {reference.label}", title(name), figure(name, each.estimate.to_dict(), True), each.verdict]
-        for arm, reference, _, by_score in _contrasts(study)
-        for name, each in by_score.items()
-    ]
-    return Sheet(f"{study.name}: paired differences", ["comparison", "score", "difference", "verdict"], rows)
+    return tables.differences(study, CLUSTERING, _defined(study))
 
 
 def verdicts(study: Study) -> list[str]:
-    if lines := [verdict(*contrast) for contrast in _contrasts(study)]:
+    if lines := [tables.verdict(*contrast) for contrast in study.differences(CLUSTERING, _defined(study))]:
         return lines
     arm = study.arms[0]
     values = {name: arm.clustering(name).value for name in ("acc", "balance", "conf_diff")}
@@ -94,13 +86,5 @@ def members(arm: Arm) -> Figure | None:
     return axes.get_figure(root=True)
 
 
-def _contrasts(study: Study) -> Iterator[tuple[Arm, Arm, int, dict[str, Difference]]]:
-    """Every arm against the first. There are no validation rows, so none is selected."""
-    reference, *arms = study.arms
-    for arm in arms:
-        if pairs := arm.paired_with(reference):
-            degenerate = any(run.metrics["flags"] for pair in pairs for run in pair)
-            ours, theirs = ([run.cluster_scores for run in side] for side in zip(*pairs, strict=True))
-            defined = [name for name in SCORES if ours[0][name].value is not None]
-            by_score = {m: difference(m, [f[m] for f in ours], [f[m] for f in theirs], degenerate) for m in defined}
-            yield arm, reference, len(pairs), by_score
+def _defined(study: Study) -> tuple[str, ...]:
+    return tuple(name for name in SCORES if study.arms[0].clustering(name).value is not None)

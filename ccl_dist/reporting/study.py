@@ -15,11 +15,12 @@ from ccl_dist.evaluation.assignments import Assignments
 from ccl_dist.evaluation.comparison import Difference, difference, mean_over_seeds
 from ccl_dist.evaluation.figures import caveats
 from ccl_dist.evaluation.intervals import Estimate
-from ccl_dist.evaluation.metrics import Scores
 from ccl_dist.evaluation.outputs import HeldOut
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.storage import fingerprint
 
+CLUSTERING = "clustering"
+"""Stands for the task, in a study that has clusters instead."""
 _NOT_A_SETTING = {*HARMLESS, "seed", "eval.leakage"} - {"model.weights"}
 
 
@@ -44,13 +45,11 @@ class Run:
         return self.assignments if self.config.clusters else self.held_out
 
     @cached_property
-    def cluster_scores(self) -> dict[str, Estimate]:
-        return self.assignments.scores()
-
-    @cached_property
-    def scores(self) -> dict[str, Scores]:
-        """Computed again, for the bootstrap draws that pair this run with others."""
-        return {task: self.held_out.scores(task) for task in self.held_out.labels}
+    def figures(self) -> dict[str, dict[str, Estimate]]:
+        """By task. They are computed again, for the bootstrap draws that pair this run with others."""
+        if self.config.clusters:
+            return {CLUSTERING: self.assignments.scores()}
+        return {task: self.held_out.scores(task).figures for task in self.held_out.labels}
 
     @property
     def question(self) -> str:
@@ -112,7 +111,7 @@ class Arm:
         }
 
     def is_degenerate(self, task: str) -> bool:
-        return any(run.metrics["flags"] or run.metrics["tasks"][task]["flags"] for run in self.runs)
+        return any(run.metrics["flags"] or run.metrics["tasks"].get(task, {}).get("flags") for run in self.runs)
 
     def caveats(self) -> list[str]:
         return list(dict.fromkeys(f"{self.label}: {line}" for run in self.runs for line in caveats(run.metrics)))
@@ -137,27 +136,33 @@ class Study:
         return [key for key in _varied(arm.settings for arm in self.arms) if key != "method"]
 
     def selected(self, task: str) -> list[Arm]:
-        """For each method, the arm with the best mean validation accuracy. Test rows play no part."""
+        """For each method, the arm with the best mean validation accuracy, or without one the plainest."""
         by_method = _grouped(self.arms, lambda arm: arm.method)
+        if not self.tasks:
+            return [min(arms, key=lambda arm: len(arm.label)) for arms in by_method]
         return [max(arms, key=lambda arm: arm.mean(task, "accuracy", "validation").value or 0) for arms in by_method]
 
     def highlighted(self) -> list[Arm]:
         """The arms that get a plot of their own."""
-        return self.selected(self.tasks[0]) if self.tasks else self.arms[:6]
+        return self.selected(next(iter(self.tasks), CLUSTERING))
 
     def contrasts(self, task: str) -> list[tuple[Arm, Arm, list[tuple[Run, Run]]]]:
-        """Each method's selected arm against SimCLR's, or else the first, with their runs paired by seed."""
-        arms = self.selected(task)
-        reference = next((arm for arm in arms if arm.method == REFERENCE), arms[0])
-        paired = ((arm, reference, arm.paired_with(reference)) for arm in arms if arm is not reference)
-        return [contrast for contrast in paired if contrast[2]]
+        """Each method's selected arm against SimCLR's, or else the first, with their runs paired by seed.
+
+        A clustering's other arms are ablations, and go against their own method's.
+        """
+        chosen = {arm.method: arm for arm in self.selected(task)}
+        reference = chosen.get(REFERENCE, next(iter(chosen.values())))
+        pairs = [(arm, reference) for arm in chosen.values()]
+        pairs += [(arm, chosen[arm.method]) for arm in self.arms if self.clusters]
+        return [(arm, other, runs) for arm, other in pairs if arm is not other and (runs := arm.paired_with(other))]
 
     def differences(self, task: str, metrics: Sequence[str]) -> list[tuple[Arm, Arm, int, dict[str, Difference]]]:
         """For each contrast: the arm, its reference, the number of shared seeds, and the differences."""
         found = []
         for arm, reference, pairs in self.contrasts(task):
             degenerate = arm.is_degenerate(task) or reference.is_degenerate(task)
-            ours, theirs = ([run.scores[task].figures for run in side] for side in zip(*pairs, strict=True))
+            ours, theirs = ([run.figures[task] for run in side] for side in zip(*pairs, strict=True))
             by_metric = {m: difference(m, [f[m] for f in ours], [f[m] for f in theirs], degenerate) for m in metrics}
             found.append((arm, reference, len(pairs), by_metric))
         return found
@@ -168,11 +173,15 @@ def studies(folders: Iterable[RunFolder]) -> list[Study]:
     for runs in _grouped(map(Run, folders), lambda run: run.question):
         _tell_files_apart(runs)
         varied = [key for key in _varied(run.settings for run in runs) if key != "method"]
+        settings = _grouped(runs, lambda run: fingerprint(run.settings))
         arms = []
-        for alike in _grouped(runs, lambda run: fingerprint(run.settings)):
+        for alike in settings:
             by_seed = {run.config.seed: run for run in alike}  # a copy of a run is no new evidence
-            first = alike[0]
-            label = " ".join([first.config.method, *(f"{key}={first.settings[key]}" for key in varied)])
+            own = alike[0].settings
+            # What most arms share goes without saying.
+            sharing = {key: sum(each[0].settings[key] == own[key] for each in settings) for key in varied}
+            telling = [key for key in varied if 2 * sharing[key] <= len(settings)]
+            label = " ".join([own["method"], *(f"{key}={own[key]}" for key in telling)])
             arms.append(Arm(label, [by_seed[seed] for seed in sorted(by_seed)]))
         arms.sort(key=lambda arm: (arm.method != REFERENCE, arm.method, [_order(arm.settings[key]) for key in varied]))
         found.append(Study(runs[0].config.name, arms))
@@ -194,7 +203,7 @@ def _tell_files_apart(runs: list[Run]) -> None:
 
 def _mean(by_run: Iterable[dict[str, Any]], metric: str) -> Estimate:
     absent = {"value": None, "reason": "not measured"}
-    return mean_over_seeds([Estimate(**figures.get(metric, absent)) for figures in by_run], 2 if metric == "eo" else 1)
+    return mean_over_seeds([Estimate(**figures.get(metric, absent)) for figures in by_run], metric)
 
 
 def _order(value: Any) -> tuple[float, str]:

@@ -87,7 +87,7 @@ def further_metrics(study: Study, task: str) -> tuple[str, ...]:
     return tuple(name for name, each in recorded.items() if isinstance(each, dict) and name not in shown)
 
 
-def differences(study: Study, task: str) -> Sheet:
+def differences(study: Study, task: str, metrics: tuple[str, ...] = HEADLINE) -> Sheet:
     rows = [
         [
             f"{arm.label} minus {reference.label}",
@@ -95,7 +95,7 @@ def differences(study: Study, task: str) -> Sheet:
             figure(metric, each.estimate.to_dict(), True),
             each.verdict,
         ]
-        for arm, reference, _, by_metric in study.differences(task, HEADLINE)
+        for arm, reference, _, by_metric in study.differences(task, metrics)
         for metric, each in by_metric.items()
     ]
     return Sheet(f"{study.name}, {task}: paired differences", ["comparison", "metric", "difference", "verdict"], rows)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ccl_dist import pipeline
 from ccl_dist.config import Config, with_overrides
-from ccl_dist.config.methods import REFERENCE, UNTRAINED
+from ccl_dist.config.methods import REFERENCE, UNTRAINED, implies_clusters
 from ccl_dist.console import log
 from ccl_dist.pipeline.assembly import check_runs
 from ccl_dist.runs import RunFolder
@@ -13,6 +13,8 @@ from ccl_dist.runs import RunFolder
 def run_comparison(config: Config, methods: list[str], seeds: int) -> tuple[Path, list[RunFolder]]:
     """The folder that holds the runs, and the runs. They lie where `ccl train` puts them by default."""
     root = config.out or config.folder.parent
+    if any(map(implies_clusters, methods)):
+        config = with_overrides(config, {"data.purpose": "cluster"})
     configs = [
         with_overrides(
             config, {"method": method, "seed": seed, "out": root / f"{method}-seed{seed}", "eval.report": False}

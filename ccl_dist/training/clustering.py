@@ -12,7 +12,7 @@ from ccl_dist.losses.alignment import sinkhorn
 from ccl_dist.losses.clustering import entropy, log_assignments, sharpening_kl
 from ccl_dist.models.clusters import k_means, sample, unit
 from ccl_dist.models.encoders import Encoder
-from ccl_dist.models.layers import Matrix
+from ccl_dist.models.layers import Matrix, in_parts
 from ccl_dist.models.self_labels import Ints, diffused, paired_clusters
 from ccl_dist.training.contrastive import Contrastive, refuse_one_group_batches
 from ccl_dist.training.embedding import embed, frozen, rows_at_a_time
@@ -26,16 +26,18 @@ class Clustering(Contrastive):
     """The first stage is CCL alone, and the last has the three terms. Any between are rounds of self-labelling."""
 
     targets: Tensor
+    _ddp_params_and_buffers_to_ignore = ("targets",)  # ranks have them already, and DDP would send them every step
 
     def __init__(self, encoder: Encoder, config: Config, manifest: Manifest) -> None:
         refuse_one_group_batches(config)
         super().__init__(encoder, config, manifest)
         cluster = self.cluster = config.cluster
-        self.seed, self.batch_size, self.align_weight = config.seed, rows_at_a_time(config.train), cluster.align_weight
+        self.seed, self.batch_size = config.seed, rows_at_a_time(config.train)
+        self.align_weight = config.loss.align_weight * cluster.align
         rounds = np.linspace(cluster.start / 2, cluster.start, cluster.self_labelling, endpoint=False)
         self.stages = (0.0, *rounds, cluster.start)
         self.centres = nn.Parameter(torch.zeros(cluster.k or 0, config.model.projector_dim))
-        self.register_buffer("targets", torch.zeros(len(self.conditions) if len(rounds) else 0, dtype=torch.int16))
+        self.register_buffer("targets", torch.zeros(len(self.conditions) if len(rounds) else 0, dtype=torch.int32))
 
     @property
     def is_self_labelling(self) -> bool:
@@ -58,7 +60,7 @@ class Clustering(Contrastive):
         """Every row's target, and the centres, which the first round places."""
         k, seed = len(self.centres), self.seed + self.stage
         with frozen(self.projector):
-            parts = torch.from_numpy(features).split(8192)
+            parts = map(torch.from_numpy, in_parts(features))
             u = np.concatenate([self.projector(part.to(self.centres)).cpu().float().numpy() for part in parts])
         if centres is None and self.cluster.pair_groups:
             clusters, centres = paired_clusters(features, u, self.conditions, k, seed)

@@ -39,9 +39,8 @@ class Contrastive(Objective):
     align_weight = 0.0
 
     def __init__(self, encoder: Encoder, config: Config, manifest: Manifest) -> None:
-        super().__init__(encoder, config.train)
+        super().__init__(encoder, config, manifest)
         self.config, self.groups = config.loss, manifest.groups
-        self.conditions = manifest.conditions * self.is_conditional
         self.hints = len(manifest.groups.names) * self.tells_the_projector
         self.bound, build_projector = BOUNDS[config.loss.objective]
         self.projector = build_projector(
@@ -106,7 +105,7 @@ class Contrastive(Objective):
 
 
 class Unconditional(Contrastive):
-    """SimCLR: all rows count as one group."""
+    """SimCLR."""
 
     is_conditional = False
 

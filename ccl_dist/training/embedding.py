@@ -16,13 +16,16 @@ from ccl_dist.training.feed import Feed
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    training = module.training
+    """At rest, and in true float32 on a GPU too, so that an export gives the same answers on a CPU."""
+    training, tf32 = module.training, torch.backends.cudnn.allow_tf32
     module.eval()
+    torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.no_grad():
             yield
     finally:
         module.train(training)
+        torch.backends.cudnn.allow_tf32 = tf32
 
 
 def rows_at_a_time(train: TrainConfig) -> int:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ccl_dist.config import Config, TrainConfig
+from ccl_dist.config import Config
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.tables.categories import MISSING
 from ccl_dist.errors import UserError
@@ -19,15 +19,18 @@ Readings = dict[str, float]
 
 
 class Objective(nn.Module):
+    is_conditional = False
+    """Whether the method may know the groups. If not, all rows count as one."""
     stages: tuple[float, ...] = (0.0,)
     """The shares of the schedule at which each stage begins."""
     stage = 0
     """The one that the loop is in, or ended in."""
 
-    def __init__(self, encoder: Encoder, train: TrainConfig) -> None:
+    def __init__(self, encoder: Encoder, config: Config, manifest: Manifest) -> None:
         super().__init__()
-        self.encoder, self.chunk_size = encoder, train.chunk_size
-        self._encode = torch.compile(encoder.forward) if train.compile else encoder.forward
+        self.encoder, self.chunk_size = encoder, config.train.chunk_size
+        self.conditions = manifest.conditions * self.is_conditional
+        self._encode = torch.compile(encoder.forward) if config.train.compile else encoder.forward
 
     def forward(self, batch: Batch, observe: bool = False) -> tuple[Tensor, Readings]:
         """This rank's loss, whose mean over ranks is the batch's, and, if asked, readings for the monitor."""
@@ -57,7 +60,7 @@ class Supervised(Objective):
     """Cross-entropy on the labels, through a linear head for each task."""
 
     def __init__(self, encoder: Encoder, config: Config, manifest: Manifest) -> None:
-        super().__init__(encoder, config.train)
+        super().__init__(encoder, config, manifest)
         if not manifest.tasks:
             raise UserError("method=supervised needs labels. Set data.label.")
         self.heads = nn.ModuleList(nn.Linear(encoder.dim, len(task.names)) for task in manifest.tasks.values())

@@ -20,7 +20,11 @@ def build_optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimi
         ]
         return Lars(groups, lr=train.lr, momentum=train.momentum)
     if train.optimizer == "sgd":
-        return torch.optim.SGD(weights, train.lr, train.momentum, weight_decay=train.weight_decay, fused=True)
+        sgd = torch.optim.SGD(weights, train.lr, train.momentum, weight_decay=train.weight_decay, fused=True)
+        # The fused kernel would start on uninitialised memory if fp16's scaler skipped the first step.
+        for weight in weights if train.momentum else ():
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return sgd
     adam = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
     return adam(weights, train.lr, weight_decay=train.weight_decay, fused=True)
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState
 from threadpoolctl import threadpool_limits
 from torch import nn
@@ -33,6 +33,14 @@ class Runtime:
     @property
     def hardware(self) -> str:
         return cpu_name() if self.device.type == "cpu" else torch.cuda.get_device_name(self.device)
+
+    def refuse_empty_ranks(self, smallest_batch: int) -> None:
+        """Under autocast, SyncBatchNorm's statistics from a rank without rows have another type than the others'."""
+        if self.device.type == "cuda" and self.precision != "fp32" and smallest_batch < distributed.world_size():
+            raise UserError(
+                f"A batch of {smallest_batch} row(s) leaves a GPU without any. Raise train.batch_size, use fewer GPUs, "
+                "or set train.batches=mixed or train.precision=fp32."
+            )
 
     def prepare(self, module: nn.Module) -> nn.Module:
         """Put `module` on the device, under DDP and autocast."""
@@ -67,7 +75,11 @@ def start_runtime(config: Config) -> Iterator[Runtime]:
         accelerator = Accelerator(
             cpu=not use_cuda,
             mixed_precision="no" if precision == "fp32" else precision,
-            kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+            kwargs_handlers=[
+                DistributedDataParallelKwargs(gradient_as_bucket_view=True),
+                # Chunks that shared a cached cast of the weights would sum their gradients in half precision.
+                AutocastKwargs(cache_enabled=not train.chunk_size),
+            ],
         )
         if accelerator.num_processes != ranks:
             raise UserError(f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/.")
@@ -78,7 +90,7 @@ def start_runtime(config: Config) -> Iterator[Runtime]:
         with threadpool_limits(threads):
             yield Runtime(accelerator, accelerator.device if use_cuda else torch.device("cpu"), precision)
     except RuntimeError as error:
-        if ranks > 1 and (isinstance(error, dist.DistError) or re.search("gloo|NCCL", str(error))):
+        if ranks > 1 and (isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _is_lost_peer(error)):
             raise RunError(
                 f"Rank {os.environ['RANK']} lost another rank, which died or was stuck for train.timeout="
                 f"{train.timeout:g} seconds. The same command resumes from the last checkpoint. ({str(error)[:300]})"
@@ -105,6 +117,11 @@ def _join(meeting: str, ranks: int, use_cuda: bool, timeout: float) -> None:
         torch.cuda.set_device(local % visible)
     wait = timedelta(seconds=timeout)
     dist.init_process_group("nccl" if use_cuda else "gloo", meeting, wait, ranks, int(os.environ["RANK"]))
+
+
+def _is_lost_peer(error: RuntimeError) -> bool:
+    """NCCL's other errors are about its set-up, and speak for themselves. On a timeout it aborts the process."""
+    return bool(re.search("gloo|ncclRemoteError", str(error)))
 
 
 def _launched_for_cpu() -> bool:

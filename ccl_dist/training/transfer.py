@@ -16,12 +16,14 @@ def to_device(batches: Iterator[Tensor], device: torch.device) -> Iterator[Tenso
         return
     copies = torch.cuda.Stream(device)
 
-    def send(batch: Tensor) -> tuple[Tensor, torch.cuda.Event]:
-        torch.cuda.set_device(device)  # a new thread starts on GPU 0
-        with torch.cuda.stream(copies):
-            return batch.pin_memory().to(device, non_blocking=True), copies.record_event()
+    def sent() -> Iterator[tuple[Tensor, torch.cuda.Event]]:
+        torch.cuda.set_device(copies.device)  # a new thread starts on GPU 0, where the loader would pin its buffers
+        for batch in batches:
+            with torch.cuda.stream(copies):
+                copy = batch.pin_memory().to(device, non_blocking=True)
+            yield copy, copies.record_event()
 
-    for batch, arrived in one_ahead(map(send, batches)):
+    for batch, arrived in one_ahead(sent()):
         compute = torch.cuda.current_stream(device)
         compute.wait_event(arrived)  # the GPU waits; the host does not
         batch.record_stream(compute)  # or the next copy could reuse its memory while the step reads it

@@ -1,4 +1,5 @@
 # The clustering appendix's ablation: each term off in turn, beside Li et al.'s regulariser and two baselines.
+set: {data.purpose: cluster}
 grid:
   config: [mnist-usps, reverse-mnist, office31, mtfl]
 points:

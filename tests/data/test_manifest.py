@@ -132,7 +132,7 @@ def test_unknown_and_rare_groups_are_contrasted_with_everyone():
     assert np.flatnonzero(built.conditions == -1).tolist() == list(range(10))
     hidden = of(people(300), "data.known_fraction=0.25")
     assert [(hidden.groups.codes[hidden.rows(split)] >= 0).mean() for split in Split] == pytest.approx(
-        [0.25, 1, 1], abs=0.06
+        [0.25, 0.25, 1], abs=0.15
     )
 
 

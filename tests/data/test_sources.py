@@ -1,3 +1,5 @@
+import bz2
+import gzip
 import hashlib
 import http.server
 import io
@@ -177,6 +179,87 @@ def test_a_missing_file_is_downloaded_once_and_checked(monkeypatch):
         assert len(manifest(*arguments).split) == 60
         server.shutdown()
     assert len(manifest(*arguments).split) == 60
+
+
+def write_digits(libsvm=False):
+    """Digit d is an image of grey level 20 d."""
+    for folder in ("mnist", "usps"):
+        Path("data", folder).mkdir(parents=True)
+    digits = np.arange(30, dtype=np.uint8) % 10
+    for name, array in (("images-idx3", (20 * digits).repeat(784).reshape(-1, 28, 28)), ("labels-idx1", digits)):
+        header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+        Path(f"data/mnist/train-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+    levels = {d: f"{20 * d / 127.5 - 1:.4f}" for d in range(10)}
+    if libsvm:
+        lines = [" ".join([str(d + 1), *(f"{i + 1}:{level}" for i in range(256))]) for d, level in levels.items()]
+        Path("data/usps/usps.bz2").write_bytes(bz2.compress("\n".join(lines).encode()))
+    else:
+        Path("data/usps/zip.train").write_text("".join(f"{d}.0000 {f'{v} ' * 256}\r\n" for d, v in levels.items()))
+
+
+@pytest.mark.parametrize("libsvm", [False, True])
+def test_digits_keep_their_pixels_labels_and_domains(libsvm):
+    write_digits(libsvm)
+    for preset, counts in (
+        ("mnist-usps", {"MNIST": 30, "USPS": 10}),
+        ("reverse-mnist", {"original": 30, "inverted": 30}),
+    ):
+        built = manifest(preset, "data.path=data")
+        assert summarise(built)["groups"] == counts
+        for row, pixels in built.inputs.decoded(16):
+            level = 20 * built.tasks["digit"].codes[row]
+            assert (
+                pixels == (255 - level if built.groups.names[built.groups.codes[row]] == "inverted" else level)
+            ).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("mnist/train-images-idx3-ubyte.gz", lambda content: content[:-20], "train-images"),
+        ("mnist/train-labels-idx1-ubyte.gz", lambda content: gzip.decompress(content)[:-1], "train-labels"),
+        ("usps/zip.train", lambda content: content[:-50], "line 10 is not a digit and 256 values"),
+    ],
+)
+def test_a_bad_file_of_digits_is_named(name, spoil, message):
+    write_digits()
+    Path("data", name).write_bytes(spoil(Path("data", name).read_bytes()))
+    with pytest.raises(UserError, match=message):
+        manifest("mnist-usps", "data.path=data")
+
+
+def test_office_leaves_the_dslr_domain_out():
+    for domain, count in (("amazon", 3), ("webcam", 2), ("dslr", 1)):
+        for thing in ("bike", "mug"):
+            write_images(f"office31/{domain}/images/{thing}", [f"frame_{i:04d}.jpg" for i in range(count)])
+    summary = summarise(manifest("office31", "data.path=."))
+    assert summary["counts"]["object"]["train"] == {"amazon": {"bike": 3, "mug": 3}, "webcam": {"bike": 2, "mug": 2}}
+    assert summary["dropped"][0]["rows"] == 2
+
+
+def test_mtfl_draws_equal_groups_from_both_lists():
+    write_images("MTFL/lfw", [f"{i}.jpg" for i in range(20)])
+    lines = [f" lfw\\{i}.jpg {'1.5 ' * 10}{1 + i % 2} 1 {1 if i % 5 == 0 else 2} 3\r\n" for i in range(20)]
+    Path("MTFL/training.txt").write_text("".join(lines[:14]) + " \r\n")
+    Path("MTFL/testing.txt").write_text("".join(lines[14:]))
+    built = manifest("mtfl", "data.path=MTFL")
+    assert summarise(built)["groups"] == {"glasses": 4, "no glasses": 4}
+    assert built.source_rows[built.groups.codes == 0].tolist() == [0, 5, 10, 15]
+    genders = np.array(built.tasks["gender"].names)[built.tasks["gender"].codes]
+    np.testing.assert_array_equal(genders == "male", built.source_rows % 2 == 0)
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    ("preset", "groups"),
+    [
+        ("mnist-usps", {"MNIST": 60_000, "USPS": 7291}),
+        ("office31", {"amazon": 2817, "webcam": 795}),
+        ("mtfl", {"glasses": 1000, "no glasses": 1000}),
+    ],
+)
+def test_the_published_clustering_data_is_read(preset, groups):
+    assert summarise(manifest(preset))["groups"] == groups
 
 
 @pytest.mark.real_data

@@ -8,9 +8,11 @@ from torchvision.transforms import functional as theirs
 from ccl_dist.config import ViewsConfig
 from ccl_dist.data.views.draws import Draws, draw
 from ccl_dist.data.views.images import ImageViews, render
-from ccl_dist.data.views.tables import TableViews
+from ccl_dist.data.views.tables import TableViews, nearest
+from ccl_dist.data.views.warp import draw_warps, warp
 
 EVERYTHING = ViewsConfig(greyscale=0.2, blur=0.5)
+WARPED = ViewsConfig(rotation=20, shear=0.2, zoom=(0.8, 1.2), shift=0.1, elastic=0.05, gamma=(0.5, 2))
 
 
 def pixels(n, side, low=0, high=256):
@@ -68,7 +70,11 @@ def test_colours_blur_and_chances_are_distributed_as_torchvisions():
 
 
 @pytest.mark.parametrize(
-    ("views", "row"), [(ImageViews(EVERYTHING, 16), pixels(1, 16)), (TableViews(EVERYTHING), torch.zeros(1, 5))]
+    ("views", "row"),
+    [
+        *((ImageViews(each, 16), pixels(1, 16)) for each in (EVERYTHING, WARPED)),
+        (TableViews(EVERYTHING), torch.zeros(1, 5)),
+    ],
 )
 def test_every_view_has_its_own_draw_whatever_the_rank(views, row, device):
     batch = row.to(device).repeat_interleave(6, dim=0)
@@ -95,3 +101,19 @@ def test_corruption_replaces_whole_columns_with_a_training_rows(device):
     torch.testing.assert_close(
         views(out[0, 5:9] * 0, np.random.default_rng(0), np.arange(2000), slice(5, 9)), out[:, 5:9]
     )
+
+
+def test_a_rotation_equals_torchvisions():
+    image = pixels(1, 17).permute(0, 3, 1, 2) / 255
+    knots = draw_warps(ViewsConfig(rotation=40), np.random.default_rng(0), (1,))
+    angle = np.random.default_rng(0).uniform(-40, 40)
+    expected = theirs.rotate(image, angle, transforms.InterpolationMode.BILINEAR)
+    inside = (..., slice(4, -4), slice(4, -4))  # torchvision fills the corners with black
+    torch.testing.assert_close(warp(image, torch.from_numpy(knots))[inside], expected[inside], rtol=0, atol=1e-4)
+
+
+def test_neighbours_are_other_training_rows_and_may_cross_groups():
+    x = torch.randn(20, 6, generator=torch.manual_seed(0))
+    matrix, groups, donors = torch.cat([x, x + 50]), np.arange(40) // 20, np.random.default_rng(0).permutation(40)
+    np.testing.assert_array_equal(donors[nearest(matrix, groups, donors, 3)[:, 0]], (np.arange(40) + 20) % 40)
+    assert nearest(matrix, groups, donors[:5], 9).shape == (40, 4)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from sklearn.datasets import make_moons
 
@@ -8,11 +9,12 @@ from ccl_dist.models.projector import projector
 from ccl_dist.models.self_labels import diffused, paired_clusters
 
 
-def test_the_stored_head_assigns_as_training_did():
+@pytest.mark.parametrize("prepare", [lambda each: each, torch.nn.SyncBatchNorm.convert_sync_batchnorm])
+def test_the_stored_head_assigns_as_training_did(prepare):
     torch.manual_seed(0)
     network, x, centres = projector(6, 9, 4), torch.randn(50, 6), torch.randn(3, 4)
     network(3 * x + 1)  # moves BatchNorm's statistics
-    head = ClusterHead.from_arrays(ClusterHead.of(network, centres.numpy(), x.numpy(), 3, 0.2, 0).to_arrays())
+    head = ClusterHead.from_arrays(ClusterHead.of(prepare(network), centres.numpy(), x.numpy(), 3, 0.2, 0).to_arrays())
     expected = log_assignments(network.eval()(x), centres, 0.2).exp().detach()
     np.testing.assert_allclose(head.probabilities(x.numpy()), expected, atol=1e-5)
 

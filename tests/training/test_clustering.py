@@ -1,5 +1,7 @@
 """Whole clustering runs."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,8 @@ import timm
 import torch
 
 from ccl_dist import load
+from ccl_dist.reporting.study import CLUSTERING, studies
+from ccl_dist.runs import find_runs
 from tests.helpers import ccl, curve, read, train, weights
 
 
@@ -52,10 +56,22 @@ def test_labels_only_score(blobs):
     assert score(unlabelled, "acc") is None
 
 
+def test_baselines_and_ablations_are_compared_as_clusterings(blobs):
+    short = [*blobs, "train.epochs=2", "data.known_fraction=0.5"]
+    assert ccl("cluster", *short, "cluster.sinkhorn_weight=0", "out=runs/off") == 0
+    assert ccl("cluster", *short, "method=raw", "out=runs/raw") == 0
+    assert ccl("cluster", *short, "out=runs/on") == 0
+    assert sum(map(sum, read("runs/on")["clustering"]["counts"].values())) == 480, "hidden groups are still scored"
+    (study,) = studies(find_runs(Path("runs")))
+    compared = [(arm.label, other.label) for arm, other, _ in study.contrasts(CLUSTERING)]
+    assert compared == [("raw", "cluster"), ("cluster cluster.sinkhorn_weight=0.0", "cluster")]
+
+
 def test_a_run_resumes_exactly_within_each_stage_and_at_its_border(blobs):
     staged = [*blobs, "train.epochs=4", "cluster.start=0.8", "cluster.self_labelling=2", "cluster.pair_groups=true"]
     for steps in (3, 8, 10, 16, 18):  # the stages begin at 8, 12 and 16
         train(*staged, f"train.max_steps={steps}", "out=parts")
+        assert any("before its last stage" in flag for flag in read("parts")["flags"]) == (steps <= 16)
     parts, whole = train(*staged, "out=parts"), train(*staged, "out=whole")
     assert weights(parts) == weights(whole)
     assert (parts / "assignments.csv").read_text() == (whole / "assignments.csv").read_text()
@@ -88,9 +104,12 @@ def test_images_on_a_backbone_are_reported_and_an_export_assigns_them_alike(imag
         ("cluster.k=300", "twice as many rows"),
         ("train.batches=one-group", "train.batches=mixed"),
         ("eval.max_dp=0.1", "has no probe"),
+        ("data.label=kind,a>0", "one label"),
+        ("method=supervised data.purpose=cluster", "would see the labels"),
+        ("cluster.start=0 cluster.self_labelling=1", "part of pre-training"),
         ("model.backbone=resnet18", "for images"),
     ],
 )
 def test_what_cannot_be_clustered_is_refused(change, message, blobs, capsys):
-    assert ccl("train", *blobs, change) == 2
+    assert ccl("train", *blobs, *change.split()) == 2
     assert message in capsys.readouterr().err

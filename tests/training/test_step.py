@@ -11,6 +11,7 @@ from torch import nn
 from ccl_dist.pipeline.assembly import assemble, open_feed
 from ccl_dist.training.chunks import dealt, encode_in_chunks
 from ccl_dist.training.loop import Trainer
+from ccl_dist.training.optimizers import build_optimizer
 from ccl_dist.training.runtime import start_runtime
 from ccl_dist.training.transfer import one_ahead, to_device
 from tests.helpers import config, curve, train, weights
@@ -60,6 +61,18 @@ def test_a_chunked_run_resumes_exactly(image_run):
     assert weights(train(*chunked, "out=parts")) == weights(train(*chunked, "out=whole"))
 
 
+def test_sgd_starts_from_no_momentum_after_a_skipped_first_step():
+    layer = nn.Linear(300, 300)
+    optimizer = build_optimizer(layer, config("demo", "train.optimizer=sgd", "train.weight_decay=0").train)
+    before = layer.weight.clone()
+    layer.weight.grad = torch.zeros_like(before)
+    torch.full_like(before, torch.nan)  # freed at once, for the next allocation to find
+    for overflowed in (1.0, 0.0):
+        optimizer.found_inf = torch.tensor(overflowed)
+        optimizer.step()
+    assert torch.equal(layer.weight, before)
+
+
 def test_one_item_is_made_ahead_on_another_thread_and_its_error_arrives():
     second_made = threading.Event()
 
@@ -99,7 +112,8 @@ def test_a_step_waits_for_the_gpu_once(change, image_run):
 
 
 @pytest.mark.cuda
-def test_a_compiled_encoder_gives_the_same_loss(image_run):
-    runs = (train(*image_run, "train.device=cuda", f"train.compile={on}", f"out={on}") for on in (True, False))
+@pytest.mark.parametrize("chunks", ["train.chunk_size=null", "train.chunk_size=7"])
+def test_a_compiled_encoder_gives_the_same_loss(chunks, image_run):
+    runs = (train(*image_run, chunks, "train.device=cuda", f"train.compile={on}", f"out={on}") for on in (True, False))
     compiled, eager = (curve(run)[0][1] for run in runs)
     assert compiled == pytest.approx(eager, rel=0.02)

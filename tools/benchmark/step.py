@@ -7,7 +7,7 @@ from tools.benchmark.timing import Bench, Table
 
 def run(bench: Bench) -> Table:
     batch, steps = bench.size(256, 8), 2 if bench.device == "cpu" else 40
-    settings = [*image_settings(bench, 4 * batch, bench.size(64, 16)), f"train.batch_size={batch}"]
+    settings = [*image_settings(bench, max(4, steps) * batch, bench.size(64, 16)), f"train.batch_size={batch}"]
     with trainer_of("images", [*settings, "model.encoder=resnet18", *["data.loader=memmap"] * bench.smoke]) as trainer:
         bare = f"the bare encoder, {trainer.runtime.precision}"
         return bench.race(

@@ -37,7 +37,7 @@ def by_seed(source: Experiment | Peer, task: str | None = None, budget: bool = T
 
 
 def mean(source: Experiment | Peer, metric: str, task: str | None = None, budget: bool = True) -> Estimate:
-    return mean_over_seeds([each[metric] for each in by_seed(source, task, budget)], 2 if metric == "eo" else 1)
+    return mean_over_seeds([each[metric] for each in by_seed(source, task, budget)], metric)
 
 
 def change(ours: Experiment, theirs: Experiment, metric: str, task: str | None = None) -> Difference:

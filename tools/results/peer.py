@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from ccl_dist.config import Config
 from ccl_dist.data.manifest import build_manifest
 from ccl_dist.data.splits import Split
-from ccl_dist.evaluation.probes import PENALTIES, Labelled, fit_probe
+from ccl_dist.evaluation.probes import PENALTIES, with_penalty
 from ccl_dist.storage import atomic
 from tools.results.plan import Experiment
 
@@ -25,7 +25,8 @@ class Peer:
 
     def path(self, seed: int) -> Path:
         # On one split the fit is the same for every seed, which only draws its random predictions.
-        return self.raw.config(seed * self.raw.pooled).folder / f"fairlearn-{self.scale:g}.npy"
+        config = self.raw.config(seed * self.raw.pooled)
+        return config.folder / f"fairlearn-{self.scale * config.eval.max_dp:g}{'-balanced' * config.eval.balanced}.npy"
 
     def run(self, seed: int) -> None:
         if not (path := self.path(seed)).exists():
@@ -42,14 +43,13 @@ def chances(config: Config, scale: float) -> np.ndarray:
     manifest = build_manifest(config.data)
     x, y, groups = manifest.inputs.matrix, next(iter(manifest.tasks.values())).codes, manifest.groups.codes
     train, val, test = (manifest.rows(split) for split in Split)
-    x = (
-        x - (probe := fit_probe("linear", Labelled(x[train], y[train]), Labelled(x[val], y[val]), 2)).mean
-    ) / probe.scale
+    deviation = x[train].std(axis=0)
+    x = (x - x[train].mean(axis=0)) / np.maximum(deviation, 0.01 * deviation.mean())  # as our probes have it
 
     def validation_score(model: LogisticRegression) -> float:
         return np.log(model.fit(x[train], y[train]).predict_proba(x[val])[np.arange(len(val)), y[val]] + 1e-12).mean()
 
-    best = max((LogisticRegression(C=penalty, solver="newton-cholesky") for penalty in PENALTIES), key=validation_score)
+    best = max((with_penalty(LogisticRegression(solver="newton-cholesky"), c) for c in PENALTIES), key=validation_score)
     # fairlearn bounds each group's distance from the overall rate, which for the smaller group is this part of dp.
     bound = scale * config.eval.max_dp * np.bincount(groups[train]).max() / len(train)
     positives = y[train].mean() if config.eval.balanced else 0.5

@@ -53,7 +53,8 @@ def table(name: str, *shorter: str, pooled: bool = False) -> list[Experiment]:
     """The paper's recipe, then every method on the fair one, and the main ones without the attribute as an input."""
     paper = [Experiment(name, method, shorter, pooled=pooled) for method in ("simclr", "ccl")]
     fair = [Experiment(f"{name}-fair", method, pooled=pooled) for method in METHODS]
-    return [*paper, *fair, *(each.but(WITHOUT_ATTRIBUTE) for each in fair if each.method not in METHODS[1:3])]
+    without = [each.but(WITHOUT_ATTRIBUTE) for each in fair if each.method not in ("random", "supervised")]
+    return [*paper, *fair, *without]
 
 
 def find(study: str, method: str, *changes: str) -> Experiment:
@@ -109,6 +110,6 @@ _SHORTER = ("cluster.start=0.5", "cluster.self_labelling=0", "cluster.pair_group
 CLUSTERED = {
     "mnist-usps": clustering("mnist-usps", "train.epochs=1", *_SHORTER),
     "reverse-mnist": clustering("reverse-mnist", "train.epochs=1", "cluster.start=0.6", "cluster.self_labelling=1"),
-    "office31": clustering("office31"),
+    "office31": [*clustering("office31"), Experiment("office31", "cluster", ("cluster.align=false",), seeds=3)],
     "mtfl": clustering("mtfl"),
 }

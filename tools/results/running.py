@@ -1,5 +1,9 @@
 """Do the runs that a study still lacks, in this process. Several processes may share the work."""
 
+from contextlib import suppress
+
+from filelock import FileLock, Timeout
+
 from ccl_dist import pipeline
 from ccl_dist.config import parse_overrides
 from ccl_dist.pipeline.probing import probe_again
@@ -25,9 +29,13 @@ def is_complete(study: str) -> bool:
 
 def run(experiment: Experiment, seed: int) -> None:
     config = experiment.config(seed)
-    folder = RunFolder(config.folder)
-    if folder.is_done(config) or (folder.exists() and folder.is_locked()):
-        return
+    with suppress(Timeout), FileLock(config.folder.with_suffix(".lock"), blocking=False):
+        if not RunFolder(config.folder).is_done(config):
+            _train_or_probe(experiment, seed)
+
+
+def _train_or_probe(experiment: Experiment, seed: int) -> None:
+    config = experiment.config(seed)
     if experiment.trained_by == experiment:
         pipeline.run(config)
     elif (source := experiment.trained_by.folders()[seed]).is_finished():

@@ -77,6 +77,7 @@ def clustered(study: str) -> str:
 def goals(caption: str, found: Iterable[targets.Target]) -> str:
     def describe(check: targets.Check) -> str:
         side, limit = ("at least", check.low) if np.isfinite(check.low) else ("at most", check.high)
+        side = f"above {check.note}:" if check.note else side
         return f"{title(check.what)} {number(check.what, check.value)} ({side} {number(check.what, limit)})"
 
     rows = []

@@ -18,6 +18,8 @@ class Check(NamedTuple):
     value: float
     low: float = -np.inf
     high: float = np.inf
+    note: str = ""
+    """Whose figure the limit is."""
 
     @property
     def is_met(self) -> bool:
@@ -72,7 +74,7 @@ def clustering() -> Iterator[Target]:
         )
         checks = [Check(name, ours[name], low) for name, low in zip(ours, lows, strict=False)]
         if len(lows) == 2:
-            checks += [Check(f"{name} over k-means", ours[name] - k_means[name], 0) for name in ("acc", "balance")]
+            checks += [Check(name, ours[name], k_means[name] + 1e-9, note="k-means") for name in ("acc", "balance")]
         yield study, [*checks, Check("conf_diff", ours["conf_diff"], high=0.02)]
 
 

@@ -1,0 +1,96 @@
+"""The manual's commands and snippets, on small made-up files.
+
+`sh` and `python` blocks run, in the order of their page, and `yaml` blocks that start with a file's name are saved.
+`bash` blocks need an installation, a download, a GPU or a cluster: of those, the configs and sweeps must load.
+"""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ccl_dist.config import load_config, presets
+from ccl_dist.sweeps.grid import load_sweep, shipped_sweeps
+from tests.helpers import ROOT, ccl, execute
+from tools import synthetic
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORT = ["train.max_steps=2", "data.loader=memmap", "eval.leakage=false"]
+SHORTER = {
+    "train": [*SHORT, "eval.report=false"],
+    "cluster": [*SHORT, "eval.report=false"],
+    "compare": [*SHORT, "--seeds=1"],
+    "eval": ["eval.report=false"],
+}
+
+
+def write_the_users_files():
+    people = synthetic.people(300)
+    people.to_csv("loans.csv", index=False)
+    people.drop(columns="repaid").to_csv("new.csv", index=False)
+    chance = (people["income"].rank() / 300).round(3)
+    people.assign(p=chance, guess=np.where(chance > 0.5, "yes", "no")).to_csv("scores.csv", index=False)
+    np.save("x.npy", people[["age", "income"]].to_numpy())
+    synthetic.image_folder(Path("photos"), 60)
+
+
+def check_without_running(words):
+    for word in words:
+        if re.match(r"(launch|tools|ccl_dist)/", word):
+            assert (ROOT / word).exists()
+    settings = [word for word in words if re.match(r"[a-z_.]+=", word)]
+    if words[:2] == ["ccl", "sweep"]:
+        assert load_sweep(words[2], settings).points
+    elif preset := next((word for word in words if word in presets()), None):
+        assert load_config(preset, settings).name.startswith(preset)
+    elif words[0] == "ccl":
+        assert ccl(words[1], "--help") == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_what_a_page_shows_works(page):
+    write_the_users_files()
+    for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
+        if language == "python":
+            exec(text, {})
+        elif language == "yaml":
+            Path(name := text.split()[1]).write_text(text)
+            assert load_sweep(name).points if "grid:" in text else load_config(name)
+        elif language in ("sh", "bash"):
+            for words in filter(None, (shlex.split(line, comments=True) for line in text.splitlines())):
+                if language == "bash":
+                    check_without_running(words)
+                elif words[0] == "ccl":
+                    assert ccl(*words[1:], *SHORTER.get(words[1], [])) == 0, words
+                else:
+                    execute(*words)
+        else:
+            assert language == "text"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_and_settings_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+    keys = re.findall(r"\b(?:data|views|model|loss|cluster|train|eval)\.[a-z_]+(?==)", text)
+    assert not set(keys) - set(re.findall(r"(?m)^\| `(\S+)`", (ROOT / "docs" / "config.md").read_text()))
+
+
+def test_every_shipped_config_loads():
+    assert [load_config(preset).name for preset in presets()] == presets()
+    assert all(load_sweep(name).points for name in shipped_sweeps())
+
+
+def test_the_example_is_short_and_its_claim_holds():
+    example = ROOT / "examples" / "plain_loop.py"
+    found = runpy.run_path(str(example))
+    assert found["ccl"] < found["simclr"] / 2
+    assert len(example.read_text().splitlines()) < 60
