@@ -2,4 +2,3 @@
 extends: mnist-usps
 data: {source: reverse-mnist}
 cluster: {start: 0.8, self_labelling: 3, pair_groups: true, sinkhorn_weight: 3}
-train: {epochs: 4}

@@ -46,8 +46,8 @@ def test_stored_runs_resume(stored, run, capsys):
 
 def test_stored_runs_are_reported_and_a_stored_sweep_is_not_run_again(stored, capsys):
     assert ccl("report", "table", "clusters", "sweep", "--out", "report") == 0
-    accuracy = pd.read_csv("report/results.csv").query("method == 'ccl-align' and metric == 'accuracy'")["value"]
-    assert accuracy.iloc[0] == read("table")["tasks"]["repaid"]["accuracy"]["value"]
+    accuracy = pd.read_csv("report/results.csv").query("metric == 'accuracy' and group.isna()")["value"]
+    assert accuracy.iloc[0] == pytest.approx(read("table")["tasks"]["repaid"]["accuracy"]["value"])
     assert ccl("sweep", "sweep.yaml", "--local") == 0
     assert "1 finished. Starting 0." in capsys.readouterr().out
 

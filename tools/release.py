@@ -85,7 +85,7 @@ def write_samples(folder: Path) -> None:
     _ccl("export", "table", "--out", "export")
     Path("sweep.yaml").write_text("config: table.yaml\nout: sweep\ngrid: {method: [raw]}\n")
     _ccl("sweep", "sweep.yaml", "--local")
-    for junk in [*Path().rglob("tensorboard"), Path("sweep/logs"), Path("pictures")]:
+    for junk in [*Path().rglob("tensorboard"), Path("sweep/local"), Path("pictures")]:
         shutil.rmtree(junk)
     for junk in [*Path().rglob("*.lock"), *Path().rglob("log.txt")]:
         junk.unlink()

@@ -1,7 +1,9 @@
 """The layout that makes conditioning cheap: sorted by group, the matrix of logits is block diagonal."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import Tensor
 MIN_TILE_ROWS = 128
 CPU_TILE_LOGITS = 1 << 18
 GPU_TILE_LOGITS = 1 << 25
+KEPT_LOGITS = 1 << 24  # between two passes; the rest are computed again
 
 
 def unit_length(x: Tensor) -> Tensor:
@@ -35,6 +38,12 @@ class Block(NamedTuple):
         """[anchors, 1]: the column of each anchor's other view."""
         rows = torch.arange(self.anchors.start, self.anchors.stop, device=device)
         return (rows ^ 1)[:, None] - self.candidates.start
+
+    def tiles(self, device: torch.device) -> Iterator["Block"]:
+        """This block, cut into tiles of a few anchors each."""
+        rows = max(MIN_TILE_ROWS, _tile_logits(device) // (self.candidates.stop - self.candidates.start))
+        for start in range(self.anchors.start, self.anchors.stop, rows):
+            yield Block(slice(start, min(start + rows, self.anchors.stop)), self.candidates)
 
 
 @dataclass(frozen=True)
@@ -73,9 +82,16 @@ class Layout:
         return unit_length(pairs.index_select(0, order).flatten(0, 1))
 
     def tiles(self, device: torch.device) -> Iterator[Block]:
-        """The blocks, cut into tiles of a few anchors each."""
-        for anchors, candidates in self.blocks:
-            width = candidates.stop - candidates.start
-            rows = max(MIN_TILE_ROWS, (CPU_TILE_LOGITS if device.type == "cpu" else GPU_TILE_LOGITS) // width)
-            for start in range(anchors.start, anchors.stop, rows):
-                yield Block(slice(start, min(start + rows, anchors.stop)), candidates)
+        return (tile for block in self.blocks for tile in block.tiles(device))
+
+
+def upper_triangle(m: int, device: torch.device) -> tuple[list[tuple[slice, slice]], int]:
+    """The squares (rows, columns) that cover the upper triangle of m x m logits, and how many may be kept at once."""
+    logits = _tile_logits(device)
+    count = -(-m // math.isqrt(logits))
+    cuts = [slice(i * m // count, (i + 1) * m // count) for i in range(count)]
+    return list(combinations_with_replacement(cuts, 2)), max(1, KEPT_LOGITS // logits)
+
+
+def _tile_logits(device: torch.device) -> int:
+    return CPU_TILE_LOGITS if device.type == "cpu" else GPU_TILE_LOGITS

@@ -8,6 +8,7 @@ and the loss is the mean of L_i over the anchors that have a negative.
 """
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ccl_dist import distributed
-from ccl_dist.losses.blocks import Layout
+from ccl_dist.losses.blocks import Block, Layout, upper_triangle
+
+# Cosines are bounded, so from here up exp(s) fits float32 with room to spare, and needs no shift by the maximum.
+MIN_SYMMETRIC_TEMPERATURE = 0.03
 
 
 class ConditionalInfoNCE(nn.Module):
@@ -71,23 +75,62 @@ def info_nce(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
 def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | None = None) -> Tensor:
     """L_i for the unit vectors u [2n, d]; zero for what is not an anchor. Not differentiable.
 
-    The gradient of their sum is added to `grad` [2n, d], if given, while each tile is at hand. The backward
-    pass then has no tile to keep or to compute again.
+    The gradient of their sum is added to `grad` [2n, d], if given, so that the backward pass has no logits to keep.
     """
-    losses, scaled = u.new_zeros(len(u)), u / temperature
-    for tile in layout.tiles(u.device):
-        anchors, candidates = scaled[tile.anchors], u[tile.candidates]
-        logits = anchors @ candidates.T
-        logits.diagonal(tile.diagonal).fill_(-math.inf)
-        partners = tile.partners(u.device)
-        p = logits.softmax(dim=1)
-        # The log-sum-exp, read off the largest probability: the partner's own may have underflowed.
-        losses[tile.anchors] = logits.amax(1) - logits.gather(1, partners)[:, 0] - p.amax(1).log()
-        if grad is not None:
-            p.scatter_(1, partners, p.gather(1, partners) - 1)
-            grad[tile.anchors].addmm_(p, candidates, alpha=1 / temperature)
-            grad[tile.candidates].addmm_(p.T, anchors)
+    losses = u.new_zeros(len(u))
+    for block in layout.blocks:
+        if block.anchors == block.candidates and temperature >= MIN_SYMMETRIC_TEMPERATURE:
+            own_grad = None if grad is None else grad[block.anchors]
+            losses[block.anchors] = _symmetric_losses(u[block.anchors], temperature, own_grad)
+        else:
+            for tile in block.tiles(u.device):
+                losses[tile.anchors] = _tile_losses(u, tile, temperature, grad)
     return losses
+
+
+def _tile_losses(u: Tensor, tile: Block, temperature: float, grad: Tensor | None) -> Tensor:
+    anchors, candidates = u[tile.anchors] / temperature, u[tile.candidates]
+    logits = anchors @ candidates.T
+    logits.diagonal(tile.diagonal).fill_(-math.inf)
+    partners = tile.partners(u.device)
+    p = logits.softmax(dim=1)
+    # The log-sum-exp, read off the largest probability: the partner's own may have underflowed.
+    losses = logits.amax(1) - logits.gather(1, partners)[:, 0] - p.amax(1).log()
+    if grad is not None:
+        p.scatter_(1, partners, p.gather(1, partners) - 1)
+        grad[tile.anchors].addmm_(p, candidates, alpha=1 / temperature)
+        grad[tile.candidates].addmm_(p.T, anchors)
+    return losses
+
+
+def _symmetric_losses(u: Tensor, temperature: float, grad: Tensor | None) -> Tensor:
+    """For a group u [m, d] in which every view is an anchor. Since s_ij = s_ji, half of the products do.
+
+    With e = exp(s) and its row sums t, the gradient at u_i is sum_j e_ij (1/t_i + 1/t_j) u_j - 2 u_i+, over the
+    temperature. A first pass over the upper triangle finds t, and a second the gradient.
+    """
+    scaled, (squares, kept) = u / temperature, upper_triangle(len(u), u.device)
+
+    def odds(rows: slice, columns: slice) -> Tensor:
+        e = (u[rows] @ scaled[columns].T).exp_()
+        return e.fill_diagonal_(0) if rows == columns else e
+
+    totals, saved = u.new_zeros(len(u)), []
+    for rows, columns in squares:
+        totals[rows] += (e := odds(rows, columns)).sum(dim=1)
+        if rows != columns:
+            totals[columns] += e.sum(dim=0)
+        saved += [e] * (len(saved) < kept)
+    partners = scaled.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+    if grad is not None:
+        grad.sub_(partners, alpha=2)
+        inverse = totals.reciprocal()
+        for (rows, columns), e in zip_longest(squares, saved):
+            weights = (odds(rows, columns) if e is None else e).mul_(inverse[rows, None] + inverse[columns])
+            grad[rows].addmm_(weights, scaled[columns])
+            if rows != columns:
+                grad[columns].addmm_(weights.T, scaled[rows])
+    return totals.log() - torch.linalg.vecdot(u, partners)
 
 
 class _SummedLoss(torch.autograd.Function):

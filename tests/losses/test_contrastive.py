@@ -7,7 +7,7 @@ import torch
 from ccl_dist import ConditionalInfoNCE
 from ccl_dist.losses import blocks
 from ccl_dist.losses.blocks import Layout
-from ccl_dist.losses.contrastive import mutual_information
+from ccl_dist.losses.contrastive import MIN_SYMMETRIC_TEMPERATURE, mutual_information
 from tests.losses import reference
 
 
@@ -17,7 +17,7 @@ def embeddings(n, device="cpu", dtype=torch.float64):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    for name, value in (("MIN_TILE_ROWS", 7), ("CPU_TILE_LOGITS", 1), ("GPU_TILE_LOGITS", 1)):
+    for name, value in {"MIN_TILE_ROWS": 7, "CPU_TILE_LOGITS": 50, "GPU_TILE_LOGITS": 50, "KEPT_LOGITS": 200}.items():
         monkeypatch.setattr(blocks, name, value)
 
 
@@ -51,6 +51,15 @@ def test_half_precision_is_finite_and_right_at_a_tiny_temperature(dtype, device)
     loss.backward()
     assert z.grad.isfinite().all()
     assert loss.item() == pytest.approx(reference.info_nce(*z, groups, 0.001).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("second", [1, -1], ids=["equal views", "opposite views"])
+def test_extreme_cosines_fit_float32_at_the_lowest_temperature_that_takes_no_shift(second, device):
+    z = embeddings(40, device, torch.float32)[0, :1].expand(40, -1) + 1e-3 * embeddings(40, device, torch.float32)[0]
+    groups, temperature = torch.arange(40) // 20, MIN_SYMMETRIC_TEMPERATURE
+    ours = ConditionalInfoNCE(temperature)(z, second * z, groups)
+    assert ours.item() == pytest.approx(reference.info_nce(z, second * z, groups, temperature).item(), rel=1e-5)
+    assert torch.autograd.grad(ours, z)[0].isfinite().all()
 
 
 def test_a_batch_without_negatives_has_zero_loss_and_gradient():

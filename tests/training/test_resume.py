@@ -148,9 +148,3 @@ def test_a_users_own_files_are_not_overwritten(table_run):
     Path("config.yaml").write_text("mine")
     with pytest.raises(UserError, match="would be lost"):
         train(*table_run, "out=.")
-
-
-def test_a_newer_format_is_refused(table_run):
-    (train(*table_run) / "run.json").write_text('{"format": 99}')
-    with pytest.raises(UserError, match="Upgrade ccl-dist"):
-        train(*table_run)

@@ -45,7 +45,7 @@ class Experiment:
 
 METHODS = ("raw", "random", "supervised", "simclr", "ccl", "ccl-align")
 WITHOUT_ATTRIBUTE = "data.sensitive_as_input=false"
-TIGHTER = "eval.max_dp=0.045"
+TIGHTER = "eval.max_dp=0.035"
 FEW_KNOWN = "data.known_fraction=0.1"
 
 

@@ -16,7 +16,7 @@ from ccl_dist.data.views.draws import Draws, draw
 from ccl_dist.data.views.resample import blurred, crop_taps, flipped, resample
 from ccl_dist.data.views.warp import draw_gammas, draw_warps, gamma_corrected, is_warped, warp
 
-CPU_CHUNK_PIXELS = 1 << 16  # as many as stay in a core's cache through all the passes
+CPU_CHUNK_PIXELS = 1 << 17  # as many as stay in a core's cache through all the passes
 
 
 @dataclass(frozen=True)

@@ -52,13 +52,24 @@ def resample(images: Tensor, rows: Taps, columns: Taps) -> Tensor:
     """[n, side, side, 3] floats -> [n, 3, size, size]."""
     n, size = rows.source.shape[:2]
     # Each pass mixes the leading axis and then moves it last, so two of them also bring the channels first.
-    mixed = _mix_lines(images.flatten(2), rows).mT.reshape(n, images.shape[2], 3 * size)
-    return _mix_lines(mixed, columns).mT.reshape(n, 3, size, size)
+    mixed = _transposed(_mix_lines(images.flatten(2), rows)).view(n, images.shape[2], 3 * size)
+    return _transposed(_mix_lines(mixed, columns)).view(n, 3, size, size)
 
 
 def _mix_lines(lines: Tensor, taps: Taps) -> Tensor:
     """[n, count, length] -> [n, size, length]. `embedding_bag` is a fused gather and weighted sum."""
     n, count, length = lines.shape
-    source = (taps.source + count * torch.arange(n, device=lines.device)[:, None, None]).flatten(0, 1)
-    mixed = F.embedding_bag(source, lines.flatten(0, 1), per_sample_weights=taps.weight.flatten(0, 1), mode="sum")
+    source = taps.source + torch.arange(0, n * count, count, device=lines.device)[:, None, None]
+    mixed = F.embedding_bag(
+        source.flatten(0, 1), lines.flatten(0, 1), per_sample_weights=taps.weight.flatten(0, 1), mode="sum"
+    )
     return mixed.view(n, taps.source.shape[1], length)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """`x.mT.contiguous()` for x [n, a, b]. On a CPU that is a scalar loop, and the channel shuffle a vectorised one."""
+    n, a, b = x.shape
+    if not x.is_cpu:
+        return x.mT.contiguous()
+    pixels = x.view(1, n, 1, a * b).permute(0, 3, 1, 2)  # channels last, with a matrix for each pixel
+    return F.channel_shuffle(pixels, a).permute(0, 2, 3, 1).view(n, b, a)
