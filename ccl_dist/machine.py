@@ -1,5 +1,7 @@
 """What this machine has, for sizing thread pools and for saying which hardware gave a figure."""
 
+import atexit
+import gc
 import os
 import platform
 import re
@@ -32,3 +34,9 @@ def versions(packages: tuple[str, ...] = PACKAGES) -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
+
+
+def spare_the_collector() -> None:
+    """For a process of our own. Full collections of torch's million objects take seconds at its start and its end."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)

@@ -12,6 +12,8 @@ import sys
 sys.modules["ffcv"] = None
 import ccl_dist
 from ccl_dist.cli import app
+from ccl_dist.machine import spare_the_collector
+spare_the_collector()
 from ccl_dist.config import presets
 print("from", ccl_dist.__file__, *presets())
 for command in ("export run --out model", "sweep cluster-ablation config=demo-cluster seeds=1 --dry-run"):
@@ -28,7 +30,7 @@ def test_the_wheel_trains_reports_exports_and_sweeps(tmp_path):
 
     outside = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     quick = ["out=run", "train.max_steps=2", "data.loader=memmap", "eval.leakage=false"]
-    execute(*ACCELERATE, "-m", "ccl_dist.train", *quick, **outside)
+    assert "on 1 rank(s)" in execute(*ACCELERATE, "-m", "ccl_dist.train", *quick, **outside)
     assert read("run", "run.json")["provenance"]["command"].startswith(f"{tmp_path}/site/ccl_dist/train.py")
     assert "<h1>demo</h1>" in Path("run/report.html").read_text()
 

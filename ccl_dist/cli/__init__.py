@@ -4,6 +4,7 @@ import typer
 
 from ccl_dist.cli import analysis, models, sweeps, training
 from ccl_dist.console import exit_on_error, show_log
+from ccl_dist.machine import spare_the_collector
 
 app = typer.Typer(
     help="Fair self-supervised learning with Conditional Contrastive Learning.",
@@ -17,6 +18,7 @@ for group in (training, analysis, models, sweeps):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    spare_the_collector()
     show_log()
     with exit_on_error():
         app(arguments, prog_name="ccl")

@@ -13,6 +13,7 @@ from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.errors import some
 
 TINY_GROUP = 30  # test rows; a rate over fewer is uncertain by about 0.18 either way
+STRAY_CLASS = 2
 GIVEAWAY = 0.95
 PROXY = 0.1
 SAMPLE_ROWS = 4000
@@ -103,6 +104,9 @@ def _warnings(manifest: Manifest, proxies: list[dict[str, Any]]) -> Iterator[str
         yield "'NA' was taken as a real group. If it means that the value is missing, set data.missing=NA."
     yield from (use.warning for use in manifest.columns if use.warning)
     for task, labels in manifest.tasks.items():
+        sizes = dict(zip(labels.names, np.bincount(labels.codes[labels.codes != MISSING]), strict=True))
+        if strays := [repr(name) for name, size in sizes.items() if size <= STRAY_CLASS]:
+            yield f"The label {task!r} has classes of a row or two: {some(strays)}. If mistyped, add to data.missing."
         for column, strength in _column_strengths(manifest, labels).items():
             if strength >= GIVEAWAY:
                 yield f"{column!r} alone gives the label {task!r} away. If it is an outcome, add it to data.drop."

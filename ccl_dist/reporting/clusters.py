@@ -36,8 +36,9 @@ def verdicts(study: Study) -> list[str]:
         return lines
     arm = study.arms[0]
     values = {name: arm.clustering(name).value for name in ("acc", "balance", "conf_diff")}
-    named = ", ".join(f"{title(name)} {number(name, value)}" for name, value in values.items() if value is not None)
-    return [f"{arm.label} made {arm.runs[0].assignments.k} clusters: {named}. For baselines, use `ccl compare`."]
+    shown = {name: number(name, value) for name, value in values.items() if value is not None}
+    named = ", ".join(f"{name} {text}{'%' * title(name).endswith('%')}" for name, text in shown.items())
+    return [f"{arm.label}, with k = {arm.runs[0].assignments.k}: {named}. For baselines, use `ccl compare`."]
 
 
 def counts(arm: Arm) -> Sheet:

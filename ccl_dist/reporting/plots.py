@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 
 from ccl_dist.data.tables.categories import Categories
 from ccl_dist.evaluation.assignments import Assignments
@@ -131,9 +132,10 @@ def embedding_map(arm: Arm) -> Figure | None:
         own = groups.codes == code
         series[name] = axes.scatter(across[own], up[own], s=10, alpha=0.7, linewidths=0, **style)
     if isinstance(rows, Assignments):
+        halo = withStroke(linewidth=3, foreground="white")
         for cluster in np.unique(clusters := rows.clusters[rows.sample]):
             x, y = np.median(points[clusters == cluster], axis=0)
-            axes.text(x, y, str(cluster), ha="center", va="center", weight="bold")
+            axes.text(x, y, str(cluster), ha="center", va="center", weight="bold", path_effects=[halo])
     axes.set(xticks=[], yticks=[], title=short(arm.label, 55))
     return with_legend(axes, series)
 

@@ -4,6 +4,7 @@ import pytest
 
 from ccl_dist import UserError
 from ccl_dist.data.splits import Split
+from ccl_dist.data.summary import summarise
 from ccl_dist.data.tables.table import Table
 from tests.helpers import manifest
 from tools.synthetic import people
@@ -147,3 +148,10 @@ def test_bins_resolve_the_tail_of_a_column_of_mostly_zeros():
     assert ramps.shape[1] >= 7
     assert (np.diff(ramps, axis=0) >= 0).all()
     assert (ramps[0].max(), ramps[-1].min()) == pytest.approx((0, 1), abs=1e-6)
+
+
+def test_a_number_in_a_spreadsheets_notation_is_no_new_class_and_a_stray_one_is_named():
+    frame = people(100).assign(repaid=["1.00E+00", "about 1", *["0", "1"] * 49])
+    built = of(frame)
+    assert built.tasks["repaid"].names == ("0", "1", "about 1")
+    assert any("a row or two: 'about 1'" in warning for warning in summarise(built)["warnings"])

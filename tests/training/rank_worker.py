@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from ccl_dist import ConditionalInfoNCE, distributed
+from ccl_dist.machine import spare_the_collector
 from ccl_dist.pipeline.assembly import assemble, open_feed
 from ccl_dist.training.embedding import embed
 from ccl_dist.training.loop import Trainer
@@ -64,6 +65,7 @@ def loss_alone(device):
 
 
 if __name__ == "__main__":
+    spare_the_collector()
     out, device, *arguments = sys.argv[1:]
     arguments += [f"train.device={device}", "train.precision=fp32"]
     torch.backends.cudnn.allow_tf32 = False

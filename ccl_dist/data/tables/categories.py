@@ -15,7 +15,7 @@ from ccl_dist.errors import UserError
 
 MISSING = -1
 _REGIONS = frozenset("EU EUR EMEA APAC LATAM LAC MEA MENA ANZ SA OC US UK GB DE FR ZA".split())
-_NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?(e[+-]\d\d)?")  # 1E+00 is a spreadsheet's number; 1E5 may be a code
 
 
 @dataclass(frozen=True)
