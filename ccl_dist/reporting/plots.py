@@ -50,7 +50,7 @@ def trade_off(study: Study, task: str, gap: str) -> Figure:
     selected = study.selected(task)
     for chosen, style in zip(selected, styles(), strict=False):
         for arm in (arm for arm in study.arms if arm.method == chosen.method):
-            (x, x_error), (y, y_error) = (_bars([arm.mean(task, gap)]), _bars([arm.mean(task, "accuracy")], 100))
+            (x, x_error), (y, y_error) = (bars([arm.mean(task, gap)]), bars([arm.mean(task, "accuracy")], 100))
             drawn = axes.errorbar(
                 x, y, y_error, x_error, ls="", elinewidth=1, alpha=1 if arm is chosen else 0.3, **style
             )
@@ -92,7 +92,7 @@ def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
         rest, arms = max(lines.items(), key=lambda line: len(line[1]), default=("", []))
         if len(arms) > 1:
             x = [arm.settings[key] for arm in arms]
-            y, error = _bars([arm.mean(task, metric) for arm in arms], 100 if metric == "accuracy" else 1)
+            y, error = bars([arm.mean(task, metric) for arm in arms], 100 if metric == "accuracy" else 1)
             series[f"{chosen.method} {rest}"] = axes.errorbar(x, y, error, lw=1, capsize=2, **style)
             ticks |= set(x)
     if ticks and min(ticks) > 0 and max(ticks) > 50 * min(ticks):
@@ -107,7 +107,7 @@ def group_rates(study: Study, task: str, rate: str) -> Figure:
     axes = new_axes(title(rate), "", height=min(12, max(2.2, 1.4 + 0.16 * len(groups) * (len(arms) + 1))))
     for i, (arm, style) in enumerate(zip(arms, styles(), strict=False)):
         estimates = arm.group_rates(task)
-        x, error = _bars([estimates[group, rate] for group in groups], 100 if rate == "accuracy" else 1)
+        x, error = bars([estimates[group, rate] for group in groups], 100 if rate == "accuracy" else 1)
         y = np.arange(len(groups)) + (i - (len(arms) - 1) / 2) * 0.6 / len(arms)
         series[arm.method] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, **style)
     axes.set_yticks(range(len(groups)), [short(group) for group in groups])
@@ -176,7 +176,7 @@ def styles() -> Iterator[dict[str, Any]]:
     return ({"color": colour, "marker": marker} for colour, marker in zip(cycle(COLOURS), cycle(MARKERS)))
 
 
-def _bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
+def bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
     """The values [n] and their reach below and above [2, n]. What is undefined is not drawn."""
     value, low, high = scale * np.array([[each.value, each.low, each.high] for each in estimates], dtype=float).T
     return value, np.abs([value - low, high - value])

@@ -12,7 +12,7 @@ from jinja2 import StrictUndefined, Template
 
 from ccl_dist.console import exit_on_error, log, show_log
 from ccl_dist.storage import write_text
-from tools.results import running, tables, targets
+from tools.results import plot, running, tables, targets
 from tools.results.plan import CLUSTERED, PROBED
 
 HERE = Path(__file__).parent
@@ -32,6 +32,7 @@ def main() -> None:
         return
     template = Template((HERE / "results.md.j2").read_text(), undefined=StrictUndefined, keep_trailing_newline=True)
     write_text(page := HERE.parents[1] / "docs" / "results.md", template.render(tables=tables, targets=targets))
+    plot.draw(page.with_suffix(".png"))
     log.info("Wrote %s", page)
 
 
