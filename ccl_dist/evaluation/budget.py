@@ -20,6 +20,7 @@ from ccl_dist.models.layers import Matrix
 LP_ROWS = 3000
 TOLERANCES = 24
 OVERSHOOTS = (1.1, 1.2, 1.35, 1.5, 2.0, 3.0)  # for probes that underrate the gap
+CLEARANCE = 1e-4  # a programme's solution passes exactly through some rows, which rounding would then decide
 RATES = {"dp": [[1, 1]], "eo": [[1, 0], [0, 1]]}
 """The rates whose ranges add up to each gap, by the labels that they count."""
 
@@ -133,9 +134,8 @@ def _frontier(cells: Floats, gain: Floats, limits: dict[str, float]) -> Floats:
         solution = linprog(np.append(-profit / n, np.zeros(2 * len(labels))), matrix, bounds, bounds=(0, 1))
         if solution.success:
             prices = solution.ineqlin.marginals
-            corrections.append(
-                np.einsum("k,kyg->yg", prices[: len(rates)] - prices[len(rates) : 2 * len(rates)], readers)
-            )
+            net = prices[: len(rates)] - prices[len(rates) : 2 * len(rates)]
+            corrections.append(np.einsum("k,kyg->yg", net, readers) - CLEARANCE)
     return free + np.array([*corrections, *(factor * corrections[-1] for factor in OVERSHOOTS)])
 
 

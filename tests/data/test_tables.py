@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ccl_dist import UserError
@@ -88,7 +88,6 @@ def save(frame, form, path):
     return path.write_bytes(gzip.compress(content) if form["gzip"] else content)
 
 
-@settings(max_examples=80)
 @given(st.integers(0, 1000), FORMS)
 def test_any_form_of_a_table_reads_back_equal(seed, form):
     frame = random_table(seed)

@@ -67,7 +67,9 @@ def test_a_budget_is_met_on_validation_rows_by_the_best_head_that_can(limits, se
 
     own = pd.read_csv(run / "predictions.csv")
     blind = pd.read_csv(large[-2].partition("=")[2]).drop(columns=["sex", "repaid"])
-    assert load(run).predict(blind).prediction[own.row].tolist() == own.prediction.tolist()
+    predicted = load(run).predict(blind)
+    assert predicted.prediction[own.row].tolist() == own.prediction.tolist()
+    assert (predicted.score - 0.5).abs().min() > 1e-7, "rounding would decide this row"
 
 
 def test_a_budget_that_only_a_constant_meets_says_so(large):

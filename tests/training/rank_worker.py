@@ -1,10 +1,12 @@
-"""One rank of test_ranks.py: python -m tests.training.rank_worker OUT DEVICE CONFIG [key=value ...]"""
+"""The jobs of test_ranks.py: python -m tests.training.rank_worker FOLDER DEVICE CONFIG [key=value ...]"""
 
 import os
 import sys
 from dataclasses import replace
 
+import timm  # noqa: F401 (imports take longer than the steps, so the ranks are forked after them)
 import torch
+from torch.multiprocessing import start_processes
 
 from ccl_dist import ConditionalInfoNCE, distributed
 from ccl_dist.machine import spare_the_collector
@@ -13,6 +15,7 @@ from ccl_dist.training.embedding import embed
 from ccl_dist.training.loop import Trainer
 from ccl_dist.training.runtime import leave_group, start_runtime
 from tests.helpers import config
+from tools.benchmark.ranks import job
 
 CASES = {
     "ccl": [],
@@ -64,10 +67,9 @@ def loss_alone(device):
     return found | {name: mean.cpu() for name, mean in means.items()}
 
 
-if __name__ == "__main__":
-    spare_the_collector()
-    out, device, *arguments = sys.argv[1:]
-    arguments += [f"train.device={device}", "train.precision=fp32"]
+def one_rank(rank, environments, folder, device, *arguments):
+    os.environ.update(environments[rank])
+    arguments = [*arguments, f"train.device={device}", "train.precision=fp32"]
     torch.backends.cudnn.allow_tf32 = False
     if device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         torch.distributed.init_process_group("gloo")  # NCCL refuses ranks that share a GPU
@@ -79,5 +81,11 @@ if __name__ == "__main__":
         results["chunks"] = one_step(config(*arguments, *CHUNKED, f"train.chunk_size={CHUNKS[ranks]}"), runtime)
         results["alone"] = loss_alone(runtime.device)
         if distributed.is_main():
-            torch.save(results, out)
+            torch.save(results, f"{folder}/{ranks}")
         leave_group()
+
+
+if __name__ == "__main__":
+    spare_the_collector()
+    for ranks in CUTS:
+        start_processes(one_rank, (job(ranks), *sys.argv[1:]), ranks, start_method="fork")

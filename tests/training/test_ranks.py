@@ -17,12 +17,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def results(request, image_run, tmp_path_factory):
-    found, folder = {}, tmp_path_factory.mktemp("ranks")
-    for ranks in (1, 2, 3):
-        worker = ["-m", "tests.training.rank_worker", folder / str(ranks), request.param, *image_run]
-        execute(*TORCHRUN, f"--nproc-per-node={ranks}", *worker, cwd=ROOT)
-        found[ranks] = torch.load(folder / str(ranks), weights_only=True)
-    return found
+    folder = tmp_path_factory.mktemp("ranks")
+    execute(sys.executable, "-m", "tests.training.rank_worker", folder, request.param, *image_run, cwd=ROOT)
+    return {ranks: torch.load(folder / str(ranks), weights_only=True) for ranks in (1, 2, 3)}
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

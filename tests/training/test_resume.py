@@ -77,8 +77,7 @@ def test_a_killed_process_ends_the_job_and_leaves_no_lock(victim, table_run):
 
 
 def test_killed_runs_finish_bit_identical(tmp_path):
-    rounds = [(1, ["packing", "saving"]), (1, ["evaluation"])]
-    kills = fault_campaign.campaign(tmp_path, rounds, loader="memmap")
+    kills = fault_campaign.campaign(tmp_path, [(1, ["packing", "saving", "evaluation"])], loader="memmap")
     assert kills.total() >= 2
 
 
