@@ -4,8 +4,9 @@ import ctypes
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -116,7 +117,25 @@ def _join(meeting: str, ranks: int, use_cuda: bool, timeout: float) -> None:
             raise UserError(f"More processes than the {visible} GPU(s) on this node. Lower --num_processes.")
         torch.cuda.set_device(local % visible)
     wait = timedelta(seconds=timeout)
-    dist.init_process_group("nccl" if use_cuda else "gloo", meeting, wait, ranks, int(os.environ["RANK"]))
+    with _new_threads_wait_their_turn() if sys.platform == "linux" and not use_cuda else nullcontext():
+        dist.init_process_group("nccl" if use_cuda else "gloo", meeting, wait, ranks, int(os.environ["RANK"]))
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads that are started here never preempt another when they wake.
+
+    With every core busy, gloo's network thread would preempt the sender, and then spin on the lock that the sender
+    holds until its time slice ends. A small collective then takes 3 ms instead of 0.8.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):  # some sandboxes forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, policy, priority)
 
 
 def _is_lost_peer(error: RuntimeError) -> bool:

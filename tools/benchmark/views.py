@@ -24,5 +24,6 @@ def run(bench: Bench) -> Table:
     contenders = {
         "kornia": lambda: [theirs(part) for part in parts for _ in range(2)],
         "ours": lambda: ours(batch, rng, np.arange(n), slice(0, n)),
+        "two plain float copies": lambda: batch.expand(2, *batch.shape).float(),
     }
     return bench.race(contenders, n)
