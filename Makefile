@@ -12,11 +12,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt tools/install.sh tools/system
 	PYTHON=$(BIN)/python tools/install.sh dev
 	touch $@
 
-# The two runs go side by side, since starting Python takes them longer than training does.
+# The runs go side by side, since starting Python takes them longer than training does.
 demo: setup
-	@echo "Training SimCLR and CCL on the tinted digits; each prints when it is done."
-	@$(MAKE) --no-print-directory --jobs 2 --output-sync demo-simclr demo-ccl
-	$(BIN)/ccl compare demo --methods simclr,ccl --seeds 1
+	@echo "Training SimCLR, CCL and CCL with alignment on the tinted digits; each prints when it is done."
+	@$(MAKE) --no-print-directory --jobs 3 --output-sync demo-simclr demo-ccl demo-ccl-align
+	$(BIN)/ccl compare demo --methods simclr,ccl,ccl-align --seeds 1
 
 demo-%:
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \

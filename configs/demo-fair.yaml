@@ -1,4 +1,3 @@
-# The demo with alignment. The tint tracks the label in training, so a greater weight would erase the label too.
+# The demo with alignment.
 extends: demo
 method: ccl-align
-loss: {align_weight: 1}

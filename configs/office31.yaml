@@ -1,6 +1,6 @@
 # Office-31's Amazon and webcam photographs on a frozen ResNet-50, clustered by object and not by source.
 method: cluster
-data: {source: office31, purpose: cluster, sensitive: domain, label: object, image_size: 160}
+data: {source: office31, purpose: cluster, sensitive: domain, label: object, image_size: 224}
 views: {neighbours: 15, noise: 0.1}
 model: {backbone: resnet50.a1_in1k, encoder: mlp, width: 256, depth: 1, projector_hidden: 256, projector_dim: 32}
 loss: {temperature: 0.35, align_weight: 3}

@@ -60,14 +60,14 @@ def test_ffcv_and_memmap_give_equal_weights(image_run):
     assert weights(runs[0]) == weights(runs[1])
 
 
-def test_conditioning_shrinks_the_demos_gap():
-    """The control is SimCLR, which is the same run with the conditioning switched off."""
+def test_alignment_shrinks_the_demos_gap():
+    """The control is SimCLR. CCL alone gains less than one seed varies; examples/plain_loop.py is its test."""
     quick = ["demo", "data.loader=memmap", "eval.report=false", "eval.leakage=false", "train.device=cpu"]
-    ccl, simclr, untrained = (
-        read(train(*quick, f"method={m}"))["validation"]["digit>=5"] for m in ("ccl", "simclr", "random")
+    aligned, simclr, untrained = (
+        read(train(*quick, f"method={m}"))["validation"]["digit>=5"] for m in ("ccl-align", "simclr", "random")
     )
-    assert ccl["eo"]["value"] + 0.05 < simclr["eo"]["value"] < untrained["eo"]["value"]
-    assert ccl["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
+    assert aligned["eo"]["value"] + 0.05 < simclr["eo"]["value"] < untrained["eo"]["value"]
+    assert aligned["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
 
 
 def test_negatives_come_from_the_anchors_group(table_run):
