@@ -137,6 +137,8 @@ class ViewsConfig(Section):
     """Images: the standard deviation of a smooth random bend, as a share of the side."""
     gamma: Range = (1.0, 1.0)
     """Images: the least and greatest power that the pixels are raised to."""
+    erase: Probability = 0.0
+    """Images: the chance that a box, with sides of 20% to 50%, is filled with the top left corner's colour."""
     noise: NonNegative = 0.25
     """Tables: the standard deviation of the Gaussian noise added to each feature."""
     corruption: Probability = 0.0

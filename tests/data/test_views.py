@@ -7,12 +7,13 @@ from torchvision.transforms import functional as theirs
 
 from ccl_dist.config import ViewsConfig
 from ccl_dist.data.views.draws import Draws, draw
+from ccl_dist.data.views.erase import draw_boxes, erased
 from ccl_dist.data.views.images import ImageViews, render
 from ccl_dist.data.views.tables import TableViews, nearest
 from ccl_dist.data.views.warp import draw_warps, warp
 
 EVERYTHING = ViewsConfig(greyscale=0.2, blur=0.5)
-WARPED = ViewsConfig(rotation=20, shear=0.2, zoom=(0.8, 1.2), shift=0.1, elastic=0.05, gamma=(0.5, 2))
+WARPED = ViewsConfig(rotation=20, shear=0.2, zoom=(0.8, 1.2), shift=0.1, elastic=0.05, gamma=(0.5, 2), erase=0.5)
 
 
 def pixels(n, side, low=0, high=256):
@@ -110,6 +111,15 @@ def test_a_rotation_equals_torchvisions():
     expected = theirs.rotate(image, angle, transforms.InterpolationMode.BILINEAR)
     inside = (..., slice(4, -4), slice(4, -4))  # torchvision fills the corners with black
     torch.testing.assert_close(warp(image, torch.from_numpy(knots))[inside], expected[inside], rtol=0, atol=1e-4)
+
+
+def test_erasing_equals_torchvisions_with_the_corners_colour_and_is_as_frequent_as_asked():
+    image = pixels(1, 20).permute(0, 3, 1, 2) / 255
+    expected = theirs.erase(image, 2, 7, 8, 6, image[0, :, :1, :1])
+    assert torch.equal(erased(image, torch.tensor([[[0.3, 0.5], [0.4, 0.3]]])), expected)
+    images, boxes = image.expand(500, -1, -1, -1), draw_boxes(0.3, np.random.default_rng(0), (500,))
+    changed = (erased(images, torch.from_numpy(boxes)) != images).flatten(1).any(dim=1)
+    assert changed.float().mean().item() == pytest.approx(0.3, abs=0.05)
 
 
 def test_neighbours_are_other_training_rows_and_may_cross_groups():

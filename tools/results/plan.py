@@ -47,6 +47,8 @@ METHODS = ("raw", "random", "supervised", "simclr", "ccl", "ccl-align")
 WITHOUT_ATTRIBUTE = "data.sensitive_as_input=false"
 TIGHTER = "eval.max_dp=0.035"
 FEW_KNOWN = "data.known_fraction=0.1"
+NO_DECODER = (WITHOUT_ATTRIBUTE, "loss.reconstruction=0")
+STRONGER = "loss.align_weight=25"
 
 
 def table(name: str, *shorter: str, pooled: bool = False) -> list[Experiment]:
@@ -54,7 +56,7 @@ def table(name: str, *shorter: str, pooled: bool = False) -> list[Experiment]:
     paper = [Experiment(name, method, shorter, pooled=pooled) for method in ("simclr", "ccl")]
     fair = [Experiment(f"{name}-fair", method, pooled=pooled) for method in METHODS]
     without = [each.but(WITHOUT_ATTRIBUTE) for each in fair if each.method not in ("random", "supervised")]
-    return [*paper, *fair, *without]
+    return [*paper, *fair, *without, fair[-1].but(*NO_DECODER, STRONGER)]
 
 
 def find(study: str, method: str, *changes: str) -> Experiment:
@@ -94,6 +96,8 @@ PROBED = {
     "adult": [
         *table("adult"),
         *(Experiment("adult-fair", method, (TIGHTER,)) for method in ("raw", "simclr", "ccl-align")),
+        *(Experiment("adult-fair", method, NO_DECODER) for method in ("simclr", "ccl-align")),
+        Experiment("adult-fair", "ccl-align", (*NO_DECODER, STRONGER, FEW_KNOWN)),
         *variants("adult-fair", 5, WITHOUT_ATTRIBUTE),
     ],
     "compas": table("compas", pooled=True),

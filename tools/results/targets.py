@@ -7,7 +7,17 @@ import numpy as np
 
 from tools.results import figures
 from tools.results.peer import Peer
-from tools.results.plan import CLUSTERED, FEW_KNOWN, PROBED, TIGHTER, WITHOUT_ATTRIBUTE, Experiment, find
+from tools.results.plan import (
+    CLUSTERED,
+    FEW_KNOWN,
+    NO_DECODER,
+    PROBED,
+    STRONGER,
+    TIGHTER,
+    WITHOUT_ATTRIBUTE,
+    Experiment,
+    find,
+)
 
 FRONTIER = (0.5, 1.0, 1.5)
 AGAINST_THE_PEER = ("crime", "law-school")
@@ -54,10 +64,11 @@ def fairness() -> Iterator[Target]:
             yield f"{study}, {task}, half SimCLR's eo within 2 points", _checks(ours, task, accuracy=accuracy, eo=eo)
     accuracy, eo = _simclr("demo", "accuracy"), _simclr("demo", "eo") / 4
     yield "demo, a quarter of SimCLR's eo", _checks(find("demo", "ccl-align"), accuracy=accuracy, eo=eo)
-    for study, gap, hiding in (("demo", "eo", ()), ("adult", "dp", (WITHOUT_ATTRIBUTE,))):
-        start = value(find(study, "simclr", *hiding), gap, budget=False)
-        full, few = (start - value(find(study, "ccl-align", *hiding, *known), gap) for known in ((), (FEW_KNOWN,)))
-        yield f"{study}, attribute known for 10%", [Check(f"share of the gain in {gap}", few / full, low=0.5)]
+    yield "demo, attribute known for 10%", [_share_of_the_gain("demo", "eo", (), (), budget=False)]
+    hidden = (WITHOUT_ATTRIBUTE,)
+    yield "adult, attribute known for 10%", [_share_of_the_gain("adult", "dp", hidden, hidden, budget=True)]
+    alone = _share_of_the_gain("adult", "dp", NO_DECODER, (*NO_DECODER, STRONGER), budget=False)
+    yield "the same by alignment alone, without budget or decoder", [alone]
 
 
 def clustering() -> Iterator[Target]:
@@ -84,6 +95,13 @@ def _checks(ours: Experiment, task: str | None = None, **limits: float) -> list[
         Check(metric, value(ours, metric, task), **{"low" if metric.endswith("accuracy") else "high": limit})
         for metric, limit in limits.items()
     ]
+
+
+def _share_of_the_gain(study: str, gap: str, plain: tuple[str, ...], aligned: tuple[str, ...], budget: bool) -> Check:
+    """Over SimCLR's plain probe. `plain` and `aligned` are the two experiments' changes."""
+    start = value(find(study, "simclr", *plain), gap, budget=False)
+    full, few = (value(find(study, "ccl-align", *aligned, *known), gap, budget=budget) for known in ((), (FEW_KNOWN,)))
+    return Check(f"share of the gain in {gap}", (start - few) / (start - full), low=0.5)
 
 
 def _simclr(study: str, metric: str, task: str | None = None) -> float:

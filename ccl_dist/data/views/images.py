@@ -13,6 +13,7 @@ from ccl_dist.config import ViewsConfig
 from ccl_dist.data.plan import Rows
 from ccl_dist.data.views.colour import colour_maps, recolour
 from ccl_dist.data.views.draws import Draws, draw
+from ccl_dist.data.views.erase import draw_boxes, erased
 from ccl_dist.data.views.resample import blurred, crop_taps, flipped, resample
 from ccl_dist.data.views.warp import draw_gammas, draw_warps, gamma_corrected, is_warped, warp
 
@@ -34,6 +35,8 @@ class ImageViews:
 
         if is_warped(self.config):
             views = then(warp, draw_warps(self.config, rng, (2, len(rows))))
+        if self.config.erase:
+            views = then(erased, draw_boxes(self.config.erase, rng, (2, len(rows))))
         if self.config.gamma != (1, 1):
             views = then(gamma_corrected, draw_gammas(self.config, rng, (2, len(rows))))
         return views
