@@ -1,5 +1,5 @@
-# Your own table, with the recipe that moves the gaps. Set data.path, data.sensitive and data.label.
-# Add a budget, such as eval.max_dp=0.05, to choose how far.
+# Your own table, with the recipe for a fairness budget. Set data.path, data.sensitive, data.label and a budget, such
+# as eval.max_dp=0.05. Without a budget, set loss.reconstruction=0 loss.align_weight=25, or the gaps will hardly move.
 method: ccl-align
 data: {bins: 8, val_fraction: 0.25}
 views: {noise: 0.1}
