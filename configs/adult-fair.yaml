@@ -5,4 +5,4 @@ views: {noise: 0.05}
 model: {width: 256, depth: 1}
 loss: {reconstruction: 3}
 train: {epochs: 3}
-eval: {max_dp: 0.09}
+eval: {max_dp: 0.09, budget_rows: train+val}

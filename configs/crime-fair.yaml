@@ -2,4 +2,4 @@
 extends: [crime, table-fair]
 data: {bins: 0}
 train: {epochs: 30}
-eval: {balanced: true, max_dp: 0.3}
+eval: {balanced: true, max_dp: 0.3, budget_rows: train+val}

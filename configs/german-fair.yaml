@@ -2,4 +2,4 @@
 extends: [german, table-fair]
 data: {bins: 0}
 train: {epochs: 50}
-eval: {max_dp: 0.05}
+eval: {max_dp: 0.05, budget_rows: train+val}

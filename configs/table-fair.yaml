@@ -6,4 +6,3 @@ views: {noise: 0.1}
 model: {encoder: mlp, width: 128, depth: 2, projector_hidden: 64, projector_dim: 32}
 loss: {temperature: 0.25, reconstruction: 1}
 train: {epochs: 20, batch_size: 256, lr: 3e-3, weight_decay: 1e-6, schedule: cosine}
-eval: {budget_rows: train+val}

@@ -257,7 +257,7 @@ class EvalConfig(Section):
     max_eo: Annotated[float, Field(ge=0, le=2)] | None = None
     """The same for eo. Both may be set."""
     budget_rows: Literal["val", "train+val"] = "val"
-    """The rows on which a head must meet the budget. On a small table, validation rows alone are too noisy."""
+    """The rows on which a head must meet the budget. `train+val` is less noisy, but flatters a head that overfits."""
     every: Count | None = None
     """Steps between cheap probes during training, whose validation figures go to TensorBoard."""
     leakage: bool = True

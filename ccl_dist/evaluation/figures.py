@@ -52,6 +52,9 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
         if budget := task.get("budget"):
             limits = " and ".join(f"{gap} at most {limit:g}" for gap, limit in budget["limits"].items())
             lines += [f"{name}: only a constant prediction meets the budget ({limits})."] * budget["only_a_constant"]
+            held = budget["frontier"]["validation"]
+            if any(held[gap][budget["chosen"]] > limit for gap, limit in budget["limits"].items()):
+                lines.append(f"{name}: the budget ({limits}) is met only with the training rows counted in.")
             lines += [f"{name}: the budget ({limits}) was missed on the test rows."] * (not budget["met_on_test"])
         lines += [
             f"{name}: {key} is undefined: {task[key]['reason']}." for key in HEADLINE if task[key]["value"] is None

@@ -78,6 +78,16 @@ def test_a_budget_that_only_a_constant_meets_says_so(large):
         train(*large, "data.label=region", "eval.max_dp=0.1")
 
 
+def test_a_budget_that_only_the_training_rows_meet_says_so(table_run):
+    """Among many useless columns, a probe learns the training rows' groups by heart."""
+    people(600).join(pd.DataFrame(np.random.default_rng(0).normal(size=(600, 150))).add_prefix("x")).to_csv("t.csv")
+    wide = [*table_run, "data.path=t.csv", "method=raw", "data.val_fraction=0.2", "eval.max_dp=0.1"]
+    for rows, is_flattered in (("val", False), ("train+val", True)):
+        metrics = read(train(*wide, f"eval.budget_rows={rows}", f"out={rows}"))
+        assert (metrics["validation"]["repaid"]["dp"]["value"] > 0.1) == is_flattered
+        assert any("training rows counted in" in line for line in caveats(metrics)) == is_flattered
+
+
 def test_a_balanced_head_gains_balanced_accuracy(large):
     runs = (
         train(*large, "method=raw", "data.label=income>55000", f"eval.balanced={on}", f"out={on}")
