@@ -83,7 +83,11 @@ def goals(caption: str, found: Iterable[targets.Target]) -> str:
 
     rows = []
     for name, checks in found:
-        missed = ", ".join(check.what.replace("_acc", " acc") for check in checks if not check.is_met)
+        missed = ", ".join(
+            check.what.replace("_acc", " acc") + f" over {check.note}" * bool(check.note)
+            for check in checks
+            if not check.is_met
+        )
         rows.append([name, "; ".join(map(describe, checks)), f"MISSED: {missed}" if missed else "met"])
     return Sheet(caption, ["goal", "measured (limit)", ""], rows).markdown()
 
