@@ -115,7 +115,7 @@ def _symmetric_losses(u: Tensor, temperature: float, grad: Tensor | None) -> Ten
         e = (u[rows] @ scaled[columns].T).exp_()
         return e.fill_diagonal_(0) if rows == columns else e
 
-    totals, saved = u.new_zeros(len(u)), []
+    totals, saved = u.new_zeros(len(u)), list[Tensor]()
     for rows, columns in squares:
         totals[rows] += (e := odds(rows, columns)).sum(dim=1)
         if rows != columns:
