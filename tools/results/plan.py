@@ -64,6 +64,11 @@ def find(study: str, method: str, *changes: str) -> Experiment:
     return next(e for e in PROBED[study] if (e.preset, e.method, e.changes) == (f"{study}-fair", method, changes))
 
 
+def as_published(study: str, method: str) -> Experiment:
+    """With the paper's recipe, where the study has it."""
+    return next(e for e in PROBED[study] if e.method == method)
+
+
 def images(preset: str, supervised_epochs: int) -> list[Experiment]:
     """With labels to learn from, a network needs far fewer epochs."""
     shorter = {"supervised": (f"train.epochs={supervised_epochs}",)}

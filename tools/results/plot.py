@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ccl_dist.reporting import plots
 from tools.results import figures
-from tools.results.plan import find
+from tools.results.plan import as_published, find
 
 ROWS = {
     "Tinted digits": ("demo", "eo"),
@@ -19,21 +19,20 @@ ROWS = {
     "UTKFace": ("utkface", "eo"),
     "CelebA, attractive": ("celeba", "eo"),
 }
-SERIES = {"SimCLR": ("simclr", False), "CCL": ("ccl", False), "the -fair preset": ("ccl-align", True)}
+SERIES = {"SimCLR": "simclr", "CCL": "ccl", "the -fair preset": "ccl-align"}
 
 
 def draw(path: Path) -> None:
     with plots.house_style():
         figure = Figure((8, 3.8), layout="constrained")
         left, right = figure.subplots(1, 2, sharey=True)
-        for offset, (name, (method, budget)), style in zip(
-            (-0.22, 0, 0.22), SERIES.items(), plots.styles(), strict=False
-        ):
+        for offset, (name, method), style in zip((-0.22, 0, 0.22), SERIES.items(), plots.styles(), strict=False):
             points = []
             for study, gap in ROWS.values():
-                each = find(study, method)
-                aim = "balanced_accuracy" if each.config(0).eval.balanced else "accuracy"
-                points.append([figures.mean(each, metric, budget=budget) for metric in (gap, aim)])
+                fair = find(study, "ccl-align")
+                each = fair if method == fair.method else as_published(study, method)
+                aim = "balanced_accuracy" if fair.config(0).eval.balanced else "accuracy"
+                points.append([figures.mean(each, metric, budget=each is fair) for metric in (gap, aim)])
             for axes, estimates, scale in zip((left, right), zip(*points, strict=True), (1, 100), strict=True):
                 x, error = plots.bars(estimates, scale)
                 axes.errorbar(

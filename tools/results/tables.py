@@ -12,7 +12,7 @@ from ccl_dist.evaluation.leakage import PROBES
 from ccl_dist.reporting.tables import Sheet
 from tools.results import claims, figures, targets
 from tools.results.peer import Peer
-from tools.results.plan import CLUSTERED, PROBED, TABLES, WITHOUT_ATTRIBUTE, Experiment, find
+from tools.results.plan import CLUSTERED, PROBED, TABLES, WITHOUT_ATTRIBUTE, Experiment, as_published, find
 
 
 def probed(study: str) -> str:
@@ -54,7 +54,7 @@ def _task(study: str, task: str) -> str:
 def reproduction() -> str:
     rows = []
     for claim in claims.CCL_PAPER:
-        simclr, ccl = (next(e for e in PROBED[claim.study] if e.method == method) for method in ("simclr", "ccl"))
+        simclr, ccl = (as_published(claim.study, method) for method in ("simclr", "ccl"))
         metrics = ("accuracy", "dp", "eo")
         ours = (" / ".join(number(m, targets.value(e, m, claim.task, False)) for m in metrics) for e in (simclr, ccl))
         verdicts = {m: figures.change(ccl, simclr, m, claim.task).verdict for m in metrics}
