@@ -5,4 +5,3 @@ views: {noise: 0.5}
 model: {backbone: resnet18.a1_in1k, encoder: mlp, width: 256, depth: 2}
 loss: {temperature: 0.25, align_weight: 5, reconstruction: 0.1}
 train: {lr: 2e-3}
-eval: {max_eo: 0.2}

@@ -104,7 +104,7 @@ def _warnings(manifest: Manifest, proxies: list[dict[str, Any]]) -> Iterator[str
         yield "'NA' was taken as a real group. If it means that the value is missing, set data.missing=NA."
     yield from (use.warning for use in manifest.columns if use.warning)
     for task, labels in manifest.tasks.items():
-        sizes = dict(zip(labels.names, np.bincount(labels.codes[labels.codes != MISSING]), strict=True))
+        sizes = dict(zip(labels.names, labels.sizes(), strict=True))
         if strays := [repr(name) for name, size in sizes.items() if size <= STRAY_CLASS]:
             yield f"The label {task!r} has classes of a row or two: {some(strays)}. If mistyped, add to data.missing."
         for column, strength in _column_strengths(manifest, labels).items():

@@ -42,8 +42,7 @@ def mean(source: Experiment | Peer, metric: str, task: str | None = None, budget
 
 def change(ours: Experiment, theirs: Experiment, metric: str, task: str | None = None) -> Difference:
     """Between the plain probes, paired by seed and row."""
-    pairs = zip(by_seed(ours, task, False), by_seed(theirs, task, False), strict=False)
-    return difference(metric, *([each[metric] for each in side] for side in zip(*pairs, strict=True)))
+    return difference(metric, *([each[metric] for each in by_seed(side, task, False)] for side in (ours, theirs)))
 
 
 def recorded(experiment: Experiment, part: str, name: str) -> Estimate:

@@ -30,7 +30,6 @@ def _task(study: str, task: str) -> str:
     rows, blank = [], [""] * len(metrics)
     for each in PROBED[study]:
         name = _name(each) + ", the paper's recipe" * (each.preset != fair.preset)
-        name += f" ({each.seeds} seed{'s' * (each.seeds > 1)})" * (each.seeds != fair.seeds)
         budgeted = cells(each, True) if each.config(0).eval.budget else blank
         leakage = " / ".join(f"{figures.recorded(each, 'leakage', probe).value:.2f}" for probe in PROBES)
         rows.append([name, "yes" if each.has_attribute else "no", *cells(each, False), *budgeted, leakage])

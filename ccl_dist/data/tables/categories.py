@@ -24,16 +24,20 @@ class Categories:
     """[rows]: positions in `names`, or MISSING."""
     names: tuple[str, ...]
 
+    def sizes(self) -> NDArray[np.int64]:
+        """[names]: how many rows each category has."""
+        return np.bincount(self.codes[self.codes != MISSING], minlength=len(self.names))
+
     def take(self, rows: NDArray[Any]) -> "Categories":
         return Categories(self.codes[rows], self.names)
 
     def keep(self, mask: NDArray[Any]) -> "Categories":
         """The rows of `mask`, without the categories that they lack."""
-        codes = self.codes[mask]
-        used = np.flatnonzero(np.bincount(codes[codes != MISSING], minlength=len(self.names)))
+        kept = self.take(mask)
+        used = np.flatnonzero(kept.sizes())
         renumbered = np.full(len(self.names) + 1, MISSING)
         renumbered[used] = np.arange(len(used))
-        return Categories(renumbered[codes], tuple(self.names[i] for i in used))
+        return Categories(renumbered[kept.codes], tuple(self.names[i] for i in used))
 
 
 def category_key(text: str) -> str:

@@ -95,7 +95,7 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
     elif _are_no_and_yes(*reversed(keys)):
         chosen = 0
     else:
-        chosen = 1 - int(np.bincount(labels.codes[labels.codes != MISSING], minlength=2)[::-1].argmin())
+        chosen = 1 - int(labels.sizes()[::-1].argmin())
         log.warning(
             "Taking the rarer class, %r, as the positive one of %r. Equal opportunity depends on this; to choose, "
             "set data.positive (--positive for an audit).",
