@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test lint test-gpu format
+.PHONY: setup demo test test-quick lint test-gpu format
 
 setup: $(VENV)/.installed
 
@@ -31,6 +31,10 @@ lint: setup
 test: lint
 	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium || true
 	$(BIN)/pytest -n 3 --dist loadgroup -m "not cuda" --durations 8
+
+# What runs within one process, on small made-up data.
+test-quick: setup
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not (slow or cuda or ffcv or slurm or browser or real_data)"
 
 # Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:

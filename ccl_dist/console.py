@@ -36,6 +36,18 @@ def show_log(*, to_stderr: bool = False) -> None:
 
 
 @contextmanager
+def shown_log() -> Iterator[None]:
+    """`show_log` for a while, in a program that is not ours."""
+    before = log.handlers, log.level, log.propagate
+    show_log()
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate = before[0], before[2]
+        log.setLevel(before[1])
+
+
+@contextmanager
 def log_to(path: Path) -> Iterator[None]:
     """Also append the log to `path`."""
     handler = logging.FileHandler(path, encoding="utf-8")

@@ -121,7 +121,8 @@ class RunFolder:
     def changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The settings that would change this run's results, each with its old and new value."""
         old, new = flat_settings(self.config()), flat_settings(config)
-        return {key: (old[key], new[key]) for key in new if old[key] != new[key] and key not in HARMLESS}
+        pairs = {key: (old.get(key), new.get(key)) for key in old | new if key not in HARMLESS}
+        return {key: (before, after) for key, (before, after) in pairs.items() if before != after}
 
     def check(self, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
         """Refuse to continue with a config or data under which the saved work would mean something else."""

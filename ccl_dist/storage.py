@@ -1,15 +1,15 @@
 """Files that are either whole or absent, and that say which format they are in."""
 
-import codecs
 import csv
 import hashlib
+import io
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ccl_dist.errors import UserError
 
@@ -103,21 +103,15 @@ def slug(text: str) -> str:
     return safe if safe == text else f"{safe}-{fingerprint(text)[:6]}"
 
 
-def text_encoding(file: IO[bytes]) -> str:
-    """The encoding of a user's text file: what its byte-order mark says, else UTF-8, else Windows-1252."""
-    head = file.read(4)
+def decode_text(content: bytes, origin: object) -> str:
+    """A user's text file, with plain line feeds. It may be Unicode or, as Excel saves CSV, Windows-1252."""
+    encoding: str = json.detect_encoding(content)
+    if encoding == "utf-8" and not content.isascii() and content.decode(errors="ignore").isascii():
+        encoding = "cp1252"  # it has accents, and not one of them is UTF-8
     try:
-        if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-            return "utf-32"
-        if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-        if head.count(0) == 2:
-            return "utf-16-be" if head[0] == 0 else "utf-16-le"
-        file.seek(0)
-        for _ in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return "cp1252"
-    finally:
-        file.seek(0)
-    return "utf-8-sig"
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start].decode(error.encoding, "ignore") + ".").splitlines())
+        raise UserError(
+            f"{origin}, line {line} holds a byte that is not text. Correct it, and save as UTF-8."
+        ) from error

@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from ccl_dist import pipeline
 from ccl_dist.cli import main
 from ccl_dist.config import load_config
 from ccl_dist.data.manifest import build_manifest
+from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.training.runtime import local_runtime
 
 ROOT = Path(__file__).parents[1]
 TRAIN = str(ROOT / "ccl_dist" / "train.py")
@@ -26,6 +29,14 @@ def manifest(*arguments):
 
 def train(*arguments):
     return pipeline.run(config(*arguments)).path
+
+
+@contextmanager
+def trainer_of(*arguments):
+    settings = config(*arguments)
+    with local_runtime(settings.train) as runtime:
+        parts = assemble(settings)
+        yield parts.trainer(open_feed(settings, parts, runtime.device), runtime)
 
 
 def ccl(*arguments):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ACCELERATE, ROOT, TRAIN, ccl, execute
+from tests.helpers import ACCELERATE, ROOT, TRAIN, ccl, execute, read
 
 IMPORTED = """
 import sys
@@ -23,6 +23,11 @@ def test_help_and_audit_import_no_torch(people_csv):
 
 def test_a_table_needs_neither_torchvision_nor_ffcv(table_run):
     assert execute(sys.executable, "-c", IMPORTED, "train", *table_run).endswith("heavy: torch\n")
+
+
+def test_accelerate_runs_the_script_by_its_path(table_run):
+    assert "on 1 rank(s)" in execute(*ACCELERATE, TRAIN, *table_run, "out=run")
+    assert read("run")["steps"] == 21
 
 
 def test_asking_accelerate_for_ranks_that_it_does_not_start_is_refused(table_run):

@@ -7,9 +7,11 @@
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from ccl_dist.config import load_config, presets
@@ -42,7 +44,9 @@ def check_without_running(words):
         if re.match(r"(launch|tools|ccl_dist)/", word):
             assert (ROOT / word).exists()
     settings = [word for word in words if re.match(r"[a-z_.]+=", word)]
-    if words[:2] == ["ccl", "sweep"]:
+    if words[0] == "make":
+        execute("make", "--directory", ROOT, "--dry-run", *words[1:])
+    elif words[:2] == ["ccl", "sweep"]:
         assert load_sweep(words[2], settings).points
     elif preset := next((word for word in words if word in presets()), None):
         assert load_config(preset, settings).name.startswith(preset)
@@ -82,6 +86,19 @@ def test_links_and_settings_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
     keys = re.findall(r"\b(?:data|views|model|loss|cluster|train|eval)\.[a-z_]+(?==)", text)
     assert not set(keys) - set(re.findall(r"(?m)^\| `(\S+)`", (ROOT / "docs" / "config.md").read_text()))
+
+
+@pytest.mark.slow
+def test_make_demo_prints_the_readmes_table_and_alignment_wins():
+    for name in ("Makefile", "ccl_dist"):
+        Path(name).symlink_to(ROOT / name)
+    output = execute("make", "demo", "--assume-old=setup", f"VENV={sys.prefix}")
+    promised = re.search(r"(?m)^method +seeds.*", (ROOT / "README.md").read_text())[0]
+    assert promised.split() in [line.split() for line in output.splitlines()]
+    eo = pd.read_csv("runs/demo/results.csv").query("metric == 'eo'").set_index("method")["value"]
+    assert list(eo.index) == ["simclr", "ccl", "ccl-align"]
+    assert eo["ccl-align"] < eo["simclr"]
+    assert "<h1>demo</h1>" in Path("runs/demo/report.html").read_text()
 
 
 def test_every_shipped_config_loads():

@@ -21,7 +21,7 @@ from ccl_dist.config import Config, presets
 from ccl_dist.config.methods import METHODS
 from ccl_dist.data.sources import SOURCES
 from ccl_dist.evaluation.audit import Audit
-from ccl_dist.export.model import Model
+from ccl_dist.stages.model import Model
 from ccl_dist.sweeps.grid import SweepFile, shipped_sweeps
 from tools import synthetic
 
@@ -66,7 +66,9 @@ def _keys(kind: str, section: BaseModel, prefix: str = "") -> Iterator[str]:
 def _python() -> Iterator[str]:
     yield from (f"python {name}" for name in ccl_dist.__all__)
     loss = ccl_dist.ConditionalInfoNCE
-    for function in (ccl_dist.audit, ccl_dist.load, loss, loss.forward, Model.embed, Model.predict, Audit.to_dict):
+    encoder = ccl_dist.FairEncoder
+    functions = [ccl_dist.audit, ccl_dist.load, loss, loss.forward, Model.embed, Model.predict, Audit.to_dict]
+    for function in (*functions, encoder, encoder.fit, encoder.transform, encoder.save):
         yield f"python {function.__qualname__}"
         for position, each in enumerate(inspect.signature(function).parameters.values()):
             place = "keyword" if each.kind is each.KEYWORD_ONLY else position

@@ -1,13 +1,12 @@
 """Commands that answer "did it help, and can I trust that?"."""
 
 import os
-import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, config_of, print_json
+from ccl_dist.cli.arguments import AsJson, ConfigName, Decimal, Overrides, config_of, keys_as_flags, print_json
 from ccl_dist.console import log, show_log
 from ccl_dist.errors import UserError
 from ccl_dist.runs import RunFolder, find_runs
@@ -73,7 +72,7 @@ def audit(
     drop_missing: Annotated[bool, Option("--drop-missing", help="Leave incomplete rows out, with a count.")] = False,
     missing: Annotated[list[str] | None, Option(help="A value that means missing.")] = None,
     not_missing: Annotated[list[str] | None, Option(help="A value, such as NA, that is real.")] = None,
-    decimal: Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")] = None,
+    decimal: Decimal = None,
     worksheet: Annotated[str | None, Option(help="The worksheet of an Excel file.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -82,7 +81,7 @@ def audit(
     from ccl_dist.evaluation.audit import audit_table
 
     show_log(to_stderr=True)
-    try:
+    with keys_as_flags():
         rows = read_table(table, [label, *group, *filter(None, [prediction, score, ids])], worksheet)
         for note in rows.notes:
             log.info("Note: %s", note)
@@ -97,11 +96,6 @@ def audit(
             positive=positive,
             drop_missing=drop_missing,
         )
-    except UserError as error:  # the reader's remedies name config keys, which are flags here
-        flags = re.sub(
-            r"\bdata\.(missing|not_missing|decimal|worksheet)\b", lambda m: f"--{m[1].replace('_', '-')}", str(error)
-        )
-        raise UserError(flags) from error
     if as_json:
         print_json(result.to_dict())
     else:

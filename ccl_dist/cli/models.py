@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from ccl_dist.cli.arguments import Run
+from ccl_dist.cli.arguments import DayFirst, Decimal, Run, TrustCode, keys_as_flags
 from ccl_dist.console import log
 from ccl_dist.errors import UserError
 from ccl_dist.storage import atomic, write_csv
@@ -17,11 +17,11 @@ BatchSize = Annotated[int, Option(min=1, help="Rows or images encoded at a time.
 
 
 @commands.command()
-def export(run: Run, out: Annotated[Path, Option(help="The folder to write.")]) -> None:
+def export(run: Run, out: Annotated[Path, Option(help="The folder to write.")], trust_code: TrustCode = False) -> None:
     """Write a run's weights, preprocessing and model card to a folder of their own."""
     from ccl_dist.export import writing
 
-    writing.export(run, out)
+    writing.export_run(run, out, trust_code)
     log.info("Exported to %s; see its README.md", out)
 
 
@@ -31,17 +31,22 @@ def embed(
     inputs: Input,
     out: Annotated[Path, Option(help="The .npy file to write.")],
     batch_size: BatchSize = 256,
+    trust_code: TrustCode = False,
+    decimal: Decimal = None,
+    day_first: DayFirst = None,
 ) -> None:
     """Encode new rows or images, in input order."""
     from numpy.lib.format import open_memmap
 
-    from ccl_dist.export.model import load
+    from ccl_dist.data.tables.table import Conventions
+    from ccl_dist.stages.model import load
 
     _refuse_overwriting(inputs, out)
-    loaded = load(model)
-    stream = loaded.stream(inputs, batch_size)
+    loaded = load(model, trust_code=trust_code)
+    with keys_as_flags():
+        stream = loaded.stream(inputs, batch_size, Conventions(decimal=decimal, day_first=_truth(day_first)))
     with atomic(out) as scratch:
-        matrix = open_memmap(scratch, "w+", "float32", (len(stream.names), loaded.encoder.dim))
+        matrix = open_memmap(scratch, "w+", "float32", (len(stream.names), loaded.dim))
         for positions, x in stream.batches:
             matrix[positions] = x
         matrix.flush()
@@ -57,14 +62,23 @@ def predict(
     inputs: Input,
     out: Annotated[Path, Option(help="The .csv file to write.")],
     batch_size: BatchSize = 256,
+    trust_code: TrustCode = False,
+    decimal: Decimal = None,
+    day_first: DayFirst = None,
 ) -> None:
     """Predict for new rows or images, in input order."""
-    from ccl_dist.export.model import load
+    from ccl_dist.stages.model import load
 
     _refuse_overwriting(inputs, out)
-    frame = load(model).predict(inputs, batch_size)
+    loaded = load(model, trust_code=trust_code)
+    with keys_as_flags():
+        frame = loaded.predict(inputs, batch_size, decimal=decimal, day_first=_truth(day_first))
     write_csv(out, list(frame.columns), frame.itertuples(index=False))
     log.info("Wrote %s predictions to %s", f"{len(frame):,}", out)
+
+
+def _truth(word: str | None) -> bool | None:
+    return None if word is None else word == "true"
 
 
 def _refuse_overwriting(inputs: Path, out: Path) -> None:

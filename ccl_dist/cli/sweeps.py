@@ -42,7 +42,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show each point's state and progress, and for a failure its error and log."""
-    from ccl_dist.sweeps.status import read_status
+    from ccl_dist.sweeps.status import State, read_status
 
     show_log(to_stderr=as_json)
     points = read_status(folder)
@@ -53,7 +53,7 @@ def status(
     rows = [[p.name, p.state, "" if p.total is None else f"{p.step:,}/{p.total:,}", p.job or ""] for p in points]
     print(text_table(["point", "state", "steps", "job"], rows))
     for point in points:
-        if point.state == "failed":
+        if point.state is State.FAILED:
             print(f"\n{point.name}\n  {point.error}\n  log: {point.log or 'none'}")
     print("\n" + (", ".join(f"{count} {state}" for state, count in tally.items()) or "no runs"))
 

@@ -4,7 +4,7 @@ from tempfile import TemporaryDirectory
 
 from typer import Typer
 
-from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, config_of, print_json
+from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, TrustCode, config_of, print_json
 from ccl_dist.config import parse_overrides
 from ccl_dist.console import log, show_log
 
@@ -50,8 +50,8 @@ def pack(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @commands.command("eval")
-def evaluate(run: Run, overrides: Overrides = None) -> None:
+def evaluate(run: Run, overrides: Overrides = None, trust_code: TrustCode = False) -> None:
     """Probe a finished run again: for another data.label or data.sensitive, or with other eval.* settings."""
     from ccl_dist.pipeline.probing import probe_again
 
-    probe_again(run, parse_overrides(overrides or []))
+    probe_again(run, parse_overrides(overrides or []), trust_code)

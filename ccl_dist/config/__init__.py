@@ -11,15 +11,27 @@ from ccl_dist.config.loading import (
     read_settings,
     with_overrides,
 )
-from ccl_dist.config.schema import Config, DataConfig, EvalConfig, LossConfig, ModelConfig, TrainConfig, ViewsConfig
+from ccl_dist.config.schema import (
+    ClusterConfig,
+    Config,
+    DataConfig,
+    EvalConfig,
+    LossConfig,
+    ModelConfig,
+    Recipe,
+    TrainConfig,
+    ViewsConfig,
+)
 
 __all__ = [
     "CONFIGS",
+    "ClusterConfig",
     "Config",
     "DataConfig",
     "EvalConfig",
     "LossConfig",
     "ModelConfig",
+    "Recipe",
     "TrainConfig",
     "ViewsConfig",
     "build_config",

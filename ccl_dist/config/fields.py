@@ -5,7 +5,9 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+from ccl_dist.plugins import anchored
 
 
 class Section(BaseModel):
@@ -51,3 +53,5 @@ Names = Annotated[list[str], BeforeValidator(_listed)]
 Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ordered)]
 Location = Annotated[Path, AfterValidator(_absolute)]
+NameOrImportPath = Annotated[str, AfterValidator(anchored)]
+Options = dict[str, JsonValue]

@@ -1,6 +1,6 @@
 """From a preset or a file, plus overrides, to a `Config`. Settings travel as one flat dict of dotted keys."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ Settings = dict[str, Any]
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _SECTIONS = {name for name, value in Config().model_dump().items() if isinstance(value, dict)}
+_OPEN_MAPS = {"data.options": 1, "model.options": 1, "loss.terms": 2}
+"""Keys below which the user chooses the names, and for how many levels."""
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
@@ -89,26 +91,50 @@ def override_value(key: str, text: str) -> Any:
 def flatten(content: Mapping[str, Any], origin: str) -> Settings:
     """Nested sections as dotted keys, each of which is known to exist."""
     settings: Settings = {}
-    for name, value in content.items():
-        if name in _SECTIONS and not isinstance(value, dict | None):
-            raise UserError(f"In {origin}, {name!r} is a section. Set one of its keys, as {name}.KEY.")
-        pairs = {f"{name}.{k}": v for k, v in (value or {}).items()} if name in _SECTIONS else {name: value}
-        for key in pairs:
-            if key in settings:
-                raise UserError(f"In {origin}, {key!r} is set twice. Keep one.")
-            if key not in _KEYS:
-                elsewhere = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
-                hint = f"Did you mean {elsewhere[0]!r}?" if elsewhere else did_you_mean(key, _KEYS)
-                raise UserError(f"Unknown key {key!r} in {origin}. {hint}")
-        settings |= pairs
+    for key, value in _leaves(content):
+        if _levels_below(key) and value is not None:
+            raise UserError(f"In {origin}, {key!r} is a section. Set one of its keys, as {key}.KEY.")
+        if key in settings:
+            raise UserError(f"In {origin}, {key!r} is set twice. Keep one.")
+        if key not in _KEYS and not _is_users_own(key):
+            elsewhere = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
+            hint = f"Did you mean {elsewhere[0]!r}?" if elsewhere else did_you_mean(key, _KEYS)
+            raise UserError(f"Unknown key {key!r} in {origin}. {hint}")
+        settings[key] = value
     return settings
+
+
+def _leaves(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in content.items():
+        key = prefix + name
+        if _levels_below(key) and isinstance(value, Mapping):
+            yield from _leaves(value, f"{key}.")
+        elif key not in _SECTIONS or value is not None:
+            yield key, value
+
+
+def _levels_below(key: str) -> int:
+    parts = key.split(".")
+    if (root := ".".join(parts[:2])) in _OPEN_MAPS:
+        return _OPEN_MAPS[root] - len(parts[2:])
+    return int(key in _SECTIONS)
+
+
+def _is_users_own(key: str) -> bool:
+    return ".".join(key.split(".")[:2]) in _OPEN_MAPS and _levels_below(key) >= 0
 
 
 def build_config(settings: Mapping[str, Any]) -> Config:
     nested: dict[str, Any] = {}
     for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        *sections, name = key.split(".")
+        parent = nested
+        for section in sections:
+            parent = parent.setdefault(section, {})
+        if _levels_below(key):  # null, which forgets what was set below it
+            parent.pop(name, None)
+        else:
+            parent[name] = value
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
@@ -119,19 +145,19 @@ def explain(error: ValidationError) -> str:
     """The first of pydantic's complaints, in the user's terms."""
     first = error.errors()[0]
     problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
+    depth = 4 if first["loc"][:2] == ("loss", "terms") else 2
+    key = ".".join(part for part in first["loc"][:depth] if isinstance(part, str))
     return f"{key} cannot be {first['input']!r}: {problem}{'' if problem.endswith('?') else '.'}" if key else problem
 
 
 def flat_settings(config: Config) -> Settings:
-    settings: Settings = {}
-    for name, value in config.model_dump(mode="json").items():
-        settings |= {f"{name}.{k}": v for k, v in value.items()} if name in _SECTIONS else {name: value}
-    return settings
+    """An open map has a key for each entry, so two configs may differ in their keys."""
+    return dict(_leaves(config.model_dump(mode="json")))
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    content = config.model_dump(mode="json") | {"format": FORMAT}
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
-_KEYS = list(flat_settings(Config()))
+_KEYS = [*flat_settings(Config()), *_OPEN_MAPS]

@@ -1,31 +1,85 @@
-"""The methods. To add one, write its objective in a file of `ccl_dist/training`, and give it a line here."""
+"""A method is a name for a set of weighted terms. This table loads no torch, so a config is checked at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
 from ccl_dist.errors import did_you_mean
 
+if TYPE_CHECKING:
+    from ccl_dist.config.schema import Recipe
+
+TERMS = {
+    "ccl": "ccl_dist.terms.contrastive:Contrastive",
+    "simclr": "ccl_dist.terms.contrastive:Unconditional",
+    "alignment": "ccl_dist.terms.alignment:Alignment",
+    "reconstruction": "ccl_dist.terms.reconstruction:Reconstruction",
+    "supervised": "ccl_dist.terms.supervised:Supervised",
+    "self-labels": "ccl_dist.terms.clustering:SelfLabels",
+    "equal-assignments": "ccl_dist.terms.clustering:EqualAssignments",
+    "sharpening": "ccl_dist.terms.clustering:Sharpening",
+}
+
+
+class ByPhase(NamedTuple):
+    """A weight for each phase of a clustering. Every other method stays in the first."""
+
+    pretraining: float = 0.0
+    self_labelling: float = 0.0
+    clustering: float = 0.0
+
+
+Weights = dict[str, float | ByPhase]
+"""By the term's name."""
+
 
 @dataclass(frozen=True)
 class Method:
-    objective: str | None
-    """As `module:class`, so that a config is checked without loading torch. None for a method that trains nothing."""
+    weights: Callable[["Recipe"], Weights] | None
+    """None for a baseline that trains nothing."""
     encoder: str | None = None
     """Replaces the configured encoder, and with it any `model.weights`."""
+    knows_groups: bool = True
+    projector_takes_group: bool = False
     uses_labels: bool = False
     clusters: bool = False
-    """Whether it implies `data.purpose=cluster`."""
+    """Whether it learns centres, which implies `data.purpose=cluster`."""
+
+
+def _ccl(recipe: "Recipe") -> Weights:
+    return {"ccl": 1, "reconstruction": recipe.loss.reconstruction}
+
+
+def _simclr(recipe: "Recipe") -> Weights:
+    return {"simclr": 1, "reconstruction": recipe.loss.reconstruction}
+
+
+def _ccl_align(recipe: "Recipe") -> Weights:
+    return _ccl(recipe) | {"alignment": recipe.loss.align_weight}
+
+
+def _cluster(recipe: "Recipe") -> Weights:
+    cluster = recipe.cluster
+    return {
+        "ccl": ByPhase(1, 1, cluster.contrastive_weight),
+        "self-labels": ByPhase(self_labelling=1),
+        "equal-assignments": ByPhase(clustering=cluster.sinkhorn_weight),
+        "sharpening": ByPhase(clustering=cluster.regulariser_weight),
+        "reconstruction": recipe.loss.reconstruction,
+        "alignment": recipe.loss.align_weight if cluster.align else 0,
+    }
 
 
 METHODS = {
-    "ccl": Method("contrastive:Contrastive"),
-    "simclr": Method("contrastive:Unconditional"),
-    "tight-ccl": Method("contrastive:Tight"),
-    "ccl-align": Method("contrastive:Aligned"),
-    "cluster": Method("clustering:Clustering", clusters=True),
-    "supervised": Method("objectives:Supervised", uses_labels=True),
+    "ccl": Method(_ccl),
+    "simclr": Method(_simclr, knows_groups=False),
+    "tight-ccl": Method(_ccl, projector_takes_group=True),
+    "ccl-align": Method(_ccl_align),
+    "cluster": Method(_cluster, clusters=True),
+    "supervised": Method(lambda _: {"supervised": 1}, knows_groups=False, uses_labels=True),
+    "custom": Method(lambda _: {}),
     "random": Method(None),
     "raw": Method(None, encoder="identity"),
 }

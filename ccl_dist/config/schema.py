@@ -1,18 +1,21 @@
 """Every setting, with its type, default and meaning. docs/config.md is generated from this file."""
 
 import os
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_cache_path
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from ccl_dist.config.fields import (
     Count,
     Location,
+    NameOrImportPath,
     Names,
     Natural,
     NonNegative,
+    Options,
     Pixels,
     Positive,
     Probability,
@@ -22,14 +25,18 @@ from ccl_dist.config.fields import (
     Share,
     ShareRange,
 )
-from ccl_dist.config.methods import METHODS, MethodName, implies_clusters
+from ccl_dist.config.methods import METHODS, TERMS, MethodName, implies_clusters
+from ccl_dist.errors import did_you_mean
+from ccl_dist.plugins import is_import_path
 
-FORMAT = 1
+FORMAT = 2
 
 
 class DataConfig(Section):
-    source: str = "table"
-    """The reader: `table`, `images`, or a built-in dataset. A preset sets it."""
+    source: NameOrImportPath = "table"
+    """The reader: `table`, `images`, a built-in dataset, or [your own](extending.md). A preset sets it."""
+    options: Options = Field(default={})
+    """The arguments of your own reader, as in `data.options.year=2020`."""
     path: Location | None = None
     """A file, or a dataset's folder as downloaded, or its parent. Default: `$CCL_DATA`, else the cache."""
     sheet: Location | None = None
@@ -98,6 +105,10 @@ class DataConfig(Section):
         return self.cache_dir or Path(os.environ.get("CCL_CACHE") or user_cache_path("ccl-dist")).absolute()
 
     @property
+    def holds_rows_out(self) -> bool:
+        return self.purpose == "probe"
+
+    @property
     def stored_size(self) -> int:
         return self.pack_size or self.image_size
 
@@ -148,8 +159,10 @@ class ViewsConfig(Section):
 
 
 class ModelConfig(Section):
-    encoder: str = "mlp"
-    """`mlp` for tables. For images `convnet`, `resnet18`, `resnet50` or any timm model."""
+    encoder: NameOrImportPath = "mlp"
+    """`mlp` for tables. For images `convnet`, `resnet18`, `resnet50` or any timm model. Or [your own](extending.md)."""
+    options: Options = Field(default={})
+    """The arguments of your own encoder, as in `model.options.heads=4`."""
     weights: str | None = None
     """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, or a local `.safetensors` file."""
     backbone: str | None = None
@@ -164,6 +177,15 @@ class ModelConfig(Section):
     """The size of the projector's output, which the loss sees."""
 
 
+class TermConfig(Section):
+    """Any further key is an argument of the term."""
+
+    model_config = ConfigDict(extra="allow")
+
+    use: NameOrImportPath | None = None
+    weight: NonNegative = 1.0
+
+
 class LossConfig(Section):
     temperature: Annotated[float, Field(ge=1e-4)] = 0.25
     """Divides the cosine similarities."""
@@ -175,6 +197,8 @@ class LossConfig(Section):
     """Its weight: more gives smaller gaps and costs accuracy."""
     reconstruction: NonNegative = 0.0
     """Tables: the weight of the squared error with which a linear map recovers the row from a view."""
+    terms: dict[str, TermConfig] = Field(default={})
+    """[Terms to add](extending.md) to the method's, by name. Each has a `weight`, and your own a path in `use`."""
 
 
 class ClusterConfig(Section):
@@ -270,6 +294,22 @@ class EvalConfig(Section):
         return {gap: limit for gap, limit in (("dp", self.max_dp), ("eo", self.max_eo)) if limit is not None}
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """All that `fit` needs to know besides the data. It names no file."""
+
+    method: str
+    seed: int
+    clusters: bool
+    """Whether the model ends in clusters, and not in heads."""
+    views: ViewsConfig
+    model: ModelConfig
+    loss: LossConfig
+    cluster: ClusterConfig
+    train: TrainConfig
+    eval: EvalConfig
+
+
 class Config(Section):
     format: Natural = FORMAT
     """The version of the config format."""
@@ -297,6 +337,15 @@ class Config(Section):
     def clusters(self) -> bool:
         return self.data.purpose == "cluster"
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**{field.name: getattr(self, field.name) for field in fields(Recipe)})
+
+    @property
+    def may_see_labels(self) -> bool:
+        terms = [term.use or name for name, term in self.loss.terms.items() if term.weight]
+        return METHODS[self.method].uses_labels or any(is_import_path(term) or term == "supervised" for term in terms)
+
     @model_validator(mode="before")
     @classmethod
     def _imply_the_purpose(cls, settings: Any) -> Any:
@@ -317,6 +366,12 @@ class Config(Section):
             self._refuse_impossible_clustering()
         if both := set(data.missing) & set(data.not_missing):
             raise ValueError(f"{both.pop()!r} is in both data.missing and data.not_missing. Keep one.")
+        for name, term in self.loss.terms.items():
+            if (use := term.use or name) not in TERMS and not is_import_path(use):
+                raise ValueError(
+                    f"There is no term {use!r}. {did_you_mean(use, TERMS)} For your own, set "
+                    f"loss.terms.{name}.use=FILE.py:CLASS."
+                )
         return self
 
     def _refuse_impossible_clustering(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ccl_dist.errors import UserError
-from ccl_dist.storage import check_format, text_encoding
+from ccl_dist.storage import check_format, decode_text
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # aliases can blow a small file up into billions
@@ -19,8 +19,7 @@ def read_yaml(path: Path, newest_format: int) -> dict[str, Any]:
         raise UserError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Is it a data file?")
-    with path.open("rb") as file:
-        text = path.read_text(text_encoding(file), errors="replace")
+    text = decode_text(path.read_bytes(), path)
     # Editors and web pages indent with tabs and no-break spaces, both of which YAML rejects.
     text = re.sub(r"(?m)^[ \t]+|\t+", lambda run: run[0].replace("\t", "  "), text.replace("\xa0", " "))
     content = parse_yaml(text, str(path))

@@ -1,15 +1,17 @@
-"""Give each column of a source its role, and fit the preprocessing of those that are inputs."""
+"""Give each column of a source its role, and encode those that are inputs."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
 from ccl_dist.config import DataConfig
-from ccl_dist.data.sources import Records
-from ccl_dist.data.tables.features import Feature, Preprocessing
-from ccl_dist.data.tables.inference import Verdict, infer
+from ccl_dist.data.inputs import TableInputs
+from ccl_dist.data.tables.features import Preprocessing
+from ccl_dist.data.tables.inference import Inference, Verdict
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.targets import Target
 from ccl_dist.errors import UserError
@@ -17,68 +19,93 @@ from ccl_dist.errors import UserError
 MAX_FEATURES = 50_000
 
 
-class ColumnUse(NamedTuple):
+class Role(StrEnum):
+    INPUT = "input"
+    LEFT_OUT = "left out"
+    SENSITIVE = "sensitive"
+    LABEL = "label"
+    SPLIT = "split"
+    ID = "id"
+
+
+@dataclass(frozen=True)
+class ColumnUse:
     name: str
-    role: str
+    role: Role
     why: str
+    kind: str | None = None
+    """Of an input: number, date, category and so on."""
+    is_sensitive: bool = False
     warning: str | None = None
 
+    @property
+    def taken_as(self) -> str:
+        taken = self.kind or self.role.value
+        return f"sensitive, {taken}" if self.is_sensitive and self.role is not Role.SENSITIVE else taken
 
-def choose_inputs(
-    records: Records,
+
+def reserved_columns(
+    table: Table, data: DataConfig, not_inputs: Mapping[str, str], hidden: Sequence[Target], labels: Sequence[Target]
+) -> dict[str, ColumnUse]:
+    """The columns that are no input, whatever they hold. `hidden` are the attributes among them."""
+    dropped = columns_named(table, data.drop, "data.drop")
+    uses = [ColumnUse(column, Role.LEFT_OUT, why) for column, why in not_inputs.items()]
+    uses += [ColumnUse(column, Role.LEFT_OUT, "named in data.drop") for column in dropped]
+    uses += [ColumnUse(each.column, Role.SENSITIVE, "named in data.sensitive; no input", None, True) for each in hidden]
+    for role, name in ((Role.SPLIT, data.split_column), (Role.ID, data.id_column)):
+        if name:
+            uses.append(ColumnUse(table.require(name, f"data.{role}_column"), role, f"named in data.{role}_column"))
+    uses += [ColumnUse(each.column, Role.LABEL, "named in data.label; never an input") for each in labels]
+    return {use.name: use for use in uses}  # of a column's several roles, the last counts
+
+
+def fit_inputs(
     table: Table,
     data: DataConfig,
-    sensitive: list[Target],
-    labels: list[Target],
+    reserved: Mapping[str, ColumnUse],
+    sensitive: Sequence[Target],
     train: NDArray[np.bool_],
-    fitted: Preprocessing | None,
-) -> tuple[list[ColumnUse], Preprocessing]:
-    reserved = {column: ("left out", why) for column, why in records.not_inputs.items()}
-    reserved |= dict.fromkeys(_named(table, data.drop, "data.drop"), ("left out", "named in data.drop"))
-    if not data.sensitive_as_input or records.images is not None:
-        reserved |= {target.column: ("sensitive", "named in data.sensitive; no input") for target in sensitive}
-    for role, name in (("split", data.split_column), ("id", data.id_column)):
-        if name:
-            reserved[table.require(name, f"data.{role}_column")] = (role, f"named in data.{role}_column")
-    reserved |= {target.column: ("label", "named in data.label; never an input") for target in labels}
-    if records.images is not None:
-        return [ColumnUse(c, *reserved[c]) for c in table.columns if c in reserved], Preprocessing(features=())
-
-    kept = {feature.column: Verdict(feature, "as in training") for feature in fitted.features} if fitted else {}
-    for target in labels:
-        if target.column in kept:
-            raise UserError(
-                f"{target.column!r} was an input of this encoder, so it cannot be its label. Train with "
-                f"data.drop={target.column} first."
-            )
-    categorical = _named(table, data.categorical, "data.categorical")
-    uses: list[ColumnUse] = []
-    features: list[Feature] = []
-    for column in table.columns:
-        if column in reserved and column not in kept:
-            uses.append(ColumnUse(column, *reserved[column]))
-            continue
-        verdict = (
-            kept.get(column, Verdict(None, "as in training"))
-            if fitted
-            else infer(table, column, train, categorical, data.bins)
-        )
-        features += [verdict.feature] if verdict.feature else []
-        role = verdict.feature.kind if verdict.feature else "left out"
-        if any(target.column == column for target in sensitive):
-            role = f"sensitive, {role}"
-        uses.append(ColumnUse(column, role, verdict.why, verdict.warning))
-    preprocessing = fitted or Preprocessing(
-        features=tuple(features), missing=tuple(data.missing), not_missing=tuple(data.not_missing)
-    )
+) -> tuple[TableInputs, list[ColumnUse]]:
+    """Learn from the `train` rows how to encode every column that is not `reserved`."""
+    inference = Inference(table, train, columns_named(table, data.categorical, "data.categorical"), data.bins)
+    verdicts = {column: inference.verdict(column) for column in table.columns if column not in reserved}
+    features = tuple(verdict.feature for verdict in verdicts.values() if verdict.feature)
+    preprocessing = Preprocessing(features=features, missing=tuple(data.missing), not_missing=tuple(data.not_missing))
     _refuse_size(table, preprocessing.width)
-    return uses, preprocessing
+    matrix = preprocessing.encode([verdict.values for verdict in verdicts.values() if verdict.feature])
+    return TableInputs(matrix, preprocessing), _uses(table, reserved, verdicts, sensitive)
 
 
-def _named(table: Table, names: list[str], setting: str) -> list[str]:
+def known_inputs(
+    table: Table, preprocessing: Preprocessing, reserved: Mapping[str, ColumnUse], sensitive: Sequence[Target]
+) -> tuple[TableInputs, list[ColumnUse]]:
+    """Encode the table as a finished model does."""
+    verdicts = {column: Verdict("as in training") for column in table.columns if column not in reserved}
+    for feature in preprocessing.features:
+        if feature.column in reserved and reserved[feature.column].role is Role.LABEL:
+            raise UserError(
+                f"{feature.column!r} was an input of this encoder, so it cannot be its label. Train with "
+                f"data.drop={feature.column} first."
+            )
+        verdicts[feature.column] = Verdict("as in training", feature)
+    _refuse_size(table, preprocessing.width)
+    return TableInputs(preprocessing.transform(table), preprocessing), _uses(table, reserved, verdicts, sensitive)
+
+
+def columns_named(table: Table, names: list[str], setting: str) -> list[str]:
     """The columns that a list names. An entry that is no column may itself be a comma-separated list."""
     parts = (part for name in names for part in ([name] if table.find(name) else name.split(",")))
     return [table.require(part, setting) for part in parts]
+
+
+def _uses(
+    table: Table, reserved: Mapping[str, ColumnUse], verdicts: dict[str, Verdict], sensitive: Sequence[Target]
+) -> list[ColumnUse]:
+    uses, attributes = dict(reserved), {target.column for target in sensitive}
+    for column, verdict in verdicts.items():
+        role, kind = (Role.INPUT, verdict.feature.kind) if verdict.feature else (Role.LEFT_OUT, None)
+        uses[column] = ColumnUse(column, role, verdict.why, kind, column in attributes, verdict.warning)
+    return [uses[column] for column in table.columns]
 
 
 def _refuse_size(table: Table, width: int) -> None:

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from ccl_dist.config import DataConfig
 from ccl_dist.data import splits
-from ccl_dist.data.columns import ColumnUse, choose_inputs
-from ccl_dist.data.images import Images
+from ccl_dist.data.columns import ColumnUse, fit_inputs, known_inputs, reserved_columns
+from ccl_dist.data.inputs import ImageInputs, Inputs
 from ccl_dist.data.plan import Rows, Stream, generator
 from ccl_dist.data.sources import Dropped, Records, read_source
 from ccl_dist.data.splits import Split
 from ccl_dist.data.tables.categories import MISSING, Categories
-from ccl_dist.data.tables.features import Matrix, Preprocessing
+from ccl_dist.data.tables.features import Preprocessing
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.targets import Target, parse_targets, read_groups, read_labels
 from ccl_dist.errors import UserError, some
@@ -23,18 +23,10 @@ from ccl_dist.storage import fingerprint
 
 
 @dataclass(frozen=True)
-class Features:
-    matrix: Matrix
-    preprocessing: Preprocessing
-
-
-@dataclass(frozen=True)
 class Manifest:
     """Arrays with one entry for each usable row. Everything later refers to a row by its position here."""
 
-    inputs: Features | Images
-    input_shape: tuple[int, ...]
-    """Of one row, as the encoder sees it."""
+    inputs: Inputs
     source_rows: Rows
     """Counted from zero, before any row was dropped."""
     split: NDArray[np.int8]
@@ -61,9 +53,8 @@ class Manifest:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """Digests that tell whether a run's data is still the same."""
-        content = self.inputs.matrix if isinstance(self.inputs, Features) else self.inputs.digests
         return {
-            "inputs": fingerprint(content),
+            "inputs": self.inputs.fingerprint(),
             "split": fingerprint(self.split),
             "groups": fingerprint(self.groups.codes),
             "labels": fingerprint(*(labels.codes for labels in self.tasks.values())),
@@ -75,44 +66,41 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     if not data.sensitive:
         raise UserError("data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.")
     records = read_source(data)
-    table = records.table.read_with(
-        decimal=data.decimal, day_first=data.day_first, missing=data.missing, not_missing=data.not_missing
-    )
+    table = with_conventions(records.table, data)
     sensitive = parse_targets(table, data.sensitive, "data.sensitive")
     labels = parse_targets(table, data.label, "data.label")
 
     # The split comes before any row is dropped, so that another attribute or label leaves it as it is.
     units, split = _units_and_split(records, table, data)
     groups = read_groups(table, sensitive)
-    keep, dropped = _usable(records, table, groups, data)
+    keep, dropped = usable_rows(records, table, groups, data)
     table, units, split, groups = table.keep(keep), units[keep], split[keep], groups.keep(keep)
-    known = _partly_hidden(groups, split, data)
-    groups = known if data.purpose == "probe" else groups  # a clustering has no test rows, and is scored on all
-    has_sides = data.purpose == "probe"  # to a clustering, no class is the positive one
-    tasks = {label.name: read_labels(table, label, _positive(data, label, labels), has_sides) for label in labels}
+    tasks = {each.name: read_labels(table, each, _positive(data, each, labels), data.holds_rows_out) for each in labels}
+    known = partly_hidden(groups, split, data)
+    if data.holds_rows_out:  # otherwise all rows are scored, each with its true group
+        groups = known
     if len(groups.names) < 2:
         raise UserError(f"All rows of {table.origin} are in one group, {some(groups.names)}. Check data.sensitive.")
-    if data.purpose == "probe":
+    if data.holds_rows_out:
         _refuse_unprobeable(table, split, tasks)
 
-    columns, preprocessing = choose_inputs(records, table, data, sensitive, labels, split == Split.TRAIN, preprocessing)
-    inputs: Features | Images
-    if records.images is None:
-        inputs, shape = Features(preprocessing.transform(table), preprocessing), [preprocessing.width]
+    hidden = [] if data.sensitive_as_input and records.images is None else sensitive
+    reserved = reserved_columns(table, data, records.not_inputs, hidden, labels)
+    inputs: Inputs
+    if records.images is not None:
+        inputs = ImageInputs(records.images.take(np.flatnonzero(keep)), data.image_size, data.stored_size)
+        columns = [reserved[column] for column in table.columns if column in reserved]
+    elif preprocessing:
+        inputs, columns = known_inputs(table, preprocessing, reserved, sensitive)
     else:
-        inputs, shape = records.images.take(np.flatnonzero(keep)), [3, data.image_size, data.image_size]
-    return Manifest(
-        inputs,
-        tuple(shape),
-        table.rows,
-        split,
-        units,
-        groups,
-        _conditions(known, split, data),
-        tasks,
-        columns,
-        dropped,
-        table.notes,
+        inputs, columns = fit_inputs(table, data, reserved, sensitive, split == Split.TRAIN)
+    conditions = conditions_of(known, split, data)
+    return Manifest(inputs, table.rows, split, units, groups, conditions, tasks, columns, dropped, table.notes)
+
+
+def with_conventions(table: Table, data: DataConfig) -> Table:
+    return table.read_with(
+        decimal=data.decimal, day_first=data.day_first, missing=data.missing, not_missing=data.not_missing
     )
 
 
@@ -131,7 +119,7 @@ def _units_and_split(records: Records, table: Table, data: DataConfig) -> tuple[
     return units, splits.draw_split(units, given, data)
 
 
-def _usable(
+def usable_rows(
     records: Records, table: Table, groups: Categories, data: DataConfig
 ) -> tuple[NDArray[np.bool_], list[Dropped]]:
     keep, dropped = np.ones(len(table), bool), list(records.dropped)
@@ -155,7 +143,7 @@ def _usable(
     return keep, dropped
 
 
-def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Categories:
+def partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Categories:
     if data.known_fraction == 1:
         return groups
     if data.sensitive_as_input:
@@ -166,7 +154,7 @@ def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig
     return Categories(np.where(hidden & (split != Split.TEST), MISSING, groups.codes), groups.names)
 
 
-def _conditions(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Rows:
+def conditions_of(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Rows:
     """A row of a rare group would hardly ever meet a negative, and so would not train at all."""
     codes, counts = np.unique(groups.codes[split == Split.TRAIN], return_counts=True)
     return np.where(np.isin(groups.codes, codes[counts >= data.min_group_size]), groups.codes, MISSING)

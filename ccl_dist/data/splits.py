@@ -28,18 +28,20 @@ _WORDS = {
 
 
 def read_split(table: Table, column: str) -> NDArray[np.int8]:
-    split = table[column].str.lower().map(_WORDS)
+    split = table.text(column).to_pandas().str.lower().map(_WORDS)
     if split.isna().any():
         first = int(split.isna().argmax())
-        raise UserError(f"{table.where(first)}: {table[column][first]!r} in {column!r} must be train, val or test.")
+        raise UserError(
+            f"{table.where(first)}: {table.cell(column, first)!r} in {column!r} must be train, val or test."
+        )
     return split.to_numpy(np.int8)
 
 
 def read_ids(table: Table, column: str) -> Rows:
     """A number for each distinct id. A row without an id stands alone."""
-    cells = table[column]
-    ids, distinct = pd.factorize(cells.str.lower().str.removesuffix(".0"))
-    absent = is_missing(cells, table.conventions)
+    text = table.text(column)
+    ids, distinct = pd.factorize(text.to_pandas().str.lower().str.removesuffix(".0"))
+    absent = is_missing(text, table.conventions)
     return np.where(absent, len(distinct) + absent.cumsum(), ids)
 
 
@@ -58,7 +60,7 @@ def join_units(keys: Sequence[Rows], n: int) -> Rows:
 
 def draw_split(units: Rows, given: NDArray[np.int8] | None, data: DataConfig) -> NDArray[np.int8]:
     """Complete the `given` split: whichever of test and validation it lacks comes out of its training rows."""
-    if data.purpose == "cluster":
+    if not data.holds_rows_out:
         return np.full(len(units), Split.TRAIN, np.int8)
     if data.fold and given is not None and (given == Split.TEST).any():
         raise UserError("data.fold cannot move a test set that the data itself names. Set data.fold=0.")
@@ -78,6 +80,6 @@ def refuse_straddling(table: Table, column: str, ids: Rows, split: NDArray[np.in
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
     if (strays := np.flatnonzero(split != split[first[inverse]])).size:
         raise UserError(
-            f"{table.where(strays[0])}: {column} {table[column][strays[0]]!r} is in two splits. Move its rows into "
-            "one, or unset data.split_column or data.id_column."
+            f"{table.where(strays[0])}: {column} {table.cell(column, strays[0])!r} is in two splits. Move its rows "
+            "into one, or unset data.split_column or data.id_column."
         )

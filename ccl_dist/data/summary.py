@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from ccl_dist.console import text_table
-from ccl_dist.data.manifest import Features, Manifest
+from ccl_dist.data.columns import Role
+from ccl_dist.data.inputs import TableInputs
+from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.plan import Stream, generator
 from ccl_dist.data.splits import Split
 from ccl_dist.data.tables.categories import MISSING, Categories
@@ -20,26 +22,27 @@ SAMPLE_ROWS = 4000
 NO_LABEL = "(no label)"
 
 
-def summarise(manifest: Manifest) -> dict[str, Any]:
+def overview(manifest: Manifest) -> dict[str, Any]:
     groups, inputs = manifest.groups, manifest.inputs
-    sensitive = {use.name for use in manifest.columns if use.role.startswith("sensitive")}
-    strengths = _column_strengths(manifest, groups)
-    proxies = [{"column": c, "strength": s} for c, s in strengths.items() if s >= PROXY and c not in sensitive][:3]
     return {
         "rows": {split.name.lower(): len(manifest.rows(split)) for split in Split},
-        "groups": {name: int((groups.codes == code).sum()) for code, name in enumerate(groups.names)},
-        "features": inputs.preprocessing.width if isinstance(inputs, Features) else None,
-        "sensitive_is_input": any(
-            use.role.startswith("sensitive, ") and "left" not in use.role for use in manifest.columns
-        ),
+        "groups": dict(zip(groups.names, groups.sizes().tolist(), strict=True)),
+        "features": inputs.preprocessing.width if isinstance(inputs, TableInputs) else None,
+        "sensitive_is_input": any(use.is_sensitive and use.role is Role.INPUT for use in manifest.columns),
         "tasks": {name: list(labels.names) for name, labels in manifest.tasks.items()},
-        "columns": [{"name": use.name, "role": use.role, "why": use.why} for use in manifest.columns],
+        "columns": [{"name": use.name, "role": use.taken_as, "why": use.why} for use in manifest.columns],
         "dropped": [dropped._asdict() for dropped in manifest.dropped],
         "notes": list(manifest.notes),
         "counts": {name: _counts(manifest, labels) for name, labels in manifest.tasks.items()},
-        "proxies": proxies,
-        "warnings": list(_warnings(manifest, proxies)),
     }
+
+
+def summarise(manifest: Manifest) -> dict[str, Any]:
+    """The overview, and what looks wrong."""
+    sensitive = {use.name for use in manifest.columns if use.is_sensitive}
+    strengths = _column_strengths(manifest, manifest.groups)
+    proxies = [{"column": c, "strength": s} for c, s in strengths.items() if s >= PROXY and c not in sensitive][:3]
+    return overview(manifest) | {"proxies": proxies, "warnings": list(_warnings(manifest, proxies))}
 
 
 def short_form(summary: dict[str, Any]) -> str:
@@ -121,14 +124,14 @@ def _column_strengths(manifest: Manifest, target: Categories) -> dict[str, float
     This is the balanced accuracy of a small tree on training rows that it was not fitted on, rescaled so that
     chance is 0.
     """
-    from sklearn.tree import DecisionTreeClassifier  # seconds of start-up, which only rank 0 has to pay
-
     rows = generator(0, Stream.SAMPLE).permutation(manifest.rows(Split.TRAIN))
     rows = rows[target.codes[rows] != MISSING][:SAMPLE_ROWS]
     fit, held_out = rows[::2], rows[1::2]
     truth = target.codes[held_out]
-    if not isinstance(manifest.inputs, Features) or (n_classes := len(np.unique(truth))) < 2:
+    if not isinstance(manifest.inputs, TableInputs) or (n_classes := len(np.unique(truth))) < 2:
         return {}
+    from sklearn.tree import DecisionTreeClassifier  # seconds of start-up, which only tables have to pay
+
     strengths = {}
     for feature, span in manifest.inputs.preprocessing.spans():
         tree = DecisionTreeClassifier(

@@ -1,1 +1,1 @@
-"""Probes, metrics and intervals. They see arrays only, and import no torch."""
+"""Probes, metrics and intervals. They import no torch."""

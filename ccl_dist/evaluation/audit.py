@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from ccl_dist.config import DataConfig
 from ccl_dist.console import text_table
+from ccl_dist.data.arrays import attribute_columns, frame_of
 from ccl_dist.data.splits import Split, draw_split, read_ids
 from ccl_dist.data.tables.categories import MISSING, Categories, category_key
 from ccl_dist.data.tables.numbers import require_numbers
@@ -60,7 +60,7 @@ def audit(
     ids: Any = None,
     positive: Any = None,
 ) -> Audit:
-    """Accuracy and fairness gaps with 95% intervals. Arguments are matched by position, never by index.
+    """Accuracy and fairness gaps with 95% intervals. Arguments are matched by position.
 
     Args:
         label: [n] true classes, of any type.
@@ -72,35 +72,21 @@ def audit(
         ids: [n]; rows that share one are resampled, and split, together.
         positive: The positive class. Of 0/1, -1/1, booleans and no/yes it is the second.
     """
-    if not isinstance(group, pd.DataFrame | dict):
-        array = np.asarray(group, dtype=object) if np.ndim(group) == 2 else None
-        group = {"group": group} if array is None else {f"group{i + 1}": part for i, part in enumerate(array.T)}
     optional = {"prediction": prediction, "score": score, "ids": ids}
     given = {name: values for name, values in optional.items() if values is not None}
     own = {"label": label, **given}
-    groups = {f"group {name}" if name in own else str(name): values for name, values in group.items()}
-    columns = {name: _series(values, name) for name, values in (own | groups).items()}
-    if len({len(values) for values in columns.values()}) > 1 or not len(columns["label"]):
-        lengths = ", ".join(f"{name} has {len(values):,}" for name, values in columns.items())
-        raise UserError(f"The arguments need the same number of rows, one at least: {lengths}.")
+    groups = {
+        f"group {name}" if name in own else name: each for name, each in attribute_columns(group, "group").items()
+    }
     named: dict[str, Any] = {name: name for name in given}
     return audit_table(
-        Table.of_frame(pd.DataFrame(columns), "the input"),
+        Table.of_frame(frame_of(own | groups), "the input"),
         "label",
         list(groups),
         embeddings=embeddings,
         positive=None if positive is None else str(positive),
         **named,
     )
-
-
-def _series(values: Any, name: str) -> pd.Series:
-    if isinstance(values, pd.Series):
-        return values.reset_index(drop=True)
-    array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
-    if array.ndim != 1 and array.shape[1:] != (1,):
-        raise UserError(f"{name} has shape {array.shape}, and must have one value for each row.")
-    return pd.Series(array.ravel())
 
 
 def audit_table(

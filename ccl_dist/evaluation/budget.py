@@ -66,43 +66,59 @@ class BudgetHead:
         return cls(label, (first, second), arrays["weights"])
 
 
-def fit_budget_head(
-    probe: Probe, parts: list[Rows], n_groups: int, config: EvalConfig, seed: int
-) -> tuple[BudgetHead, dict[str, Any]]:
-    """The chosen head, and the whole frontier for the report. Test rows are only drawn, never consulted."""
-    (train, val, test), limits = parts, config.budget
+@dataclass(frozen=True)
+class BudgetSearch:
+    """The candidate heads, and which of them was chosen."""
+
+    plain: Probe
+    """The head that there would be with no budget."""
+    head: BudgetHead
+    candidates: Floats
+    """[candidates, 2, groups]: weights."""
+    chosen: int
+    limits: dict[str, float]
+    validation: dict[str, Floats]
+
+    def report(self, test: Rows) -> dict[str, Any]:
+        """The whole frontier, also on test rows, which played no part in the choice."""
+        tested = _measure(self.candidates, self.head.cells(test.x), test.y, test.groups)
+        return {
+            "limits": self.limits,
+            "chosen": self.chosen,
+            "only_a_constant": bool(self.validation["selection_rate"][self.chosen] in (0, 1)),
+            "met_on_test": all(tested[gap][self.chosen] <= limit for gap, limit in self.limits.items()),
+            "frontier": {
+                name: {key: values.tolist() for key, values in figures.items()}
+                for name, figures in (("validation", self.validation), ("test", tested))
+            },
+        }
+
+
+def search(
+    probe: Probe, plain: Probe, train: Rows, val: Rows, n_groups: int, config: EvalConfig, seed: int
+) -> BudgetSearch:
+    """`probe` estimates P(label | x)."""
     first, second = (fit_probe(config.probe, train.of_group(y), val.of_group(y), n_groups, seed) for y in (0, 1))
     head = BudgetHead(probe, (first, second), np.zeros((2, n_groups)))
-    on_train, on_val, on_test = (head.cells(rows.x) for rows in (train, val, test))
+    on_val = head.cells(val.x)
+    on_both = np.concatenate([head.cells(train.x), on_val])
 
     shares = np.bincount(train.y) / len(train.y)
     gain = np.array([-1.0, 1.0]) / (2 * shares if config.balanced else 1)
-    sample = np.random.default_rng(seed).permutation(np.concatenate([on_train, on_val]))[:LP_ROWS]
-    candidates = _frontier(sample, gain, limits)
+    candidates = _frontier(np.random.default_rng(seed).permutation(on_both)[:LP_ROWS], gain, config.budget)
     constant = np.full((2, n_groups), 1.0 if shares[1] > 0.5 else -1.0)
     candidates = np.concatenate([candidates, constant[None]])
 
-    def measured(cells: Floats, y: Ints, groups: Ints) -> dict[str, Floats]:
-        return _figures(np.einsum("nyg,cyg->cn", cells, candidates) > 0, y, groups)
-
-    validation, tested = measured(on_val, val.y, val.groups), measured(on_test, test.y, test.groups)
-    judged = validation
+    judged = validation = _measure(candidates, on_val, val.y, val.groups)
     if config.budget_rows == "train+val":
-        both = np.concatenate([on_train, on_val])
-        judged = measured(both, np.append(train.y, val.y), np.append(train.groups, val.groups))
-    within = np.all([judged[gap] <= limit for gap, limit in limits.items()], axis=0)
+        judged = _measure(candidates, on_both, np.append(train.y, val.y), np.append(train.groups, val.groups))
+    within = np.all([judged[gap] <= limit for gap, limit in config.budget.items()], axis=0)
     chosen = int(np.where(within, validation["balanced_accuracy" if config.balanced else "accuracy"], -1).argmax())
-    report = {
-        "limits": limits,
-        "chosen": chosen,
-        "only_a_constant": bool(validation["selection_rate"][chosen] in (0, 1)),
-        "met_on_test": all(tested[gap][chosen] <= limit for gap, limit in limits.items()),
-        "frontier": {
-            name: {key: values.tolist() for key, values in figures.items()}
-            for name, figures in (("validation", validation), ("test", tested))
-        },
-    }
-    return replace(head, weights=candidates[chosen]), report
+    return BudgetSearch(plain, replace(head, weights=candidates[chosen]), candidates, chosen, config.budget, validation)
+
+
+def _measure(candidates: Floats, cells: Floats, y: Ints, groups: Ints) -> dict[str, Floats]:
+    return _figures(np.einsum("nyg,cyg->cn", cells, candidates) > 0, y, groups)
 
 
 def _frontier(cells: Floats, gain: Floats, limits: dict[str, float]) -> Floats:

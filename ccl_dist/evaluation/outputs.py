@@ -1,4 +1,4 @@
-"""A run's test rows on disk: predictions.csv for people, and test.safetensors for comparisons and plots."""
+"""A model's test rows: as lines for people, and as arrays for comparisons and plots."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,13 +8,10 @@ import numpy as np
 
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.tables.categories import Categories
-from ccl_dist.evaluation.assessment import Assessment
-from ccl_dist.evaluation.intervals import Floats, Ints
+from ccl_dist.evaluation.intervals import Estimate, Floats, Ints
 from ccl_dist.evaluation.metrics import Scores, score_probabilities
 from ccl_dist.evaluation.probes import score
 from ccl_dist.models.layers import Matrix
-from ccl_dist.runs import RunFolder
-from ccl_dist.storage import write_csv
 
 SAMPLE_ROWS = 600
 
@@ -26,6 +23,10 @@ def sample_rows(n: int) -> Ints:
 
 @dataclass(frozen=True)
 class HeldOut:
+    arrays_file = "test.safetensors"
+    lines_file = "predictions.csv"
+    header = ("row", "task", "group", "label", "prediction", "score")
+
     source_rows: Ints
     units: Ints
     groups: Categories
@@ -38,28 +39,22 @@ class HeldOut:
     """For each task with a budget, the plain probe's probabilities."""
 
     @classmethod
-    def of(cls, assessment: Assessment, manifest: Manifest) -> "HeldOut":
-        rows = assessment.test.rows
-        sample = sample_rows(len(rows))
-        return cls(
-            manifest.source_rows[rows],
-            manifest.units[rows],
-            manifest.groups.take(rows),
-            {name: labels.take(rows) for name, labels in manifest.tasks.items()},
-            {name: task.probabilities for name, task in assessment.tasks.items()},
-            sample,
-            assessment.test.x[sample],
-            {name: task.unbudgeted for name, task in assessment.tasks.items() if task.unbudgeted is not None},
-        )
+    def of(
+        cls, data: Manifest, rows: Ints, x: Matrix, probabilities: dict[str, Floats], unbudgeted: dict[str, Floats]
+    ) -> "HeldOut":
+        """x [rows, dim]: the embeddings of these `rows` of the manifest."""
+        labels, sample = {task: labels.take(rows) for task, labels in data.tasks.items()}, sample_rows(len(rows))
+        known = data.source_rows[rows], data.units[rows], data.groups.take(rows), labels
+        return cls(*known, probabilities, sample, x[sample], unbudgeted)
 
     @classmethod
-    def read(cls, run: RunFolder) -> "HeldOut":
-        data, arrays = run.read("data.json"), run.read_arrays("test.safetensors")
-        tasks = list(enumerate(data["tasks"].items()))
+    def from_arrays(cls, arrays: dict[str, Any], summary: dict[str, Any]) -> "HeldOut":
+        """`summary`, as in data.json, has the names of groups and classes."""
+        tasks = list(enumerate(summary["tasks"].items()))
         return cls(
             arrays["source_rows"],
             arrays["units"],
-            Categories(arrays["groups"], tuple(data["groups"])),
+            Categories(arrays["groups"], tuple(summary["groups"])),
             {name: Categories(arrays[f"labels{i}"], tuple(classes)) for i, (name, classes) in tasks},
             {name: arrays[f"probabilities{i}"] for i, (name, _) in tasks},
             arrays["sample"],
@@ -67,22 +62,21 @@ class HeldOut:
             {name: arrays[f"unbudgeted{i}"] for i, (name, _) in tasks if f"unbudgeted{i}" in arrays},
         )
 
-    def write(self, run: RunFolder) -> None:
-        arrays: dict[str, Any] = {
-            name: getattr(self, name) for name in ("source_rows", "units", "sample", "embeddings")
-        }
+    def to_arrays(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name) for name in ("source_rows", "units", "sample", "embeddings")}
         arrays["groups"] = self.groups.codes
         for i, name in enumerate(self.labels):
             arrays |= {f"labels{i}": self.labels[name].codes, f"probabilities{i}": self.probabilities[name]}
             arrays |= {f"unbudgeted{i}": self.unbudgeted[name]} if name in self.unbudgeted else {}
-        run.write_arrays("test.safetensors", arrays)
-        header = ("row", "task", "group", "label", "prediction", "score")
-        write_csv(run.path / "predictions.csv", header, self._predictions())
+        return arrays
+
+    def figures(self) -> dict[str, dict[str, Estimate]]:
+        return {task: self.scores(task).figures for task in self.labels}
 
     def scores(self, task: str) -> Scores:
         return score_probabilities(self.labels[task], self.probabilities[task], self.groups, self.units)
 
-    def _predictions(self) -> Iterator[tuple[object, ...]]:
+    def lines(self) -> Iterator[tuple[object, ...]]:
         """Two classes are written as 0 and 1, with the score of 1; more by name, with the winner's score."""
         groups = [*self.groups.names, ""]
         for task, labels in self.labels.items():

@@ -63,12 +63,17 @@ def score(probabilities: Floats) -> Floats:
     return probabilities[:, 1] if probabilities.shape[1] == 2 else probabilities.max(axis=1)
 
 
+def standardisation(x: Matrix) -> tuple[Matrix, Matrix]:
+    """The mean and scale [dim] of x [n, dim]. A unit that is all but dead is not blown up into noise."""
+    deviation = x.std(axis=0)
+    least = max(0.01 * float(deviation.mean()), 1e-12)
+    return x.mean(axis=0, dtype=float).astype(np.float32), np.maximum(deviation, least)
+
+
 def fit_probe(kind: str, train: Labelled, val: Labelled, n_classes: int, seed: int = 0) -> Probe:
     """The probe of this `kind` with the least validation log-loss, which is less noisy than accuracy."""
-    mean, deviation = train.x.mean(axis=0, dtype=float), train.x.std(axis=0)
-    # A unit that is all but dead would be blown up into noise.
-    scale = np.maximum(deviation, max(0.01 * float(deviation.mean()), 1e-12))
-    standard = train.x - mean.astype(np.float32)
+    mean, scale = standardisation(train.x)
+    standard = train.x - mean
     standard /= scale
     seen = np.unique(train.y)
     best: list[tuple[float, Probe]] = []
@@ -77,7 +82,7 @@ def fit_probe(kind: str, train: Labelled, val: Labelled, n_classes: int, seed: i
         tried: list[float] = []
         for weights, biases in candidates(standard, train.y, seed):
             weights[-1], biases[-1] = _for_all_classes(weights[-1], biases[-1], seen, n_classes)
-            probe = Probe(mean.astype(np.float32), scale, Layers(tuple(weights), tuple(biases)))
+            probe = Probe(mean, scale, Layers(tuple(weights), tuple(biases)))
             tried.append(probe.log_loss(val))
             best = [min([*best, (tried[-1], probe)], key=lambda pair: pair[0])]
             if len(tried) - 1 - np.argmin(tried) >= patience or tried[-1] < SOLVED:

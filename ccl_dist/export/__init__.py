@@ -1,1 +1,1 @@
-"""Writing, loading and applying a finished model."""
+"""Handing a finished model over."""

@@ -1,33 +1,63 @@
 """An export: the model's files, its measured figures and a model card. It holds no row of the data."""
 
-import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ccl_dist.config import Recipe
 from ccl_dist.errors import UserError
 from ccl_dist.evaluation.figures import run_summary
-from ccl_dist.export.bundle import DESCRIPTION, Bundle
+from ccl_dist.machine import versions
+from ccl_dist.plugins import is_import_path
 from ccl_dist.runs import RunFolder
-from ccl_dist.storage import atomic, write_text
+from ccl_dist.stages.model import Model, load
+from ccl_dist.stages.stored import DESCRIPTION
+from ccl_dist.storage import write_json, write_text
 
 
-def export(run_path: Path, out: Path) -> None:
-    run, bundle = RunFolder.finished_at(run_path), Bundle.read(run_path)
+@dataclass(frozen=True)
+class Origin:
+    """What the model card says besides the stages."""
+
+    name: str
+    recipe: Recipe
+    attributes: Sequence[str]
+    data: dict[str, Any]
+    """As in data.json."""
+    metrics: dict[str, Any] | None = None
+    hardware: str = ""
+    version: str = field(default_factory=lambda: versions().get("ccl-dist", ""))
+
+
+def export_run(run_path: Path, out: Path, trust_code: bool = False) -> None:
+    run = RunFolder.finished_at(run_path)
+    config, made = run.config(), run.status()["provenance"]
+    stored = run.read("data.json"), run.read("metrics.json"), made["hardware"], made["versions"]["ccl-dist"]
+    write_export(
+        load(run_path, trust_code=trust_code), Origin(config.name, config.recipe, config.data.sensitive, *stored), out
+    )
+
+
+def write_export(model: Model, origin: Origin, out: Path) -> None:
     is_export = (out / DESCRIPTION).is_file() and not RunFolder(out).exists()
     if out.exists() and not is_export and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} is neither empty nor an earlier export. Choose another --out.")
-    for name in (*bundle.description.weight_files, DESCRIPTION, "metrics.json"):
-        with atomic(out / name) as scratch:
-            shutil.copyfile(run.path / name, scratch)
+        raise UserError(f"{out} is neither empty nor an earlier export. Choose another folder.")
+    model.save(out)
+    if origin.metrics:
+        write_json(out / "metrics.json", origin.metrics)
+    else:
+        (out / "metrics.json").unlink(missing_ok=True)  # an earlier export's figures are not this model's
+    write_text(out / "README.md", _model_card(model, origin))
+
+
+def _model_card(model: Model, origin: Origin) -> str:
     environment = Environment(loader=PackageLoader("ccl_dist.export", "."), undefined=StrictUndefined, trim_blocks=True)
-    card = environment.get_template("model_card.md.j2").render(
-        config=run.config(),
-        model=bundle.description,
-        dim=bundle.encoder.dim,
-        data=run.read("data.json"),
-        metrics=(metrics := run.read("metrics.json")),
-        figures=run_summary(metrics),
-        made=run.status()["provenance"],
+    return environment.get_template("model_card.md.j2").render(
+        model=model,
+        names_code=is_import_path(model.encoder.spec.name),
+        figures=run_summary(origin.metrics) if origin.metrics else None,
+        **vars(origin),
     )
-    write_text(out / "README.md", card)

@@ -7,6 +7,7 @@ from ccl_dist.config import ModelConfig
 from ccl_dist.errors import UserError
 from ccl_dist.models.encoders import BUILT_IN, Encoder, EncoderSpec, encoder_spec
 from ccl_dist.models.weights import fetch_weights, load_weights
+from ccl_dist.plugins import is_import_path
 from ccl_dist.storage import sha256
 
 
@@ -40,7 +41,7 @@ def pretrained_backbone(model: ModelConfig, input_shape: tuple[int, ...]) -> tup
     name = (model.backbone or "").removeprefix("timm/")
     if len(input_shape) == 1 or name in BUILT_IN:
         raise UserError("model.backbone is a pretrained timm model for images, such as resnet50.a1_in1k. Unset it.")
-    if model.encoder != "mlp":
+    if model.encoder != "mlp" and not is_import_path(model.encoder):
         raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
     weights = model.weights or f"timm/{name}"
     backbone = Backbone(encoder_spec(ModelConfig(encoder=name, weights=weights), input_shape))

@@ -1,11 +1,13 @@
 """Encoders: [n, features] or [n, 3, size, size] in [0, 1] -> [n, dim]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ccl_dist import plugins
 from ccl_dist.config import ModelConfig
 from ccl_dist.errors import UserError, did_you_mean
 
@@ -20,6 +22,8 @@ class EncoderSpec:
     depth: int
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    options: dict[str, Any] = field(default_factory=dict)
+    """The arguments of a user's own network."""
 
 
 class Encoder(nn.Module):
@@ -31,11 +35,16 @@ class Encoder(nn.Module):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.network = BUILT_IN.get(spec.name, _timm)(spec)
+        self.network = BUILT_IN.get(spec.name, _users if plugins.is_import_path(spec.name) else _timm)(spec)
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         with torch.no_grad():
-            self.dim: int = self.eval()(torch.zeros(1, *spec.input_shape)).shape[1]
+            output = self.eval()(torch.zeros(1, *spec.input_shape))
+        if not isinstance(output, Tensor) or output.ndim != 2:
+            raise UserError(
+                f"model.encoder={spec.name} must return one tensor [rows, dim]. Flatten or pool its output."
+            )
+        self.dim: int = output.shape[1]
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -47,6 +56,10 @@ class Encoder(nn.Module):
 def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpec:
     """Check the configured encoder against the data, and look up how it wants its input normalised."""
     name, is_table = model.encoder, len(input_shape) == 1
+    if plugins.is_import_path(name):
+        return EncoderSpec(name, input_shape, model.width, model.depth, options=model.options)
+    if model.options and name != "identity":
+        raise UserError(f"model.options are for your own encoder, and {name} takes none. Set model.options=null.")
     if name != "identity" and is_table != (name == "mlp"):
         kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
         raise UserError(f"model.encoder={name} cannot encode {kind}. Use {use}.")
@@ -87,6 +100,14 @@ def _identity(spec: EncoderSpec) -> nn.Module:
     """The input itself, with large images averaged down to a size that a probe can take."""
     is_large = len(spec.input_shape) == 3 and spec.input_shape[-1] > 32
     return nn.Sequential(nn.AdaptiveAvgPool2d(32) if is_large else nn.Identity(), nn.Flatten())
+
+
+def _users(spec: EncoderSpec) -> nn.Module:
+    build = plugins.resolve(spec.name, "model.encoder")
+    network = plugins.call(build, spec.options, "model.options", input_shape=spec.input_shape)
+    if not isinstance(network, nn.Module):
+        raise UserError(f"model.encoder={spec.name} must give a torch.nn.Module, not a {type(network).__name__}.")
+    return network
 
 
 def _timm(spec: EncoderSpec) -> nn.Module:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -9,6 +10,10 @@ from ccl_dist.errors import UserError, some
 from ccl_dist.models.encoders import Encoder
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+
+
+def storable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def fetch_weights(weights: str) -> Path:

@@ -5,7 +5,7 @@ import os
 from ccl_dist.config import Config
 from ccl_dist.errors import RunError
 from ccl_dist.runs import RunFolder
-from ccl_dist.training.stopping import Stopped, StopRequest, requeue
+from ccl_dist.training.stopping import STOPPED_MESSAGE, Stopped, StopRequest, requeue
 
 
 def run(config: Config) -> RunFolder:
@@ -13,7 +13,7 @@ def run(config: Config) -> RunFolder:
     folder, stop = RunFolder(config.folder), StopRequest()
     try:
         with stop.listening():
-            from ccl_dist.pipeline.stages import execute  # torch takes seconds, in which a signal may come
+            from ccl_dist.pipeline.running import execute  # torch takes seconds, in which a signal may come
 
             execute(config, stop)
     except Stopped:
@@ -22,6 +22,6 @@ def run(config: Config) -> RunFolder:
         cause = f" by {stop.received.name}" if stop.received else ""
         step = folder.status().get("step", 0)
         raise RunError(
-            f"The run was stopped{cause} at step {step:,}. {requeue(stop, config.train.max_requeues)}"
+            f"{STOPPED_MESSAGE}{cause} at step {step:,}. {requeue(stop, config.train.max_requeues)}"
         ) from None
     return folder

@@ -6,28 +6,44 @@ import numpy as np
 import torch
 
 from ccl_dist import distributed
-from ccl_dist.config import Config
 from ccl_dist.data.loaders import ArrayLoader
 from ccl_dist.data.splits import Split
-from ccl_dist.evaluation.assessment import Embedded, quick_readings, rows_to_embed
-from ccl_dist.pipeline.assembly import Parts
+from ccl_dist.evaluation.figures import HEADLINE
+from ccl_dist.evaluation.probes import fit_probe
+from ccl_dist.fitting.assessment import score
+from ccl_dist.fitting.goals import Embedded, Probing
+from ccl_dist.fitting.parts import Parts
 from ccl_dist.training.embedding import embed, rows_at_a_time
 from ccl_dist.training.feed import Feed
+from ccl_dist.training.hooks import Readings
 
 ROWS = 2000
 
 
-def online_probe(config: Config, parts: Parts, feed: Feed) -> Callable[[], dict[str, float]]:
-    chosen = rows_to_embed(parts.manifest, config, ROWS)
+def online_probe(parts: Parts, feed: Feed) -> Callable[[], Readings]:
+    goal = Probing(parts.data, parts.recipe.eval, parts.recipe.seed)
+    chosen = goal.rows(ROWS)
     train, val = chosen[Split.TRAIN], chosen[Split.VAL]
     # Kept in memory, since the loader will be in the middle of an epoch.
     inputs = torch.cat(list(feed.loader.batches([train, val]))).numpy()
     kept = Feed(ArrayLoader(inputs), feed.views, feed.seed, feed.device)
 
-    def validate() -> dict[str, float]:
-        x = embed(parts.encoder, kept, np.arange(len(inputs)), rows_at_a_time(config.train))
+    def validate() -> Readings:
+        x = embed(parts.encoder, kept, np.arange(len(inputs)), rows_at_a_time(parts.recipe.train))
         if not distributed.is_main():
             return {}
-        return quick_readings(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]), parts.manifest, config)
+        return _readings(goal, Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
 
     return validate
+
+
+def _readings(goal: Probing, train: Embedded, val: Embedded) -> Readings:
+    readings = {}
+    for task, labels in goal.data.tasks.items():
+        fitted_on, chosen_on = goal.usable(task, train, val)
+        probe = fit_probe("linear", fitted_on.with_labels(labels), chosen_on.with_labels(labels), len(labels.names))
+        figures = score(task, val.rows, probe.probabilities(val.x), goal.data).figures
+        for metric in HEADLINE:
+            if (value := figures[metric].value) is not None:
+                readings[f"validation/{task}/{metric}"] = value
+    return readings

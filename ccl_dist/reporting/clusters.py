@@ -1,13 +1,17 @@
 """The tables, verdicts and figures of a study whose runs end in clusters."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
+from ccl_dist.evaluation.assignments import CLUSTERING
 from ccl_dist.evaluation.cluster_scores import SCORES
 from ccl_dist.evaluation.figures import figure, number, title
 from ccl_dist.reporting import plots, tables
-from ccl_dist.reporting.study import CLUSTERING, Arm, Study
+from ccl_dist.reporting.page import Estimates, Section
+from ccl_dist.reporting.study import Arm, Study
 from ccl_dist.reporting.tables import Sheet
 
 EXPLANATION = (
@@ -16,6 +20,31 @@ EXPLANATION = (
     "fairer. di, conf_diff and eod are the largest differences between groups in a cluster's share, in the mean "
     "confidence and, averaged over classes, in recall: lower is fairer."
 )
+
+
+def sections(study: Study) -> Iterator[Section]:
+    arms = study.highlighted()
+
+    def each(what: str, plot: Callable[[Arm], Figure | None]) -> dict[str, Figure | None]:
+        return {f"{what} of {arm.label}": plot(arm) for arm in arms}
+
+    yield Section("Scores", EXPLANATION, sheets=headline(study))
+    note = "Fair clusters take the same share of every group. This and the plots below show the first seed."
+    yield Section("Clusters by group", note, each("shares", shares), [counts(arm) for arm in arms])
+    note = "The top probability of each row's soft assignment."
+    yield Section("Confidence by group", note, each("confidence", confidences))
+    note = "t-SNE of a sample of rows, coloured by group, with each cluster's number at its middle."
+    yield Section("The space that was clustered", note, each("t-SNE", plots.embedding_map))
+    if any((images := each("members", members)).values()):
+        yield Section("Members of each cluster", "Drawn at random, and evenly from the groups that it holds.", images)
+
+
+def headline(study: Study) -> list[Sheet]:
+    return [scores(study), differences(study)]
+
+
+def estimates(study: Study, arm: Arm) -> Estimates:
+    return {("", "", score): arm.clustering(score) for score in SCORES}
 
 
 def scores(study: Study) -> Sheet:

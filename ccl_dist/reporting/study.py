@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ccl_dist.config import flat_settings
 from ccl_dist.config.methods import REFERENCE
-from ccl_dist.evaluation.assignments import Assignments
+from ccl_dist.evaluation.assignments import CLUSTERING, Assignments
 from ccl_dist.evaluation.comparison import Difference, difference, mean_over_seeds
 from ccl_dist.evaluation.figures import caveats
 from ccl_dist.evaluation.intervals import Estimate
@@ -19,8 +19,6 @@ from ccl_dist.evaluation.outputs import HeldOut
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.storage import fingerprint
 
-CLUSTERING = "clustering"
-"""Stands for the task, in a study that has clusters instead."""
 _NOT_A_SETTING = {*HARMLESS, "seed", "eval.leakage"} - {"model.weights"}
 
 
@@ -32,24 +30,23 @@ class Run:
         self.settings = {key: value for key, value in flat_settings(self.config).items() if key not in _NOT_A_SETTING}
 
     @cached_property
-    def held_out(self) -> HeldOut:
-        return HeldOut.read(self.folder)
-
-    @cached_property
-    def assignments(self) -> Assignments:
-        return Assignments.read(self.folder)
-
-    @property
     def rows(self) -> HeldOut | Assignments:
         """Those that the run is scored on."""
-        return self.assignments if self.config.clusters else self.held_out
+        kind = Assignments if CLUSTERING in self.metrics else HeldOut
+        return kind.from_arrays(self.folder.read_arrays(kind.arrays_file), self.folder.read("data.json"))
+
+    @property
+    def held_out(self) -> HeldOut:
+        return cast(HeldOut, self.rows)
+
+    @property
+    def assignments(self) -> Assignments:
+        return cast(Assignments, self.rows)
 
     @cached_property
     def figures(self) -> dict[str, dict[str, Estimate]]:
         """By task. They are computed again, for the bootstrap draws that pair this run with others."""
-        if self.config.clusters:
-            return {CLUSTERING: self.assignments.scores()}
-        return {task: self.held_out.scores(task).figures for task in self.held_out.labels}
+        return self.rows.figures()
 
     @property
     def question(self) -> str:
@@ -57,7 +54,7 @@ class Run:
         held = self.rows
         labels = (part for task in held.labels.values() for part in (task.names, task.codes))
         return fingerprint(
-            self.config.clusters,
+            held.arrays_file,
             held.source_rows,
             held.units,
             held.groups.codes,
@@ -126,10 +123,6 @@ class Study:
     def tasks(self) -> list[str]:
         return list(self.arms[0].runs[0].metrics["tasks"])
 
-    @property
-    def clusters(self) -> bool:
-        return self.arms[0].runs[0].config.clusters
-
     @cached_property
     def varied(self) -> list[str]:
         """The settings, other than the method, in which the arms differ."""
@@ -154,7 +147,7 @@ class Study:
         chosen = {arm.method: arm for arm in self.selected(task)}
         reference = chosen.get(REFERENCE, next(iter(chosen.values())))
         pairs = [(arm, reference) for arm in chosen.values()]
-        pairs += [(arm, chosen[arm.method]) for arm in self.arms if self.clusters]
+        pairs += [(arm, chosen[arm.method]) for arm in self.arms if task == CLUSTERING]
         return [(arm, other, runs) for arm, other in pairs if arm is not other and (runs := arm.paired_with(other))]
 
     def differences(self, task: str, metrics: Sequence[str]) -> list[tuple[Arm, Arm, int, dict[str, Difference]]]:
@@ -172,6 +165,9 @@ def studies(folders: Iterable[RunFolder]) -> list[Study]:
     found = []
     for runs in _grouped(map(Run, folders), lambda run: run.question):
         _tell_files_apart(runs)
+        unset = dict.fromkeys(key for run in runs for key in run.settings)  # runs may differ in their terms
+        for run in runs:
+            run.settings = unset | run.settings
         varied = [key for key in _varied(run.settings for run in runs) if key != "method"]
         settings = _grouped(runs, lambda run: fingerprint(run.settings))
         arms = []

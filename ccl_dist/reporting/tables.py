@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from ccl_dist.console import text_table
-from ccl_dist.evaluation.cluster_scores import SCORES
 from ccl_dist.evaluation.comparison import NO_DIFFERENCE, Difference
 from ccl_dist.evaluation.figures import HEADLINE, figure, number, title
 from ccl_dist.evaluation.leakage import PROBES
@@ -107,18 +106,6 @@ def leakage(study: Study) -> Sheet:
     return Sheet(caption, ["method", *map(title, PROBES)], rows)
 
 
-def verdicts(study: Study) -> list[str]:
-    """The answer to "did it help?", in a sentence for each task and method."""
-    lines = []
-    for task in study.tasks:
-        lines += [f"{task}: {verdict(*contrast)}" for contrast in study.differences(task, HEADLINE)]
-        if not study.contrasts(task):
-            lines.append(_alone(study, task))
-    return lines or [
-        "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
-    ]
-
-
 def verdict(arm: Arm, reference: Arm, seeds: int, by_metric: dict[str, Difference]) -> str:
     findings = []
     for finding in ("better", "worse", NO_DIFFERENCE, "not meaningful", "undefined"):
@@ -126,37 +113,6 @@ def verdict(arm: Arm, reference: Arm, seeds: int, by_metric: dict[str, Differenc
             findings.append(f"{finding} {'in' if finding == NO_DIFFERENCE else 'on'} {', '.join(metrics)}")
     scope = f"{seeds} seeds" if seeds > 1 else "one seed, so the luck of the seed is not covered"
     return f"{arm.label} against {reference.label}: {'; '.join(findings)} ({scope})."
-
-
-def _alone(study: Study, task: str) -> str:
-    arm = study.selected(task)[0]
-    accuracy, majority = arm.mean(task, "accuracy"), arm.mean(task, "majority_accuracy").value or 0
-    beats = "beats" if (accuracy.low or 0) > majority else "does not clearly beat"
-    gaps = [metric for metric in HEADLINE[1:] if arm.mean(task, metric).low]
-    finding = (
-        f"The groups differ detectably in {', '.join(gaps)}." if gaps else "No gap between the groups is detectable."
-    )
-    if arm.is_degenerate(task) or any(arm.mean(task, metric).value is None for metric in HEADLINE):
-        finding = "Its gaps cannot be trusted; see the cautions."
-    return (
-        f"{task}: {arm.label} is {number('accuracy', accuracy.value or 0)}% accurate, which {beats} the majority class "
-        f"({number('accuracy', majority)}%). {finding} To learn whether the method helped, use `ccl compare`."
-    )
-
-
-def long_rows(study: Study) -> list[list[object]]:
-    """Every figure as numbers: study, task, method, group, metric, seeds, value, low, high."""
-    rows: list[list[object]] = []
-    for arm in study.arms:
-        names, mean = (SCORES, arm.clustering) if study.clusters else (tuple(PROBES), arm.leakage)
-        estimates = {("", "", metric): mean(metric) for metric in names}
-        for task in study.tasks:
-            metrics = (*HEADLINE, *further_metrics(study, task), "majority_accuracy")
-            estimates |= {(task, "", metric): arm.mean(task, metric) for metric in metrics}
-            estimates |= {(task, group, rate): each for (group, rate), each in arm.group_rates(task).items()}
-        for (task, group, metric), each in estimates.items():
-            rows.append([study.name, task, arm.label, group, metric, len(arm.runs), each.value, each.low, each.high])
-    return rows
 
 
 def group_rates(study: Study, task: str) -> Sheet:

@@ -182,13 +182,13 @@ def _name(config: Config, common: Settings, varied: Settings) -> str:
     own, parts = flat_settings(config), []
     for key in sorted(varied.keys() - {"method", "seed"}):
         if not _is_as_in_base(config, common, key):
-            parts.append(f"{key}={own[key]}")
+            parts.append(f"{key}={own.get(key)}")
     return slug(",".join([f"{config.name}-{config.method}", *parts, f"seed={config.seed}"]))
 
 
 def _is_as_in_base(config: Config, common: Settings, key: str) -> bool:
     settings = flat_settings(config)
-    del settings[key]
+    settings.pop(key, None)
     try:
         return build_config(settings | {k: v for k, v in common.items() if k == key}) == config
     except UserError:  # the base's value does not even fit the rest of this point

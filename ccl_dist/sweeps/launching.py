@@ -15,7 +15,7 @@ from ccl_dist.storage import write_text
 from ccl_dist.sweeps import slurm
 from ccl_dist.sweeps.grid import Sweep
 from ccl_dist.sweeps.ledger import Ledger
-from ccl_dist.sweeps.status import ACTIVE, read_status
+from ccl_dist.sweeps.status import State, read_status
 from ccl_dist.training.stopping import Stopped, StopRequest
 
 
@@ -59,7 +59,7 @@ def run_locally(sweep: Sweep) -> None:
         due = _register(sweep, ledger)
     failed = []
     for number, name in enumerate(due, start=1):
-        if _states(sweep, [name])[name] in (*ACTIVE, "finished"):  # another `ccl sweep --local` has taken it
+        if not _states(sweep, [name])[name].is_due:  # another `ccl sweep --local` has taken it
             continue
         log.info("[%d/%d] %s", number, len(due), name)
         if _run_here(ledger, name):
@@ -98,15 +98,15 @@ def _register(sweep: Sweep, ledger: Ledger) -> list[str]:
     return due
 
 
-def _states(sweep: Sweep, names: list[str] | None = None) -> dict[str, str]:
+def _states(sweep: Sweep, names: list[str] | None = None) -> dict[str, State]:
     known = {point.name: point.state for point in read_status(sweep.folder, names)} if sweep.folder.is_dir() else {}
-    states = {name: known.get(name, "missing") for name in names or sweep.points}
+    states = {name: known.get(name, State.MISSING) for name in names or sweep.points}
     for name in states:
         config = sweep.points[name]
-        if states[name] == "finished" and not RunFolder(config.folder).is_done(config):
-            states[name] = "outdated"  # more epochs, say, or another probe
+        if states[name] is State.FINISHED and not RunFolder(config.folder).is_done(config):
+            states[name] = State.OUTDATED
     return states
 
 
-def _due(states: dict[str, str]) -> list[str]:
-    return [name for name, state in states.items() if state not in (*ACTIVE, "finished")]
+def _due(states: dict[str, State]) -> list[str]:
+    return [name for name, state in states.items() if state.is_due]

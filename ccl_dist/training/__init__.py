@@ -1,1 +1,1 @@
-"""The one training loop, and what is handed to it."""
+"""The one training loop, its batches and its hooks."""

@@ -18,7 +18,7 @@ from ccl_dist.models.batch_norm import global_statistics
 
 def encode_in_chunks(encode: Callable[[Tensor], Tensor], module: nn.Module, x: Tensor, chunks: int) -> Tensor:
     """`encode(x)` for x [n, ...], with the activations of one chunk in memory at a time. `module` owns the weights."""
-    order = dealt(len(x)).to(x.device, non_blocking=True)
+    order = chunk_order(len(x)).to(x.device, non_blocking=True)
     outputs = [
         checkpoint(
             lambda rows: encode(x[rows]),
@@ -31,7 +31,7 @@ def encode_in_chunks(encode: Callable[[Tensor], Tensor], module: nn.Module, x: T
     return torch.cat(outputs)[order.argsort()]
 
 
-def dealt(n: int) -> Tensor:
+def chunk_order(n: int) -> Tensor:
     """The order in which views go into chunks. If partners shared a chunk, its statistics would give them away."""
     return torch.randperm(n, generator=torch.Generator().manual_seed(0))
 

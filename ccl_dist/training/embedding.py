@@ -1,31 +1,14 @@
 """The frozen encoder's output for rows of the manifest."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from ccl_dist import distributed
 from ccl_dist.config import TrainConfig
 from ccl_dist.data.plan import Rows
+from ccl_dist.models.modes import frozen
 from ccl_dist.training.feed import Feed
-
-
-@contextmanager
-def frozen(module: nn.Module) -> Iterator[None]:
-    """At rest, and in true float32 on a GPU too, so that an export gives the same answers on a CPU."""
-    training, tf32 = module.training, torch.backends.cudnn.allow_tf32
-    module.eval()
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        module.train(training)
-        torch.backends.cudnn.allow_tf32 = tf32
 
 
 def rows_at_a_time(train: TrainConfig) -> int:

@@ -30,6 +30,11 @@ class Batch:
     def own(self) -> slice:
         return distributed.own_rows(self.counts)
 
+    @property
+    def unit(self) -> str:
+        """What to call a row."""
+        return "images" if self.views.ndim == 5 else "rows"
+
     def gather(self, x: Tensor) -> Tensor:
         """[2, own rows, d] -> [all rows, 2, d], with gradients."""
         return distributed.gather_rows(x.transpose(0, 1), self.counts)

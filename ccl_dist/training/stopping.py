@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 # SIGUSR2 is the time-limit warning that our jobs ask for. SIGUSR1 is left to NCCL.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+STOPPED_MESSAGE = "The run was stopped"
 
 
 class Stopped(BaseException):

@@ -68,7 +68,7 @@ def test_celeba_in_any_layout_and_in_part(kaggle, kind):
     assert built.dropped[0].rows == 12
     np.testing.assert_array_equal(built.tasks["Smiling"].codes, frame.Smiling[:48] > 0)
     np.testing.assert_array_equal(np.array(built.groups.names)[built.groups.codes] == "Male", frame.Male[:48] > 0)
-    reds = {position: int(pixels[0, 0, 0]) for position, pixels in built.inputs.decoded(8)}
+    reds = {position: int(pixels[0, 0, 0]) for position, pixels in built.inputs.images.decoded(8)}
     assert [reds[i] for i in range(48)] == pytest.approx(5 * np.arange(48), abs=2)
 
 
@@ -96,7 +96,7 @@ def test_utkface_lists_malformed_names_and_keeps_copies_together():
         shutil.copy(f"UTKFace/{name}", f"UTKFace/9{i % 10}_0_1_2017{i}.jpg.chip.jpg")
     built = manifest("utkface", "data.path=.")
     assert built.dropped[0].examples == ["61_1_20170109142408075.jpg.chip.jpg"]
-    assert pd.Series(built.split).groupby(list(built.inputs.digests)).nunique().tolist() == [1] * 41
+    assert pd.Series(built.split).groupby(list(built.inputs.images.digests)).nunique().tolist() == [1] * 41
     assert built.tasks["age>=35"].codes.sum() == 25 + 1 + 40
     assert len(manifest("utkface", "data.path=UTKFace", "data.sensitive=race").groups.names) == 5
 
@@ -206,7 +206,7 @@ def test_digits_keep_their_pixels_labels_and_domains(libsvm):
     ):
         built = manifest(preset, "data.path=data")
         assert summarise(built)["groups"] == counts
-        for row, pixels in built.inputs.decoded(16):
+        for row, pixels in built.inputs.images.decoded(16):
             level = 20 * built.tasks["digit"].codes[row]
             assert (
                 pixels == (255 - level if built.groups.names[built.groups.codes[row]] == "inverted" else level)
@@ -288,7 +288,7 @@ def test_the_published_tables_have_their_documented_counts_and_train(preset, gro
 def test_the_published_faces_are_read():
     utkface = manifest("utkface")
     assert summarise(utkface)["groups"] == {"other": 13_627, "white": 10_078}
-    assert pd.Series(utkface.split).groupby(list(utkface.inputs.digests)).nunique().max() == 1
+    assert pd.Series(utkface.split).groupby(list(utkface.inputs.images.digests)).nunique().max() == 1
     celeba = manifest("celeba")
     assert len(celeba.split) + sum(dropped.rows for dropped in celeba.dropped) == 202_599
     assert all(len(celeba.rows(split)) for split in Split)

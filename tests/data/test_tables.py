@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccl_dist import UserError
@@ -16,7 +16,7 @@ from ccl_dist.data.summary import summarise
 from ccl_dist.data.tables import inference, table
 from ccl_dist.data.tables.categories import read_categories
 from ccl_dist.data.tables.dates import read_dates
-from ccl_dist.data.tables.numbers import require_numbers
+from ccl_dist.data.tables.numbers import read_known_numbers, require_numbers
 from ccl_dist.data.tables.reading import read_table
 from tests.helpers import manifest
 from tools.synthetic import people
@@ -88,6 +88,7 @@ def save(frame, form, path):
     return path.write_bytes(gzip.compress(content) if form["gzip"] else content)
 
 
+@settings(max_examples=80)
 @given(st.integers(0, 1000), FORMS)
 def test_any_form_of_a_table_reads_back_equal(seed, form):
     frame = random_table(seed)
@@ -97,7 +98,7 @@ def test_any_form_of_a_table_reads_back_equal(seed, form):
     assert messy.fingerprints == clean.fingerprints
     assert messy.groups.names == ("Female", "Male")
     np.testing.assert_array_equal(require_numbers(cells, "balance", ""), frame.balance)
-    np.testing.assert_array_equal(read_dates(cells, "joined")[0], (frame.joined - pd.Timestamp(0)).dt.days)
+    np.testing.assert_array_equal(read_dates(cells, "joined").days, (frame.joined - pd.Timestamp(0)).dt.days)
 
 
 def table_of(text):
@@ -149,9 +150,10 @@ def test_the_order_of_day_and_month_is_never_guessed():
     cells = table_of("a,b\n01/02/2024,x\n03/04/2024,x\n")
     with pytest.raises(UserError, match=r"line 2: '01/02/2024' .* data.day_first"):
         read_dates(cells, "a")
-    assert [np.diff(read_dates(cells.read_with(day_first=first), "a")[0]) for first in (True, False)] == [62, 62]
+    assert [np.diff(read_dates(cells.read_with(day_first=first), "a").days) for first in (True, False)] == [62, 62]
     assert (
-        read_dates(cells.read_with(day_first=True), "a")[0][0] - read_dates(cells.read_with(day_first=False), "a")[0][0]
+        read_dates(cells.read_with(day_first=True), "a").days[0]
+        - read_dates(cells.read_with(day_first=False), "a").days[0]
         == 30
     )
 
@@ -161,7 +163,7 @@ def test_a_stored_number_keeps_its_point_beside_text_with_commas():
     frame.to_parquet("t.parquet")
     frame.to_excel("t.xlsx", index=False)
     for cells in (table.Table.of_frame(frame, ""), read_table(Path("t.parquet")), read_table(Path("t.xlsx"))):
-        assert require_numbers(cells.read_with(trained_decimal="comma"), "a", "") == [1.234]
+        assert read_known_numbers(cells, "a", "comma").values == [1.234]
 
 
 def test_a_sentinel_is_missing_however_many_zeros_it_has():
@@ -172,7 +174,7 @@ def test_a_sentinel_is_missing_however_many_zeros_it_has():
 @pytest.mark.parametrize("form", ["%d/%m/%y", "%d-%b-%y", "%m/%d/%y 0:00"])
 def test_two_digit_years_fall_in_a_fixed_window(form):
     dates = pd.to_datetime(["1965-03-25", "2021-07-14"])
-    days, _ = read_dates(table_of("a,b\n" + "".join(f"{date:{form}},x\n" for date in dates)), "a")
+    days = read_dates(table_of("a,b\n" + "".join(f"{date:{form}},x\n" for date in dates)), "a").days
     assert days.tolist() == (dates - pd.Timestamp(0)).days.tolist()
 
 

@@ -3,7 +3,7 @@ from itertools import permutations
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import entropy
 from sklearn.metrics import normalized_mutual_info_score
@@ -17,7 +17,6 @@ def scores(clusters, confidence, groups, labels=None, k=3):
     return score_clusters(clusters, confidence, k, groups, labels, np.arange(len(clusters)))
 
 
-@settings(max_examples=6)
 @given(st.integers(0, 999), st.integers(2, 3))
 def test_each_score_equals_its_definition(seed, n_groups):
     rng = np.random.default_rng(seed)

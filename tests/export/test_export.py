@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from ccl_dist import UserError, load
-from ccl_dist.evaluation.outputs import HeldOut
+from ccl_dist.reporting.study import Run
 from ccl_dist.runs import RunFolder
 from tests.helpers import ccl, config, read, train, weights
 
@@ -15,7 +15,7 @@ def exported(*arguments):
     """The run's own test rows and predictions. The run is then deleted: the export must stand alone."""
     run = train(*arguments)
     assert ccl("export", run, "--out", "model") == 0
-    own = HeldOut.read(RunFolder(run)), pd.read_csv(run / "predictions.csv")
+    own = Run(RunFolder(run)).held_out, pd.read_csv(run / "predictions.csv")
     shutil.rmtree(run)
     return own
 

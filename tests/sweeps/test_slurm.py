@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ccl_dist.runs import RunFolder
-from ccl_dist.sweeps.status import ACTIVE, read_status
+from ccl_dist.sweeps.status import read_status
 from tests.helpers import ROOT, ccl, curve, execute, read, train, weights
 from tools.local_slurm import local_slurm, wait_for
 
@@ -47,7 +47,7 @@ def test_an_array_runs_each_point_once(submit):
     grid = ["grid.method=[ccl, simclr]", "seeds=2", "slurm.max_parallel=2"]
     first = submit(*grid)
     assert len({point.job.partition("_")[0] for point in first}) == 1
-    assert all(point.state in ACTIVE for point in first)
+    assert all(point.state.is_active for point in first)
     assert [point.job for point in submit(*grid)] == [point.job for point in first]
 
     execute("scancel", first[3].job)
@@ -69,7 +69,7 @@ def test_jobs_of_two_tasks_form_their_own_groups_on_one_node_and_on_two(submit, 
 
 
 def test_a_job_that_is_warned_and_then_preempted_ends_with_the_unbroken_weights(submit, table_run):
-    long = ["train.epochs=200", "train.checkpoint_every=50", "train.log_every=1"]
+    long = ["train.epochs=300", "train.checkpoint_every=100", "train.log_every=1"]
     (point,) = submit(*long)
     run = SWEEP / point.name
     trained_past(run, 0)

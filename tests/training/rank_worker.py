@@ -3,6 +3,8 @@
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
 
 import timm  # noqa: F401 (imports take longer than the steps, so the ranks are forked after them)
 import torch
@@ -11,10 +13,10 @@ from torch.multiprocessing import start_processes
 from ccl_dist import ConditionalInfoNCE, distributed
 from ccl_dist.machine import spare_the_collector
 from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.pipeline.ranks import leave_group, start_runtime
+from ccl_dist.training import chunks
 from ccl_dist.training.embedding import embed
-from ccl_dist.training.loop import Trainer
-from ccl_dist.training.runtime import leave_group, start_runtime
-from tests.helpers import config
+from tests.helpers import ROOT, config
 from tools.benchmark.ranks import job
 
 CASES = {
@@ -28,6 +30,7 @@ CASES = {
     **{name: [f"loss.objective={name}"] for name in ("donsker-varadhan", "jensen-shannon", "wasserstein")},
     "entropy": ["method=cluster", "cluster.k=3", "cluster.start=0"],
     "kl": ["method=cluster", "cluster.k=3", "cluster.start=0", "cluster.regulariser=kl", "data.known_fraction=0.6"],
+    "plug-in": ["method=custom", f"loss.terms.fscl.use={ROOT}/examples/fscl.py:FSCL"],
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
 }
 CHUNKED = ["model.encoder=test_convnext", "data.image_size=32"]
@@ -40,10 +43,11 @@ def one_step(settings, runtime):
     parts = assemble(settings)
     feed = open_feed(settings, parts, runtime.device)
     embedded = embed(parts.encoder.to(runtime.device), feed, parts.plan.epoch(0)[0], 7)
-    trainer = Trainer(settings, runtime, parts.objective.double(), feed, parts.plan)
+    parts.objective.double()
+    trainer = parts.trainer(feed, runtime)
     parts.objective.encoder.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     batch = next(trainer.batches())
-    readings, _ = trainer.take_step(replace(batch, views=batch.views.double()), observe=True)
+    readings = trainer.take_step(replace(batch, views=batch.views.double()), is_logged=True).readings
     return {
         "gradients": {name: weight.grad.cpu() for name, weight in parts.objective.named_parameters()},
         "buffers": {name: buffer.cpu() for name, buffer in parts.objective.named_buffers()},
@@ -73,11 +77,14 @@ def one_rank(rank, environments, folder, device, *arguments):
     torch.backends.cudnn.allow_tf32 = False
     if device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         torch.distributed.init_process_group("gloo")  # NCCL refuses ranks that share a GPU
-    with start_runtime(config(*arguments)) as runtime:
+    with start_runtime(config(*arguments).train, Path(folder)) as runtime:
         ranks = distributed.world_size()
         results = {name: one_step(config(*arguments, *changes), runtime) for name, changes in CASES.items()}
-        # In the first, each rank replays its chunks through BatchNorm's collectives. The second has no BatchNorm.
-        one_step(config(*arguments, "train.chunk_size=4"), runtime)
+        # Which rows share a chunk's statistics depends on the ranks, so the reference keeps the chunks' activations.
+        with_batch_norm = config(*arguments, "train.chunk_size=4")
+        results["replayed"] = one_step(with_batch_norm, runtime)
+        with patch.object(chunks, "checkpoint", lambda function, rows, **_: function(rows)):
+            results["kept"] = one_step(with_batch_norm, runtime)
         results["chunks"] = one_step(config(*arguments, *CHUNKED, f"train.chunk_size={CHUNKS[ranks]}"), runtime)
         results["alone"] = loss_alone(runtime.device)
         if distributed.is_main():

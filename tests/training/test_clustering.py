@@ -10,7 +10,8 @@ import timm
 import torch
 
 from ccl_dist import load
-from ccl_dist.reporting.study import CLUSTERING, studies
+from ccl_dist.evaluation.assignments import CLUSTERING
+from ccl_dist.reporting.study import studies
 from ccl_dist.runs import find_runs
 from tests.helpers import ccl, curve, read, train, weights
 

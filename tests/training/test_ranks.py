@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.helpers import ROOT, TRAIN, execute, launcher, read, train, weights
 from tests.training.rank_worker import CASES
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 
 
@@ -29,6 +29,11 @@ def test_a_step_is_the_same_on_any_number_of_ranks(results, case, ranks):
     assert all(gradient.abs().max() > 0 for gradient in one["gradients"].values())
     # The views are float32, and round differently in batches of other sizes.
     torch.testing.assert_close(many, one, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_chunks_replay_batch_norms_collectives_exactly(results, ranks):
+    torch.testing.assert_close(results[ranks]["replayed"], results[ranks]["kept"])
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -77,8 +77,9 @@ def test_a_killed_process_ends_the_job_and_leaves_no_lock(victim, table_run):
 
 
 def test_killed_runs_finish_bit_identical(tmp_path):
-    kills = fault_campaign.campaign(tmp_path, [(1, ["packing", "saving", "evaluation"])], loader="memmap")
-    assert kills.total() >= 2
+    rounds = [(1, ["packing", "saving", "evaluation"]), (2, ["training"])]
+    kills = fault_campaign.campaign(tmp_path, rounds, loader="memmap")
+    assert kills.total() >= 3
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "emptied"])

@@ -15,10 +15,8 @@ from ccl_dist import load
 from ccl_dist.errors import RunError
 from ccl_dist.pipeline.assembly import assemble, open_feed
 from ccl_dist.training.embedding import embed
-from ccl_dist.training.loop import Trainer
 from ccl_dist.training.optimizers import learning_rate
-from ccl_dist.training.runtime import start_runtime
-from tests.helpers import config, curve, read, train, weights
+from tests.helpers import config, curve, read, train, trainer_of, weights
 
 
 def test_a_run_writes_what_it_promises(image_run, people_csv, device):
@@ -61,13 +59,38 @@ def test_ffcv_and_memmap_give_equal_weights(image_run):
 
 
 def test_alignment_shrinks_the_demos_gap():
-    """The control is SimCLR. CCL alone gains less than one seed varies; examples/plain_loop.py is its test."""
     quick = ["demo", "data.loader=memmap", "eval.report=false", "eval.leakage=false", "train.device=cpu"]
     aligned, simclr, untrained = (
         read(train(*quick, f"method={m}"))["validation"]["digit>=5"] for m in ("ccl-align", "simclr", "random")
     )
     assert aligned["eo"]["value"] + 0.05 < simclr["eo"]["value"] < untrained["eo"]["value"]
     assert aligned["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_conditioning_narrows_the_gap_where_the_group_is_the_loudest_signal(seed, table_run):
+    """Sex is a shortcut in training. A narrow SimCLR encoder spends an output on it, which CCL has no use for."""
+    rng, part = np.random.default_rng(0), np.repeat(["train", "val", "test"], [1000, 200, 2000])
+    skill = rng.normal(size=(len(part), 2))
+    repaid = skill.sum(axis=1) > 0
+    male = repaid == (rng.random(len(part)) < np.where(part == "test", 0.5, 0.9))
+    signals = np.column_stack([skill.repeat(2, axis=1), np.tile(2.0 * male[:, None], 4)])
+    frame = pd.DataFrame(signals + rng.normal(0, 0.1, signals.shape)).add_prefix("x")
+    frame.assign(sex=male, repaid=repaid, part=part).to_csv("t.csv", index=False)
+    narrow = ["data.path=t.csv", "data.split_column=part", "model.width=2", "model.depth=1", f"seed={seed}"]
+    narrow += ["train.epochs=15", "train.lr=0.02", "views.noise=0.5"]
+    ccl, simclr = (read(train(*table_run, *narrow, f"method={m}"))["tasks"]["repaid"] for m in ("ccl", "simclr"))
+    assert ccl["dp"]["high"] < simclr["dp"]["low"]
+
+
+def test_the_neighbour_view_starts_from_one_of_the_nearest_rows(table_run):
+    with trainer_of(*table_run, "views.neighbours=3", "views.noise=0", "method=simclr") as trainer:
+        first, second = next(trainer.batches()).views
+        rows = torch.cat(list(trainer.feed.loader.batches(trainer.plan.epoch(0))))
+    centre = rows.mean(dim=0)
+    cosines = torch.cosine_similarity((first - centre)[:, None], rows - centre, dim=2)
+    ranks = (cosines > torch.cosine_similarity(first - centre, second - centre)[:, None] + 1e-6).sum(dim=1)
+    assert set(ranks.tolist()) == {1, 2, 3}, "0 would be the row itself"
 
 
 def test_negatives_come_from_the_anchors_group(table_run):
@@ -101,11 +124,20 @@ def test_mixed_precision_follows_full_precision(precision, table_run, device):
     assert half == pytest.approx(full, rel=0.02)
 
 
-@pytest.mark.parametrize("method", ["supervised", "random", "raw"])
-def test_baselines(method, table_run):
+@pytest.mark.parametrize("method", ["random", "raw"])
+def test_baselines_that_train_nothing(method, table_run):
     metrics = read(train(*table_run, f"method={method}"))
-    assert metrics["steps"] == (21 if method == "supervised" else 0)
+    assert metrics["steps"] == 0
     assert metrics["tasks"]["repaid"]["accuracy"]["value"] > 0.75
+
+
+def test_supervised_training_learns_what_an_untrained_encoder_lacks(table_run):
+    x = np.random.default_rng(0).normal(size=(1000, 6))
+    frame = pd.DataFrame(x).add_prefix("x").assign(sex=x[:, 5] > 0, repaid=x[:, 0] * x[:, 1] > 0)
+    frame.to_csv("t.csv", index=False)
+    arguments = [*table_run, "data.path=t.csv", "train.epochs=15", "train.lr=0.01", "views.noise=0"]
+    trained, untrained = (read(train(*arguments, f"method={m}"))["tasks"]["repaid"] for m in ("supervised", "random"))
+    assert trained["accuracy"]["value"] > 0.9 > 0.75 > untrained["accuracy"]["value"]
 
 
 def test_pre_training_needs_no_label_and_never_sees_one(table_run):
@@ -123,16 +155,13 @@ def test_the_schedule_warms_up_and_then_decays():
 
 
 def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
-    settings = config(*table_run)
-    with start_runtime(settings) as runtime:
-        parts = assemble(settings)
-        feed = open_feed(settings, parts, runtime.device)
-        (batch,) = feed.batches(parts.plan, 0, 1)
+    with trainer_of(*table_run) as trainer:
+        batch = next(trainer.batches())
         batch.views[0, 0, 0] = math.inf
-        before = [weight.clone() for weight in parts.objective.parameters()]
+        before = [weight.clone() for weight in trainer.parameters]
         with pytest.raises(RunError, match="not finite at step 1"):
-            Trainer(settings, runtime, parts.objective, feed, parts.plan).take_step(batch)
-    assert all(map(torch.equal, before, parts.objective.parameters()))
+            trainer.take_step(batch)
+    assert all(map(torch.equal, before, trainer.parameters))
 
 
 def test_embedding_leaves_the_encoder_alone_and_ignores_batch_mates(image_run):
@@ -156,7 +185,7 @@ def test_reconstruction_keeps_the_row_within_a_linear_maps_reach(table_run):
     def unexplained(weight):
         noisy = [*table_run, "views.noise=0.05", "model.width=8", "train.lr=0.01", "train.epochs=15"]
         noisy += ["model.depth=2", "train.weight_decay=0"]
-        x = assemble(config(*noisy)).manifest.inputs.matrix
+        x = assemble(config(*noisy)).data.inputs.matrix
         z = load(train(*noisy, f"loss.reconstruction={weight}", f"out={weight}")).encoder(torch.from_numpy(x)).detach()
         return 1 - LinearRegression().fit(z, x).score(z, x)
 

@@ -8,21 +8,16 @@ import pytest
 import torch
 from torch import nn
 
-from ccl_dist.pipeline.assembly import assemble, open_feed
-from ccl_dist.training.chunks import dealt, encode_in_chunks
-from ccl_dist.training.loop import Trainer
+from ccl_dist.training.chunks import chunk_order, encode_in_chunks
 from ccl_dist.training.optimizers import build_optimizer
-from ccl_dist.training.runtime import start_runtime
 from ccl_dist.training.transfer import one_ahead, to_device
-from tests.helpers import config, curve, train, weights
+from tests.helpers import config, curve, train, trainer_of, weights
 
 
 def gradients(*arguments):
-    with start_runtime(settings := config(*arguments)) as runtime:
-        parts = assemble(settings)
-        trainer = Trainer(settings, runtime, parts.objective, open_feed(settings, parts, runtime.device), parts.plan)
+    with trainer_of(*arguments) as trainer:
         trainer.take_step(next(trainer.batches()))
-    return {name: weight.grad for name, weight in parts.objective.named_parameters()}
+    return {name: weight.grad for name, weight in trainer.objective.named_parameters()}
 
 
 def test_chunks_give_the_gradient_of_the_whole_batch(table_run, device):
@@ -33,7 +28,7 @@ def test_chunks_give_the_gradient_of_the_whole_batch(table_run, device):
 def test_batch_norm_and_dropout_see_each_chunk_once(device):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.3), nn.Linear(6, 2)).to(device).double()
-    slow, x, order = copy.deepcopy(ours), torch.randn(22, 4).to(device).double(), dealt(22)
+    slow, x, order = copy.deepcopy(ours), torch.randn(22, 4).to(device).double(), chunk_order(22)
 
     def plainly(x):
         return torch.cat([slow(x[rows]) for rows in order.tensor_split(3)])[order.argsort()]
@@ -98,9 +93,7 @@ def test_batches_reach_the_device_whole_and_in_order(device):
 @pytest.mark.cuda
 @pytest.mark.parametrize("change", ["method=ccl", "method=ccl-align", "train.chunk_size=8", "views.blur=0.5"])
 def test_a_step_waits_for_the_gpu_once(change, image_run):
-    with start_runtime(settings := config(*image_run, change, "train.device=cuda")) as runtime:
-        parts = assemble(settings)
-        trainer = Trainer(settings, runtime, parts.objective, open_feed(settings, parts, runtime.device), parts.plan)
+    with trainer_of(*image_run, change, "train.device=cuda") as trainer:
         trainer.take_step(next(batches := trainer.batches()))
         with warnings.catch_warnings(record=True, action="always") as waits:
             torch.cuda.set_sync_debug_mode("warn")

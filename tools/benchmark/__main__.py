@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from ccl_dist.machine import PACKAGES, cpu_name, usable_cores, versions
+from ccl_dist.pipeline.ranks import keep_freed_memory
 from ccl_dist.reporting.tables import Sheet
-from ccl_dist.training.runtime import keep_freed_memory
 from tools.benchmark.timing import Bench
 
 CASES = {

@@ -25,7 +25,7 @@ def masked_loss(z: Tensor, groups: Tensor) -> Tensor:
 def plain_loop(like: Trainer) -> tuple[Callable[[], None], int]:
     """An epoch, and its rows. Worker processes only slow such a loop down."""
     plan = like.plan.epoch(0)
-    groups = torch.cat([torch.from_numpy(like.objective.conditions[rows]) for rows in plan])
+    groups = torch.cat([torch.from_numpy(like.objective.groups[rows]) for rows in plan])
     loader = DataLoader(TensorDataset(torch.cat(list(like.feed.loader.batches(plan))), groups), 256, shuffle=True)
     model = copy.deepcopy(nn.Sequential(like.objective.encoder, like.objective.projector))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=0.01, fused=True)

@@ -12,8 +12,8 @@ from PIL import Image
 from ccl_dist.config import load_config
 from ccl_dist.data.files import list_files, read_each
 from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.pipeline.ranks import start_runtime
 from ccl_dist.training.loop import Trainer
-from ccl_dist.training.runtime import start_runtime
 from tools import synthetic
 from tools.benchmark.timing import Bench
 
@@ -49,12 +49,12 @@ def image_settings(bench: Bench, count: int, size: int) -> list[str]:
 @contextmanager
 def trainer_of(preset: str, settings: list[str]) -> Iterator[Trainer]:
     config = load_config(preset, [*settings, "train.epochs=100000"])
-    with start_runtime(config) as runtime:
+    with start_runtime(config.train, config.folder) as runtime:
         parts = assemble(config)
-        yield Trainer(config, runtime, parts.objective, open_feed(config, parts, runtime.device), parts.plan)
+        yield parts.trainer(open_feed(config, parts, runtime.device), runtime)
 
 
 def take_steps(trainer: Trainer, steps: int) -> None:
     """Loading, views, encoder, projector, loss and update, with the monitor's readings as often as a run has them."""
     for batch in islice(trainer.batches(), steps):
-        trainer.take_step(batch, observe=trainer.step % trainer.config.train.log_every == 0)
+        trainer.take_step(batch, is_logged=trainer.step % trainer.settings.log_every == 0)

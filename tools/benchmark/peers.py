@@ -29,8 +29,8 @@ def lightly_script(like: Trainer, loader: Iterable) -> Callable[[], None]:
 
     def epoch() -> None:
         for views, _, _ in loader:
-            with like.runtime.accelerator.autocast():
-                z = model(torch.cat([view.to(like.runtime.device, non_blocking=True) for view in views]))
+            with like.autocast():
+                z = model(torch.cat([view.to(like.device, non_blocking=True) for view in views]))
                 loss = criterion(*z.chunk(2))
             optimizer.zero_grad()
             loss.backward()
@@ -47,7 +47,7 @@ def bare_encoder(like: Trainer, steps: int) -> Callable[[], None]:
     def passes() -> None:
         for _ in range(steps):
             encoder.zero_grad()
-            with like.runtime.accelerator.autocast():
+            with like.autocast():
                 features = encoder(x)
             features.float().square().mean().backward()
 

@@ -9,7 +9,7 @@ def run(bench: Bench) -> Table:
     batch, steps = bench.size(256, 8), 2 if bench.device == "cpu" else 40
     settings = [*image_settings(bench, max(4, steps) * batch, bench.size(64, 16)), f"train.batch_size={batch}"]
     with trainer_of("images", [*settings, "model.encoder=resnet18", *["data.loader=memmap"] * bench.smoke]) as trainer:
-        bare = f"the bare encoder, {trainer.runtime.precision}"
+        bare = f"the bare encoder, {trainer.precision}"
         return bench.race(
             {bare: bare_encoder(trainer, steps), "ours": lambda: take_steps(trainer, steps)}, steps * batch
         )

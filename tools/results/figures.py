@@ -8,7 +8,7 @@ import numpy as np
 from ccl_dist.evaluation.comparison import Difference, difference, mean_over_seeds
 from ccl_dist.evaluation.intervals import Estimate
 from ccl_dist.evaluation.metrics import score_predictions
-from ccl_dist.evaluation.outputs import HeldOut
+from ccl_dist.reporting.study import Run
 from tools.results.peer import Peer
 from tools.results.plan import Experiment
 
@@ -24,7 +24,7 @@ def by_seed(source: Experiment | Peer, task: str | None = None, budget: bool = T
     """Without the `budget`, those of the plain probe on the same encoder. Pooled folds count as one seed."""
     experiment = source.raw if isinstance(source, Peer) else source
     task, parts = task or tasks(experiment)[0], []
-    for seed, held in enumerate(map(HeldOut.read, experiment.folders())):
+    for seed, held in enumerate(Run(folder).held_out for folder in experiment.folders()):
         heads = held.probabilities | ({} if budget else held.unbudgeted)
         predictions = source.predictions(seed) if isinstance(source, Peer) else heads[task].argmax(axis=1)
         parts.append((held.labels[task].codes, predictions, held.groups.codes, held.units))

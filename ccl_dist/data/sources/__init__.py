@@ -5,6 +5,7 @@ from importlib import import_module
 from ccl_dist.config import DataConfig
 from ccl_dist.data.sources.records import Dropped, Records
 from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.plugins import is_import_path
 
 __all__ = ["SOURCES", "Dropped", "Records", "read_source"]
 
@@ -27,6 +28,8 @@ SOURCES = {
 
 
 def read_source(data: DataConfig) -> Records:
+    if is_import_path(data.source):
+        return import_module(f"{__name__}.plugin").read(data)
     if data.source not in SOURCES:
         raise UserError(f"Unknown data.source {data.source!r}. {did_you_mean(data.source, SOURCES)}")
     return import_module(f"{__name__}.{SOURCES[data.source]}").read(data)

@@ -22,7 +22,7 @@ AGREEMENT = 0.9
 def read(data: DataConfig) -> Records:
     digits = load_digits()
     split = draw_split(np.arange(len(digits.target)), None, data)
-    agreement = np.where((split == Split.TRAIN) & (data.purpose == "probe"), AGREEMENT, 0.5)
+    agreement = np.where((split == Split.TRAIN) & data.holds_rows_out, AGREEMENT, 0.5)
     agrees = generator(data.split_seed, Stream.SAMPLE).random(len(split)) < agreement
     tint = (agrees == (digits.target >= 5)).astype(int)
     pixels = digits.images[..., None] / 16 * np.array(list(TINTS.values()))[tint, None, None]

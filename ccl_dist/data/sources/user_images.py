@@ -27,7 +27,7 @@ def read(data: DataConfig) -> Records:
 
     files, faults = {}, {}
     folders: dict[File, list[str]] = {}
-    for position, name in enumerate(table[column]):
+    for position, name in enumerate(table.text(column).to_pylist()):
         match index.lookup(name):
             case [file]:
                 files[position] = file
@@ -91,7 +91,7 @@ def _parts(name: str) -> list[str]:
 
 def _file_column(table: Table, index: FileIndex) -> str:
     def score(column: str) -> tuple[int, int]:
-        names = table[column].head(200).unique()
+        names = table.head(200).text(column).unique().to_pylist()
         found = [name for name in names if index.lookup(name)]
         return sum(name.lower().endswith(SUFFIXES) for name in found), len(found)
 

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ccl_dist.data.tables.missing import DOUBTFUL, is_missing
@@ -48,28 +48,52 @@ def category_key(text: str) -> str:
     return text.removesuffix(".") or text
 
 
+class Spellings(NamedTuple):
+    """A column's distinct cells."""
+
+    codes: NDArray[np.int64]
+    """[rows]: positions in `cells`."""
+    cells: list[str]
+    missing: NDArray[np.bool_]
+    """[cells]."""
+
+
+def read_spellings(table: Table, column: str) -> Spellings:
+    encoded = table.text(column).dictionary_encode()
+    missing = is_missing(encoded.dictionary, table.conventions)
+    return Spellings(encoded.indices.to_numpy(), encoded.dictionary.to_pylist(), missing)
+
+
+def count_spellings(table: Table, column: str) -> int:
+    return len(table.text(column).unique())
+
+
 def read_categories(table: Table, column: str, *, strict: bool = False) -> Categories:
     """The column's categories, in an order that depends on their names alone.
 
     Groups and classes are read with `strict`, which refuses a word that may just stand for "no value".
     """
-    codes, found = pd.factorize(table[column])
-    spellings, counts = found.tolist(), np.bincount(codes)
-    keys = [category_key(spelling) for spelling in spellings]
-    missing = is_missing(pd.Series(found), table.conventions).copy()
-    if na_is_a_code(spellings) and "NA" not in table.conventions.missing:
-        missing[spellings.index("NA")] = False
+    codes, cells, missing = read_spellings(table, column)
+    if na_is_a_code(cells) and "NA" not in table.conventions.missing:
+        missing[cells.index("NA")] = False
+    present = np.flatnonzero(~missing)
     if strict:
-        _refuse_doubtful(table, column, [s for s, absent in zip(spellings, missing, strict=True) if not absent])
+        _refuse_doubtful(table, column, [cells[i] for i in present])
 
+    keys, counts = [category_key(cell) for cell in cells], np.bincount(codes)
     names: dict[str, str] = {}
-    for i in sorted(np.flatnonzero(~missing), key=lambda i: (-counts[i], spellings[i])):
-        is_number = _NUMBER.fullmatch(keys[i]) and not re.match(r"0\d", spellings[i])
-        names.setdefault(keys[i], keys[i] if is_number else tidy(spellings[i]))  # the commonest spelling
-    ordered = sorted(names, key=lambda key: (0, float(key), "") if _NUMBER.fullmatch(key) else (1, 0, key))
+    for i in sorted(present, key=lambda i: (-counts[i], cells[i])):  # the commonest spelling gives the name
+        is_number = _NUMBER.fullmatch(keys[i]) and not re.match(r"0\d", cells[i])
+        names.setdefault(keys[i], keys[i] if is_number else tidy(cells[i]))
+    ordered = sorted(names, key=_numbers_first)
     position = {key: i for i, key in enumerate(ordered)}
-    renumbered = np.array([MISSING if absent else position[key] for key, absent in zip(keys, missing, strict=True)])
-    return Categories(renumbered.astype(np.int64)[codes], tuple(names[key] for key in ordered))
+    renumbered = np.full(len(cells), MISSING)
+    renumbered[present] = [position[keys[i]] for i in present]
+    return Categories(renumbered[codes], tuple(names[key] for key in ordered))
+
+
+def _numbers_first(key: str) -> tuple[float, str]:
+    return (float(key), "") if _NUMBER.fullmatch(key) else (np.inf, key)
 
 
 def na_is_a_code(spellings: list[str]) -> bool:
@@ -80,7 +104,8 @@ def na_is_a_code(spellings: list[str]) -> bool:
 def _refuse_doubtful(table: Table, column: str, spellings: list[str]) -> None:
     for spelling in spellings:
         if spelling.lower() in DOUBTFUL - {word.lower() for word in table.conventions.not_missing}:
+            first = pc.index(table.text(column), spelling).as_py()
             raise UserError(
-                f"{table.where(int(np.argmax(table[column] == spelling)))}: {spelling!r} in {column!r} could be a "
-                f"real value or a missing one. Set data.not_missing={spelling} or data.missing={spelling}."
+                f"{table.where(first)}: {spelling!r} in {column!r} could be a real value or a missing one. "
+                f"Set data.not_missing={spelling} or data.missing={spelling}."
             )

@@ -1,25 +1,31 @@
-"""Columns as model inputs: standardised numbers and one-hot categories, fitted on training rows alone."""
+"""Columns as model inputs: standardised numbers and one-hot categories.
 
-from collections.abc import Iterator
+A feature holds all that fitting learnt about its column, and reads new rows by that alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from ccl_dist.data.tables.categories import MISSING, category_key, read_categories
+from ccl_dist.data.tables.categories import MISSING, Categories, category_key, read_spellings
 from ccl_dist.data.tables.dates import read_dates
-from ccl_dist.data.tables.numbers import require_numbers
-from ccl_dist.data.tables.table import Table
+from ccl_dist.data.tables.numbers import read_known_numbers
+from ccl_dist.data.tables.table import CellType, Table, cell_type
+from ccl_dist.errors import UserError
 
 Matrix = NDArray[np.float32]
 
 
 class Number(BaseModel, frozen=True):
-    """A standardised number or date. A missing value becomes the mean."""
+    """A standardised number, date or duration. A missing value becomes the mean."""
 
-    kind: Literal["number", "date"]
+    kind: Literal["number", "date", "duration"]
     column: str
     mean: float
     scale: float
@@ -36,18 +42,23 @@ class Number(BaseModel, frozen=True):
 
     def read(self, table: Table, column: str) -> Matrix:
         if self.kind == "date":
-            values, _ = read_dates(table.read_with(day_first=self.day_first), column)
-        else:
-            remedy = "It held numbers in training; correct the cell or leave it empty."
-            values = require_numbers(table.read_with(trained_decimal=self.decimal), column, remedy)
+            return self.standardised(read_dates(table, column, self.day_first).days)
+        if self.kind == "duration":
+            return self.standardised(read_seconds(table, column))
+        numbers = read_known_numbers(table, column, self.decimal)
+        remedy = "It held numbers in training; correct the cell or leave it empty."
+        return self.standardised(numbers.required(table, column, remedy))
+
+    def standardised(self, values: NDArray[np.float64]) -> Matrix:
         return ((values - self.mean) / self.scale).astype(np.float32)
 
     def encode(self, values: Matrix, out: Matrix) -> None:
-        out[:, 0] = np.nan_to_num(values)
+        missing = np.isnan(values)
+        out[:, 0] = filled = np.where(missing, 0, values)
         for position, ramp in enumerate(pairwise(self.edges), start=1):
-            out[:, position] = np.interp(out[:, 0], ramp, (0, 1))
+            out[:, position] = np.interp(filled, ramp, (0, 1))
         if self.flags_missing:
-            out[:, -1] = np.isnan(values)
+            out[:, -1] = missing
 
 
 class Category(BaseModel, frozen=True):
@@ -63,22 +74,34 @@ class Category(BaseModel, frozen=True):
         return len(self.values) + self.flags_missing
 
     def read(self, table: Table, column: str) -> NDArray[np.int16]:
-        # A few new rows cannot show whether NA is a code, so training decides.
-        if "NA" in self.values:
-            table = table.read_with(not_missing=[*table.conventions.not_missing, "NA"])
-        else:
-            table = table.read_with(missing=[*table.conventions.missing, "NA"])
-        found = read_categories(table, column)
-        known = {category_key(value): position for position, value in enumerate(self.values)}
-        slots = [known.get(category_key(name), MISSING) for name in found.names]
-        return np.array([*slots, len(self.values) if self.flags_missing else MISSING], np.int16)[found.codes]
+        codes, cells, missing = read_spellings(table, column)
+        # Whether NA is a code or a missing value was settled in training.
+        names = [
+            None if absent and cell not in self.values else cell for cell, absent in zip(cells, missing, strict=True)
+        ]
+        return self._slots(names)[codes]
+
+    def slots_of(self, categories: Categories) -> NDArray[np.int16]:
+        return self._slots([*categories.names, None])[categories.codes]
 
     def encode(self, slots: NDArray[np.int16], out: Matrix) -> None:
         seen = np.flatnonzero(slots != MISSING)
         out[seen, slots[seen]] = 1
 
+    def _slots(self, names: Sequence[str | None]) -> NDArray[np.int16]:
+        """The feature that each name sets, or MISSING for none. None stands for a missing value."""
+        flag = len(self.values) if self.flags_missing else MISSING
+        slots = [flag if name is None else self._positions.get(category_key(name), MISSING) for name in names]
+        return np.array(slots, np.int16)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {category_key(value): position for position, value in enumerate(self.values)}
+
 
 Feature = Annotated[Number | Category, Field(discriminator="kind")]
+Columns = Sequence[NDArray[Any]]
+"""For each feature, what its `read` gives. They are far smaller than the one-hot matrix."""
 
 
 class Preprocessing(BaseModel, frozen=True):
@@ -98,23 +121,24 @@ class Preprocessing(BaseModel, frozen=True):
         for feature in self.features:
             yield feature, slice(start, start := start + feature.width)
 
-    def transform(self, table: Table) -> Matrix:
-        """[rows, width]."""
-        matrix = np.zeros((len(table), self.width), np.float32)
-        for (feature, span), values in zip(self.spans(), self._read(table), strict=True):
-            feature.encode(values, matrix[:, span])
-        return matrix
-
-    def batches(self, table: Table, size: int) -> Iterator[Matrix]:
-        """`transform`, a few rows at a time: only the compact columns are held, never the one-hot matrix."""
-        columns = list(self._read(table))
-        for start in range(0, len(table), size):
-            matrix = np.zeros((min(size, len(table) - start), self.width), np.float32)
-            for (feature, span), values in zip(self.spans(), columns, strict=True):
-                feature.encode(values[start : start + size], matrix[:, span])
-            yield matrix
-
-    def _read(self, table: Table) -> Iterator[Any]:
+    def read(self, table: Table) -> Columns:
         table = table.read_with(missing=self.missing, not_missing=self.not_missing)
         names = [table.require(feature.column, "an input of the model") for feature in self.features]
-        return (feature.read(table, name) for feature, name in zip(self.features, names, strict=True))
+        return [feature.read(table, name) for feature, name in zip(self.features, names, strict=True)]
+
+    def encode(self, columns: Columns, rows: slice = slice(None)) -> Matrix:
+        """[rows, width]."""
+        matrix = np.zeros((len(columns[0][rows]), self.width), np.float32)
+        for (feature, span), values in zip(self.spans(), columns, strict=True):
+            feature.encode(values[rows], matrix[:, span])
+        return matrix
+
+    def transform(self, table: Table) -> Matrix:
+        return self.encode(self.read(table))
+
+
+def read_seconds(table: Table, column: str) -> NDArray[np.float64]:
+    cells = table[column]
+    if cell_type(cells) is not CellType.DURATION and cells.notna().any():
+        raise UserError(f"Column {column!r} of {table.origin} held durations in training. Use pandas.to_timedelta.")
+    return pd.to_timedelta(cells).dt.total_seconds().to_numpy(float, na_value=np.nan)

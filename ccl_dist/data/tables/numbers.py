@@ -1,6 +1,10 @@
-"""Numbers as people write them: 1,234.5 and 1.234,5, $12, 7 %, (3.50)."""
+"""Columns as numbers. Text may be written as people do: 1,234.5 and 1.234,5, $12, 7 %, (3.50)."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -8,13 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ccl_dist.data.tables.missing import is_missing
-from ccl_dist.data.tables.table import Table
+from ccl_dist.data.tables.decimals import Marks, mark_to_learn, mark_to_predict
+from ccl_dist.data.tables.missing import is_missing, missing_numbers
+from ccl_dist.data.tables.table import CellType, Table, cell_type, matches
 from ccl_dist.errors import UserError
 
-_NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?"
-_FORMS = {"point": _NUMBER.format(mark=r"\.", group=","), "comma": _NUMBER.format(mark=",", group=r"\.")}
-_PLAIN = r"-?\d+(\.\d+)?([eE][+-]?\d+)?"
 _CLEAN_UP = [
     ("[\u2212\u2013]", "-"),
     ("[\xa0\u202f\u2009]", " "),
@@ -23,93 +25,120 @@ _CLEAN_UP = [
     (r"^([\d.,]+)-$", r"-\1"),
     *[("(\\d)[ '\u2019](\\d{3})\\b", r"\1\2")] * 2,  # twice, since matches cannot overlap
 ]
+ChooseMark = Callable[[Marks], str]
 
 
 @dataclass(frozen=True)
 class Numbers:
     values: NDArray[np.float64]
     """NaN where the cell is missing or is no number."""
-    other: NDArray[np.bool_]
-    """The cells that are neither."""
-    decimal: str | None
+    unreadable: NDArray[np.bool_]
+    """The cells that are neither a number nor missing."""
+    decimal: str | None = None
     """The decimal mark, if any cell has a mark."""
 
+    def required(self, table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+        if self.unreadable.any():
+            first = int(self.unreadable.argmax())
+            cell = table.cell(column, first)
+            raise UserError(f"{table.where(first)}: {cell!r} in {column!r} is not a number. {remedy}")
+        return self.values
 
-def read_numbers(table: Table, column: str) -> Numbers:
-    cells = table[column]
-    missing = is_missing(cells, table.conventions, in_numbers=True)
-    text = _cleaned(cells.mask(missing, "0"))
-    fits = _fitting(text)
-    other = ~(fits["point"] | fits["comma"])
-    decimal = None
-    if (marked := text.str.contains("[.,]").to_numpy(bool) & ~other).any() and other.mean() < 0.5:
-        decimal = _decimal_mark(table, column, text, fits, marked)
-    other = ~fits[decimal or "point"]
-    group, mark = ".," if decimal == "comma" else ",."
-    text = text.mask(other, "0").str.replace(group, "", regex=False).str.replace(mark, ".", regex=False)
-    values = pa.array(text.str.lstrip("+")).cast(pa.float64()).to_numpy()
-    values = values / np.where(cells.str.endswith("%").to_numpy(bool), 100, 1)
-    other |= ~np.isfinite(values)
-    values[missing | other] = np.nan
-    return Numbers(values, other, decimal)
+
+def read_numbers(table: Table, column: str, file_mark: Callable[[], set[str]] | None = None) -> Numbers:
+    """For a column that no model knows yet. Readers of many columns pass a cached `marks_in_file`."""
+    return _read(table, column, partial(mark_to_learn, in_file=file_mark or partial(marks_in_file, table)))
+
+
+def read_known_numbers(table: Table, column: str, trained_mark: str | None) -> Numbers:
+    """For a model's input. A cell's value then depends on no other cell."""
+    expected = table.conventions.decimal or trained_mark
+    is_point = expected == "point" or (expected is None and table.conventions.separator == ",")
+    return _read(table, column, partial(mark_to_predict, expected=expected), is_point)
 
 
 def require_numbers(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
-    numbers = read_numbers(table, column)
-    if numbers.other.any():
-        first = int(numbers.other.argmax())
-        raise UserError(f"{table.where(first)}: {table[column][first]!r} in {column!r} is not a number. {remedy}")
-    return numbers.values
+    return read_numbers(table, column).required(table, column, remedy)
 
 
-def _cleaned(text: pd.Series) -> pd.Series:
-    if not text.str.fullmatch(_PLAIN).all():
-        if text.str.contains("[\uff10-\uff19]").any():  # full-width digits
-            text = text.str.normalize("NFKC")
-        for pattern, replacement in _CLEAN_UP:
-            text = pd.Series(
-                pd.arrays.ArrowStringArray(pc.replace_substring_regex(pa.array(text), pattern, replacement))
-            )
+def marks_in_file(table: Table) -> set[str]:
+    """The decimal marks that the first rows of the table's numeric columns prove."""
+    sample, proven = table.head(2000), set[str]()
+    for column in table.columns[:200]:
+        with suppress(UserError):  # a column of lists proves nothing
+            marks = Marks(sample, column, _cleaned(sample.text(column)))
+            if marks.is_number.mean() > 0.5:
+                proven |= marks.proofs.keys()
+    return proven
+
+
+def _read(table: Table, column: str, choose_mark: ChooseMark, is_point: bool = False) -> Numbers:
+    cells = table[column]
+    if cell_type(cells) is CellType.NUMBER or pd.api.types.infer_dtype(cells) == "boolean":
+        numbers = Numbers(_floats(cells), np.zeros(len(cells), bool))
+    elif cell_type(cells) is CellType.DURATION:
+        numbers = Numbers(_floats(pa.array(cells).cast(pa.int64()).to_pandas()), np.zeros(len(cells), bool))
+    else:
+        numbers = _parse(table, column, choose_mark, is_point)
+    infinite = np.isinf(numbers.values)
+    if not infinite.any() and not table.conventions.missing:
+        return numbers
+    declared = np.isin(numbers.values, missing_numbers(table.conventions))
+    values = np.where(infinite | declared, np.nan, numbers.values)
+    return replace(numbers, values=values, unreadable=(numbers.unreadable | infinite) & ~declared)
+
+
+def _floats(cells: pd.Series) -> NDArray[np.float64]:
+    if isinstance(cells.dtype, np.dtype) and cells.dtype != object:
+        return cells.to_numpy(np.float64)
+    return cells.to_numpy(np.float64, na_value=np.nan)
+
+
+def _parse(table: Table, column: str, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+    cells, text = table[column], table.text(column)
+    # A worksheet stores numbers beside words. No decimal mark applies to those.
+    stored = np.zeros(len(cells), bool)
+    if cells.dtype in (object, "category") and pd.api.types.infer_dtype(cells) != "string":
+        stored = np.array([isinstance(cell, Real) for cell in cells], bool)
+    skipped = stored | is_missing(text, table.conventions, in_numbers=True)
+    if skipped.any():
+        text = pc.if_else(skipped, "0", text)
+
+    numbers = _parse_text(Marks(table, column, text), choose_mark, is_point)
+    if not skipped.any():
+        return numbers
+    values = np.where(skipped, np.nan, numbers.values)
+    values[stored] = cells[stored].to_numpy(np.float64)
+    return replace(numbers, values=values)
+
+
+def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+    try:  # most columns need no more than Arrow's own parser
+        values = marks.text.cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        return _parse_written(marks, choose_mark)
+    has_point = pc.any(pc.match_substring(marks.text, ".")).as_py()
+    mark = None if not has_point else "point" if is_point else choose_mark(marks)
+    return _parse_written(marks, choose_mark) if mark == "comma" else Numbers(values, np.isnan(values), mark)
+
+
+def _parse_written(written: Marks, choose_mark: ChooseMark) -> Numbers:
+    marks = replace(written, text=_cleaned(written.text))
+    mark = choose_mark(marks) if marks.marked.any() and marks.is_number.mean() > 0.5 else None
+    readable = marks.fits[mark or "point"]
+    thousands, decimal = ".," if mark == "comma" else ",."
+    text = pc.if_else(readable, marks.text, "nan")
+    text = pc.replace_substring(pc.replace_substring(text, thousands, ""), decimal, ".")
+    divisors = np.where(matches(written.text, ".*%"), 100, 1)
+    return Numbers(text.cast(pa.float64()).to_numpy() / divisors, ~readable, mark)
+
+
+def _cleaned(text: pa.Array) -> pa.Array:
+    """Without currencies, per cent signs, and the spaces and apostrophes that group digits."""
+    if matches(text, r"[\d.,eE+-]*\d").all():
+        return text
+    if matches(text, ".*[\uff10-\uff19].*").any():  # full-width digits
+        text = pc.utf8_normalize(text, "NFKC")
+    for pattern, replacement in _CLEAN_UP:
+        text = pc.replace_substring_regex(text, pattern, replacement)
     return text
-
-
-def _fitting(text: pd.Series) -> dict[str, NDArray[np.bool_]]:
-    return {decimal: text.str.fullmatch(form).to_numpy(bool) for decimal, form in _FORMS.items()}
-
-
-def _evidence(fits: dict[str, NDArray[np.bool_]]) -> dict[str, int]:
-    """For each decimal mark, the first cell that no other mark explains."""
-    only = {"point": fits["point"] & ~fits["comma"], "comma": fits["comma"] & ~fits["point"]}
-    return {decimal: int(mask.argmax()) for decimal, mask in only.items() if mask.any()}
-
-
-def _decimal_mark(
-    table: Table, column: str, text: pd.Series, fits: dict[str, NDArray[np.bool_]], marked: NDArray[np.bool_]
-) -> str:
-    """What the column's own cells prove; else what the user said, the other columns, training or the separator."""
-    proven = _evidence(fits)
-    if len(proven) == 2:
-        point, comma = proven["point"], proven["comma"]
-        raise UserError(
-            f"Column {column!r} mixes decimal marks: {text[point]!r} ({table.where(point)}) and {text[comma]!r} "
-            f"({table.where(comma)}). Use one mark, or name the column in data.categorical."
-        )
-    if decimal := next(iter(proven), table.conventions.decimal):
-        return decimal
-    elsewhere: set[str] = set()
-    for other in table.columns[:200]:
-        sample = _fitting(_cleaned(table[other].head(2000)))
-        if (sample["point"] | sample["comma"]).mean() > 0.5:
-            elsewhere |= _evidence(sample).keys()
-    if len(elsewhere) == 1:
-        return elsewhere.pop()
-    first, separator = int(marked.argmax()), table.conventions.separator
-    if not elsewhere and separator != "," and table.conventions.trained_decimal:
-        return table.conventions.trained_decimal
-    # Commas separate cells, and tabs stand beside points, only where the decimal mark is a point.
-    if not elsewhere and (separator == "," or (separator != ";" and "," not in text[first])):
-        return "point"
-    raise UserError(
-        f"{table.where(first)}: the mark in {text[first]!r} (column {column!r}) could set off decimals or "
-        "thousands. Set data.decimal=point or data.decimal=comma."
-    )

@@ -1,11 +1,10 @@
-"""A table of text cells, of which one column at a time is in memory."""
+"""A table whose columns keep the types that they came with, and which knows where each row stood."""
 
 import re
-import tempfile
 import unicodedata
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -14,20 +13,40 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ccl_dist.errors import RunError, UserError, did_you_mean
+from ccl_dist.errors import UserError, did_you_mean
 
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
 
 
+class CellType(Enum):
+    NUMBER = auto()
+    DATE = auto()
+    DURATION = auto()
+    CATEGORY = auto()
+    """Booleans too."""
+    TEXT = auto()
+    """Still to be parsed. A worksheet's column of numbers with a word among them counts as text."""
+
+
+_TYPES = {
+    **dict.fromkeys(["integer", "floating", "mixed-integer-float", "decimal"], CellType.NUMBER),
+    **dict.fromkeys(["datetime64", "datetime", "date"], CellType.DATE),
+    **dict.fromkeys(["timedelta64", "timedelta"], CellType.DURATION),
+    **dict.fromkeys(["boolean", "categorical", "interval"], CellType.CATEGORY),
+}
+
+
+def cell_type(cells: pd.Series) -> CellType:
+    return _TYPES.get(pd.api.types.infer_dtype(cells), CellType.TEXT)
+
+
 @dataclass(frozen=True)
 class Conventions:
-    """How to read cells that could mean two things."""
+    """How to read text that could mean two things."""
 
     decimal: str | None = None
     """`point` or `comma`, as the user said."""
-    trained_decimal: str | None = None
-    """The mark that the column had in training."""
     separator: str | None = None
     """Of a text file's cells."""
     day_first: bool | None = None
@@ -40,7 +59,7 @@ class Table:
     origin: str
     """Where the table came from, for messages."""
     columns: tuple[str, ...]
-    fetch: Callable[[str], pa.ChunkedArray]
+    fetch: Callable[[str], pd.Series]
     """A column's cells in all source rows."""
     lines: NDArray[np.int64]
     """The line on which each source row stands, for messages."""
@@ -51,14 +70,49 @@ class Table:
     """What the reader skipped or repaired."""
     unit: str = "line"
 
+    @classmethod
+    def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None) -> "Table":
+        """Without `lines`, messages count the rows from zero."""
+        columns: dict[str, pd.Series] = {}
+        for label, cells in frame.items():
+            if columns.setdefault(name := tidy(str(label)), cells) is not cells:
+                raise UserError(f"{origin} has two columns named {name!r}. Rename one.")
+        rows = np.arange(len(frame))
+        if lines is None:
+            return cls(origin, tuple(columns), columns.__getitem__, rows, rows, unit="row")
+        return cls(origin, tuple(columns), columns.__getitem__, np.asarray(lines), rows)
+
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, column: str) -> pd.Series:
-        """The column's cells, stripped; an empty cell is the empty string."""
+        """The column's cells, with their own type. Go by position: the index means nothing."""
         cells = self.fetch(column)
-        cells = cells if len(self) == len(self.lines) else cells.take(self.rows)
-        return pd.Series(pd.arrays.ArrowStringArray(cells.cast(pa.large_string())), name=column)
+        if isinstance(cells.dtype, pd.SparseDtype):
+            cells = cells.sparse.to_dense()
+        return cells if len(self) == len(self.lines) else cells.take(self.rows)
+
+    def text(self, column: str) -> pa.Array:
+        """The column's cells as they are spelt, without spaces around them. An empty cell is the empty string."""
+        cells = self[column]
+        if pd.api.types.infer_dtype(cells) == "string" or cells.dtype.kind == "M":
+            text = pa.array(cells.array, from_pandas=True).cast(pa.large_string())
+        else:
+            text = self._spell(cells, column)
+        text = pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
+        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+
+    def _spell(self, cells: pd.Series, column: str) -> pa.Array:
+        try:
+            codes, values = pd.factorize(cells.array)
+        except (TypeError, NotImplementedError) as error:
+            raise UserError(
+                f"Column {column!r} of {self.origin} holds lists or records. Flatten it, or add it to data.drop."
+            ) from error
+        return pa.array([*map(spelling, values), ""], pa.large_string()).take(codes % (len(values) + 1))
+
+    def cell(self, column: str, position: int) -> str:
+        return self.text(column)[position].as_py()
 
     def where(self, position: int) -> str:
         return f"{self.origin}, {self.line(position)}"
@@ -68,6 +122,9 @@ class Table:
 
     def keep(self, mask: Any) -> "Table":
         return replace(self, rows=self.rows[np.asarray(mask, dtype=bool)])
+
+    def head(self, count: int) -> "Table":
+        return replace(self, rows=self.rows[:count])
 
     def read_with(self, **conventions: Any) -> "Table":
         given = {name: value for name, value in conventions.items() if value not in (None, [], ())}
@@ -85,71 +142,16 @@ class Table:
             raise UserError(f"{self.origin} has no column {name!r} ({setting}). {did_you_mean(name, self.columns)}")
         return column
 
-    @classmethod
-    def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None) -> "Table":
-        """A frame's cells as text, so that it takes the same path as a file."""
-        frame = frame.set_axis([tidy(str(name)) for name in frame.columns], axis=1)
-        if frame.columns.has_duplicates:
-            name = frame.columns[frame.columns.duplicated()][0]
-            raise UserError(f"{origin} has two columns named {name!r}. Rename one.")
 
-        def fetch(column: str) -> pa.ChunkedArray:
-            try:
-                cells = pa.array(frame[column], from_pandas=True)
-            except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers and text in one column
-                cells = pa.array(frame[column].map(cell_text, na_action="ignore"), from_pandas=True)
-            return as_text(cells, origin, column)
-
-        rows = np.arange(len(frame))
-        if lines is None:
-            return cls(origin, tuple(frame.columns), fetch, rows, rows, unit="row")
-        return cls(origin, tuple(frame.columns), fetch, np.asarray(lines), rows)
+def spelling(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
 
 
-class Spill:
-    """Columns of text, kept in a temporary file while a table is read chunk by chunk."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(16 << 20)  # noqa: SIM115 - lives as long as the table
-        self._spans: dict[int, list[tuple[int, int]]] = {}
-        weakref.finalize(self, self._file.close)
-
-    def append(self, position: int, cells: pa.Array) -> None:
-        batch = pa.record_batch([cells], schema=_TEXT).serialize()
-        try:
-            self._spans.setdefault(position, []).append((self._file.seek(0, 2), self._file.write(batch)))
-        except OSError as error:
-            raise RunError(
-                f"The table does not fit in {tempfile.gettempdir()}. Set $TMPDIR to a larger disk."
-            ) from error
-
-    def column(self, position: int) -> pa.ChunkedArray:
-        chunks = []
-        for start, length in self._spans[position]:
-            self._file.seek(start)
-            chunks.append(pa.ipc.read_record_batch(pa.py_buffer(self._file.read(length)), _TEXT).column(0))
-        return pa.chunked_array(chunks, pa.string())
-
-
-_TEXT = pa.schema([("cells", pa.string())])
-
-
-def cell_text(value: object) -> str:
-    """A stored number such as 1.234 gets one more zero, so that its point cannot be taken for a thousands mark."""
-    text = str(value)
-    return f"{text}0" if isinstance(value, float) and text[-4:-3] == "." and "e" not in text else text
-
-
-def as_text(cells: Any, origin: str, column: str) -> pa.ChunkedArray:
-    try:
-        text = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-        raise UserError(
-            f"Column {column!r} of {origin} holds {cells.type}. Flatten it, or add it to data.drop."
-        ) from error
-    if pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
-        text = pc.replace_substring_regex(text, r"^(-?\d+\.\d{3})$", r"\10")  # as in `cell_text`
-    return text if isinstance(text, pa.ChunkedArray) else pa.chunked_array([text])
+def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """Which cells fit the regular expression as a whole."""
+    return pc.match_substring_regex(text, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
 
 
 def check_shape(origin: str, rows: int, columns: int) -> None:

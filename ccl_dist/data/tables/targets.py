@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccl_dist.console import log
-from ccl_dist.data.tables.categories import MISSING, Categories, category_key, read_categories
+from ccl_dist.data.tables.categories import MISSING, Categories, category_key, count_spellings, read_categories
 from ccl_dist.data.tables.numbers import read_numbers, require_numbers
 from ccl_dist.data.tables.table import Table, column_of
 from ccl_dist.errors import UserError, did_you_mean, some
@@ -116,8 +116,8 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
     if relation is not None:
         names = (f"{column}{_OPPOSITES[relation]}{target.value}", f"{column}{relation}{target.value}")
         return _binary(*_apply_rule(table, target, relation), names)
-    distinct = table[column].nunique()
-    if distinct > MAX_NUMERIC_VALUES and (numbers := read_numbers(table, column)).other.mean() < 0.2:
+    distinct = count_spellings(table, column)
+    if distinct > MAX_NUMERIC_VALUES and (numbers := read_numbers(table, column)).unreadable.mean() < 0.2:
         values = np.unique(numbers.values[~np.isnan(numbers.values)])
         numbered = noun == "class" and len(values) and values[0] in (0, 1) and (np.diff(values) == 1).all()
         if len(values) > MAX_NUMERIC_VALUES and not numbered:

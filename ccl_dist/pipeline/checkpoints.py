@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from ccl_dist.console import log
 from ccl_dist.errors import RunError, UserError
+from ccl_dist.models.weights import storable
 from ccl_dist.storage import check_format, fingerprint, write_bytes
 
-FORMAT = 1
+FORMAT = 2
 KEPT = 2
 
 
@@ -25,28 +26,29 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     extras: dict[str, Any]
     """Whatever else the loop needs, as JSON."""
+    format: int = FORMAT
 
     @classmethod
     def capture(cls, step: int, module: nn.Module, optimizer: torch.optim.Optimizer, **extras: Any) -> "Checkpoint":
         tensors = {f"model.{key}": value for key, value in module.state_dict().items()}
+        names = _optimised_names(module, optimizer)
         for index, state in optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer.{index}.{key}": value for key, value in state.items()}
+            tensors |= {f"optimizer.{names[index]}.{key}": value for key, value in state.items()}
         return cls(step, {key: storable(value) for key, value in tensors.items()}, extras)
 
     def restore(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        names, weights = _optimised_names(module, optimizer), dict(module.named_parameters())
+        tensors = _from_format_1(self.tensors, names) if self.format == 1 else self.tensors
         model: dict[str, Tensor] = {}
         state: dict[int, dict[str, Tensor]] = {}
-        for name, value in self.tensors.items():
-            owner, key = name.split(".", 1)
+        for stored_name, value in tensors.items():
+            owner, name = stored_name.split(".", 1)
             if owner == "model":
-                model[key] = value
-                continue
-            index, key = key.split(".", 1)
-            weight = weights[int(index)]
-            # A fused optimiser walks a weight and its state in memory order, so their layouts must agree.
-            laid_out = torch.empty_like(weight).copy_(value) if value.shape == weight.shape else value
-            state.setdefault(int(index), {})[key] = laid_out
+                model[name] = value
+            elif (name := name.rpartition(".")[0]) in weights:
+                # A fused optimiser walks a weight and its state in memory order, so their layouts must agree.
+                laid_out = torch.empty_like(weights[name]).copy_(value) if value.shape == weights[name].shape else value
+                state.setdefault(names.index(name), {})[stored_name.rpartition(".")[2]] = laid_out
         module.load_state_dict(model)
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
@@ -72,8 +74,23 @@ class Writer(ThreadPoolExecutor):
         self._pending.result()
 
 
-def storable(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+def _optimised_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+    """The parameters' names, in the order in which the optimiser numbers them."""
+    names = {weight: name for name, weight in module.named_parameters()}
+    return [names[weight] for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _from_format_1(tensors: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
+    """Format 1 had no terms, and numbered the optimiser's state, with any centres first."""
+    homes = {"decoder": "terms.reconstruction.", "heads": "terms.supervised."}
+    homes |= {"centres": "clusterer.", "targets": "clusterer."}
+    by_number = sorted(names, key=lambda name: name != "clusterer.centres")
+    renamed = {}
+    for stored_name, value in tensors.items():
+        owner, first, *rest = stored_name.split(".")
+        name = homes.get(first, "") + first if owner == "model" else by_number[int(first)]
+        renamed[".".join([owner, name, *rest])] = value
+    return renamed
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
@@ -110,7 +127,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         header = json.loads(file.metadata()["ccl_dist"])
         check_format(header["format"], FORMAT, path)
         tensors = {key: file.get_tensor(key).clone() for key in file.offset_keys()}
-    checkpoint = Checkpoint(header["step"], tensors, header["extras"])
+    checkpoint = Checkpoint(header["step"], tensors, header["extras"], header["format"])
     if checkpoint.checksum() != header["checksum"]:
         raise ValueError("its checksum does not match")
     return checkpoint

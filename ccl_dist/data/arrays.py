@@ -1,0 +1,61 @@
+"""Frames, arrays and lists, as callers in Python pass them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ccl_dist.data.tables.table import Table
+from ccl_dist.errors import UserError
+
+
+def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
+    """The columns of an array are called x0, x1 and so on."""
+    if isinstance(inputs, pd.DataFrame):
+        return Table.of_frame(inputs, "the DataFrame")
+    if inputs.ndim != 2:
+        raise UserError(f"The array has shape {inputs.shape}, and must be [rows, columns].")
+    return Table.of_frame(pd.DataFrame(inputs, copy=False).add_prefix("x"), "the array")
+
+
+def attribute_columns(values: Any, name: str) -> dict[str, Any]:
+    """One attribute [n], or several: a DataFrame, a dict or an array [n, k]."""
+    if isinstance(values, pd.DataFrame | dict):
+        return {str(label): column for label, column in values.items()}
+    if np.ndim(values) == 2:
+        return {f"{name}{number}": column for number, column in enumerate(np.asarray(values, dtype=object).T, start=1)}
+    return {name: values}
+
+
+def frame_of(columns: Mapping[str, Any]) -> pd.DataFrame:
+    """Arguments with one value for each row, side by side. They are matched by position."""
+    refuse_other_orders(columns)
+    series = {name: _series(values, name) for name, values in columns.items()}
+    if len(lengths := {len(values) for values in series.values()}) > 1 or not any(lengths):
+        found = ", ".join(f"{name} has {len(values):,}" for name, values in series.items())
+        raise UserError(f"The arguments need the same number of rows, one at least: {found}.")
+    return pd.DataFrame(series)
+
+
+def refuse_other_orders(arguments: Mapping[str, Any]) -> None:
+    """Two indexes with the same labels in different orders leave open which rows belong together."""
+    indexed = [(name, each.index) for name, each in arguments.items() if isinstance(each, pd.Series | pd.DataFrame)]
+    for position, (name, index) in enumerate(indexed):
+        for other_name, other in indexed[:position]:
+            if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+                raise UserError(
+                    f"{other_name} and {name} have the same index labels in different orders. Match them by label with "
+                    ".loc or .reindex, or by position with .to_numpy()."
+                )
+
+
+def _series(values: Any, name: str) -> pd.Series:
+    if isinstance(values, pd.Series):
+        return values.reset_index(drop=True)
+    if isinstance(values, pd.api.extensions.ExtensionArray):
+        return pd.Series(values)
+    array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+    if array.ndim != 1 and array.shape[1:] != (1,):
+        raise UserError(f"{name} has shape {array.shape}, and must have one value for each row.")
+    return pd.Series(array.ravel())

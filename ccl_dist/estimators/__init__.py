@@ -1,0 +1,1 @@
+"""scikit-learn estimators over the same core as the commands."""

@@ -1,0 +1,159 @@
+"""`FairEncoder`: a scikit-learn transformer."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ccl_dist.config import Config, build_config, read_settings
+from ccl_dist.config.loading import flatten
+from ccl_dist.config.methods import METHODS
+from ccl_dist.console import shown_log
+from ccl_dist.data.arrays import attribute_columns, frame_of, refuse_other_orders, table_of
+from ccl_dist.data.in_memory import training_manifest
+from ccl_dist.data.manifest import Manifest
+from ccl_dist.data.summary import overview
+from ccl_dist.errors import UserError
+from ccl_dist.export.writing import Origin, write_export
+from ccl_dist.fitting import fit
+from ccl_dist.models.layers import Matrix
+from ccl_dist.training.hooks import ProgressBar
+
+_DATA_KEYS = """sensitive sensitive_as_input drop categorical missing not_missing decimal day_first on_missing_sensitive
+known_fraction min_group_size bins""".split()
+_SETTINGS = ("views.", "model.", "loss.", "train.", "cluster.", "eval.erase", *(f"data.{key}" for key in _DATA_KEYS))
+
+
+class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Learns, without labels, an embedding that a sensitive attribute drives less. `transform` needs no attribute.
+
+    It writes no file, and leaves the caller's threads, seeds and signal handlers as they were.
+
+    Args:
+        method: Any `method` of a config that needs no label.
+        strength: How hard the attribute is hidden. More leaks less, and keeps less of everything else.
+        settings: Config keys, as in `{"train.epochs": 20}`.
+        random_state: Draws the initial weights, the batches and the views.
+        verbose: Whether to show the progress of training.
+
+    Attributes:
+        model_: The fitted stages, as `load` gives them.
+
+    Example:
+        >>> encoder = FairEncoder().fit(people, sensitive_features=people["sex"])  # doctest: +SKIP
+        >>> embeddings = encoder.transform(new_people)  # doctest: +SKIP
+    """
+
+    __metadata_request__fit = {"sensitive_features": True}  # noqa: RUF012 - scikit-learn's name for a default request
+
+    def __init__(
+        self,
+        method: str = "ccl-align",
+        strength: float = 1.0,
+        settings: Mapping[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.method = method
+        self.strength = strength
+        self.settings = settings
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, *, sensitive_features: Any = None) -> Self:
+        """X [n, columns] is a DataFrame or an array. `y` is ignored.
+
+        `sensitive_features` [n] may have gaps, and several columns are several attributes. A column of X with the
+        name of one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X.
+        """
+        config = self._config()
+        X = self._checked(X, reset=True)
+        attributes = _attributes(sensitive_features, X)
+        data = training_manifest(table_of(X), attributes, config.data)
+        _warn_of_surprises(data, config)
+        with shown_log() if self.verbose else nullcontext():
+            self.model_ = fit(data, config.recipe, [ProgressBar()] if self.verbose else [])
+        names = config.data.sensitive or ([] if attributes is None else list(attributes))
+        self._origin = Origin("given in Python", config.recipe, names, overview(data))
+        self._n_features_out = self.model_.dim
+        return self
+
+    def transform(self, X: Any) -> Matrix:
+        """[n, dim]. A DataFrame needs the columns that are inputs, in any order."""
+        check_is_fitted(self)
+        return self.model_.embed(self._checked(X, reset=False), batch_size=4096)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an export, which `ccl_dist.load` opens."""
+        check_is_fitted(self)
+        write_export(self.model_, self._origin, Path(path))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+    def _config(self) -> Config:
+        own = flatten(self.settings or {}, "settings")
+        for key in own:
+            if not key.startswith(_SETTINGS):
+                raise UserError(
+                    f"{key} is no setting of FairEncoder, which reads no file and sees no label. Remove it."
+                )
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = (np.random.RandomState() if seed is None else check_random_state(seed)).randint(2**31)
+        defaults = read_settings("table") | {"data.on_missing_sensitive": "keep"}
+        config = build_config(defaults | {"method": self.method, "seed": int(seed)} | own)
+        if METHODS[config.method].uses_labels:
+            raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
+        return config
+
+    def _checked(self, X: Any, reset: bool) -> pd.DataFrame | np.ndarray:
+        """Frames keep their columns' types and are matched by name. Anything else is matched by position."""
+        if hasattr(X, "to_pandas"):  # Arrow's and Polars's tables
+            X = X.to_pandas()
+        has_names = isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns)
+        if has_names and not reset and hasattr(self, "feature_names_in_"):
+            return X
+        if isinstance(X, pd.DataFrame) and X.size:
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            return X if has_names and reset else self._named(X)
+        array = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False, ensure_min_samples=1 + reset)
+        return self._named(pd.DataFrame(array, copy=False)) if hasattr(self, "feature_names_in_") else array
+
+    def _named(self, frame: pd.DataFrame) -> pd.DataFrame:
+        names = getattr(self, "feature_names_in_", [f"x{position}" for position in range(self.n_features_in_)])
+        return frame.set_axis(names, axis=1)
+
+
+def _attributes(sensitive_features: Any, X: pd.DataFrame | np.ndarray) -> pd.DataFrame | None:
+    if sensitive_features is None:
+        return None
+    refuse_other_orders({"X": X, "sensitive_features": sensitive_features})
+    name = getattr(sensitive_features, "name", None)
+    attributes = frame_of(attribute_columns(sensitive_features, name if isinstance(name, str) else "group"))
+    if len(attributes) != len(X):
+        raise UserError(f"X has {len(X):,} rows, and sensitive_features has {len(attributes):,}. Give one for each.")
+    return attributes
+
+
+def _warn_of_surprises(data: Manifest, config: Config) -> None:
+    for column in data.columns:
+        if column.warning:
+            warnings.warn(column.warning, stacklevel=3)
+    if METHODS[config.method].knows_groups and len(np.unique(data.conditions[data.conditions >= 0])) < 2:
+        warnings.warn(
+            f"FairEncoder has no two groups of {config.data.min_group_size} rows or more, so it hides nothing. Pass "
+            "sensitive_features to fit; in a Pipeline or a search, enable scikit-learn's metadata routing.",
+            stacklevel=3,
+        )

@@ -1,0 +1,70 @@
+"""From a manifest's inputs to the batches that train the encoder."""
+
+from itertools import islice
+
+import numpy as np
+import torch
+
+from ccl_dist.config.methods import METHODS
+from ccl_dist.console import progress
+from ccl_dist.data.images import Images
+from ccl_dist.data.inputs import ImageInputs, TableInputs
+from ccl_dist.data.loaders import ArrayLoader, Loader
+from ccl_dist.data.plan import Stream, generator
+from ccl_dist.data.splits import Split
+from ccl_dist.data.views.images import ImageViews, resized
+from ccl_dist.data.views.tables import TableViews
+from ccl_dist.fitting.parts import Parts
+from ccl_dist.models.backbone import Backbone
+from ccl_dist.models.layers import Matrix
+from ccl_dist.models.modes import frozen
+from ccl_dist.training.feed import Feed
+
+
+class ImageStore:
+    """Where decoded images and their features are kept: here, in memory. The pipeline keeps them on disk."""
+
+    def loader(self, inputs: ImageInputs) -> Loader:
+        side = inputs.stored_size
+        pixels = np.empty((len(inputs.images.digests), side, side, 3), np.uint8)
+        for position, image in inputs.images.decoded(side):
+            pixels[position] = image
+        return ArrayLoader(pixels)
+
+    def features(self, backbone: Backbone, checksum: str | None, images: Images, device: torch.device) -> Matrix:
+        """[images, dim], before standardisation."""
+        encoder, size = backbone.encoder.to(device), backbone.encoder.spec.input_shape[-1]
+        features, decoded = np.empty((len(images.digests), encoder.dim), np.float32), images.decoded(size)
+        with frozen(encoder), progress("Features", len(features)) as advance:
+            while batch := list(islice(decoded, 8 if device.type == "cpu" else 256)):
+                positions, pixels = zip(*batch, strict=True)
+                x = resized(torch.from_numpy(np.stack(pixels)).to(device), size)
+                features[list(positions)] = encoder(x).cpu().numpy()
+                for _ in batch:
+                    advance()
+        backbone.cpu()
+        return features
+
+
+def open_feed(parts: Parts, device: torch.device, store: ImageStore) -> Feed:
+    match inputs := parts.data.inputs:
+        case TableInputs():
+            widths = [feature.width for feature in inputs.preprocessing.features]
+            return _feed_of_rows(inputs.matrix, widths, parts, device)
+        case ImageInputs() if parts.backbone:
+            features = torch.from_numpy(store.features(parts.backbone, parts.weights_checksum, inputs.images, device))
+            if not parts.backbone.centre.any():  # a finished model keeps its own standardisation
+                parts.backbone.fit(features[parts.data.rows(Split.TRAIN)])
+            return _feed_of_rows(parts.backbone.standardised(features).numpy(), [1] * features.shape[1], parts, device)
+    return Feed(store.loader(inputs), ImageViews(parts.recipe.views, inputs.size), parts.recipe.seed, device)
+
+
+def _feed_of_rows(matrix: Matrix, widths: list[int], parts: Parts, device: torch.device) -> Feed:
+    """`widths` are the columns' numbers of features."""
+    recipe, data = parts.recipe, parts.data
+    views = TableViews(recipe.views)
+    if parts.objective:  # only training needs donors and neighbours
+        shuffled = generator(recipe.seed, Stream.SAMPLE).permutation(data.rows(Split.TRAIN))
+        groups = data.conditions if METHODS[recipe.method].knows_groups else np.zeros_like(data.conditions)
+        views = TableViews.of(recipe.views, torch.from_numpy(matrix), widths, groups, shuffled, device)
+    return Feed(ArrayLoader(matrix), views, recipe.seed, device)

@@ -1,0 +1,131 @@
+"""The process group of a run that a launcher started, and the settings of a process that is all our own."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState
+from threadpoolctl import threadpool_limits
+from torch import nn
+
+from ccl_dist import distributed
+from ccl_dist.config import TrainConfig
+from ccl_dist.console import log
+from ccl_dist.errors import RunError, UserError
+from ccl_dist.pipeline import launch
+from ccl_dist.training.runtime import Runtime, uses_cuda
+
+
+@contextmanager
+def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
+    """Join the other ranks, if there are any, and leave them again at the end."""
+    use_cuda = uses_cuda(train)
+    rendezvous = launch.adopt_srun_ranks(run_folder) if launch.is_srun_task() else "env://"
+    ranks, threads = int(os.environ.get("WORLD_SIZE", 1)), train.threads or launch.default_threads()
+    launch.end_with_launcher()
+    keep_freed_memory()
+    try:
+        if ranks > 1 and not dist.is_initialized():
+            os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # or accelerate picks its own
+            _join(rendezvous, ranks, use_cuda, train.timeout)
+        ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+        accelerator = Accelerator(cpu=not use_cuda, mixed_precision="no", kwargs_handlers=[ddp])  # the loop autocasts
+        if accelerator.num_processes != ranks:
+            raise UserError(f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/.")
+        launch.refuse_lost_ranks(ranks)
+        log.disabled = not distributed.is_main()
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = True
+        with threadpool_limits(threads):
+            yield Runtime(accelerator.device if use_cuda else torch.device("cpu"), partial(_replicate, accelerator))
+    except RuntimeError as error:
+        if ranks > 1 and (isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _is_lost_peer(error)):
+            raise RunError(
+                f"Rank {os.environ['RANK']} lost another rank, which died or was stuck for train.timeout="
+                f"{train.timeout:g} seconds. The same command resumes from the last checkpoint. ({str(error)[:300]})"
+            ) from error
+        raise
+    finally:
+        log.disabled = False
+        AcceleratorState._reset_state(reset_partial_state=True)  # or the next run inherits this device
+
+
+def refuse_empty_ranks(device: torch.device, precision: str, smallest_batch: int) -> None:
+    """Under autocast, SyncBatchNorm's statistics from a rank without rows have another type than the others'."""
+    if device.type == "cuda" and precision != "fp32" and smallest_batch < distributed.world_size():
+        raise UserError(
+            f"A batch of {smallest_batch} row(s) leaves a GPU without any. Raise train.batch_size, use fewer GPUs, "
+            "or set train.batches=mixed or train.precision=fp32."
+        )
+
+
+def _replicate(accelerator: Accelerator, module: nn.Module) -> nn.Module:
+    on_cpu, ranks = accelerator.device.type == "cpu", distributed.world_size()
+    if ranks > 1 and not on_cpu:
+        from timm.layers import convert_sync_batchnorm  # torch's would drop timm's fused activations
+
+        for name, child in module.named_children():
+            setattr(module, name, convert_sync_batchnorm(child))
+    replica = accelerator.prepare_model(module)
+    if ranks > 2 and on_cpu:
+        replica.register_comm_hook(None, distributed.mean_in_rank_order)
+    return replica
+
+
+def leave_group() -> None:
+    """End the collective part of a run, so that no rank waits while rank 0 evaluates."""
+    if dist.is_initialized():
+        distributed.barrier()
+        dist.destroy_process_group()
+
+
+def _join(rendezvous: str, ranks: int, use_cuda: bool, timeout: float) -> None:
+    if use_cuda:
+        # A task that SLURM bound to its own GPU sees just that one.
+        visible, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+        if local >= visible and not (visible == 1 and rendezvous != "env://"):
+            raise UserError(f"More processes than the {visible} GPU(s) on this node. Lower --num_processes.")
+        torch.cuda.set_device(local % visible)
+    wait = timedelta(seconds=timeout)
+    with _new_threads_wait_their_turn() if sys.platform == "linux" and not use_cuda else nullcontext():
+        dist.init_process_group("nccl" if use_cuda else "gloo", rendezvous, wait, ranks, int(os.environ["RANK"]))
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads that are started here never preempt another when they wake.
+
+    With every core busy, gloo's network thread would preempt the sender, and then spin on the lock that the sender
+    holds until its time slice ends. A small collective then takes 3 ms instead of 0.8.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):  # some sandboxes forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, policy, priority)
+
+
+def _is_lost_peer(error: RuntimeError) -> bool:
+    """NCCL's other errors are about its set-up, and speak for themselves. On a timeout it aborts the process."""
+    return bool(re.search("gloo|ncclRemoteError", str(error)))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and every step then pays page faults for its activations."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

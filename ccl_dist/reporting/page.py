@@ -1,0 +1,37 @@
+"""What a report is made of."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from matplotlib.figure import Figure
+
+from ccl_dist.evaluation.intervals import Estimate
+from ccl_dist.reporting.study import Arm, Study
+from ccl_dist.reporting.tables import Sheet
+
+Estimates = dict[tuple[str, str, str], Estimate]
+"""By task, group and metric. A task or group that does not apply is the empty string."""
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    note: str = ""
+    figures: dict[str, Figure | None] = field(default_factory=dict)
+    """By description, which also names the file."""
+    sheets: list[Sheet] = field(default_factory=list)
+
+
+class Presenter(Protocol):
+    """A module that shows one kind of study: `probes` or `clusters`."""
+
+    def verdicts(self, study: Study) -> list[str]: ...
+
+    def headline(self, study: Study) -> list[Sheet]:
+        """The tables for a terminal."""
+
+    def sections(self, study: Study) -> Iterator[Section]: ...
+
+    def estimates(self, study: Study, arm: Arm) -> Estimates:
+        """Every figure of an arm, for results.csv."""

@@ -1,0 +1,93 @@
+"""The verdicts and sections of a study whose runs end in probes."""
+
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from ccl_dist.evaluation.figures import HEADLINE, number, title
+from ccl_dist.evaluation.leakage import PROBES
+from ccl_dist.reporting import plots, tables
+from ccl_dist.reporting.page import Estimates, Section
+from ccl_dist.reporting.study import Arm, Study
+from ccl_dist.reporting.tables import Sheet
+
+
+def verdicts(study: Study) -> list[str]:
+    """The answer to "did it help?", in a sentence for each task and method."""
+    lines = []
+    for task in study.tasks:
+        lines += [f"{task}: {tables.verdict(*contrast)}" for contrast in study.differences(task, HEADLINE)]
+        if not study.contrasts(task):
+            lines.append(_alone(study, task))
+    return lines or [
+        "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
+    ]
+
+
+def _alone(study: Study, task: str) -> str:
+    arm = study.selected(task)[0]
+    accuracy, majority = arm.mean(task, "accuracy"), arm.mean(task, "majority_accuracy").value or 0
+    beats = "beats" if (accuracy.low or 0) > majority else "does not clearly beat"
+    gaps = [metric for metric in HEADLINE[1:] if arm.mean(task, metric).low]
+    finding = (
+        f"The groups differ detectably in {', '.join(gaps)}." if gaps else "No gap between the groups is detectable."
+    )
+    if arm.is_degenerate(task) or any(arm.mean(task, metric).value is None for metric in HEADLINE):
+        finding = "Its gaps cannot be trusted; see the cautions."
+    return (
+        f"{task}: {arm.label} is {number('accuracy', accuracy.value or 0)}% accurate, which {beats} the majority class "
+        f"({number('accuracy', majority)}%). {finding} To learn whether the method helped, use `ccl compare`."
+    )
+
+
+def headline(study: Study) -> list[Sheet]:
+    return [sheet for task in study.tasks for sheet in (tables.results(study, task), tables.differences(study, task))]
+
+
+def estimates(study: Study, arm: Arm) -> Estimates:
+    found = {("", "", metric): arm.leakage(metric) for metric in PROBES}
+    for task in study.tasks:
+        metrics = (*HEADLINE, *tables.further_metrics(study, task), "majority_accuracy")
+        found |= {(task, "", metric): arm.mean(task, metric) for metric in metrics}
+        found |= {(task, group, rate): each for (group, rate), each in arm.group_rates(task).items()}
+    return found
+
+
+def sections(study: Study) -> Iterator[Section]:
+    for task in study.tasks:
+        classes = study.arms[0].runs[0].metrics["tasks"][task]["classes"]
+        binary, further = len(classes) == 2, tables.results(study, task, tables.further_metrics(study, task))
+        yield Section(
+            f"{task}: accuracy against the gaps",
+            (f"The positive class is {classes[1]}. " if binary else "Gaps are those of the worst class. ")
+            + "dp is the largest difference between groups in the share of positive predictions, and eopp that in the "
+            "true-positive rate. eo is eopp plus the false-positive gap, from 0 to 2.",
+            {f"{task} accuracy against {gap}": plots.trade_off(study, task, gap) for gap in ("dp", "eo")},
+            [tables.results(study, task), tables.differences(study, task), further],
+        )
+        frontiers: dict[str, Figure | None] = {
+            f"{task} {gap} frontier of {arm.label}": plots.frontier(arm, task, gap)
+            for arm in study.selected(task)
+            for gap in arm.runs[0].config.eval.budget
+        }
+        if frontiers:
+            note = "Each point is a candidate head. Test rows played no part in the choice."
+            yield Section(f"{task}: what a smaller gap costs", note, frontiers)
+        responses = {
+            f"{task} {metric} by {key}": plots.response(study, task, key, metric)
+            for metric in ("accuracy", "dp")
+            for key in study.varied
+        }
+        if any(responses.values()):
+            yield Section(f"{task}: the effect of each setting", figures=responses)
+        rates = ("selection_rate", "tpr", "fpr") if binary else ("accuracy",)
+        figures: dict[str, Figure | None] = {
+            f"{task} {title(rate)} by group": plots.group_rates(study, task, rate) for rate in rates
+        }
+        yield Section(f"{task}: rates by group", figures=figures, sheets=[tables.group_rates(study, task)])
+    yield Section(
+        "The attribute in the embedding",
+        "t-SNE of test rows, coloured by group. It is a sketch; the probes below are the measurement.",
+        {f"t-SNE of {arm.label}": plots.embedding_map(arm) for arm in study.highlighted()},
+        [tables.leakage(study)],
+    )

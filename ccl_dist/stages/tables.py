@@ -1,0 +1,56 @@
+"""The first stage of a model of tables."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ccl_dist.console import log
+from ccl_dist.data.arrays import table_of
+from ccl_dist.data.tables.features import Preprocessing
+from ccl_dist.data.tables.reading import read_table
+from ccl_dist.data.tables.table import Conventions, Table
+from ccl_dist.errors import UserError
+from ccl_dist.stages.stage import Preprocess, State, Stream
+
+
+@dataclass(frozen=True)
+class TableColumns(Preprocess):
+    kind = "table"
+    example = "frame"
+
+    preprocessing: Preprocessing
+
+    def stream(self, inputs: Any, batch_size: int, conventions: Conventions) -> Stream:
+        table = self._open(inputs).read_with(decimal=conventions.decimal, day_first=conventions.day_first)
+        columns = self.preprocessing.read(table)
+        parts = (slice(start, start + batch_size) for start in range(0, len(table), batch_size))
+        return Stream("row", range(len(table)), ((part, self.preprocessing.encode(columns, part)) for part in parts))
+
+    def describe(self) -> str:
+        return f"Input columns: {', '.join(self._names)}"
+
+    def state(self) -> State:
+        return State(self.kind, self.preprocessing.model_dump(mode="json"))
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        return cls(Preprocessing.model_validate(state.settings))
+
+    @property
+    def _names(self) -> list[str]:
+        return [feature.column for feature in self.preprocessing.features]
+
+    def _open(self, inputs: Any) -> Table:
+        if isinstance(inputs, pd.DataFrame | np.ndarray):
+            return table_of(inputs)
+        if not isinstance(inputs, str | os.PathLike):
+            raise UserError("This model was trained on a table. Give it a DataFrame or the path of a table file.")
+        table = read_table(Path(inputs), self._names)
+        if table.notes or np.ptp(table.lines) >= len(table):
+            skipped = "; ".join(["blank rows are skipped", *table.notes])
+            log.warning("The output follows the %s data rows of %s, not its lines: %s.", len(table), inputs, skipped)
+        return table
