@@ -15,21 +15,25 @@ finally:
 """
 
 
+@pytest.mark.slow
 def test_help_and_audit_import_no_torch(people_csv):
     assert execute(sys.executable, "-c", IMPORTED, "--help").endswith("heavy:\n")
     flags = ["--label", "repaid", "--group", "sex", "--prediction", "income>45000"]
     assert execute(sys.executable, "-c", IMPORTED, "audit", people_csv, *flags).endswith("heavy:\n")
 
 
+@pytest.mark.slow
 def test_a_table_needs_neither_torchvision_nor_ffcv(table_run):
     assert execute(sys.executable, "-c", IMPORTED, "train", *table_run).endswith("heavy: torch\n")
 
 
+@pytest.mark.slow
 def test_accelerate_runs_the_script_by_its_path(table_run):
     assert "on 1 rank(s)" in execute(*ACCELERATE, TRAIN, *table_run, "out=run")
     assert read("run")["steps"] == 21
 
 
+@pytest.mark.slow
 def test_asking_accelerate_for_ranks_that_it_does_not_start_is_refused(table_run):
     output = execute(*ACCELERATE, "--cpu", "--num_processes", "2", TRAIN, *table_run, status=1)
     assert "asked for 2 processes and started one" in output

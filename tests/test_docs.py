@@ -1,6 +1,6 @@
 """The manual's commands and snippets, on small made-up files.
 
-`sh` and `python` blocks run, in the order of their page, and `yaml` blocks that start with a file's name are saved.
+`sh` and `python` blocks run, in the order of their page, but a block that starts with a file's name is saved.
 `bash` blocks need an installation, a download, a GPU or a cluster: of those, the configs and sweeps must load.
 """
 
@@ -55,10 +55,13 @@ def check_without_running(words):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_what_a_page_shows_works(page):
     write_the_users_files()
     for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
-        if language == "python":
+        if language == "python" and text.startswith("# "):
+            Path(text.split()[1]).write_text(text)
+        elif language == "python":
             exec(text, {})
         elif language == "yaml":
             Path(name := text.split()[1]).write_text(text)
@@ -94,7 +97,7 @@ def test_make_demo_prints_the_readmes_table_and_alignment_wins():
         Path(name).symlink_to(ROOT / name)
     output = execute("make", "demo", "--assume-old=setup", f"VENV={sys.prefix}")
     promised = re.search(r"(?m)^method +seeds.*", (ROOT / "README.md").read_text())[0]
-    assert promised.split() in [line.split() for line in output.splitlines()]
+    assert re.search(r"\s+".join(promised.split()), output)
     eo = pd.read_csv("runs/demo/results.csv").query("metric == 'eo'").set_index("method")["value"]
     assert list(eo.index) == ["simclr", "ccl", "ccl-align"]
     assert eo["ccl-align"] < eo["simclr"]

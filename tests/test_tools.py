@@ -15,7 +15,10 @@ from tools.results import figures, plan, running
 from tools.results.peer import Peer
 
 
-@pytest.mark.parametrize("case", ["loss", "views", "epoch", "adult", pytest.param("paper", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "case", ["loss", "views", "epoch", "adult", "reading", "serving", pytest.param("paper", marks=pytest.mark.cuda)]
+)
+@pytest.mark.slow
 def test_a_benchmark_gives_a_figure_for_each_contender(case, device, tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")
     if case == "paper" and device == "cpu":

@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import ACCELERATE, ROOT, execute, read
 
 # The wheel's copy comes first on the path, and FFCV is hidden, as it is without the extra.
@@ -21,6 +23,7 @@ for command in ("export run --out model", "sweep cluster-ablation config=demo-cl
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_reports_exports_and_sweeps(tmp_path):
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
     execute(*pip, "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target=site", ROOT)

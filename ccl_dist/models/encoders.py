@@ -63,7 +63,7 @@ def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpe
     if name != "identity" and is_table != (name == "mlp"):
         kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
         raise UserError(f"model.encoder={name} cannot encode {kind}. Use {use}.")
-    if name == "convnet" and input_shape[-1] < 2**model.depth:
+    if name in ("convnet", "layoutnet") and input_shape[-1] < 2**model.depth:
         raise UserError(f"model.depth={model.depth} halves the image to nothing. Lower it, or raise data.image_size.")
     mean, std = [0.5] * 3, [0.25] * 3
     if name not in BUILT_IN:
@@ -96,6 +96,15 @@ def _convnet(spec: EncoderSpec) -> nn.Module:
     return nn.Sequential(*layers, pool, nn.Flatten())
 
 
+def _layoutnet(spec: EncoderSpec) -> nn.Module:
+    """For aligned faces on CPUs. Its last map is kept whole, so a probe can tell the mouth from the hair."""
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise([3, *(spec.width << i for i in range(spec.depth))]):
+        conv = nn.Conv2d(fan_in, fan_out, 3, padding=1, bias=False)
+        layers += [conv, nn.MaxPool2d(2), nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Flatten())
+
+
 def _identity(spec: EncoderSpec) -> nn.Module:
     """The input itself, with large images averaged down to a size that a probe can take."""
     is_large = len(spec.input_shape) == 3 and spec.input_shape[-1] > 32
@@ -119,4 +128,4 @@ def _timm(spec: EncoderSpec) -> nn.Module:
     return timm.create_model(name, num_classes=0, **size)  # type: ignore[arg-type]
 
 
-BUILT_IN = {"mlp": _mlp, "convnet": _convnet, "identity": _identity}
+BUILT_IN = {"mlp": _mlp, "convnet": _convnet, "layoutnet": _layoutnet, "identity": _identity}

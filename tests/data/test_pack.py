@@ -92,6 +92,7 @@ def test_too_little_space_is_refused_before_writing(monkeypatch):
         pack_of("memmap")
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_pack_once(image_run):
     command = [*CCL, "pack", *image_run, "data.cache_dir=cache", "data.pack_size=400"]
     jobs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]

@@ -99,6 +99,7 @@ def test_the_auc_interval_matches_a_plain_bootstrap():
 
 
 @pytest.mark.parametrize("world", ["two groups, no gap", "five unequal groups, no gap", "five, the largest apart"])
+@pytest.mark.slow
 def test_gap_intervals_cover_the_truth_and_are_not_wide(world):
     coverage, width = simulate(WORLDS[world], trials=200)
     assert coverage.min() >= 0.92
@@ -118,6 +119,7 @@ def comparison(rng, planted=0.0, rows=400, seeds=3):
     }
 
 
+@pytest.mark.slow
 def test_equal_methods_are_rarely_told_apart():
     rng = np.random.default_rng(0)
     false_alarms = sum(set(comparison(rng, rows=200).values()) != {NO_DIFFERENCE} for _ in range(200))

@@ -98,6 +98,7 @@ def test_a_balanced_head_gains_balanced_accuracy(large):
 
 
 @pytest.mark.parametrize("change", ["loss.align=mmd", "loss.align=sinkhorn", "data.known_fraction=0.3"])
+@pytest.mark.slow
 def test_alignment_hides_the_attribute_and_weight_zero_does_not(change, large):
     arguments = [*large, "method=ccl-align", change, "eval.leakage=true", "train.lr=0.01", "train.batch_size=128"]
     off, on = (read(train(*arguments, f"loss.align_weight={weight}", f"out={weight}")) for weight in (0, 20))

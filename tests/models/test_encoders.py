@@ -25,6 +25,7 @@ def test_global_batch_norm_in_one_process_is_torchs(layout, dtype):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.slow
 def test_a_resnet_starts_from_torchvisions_weights_and_loads_back_into_it(name, image_run):
     theirs = getattr(torchvision.models, name)()
     save_file(theirs.state_dict(), "start.safetensors")

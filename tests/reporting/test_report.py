@@ -11,7 +11,7 @@ from ccl_dist.runs import RunFolder
 from tests.helpers import ccl, execute, train
 from tools.synthetic import people
 
-pytestmark = pytest.mark.xdist_group("report")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report")]
 NAMES = ["<b>", "R&D_50%", "=1+1", r"$\frac{$|x"]
 
 

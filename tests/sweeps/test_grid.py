@@ -85,6 +85,7 @@ def test_a_dry_run_checks_prints_and_writes_nothing(table_run, capsys):
     assert [path.name for path in Path().iterdir()] == ["s.yaml"]
 
 
+@pytest.mark.slow
 def test_a_local_sweep_outlives_a_failure_and_selects_on_validation(table_run, capsys):
     sweep("config: table\nset: {train.optimizer: sgd}\ngrid: {train.lr: [1e30, 0.1]}")
     arguments = ["sweep", "s.yaml", *table_run[1:], "--local"]

@@ -34,6 +34,7 @@ def training(*command):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_and_the_run_goes_on_exactly(number, table_run):
     arguments = [*table_run, *LONG, "train.log_every=1"]
     with training(*CCL, "train", *arguments) as (job, _):
@@ -50,6 +51,7 @@ def test_a_signal_saves_and_the_run_goes_on_exactly(number, table_run):
     assert curve(resumed) == curve(whole)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_at_one_step(table_run):
     with training(*launcher(2), TRAIN, *table_run, *LONG, "train.checkpoint_every=50") as (job, ranks):
         ranks[-1].send_signal(signal.SIGUSR2)
@@ -59,6 +61,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(table_run):
     assert "lost another rank" not in Path("output.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_ends_the_job_with_a_message(table_run, monkeypatch):
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")
     with training(*launcher(2), TRAIN, *table_run, *LONG, "train.timeout=8") as (job, ranks):
@@ -68,6 +71,7 @@ def test_a_stuck_rank_ends_the_job_with_a_message(table_run, monkeypatch):
 
 
 @pytest.mark.parametrize("victim", ["launcher", "rank"])
+@pytest.mark.slow
 def test_a_killed_process_ends_the_job_and_leaves_no_lock(victim, table_run):
     with training(*launcher(2), TRAIN, *table_run, *LONG) as (job, ranks):
         assert len(ranks) == 2
@@ -76,6 +80,7 @@ def test_a_killed_process_ends_the_job_and_leaves_no_lock(victim, table_run):
     wait_for(lambda: not RunFolder(Path("run")).is_locked(), "the lock to be released", 20)
 
 
+@pytest.mark.slow
 def test_killed_runs_finish_bit_identical(tmp_path):
     rounds = [(1, ["packing", "saving", "evaluation"]), (2, ["training"])]
     kills = fault_campaign.campaign(tmp_path, rounds, loader="memmap")
@@ -99,6 +104,7 @@ def test_a_broken_checkpoint_falls_back_to_the_one_before(damage, table_run, cap
     assert curve("run") == curve(whole)
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_good_checkpoint(table_run):
     arguments = [*table_run, "train.checkpoint_every=5", "out=run"]
     train(*arguments, "train.max_steps=5")

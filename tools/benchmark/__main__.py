@@ -17,7 +17,21 @@ from ccl_dist.reporting.tables import Sheet
 from tools.benchmark.timing import Bench
 
 CASES = {
-    "cpu": ["loss", "memory", "loading", "views", "step", "epoch", "ranks", "adult", "scale", "audit", "tables"],
+    "cpu": [
+        "loss",
+        "memory",
+        "loading",
+        "views",
+        "step",
+        "epoch",
+        "ranks",
+        "adult",
+        "scale",
+        "audit",
+        "tables",
+        "reading",
+        "serving",
+    ],
     "cuda": ["loss", "memory", "views", "step", "paper"],
 }
 KNOWN = list(dict.fromkeys(CASES["cpu"] + CASES["cuda"]))
