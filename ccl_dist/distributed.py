@@ -54,6 +54,22 @@ def all_sum(x: Tensor) -> Tensor:
     return total
 
 
+def shared_sum(x: Tensor) -> Tensor:
+    """The sum of `x` over ranks, with the gradient of `gather_rows`: every rank goes on to compute the same loss."""
+    return x if world_size() == 1 else _SharedSum.apply(x)
+
+
+class _SharedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return all_sum(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * world_size()  # the sum of equal gradients, which needs no collective
+
+
 def all_objects(value: T) -> list[T]:
     """Each rank's `value`, in rank order."""
     values = [value] * world_size()

@@ -1,6 +1,6 @@
 """A run folder: its files, its lock, its status, and whether a command may continue it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ccl_dist.config import Config, dump_config, flat_settings, load_config
+from ccl_dist.console import log
 from ccl_dist.errors import UserError
 from ccl_dist.storage import read_json, remove_partials, write_bytes, write_json, write_text
 
@@ -124,6 +125,11 @@ class RunFolder:
         pairs = {key: (old.get(key), new.get(key)) for key in old | new if key not in HARMLESS}
         return {key: (before, after) for key, (before, after) in pairs.items() if before != after}
 
+    def conflicts(self, config: Config) -> list[str]:
+        """The changes under which the saved steps would not stand."""
+        changes = self.changes(config).items()
+        return [f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes if not _may_change(key, config)]
+
     def check(self, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
         """Refuse to continue with a config or data under which the saved work would mean something else."""
         if not self.exists():
@@ -134,11 +140,7 @@ class RunFolder:
             return
         if not self.is_finished() and not self.saved_step():
             return
-        differences = [
-            f"{key}: {old!r} -> {new!r}"
-            for key, (old, new) in self.changes(config).items()
-            if not _may_change(key, config)
-        ]
+        differences = self.conflicts(config)
         stored = self.status()["fingerprints"]
         if not differences and fingerprints is not None:
             differences = [
@@ -156,6 +158,19 @@ def _may_change(key: str, config: Config) -> bool:
     if key == "train.epochs":
         return config.train.schedule == "constant" and not config.clusters
     return key == "train.max_steps" or (key.startswith("eval.") and key != "eval.label_fraction")
+
+
+def continues_former_presets(current: Iterable[Config], former: Iterable[Config]) -> bool:
+    """Whether a command's runs were begun under presets that have changed since, and so must go on under those."""
+    for now, before in zip(current, former, strict=False):
+        run = RunFolder(before.folder)
+        if now == before or not run.exists() or not (run.is_finished() or run.saved_step()) or run.conflicts(before):
+            continue
+        # A change of eval.* alone is no conflict, but it would replace the run's results unasked.
+        if now.folder != before.folder or len(run.changes(now)) > len(run.changes(before)):
+            log.warning("%s keeps the preset as it was when it began. For today's, choose another `out`.", run.path)
+            return True
+    return False
 
 
 def find_runs(root: Path) -> list[RunFolder]:

@@ -10,7 +10,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 
-from ccl_dist import load
+from ccl_dist import load, pipeline
+from ccl_dist.config import load_config
 from tests.helpers import ROOT, ccl, read
 from tools import release, synthetic
 
@@ -42,6 +43,15 @@ def test_stored_runs_resume(stored, run, capsys):
     assert ccl("train", f"{run}/config.yaml", "train.max_steps=6", "eval.leakage=false") == 0
     assert "Resuming from step 4" in capsys.readouterr().out
     assert read(run)["steps"] > 4
+
+
+def test_a_run_begun_under_a_former_preset_goes_on_under_it(table_run, capsys):
+    arguments = [*table_run[1:], "out=run"]
+    pipeline.run(load_config("table-fair", [*arguments, "train.max_steps=4"], former=True))
+    assert ccl("train", "table-fair", *arguments) == 0
+    assert "Resuming from step 4" in capsys.readouterr().out
+    assert ccl("train", "table-fair", *arguments, "out=new") == 0
+    assert [load_config(f"{run}/config.yaml").loss.reconstruction for run in ("run", "new")] == [1, 0]
 
 
 def test_stored_runs_are_reported_and_a_stored_sweep_is_not_run_again(stored, capsys):

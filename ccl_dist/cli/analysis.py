@@ -1,15 +1,16 @@
 """Commands that answer "did it help, and can I trust that?"."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option, Typer
 
 from ccl_dist.cli.arguments import AsJson, ConfigName, Decimal, Overrides, config_of, keys_as_flags, print_json
 from ccl_dist.console import log, show_log
 from ccl_dist.errors import UserError
-from ccl_dist.runs import RunFolder, find_runs
+from ccl_dist.runs import RunFolder, continues_former_presets, find_runs
 
 commands = Typer()
 
@@ -25,11 +26,29 @@ def compare(
 
     The default methods are simclr, the config's own, and random. `out` is the folder that holds the runs.
     """
-    from ccl_dist.sweeps.comparing import run_comparison
+    from ccl_dist.sweeps.comparing import plan_comparison, run_each
 
     names = [name.strip() for name in methods.split(",") if name.strip()]
-    root, runs = run_comparison(config_of(config, overrides), names, seeds)
+    current, former = (plan_comparison(config_of(config, overrides, old), names, seeds) for old in (False, True))
+    configs = former if continues_former_presets(current, former) else current
+    _report(run_each(configs), configs[0].folder.parent)
+
+
+@commands.command()
+def tradeoff(
+    config: ConfigName,
+    overrides: Overrides = None,
+    strengths: Annotated[str, Option(help="Comma-separated values of hide.strength.")] = "0.1,0.3,1,3",
+    seeds: Annotated[int, Option(min=1, help="How many, counting up from `seed`.")] = 1,
+) -> None:
+    """Draw accuracy against leakage as hide.strength turns, beside the inputs, LEACE and an adversary."""
+    from ccl_dist.reporting.hiding import write_pictures
+    from ccl_dist.reporting.study import studies
+    from ccl_dist.sweeps.tradeoff import run_tradeoff
+
+    root, runs = run_tradeoff(config_of(config, overrides), [each.strip() for each in strengths.split(",")], seeds)
     _report(runs, root)
+    print(f"Picture:   {write_pictures(studies(runs)[0], root / 'tradeoff.png')}")
 
 
 @commands.command()
@@ -78,19 +97,25 @@ def audit(
 ) -> None:
     """Accuracy and fairness gaps, with intervals, of anyone's predictions or embeddings."""
     from ccl_dist.data.tables.reading import read_table
+    from ccl_dist.data.tables.targets import parse_targets
+    from ccl_dist.data.tables.vectors import open_array
     from ccl_dist.evaluation.audit import audit_table
 
     show_log(to_stderr=True)
     with keys_as_flags():
-        rows = read_table(table, [label, *group, *filter(None, [prediction, score, ids])], worksheet)
+        named = [label, *group, *filter(None, [prediction, score, ids])]
+        rows = read_table(table, named, worksheet).read_with(missing=missing, not_missing=not_missing, decimal=decimal)
+        used = {target.column for target in parse_targets(rows, named, "named in a flag")}
+        others = tuple(column for column in rows.columns if column not in used)
         for note in rows.notes:
             log.info("Note: %s", note)
         result = audit_table(
-            rows.read_with(missing=missing, not_missing=not_missing, decimal=decimal),
+            rows,
             label,
             group,
             prediction=prediction,
-            embeddings=_read_array(embeddings) if embeddings else None,
+            embeddings=open_array(embeddings) if embeddings else None,
+            inputs=replace(rows, columns=others) if embeddings and others else None,
             score=score,
             ids=ids,
             positive=positive,
@@ -100,12 +125,3 @@ def audit(
         print_json(result.to_dict())
     else:
         print(result)
-
-
-def _read_array(path: Path) -> Any:
-    from numpy.lib.format import open_memmap
-
-    try:
-        return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save.") from error

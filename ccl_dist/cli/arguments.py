@@ -23,11 +23,11 @@ DayFirst = Annotated[Literal["true", "false"] | None, Option(help="Whether 01/02
 _READER_KEY = re.compile(r"\bdata\.(missing|not_missing|decimal|day_first|worksheet)\b")
 
 
-def config_of(name: str, overrides: list[str] | None) -> Config:
+def config_of(name: str, overrides: list[str] | None, former: bool = False) -> Config:
     """With no CONFIG, what looks like one is the first override of the demo."""
     if "=" in name and not Path(name).is_file():
-        return load_config("demo", [name, *(overrides or [])])
-    return load_config(name, overrides or [])
+        return load_config("demo", [name, *(overrides or [])], former)
+    return load_config(name, overrides or [], former)
 
 
 def print_json(content: Any) -> None:

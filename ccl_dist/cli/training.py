@@ -7,6 +7,7 @@ from typer import Typer
 from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, TrustCode, config_of, print_json
 from ccl_dist.config import parse_overrides
 from ccl_dist.console import log, show_log
+from ccl_dist.runs import continues_former_presets
 
 commands = Typer()
 
@@ -16,7 +17,8 @@ def train(config: ConfigName = "demo", overrides: Overrides = None) -> None:
     """Train, then evaluate. The same command again resumes."""
     from ccl_dist.pipeline import run
 
-    run(config_of(config, overrides))
+    current, former = config_of(config, overrides), config_of(config, overrides, former=True)
+    run(former if continues_former_presets([current], [former]) else current)
 
 
 @commands.command()

@@ -22,12 +22,15 @@ _OPEN_MAPS = {"data.options": 1, "model.options": 1, "loss.terms": 2}
 """Keys below which the user chooses the names, and for how many levels."""
 
 
-def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """The config of a preset's name or a YAML file, changed by `key=value` overrides."""
+def load_config(source: str | Path, overrides: Iterable[str] = (), former: bool = False) -> Config:
+    """The config of a preset's name or a YAML file, changed by `key=value` overrides.
+
+    With `former`, presets are as they were before their recipes changed.
+    """
     settings = parse_overrides(overrides)
     if _asks_for_clusters(settings) and (variant := f"{source}-cluster") in presets():
         source = variant  # the demo has other views and another label for clustering
-    return build_config(read_settings(source) | settings)
+    return build_config(read_settings(source, former) | settings)
 
 
 def _asks_for_clusters(settings: Settings) -> bool:
@@ -42,21 +45,27 @@ def presets() -> list[str]:
     return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 
 
-def read_settings(source: str | Path, _children: tuple[Path, ...] = (), _is_base: bool = True) -> Settings:
+def read_settings(
+    source: str | Path, former: bool = False, _children: tuple[Path, ...] = (), _is_base: bool = True
+) -> Settings:
     """The settings of a preset or a file, on top of those that it `extends`: one config, or a list of them."""
     path = _locate(str(source), _children[-1].parent if _children else Path())
+    if former and path.parent == CONFIGS.resolve() and (path.parent / "former" / path.name).is_file():
+        path = path.parent / "former" / path.name
     if path in _children:
         raise UserError(f"{path} extends itself. Break the loop of `extends` keys.")
     content = read_yaml(path, FORMAT)
     parents = content.pop("extends", None)
     settings = flatten(content, str(path))
-    if parents is None and _is_base and path.parent != CONFIGS.resolve():
+    if parents is None and _is_base and not path.is_relative_to(CONFIGS.resolve()):
         guess = "images" if settings.get("data.sheet") else "table"
+        if settings.get("data.source") == "embeddings":
+            guess = "embeddings-hide"
         parents = settings["data.source"] if settings.get("data.source") in presets() else guess
     inherited: Settings = {}
     # Only the first may bring a default base with it, or that would undo the parents before.
     for position, parent in enumerate(parents if isinstance(parents, list) else filter(None, [parents])):
-        inherited |= read_settings(parent, (*_children, path), _is_base and position == 0)
+        inherited |= read_settings(parent, former, (*_children, path), _is_base and position == 0)
     return inherited | {"name": slug(path.stem)} | settings
 
 

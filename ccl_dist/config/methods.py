@@ -16,6 +16,9 @@ TERMS = {
     "simclr": "ccl_dist.terms.contrastive:Unconditional",
     "alignment": "ccl_dist.terms.alignment:Alignment",
     "reconstruction": "ccl_dist.terms.reconstruction:Reconstruction",
+    "content": "ccl_dist.terms.hiding:Content",
+    "dependence": "ccl_dist.terms.hiding:Dependence",
+    "adversary": "ccl_dist.terms.hiding:Adversary",
     "supervised": "ccl_dist.terms.supervised:Supervised",
     "self-labels": "ccl_dist.terms.clustering:SelfLabels",
     "equal-assignments": "ccl_dist.terms.clustering:EqualAssignments",
@@ -44,6 +47,8 @@ class Method:
     knows_groups: bool = True
     projector_takes_group: bool = False
     uses_labels: bool = False
+    hides: bool = False
+    """Whether the encoder ends in a bottleneck of `hide.dim` outputs."""
     clusters: bool = False
     """Whether it learns centres, which implies `data.purpose=cluster`."""
 
@@ -58,6 +63,14 @@ def _simclr(recipe: "Recipe") -> Weights:
 
 def _ccl_align(recipe: "Recipe") -> Weights:
     return _ccl(recipe) | {"alignment": recipe.loss.align_weight}
+
+
+def _hide(recipe: "Recipe") -> Weights:
+    return {"content": 1, "dependence": 2 * recipe.hide.strength}
+
+
+def _adversarial(recipe: "Recipe") -> Weights:
+    return {"content": 1, "adversary": 3 * recipe.hide.strength}
 
 
 def _cluster(recipe: "Recipe") -> Weights:
@@ -77,6 +90,8 @@ METHODS = {
     "simclr": Method(_simclr, knows_groups=False),
     "tight-ccl": Method(_ccl, projector_takes_group=True),
     "ccl-align": Method(_ccl_align),
+    "hide": Method(_hide, hides=True),
+    "adversarial": Method(_adversarial, hides=True),
     "cluster": Method(_cluster, clusters=True),
     "supervised": Method(lambda _: {"supervised": 1}, knows_groups=False, uses_labels=True),
     "custom": Method(lambda _: {}),

@@ -34,13 +34,13 @@ FORMAT = 2
 
 class DataConfig(Section):
     source: NameOrImportPath = "table"
-    """The reader: `table`, `images`, a built-in dataset, or [your own](extending.md). A preset sets it."""
+    """The reader: `table`, `images`, `embeddings`, a built-in dataset, or [your own](extending.md)."""
     options: Options = Field(default={})
     """The arguments of your own reader, as in `data.options.year=2020`."""
     path: Location | None = None
     """A file, or a dataset's folder as downloaded, or its parent. Default: `$CCL_DATA`, else the cache."""
     sheet: Location | None = None
-    """For `images`: the table with a file-name column."""
+    """For `images`, the table with a file-name column; for a .npy file of `embeddings`, that of its rows."""
     file_column: str | None = None
     """The sheet's file-name column. Default: the one whose cells name the images."""
     worksheet: str | None = None
@@ -160,17 +160,19 @@ class ViewsConfig(Section):
 
 class ModelConfig(Section):
     encoder: NameOrImportPath = "mlp"
-    """`mlp` for tables. For images `convnet`, `resnet18`, `resnet50` or any timm model. Or [your own](extending.md)."""
+    """`mlp` for tables. For images `convnet`, `layoutnet` or any timm model. Or [your own](extending.md)."""
     options: Options = Field(default={})
     """The arguments of your own encoder, as in `model.options.heads=4`."""
     weights: str | None = None
     """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, or a local `.safetensors` file."""
     backbone: str | None = None
-    """A frozen timm model such as `resnet50.a1_in1k`, on whose features an `mlp` trains. `weights` is then for it."""
+    """A frozen model on whose features an `mlp` trains: `facebook/dinov2-small`, say, or timm's `resnet50.a1_in1k`."""
+    fine_tune: bool = False
+    """Whether the backbone trains too, on image views, at a hundredth of `train.lr`. It wants a GPU."""
     width: Count = 100
-    """The units of each `mlp` layer, or the channels of the first `convnet` layer."""
+    """The units of each `mlp` layer, or the channels of the first convolution."""
     depth: Annotated[Count, Field(le=12)] = 3
-    """The layers of the `mlp` or `convnet`."""
+    """The layers of the `mlp`, `convnet` or `layoutnet`."""
     projector_hidden: Count = 512
     """The units of the projector's hidden layer."""
     projector_dim: Count = 128
@@ -224,9 +226,16 @@ class ClusterConfig(Section):
     """Whether the first round pairs up the groups' clusters, for groups that look nothing alike. Up to 20 clusters."""
 
 
+class HideConfig(Section):
+    strength: NonNegative = 1.0
+    """How hard `hide` and `adversarial` hide the attribute. More leaks less, and keeps less of everything else."""
+    dim: Annotated[Count, Field(le=256)] = 16
+    """The size of their embedding. A wider one keeps more, and leaks more."""
+
+
 class TrainConfig(Section):
-    epochs: Count = 100
-    """Passes over the training rows. The schedule spans them."""
+    epochs: Count | None = 100
+    """Passes over the training rows. The schedule spans them. Unset, it spans 1,500 steps, however many rows."""
     max_steps: Count | None = None
     """Stop after this many steps. The schedule stays as it is, so the run can be continued later."""
     batch_size: Annotated[Count, Field(ge=2)] = 256
@@ -285,7 +294,7 @@ class EvalConfig(Section):
     every: Count | None = None
     """Steps between cheap probes during training, whose validation figures go to TensorBoard."""
     leakage: bool = True
-    """Whether to measure how well the attribute can be recovered from the embedding."""
+    """Whether attackers try to recover the attribute from the embedding, and from the inputs."""
     report: bool = True
     """Whether to write report.html at the end. `ccl report` can write it later."""
 
@@ -306,6 +315,7 @@ class Recipe:
     model: ModelConfig
     loss: LossConfig
     cluster: ClusterConfig
+    hide: HideConfig
     train: TrainConfig
     eval: EvalConfig
 
@@ -326,6 +336,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     cluster: ClusterConfig = ClusterConfig()
+    hide: HideConfig = HideConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
 
@@ -358,7 +369,9 @@ class Config(Section):
         data, train = self.data, self.train
         if data.stored_size < data.image_size:
             raise ValueError("data.pack_size is smaller than data.image_size. Raise it, or leave it unset.")
-        if train.warmup_epochs > train.epochs:
+        if self.model.fine_tune and (not self.model.backbone or train.batches != "mixed" or self.method == "cluster"):
+            raise ValueError("model.fine_tune needs model.backbone, mixed batches and a method other than cluster.")
+        if train.epochs and train.warmup_epochs > train.epochs:
             raise ValueError("train.warmup_epochs is more than train.epochs. Shorten the warm-up.")
         if (data.fold + 1) * data.test_fraction > 1 + 1e-9:
             raise ValueError("data.fold lies past the last fold. Lower it, or data.test_fraction.")

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ccl_dist.data.tables.table import Table
+from ccl_dist.data.tables.vectors import EMBEDDING, column_of_vectors
 from ccl_dist.errors import UserError
 
 
@@ -17,6 +18,10 @@ def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
     if inputs.ndim != 2:
         raise UserError(f"The array has shape {inputs.shape}, and must be [rows, columns].")
     return Table.of_frame(pd.DataFrame(inputs, copy=False).add_prefix("x"), "the array")
+
+
+def table_of_embeddings(array: np.ndarray, column: str = EMBEDDING, origin: str = "the array") -> Table:
+    return Table.of_frame(column_of_vectors(array, origin).to_frame(column), origin)
 
 
 def attribute_columns(values: Any, name: str) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class Stream(IntEnum):
     LABELS = 5
     SAMPLE = 6
     KNOWN = 7
+    KERNEL = 8
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

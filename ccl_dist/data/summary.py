@@ -12,6 +12,7 @@ from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.plan import Stream, generator
 from ccl_dist.data.splits import Split
 from ccl_dist.data.tables.categories import MISSING, Categories
+from ccl_dist.data.tables.features import Vector
 from ccl_dist.errors import some
 
 TINY_GROUP = 30  # test rows; a rate over fewer is uncertain by about 0.18 either way
@@ -134,6 +135,8 @@ def _column_strengths(manifest: Manifest, target: Categories) -> dict[str, float
 
     strengths = {}
     for feature, span in manifest.inputs.preprocessing.spans():
+        if isinstance(feature, Vector):  # an embedding is no single column; the run's attackers judge it
+            continue
         tree = DecisionTreeClassifier(
             max_leaf_nodes=max(8, 2 * n_classes, feature.width), class_weight="balanced", random_state=0
         )

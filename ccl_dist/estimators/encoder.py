@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -17,19 +17,31 @@ from ccl_dist.config import Config, build_config, read_settings
 from ccl_dist.config.loading import flatten
 from ccl_dist.config.methods import METHODS
 from ccl_dist.console import shown_log
-from ccl_dist.data.arrays import attribute_columns, frame_of, refuse_other_orders, table_of
+from ccl_dist.data.arrays import attribute_columns, frame_of, refuse_other_orders, table_of, table_of_embeddings
 from ccl_dist.data.in_memory import training_manifest
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.summary import overview
+from ccl_dist.data.tables.table import Table
+from ccl_dist.data.tables.vectors import holds_vectors
 from ccl_dist.errors import UserError
 from ccl_dist.export.writing import Origin, write_export
 from ccl_dist.fitting import fit
 from ccl_dist.models.layers import Matrix
 from ccl_dist.training.hooks import ProgressBar
 
+EMBEDDING_WIDTH = 64
 _DATA_KEYS = """sensitive sensitive_as_input drop categorical missing not_missing decimal day_first on_missing_sensitive
 known_fraction min_group_size bins""".split()
-_SETTINGS = ("views.", "model.", "loss.", "train.", "cluster.", "eval.erase", *(f"data.{key}" for key in _DATA_KEYS))
+_SETTINGS = (
+    "views.",
+    "model.",
+    "loss.",
+    "train.",
+    "cluster.",
+    "hide.",
+    "eval.erase",
+    *(f"data.{key}" for key in _DATA_KEYS),
+)
 
 
 class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -56,7 +68,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
 
     def __init__(
         self,
-        method: str = "ccl-align",
+        method: str = "hide",
         strength: float = 1.0,
         settings: Mapping[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = 0,
@@ -74,22 +86,25 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         `sensitive_features` [n] may have gaps, and several columns are several attributes. A column of X with the
         name of one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X.
         """
-        config = self._config()
         X = self._checked(X, reset=True)
+        table = table_of_embeddings(X) if _are_embeddings(X) else table_of(X)
+        config = self._config(_holds_embeddings(table))
         attributes = _attributes(sensitive_features, X)
-        data = training_manifest(table_of(X), attributes, config.data)
+        data = training_manifest(table, attributes, config.data)
         _warn_of_surprises(data, config)
         with shown_log() if self.verbose else nullcontext():
             self.model_ = fit(data, config.recipe, [ProgressBar()] if self.verbose else [])
         names = config.data.sensitive or ([] if attributes is None else list(attributes))
         self._origin = Origin("given in Python", config.recipe, names, overview(data))
+        self._takes_vectors = _are_embeddings(X)
         self._n_features_out = self.model_.dim
         return self
 
     def transform(self, X: Any) -> Matrix:
         """[n, dim]. A DataFrame needs the columns that are inputs, in any order."""
         check_is_fitted(self)
-        return self.model_.embed(self._checked(X, reset=False), batch_size=4096)
+        X = self._checked(X, reset=False)
+        return self.model_.embed(X if isinstance(X, np.ndarray) or not self._takes_vectors else X.to_numpy(), 4096)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an export, which `ccl_dist.load` opens."""
@@ -102,7 +117,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
-    def _config(self) -> Config:
+    def _config(self, has_embeddings: bool) -> Config:
         own = flatten(self.settings or {}, "settings")
         for key in own:
             if not key.startswith(_SETTINGS):
@@ -112,8 +127,11 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = (np.random.RandomState() if seed is None else check_random_state(seed)).randint(2**31)
-        defaults = read_settings("table") | {"data.on_missing_sensitive": "keep"}
-        config = build_config(defaults | {"method": self.method, "seed": int(seed)} | own)
+        preset = "table"
+        if self.method in METHODS and METHODS[self.method].hides:
+            preset = "embeddings-hide" if has_embeddings else "table-hide"
+        arguments = {"method": self.method, "hide.strength": self.strength, "seed": int(seed)}
+        config = build_config(read_settings(preset) | {"data.on_missing_sensitive": "keep"} | arguments | own)
         if METHODS[config.method].uses_labels:
             raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
         return config
@@ -134,6 +152,18 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     def _named(self, frame: pd.DataFrame) -> pd.DataFrame:
         names = getattr(self, "feature_names_in_", [f"x{position}" for position in range(self.n_features_in_)])
         return frame.set_axis(names, axis=1)
+
+
+def _are_embeddings(X: pd.DataFrame | np.ndarray) -> TypeGuard[np.ndarray]:
+    """A wide array of floats with no gaps and no column of codes. Any other array is a table of columns."""
+    if not isinstance(X, np.ndarray) or X.dtype.kind != "f" or X.shape[1] < EMBEDDING_WIDTH or np.isnan(X).any():
+        return False
+    sample, spreads = X[:1000], X[:1000].std(axis=0, dtype=float)
+    return bool((sample != sample.round()).any(axis=0).all() and spreads.max() < 100 * np.median(spreads))
+
+
+def _holds_embeddings(table: Table) -> bool:
+    return any(holds_vectors(table[column]) for column in table.columns)
 
 
 def _attributes(sensitive_features: Any, X: pd.DataFrame | np.ndarray) -> pd.DataFrame | None:

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ccl_dist.config import DataConfig
-from ccl_dist.console import text_table
-from ccl_dist.data.arrays import attribute_columns, frame_of
+from ccl_dist.console import log, text_table
+from ccl_dist.data.arrays import attribute_columns, frame_of, table_of
+from ccl_dist.data.columns import fit_inputs
 from ccl_dist.data.splits import Split, draw_split, read_ids
 from ccl_dist.data.tables.categories import MISSING, Categories, category_key
 from ccl_dist.data.tables.numbers import require_numbers
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.targets import NO_AND_YES, Target, orient, parse_targets, read_groups, read_target
 from ccl_dist.errors import UserError, some
-from ccl_dist.evaluation.figures import TITLES, figure, group_table, title
+from ccl_dist.evaluation.figures import ABOUT_LEAKAGE, TITLES, figure, group_table, leakage_headline, title
 from ccl_dist.evaluation.intervals import Floats, Ints
 from ccl_dist.evaluation.leakage import collapse_flags, leakage
 from ccl_dist.evaluation.metrics import score_predictions
@@ -42,6 +44,7 @@ class Audit:
         classes = content["classes"]
         kind = f"positive class {classes[1]!r}" if len(classes) == 2 else f"the worst of {len(classes)} classes"
         parts = [
+            *([f"{leakage_headline(content)}\n{ABOUT_LEAKAGE}"] if "leakage" in content else []),
             f"{content['rows']:,} rows, {kind}, 95% intervals. eo is eopp plus the false-positive gap.",
             text_table(["figure", "value", ""], rows),
             text_table(*group_table(content)),
@@ -59,6 +62,7 @@ def audit(
     score: Any = None,
     ids: Any = None,
     positive: Any = None,
+    inputs: Any = None,
 ) -> Audit:
     """Accuracy and fairness gaps with 95% intervals. Arguments are matched by position.
 
@@ -71,6 +75,7 @@ def audit(
         score: [n] scores of the positive class, for the AUC.
         ids: [n]; rows that share one are resampled, and split, together.
         positive: The positive class. Of 0/1, -1/1, booleans and no/yes it is the second.
+        inputs: [n, columns], a DataFrame or an array that the embeddings were made from. Its leakage is given too.
     """
     optional = {"prediction": prediction, "score": score, "ids": ids}
     given = {name: values for name, values in optional.items() if values is not None}
@@ -84,6 +89,7 @@ def audit(
         "label",
         list(groups),
         embeddings=embeddings,
+        inputs=None if inputs is None else table_of(inputs if isinstance(inputs, pd.DataFrame) else np.asarray(inputs)),
         positive=None if positive is None else str(positive),
         **named,
     )
@@ -96,6 +102,7 @@ def audit_table(
     *,
     prediction: str | None = None,
     embeddings: Any = None,
+    inputs: Table | None = None,
     score: str | None = None,
     ids: str | None = None,
     positive: str | None = None,
@@ -122,6 +129,8 @@ def audit_table(
     if prediction is None:
         labels = labels if target.relation else orient(labels, label, positive)
         content = _audit_embeddings(embeddings[keep], labels, groups, units)
+        if inputs is not None:
+            content |= _input_leakage(inputs, keep, groups, units)
     else:
         labels, predictions = _on_one_scale(table, target, guess, read[label], read[prediction], keep, positive)
         scores = _scores(table, score, labels) if score else None
@@ -203,9 +212,29 @@ def _audit_embeddings(x: Any, labels: Categories, groups: Categories, units: Int
     train, val, test = parts = [split == part for part in Split]
     if len(np.unique(labels.codes[train])) < 2 or not val.any():
         raise UserError("There are too few rows, or too few classes, to fit a probe on the embeddings. Add more.")
-    by_label, by_group = ([Labelled(x[part], each.codes[part]) for part in parts] for each in (labels, groups))
+    by_label = [Labelled(x[part], labels.codes[part]) for part in parts]
     p = fit_probe("linear", by_label[0], by_label[1], len(labels.names)).probabilities(x[test])
     content = score_predictions(labels.take(test), p.argmax(axis=1), groups.take(test), units[test], p).to_dict()
-    leaks = leakage(by_group[0], by_group[1], by_group[2], groups.names, units[test])
     content["flags"] += collapse_flags(x)
-    return content | {"rows": int(test.sum()), "leakage": {name: each.to_dict() for name, each in leaks.items()}}
+    return content | {"rows": int(test.sum()), "leakage": _leakage(x, groups, units)}
+
+
+def _leakage(x: Any, groups: Categories, units: Ints) -> dict[str, Any]:
+    """Nobody has said which rows the encoder saw, so there is one set of attackers."""
+    split = draw_split(units, None, DataConfig())
+    train, val, test = (Labelled(x[split == part], groups.codes[split == part]) for part in Split)
+    found = leakage(train, val, test, groups.names, units[split == Split.TEST], also_unseen=False)
+    return {name: each.to_dict() for name, each in found.items()}
+
+
+def _input_leakage(inputs: Table, keep: Any, groups: Categories, units: Ints) -> dict[str, Any]:
+    if len(inputs) != len(keep):
+        raise UserError(f"The inputs have {len(inputs):,} rows, and must have {len(keep):,}, one for each embedding.")
+    is_training = draw_split(units, None, DataConfig()) == Split.TRAIN
+    try:
+        encoded, _ = fit_inputs(inputs.keep(keep), DataConfig(), {}, [], is_training)
+    except UserError as error:  # the embeddings' own figures stand without them
+        log.warning("The leakage of the inputs is not measured: %s", error)
+        return {}
+    columns = [feature.column for feature in encoded.preprocessing.features]
+    return {"input_leakage": _leakage(encoded.matrix, groups, units), "input_columns": columns}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ccl_dist.console import text_table
+from ccl_dist.errors import some
 
 TITLES = {
     "accuracy": "accuracy",
@@ -16,11 +17,19 @@ TITLES = {
     "fpr_gap": "false-positive gap",
     "tpr": "true-positive rate",
     "fpr": "false-positive rate",
+    "worst_auc": "leakage, worst attacker",
     "linear_auc": "leakage, linear",
-    "nonlinear_auc": "leakage, non-linear",
+    "nonlinear_auc": "leakage, MLP",
+    "kernel_auc": "leakage, kernel",
+    "trees_auc": "leakage, trees",
     "conf_diff": "conf_diff",
 }
 HEADLINE = ("accuracy", "dp", "eo", "eopp")
+ABOUT_LEAKAGE = (
+    "Leakage is the AUC with which attackers recover the attribute; 0.5 is chance. A low one is evidence, not proof: "
+    "more rows or another attacker may find more. Hiding costs accuracy, and can widen eo, where the label is tied to "
+    "the attribute."
+)
 
 
 def number(metric: str, value: float, signed: bool = False) -> str:
@@ -96,7 +105,21 @@ def _probe_summary(metrics: dict[str, Any]) -> list[str]:
         for name, task in metrics["tasks"].items()
     ]
     lines = [f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"]
+    lines += filter(None, [leakage_headline(metrics)])
     lines.append(text_table(["task", "majority %", *map(title, HEADLINE)], rows) if rows else "No label, so no probe.")
     if leakage := metrics["leakage"]:
-        lines.append("; ".join(f"{title(key)}: AUC {figure(key, value)}" for key, value in leakage.items()))
+        found = [
+            f"{title(key)}: {figure(key, leakage[key])}" for key in TITLES if key in leakage and key != "worst_auc"
+        ]
+        lines += ["; ".join(found), ABOUT_LEAKAGE]
     return lines
+
+
+def leakage_headline(figures: dict[str, Any]) -> str | None:
+    if "worst_auc" not in figures.get("leakage", {}):
+        return None
+    line = f"The worst attacker recovers the attribute at AUC {figure('', figures['leakage']['worst_auc'])}"
+    if inputs := figures.get("input_leakage"):
+        line += f", against {figure('', inputs['worst_auc'])} from the inputs"
+        line += f" ({some(figures['input_columns'])})" if "input_columns" in figures else ""
+    return line + "."

@@ -4,13 +4,15 @@ from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ccl_dist import distributed
 from ccl_dist.config.methods import METHODS
 from ccl_dist.console import progress
 from ccl_dist.data.images import Images
 from ccl_dist.data.inputs import ImageInputs, TableInputs
 from ccl_dist.data.loaders import ArrayLoader, Loader
-from ccl_dist.data.plan import Stream, generator
+from ccl_dist.data.plan import Stream, generator, shares
 from ccl_dist.data.splits import Split
 from ccl_dist.data.views.images import ImageViews, resized
 from ccl_dist.data.views.tables import TableViews
@@ -32,31 +34,40 @@ class ImageStore:
         return ArrayLoader(pixels)
 
     def features(self, backbone: Backbone, checksum: str | None, images: Images, device: torch.device) -> Matrix:
-        """[images, dim], before standardisation."""
-        encoder, size = backbone.encoder.to(device), backbone.encoder.spec.input_shape[-1]
-        features, decoded = np.empty((len(images.digests), encoder.dim), np.float32), images.decoded(size)
-        with frozen(encoder), progress("Features", len(features)) as advance:
-            while batch := list(islice(decoded, 8 if device.type == "cpu" else 256)):
-                positions, pixels = zip(*batch, strict=True)
-                x = resized(torch.from_numpy(np.stack(pixels)).to(device), size)
-                features[list(positions)] = encoder(x).cpu().numpy()
-                for _ in batch:
-                    advance()
-        backbone.cpu()
-        return features
+        """[images, dim], before standardisation. Each rank computes its share, and all get the whole."""
+        counts = shares(len(images.digests), distributed.world_size())
+        own = images.take(np.arange(sum(counts))[distributed.own_rows(counts)])
+        features = distributed.together(lambda: _extract(backbone, own, device))
+        return distributed.gather_rows(features, counts).cpu().numpy()
+
+
+def _extract(backbone: Backbone, images: Images, device: torch.device) -> Tensor:
+    encoder, size = backbone.encoder.to(device), backbone.encoder.spec.input_shape[-1]
+    features, decoded = torch.empty(len(images.digests), encoder.dim, device=device), images.decoded(size)
+    with frozen(encoder), progress("Features", len(features)) as advance:
+        while batch := list(islice(decoded, 16 if device.type == "cpu" else 256)):
+            positions, pixels = zip(*batch, strict=True)
+            features[list(positions)] = encoder(resized(torch.from_numpy(np.stack(pixels)).to(device), size))
+            for _ in batch:
+                advance()
+    backbone.cpu()
+    return features
 
 
 def open_feed(parts: Parts, device: torch.device, store: ImageStore) -> Feed:
-    match inputs := parts.data.inputs:
-        case TableInputs():
-            widths = [feature.width for feature in inputs.preprocessing.features]
-            return _feed_of_rows(inputs.matrix, widths, parts, device)
-        case ImageInputs() if parts.backbone:
-            features = torch.from_numpy(store.features(parts.backbone, parts.weights_checksum, inputs.images, device))
-            if not parts.backbone.centre.any():  # a finished model keeps its own standardisation
-                parts.backbone.fit(features[parts.data.rows(Split.TRAIN)])
-            return _feed_of_rows(parts.backbone.standardised(features).numpy(), [1] * features.shape[1], parts, device)
-    return Feed(store.loader(inputs), ImageViews(parts.recipe.views, inputs.size), parts.recipe.seed, device)
+    """Every rank calls it."""
+    inputs, features = parts.data.inputs, None
+    if isinstance(inputs, TableInputs):
+        return _feed_of_rows(inputs.matrix, [each.width for each in inputs.preprocessing.features], parts, device)
+    if parts.backbone and (parts.frozen_backbone or parts.objective):
+        features = torch.from_numpy(store.features(parts.backbone, parts.weights_checksum, inputs.images, device))
+        if not parts.backbone.centre.any():  # a finished model keeps its own standardisation
+            parts.backbone.fit(features[parts.data.rows(Split.TRAIN)])
+        features = parts.backbone.standardised(features)
+        if parts.frozen_backbone:
+            return _feed_of_rows(features.numpy(), [1] * features.shape[1], parts, device)
+    loader = distributed.together(lambda: store.loader(inputs))
+    return Feed(loader, ImageViews(parts.recipe.views, inputs.size), parts.recipe.seed, device, features)
 
 
 def _feed_of_rows(matrix: Matrix, widths: list[int], parts: Parts, device: torch.device) -> Feed:

@@ -1,11 +1,12 @@
 """The parts of a model before it is fitted. Every mistake in the settings surfaces when they are assembled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import torch
+from torch import nn
 
 from ccl_dist.config import Recipe
 from ccl_dist.config.methods import METHODS
@@ -54,8 +55,21 @@ class Parts:
     def steps(self) -> int:
         return total_steps(self.recipe.train, self.plan) if self.objective else 0
 
+    @property
+    def frozen_backbone(self) -> Backbone | None:
+        """The backbone, if its features stand in for the images."""
+        return None if self.recipe.model.fine_tune else self.backbone
+
+    @property
+    def network(self) -> nn.Module:
+        """From what the feed serves to the encoder's output."""
+        return (
+            nn.Sequential(self.backbone, self.encoder) if self.backbone and not self.frozen_backbone else self.encoder
+        )
+
     def precision(self, device: torch.device) -> str:
-        return choose_precision(self.recipe.train.precision, device, self.encoder.spec.input_shape)
+        shape = self.encoder.spec.input_shape if self.frozen_backbone else self.data.inputs.shape
+        return choose_precision(self.recipe.train.precision, device, shape)
 
     def trainer(self, feed: Feed, runtime: Runtime) -> Trainer:
         assert self.objective is not None
@@ -71,7 +85,7 @@ class Parts:
 
     def embed(self, feed: Feed) -> Embeddings:
         """The encoder's output for the rows that the goal needs. All ranks take part, and rank 0 gets it."""
-        encoder, size = self.encoder.to(feed.device), rows_at_a_time(self.recipe.train)
+        encoder, size = self.network.to(feed.device), rows_at_a_time(self.recipe.train)
         return {split: Embedded(rows, embed(encoder, feed, rows, size)) for split, rows in self.goal.rows().items()}
 
     def model(self, embedded: Embeddings) -> Model:
@@ -89,7 +103,7 @@ class Parts:
             case TableInputs(preprocessing=preprocessing):
                 return TableColumns(preprocessing)
             case ImageInputs(size=size, stored_size=stored_size):
-                return CentreSquares(size, size if self.backbone else stored_size)
+                return CentreSquares(size, size if self.frozen_backbone else stored_size)
 
     def _plan(self, batches: Literal["mixed", "one-group"]) -> BatchPlan:
         rows = self.data.rows(Split.TRAIN)
@@ -104,9 +118,12 @@ def assemble(data: Manifest, recipe: Recipe) -> Parts:
         with seeded():
             backbone, checksum = pretrained_backbone(recipe.model, input_shape)
         input_shape = (backbone.encoder.dim,)
+    if tuned := backbone if settings.fine_tune and method.weights else None:
+        tuned.unfreeze()
     with seeded(recipe.seed):
-        encoder = Encoder(encoder_spec(settings, input_shape))
-        objective = Objective(encoder, data, recipe) if method.weights else None
+        spec = encoder_spec(settings, input_shape)
+        encoder = Encoder(replace(spec, bottleneck=recipe.hide.dim) if method.hides else spec)
+        objective = Objective(encoder, data, recipe, tuned) if method.weights else None
     if settings.weights and not (method.encoder or backbone):
         load_weights(encoder, path := fetch_weights(settings.weights))
         checksum = sha256(path)

@@ -1,14 +1,17 @@
-"""A frozen pretrained network in front of the encoder, which then trains on its features as on a table."""
+"""A pretrained network in front of the encoder. While it is frozen, its features serve as a table."""
+
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from ccl_dist.config import ModelConfig
 from ccl_dist.errors import UserError
+from ccl_dist.models import hub
 from ccl_dist.models.encoders import BUILT_IN, Encoder, EncoderSpec, encoder_spec
-from ccl_dist.models.weights import fetch_weights, load_weights
+from ccl_dist.models.weights import fetch_weights, load_weights, storable
 from ccl_dist.plugins import is_import_path
-from ccl_dist.storage import sha256
+from ccl_dist.storage import fingerprint, sha256
 
 
 class Backbone(nn.Module):
@@ -26,6 +29,19 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.standardised(self.encoder(images))
 
+    def train(self, mode: bool = True) -> Self:
+        """Even while it is fine-tuned, it keeps the statistics that it was pretrained with, and drops nothing out."""
+        return super().train(False)
+
+    def unfreeze(self) -> None:
+        """Only the weights that the output depends on, since DDP waits for the gradient of each."""
+        self.requires_grad_(True)
+        with torch.enable_grad():
+            self(torch.zeros(1, *self.encoder.spec.input_shape)).sum().backward()
+        for weight in self.parameters():
+            weight.requires_grad_(weight.grad is not None)
+        self.zero_grad()
+
     def standardised(self, features: Tensor) -> Tensor:
         return (features - self.centre) / self.scale
 
@@ -38,12 +54,28 @@ class Backbone(nn.Module):
 
 def pretrained_backbone(model: ModelConfig, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
     """`model.backbone`, and the checksum of its weights."""
-    name = (model.backbone or "").removeprefix("timm/")
+    name = model.backbone or ""
     if len(input_shape) == 1 or name in BUILT_IN:
-        raise UserError("model.backbone is a pretrained timm model for images, such as resnet50.a1_in1k. Unset it.")
+        raise UserError("model.backbone is a pretrained model for images, such as facebook/dinov2-small. Unset it.")
     if model.encoder != "mlp" and not is_import_path(model.encoder):
         raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
-    weights = model.weights or f"timm/{name}"
+    if not hub.is_hub_name(name):
+        return _from_timm(name.removeprefix("timm/"), model.weights, input_shape)
+    if model.weights:
+        raise UserError(f"model.backbone={name} brings its own weights. Unset model.weights.")
+    return _from_transformers(name, input_shape)
+
+
+def _from_timm(name: str, weights: str | None, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
+    weights = weights or f"timm/{name}"
     backbone = Backbone(encoder_spec(ModelConfig(encoder=name, weights=weights), input_shape))
     load_weights(backbone.encoder, path := fetch_weights(weights))
     return backbone, sha256(path)
+
+
+def _from_transformers(name: str, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
+    config, weights, preprocessor = hub.fetch(name)
+    mean, std = (tuple(preprocessor.get(key, [0.5] * 3)) for key in ("image_mean", "image_std"))
+    backbone = Backbone(EncoderSpec(config["model_type"], input_shape, 0, 0, mean, std, hub_config=config))
+    backbone.encoder.network.get_submodule("model").load_state_dict(weights)
+    return backbone, fingerprint(*(storable(weight).float().numpy() for weight in weights.values()))

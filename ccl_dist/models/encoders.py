@@ -1,5 +1,6 @@
 """Encoders: [n, features] or [n, 3, size, size] in [0, 1] -> [n, dim]."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from ccl_dist import plugins
 from ccl_dist.config import ModelConfig
 from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.models.bottleneck import Bottleneck
+from ccl_dist.models.hub import HubNetwork
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class EncoderSpec:
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     options: dict[str, Any] = field(default_factory=dict)
     """The arguments of a user's own network."""
+    hub_config: dict[str, Any] | None = None
+    """Of a model from transformers."""
+    bottleneck: int | None = None
+    """The outputs of a `Bottleneck` that follows the network."""
 
 
 class Encoder(nn.Module):
@@ -35,17 +42,33 @@ class Encoder(nn.Module):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.network = BUILT_IN.get(spec.name, _users if plugins.is_import_path(spec.name) else _timm)(spec)
+        self.network = _build(spec)
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
-        with torch.no_grad():
-            output = self.eval()(torch.zeros(1, *spec.input_shape))
+        try:
+            with torch.no_grad():
+                output = self.eval()(torch.zeros(1, *spec.input_shape))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise UserError(
+                f"{spec.name} cannot take inputs of shape {list(spec.input_shape)} ({str(error).splitlines()[0]}). For "
+                "images, set data.image_size to the size that it was made for."
+            ) from error
         if not isinstance(output, Tensor) or output.ndim != 2:
             raise UserError(
                 f"model.encoder={spec.name} must return one tensor [rows, dim]. Flatten or pool its output."
             )
         self.dim: int = output.shape[1]
+        if spec.bottleneck:
+            self.network = nn.Sequential(
+                OrderedDict(body=self.network, bottleneck=Bottleneck(self.dim, spec.bottleneck))
+            )
+            self.dim = spec.bottleneck
         self.train()
+
+    @property
+    def body(self) -> nn.Module:
+        """The part that pretrained weights are for."""
+        return self.network.get_submodule("body") if self.spec.bottleneck else self.network
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 4:
@@ -76,6 +99,12 @@ def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpe
         if published := timm.models.get_pretrained_cfg(known):
             mean, std = list(published.mean), list(published.std)
     return EncoderSpec(name, input_shape, model.width, model.depth, tuple(mean), tuple(std))
+
+
+def _build(spec: EncoderSpec) -> nn.Module:
+    if plugins.is_import_path(spec.name):
+        return _users(spec)
+    return HubNetwork(spec.hub_config) if spec.hub_config else BUILT_IN.get(spec.name, _timm)(spec)
 
 
 def _mlp(spec: EncoderSpec) -> nn.Module:

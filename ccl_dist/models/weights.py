@@ -46,7 +46,7 @@ def load_weights(encoder: Encoder, path: Path) -> None:
         stored = load_file(path)
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}). Fetch or export it again.") from error
-    network, name = encoder.network, encoder.spec.name
+    network, name = encoder.body, encoder.spec.name
     wanted = network.state_dict()
     if "pos_embed" in stored and "pos_embed" in wanted and stored["pos_embed"].shape != wanted["pos_embed"].shape:
         from timm.models.vision_transformer import checkpoint_filter_fn

@@ -41,12 +41,16 @@ def check_runs(configs: Sequence[Config]) -> None:
 def prefetch(configs: Sequence[Config]) -> None:
     """Check the runs, and only then fill the caches, so that they need no network and start at once."""
     needs = {
-        (config.data.model_dump_json(), assembled.backbone and assembled.weights_checksum): (config, assembled)
+        (config.data.model_dump_json(), assembled.backbone and assembled.weights_checksum, config.model.fine_tune): (
+            config,
+            assembled,
+        )
         for config, assembled in _checked(configs)
         if isinstance(assembled.data.inputs, ImageInputs)
     }
     for config, assembled in needs.values():
-        open_feed(config, assembled, torch.device("cpu"))
+        has_gpu = config.train.device != "cpu" and torch.cuda.is_available()  # a login node may have none
+        open_feed(config, assembled, torch.device("cuda" if has_gpu else "cpu"))
 
 
 def _checked(configs: Sequence[Config]) -> Iterator[tuple[Config, Parts]]:

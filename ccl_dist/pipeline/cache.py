@@ -1,5 +1,6 @@
 """Packs of images and a backbone's features, made once and kept on disk under their content."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from ccl_dist import distributed
 from ccl_dist.config import DataConfig
 from ccl_dist.console import log
 from ccl_dist.data.images import DECODING_VERSION, Images
@@ -37,12 +39,18 @@ class DiskCache(ImageStore):
             / "features"
             / f"{fingerprint(FORMAT, DECODING_VERSION, checksum, spec, images.digests)}.npy"
         )
-        if (features := _read(path)) is None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if (features := _read(path)) is None:
-                    log.info("Computing the backbone's features into %s", path)
-                    features = super().features(backbone, checksum, images, device)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A lone process waits for another job that is at the same work. Ranks cannot, since they would time out.
+        with (
+            FileLock(path.with_suffix(".lock"))
+            if distributed.world_size() == 1 and not path.exists()
+            else nullcontext()
+        ):
+            features = _read(path)
+            if any(distributed.all_objects(features is None)) or features is None:
+                log.info("Computing the backbone's features into %s", path)
+                features = super().features(backbone, checksum, images, device)
+                if distributed.is_main():
                     with atomic(path) as scratch, scratch.open("wb") as file:
                         np.save(file, features)
         return features

@@ -29,7 +29,7 @@ def online_probe(parts: Parts, feed: Feed) -> Callable[[], Readings]:
     kept = Feed(ArrayLoader(inputs), feed.views, feed.seed, feed.device)
 
     def validate() -> Readings:
-        x = embed(parts.encoder, kept, np.arange(len(inputs)), rows_at_a_time(parts.recipe.train))
+        x = embed(parts.network, kept, np.arange(len(inputs)), rows_at_a_time(parts.recipe.train))
         if not distributed.is_main():
             return {}
         return _readings(goal, Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))

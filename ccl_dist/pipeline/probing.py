@@ -49,8 +49,10 @@ def probe_again(path: Path, settings: dict[str, Any], trust_code: bool = False) 
         folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=known)
         folder.write("data.json", summary := summarise(data))
         log.info("%s", short_form(summary))
-        embedded = parts.embed(open_feed(config, parts, runtime.device))
-        results.finish(config, data, goal.refit(model, embedded), embedded, status["total"], status["provenance"])
+        feed = open_feed(config, parts, runtime.device)
+        embedded, inputs = parts.embed(feed), results.input_leakage(config, parts, feed)
+        model = goal.refit(model, embedded)
+        results.finish(config, data, model, embedded, status["total"], status["provenance"], inputs)
         results.present(folder, config)
     return folder
 

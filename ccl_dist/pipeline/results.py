@@ -16,7 +16,9 @@ from ccl_dist.data.splits import Split
 from ccl_dist.evaluation.figures import run_summary
 from ccl_dist.fitting.assessment import assess
 from ccl_dist.fitting.goals import Embeddings
+from ccl_dist.fitting.parts import Parts
 from ccl_dist.machine import versions
+from ccl_dist.pipeline.input_leakage import InputLeakage
 from ccl_dist.runs import RunFolder
 from ccl_dist.stages.model import Model
 from ccl_dist.storage import write_csv
@@ -39,6 +41,11 @@ def provenance(runtime: Runtime, precision: str, feed: Feed) -> dict[str, Any]:
     }
 
 
+def input_leakage(config: Config, parts: Parts, feed: Feed) -> InputLeakage | None:
+    is_wanted = config.eval.leakage and config.data.holds_rows_out
+    return InputLeakage(parts, feed, config.data.cache) if is_wanted else None
+
+
 def finish(
     config: Config,
     data: Manifest,
@@ -46,11 +53,14 @@ def finish(
     embedded: Embeddings,
     steps: int,
     made: dict[str, Any],
+    inputs: InputLeakage | None,
     cautions: Sequence[str] = (),
 ) -> None:
     """Score the model and write the results. The run counts as finished only once all of them are on disk."""
     folder, assessment = RunFolder(config.folder), assess(model, embedded, data, config.eval)
     scored, figures = assessment.rows, assessment.figures
+    if inputs:
+        figures["input_leakage"] = inputs.figures()
     folder.write_arrays(scored.arrays_file, scored.to_arrays())
     write_csv(folder.path / scored.lines_file, scored.header, scored.lines())
     model.save(folder.path)

@@ -41,7 +41,7 @@ def execute(config: Config, stop: StopRequest) -> None:
 
 
 def _fit(config: Config, parts: Parts, runtime: Runtime, stop: StopRequest) -> None:
-    feed = distributed.together(lambda: open_feed(config, parts, runtime.device))
+    feed = open_feed(config, parts, runtime.device)
     made = results.provenance(runtime, parts.precision(runtime.device), feed)
     log.info(
         "{method} on {world_size} rank(s), device {device} ({hardware}, {threads} thread(s) each), {precision}, loader "
@@ -52,10 +52,11 @@ def _fit(config: Config, parts: Parts, runtime: Runtime, stop: StopRequest) -> N
     started = time.monotonic()
     parts.train(feed, runtime, _hooks(config, parts, feed, stop))
     log.info("Trained in %.1f s; evaluating", time.monotonic() - started)
-    embedded, is_main = parts.embed(feed), distributed.is_main()
+    embedded, inputs = parts.embed(feed), results.input_leakage(config, parts, feed)
+    is_main = distributed.is_main()
     leave_group()
     if is_main:
-        results.finish(config, parts.data, parts.model(embedded), embedded, parts.steps, made, _cautions(parts))
+        results.finish(config, parts.data, parts.model(embedded), embedded, parts.steps, made, inputs, _cautions(parts))
 
 
 def _hooks(config: Config, parts: Parts, feed: Feed, stop: StopRequest) -> list[Hook]:

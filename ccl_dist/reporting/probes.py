@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
+from ccl_dist.config.methods import METHODS
 from ccl_dist.evaluation.figures import HEADLINE, number, title
-from ccl_dist.evaluation.leakage import PROBES
-from ccl_dist.reporting import plots, tables
+from ccl_dist.evaluation.leakage import FIGURES, WORST
+from ccl_dist.reporting import hiding, plots, tables
 from ccl_dist.reporting.page import Estimates, Section
 from ccl_dist.reporting.study import Arm, Study
 from ccl_dist.reporting.tables import Sheet
@@ -19,9 +20,12 @@ def verdicts(study: Study) -> list[str]:
         lines += [f"{task}: {tables.verdict(*contrast)}" for contrast in study.differences(task, HEADLINE)]
         if not study.contrasts(task):
             lines.append(_alone(study, task))
-    return lines or [
-        "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
-    ]
+    if not lines:
+        lines.append(
+            "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
+        )
+    leaks = hiding.verdicts(study)
+    return leaks + lines if any(METHODS[arm.method].hides for arm in study.arms) else lines + leaks
 
 
 def _alone(study: Study, task: str) -> str:
@@ -41,11 +45,13 @@ def _alone(study: Study, task: str) -> str:
 
 
 def headline(study: Study) -> list[Sheet]:
-    return [sheet for task in study.tasks for sheet in (tables.results(study, task), tables.differences(study, task))]
+    sheets = [sheet for task in study.tasks for sheet in (tables.results(study, task), tables.differences(study, task))]
+    return [*sheets, hiding.sheet(study)]
 
 
 def estimates(study: Study, arm: Arm) -> Estimates:
-    found = {("", "", metric): arm.leakage(metric) for metric in PROBES}
+    found = {("", "", metric): arm.leakage(metric) for metric in FIGURES}
+    found["", "", "input_worst_auc"] = arm.leakage(WORST, of_inputs=True)
     for task in study.tasks:
         metrics = (*HEADLINE, *tables.further_metrics(study, task), "majority_accuracy")
         found |= {(task, "", metric): arm.mean(task, metric) for metric in metrics}
@@ -54,6 +60,13 @@ def estimates(study: Study, arm: Arm) -> Estimates:
 
 
 def sections(study: Study) -> Iterator[Section]:
+    """If hiding is what was tried, how well that went comes first."""
+    tried_hiding = any(METHODS[arm.method].hides for arm in study.arms)
+    by_task = list(_task_sections(study))
+    yield from [hiding.section(study), *by_task] if tried_hiding else [*by_task, hiding.section(study)]
+
+
+def _task_sections(study: Study) -> Iterator[Section]:
     for task in study.tasks:
         classes = study.arms[0].runs[0].metrics["tasks"][task]["classes"]
         binary, further = len(classes) == 2, tables.results(study, task, tables.further_metrics(study, task))
@@ -85,9 +98,3 @@ def sections(study: Study) -> Iterator[Section]:
             f"{task} {title(rate)} by group": plots.group_rates(study, task, rate) for rate in rates
         }
         yield Section(f"{task}: rates by group", figures=figures, sheets=[tables.group_rates(study, task)])
-    yield Section(
-        "The attribute in the embedding",
-        "t-SNE of test rows, coloured by group. It is a sketch; the probes below are the measurement.",
-        {f"t-SNE of {arm.label}": plots.embedding_map(arm) for arm in study.highlighted()},
-        [tables.leakage(study)],
-    )

@@ -94,8 +94,8 @@ class Arm:
         theirs = {run.config.seed: run for run in other.runs}
         return [(run, theirs[run.config.seed]) for run in self.runs if run.config.seed in theirs]
 
-    def leakage(self, metric: str) -> Estimate:
-        return _mean((run.metrics["leakage"] for run in self.runs), metric)
+    def leakage(self, metric: str, of_inputs: bool = False) -> Estimate:
+        return _mean((run.metrics.get("input_leakage" if of_inputs else "leakage", {}) for run in self.runs), metric)
 
     def group_rates(self, task: str) -> dict[tuple[str, str], Estimate]:
         """By group and rate, over seeds. With more than two classes, only the accuracy is a single figure."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from ccl_dist.console import text_table
 from ccl_dist.evaluation.comparison import NO_DIFFERENCE, Difference
 from ccl_dist.evaluation.figures import HEADLINE, figure, number, title
-from ccl_dist.evaluation.leakage import PROBES
 from ccl_dist.reporting.study import Arm, Study
 
 _LATEX = {
@@ -98,12 +97,6 @@ def differences(study: Study, task: str, metrics: tuple[str, ...] = HEADLINE) ->
         for metric, each in by_metric.items()
     ]
     return Sheet(f"{study.name}, {task}: paired differences", ["comparison", "metric", "difference", "verdict"], rows)
-
-
-def leakage(study: Study) -> Sheet:
-    rows = [[arm.label, *(figure(m, arm.leakage(m).to_dict()) for m in PROBES)] for arm in study.arms]
-    caption = f"{study.name}: AUC with which a probe recovers the sensitive attribute (0.5 is chance)"
-    return Sheet(caption, ["method", *map(title, PROBES)], rows)
 
 
 def verdict(arm: Arm, reference: Arm, seeds: int, by_metric: dict[str, Difference]) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from ccl_dist.console import log
-from ccl_dist.data.arrays import table_of
-from ccl_dist.data.tables.features import Preprocessing
+from ccl_dist.data.arrays import table_of, table_of_embeddings
+from ccl_dist.data.tables.features import Preprocessing, Vector
 from ccl_dist.data.tables.reading import read_table
 from ccl_dist.data.tables.table import Conventions, Table
+from ccl_dist.data.tables.vectors import open_array
 from ccl_dist.errors import UserError
 from ccl_dist.stages.stage import Preprocess, State, Stream
 
@@ -45,9 +46,14 @@ class TableColumns(Preprocess):
         return [feature.column for feature in self.preprocessing.features]
 
     def _open(self, inputs: Any) -> Table:
+        is_path, origin = isinstance(inputs, str | os.PathLike), "the array"
+        if is_path and Path(inputs).suffix.lower() == ".npy":
+            inputs, origin = open_array(Path(inputs)), str(inputs)
+        if isinstance(inputs, np.ndarray) and [type(each) for each in self.preprocessing.features] == [Vector]:
+            return table_of_embeddings(inputs, self._names[0], origin)
         if isinstance(inputs, pd.DataFrame | np.ndarray):
             return table_of(inputs)
-        if not isinstance(inputs, str | os.PathLike):
+        if not is_path:
             raise UserError("This model was trained on a table. Give it a DataFrame or the path of a table file.")
         table = read_table(Path(inputs), self._names)
         if table.notes or np.ptp(table.lines) >= len(table):

@@ -16,6 +16,7 @@ from ccl_dist.config.fields import Count, Location, Names, Natural, Section
 from ccl_dist.config.loading import Settings, explain, flatten, override_value
 from ccl_dist.config.yaml_text import read_yaml
 from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.runs import continues_former_presets
 from ccl_dist.storage import slug
 
 FORMAT = 1
@@ -129,7 +130,8 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
             pinned.append(override)
     file = _validated(content, path)
     folder = file.out or Path("runs", slug(path.stem)).absolute()
-    return Sweep(folder, file.slurm, _points(file, path, folder, parse_overrides(pinned)))
+    current, former = (_points(file, path, folder, parse_overrides(pinned), old) for old in (False, True))
+    return Sweep(folder, file.slurm, former if continues_former_presets(current.values(), former.values()) else current)
 
 
 def _validated(content: dict[str, Any], path: Path) -> SweepFile:
@@ -144,7 +146,7 @@ def _validated(content: dict[str, Any], path: Path) -> SweepFile:
         raise UserError(f"{path}: {first['msg'] if first['loc'] == ('slurm',) else explain(error)}") from None
 
 
-def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict[str, Config]:
+def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings, former: bool) -> dict[str, Config]:
     def dotted(settings: Settings) -> Settings:
         rest = {key: value for key, value in settings.items() if key != "config"}
         return flatten(rest, str(path)) | {key: value for key, value in settings.items() if key == "config"}
@@ -157,7 +159,7 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
 
     @cache
     def bases(name: str) -> Settings:
-        return read_settings(path.parent / name if (path.parent / name).is_file() else name)
+        return read_settings(path.parent / name if (path.parent / name).is_file() else name, former)
 
     points: dict[str, Config] = {}
     for listed, values in itertools.product(file.points, itertools.product(*grid.values())):

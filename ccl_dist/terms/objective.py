@@ -12,6 +12,7 @@ from ccl_dist.config.methods import METHODS, TERMS, ByPhase
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.tables.categories import MISSING
 from ccl_dist.errors import UserError
+from ccl_dist.models.backbone import Backbone
 from ccl_dist.models.clusterer import Clusterer, Phase
 from ccl_dist.models.collapse import effective_rank, spread
 from ccl_dist.models.encoders import Encoder
@@ -53,7 +54,8 @@ def _by_phase(weight: float | ByPhase) -> ByPhase:
 class Objective(Trainable):
     _ddp_params_and_buffers_to_ignore = ("clusterer.targets",)  # ranks have them, and DDP would send them every step
 
-    def __init__(self, encoder: Encoder, data: Manifest, recipe: Recipe) -> None:
+    def __init__(self, encoder: Encoder, data: Manifest, recipe: Recipe, backbone: Backbone | None = None) -> None:
+        """A `backbone` is given only if it is to be fine-tuned."""
         super().__init__()
         method, choices = METHODS[recipe.method], choose_terms(recipe)
         builders = {name: plugins.resolve(choice.path, f"loss.terms.{name}.use") for name, choice in choices.items()}
@@ -61,8 +63,9 @@ class Objective(Trainable):
         self.labels = {} if recipe.clusters else _usable_labels(data, recipe.eval.label_fraction, recipe.seed)
         self.weights = {name: choice.weights for name, choice in choices.items()}
 
-        self.encoder = encoder
-        self._encode = torch.compile(encoder.forward) if recipe.train.compile else encoder.forward
+        self.backbone, self.encoder = backbone, encoder
+        encode = nn.Sequential(backbone, encoder).forward if backbone else encoder.forward
+        self._encode = torch.compile(encode) if recipe.train.compile else encode
         self.group_inputs = len(data.groups.names) if method.projector_takes_group else 0
         self.projector = None
         if method.clusters or any(getattr(builder, "uses_projector", True) for builder in builders.values()):

@@ -20,11 +20,12 @@ class Batch:
     views: Tensor
     """[2, own rows, ...]."""
     inputs: Tensor
-    """[own rows, ...]: as they are stored."""
+    """[own rows, ...]: as they are stored or, under a backbone, its frozen features."""
     rows: Rows
     """The manifest rows of the whole global batch."""
     counts: list[int]
     """How many of them each rank holds."""
+    step: int
 
     @property
     def own(self) -> slice:
@@ -46,6 +47,8 @@ class Feed:
     views: Views
     seed: int
     device: torch.device
+    frozen_features: Tensor | None = None
+    """[rows, dim]: what a backbone that is being fine-tuned gave at the start."""
 
     def batches(self, plan: BatchPlan, start: int, stop: int) -> Iterator[Batch]:
         """The batches of steps start to stop - 1. Nothing here has state that a checkpoint would need."""
@@ -54,7 +57,10 @@ class Feed:
             epoch, offset = divmod(step, plan.steps_per_epoch)
             for rows, counts, inputs in self.slices(plan.epoch(epoch)[offset : offset + stop - step]):
                 rng = generator(self.seed, Stream.VIEWS, step)
-                yield Batch(self.views(inputs, rng, rows, distributed.own_rows(counts)), inputs, rows, counts)
+                views = self.views(inputs, rng, rows, own := distributed.own_rows(counts))
+                if self.frozen_features is not None:
+                    inputs = self.frozen_features[rows[own]].to(self.device, non_blocking=True)
+                yield Batch(views, inputs, rows, counts, step)
                 step += 1
 
     def slices(self, plan: list[Rows]) -> Iterator[tuple[Rows, list[int], Tensor]]:

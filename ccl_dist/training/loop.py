@@ -16,7 +16,7 @@ from ccl_dist.errors import RunError
 from ccl_dist.models.batch_norm import global_statistics
 from ccl_dist.training.feed import Batch, Feed
 from ccl_dist.training.hooks import Hook, Outcome
-from ccl_dist.training.optimizers import build_optimizer, learning_rate
+from ccl_dist.training.optimizers import build_optimizer, learning_rate, scheduled_steps
 from ccl_dist.training.runtime import Runtime
 from ccl_dist.training.stopping import Stopped
 
@@ -24,7 +24,7 @@ HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def total_steps(train: TrainConfig, plan: BatchPlan) -> int:
-    scheduled = train.epochs * plan.steps_per_epoch
+    scheduled = scheduled_steps(train, plan.steps_per_epoch)
     return min(scheduled, train.max_steps or scheduled)
 
 
@@ -51,7 +51,7 @@ class Trainer:
         self.optimizer = build_optimizer(objective, settings)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
         self.step, self.total = 0, total_steps(settings, plan)
-        self.scheduled = settings.epochs * plan.steps_per_epoch
+        self.scheduled = scheduled_steps(settings, plan.steps_per_epoch)
         self.seconds_waited = 0.0
         """For batches, so far."""
 
@@ -75,7 +75,7 @@ class Trainer:
     def take_step(self, batch: Batch, is_logged: bool = False, wants_stop: bool = False) -> Outcome:
         lr = learning_rate(self.settings, self.step, self.plan.steps_per_epoch)
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_share"]
         self._seed_the_step()
         self.optimizer.zero_grad()
         with global_statistics(self.device), self.autocast():

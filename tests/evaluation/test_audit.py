@@ -73,7 +73,7 @@ def test_bad_input_is_refused(arguments, message):
 def test_a_planted_leak_is_found_by_the_probe_that_can_see_it():
     def leaks(x):
         result = audit(label=Y, group=GROUP, embeddings=x).to_dict()
-        return [each["low"] > 0.6 for each in result["leakage"].values()], result["flags"]
+        return [result["leakage"][probe]["low"] > 0.6 for probe in ("linear_auc", "nonlinear_auc")], result["flags"]
 
     assert leaks(NOISE + Y[:, None]) == ([False, False], [])
     assert leaks(NOISE + GROUP[:, None])[0] == [True, True]

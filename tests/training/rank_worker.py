@@ -30,6 +30,8 @@ CASES = {
     **{name: [f"loss.objective={name}"] for name in ("donsker-varadhan", "jensen-shannon", "wasserstein")},
     "entropy": ["method=cluster", "cluster.k=3", "cluster.start=0"],
     "kl": ["method=cluster", "cluster.k=3", "cluster.start=0", "cluster.regulariser=kl", "data.known_fraction=0.6"],
+    "hide": ["method=hide", "data.known_fraction=0.6"],
+    "adversarial": ["method=adversarial", "data.known_fraction=0.6"],
     "plug-in": ["method=custom", f"loss.terms.fscl.use={ROOT}/examples/fscl.py:FSCL"],
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
 }

@@ -8,7 +8,6 @@ import numpy as np
 from ccl_dist.evaluation.cluster_scores import SCORES
 from ccl_dist.evaluation.figures import figure, number, title
 from ccl_dist.evaluation.intervals import Estimate
-from ccl_dist.evaluation.leakage import PROBES
 from ccl_dist.reporting.tables import Sheet
 from tools.results import claims, figures, targets
 from tools.results.peer import Peer
@@ -31,7 +30,9 @@ def _task(study: str, task: str) -> str:
     for each in PROBED[study]:
         name = _name(each) + ", the paper's recipe" * (each.preset != fair.preset)
         budgeted = cells(each, True) if each.config(0).eval.budget else blank
-        leakage = " / ".join(f"{figures.recorded(each, 'leakage', probe).value:.2f}" for probe in PROBES)
+        leakage = " / ".join(
+            f"{figures.recorded(each, 'leakage', probe).value:.2f}" for probe in ("linear_auc", "nonlinear_auc")
+        )
         rows.append([name, "yes" if each.has_attribute else "no", *cells(each, False), *budgeted, leakage])
         if is_table and each.method == "raw":
             rows.append([name.replace("raw", "fairlearn"), rows[-1][1], *blank, *cells(Peer(each), True), ""])

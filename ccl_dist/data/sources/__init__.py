@@ -15,6 +15,7 @@ SOURCES = {
     "compas": "compas",
     "crime": "crime",
     "demo": "demo",
+    "embeddings": "user_embeddings",
     "german": "german",
     "images": "user_images",
     "law-school": "law_school",

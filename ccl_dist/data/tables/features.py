@@ -1,4 +1,4 @@
-"""Columns as model inputs: standardised numbers and one-hot categories.
+"""Columns as model inputs: standardised numbers, one-hot categories and embeddings.
 
 A feature holds all that fitting learnt about its column, and reads new rows by that alone.
 """
@@ -17,6 +17,7 @@ from ccl_dist.data.tables.categories import MISSING, Categories, category_key, r
 from ccl_dist.data.tables.dates import read_dates
 from ccl_dist.data.tables.numbers import read_known_numbers
 from ccl_dist.data.tables.table import CellType, Table, cell_type
+from ccl_dist.data.tables.vectors import read_vectors
 from ccl_dist.errors import UserError
 
 Matrix = NDArray[np.float32]
@@ -99,7 +100,27 @@ class Category(BaseModel, frozen=True):
         return {category_key(value): position for position, value in enumerate(self.values)}
 
 
-Feature = Annotated[Number | Category, Field(discriminator="kind")]
+class Vector(BaseModel, frozen=True):
+    """An embedding, centred, with one scale for all of it: one for each entry would blow quiet ones up into noise."""
+
+    kind: Literal["vector"] = "vector"
+    column: str
+    mean: tuple[float, ...]
+    scale: float
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def read(self, table: Table, column: str) -> Matrix:
+        return read_vectors(table, column, self.width)
+
+    def encode(self, vectors: Matrix, out: Matrix) -> None:
+        np.subtract(vectors, np.array(self.mean, np.float32), out=out)
+        out /= self.scale
+
+
+Feature = Annotated[Number | Category | Vector, Field(discriminator="kind")]
 Columns = Sequence[NDArray[Any]]
 """For each feature, what its `read` gives. They are far smaller than the one-hot matrix."""
 

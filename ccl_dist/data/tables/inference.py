@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from ccl_dist.data.tables.categories import MISSING, count_spellings, read_categories
 from ccl_dist.data.tables.dates import looks_like_dates, read_dates
-from ccl_dist.data.tables.features import Category, Feature, Number, read_seconds
+from ccl_dist.data.tables.features import Category, Feature, Number, Vector, read_seconds
 from ccl_dist.data.tables.grid import UNNAMED
 from ccl_dist.data.tables.numbers import Numbers, marks_in_file, read_numbers
 from ccl_dist.data.tables.table import CellType, Table, cell_type, matches
+from ccl_dist.data.tables.vectors import holds_vectors, read_vectors
 from ccl_dist.errors import UserError
 
 MAX_CATEGORIES = 1000
@@ -56,6 +57,8 @@ class Inference:
                 return self._scaled("duration", column, read_seconds(self.table, column), "durations, in seconds")
             case CellType.CATEGORY:
                 return self._category(column, "stored as categories")
+        if holds_vectors(self.table[column]):
+            return self._vectors(column)
         if looks_like_dates(self.table, column):
             return self._dates(column)
         if matches(self.table.text(column), r"0\d{3,}").mean() > 0.01:
@@ -65,6 +68,16 @@ class Inference:
     @cached_property
     def _marks_in_file(self) -> set[str]:
         return marks_in_file(self.table)
+
+    def _vectors(self, column: str) -> Verdict:
+        vectors = read_vectors(self.table, column)
+        training = vectors[self.train]
+        mean = training.mean(axis=0, dtype=float)
+        training -= mean.astype(np.float32)
+        if not (scale := float(np.sqrt(np.square(training, out=training).mean(dtype=float)))):
+            return CONSTANT
+        feature = Vector(column=column, mean=tuple(mean), scale=scale)
+        return Verdict(f"embeddings of {feature.width:,} numbers", feature, vectors)
 
     def _dates(self, column: str) -> Verdict:
         dates = read_dates(self.table, column)

@@ -1,0 +1,6 @@
+# Hide the attribute in your own embeddings. Set data.path=x.npy, data.sheet=rows.csv and data.sensitive; or
+# data.path to a Parquet file with a list column.
+extends: table-hide
+data: {source: embeddings}
+views: {noise: 0.3}
+hide: {dim: 32}

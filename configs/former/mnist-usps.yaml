@@ -1,0 +1,19 @@
+# MNIST and USPS digits together, clustered by digit and not by source.
+method: cluster
+data: {source: mnist-usps, purpose: cluster, sensitive: domain, label: digit, image_size: 16}
+views:
+  crop_scale: [1, 1]
+  crop_ratio: [1, 1]
+  flip: 0
+  jitter: 0
+  rotation: 12
+  shear: 0.25
+  zoom: [0.75, 1.3]
+  shift: 0.05
+  elastic: 0.05
+  gamma: [0.4, 2.5]
+  erase: 0.5 # or barred sevens join the twos
+model: {encoder: convnet, width: 32, depth: 3, projector_hidden: 256, projector_dim: 32}
+loss: {temperature: 1}
+cluster: {k: 10, start: 0.9, self_labelling: 3}
+train: {epochs: 10, batch_size: 256, lr: 6e-3, schedule: cosine, warmup_epochs: 0.2, log_every: 20}

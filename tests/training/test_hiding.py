@@ -1,0 +1,177 @@
+"""`hide`, its baseline, the inputs that it starts from, and the attackers that judge it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ccl_dist import FairEncoder, UserError, audit, load
+from ccl_dist.evaluation.intervals import Estimate
+from ccl_dist.evaluation.leakage import WORST, leakage, worst
+from ccl_dist.evaluation.probes import Labelled
+from tests.helpers import TRAIN, ccl, config, execute, launcher, read, train, weights
+
+RNG = np.random.default_rng(0)
+SKILL, GROUP = RNG.normal(size=(3000, 3)), RNG.integers(3, size=3000)
+SHEET = pd.DataFrame({"group": np.array(list("abc"))[GROUP], "y": SKILL[:, 0] > 0, "note": "x"})
+# The group moves one direction and spreads another, which no linear eraser undoes.
+LATENT = np.column_stack([SKILL, GROUP + RNG.normal(0, 0.3, 3000), RNG.normal(size=3000) * (0.2 + GROUP)])
+VECTORS = (LATENT @ RNG.normal(size=(5, 64))).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def embeddings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("embeddings")
+    np.save(folder / "x.npy", VECTORS)
+    SHEET.to_csv(folder / "rows.csv", index=False)
+    data = [f"data.path={folder}/x.npy", f"data.sheet={folder}/rows.csv", "data.sensitive=group", "data.label=y"]
+    quick = "train.epochs=40 train.batch_size=256 hide.dim=4 eval.probe=linear eval.report=false train.device=cpu"
+    return ["embeddings-hide", *data, *quick.split()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["method=hide", "data.known_fraction=0.5", "method=adversarial"])
+def test_the_attribute_goes_and_the_task_stays(change, embeddings):
+    hidden, control = (read(train(*embeddings, change, f"hide.strength={s}", f"out={s}")) for s in (1, 0))
+    assert hidden["input_leakage"][WORST]["low"] > 0.95
+    assert hidden["leakage"][WORST]["value"] < 0.62
+    assert hidden["leakage"][WORST]["high"] < control["leakage"][WORST]["low"]
+    assert hidden["tasks"]["y"]["accuracy"]["value"] > 0.85
+
+
+@pytest.mark.parametrize("method", ["hide", "adversarial"])
+def test_it_needs_no_label_and_resumes_exactly(method, embeddings):
+    short = [*embeddings, f"method={method}", "train.epochs=2", "eval.leakage=false"]
+    train(*short, "data.label=null", "out=parts", "train.max_steps=7")
+    assert weights(train(*short, "data.label=null", "out=parts")) == weights(train(*short, "out=whole"))
+
+
+def test_embeddings_come_as_an_array_or_a_list_column_and_stay_one_input(embeddings, capsys):
+    short = [*embeddings, "train.epochs=1", "eval.leakage=false", "data.bins=8"]
+    SHEET.assign(embedding=list(VECTORS)).to_parquet("t.parquet")
+    from_array, from_column = train(*short), train(*short, "data.path=t.parquet", "data.sheet=null", "out=column")
+    assert weights(from_array) == weights(from_column)
+    summary = read(from_array, "data.json")
+    assert (summary["features"], len(summary["columns"])) == (64, 4)
+
+    expected = load(from_array).embed(VECTORS)
+    np.testing.assert_array_equal(load(from_array).embed("t.parquet"), expected)
+    assert ccl("embed", from_array, config(*short).data.path, "--out", "z.npy") == 0
+    np.testing.assert_array_equal(np.load("z.npy"), expected)
+    with pytest.raises(UserError, match="must hold 64 numbers"):
+        load(from_array).embed(VECTORS[:, :9])
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (VECTORS[:-1], "2,999 rows"),
+        (VECTORS[:, 0], r"must be numbers \[rows, length\]"),
+        (np.where(np.arange(3000)[:, None] == 7, np.nan, VECTORS), "line 9: 'embedding' is not finite"),
+        (VECTORS.astype(object), "not a .npy file of numbers"),
+    ],
+)
+def test_bad_embeddings_are_refused(array, message, embeddings):
+    np.save("bad.npy", array)
+    with pytest.raises(UserError, match=message):
+        train(*embeddings, "data.path=bad.npy")
+
+
+def test_fair_encoder_takes_a_wide_array_as_embeddings():
+    encoder = FairEncoder(settings={"train.max_steps": 2}).fit(VECTORS, sensitive_features=GROUP)
+    assert [feature.kind for feature in encoder.model_.first.preprocessing.features] == ["vector"]
+    np.testing.assert_array_equal(encoder.transform(pd.DataFrame(VECTORS[:5])), encoder.transform(VECTORS[:5]))
+
+
+def attacked(x, own=None):
+    """`own` replaces the training rows."""
+    y, parts = (GROUP == 0).astype(int), (slice(0, 1500), slice(1500, 1800), slice(1800, None))
+    train, val, test = (Labelled(x[part].astype(np.float32), y[part]) for part in parts)
+    train = train if own is None else Labelled(own[:1500].astype(np.float32), train.y)
+    return {name: each.value for name, each in leakage(train, val, test, ("a", "b"), np.arange(1200)).items()}
+
+
+def test_noise_fools_no_attacker_and_trees_find_what_lies_in_the_last_digits():
+    assert attacked(SKILL)[WORST] < 0.56
+    found = attacked((2 * SKILL).round() + 0.01 * (GROUP[:, None] == 0))
+    assert found["linear_auc"] < 0.56
+    assert found[WORST] == max(found["trees_auc"], found["trees_unseen_auc"]) > 0.95
+
+
+def test_an_encoder_that_hides_only_on_its_own_rows_is_caught():
+    found = attacked(SKILL + 2 * (GROUP[:, None] == 0), own=np.zeros_like(SKILL))
+    assert found["linear_auc"] == found["trees_auc"] == 0.5
+    assert found[WORST] >= found["linear_unseen_auc"] > 0.95
+
+
+def test_an_auc_under_a_half_is_leakage():
+    noise = RNG.normal(0, 0.01, 2000)
+    found = worst([Estimate(value, draws=value + noise) for value in (0.55, 0.2)])
+    assert (found.value, found.low, found.high) == pytest.approx((0.8, 0.775, 0.82), abs=0.005)
+
+
+def test_an_audit_leads_with_the_worst_attacker_beside_the_inputs(capsys):
+    np.save("z.npy", SKILL[:900])
+    SHEET.assign(proxy=LATENT[:, 3])[:900].to_csv("t.csv", index=False)
+    assert ccl("audit", "t.csv", "--label", "y", "--group", "group", "--embeddings", "z.npy") == 0
+    assert capsys.readouterr().out.startswith("The worst attacker recovers the attribute at AUC 0.5")
+    result = audit(label=SHEET.y[:900], group=GROUP[:900], embeddings=SKILL[:900], inputs=LATENT[:900]).to_dict()
+    assert result["leakage"][WORST]["high"] < 0.7 < 0.9 < result["input_leakage"][WORST]["low"]
+
+
+@pytest.mark.slow
+def test_one_command_draws_the_trade_off(embeddings):
+    assert ccl("tradeoff", *embeddings, "train.epochs=2", "out=runs", "--strengths", "0,1") == 0
+    results = pd.read_csv("runs/results.csv").query("metric == 'worst_auc'")
+    assert len(results) == 2 + 2 * 2
+    assert (results.query("method.str.startswith('raw')").value > 0.7).all(), "LEACE leaves the spread"
+    assert Path("runs/tradeoff.png").read_bytes().startswith(b"\x89PNG")
+    assert 'alt="y accuracy against leakage"' in Path("runs/report.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def on_a_backbone(image_run, tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("dinov2")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
+    Dinov2Model(Dinov2Config(**sizes)).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.4] * 3, "image_std": [0.2] * 3}))
+    return ["images-hide", *image_run[1:], f"model.backbone={folder}", "hide.dim=4"]
+
+
+@pytest.mark.slow
+def test_a_backbone_from_transformers_gives_its_own_features_and_travels_with_the_model(on_a_backbone):
+    from transformers import AutoModel
+
+    model, images = load(train(*on_a_backbone)), torch.rand(3, 3, 16, 16)
+    theirs = AutoModel.from_pretrained(config(*on_a_backbone).model.backbone, use_kernels=False)
+    tokens = theirs((images - 0.4) / 0.2).last_hidden_state
+    torch.testing.assert_close(model.backbone.encoder(images), torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
+    assert model.embed(config(*on_a_backbone).data.path).shape == (150, 4)
+
+
+@pytest.mark.slow
+def test_fine_tuning_moves_the_backbone_a_little_and_resumes_exactly(on_a_backbone, device):
+    tuned = [*on_a_backbone, "model.fine_tune=true", f"train.device={device}"]
+    whole, frozen = train(*tuned, "out=whole"), train(*on_a_backbone)
+    after, before = (load_file(run / "backbone.safetensors") for run in (whole, frozen))
+    assert 1e-5 < max((after[name] - before[name]).abs().max() for name in before) < 1e-3
+    train(*tuned, "out=parts", "train.max_steps=3")
+    torch.testing.assert_close(load_file(train(*tuned, "out=parts") / "backbone.safetensors"), after)
+
+    assert ccl("eval", whole, "eval.balanced=false", "out=again") == 0
+    assert Path("again/predictions.csv").read_text() == (whole / "predictions.csv").read_text()
+
+
+@pytest.mark.slow
+def test_ranks_share_the_extraction_and_fine_tune_together(on_a_backbone):
+    execute(*launcher(2), TRAIN, *on_a_backbone, "model.fine_tune=true", "eval.leakage=true", "data.cache_dir=two")
+    train(*on_a_backbone, "data.cache_dir=one", "out=alone")
+    (two,), (one,) = (Path(cache).glob("features/*.npy") for cache in ("two", "one"))
+    np.testing.assert_allclose(np.load(two), np.load(one), atol=1e-5)
