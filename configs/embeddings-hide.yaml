@@ -2,5 +2,6 @@
 # data.path to a Parquet file with a list column.
 extends: table-hide
 data: {source: embeddings}
-views: {noise: 0.3}
+views: {noise: 0.05}
+model: {encoder: transport}
 hide: {dim: 32}

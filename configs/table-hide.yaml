@@ -1,8 +1,7 @@
 # An embedding of your own table that hides the attribute. Set data.path and data.sensitive; data.label scores it.
 method: hide
-data: {source: table}
+data: {source: table, bins: 8}
 views: {noise: 0.03}
-model: {encoder: mlp, width: 128, depth: 3}
-hide: {dim: 12}
-train: {epochs: null, batch_size: 1024, optimizer: adamw, lr: 3e-3, weight_decay: 0.01, schedule: cosine}
+model: {encoder: residual, width: 128, depth: 2}
+train: {epochs: null, batch_size: 512, optimizer: adamw, lr: 3e-3, weight_decay: 0.01, schedule: cosine}
 eval: {probe: auto}

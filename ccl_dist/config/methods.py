@@ -49,6 +49,8 @@ class Method:
     uses_labels: bool = False
     hides: bool = False
     """Whether the encoder ends in a bottleneck of `hide.dim` outputs."""
+    moves_groups: bool = False
+    """Whether a `transport` encoder starts by moving the groups onto one another."""
     clusters: bool = False
     """Whether it learns centres, which implies `data.purpose=cluster`."""
 
@@ -66,7 +68,7 @@ def _ccl_align(recipe: "Recipe") -> Weights:
 
 
 def _hide(recipe: "Recipe") -> Weights:
-    return {"content": 1, "dependence": 2 * recipe.hide.strength}
+    return {"content": 1, "dependence": 0.7 * recipe.hide.strength, "adversary": recipe.hide.strength}
 
 
 def _adversarial(recipe: "Recipe") -> Weights:
@@ -90,7 +92,7 @@ METHODS = {
     "simclr": Method(_simclr, knows_groups=False),
     "tight-ccl": Method(_ccl, projector_takes_group=True),
     "ccl-align": Method(_ccl_align),
-    "hide": Method(_hide, hides=True),
+    "hide": Method(_hide, hides=True, moves_groups=True),
     "adversarial": Method(_adversarial, hides=True),
     "cluster": Method(_cluster, clusters=True),
     "supervised": Method(lambda _: {"supervised": 1}, knows_groups=False, uses_labels=True),

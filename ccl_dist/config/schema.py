@@ -160,13 +160,13 @@ class ViewsConfig(Section):
 
 class ModelConfig(Section):
     encoder: NameOrImportPath = "mlp"
-    """`mlp` for tables. For images `convnet`, `layoutnet` or any timm model. Or [your own](extending.md)."""
+    """A [built-in one](methods.md#views-and-encoders), any timm model, or [your own](extending.md)."""
     options: Options = Field(default={})
     """The arguments of your own encoder, as in `model.options.heads=4`."""
     weights: str | None = None
     """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, or a local `.safetensors` file."""
     backbone: str | None = None
-    """A frozen model on whose features an `mlp` trains: `facebook/dinov2-small`, say, or timm's `resnet50.a1_in1k`."""
+    """A frozen model whose features the encoder takes, such as `facebook/dinov2-small` or `resnet50.a1_in1k`."""
     fine_tune: bool = False
     """Whether the backbone trains too, on image views, at a hundredth of `train.lr`. It wants a GPU."""
     width: Count = 100

@@ -14,12 +14,15 @@ from ccl_dist.data.inputs import ImageInputs, TableInputs
 from ccl_dist.data.loaders import ArrayLoader, Loader
 from ccl_dist.data.plan import Stream, generator, shares
 from ccl_dist.data.splits import Split
+from ccl_dist.data.tables.categories import MISSING
 from ccl_dist.data.views.images import ImageViews, resized
 from ccl_dist.data.views.tables import TableViews
+from ccl_dist.fitting import transport
 from ccl_dist.fitting.parts import Parts
 from ccl_dist.models.backbone import Backbone
 from ccl_dist.models.layers import Matrix
 from ccl_dist.models.modes import frozen
+from ccl_dist.models.transport import Transport
 from ccl_dist.training.feed import Feed
 
 
@@ -58,16 +61,29 @@ def open_feed(parts: Parts, device: torch.device, store: ImageStore) -> Feed:
     """Every rank calls it."""
     inputs, features = parts.data.inputs, None
     if isinstance(inputs, TableInputs):
+        _start_transport(inputs.matrix, parts)
         return _feed_of_rows(inputs.matrix, [each.width for each in inputs.preprocessing.features], parts, device)
     if parts.backbone and (parts.frozen_backbone or parts.objective):
         features = torch.from_numpy(store.features(parts.backbone, parts.weights_checksum, inputs.images, device))
         if not parts.backbone.centre.any():  # a finished model keeps its own standardisation
             parts.backbone.fit(features[parts.data.rows(Split.TRAIN)])
         features = parts.backbone.standardised(features)
+        _start_transport(features.numpy(), parts)
         if parts.frozen_backbone:
             return _feed_of_rows(features.numpy(), [1] * features.shape[1], parts, device)
     loader = distributed.together(lambda: store.loader(inputs))
     return Feed(loader, ImageViews(parts.recipe.views, inputs.size), parts.recipe.seed, device, features)
+
+
+def _start_transport(matrix: Matrix, parts: Parts) -> None:
+    """Only `hide` lets it move the groups. For any other method it starts as the principal components."""
+    body, recipe = parts.encoder.body, parts.recipe
+    if isinstance(body, Transport) and not body.basis.any():  # a finished model keeps its own
+        rows = generator(recipe.seed, Stream.SAMPLE).permutation(parts.data.rows(Split.TRAIN))[: transport.MAX_ROWS]
+        moves = METHODS[recipe.method].moves_groups and recipe.hide.strength > 0
+        transport.fit_transport(
+            body, matrix[rows], parts.data.conditions[rows] if moves else np.full(len(rows), MISSING)
+        )
 
 
 def _feed_of_rows(matrix: Matrix, widths: list[int], parts: Parts, device: torch.device) -> Feed:

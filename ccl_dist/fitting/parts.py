@@ -32,6 +32,7 @@ from ccl_dist.training.embedding import embed, rows_at_a_time
 from ccl_dist.training.feed import Feed
 from ccl_dist.training.hooks import Hook
 from ccl_dist.training.loop import Trainer, total_steps
+from ccl_dist.training.optimizers import scheduled_steps
 from ccl_dist.training.runtime import Runtime, choose_precision
 
 
@@ -49,7 +50,7 @@ class Parts:
 
     @property
     def plan(self) -> BatchPlan:
-        return self._plan(self.recipe.train.batches)
+        return _plan(self.data, self.recipe, self.recipe.train.batches)
 
     @property
     def steps(self) -> int:
@@ -80,7 +81,7 @@ class Parts:
             return
         self.trainer(feed, runtime).train(hooks)
         if self.recipe.train.batches == "one-group":
-            mixed = feed.batches(self._plan("mixed"), 0, recalibration.BATCHES)
+            mixed = feed.batches(_plan(self.data, self.recipe, "mixed"), 0, recalibration.BATCHES)
             recalibration.recalibrate(self.encoder, mixed, runtime.device)
 
     def embed(self, feed: Feed) -> Embeddings:
@@ -105,9 +106,10 @@ class Parts:
             case ImageInputs(size=size, stored_size=stored_size):
                 return CentreSquares(size, size if self.frozen_backbone else stored_size)
 
-    def _plan(self, batches: Literal["mixed", "one-group"]) -> BatchPlan:
-        rows = self.data.rows(Split.TRAIN)
-        return BatchPlan(rows, self.data.groups.codes[rows], self.recipe.train.batch_size, self.recipe.seed, batches)
+
+def _plan(data: Manifest, recipe: Recipe, batches: Literal["mixed", "one-group"]) -> BatchPlan:
+    rows = data.rows(Split.TRAIN)
+    return BatchPlan(rows, data.groups.codes[rows], recipe.train.batch_size, recipe.seed, batches)
 
 
 def assemble(data: Manifest, recipe: Recipe) -> Parts:
@@ -121,9 +123,12 @@ def assemble(data: Manifest, recipe: Recipe) -> Parts:
     if tuned := backbone if settings.fine_tune and method.weights else None:
         tuned.unfreeze()
     with seeded(recipe.seed):
-        spec = encoder_spec(settings, input_shape)
-        encoder = Encoder(replace(spec, bottleneck=recipe.hide.dim) if method.hides else spec)
-        objective = Objective(encoder, data, recipe, tuned) if method.weights else None
+        bottleneck = recipe.hide.dim if method.hides else None
+        encoder = Encoder(
+            replace(encoder_spec(settings, input_shape), bottleneck=bottleneck, groups=len(data.groups.names))
+        )
+        steps = scheduled_steps(recipe.train, _plan(data, recipe, recipe.train.batches).steps_per_epoch)
+        objective = Objective(encoder, data, recipe, steps, tuned) if method.weights else None
     if settings.weights and not (method.encoder or backbone):
         load_weights(encoder, path := fetch_weights(settings.weights))
         checksum = sha256(path)

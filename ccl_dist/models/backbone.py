@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ccl_dist.config import ModelConfig
 from ccl_dist.errors import UserError
 from ccl_dist.models import hub
-from ccl_dist.models.encoders import BUILT_IN, Encoder, EncoderSpec, encoder_spec
+from ccl_dist.models.encoders import BUILT_IN, FOR_ROWS, Encoder, EncoderSpec, encoder_spec
 from ccl_dist.models.weights import fetch_weights, load_weights, storable
 from ccl_dist.plugins import is_import_path
 from ccl_dist.storage import fingerprint, sha256
@@ -57,7 +57,7 @@ def pretrained_backbone(model: ModelConfig, input_shape: tuple[int, ...]) -> tup
     name = model.backbone or ""
     if len(input_shape) == 1 or name in BUILT_IN:
         raise UserError("model.backbone is a pretrained model for images, such as facebook/dinov2-small. Unset it.")
-    if model.encoder != "mlp" and not is_import_path(model.encoder):
+    if model.encoder not in FOR_ROWS and not is_import_path(model.encoder):
         raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
     if not hub.is_hub_name(name):
         return _from_timm(name.removeprefix("timm/"), model.weights, input_shape)

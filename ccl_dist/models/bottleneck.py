@@ -11,9 +11,12 @@ class Bottleneck(nn.Module):
     Without the rounding, what training has merely shrunk is still there in the last digits, where trees find it.
     """
 
-    def __init__(self, fan_in: int, dim: int) -> None:
+    def __init__(self, fan_in: int, dim: int, keeps_leading: bool = False) -> None:
+        """With `keeps_leading` it starts by passing on the first inputs, for those that come in order of importance."""
         super().__init__()
         self.linear = nn.Linear(fan_in, dim, bias=False)
+        if keeps_leading and dim <= fan_in:
+            nn.init.eye_(self.linear.weight)
         self.standardise = nn.BatchNorm1d(dim, affine=False)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Encoders: [n, features] or [n, 3, size, size] in [0, 1] -> [n, dim]."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,9 @@ from ccl_dist.config import ModelConfig
 from ccl_dist.errors import UserError, did_you_mean
 from ccl_dist.models.bottleneck import Bottleneck
 from ccl_dist.models.hub import HubNetwork
+from ccl_dist.models.transport import COMPONENTS, Transport
+
+FOR_ROWS = ("mlp", "residual", "transport")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class EncoderSpec:
     """Of a model from transformers."""
     bottleneck: int | None = None
     """The outputs of a `Bottleneck` that follows the network."""
+    groups: int = 0
+    """How many a `transport` tells apart."""
 
 
 class Encoder(nn.Module):
@@ -59,9 +65,8 @@ class Encoder(nn.Module):
             )
         self.dim: int = output.shape[1]
         if spec.bottleneck:
-            self.network = nn.Sequential(
-                OrderedDict(body=self.network, bottleneck=Bottleneck(self.dim, spec.bottleneck))
-            )
+            bottleneck = Bottleneck(self.dim, spec.bottleneck, keeps_leading=isinstance(self.network, Transport))
+            self.network = nn.Sequential(OrderedDict(body=self.network, bottleneck=bottleneck))
             self.dim = spec.bottleneck
         self.train()
 
@@ -83,7 +88,7 @@ def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpe
         return EncoderSpec(name, input_shape, model.width, model.depth, options=model.options)
     if model.options and name != "identity":
         raise UserError(f"model.options are for your own encoder, and {name} takes none. Set model.options=null.")
-    if name != "identity" and is_table != (name == "mlp"):
+    if name != "identity" and is_table != (name in FOR_ROWS):
         kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
         raise UserError(f"model.encoder={name} cannot encode {kind}. Use {use}.")
     if name in ("convnet", "layoutnet") and input_shape[-1] < 2**model.depth:
@@ -112,6 +117,22 @@ def _mlp(spec: EncoderSpec) -> nn.Module:
     for fan_in, fan_out in pairwise([spec.input_shape[0], *[spec.width] * spec.depth]):
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
+
+
+class _Residual(nn.Module):
+    """The row, plus an `mlp`'s change to it. What need not be hidden then passes without having to be learnt."""
+
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__()
+        self.change = nn.Sequential(_mlp(spec), nn.ReLU(), nn.Linear(spec.width, spec.input_shape[0], bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.change(x)
+
+
+def _transport(spec: EncoderSpec) -> nn.Module:
+    fan_in = spec.input_shape[0]
+    return Transport(fan_in, min(fan_in, max(COMPONENTS, spec.bottleneck or 0)), spec.groups, spec.width)
 
 
 def _convnet(spec: EncoderSpec) -> nn.Module:
@@ -157,4 +178,11 @@ def _timm(spec: EncoderSpec) -> nn.Module:
     return timm.create_model(name, num_classes=0, **size)  # type: ignore[arg-type]
 
 
-BUILT_IN = {"mlp": _mlp, "convnet": _convnet, "layoutnet": _layoutnet, "identity": _identity}
+BUILT_IN: dict[str, Callable[[EncoderSpec], nn.Module]] = {
+    "mlp": _mlp,
+    "residual": _Residual,
+    "transport": _transport,
+    "convnet": _convnet,
+    "layoutnet": _layoutnet,
+    "identity": _identity,
+}

@@ -12,6 +12,7 @@ from ccl_dist.terms.step import Setup, Step, Term, full_precision
 
 HIDDEN = 128
 IMAGE_SIDE = 16
+RAMP = 0.3  # of the schedule. An encoder that must hide from its first step never learns what to keep.
 
 
 class Content(Term):
@@ -26,7 +27,10 @@ class Content(Term):
         super().__init__()
         self.n_groups = len(setup.groups.names)
         outputs = setup.input_shape[0] if len(setup.input_shape) == 1 else 3 * IMAGE_SIDE**2
-        self.decoder = nn.Linear(setup.dim + self.n_groups, outputs)
+        fan_in = setup.dim + self.n_groups
+        self.decoder: nn.Module = nn.Linear(fan_in, outputs)  # embeddings are read linearly, and should stay so
+        if setup.recipe.model.encoder != "transport":
+            self.decoder = nn.Sequential(nn.Linear(fan_in, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, outputs))
 
     def forward(self, step: Step) -> Tensor:
         z, rows = full_precision(step.own_features), len(step.batch.rows)
@@ -55,13 +59,13 @@ class Dependence(Term):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         setup.require_mixed_batches("Hiding")
-        self.seed = setup.recipe.seed
+        self.seed, self.steps = setup.recipe.seed, setup.steps
 
     def forward(self, step: Step) -> Tensor:
         z, groups = full_precision(step.own_features[0]), step.host_groups  # a row's two views are no two samples
         waves = step.send(draw_waves(z.shape[1], generator(self.seed, Stream.KERNEL, step.batch.step))).to(z)
         c = step.send(contrasts(groups, step.batch.own)).to(z)
-        return dependence(z, c, waves, len(groups), int((groups != MISSING).sum()))
+        return _ramp(step, self.steps) * dependence(z, c, waves, len(groups), int((groups != MISSING).sum()))
 
 
 class Adversary(Term):
@@ -72,12 +76,17 @@ class Adversary(Term):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         setup.require_mixed_batches("An adversary")
+        self.steps = setup.steps
         hidden = [nn.Linear(setup.dim, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()]
         self.network = nn.Sequential(*hidden, nn.Linear(HIDDEN, len(setup.groups.names)))
 
     def forward(self, step: Step) -> Tensor:
         z = full_precision(step.own_features).flatten(0, 1)
-        logits = self.network(2 * z.detach() - z)  # equal to z, with the opposite gradient
+        logits = self.network(z.detach() - _ramp(step, self.steps) * (z - z.detach()))  # z, with its gradient reversed
         groups = step.send(step.host_groups[step.batch.own]).repeat(2)
         misses = F.cross_entropy(logits, groups, ignore_index=MISSING, reduction="sum")
         return misses * step.ranks / max(1, 2 * int((step.host_groups != MISSING).sum()))
+
+
+def _ramp(step: Step, steps: int) -> float:
+    return min(1.0, (step.batch.step + 1) / (RAMP * steps))

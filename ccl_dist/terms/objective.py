@@ -54,7 +54,9 @@ def _by_phase(weight: float | ByPhase) -> ByPhase:
 class Objective(Trainable):
     _ddp_params_and_buffers_to_ignore = ("clusterer.targets",)  # ranks have them, and DDP would send them every step
 
-    def __init__(self, encoder: Encoder, data: Manifest, recipe: Recipe, backbone: Backbone | None = None) -> None:
+    def __init__(
+        self, encoder: Encoder, data: Manifest, recipe: Recipe, steps: int, backbone: Backbone | None = None
+    ) -> None:
         """A `backbone` is given only if it is to be fine-tuned."""
         super().__init__()
         method, choices = METHODS[recipe.method], choose_terms(recipe)
@@ -77,7 +79,7 @@ class Objective(Trainable):
             self.clusterer = Clusterer(recipe.cluster, recipe.model.projector_dim, data.conditions, recipe.seed)
 
         classes = {task: len(data.tasks[task].names) for task in self.labels}
-        setup = Setup(encoder.spec.input_shape, encoder.dim, data.groups, classes, recipe)
+        setup = Setup(encoder.spec.input_shape, encoder.dim, data.groups, classes, steps, recipe)
         self.terms = nn.ModuleDict()
         for name, builder in builders.items():
             self.terms[name] = plugins.call(builder, choices[name].options, f"loss.terms.{name}", setup=setup)

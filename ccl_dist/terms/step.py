@@ -28,6 +28,8 @@ class Setup:
     """Of all rows."""
     classes: dict[str, int]
     """Each task's number of classes."""
+    steps: int
+    """Of the whole schedule."""
     recipe: Recipe
 
     def require_mixed_batches(self, term: str) -> None:

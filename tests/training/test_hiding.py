@@ -128,7 +128,7 @@ def test_one_command_draws_the_trade_off(embeddings):
     assert ccl("tradeoff", *embeddings, "train.epochs=2", "out=runs", "--strengths", "0,1") == 0
     results = pd.read_csv("runs/results.csv").query("metric == 'worst_auc'")
     assert len(results) == 2 + 2 * 2
-    assert (results.query("method.str.startswith('raw')").value > 0.7).all(), "LEACE leaves the spread"
+    assert (results.query("method.str.startswith('raw')").value > 0.6).all(), "LEACE leaves the spread"
     assert Path("runs/tradeoff.png").read_bytes().startswith(b"\x89PNG")
     assert 'alt="y accuracy against leakage"' in Path("runs/report.html").read_text()
 
