@@ -1,6 +1,8 @@
 """The failures that reach the user as one message, without a traceback."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +12,16 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that we understand. Exit status 1."""
+
+
+@contextmanager
+def with_settings_named(name: Callable[[str], str]) -> Iterator[None]:
+    """The table reader's remedies name config keys. A caller that has flags or arguments instead says what they are."""
+    try:
+        yield
+    except UserError as error:
+        keys = r"\bdata\.(missing|not_missing|drop_missing|decimal|day_first|worksheet|positive)\b"
+        raise UserError(re.sub(keys, lambda key: name(key[1]), str(error))) from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,3 +1,5 @@
-# COMPAS at a dp of at most 0.08. The budget leaves room for the luck of the test rows.
+# COMPAS at a dp of at most 0.08. With another method, only the validation rows can show that.
 extends: [compas, table-fair]
-eval: {max_dp: 0.06, budget_rows: train+val}
+method: raw
+data: {val_fraction: 0.5}
+eval: {max_dp: 0.08, confidence: 0.95}

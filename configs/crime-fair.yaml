@@ -1,5 +1,5 @@
-# Communities and Crime at half of SimCLR's dp.
+# Communities and Crime at a dp of at most 0.33, which is half of SimCLR's.
 extends: [crime, table-fair]
-data: {bins: 0}
-train: {epochs: 30}
-eval: {balanced: true, max_dp: 0.3, budget_rows: train+val}
+method: raw
+data: {bins: 0, val_fraction: 0.5}
+eval: {balanced: true, max_dp: 0.33, confidence: 0.95}

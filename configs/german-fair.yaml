@@ -1,5 +1,5 @@
-# German Credit at a dp of at most 0.08. The budget leaves room for the luck of the test rows.
+# German Credit at a dp of at most 0.15. Its 150 young applicants outside the test rows can show little less.
 extends: [german, table-fair]
-data: {bins: 0}
-train: {epochs: 50}
-eval: {max_dp: 0.05, budget_rows: train+val}
+method: raw
+data: {bins: 0, val_fraction: 0.5}
+eval: {max_dp: 0.15, confidence: 0.95}

@@ -12,8 +12,8 @@ views:
   shift: 0.05
   elastic: 0.05
   gamma: [0.4, 2.5]
-  erase: 0.5 # or barred sevens join the twos
+  erase: 0.8 # or barred sevens join the twos
 model: {encoder: convnet, width: 32, depth: 3, projector_hidden: 256, projector_dim: 32}
 loss: {temperature: 1}
 cluster: {k: 10, start: 0.9, self_labelling: 3}
-train: {epochs: 10, batch_size: 256, lr: 6e-3, schedule: cosine, warmup_epochs: 0.2, log_every: 20}
+train: {epochs: 12, batch_size: 256, lr: 6e-3, schedule: cosine, warmup_epochs: 0.2, log_every: 20}

@@ -26,7 +26,7 @@ def stored(request, tmp_path):
 
 def test_the_interface_only_grows():
     promised, offered = set(release.INTERFACE.read_text().splitlines()), release.interface()
-    assert not promised - offered, "these were released, and programs rely on them"
+    assert not promised - release.kept_promises(), "these were released, and programs rely on them"
     assert not offered - promised, "record these with: python -m tools.release"
 
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 from importlib import import_module
 
 import pandas as pd
@@ -31,18 +30,18 @@ def test_a_benchmark_gives_a_figure_for_each_contender(case, device, tmp_path, m
 
 
 def test_every_planned_experiment_loads_and_has_folders_of_its_own():
-    experiments = [each for study in (plan.PROBED | plan.CLUSTERED).values() for each in study]
+    experiments = [each for study in plan.STUDIES.values() for each in study]
     assert len({each.config(0).folder for each in experiments}) == len(experiments)
-    assert {each.preset for each in experiments} >= {path.stem for path in CONFIGS.glob("*-fair.yaml")} - {"table-fair"}
+    page = (CONFIGS.parent / "docs" / "results.md").read_text()
+    assert all(page.count(f"<!-- {study} -->") == 1 for study in plan.STUDIES)
 
 
 def test_pooled_figures_are_those_of_every_row_once_and_the_peer_keeps_its_budget(table_run, tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "ROOT", tmp_path)
     monkeypatch.setattr(plan, "COMMON", (*table_run[1:], "eval.max_dp=0.1", "data.test_fraction=0.5"))
-    raw = replace(plan.Experiment("table-fair", "raw", pooled=True), seeds=2)
-    for seed in range(2):
-        running.run(raw, seed)
-        Peer(raw).run(seed)
+    raw = plan.Experiment("table-fair", "raw", seeds=2, pooled=True)
+    running.run(raw)
+    assert running.is_complete(raw)
     rows = pd.concat(pd.read_csv(run.path / "predictions.csv") for run in raw.folders())
     assert sorted(rows["row"]) == list(range(600))
     dp = demographic_parity_difference(rows["label"], rows["prediction"], sensitive_features=rows["group"])

@@ -16,11 +16,11 @@ import typer.main
 from pydantic import BaseModel
 
 import ccl_dist
+from ccl_dist.auditing.result import Audit
 from ccl_dist.cli import app
 from ccl_dist.config import Config, presets
 from ccl_dist.config.methods import METHODS
 from ccl_dist.data.sources import SOURCES
-from ccl_dist.evaluation.audit import Audit
 from ccl_dist.stages.model import Model
 from ccl_dist.sweeps.grid import SweepFile, shipped_sweeps
 from tools import synthetic
@@ -42,6 +42,12 @@ def interface() -> set[str]:
     names = {"preset": presets(), "sweep": shipped_sweeps(), "method": METHODS, "source": SOURCES}
     listed = (f"{kind} {name}" for kind, each in names.items() for name in each)
     return {*listed, *_commands(), *_keys("config", Config()), *_keys("sweep-key", SweepFile()), *_python()}
+
+
+def kept_promises() -> set[str]:
+    """The interface, and for each argument its line as a required one, since making it optional breaks nothing."""
+    offered = interface()
+    return offered | {line.partition(" = ")[0] + " required" for line in offered if " = " in line}
 
 
 def _commands() -> Iterator[str]:
@@ -68,6 +74,8 @@ def _python() -> Iterator[str]:
     loss = ccl_dist.ConditionalInfoNCE
     encoder = ccl_dist.FairEncoder
     functions = [ccl_dist.audit, ccl_dist.load, loss, loss.forward, Model.embed, Model.predict, Audit.to_dict]
+    classifier = ccl_dist.FairClassifier
+    functions += [classifier, classifier.fit, classifier.predict, classifier.predict_proba]
     for function in (*functions, encoder, encoder.fit, encoder.transform, encoder.save):
         yield f"python {function.__qualname__}"
         for position, each in enumerate(inspect.signature(function).parameters.values()):

@@ -2,7 +2,7 @@
 
 import typer
 
-from ccl_dist.cli import analysis, models, sweeps, training
+from ccl_dist.cli import analysis, auditing, models, sweeps, training
 from ccl_dist.console import exit_on_error, show_log
 from ccl_dist.machine import spare_the_collector
 
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, analysis, models, sweeps):
+for group in (training, analysis, auditing, models, sweeps):
     app.add_typer(group.commands)
 
 

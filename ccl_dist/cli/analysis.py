@@ -1,14 +1,13 @@
 """Commands that answer "did it help, and can I trust that?"."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from ccl_dist.cli.arguments import AsJson, ConfigName, Decimal, Overrides, config_of, keys_as_flags, print_json
-from ccl_dist.console import log, show_log
+from ccl_dist.cli.arguments import ConfigName, Overrides, config_of
+from ccl_dist.console import log
 from ccl_dist.errors import UserError
 from ccl_dist.runs import RunFolder, continues_former_presets, find_runs
 
@@ -76,52 +75,3 @@ def _report(runs: list[RunFolder], out: Path, unfinished: int = 0) -> None:
     if unfinished:
         log.warning("%d run(s) are not finished and are left out.", unfinished)
     print(f"\nOpen next: {out / 'report.html'}")
-
-
-@commands.command()
-def audit(
-    table: Annotated[Path, Argument(help="A CSV, TSV, Excel or Parquet file.")],
-    label: Annotated[str, Option(help="The column of true classes, or a rule.")],
-    group: Annotated[list[str], Option(help="A column or a rule such as 'age>25'. Repeat it for intersections.")],
-    prediction: Annotated[str | None, Option(help="The column of predictions, or a rule such as 'p>0.5'.")] = None,
-    embeddings: Annotated[Path | None, Option(help="A .npy file with one row for each of the table's.")] = None,
-    positive: Annotated[str | None, Option(help="The positive class.")] = None,
-    score: Annotated[str | None, Option(help="The column of scores of the positive class, for the AUC.")] = None,
-    ids: Annotated[str | None, Option("--id", help="Rows that share this column are resampled together.")] = None,
-    drop_missing: Annotated[bool, Option("--drop-missing", help="Leave incomplete rows out, with a count.")] = False,
-    missing: Annotated[list[str] | None, Option(help="A value that means missing.")] = None,
-    not_missing: Annotated[list[str] | None, Option(help="A value, such as NA, that is real.")] = None,
-    decimal: Decimal = None,
-    worksheet: Annotated[str | None, Option(help="The worksheet of an Excel file.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Accuracy and fairness gaps, with intervals, of anyone's predictions or embeddings."""
-    from ccl_dist.data.tables.reading import read_table
-    from ccl_dist.data.tables.targets import parse_targets
-    from ccl_dist.data.tables.vectors import open_array
-    from ccl_dist.evaluation.audit import audit_table
-
-    show_log(to_stderr=True)
-    with keys_as_flags():
-        named = [label, *group, *filter(None, [prediction, score, ids])]
-        rows = read_table(table, named, worksheet).read_with(missing=missing, not_missing=not_missing, decimal=decimal)
-        used = {target.column for target in parse_targets(rows, named, "named in a flag")}
-        others = tuple(column for column in rows.columns if column not in used)
-        for note in rows.notes:
-            log.info("Note: %s", note)
-        result = audit_table(
-            rows,
-            label,
-            group,
-            prediction=prediction,
-            embeddings=open_array(embeddings) if embeddings else None,
-            inputs=replace(rows, columns=others) if embeddings and others else None,
-            score=score,
-            ids=ids,
-            positive=positive,
-            drop_missing=drop_missing,
-        )
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        print(result)

@@ -1,16 +1,14 @@
 """Arguments that several commands share."""
 
 import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from ccl_dist.config import Config, load_config
-from ccl_dist.errors import UserError
+from ccl_dist.errors import with_settings_named
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.epochs=10.")]
@@ -19,8 +17,6 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on
 TrustCode = Annotated[bool, Option("--trust-code", help="Allow the import of any code that the run or model names.")]
 Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")]
 DayFirst = Annotated[Literal["true", "false"] | None, Option(help="Whether 01/02/2024 is in February.")]
-
-_READER_KEY = re.compile(r"\bdata\.(missing|not_missing|decimal|day_first|worksheet)\b")
 
 
 def config_of(name: str, overrides: list[str] | None, former: bool = False) -> Config:
@@ -34,10 +30,5 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-@contextmanager
-def keys_as_flags() -> Iterator[None]:
-    """The table reader's remedies name config keys. A command without a config has flags instead."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(_READER_KEY.sub(lambda key: f"--{key[1].replace('_', '-')}", str(error))) from error
+def keys_as_flags() -> AbstractContextManager[None]:
+    return with_settings_named(lambda key: f"--{key.replace('_', '-')}")

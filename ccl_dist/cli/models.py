@@ -62,6 +62,7 @@ def predict(
     inputs: Input,
     out: Annotated[Path, Option(help="The .csv file to write.")],
     batch_size: BatchSize = 256,
+    keep: Annotated[list[str] | None, Option(help="A column to copy, such as an id. Repeat it for more.")] = None,
     trust_code: TrustCode = False,
     decimal: Decimal = None,
     day_first: DayFirst = None,
@@ -72,8 +73,8 @@ def predict(
     _refuse_overwriting(inputs, out)
     loaded = load(model, trust_code=trust_code)
     with keys_as_flags():
-        frame = loaded.predict(inputs, batch_size, decimal=decimal, day_first=_truth(day_first))
-    write_csv(out, list(frame.columns), frame.itertuples(index=False))
+        frame = loaded.predict(inputs, batch_size, keep=keep or (), decimal=decimal, day_first=_truth(day_first))
+    write_csv(out, list(frame.columns), frame.astype(object).where(frame.notna(), "").itertuples(index=False))
     log.info("Wrote %s predictions to %s", f"{len(frame):,}", out)
 
 

@@ -288,9 +288,17 @@ class EvalConfig(Section):
     max_dp: Probability | None = None
     """A fairness budget: take the most accurate head whose dp is at most this."""
     max_eo: Annotated[float, Field(ge=0, le=2)] | None = None
-    """The same for eo. Both may be set."""
+    """The same for eo. Every limit that is set must hold."""
+    max_eopp: Probability | None = None
+    """The same for eopp."""
+    min_impact_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The least that the lowest group's selection rate may be, as a share of the highest's."""
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = None
+    """With which the budget holds in the population, such as 0.95. Unset, it is missed on about half of new data."""
+    budget_groups: Literal["intersections", "each"] = "intersections"
+    """For several attributes: whether the limits hold for their combinations, or for each on its own."""
     budget_rows: Literal["val", "train+val"] = "val"
-    """The rows on which a head must meet the budget. `train+val` is less noisy, but flatters a head that overfits."""
+    """Without a confidence, the rows that must meet the budget. `train+val` is less noisy, but may flatter a head."""
     every: Count | None = None
     """Steps between cheap probes during training, whose validation figures go to TensorBoard."""
     leakage: bool = True
@@ -300,7 +308,8 @@ class EvalConfig(Section):
 
     @property
     def budget(self) -> dict[str, float]:
-        return {gap: limit for gap, limit in (("dp", self.max_dp), ("eo", self.max_eo)) if limit is not None}
+        limits = {"dp": self.max_dp, "eo": self.max_eo, "eopp": self.max_eopp, "impact_ratio": self.min_impact_ratio}
+        return {metric: limit for metric, limit in limits.items() if limit is not None}
 
 
 @dataclass(frozen=True)
@@ -397,4 +406,4 @@ class Config(Section):
         if METHODS[self.method].uses_labels:
             raise ValueError(f"method={self.method} would see the labels that score the clusters. Choose another.")
         if self.eval.budget or self.eval.erase or self.eval.every:
-            raise ValueError("A clustering has no probe. Unset eval.max_dp, eval.max_eo, eval.erase and eval.every.")
+            raise ValueError("A clustering has no probe. Unset any budget, eval.erase and eval.every.")

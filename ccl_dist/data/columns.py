@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ccl_dist.config import DataConfig
 from ccl_dist.data.inputs import TableInputs
-from ccl_dist.data.tables.features import Preprocessing
+from ccl_dist.data.tables.features import Columns, Preprocessing
 from ccl_dist.data.tables.inference import Inference, Verdict
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.targets import Target
@@ -66,14 +66,27 @@ def fit_inputs(
     sensitive: Sequence[Target],
     train: NDArray[np.bool_],
 ) -> tuple[TableInputs, list[ColumnUse]]:
+    preprocessing, columns, uses = fit_columns(table, data, reserved, sensitive, train)
+    _refuse_size(table, preprocessing.width)
+    return TableInputs(preprocessing.encode(columns), preprocessing), uses
+
+
+def fit_columns(
+    table: Table,
+    data: DataConfig,
+    reserved: Mapping[str, ColumnUse],
+    sensitive: Sequence[Target],
+    train: NDArray[np.bool_],
+) -> tuple[Preprocessing, Columns, list[ColumnUse]]:
     """Learn from the `train` rows how to encode every column that is not `reserved`."""
     inference = Inference(table, train, columns_named(table, data.categorical, "data.categorical"), data.bins)
     verdicts = {column: inference.verdict(column) for column in table.columns if column not in reserved}
     features = tuple(verdict.feature for verdict in verdicts.values() if verdict.feature)
     preprocessing = Preprocessing(features=features, missing=tuple(data.missing), not_missing=tuple(data.not_missing))
-    _refuse_size(table, preprocessing.width)
-    matrix = preprocessing.encode([verdict.values for verdict in verdicts.values() if verdict.feature])
-    return TableInputs(matrix, preprocessing), _uses(table, reserved, verdicts, sensitive)
+    if not features:
+        raise UserError(f"No column of {table.origin} is left as an input. Check data.drop and the separator.")
+    columns = [verdict.values for verdict in verdicts.values() if verdict.feature]
+    return preprocessing, columns, _uses(table, reserved, verdicts, sensitive)
 
 
 def known_inputs(
@@ -109,8 +122,6 @@ def _uses(
 
 
 def _refuse_size(table: Table, width: int) -> None:
-    if not width:
-        raise UserError(f"No column of {table.origin} is left as an input. Check data.drop and the separator.")
     needed, memory = 4 * width * len(table), psutil.virtual_memory().total
     if width > MAX_FEATURES or needed > memory:
         raise UserError(

@@ -38,4 +38,4 @@ def training_manifest(table: Table, attributes: pd.DataFrame | None, data: DataC
     inputs, columns = fit_inputs(table, data, reserved, sensitive, train=np.ones(len(table), bool))
     split = np.full(len(table), Split.TRAIN, np.int8)
     conditions = conditions_of(partly_hidden(groups, split, data), split, data)
-    return Manifest(inputs, table.rows, split, np.arange(len(table)), groups, conditions, {}, columns, dropped, ())
+    return Manifest(inputs, table.rows, split, np.arange(len(table)), groups, {}, conditions, {}, columns, dropped, ())

@@ -17,7 +17,7 @@ from ccl_dist.data.splits import Split
 from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.data.tables.features import Preprocessing
 from ccl_dist.data.tables.table import Table
-from ccl_dist.data.tables.targets import Target, parse_targets, read_groups, read_labels
+from ccl_dist.data.tables.targets import Target, parse_targets, read_attributes, read_groups, read_labels
 from ccl_dist.errors import UserError, some
 from ccl_dist.storage import fingerprint
 
@@ -33,6 +33,8 @@ class Manifest:
     units: Rows
     """Equal for rows that share an id or an image."""
     groups: Categories
+    attributes: dict[str, Categories]
+    """Each on its own. The groups are their combinations."""
     conditions: Rows
     """The groups as training sees them: a rare one counts as MISSING."""
     tasks: dict[str, Categories]
@@ -95,7 +97,10 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     else:
         inputs, columns = fit_inputs(table, data, reserved, sensitive, split == Split.TRAIN)
     conditions = conditions_of(known, split, data)
-    return Manifest(inputs, table.rows, split, units, groups, conditions, tasks, columns, dropped, table.notes)
+    attributes = {name: partly_hidden(each, split, data) for name, each in read_attributes(table, sensitive).items()}
+    return Manifest(
+        inputs, table.rows, split, units, groups, attributes, conditions, tasks, columns, dropped, table.notes
+    )
 
 
 def with_conventions(table: Table, data: DataConfig) -> Table:

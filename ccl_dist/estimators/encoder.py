@@ -10,20 +10,21 @@ from typing import Any, Self, TypeGuard
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
 from ccl_dist.config import Config, build_config, read_settings
 from ccl_dist.config.loading import flatten
 from ccl_dist.config.methods import METHODS
 from ccl_dist.console import shown_log
-from ccl_dist.data.arrays import attribute_columns, frame_of, refuse_other_orders, table_of, table_of_embeddings
+from ccl_dist.data.arrays import table_of, table_of_embeddings
 from ccl_dist.data.in_memory import training_manifest
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.summary import overview
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.vectors import holds_vectors
 from ccl_dist.errors import UserError
+from ccl_dist.estimators.arguments import attributes_of, checked_table, seed_of
 from ccl_dist.export.writing import Origin, write_export
 from ccl_dist.fitting import fit
 from ccl_dist.models.layers import Matrix
@@ -86,10 +87,10 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         `sensitive_features` [n] may have gaps, and several columns are several attributes. A column of X with the
         name of one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X.
         """
-        X = self._checked(X, reset=True)
+        X = checked_table(self, X, reset=True)
         table = table_of_embeddings(X) if _are_embeddings(X) else table_of(X)
         config = self._config(_holds_embeddings(table))
-        attributes = _attributes(sensitive_features, X)
+        attributes = attributes_of(sensitive_features, X, len(X))
         data = training_manifest(table, attributes, config.data)
         _warn_of_surprises(data, config)
         with shown_log() if self.verbose else nullcontext():
@@ -103,7 +104,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     def transform(self, X: Any) -> Matrix:
         """[n, dim]. A DataFrame needs the columns that are inputs, in any order."""
         check_is_fitted(self)
-        X = self._checked(X, reset=False)
+        X = checked_table(self, X, reset=False)
         return self.model_.embed(X if isinstance(X, np.ndarray) or not self._takes_vectors else X.to_numpy(), 4096)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -124,34 +125,14 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
                 raise UserError(
                     f"{key} is no setting of FairEncoder, which reads no file and sees no label. Remove it."
                 )
-        seed = self.random_state
-        if not isinstance(seed, int | np.integer):
-            seed = (np.random.RandomState() if seed is None else check_random_state(seed)).randint(2**31)
         preset = "table"
         if self.method in METHODS and METHODS[self.method].hides:
             preset = "embeddings-hide" if has_embeddings else "table-hide"
-        arguments = {"method": self.method, "hide.strength": self.strength, "seed": int(seed)}
+        arguments = {"method": self.method, "hide.strength": self.strength, "seed": seed_of(self.random_state)}
         config = build_config(read_settings(preset) | {"data.on_missing_sensitive": "keep"} | arguments | own)
         if METHODS[config.method].uses_labels:
             raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
         return config
-
-    def _checked(self, X: Any, reset: bool) -> pd.DataFrame | np.ndarray:
-        """Frames keep their columns' types and are matched by name. Anything else is matched by position."""
-        if hasattr(X, "to_pandas"):  # Arrow's and Polars's tables
-            X = X.to_pandas()
-        has_names = isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns)
-        if has_names and not reset and hasattr(self, "feature_names_in_"):
-            return X
-        if isinstance(X, pd.DataFrame) and X.size:
-            validate_data(self, X, reset=reset, skip_check_array=True)
-            return X if has_names and reset else self._named(X)
-        array = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite=False, ensure_min_samples=1 + reset)
-        return self._named(pd.DataFrame(array, copy=False)) if hasattr(self, "feature_names_in_") else array
-
-    def _named(self, frame: pd.DataFrame) -> pd.DataFrame:
-        names = getattr(self, "feature_names_in_", [f"x{position}" for position in range(self.n_features_in_)])
-        return frame.set_axis(names, axis=1)
 
 
 def _are_embeddings(X: pd.DataFrame | np.ndarray) -> TypeGuard[np.ndarray]:
@@ -164,17 +145,6 @@ def _are_embeddings(X: pd.DataFrame | np.ndarray) -> TypeGuard[np.ndarray]:
 
 def _holds_embeddings(table: Table) -> bool:
     return any(holds_vectors(table[column]) for column in table.columns)
-
-
-def _attributes(sensitive_features: Any, X: pd.DataFrame | np.ndarray) -> pd.DataFrame | None:
-    if sensitive_features is None:
-        return None
-    refuse_other_orders({"X": X, "sensitive_features": sensitive_features})
-    name = getattr(sensitive_features, "name", None)
-    attributes = frame_of(attribute_columns(sensitive_features, name if isinstance(name, str) else "group"))
-    if len(attributes) != len(X):
-        raise UserError(f"X has {len(X):,} rows, and sensitive_features has {len(attributes):,}. Give one for each.")
-    return attributes
 
 
 def _warn_of_surprises(data: Manifest, config: Config) -> None:

@@ -45,7 +45,7 @@ def difference(
     by_seed = np.array([each.value for each in ours]) - np.array([each.value for each in theirs])
     by_draw = (np.array([each.draws for each in ours]) - np.array([each.draws for each in theirs])).mean(axis=0)
     value, margin = float(by_seed.mean()), _margin(by_draw.var(), by_seed)
-    if degenerate and metric in LOWER_IS_BETTER:
+    if degenerate and metric in (*LOWER_IS_BETTER, "impact_ratio"):
         verdict = "not meaningful"
     elif abs(value) <= margin:
         verdict = NO_DIFFERENCE

@@ -1,5 +1,6 @@
 """Figures as short text, for the terminal and for tables."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ccl_dist.console import text_table
@@ -12,6 +13,7 @@ TITLES = {
     "worst_group_accuracy": "worst-group accuracy",
     "majority_accuracy": "majority-class accuracy",
     "dp": "dp",
+    "impact_ratio": "impact ratio",
     "eo": "eo",
     "eopp": "eopp",
     "fpr_gap": "false-positive gap",
@@ -59,33 +61,62 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
     for name, task in metrics["tasks"].items():
         lines += [f"{name}: {flag}" for flag in task["flags"]]
         if budget := task.get("budget"):
-            limits = " and ".join(f"{gap} at most {limit:g}" for gap, limit in budget["limits"].items())
-            lines += [f"{name}: only a constant prediction meets the budget ({limits})."] * budget["only_a_constant"]
-            held = budget["frontier"]["validation"]
-            if any(held[gap][budget["chosen"]] > limit for gap, limit in budget["limits"].items()):
-                lines.append(f"{name}: the budget ({limits}) is met only with the training rows counted in.")
-            lines += [f"{name}: the budget ({limits}) was missed on the test rows."] * (not budget["met_on_test"])
+            lines += [f"{name}: {line}" for line in _budget_caveats(budget)]
         lines += [
             f"{name}: {key} is undefined: {task[key]['reason']}." for key in HEADLINE if task[key]["value"] is None
         ]
     return lines
 
 
-def group_table(task: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """The header and rows of a task's rates by group, and by class where there are more than two."""
-    rates, binary = ("selection_rate", "tpr", "fpr"), len(task["classes"]) == 2
+def describe_limits(limits: dict[str, float]) -> str:
+    sides = {name: "least" if name == "impact_ratio" else "most" for name in limits}
+    return " and ".join(f"{name} at {sides[name]} {limit:g}" for name, limit in limits.items())
+
+
+def _budget_caveats(budget: dict[str, Any]) -> Iterator[str]:
+    limits, certificate = describe_limits(budget["limits"]), budget.get("certificate", {})
+    if budget.get("only_a_constant"):
+        yield f"only a constant prediction meets the budget ({limits})."
+    held = budget.get("frontier", {}).get("validation")
+    if held and any(held[gap][budget["chosen"]] > limit for gap, limit in budget["limits"].items()):
+        yield f"the budget ({limits}) is met only with the training rows counted in."
+    if not certificate.get("confidence"):
+        yield f"the budget ({limits}) has no confidence, and may well be missed on new data. Set eval.confidence=0.95."
+    if not budget["met_on_test"]:
+        noise = " They are a sample too: see whether their interval reaches the limit." if certificate else ""
+        yield f"the budget ({limits}) was missed on the test rows.{noise}"
+
+
+def certificate_table(certificate: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     rows = [
         [
-            *([name] if binary else [name, label]),
-            *(f"{count:,}" for count in (group["rows"], cell["positives"])),
-            figure("accuracy", group["accuracy"]),
-            *(figure(rate, cell[rate]) for rate in rates),
+            describe_limits({claim["metric"]: claim["limit"]}),
+            claim["attribute"],
+            f"{claim['estimate']:.3f}",
+            f"{claim['bound']:.3f}",
+            f"{claim['rows']:,}",
+            " over ".join(claim["groups"]),
         ]
-        for name, group in task["groups"].items()
-        for label, cell in group.get("classes", {"": group}).items()
+        for claim in certificate["claims"]
     ]
-    header = ["group", *([] if binary else ["class"]), "rows", "positives", "accuracy %"]
-    return [*header, *map(title, rates)], rows
+    return ["limit", "attribute", "estimate", "bound", "rows", "decided by"], rows
+
+
+def describe_lean(lean: dict[str, Any]) -> str:
+    (before, after), (plain_before, plain_after) = lean["with_budget"], lean["without_budget"]
+    return (
+        f"{lean['column']}: turning {lean['old']} into {lean['new']} takes those rows' share of {lean['decision']!r} "
+        f"from {before:.0%} to {after:.0%} (without the budget, from {plain_before:.0%} to {plain_after:.0%})."
+    )
+
+
+def budget_summary(task: str, budget: dict[str, Any]) -> list[str]:
+    lines = []
+    if certificate := budget.get("certificate"):
+        lines += [f"The certificate of {task}", text_table(*certificate_table(certificate)), certificate["statement"]]
+    if leans := budget.get("leans_on"):
+        lines += [f"The budget of {task} leans most on these inputs:", *(f"  {describe_lean(lean)}" for lean in leans)]
+    return lines
 
 
 def run_summary(metrics: dict[str, Any]) -> str:
@@ -107,6 +138,8 @@ def _probe_summary(metrics: dict[str, Any]) -> list[str]:
     lines = [f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"]
     lines += filter(None, [leakage_headline(metrics)])
     lines.append(text_table(["task", "majority %", *map(title, HEADLINE)], rows) if rows else "No label, so no probe.")
+    for name, task in metrics["tasks"].items():
+        lines += budget_summary(name, task.get("budget", {}))
     if leakage := metrics["leakage"]:
         found = [
             f"{title(key)}: {figure(key, leakage[key])}" for key in TITLES if key in leakage and key != "worst_auc"

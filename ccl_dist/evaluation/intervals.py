@@ -6,7 +6,8 @@ where a plain bootstrap of a rate of 0 or 1 claims certainty.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -63,12 +64,14 @@ class Resampled:
 
 
 class Bootstrap:
-    def __init__(self, units: Ints, seed: int = 0) -> None:
-        """`units` [n] is equal for rows that are resampled together.
+    def __init__(self, units: Ints, seed: int = 0, weights: Floats | None = None) -> None:
+        """`units` [n] is equal for rows that are resampled together. `weights` [n] are the rows' own.
 
-        Many units are dealt at random into bundles, which are as independent as the units were. The cost of
+        Many units go at random into bundles, which are as independent as the units were. The cost of
         the draws then does not grow with the rows.
         """
+        # Scaled to sum to Kish's effective number of rows, beside which half a success means what it should.
+        self.row_weights = None if weights is None else weights * weights.sum() / (weights**2).sum()
         self._rng = np.random.default_rng(seed)
         distinct, inverse = np.unique(units, return_inverse=True)
         self._count = min(len(distinct), MAX_BUNDLES)
@@ -78,6 +81,8 @@ class Bootstrap:
     def totals(self, cells: Ints, shape: tuple[int, ...], amounts: NDArray[Any] | None = None) -> Resampled:
         """The sum of `amounts` [n], by default ones, in each cell of an array of `shape`. cells [n]: flat indices."""
         size = int(np.prod(shape))
+        if self.row_weights is not None:
+            amounts = self.row_weights if amounts is None else amounts * self.row_weights
         sums = np.bincount(self._bundles * size + cells, amounts, self._count * size).reshape(-1, size).astype(float)
         return Resampled(sums.sum(axis=0).reshape(shape), (self._weights @ sums).reshape(DRAWS, *shape))
 
@@ -86,6 +91,23 @@ class Bootstrap:
         success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2  # Gamma(1/2)
         with np.errstate(invalid="ignore"):
             return Resampled(part.value / whole.value, (part.draws + success) / (whole.draws + success + failure))
+
+
+def lowest_over_highest(rates: Resampled) -> Estimate:
+    """The least of rates [groups, classes] over the greatest, for the worst class.
+
+    Noise alone puts that under 1, so the upper end is a bound for all pairs of groups at once.
+    """
+    ratios = rates.map(lambda x: x.min(axis=-2) / x.max(axis=-2).clip(1e-300))
+    selected = rates.value.max(axis=0) > 0
+    if not selected.any():
+        return Estimate(None, reason="no row is selected")
+    worst = ratios[selected].map(lambda x: x.min(axis=-1)).estimate()
+    logs = np.log(rates.draws[:, :, selected].clip(1e-300))
+    centre, variance, groups = np.median(logs, axis=0), logs.var(axis=0), len(rates.value)
+    z = NormalDist().inv_cdf(1 - 0.05 / (groups * (groups - 1) * selected.sum()))
+    high = (centre[:, None] - centre + z * np.sqrt(variance[:, None] + variance)).min()
+    return replace(worst, high=float(np.clip(np.exp(min(high, 0)), worst.value, 1)))
 
 
 def gap(*rates: Resampled) -> Estimate:

@@ -6,6 +6,8 @@ against the rest and the worst is reported.
     dp      the gap in P(prediction = 1)
     eopp    the gap in the true-positive rate
     eo      eopp plus the gap in the false-positive rate, so it lies in [0, 2]
+
+The impact ratio is the lowest group's P(prediction = 1) over the highest's.
 """
 
 from collections.abc import Callable
@@ -16,9 +18,10 @@ import numpy as np
 
 from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.errors import UserError
-from ccl_dist.evaluation.intervals import Bootstrap, Estimate, Floats, Ints, Resampled, gap
+from ccl_dist.evaluation.intervals import Bootstrap, Estimate, Floats, Ints, Resampled, gap, lowest_over_highest
 
 MAX_CELLS = 10_000  # groups times classes
+NO_LABEL = "no row has a label"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Scores:
     """Each group's counts and rates."""
     classes: tuple[str, ...]
     flags: list[str]
+    rates: dict[str, Resampled]
+    """Each [groups, classes]; of two classes, only the positive one."""
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: estimate.to_dict() for name, estimate in self.figures.items()}
@@ -44,85 +49,109 @@ def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
 
 
 def score_probabilities(labels: Categories, probabilities: Floats, groups: Categories, units: Ints) -> Scores:
-    """`score_predictions` for the likeliest class of probabilities [n, classes], on the rows that have a label."""
-    known = labels.codes != MISSING
-    p = probabilities[known]
-    return score_predictions(labels.take(known), p.argmax(axis=1), groups.take(known), units[known], p)
+    """`score_predictions` for the likeliest class of probabilities [n, classes]."""
+    return score_predictions(labels, probabilities.argmax(axis=1), groups, units, probabilities)
 
 
 def score_predictions(
-    labels: Categories, predictions: Ints, groups: Categories, units: Ints, probabilities: Floats | None = None
+    labels: Categories,
+    predictions: Ints,
+    groups: Categories,
+    units: Ints,
+    probabilities: Floats | None = None,
+    weights: Floats | None = None,
 ) -> Scores:
-    """All arrays are [n], but `probabilities`, which is [n, classes]. A row of no known group counts in no gap."""
+    """All arrays are [n], but `probabilities`, which is [n, classes].
+
+    A row of no known group counts in no gap. One without a label counts in the selection rates alone.
+    """
     refuse_too_many_cells(groups, labels)
-    bootstrap, y = Bootstrap(units), labels.codes
+    bootstrap, has_label = Bootstrap(units, weights=weights), labels.codes != MISSING
     shape = (len(groups.names) + 1, len(labels.names))
     first_cell = np.where(groups.codes == MISSING, shape[0] - 1, groups.codes) * shape[1]
-    actual = bootstrap.totals(first_cell + y, shape)
-    predicted = bootstrap.totals(first_cell + predictions, shape)
-    hits = bootstrap.totals(first_cell + y, shape, y == predictions)
-
-    class_rows, class_hits = _sum(actual, -2), _sum(hits, -2)
-    absent = next((f"no row has the label {labels.names[c]!r}" for c in np.flatnonzero(class_rows.value == 0)), None)
-    figures = {
-        "accuracy": bootstrap.rate(_sum(class_hits, -1), _sum(class_rows, -1))[0, 0].estimate(),
-        "balanced_accuracy": _unless(absent, lambda: _mean(bootstrap.rate(class_hits, class_rows)).estimate()),
-        "majority_accuracy": bootstrap.rate(class_rows, _sum(class_rows, -1))[0, class_rows.value.argmax()].estimate(),
-    }
+    actual = bootstrap.totals(first_cell + labels.codes.clip(0), shape, has_label)
+    hits = bootstrap.totals(first_cell + predictions, shape, labels.codes == predictions)
+    predicted = bootstrap.totals(first_cell + predictions, shape, has_label)
+    selected = predicted if has_label.all() else bootstrap.totals(first_cell + predictions, shape)
+    figures = _overall(actual, hits, labels.names, bootstrap)
 
     # From here on: known groups only, and of two classes only the positive one.
-    size = _sum(actual, -1)[:-1, :]
-    accuracy = bootstrap.rate(_sum(hits, -1)[:-1, :], size)
+    size, labelled = _sum(selected, -1)[:-1, :], _sum(actual, -1)[:-1, :]
+    accuracy = bootstrap.rate(_sum(hits, -1)[:-1, :], labelled)
     scored = slice(1 if shape[1] == 2 else 0, None)
-    actual, predicted, hits = (x[:-1, scored] for x in (actual, predicted, hits))
+    actual, selected, predicted, hits = (x[:-1, scored] for x in (actual, selected, predicted, hits))
     rates = {
-        "selection_rate": bootstrap.rate(predicted, size),
+        "selection_rate": bootstrap.rate(selected, size),
         "tpr": bootstrap.rate(hits, actual),
-        "fpr": bootstrap.rate(predicted - hits, size - actual),
+        "fpr": bootstrap.rate(predicted - hits, labelled - actual),
     }
     names = labels.names[scored]
     empty = _first_empty(size, "rows", groups.names, names)
-    no_tpr = empty or _first_empty(actual, "rows with the label {!r}", groups.names, names)
-    no_fpr = empty or _first_empty(size - actual, "rows with a label other than {!r}", groups.names, names)
+    no_labels = empty or _first_empty(labelled, "rows with a label", groups.names, names)
+    no_tpr = no_labels or _first_empty(actual, "rows with the label {!r}", groups.names, names)
+    no_fpr = no_labels or _first_empty(labelled - actual, "rows with a label other than {!r}", groups.names, names)
     figures |= {
         "auc": Estimate(None, reason="no scores were given")
         if probabilities is None
         else auc(labels, probabilities, bootstrap),
-        "worst_group_accuracy": _unless(empty, lambda: _worst(accuracy)),
+        "worst_group_accuracy": _unless(no_labels, lambda: _worst(accuracy)),
         "dp": _unless(empty, lambda: gap(rates["selection_rate"])),
+        "impact_ratio": _unless(empty, lambda: lowest_over_highest(rates["selection_rate"])),
         "eo": _unless(no_tpr or no_fpr, lambda: gap(rates["tpr"], rates["fpr"])),
         "eopp": (tpr_gap := _unless(no_tpr, lambda: gap(rates["tpr"]))),
         "tpr_gap": tpr_gap,
         "fpr_gap": _unless(no_fpr, lambda: gap(rates["fpr"])),
     }
+    rates["precision"] = bootstrap.rate(hits, predicted)
+    by_group = _by_group(labels, groups, accuracy, rates)
+    return Scores(figures, by_group, labels.names, _flags(labels, predictions), rates)
 
+
+def _overall(actual: Resampled, hits: Resampled, classes: tuple[str, ...], bootstrap: Bootstrap) -> dict[str, Estimate]:
+    """From counts [groups, classes]."""
+    class_rows, class_hits = _sum(actual, -2), _sum(hits, -2)
+    if not class_rows.value.any():
+        return dict.fromkeys(("accuracy", "balanced_accuracy", "majority_accuracy"), Estimate(None, reason=NO_LABEL))
+    absent = next((f"no row has the label {classes[c]!r}" for c in np.flatnonzero(class_rows.value == 0)), None)
+    return {
+        "accuracy": bootstrap.rate(_sum(class_hits, -1), _sum(class_rows, -1))[0, 0].estimate(),
+        "balanced_accuracy": _unless(absent, lambda: _mean(bootstrap.rate(class_hits, class_rows)).estimate()),
+        "majority_accuracy": bootstrap.rate(class_rows, _sum(class_rows, -1))[0, class_rows.value.argmax()].estimate(),
+    }
+
+
+def _by_group(
+    labels: Categories, groups: Categories, accuracy: Resampled, rates: dict[str, Resampled]
+) -> dict[str, dict[str, Any]]:
     def cell(rate: Resampled) -> dict[str, Any]:
         return _unless("no such rows" if np.isnan(rate.value) else None, rate.estimate).to_dict()
 
-    by_group = {}
+    by_group, first = {}, 1 if len(labels.names) == 2 else 0
     for g, group in enumerate(groups.names):
+        own = labels.take(groups.codes == g)
         by_class = {
-            name: {"positives": int(actual.value[g, c])} | {key: cell(rate[g, c]) for key, rate in rates.items()}
-            for c, name in enumerate(names)
+            name: {"positives": int(count)} | {key: cell(rate[g, c]) for key, rate in rates.items()}
+            for c, (name, count) in enumerate(zip(labels.names[first:], own.sizes()[first:], strict=True))
         }
-        detail = by_class[names[0]] if len(names) == 1 else {"classes": by_class}
-        by_group[group] = {"rows": int(size.value[g, 0]), "accuracy": cell(accuracy[g, 0])} | detail
-    return Scores(figures, by_group, labels.names, _flags(labels, predictions))
+        detail = by_class[labels.names[1]] if first else {"classes": by_class}
+        by_group[group] = {"rows": len(own.codes), "accuracy": cell(accuracy[g, 0])} | detail
+    return by_group
 
 
 def auc(labels: Categories, probabilities: Floats, bootstrap: Bootstrap) -> Estimate:
     """The area under the ROC curve; with more than two classes, its mean over each class against the rest."""
-    areas = []
+    areas, known = [], labels.codes != MISSING
+    weights = known * (1.0 if bootstrap.row_weights is None else bootstrap.row_weights)
     for label in range(1 if len(labels.names) == 2 else 0, len(labels.names)):
         positive = (labels.codes == label).astype(np.int64)
-        if not 0 < positive.sum() < len(positive):
+        if not weights[positive == 1].sum() > 0 or not weights[positive == 0].sum() > 0:
             return Estimate(None, reason=f"no row, or every row, is {labels.names[label]!r}")
         # Each row's share of correctly ordered pairs. The AUC is the mean of these on either side (DeLong).
         _, level = np.unique(probabilities[:, label], return_inverse=True)
-        tied = np.bincount(2 * level + positive, minlength=2 * level.max() + 2).reshape(-1, 2)
+        tied = np.bincount(2 * level + positive, weights, minlength=2 * level.max() + 2).reshape(-1, 2)
         below = (tied.cumsum(axis=0) - tied / 2) / tied.sum(axis=0)
         share = np.where(positive, below[level, 0], 1 - below[level, 1])
-        sides = bootstrap.rate(bootstrap.totals(positive, (2,), share), bootstrap.totals(positive, (2,)))
+        sides = bootstrap.rate(bootstrap.totals(positive, (2,), share * known), bootstrap.totals(positive, (2,), known))
         areas.append(Resampled(sides.value[0], sides.draws.sum(axis=1) - sides.value[0]))
     return sum(areas[1:], areas[0]).map(lambda total: total / len(areas)).estimate()
 
@@ -148,7 +177,7 @@ def _unless(reason: str | None, compute: Callable[[], Estimate]) -> Estimate:
 
 def _first_empty(counts: Resampled, what: str, groups: tuple[str, ...], classes: tuple[str, ...]) -> str | None:
     return next(
-        (f"group {groups[g]!r} has no {what.format(classes[c])}" for g, c in np.argwhere(counts.value == 0)), None
+        (f"group {groups[g]!r} has no {what.format(classes[c])}" for g, c in np.argwhere(counts.value < 1e-9)), None
     )
 
 
@@ -156,7 +185,9 @@ def _flags(labels: Categories, predictions: Ints) -> list[str]:
     counts = np.bincount(predictions)
     # A label that is itself this rare may rightly be predicted this rarely.
     others = len(predictions) - counts.max()
-    if others > min(0.01 * len(predictions), 0.1 * (labels.codes != counts.argmax()).sum()):
+    known = labels.codes[labels.codes != MISSING]
+    rarity = (known != counts.argmax()).mean() if len(known) else 1.0
+    if others > min(0.01, 0.1 * rarity) * len(predictions):
         return []
     return [
         f"The predictions are {'all but ' if others else ''}constant ({labels.names[counts.argmax()]!r}), so small "

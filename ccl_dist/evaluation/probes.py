@@ -63,6 +63,13 @@ def score(probabilities: Floats) -> Floats:
     return probabilities[:, 1] if probabilities.shape[1] == 2 else probabilities.max(axis=1)
 
 
+def probe_of_shares(dim: int, y: Ints, n_classes: int) -> Probe:
+    """For rows too few to learn from: each class's share, whatever the input."""
+    logits = np.log(np.bincount(y, minlength=n_classes) + 1e-3).astype(np.float32)
+    layers = Layers((np.zeros((dim, n_classes), np.float32),), (logits,))
+    return Probe(np.zeros(dim, np.float32), np.ones(dim, np.float32), layers)
+
+
 def standardisation(x: Matrix) -> tuple[Matrix, Matrix]:
     """The mean and scale [dim] of x [n, dim]. A unit that is all but dead is not blown up into noise."""
     deviation = x.std(axis=0)

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ccl_dist.config import Recipe
 from ccl_dist.errors import UserError
-from ccl_dist.evaluation.figures import run_summary
+from ccl_dist.evaluation.figures import describe_limits, run_summary
 from ccl_dist.machine import versions
 from ccl_dist.plugins import is_import_path
 from ccl_dist.runs import RunFolder
@@ -57,6 +57,7 @@ def _model_card(model: Model, origin: Origin) -> str:
     environment = Environment(loader=PackageLoader("ccl_dist.export", "."), undefined=StrictUndefined, trim_blocks=True)
     return environment.get_template("model_card.md.j2").render(
         model=model,
+        limits=describe_limits(origin.recipe.eval.budget),
         names_code=is_import_path(model.encoder.spec.name),
         figures=run_summary(origin.metrics) if origin.metrics else None,
         **vars(origin),

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from ccl_dist.budgets.leaning import leanings
+from ccl_dist.budgets.limits import is_within
 from ccl_dist.config import EvalConfig
+from ccl_dist.data.inputs import TableInputs
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.plan import Rows
 from ccl_dist.data.splits import Split
@@ -13,10 +18,13 @@ from ccl_dist.evaluation.intervals import Floats
 from ccl_dist.evaluation.leakage import collapse_flags, leakage
 from ccl_dist.evaluation.metrics import Scores, score_probabilities
 from ccl_dist.evaluation.outputs import HeldOut
-from ccl_dist.fitting.goals import Embedded, Embeddings
+from ccl_dist.fitting.embedded import Embedded, Embeddings
+from ccl_dist.models.layers import Matrix
 from ccl_dist.stages.clusters import Clusters
 from ccl_dist.stages.heads import Heads
 from ccl_dist.stages.model import Model
+
+LEANING_ROWS = 4000
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ def assess(model: Model, encoded: Embeddings, data: Manifest, settings: EvalConf
     embedded = {split: Embedded(part.rows, model.after_encoder(part.x)) for split, part in encoded.items()}
     match model.last:
         case Heads() as heads:
-            return _assess_heads(heads, embedded, data, settings)
+            return _assess_heads(model, heads, embedded, data, settings)
         case Clusters() as clusters:
             return _assess_clusters(clusters, embedded[Split.TRAIN], data)
     raise NotImplementedError(model.last.kind)
@@ -41,19 +49,28 @@ def score(task: str, rows: Rows, probabilities: Floats, data: Manifest) -> Score
     return score_probabilities(data.tasks[task].take(rows), probabilities, data.groups.take(rows), data.units[rows])
 
 
-def _assess_heads(heads: Heads, embedded: Embeddings, data: Manifest, settings: EvalConfig) -> Assessment:
+def _assess_heads(model: Model, heads: Heads, embedded: Embeddings, data: Manifest, settings: EvalConfig) -> Assessment:
     train, val, test = (embedded[split] for split in Split)
-    on_test = {task: head.probabilities(test.x) for task, head in heads.heads.items()}
-    tested = {task: score(task, test.rows, p, data).to_dict() for task, p in on_test.items()}
-    validated = {
-        task: score(task, val.rows, head.probabilities(val.x), data).to_dict() for task, head in heads.heads.items()
-    }
-
-    unbudgeted = {task: search.plain.probabilities(test.x) for task, search in heads.searches.items()}
-    for task, search in heads.searches.items():
-        labels, without = data.tasks[task], score(task, test.rows, unbudgeted[task], data).figures
-        report = search.report(test.known(labels).for_budget(labels, data.groups))
-        tested[task]["budget"] = report | {"without": {name: each.to_dict() for name, each in without.items()}}
+    on_test, unbudgeted, tested, validated = {}, {}, {}, {}
+    for task, head in heads.heads.items():
+        choice = heads.choices.get(task)
+        on_test[task], on_val = (
+            head.probabilities(test.x),
+            choice.validation_scores if choice else head.probabilities(val.x),
+        )
+        tested[task] = score(task, test.rows, on_test[task], data).to_dict()
+        validated[task] = score(task, val.rows, on_val, data).to_dict()
+        if choice:
+            unbudgeted[task] = choice.plain.probabilities(test.x)
+            without = score(task, test.rows, unbudgeted[task], data).figures
+            tested[task]["budget"] = {
+                "limits": settings.budget,
+                "without": {name: each.to_dict() for name, each in without.items()},
+                "leans_on": _leanings(model, heads, task, data),
+                **_on_test_rows(task, test.rows, on_test[task], data, settings),
+                **(choice.frontier.report(test.for_budget(data.tasks[task], data.groups)) if choice.frontier else {}),
+                **({"certificate": heads.certificates[task].to_dict()} if task in heads.certificates else {}),
+            }
 
     leaks = {}
     if settings.leakage:
@@ -63,6 +80,33 @@ def _assess_heads(heads: Heads, embedded: Embeddings, data: Manifest, settings: 
         }
     figures = {"tasks": tested, "validation": validated, "leakage": leaks, "flags": collapse_flags(test.x)}
     return Assessment(figures, HeldOut.of(data, test.rows, test.x, on_test, unbudgeted))
+
+
+def _on_test_rows(task: str, rows: Rows, scores: Floats, data: Manifest, settings: EvalConfig) -> dict[str, Any]:
+    """The limited metrics, for the groups that the budget is about."""
+    each = data.attributes if settings.budget_groups == "each" else {" & ".join(data.attributes): data.groups}
+    found = []
+    for attribute, groups in each.items():
+        figures = score_probabilities(data.tasks[task].take(rows), scores, groups.take(rows), data.units[rows]).figures
+        found += [{"metric": metric, "attribute": attribute, **figures[metric].to_dict()} for metric in settings.budget]
+    defined = (each for each in found if each["value"] is not None)
+    met = all(is_within(each["metric"], each["value"], settings.budget[each["metric"]]) for each in defined)
+    return {"test": found, "met_on_test": met}
+
+
+def _leanings(model: Model, heads: Heads, task: str, data: Manifest) -> list[dict[str, Any]]:
+    if not isinstance(data.inputs, TableInputs):
+        return []
+
+    def decide(x: Matrix) -> Rows:
+        for stage in model.middle:
+            x = stage(x)
+        return np.stack(
+            [head.probabilities(x).argmax(axis=1) for head in (heads.heads[task], heads.choices[task].plain)]
+        )
+
+    rows = np.random.default_rng(0).permutation(data.rows(Split.TRAIN))[:LEANING_ROWS]
+    return leanings(data.inputs.matrix[rows], data.inputs.preprocessing, decide, heads.classes[task])
 
 
 def _assess_clusters(clusters: Clusters, embedded: Embedded, data: Manifest) -> Assessment:

@@ -15,7 +15,8 @@ from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.plan import BatchPlan
 from ccl_dist.data.splits import Split
 from ccl_dist.errors import RunError
-from ccl_dist.fitting.goals import Embedded, Embeddings, Goal, goal_of
+from ccl_dist.fitting.embedded import Embedded, Embeddings
+from ccl_dist.fitting.goals import Goal, goal_of
 from ccl_dist.models.backbone import Backbone, pretrained_backbone
 from ccl_dist.models.encoders import Encoder, encoder_spec
 from ccl_dist.models.modes import seeded

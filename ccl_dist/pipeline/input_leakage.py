@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from ccl_dist import distributed
 from ccl_dist.data.splits import Split
 from ccl_dist.evaluation.leakage import MAX_ROWS, leakage
-from ccl_dist.fitting.goals import Embedded
+from ccl_dist.fitting.embedded import Embedded
 from ccl_dist.fitting.parts import Parts
 from ccl_dist.storage import fingerprint, write_text
 from ccl_dist.training.embedding import embed, rows_at_a_time

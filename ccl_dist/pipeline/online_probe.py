@@ -1,6 +1,7 @@
 """The cheap probe that `eval.every` runs during training."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,9 +10,9 @@ from ccl_dist import distributed
 from ccl_dist.data.loaders import ArrayLoader
 from ccl_dist.data.splits import Split
 from ccl_dist.evaluation.figures import HEADLINE
-from ccl_dist.evaluation.probes import fit_probe
 from ccl_dist.fitting.assessment import score
-from ccl_dist.fitting.goals import Embedded, Probing
+from ccl_dist.fitting.embedded import Embedded
+from ccl_dist.fitting.goals import Probing
 from ccl_dist.fitting.parts import Parts
 from ccl_dist.training.embedding import embed, rows_at_a_time
 from ccl_dist.training.feed import Feed
@@ -21,7 +22,7 @@ ROWS = 2000
 
 
 def online_probe(parts: Parts, feed: Feed) -> Callable[[], Readings]:
-    goal = Probing(parts.data, parts.recipe.eval, parts.recipe.seed)
+    goal = cast(Probing, parts.goal)  # a clustering refuses eval.every
     chosen = goal.rows(ROWS)
     train, val = chosen[Split.TRAIN], chosen[Split.VAL]
     # Kept in memory, since the loader will be in the middle of an epoch.
@@ -39,11 +40,9 @@ def online_probe(parts: Parts, feed: Feed) -> Callable[[], Readings]:
 
 def _readings(goal: Probing, train: Embedded, val: Embedded) -> Readings:
     readings = {}
-    for task, labels in goal.data.tasks.items():
-        fitted_on, chosen_on = goal.usable(task, train, val)
-        probe = fit_probe("linear", fitted_on.with_labels(labels), chosen_on.with_labels(labels), len(labels.names))
-        figures = score(task, val.rows, probe.probabilities(val.x), goal.data).figures
+    for task in goal.tasks:
+        figures = score(task.name, val.rows, task.probe("linear", train, val).probabilities(val.x), goal.data).figures
         for metric in HEADLINE:
             if (value := figures[metric].value) is not None:
-                readings[f"validation/{task}/{metric}"] = value
+                readings[f"validation/{task.name}/{metric}"] = value
     return readings

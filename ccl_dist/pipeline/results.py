@@ -15,7 +15,7 @@ from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.splits import Split
 from ccl_dist.evaluation.figures import run_summary
 from ccl_dist.fitting.assessment import assess
-from ccl_dist.fitting.goals import Embeddings
+from ccl_dist.fitting.embedded import Embeddings
 from ccl_dist.fitting.parts import Parts
 from ccl_dist.machine import versions
 from ccl_dist.pipeline.input_leakage import InputLeakage

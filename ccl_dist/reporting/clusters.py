@@ -11,8 +11,9 @@ from ccl_dist.evaluation.cluster_scores import SCORES
 from ccl_dist.evaluation.figures import figure, number, title
 from ccl_dist.reporting import plots, tables
 from ccl_dist.reporting.page import Estimates, Section
+from ccl_dist.reporting.sheets import Sheet
 from ccl_dist.reporting.study import Arm, Study
-from ccl_dist.reporting.tables import Sheet
+from ccl_dist.reporting.style import new_axes, short, styles, with_legend
 
 EXPLANATION = (
     "acc and nmi compare the clusters with the label, which training never saw. balance is the least ratio of two "
@@ -79,29 +80,29 @@ def counts(arm: Arm) -> Sheet:
 def shares(arm: Arm) -> Figure:
     """In a fair clustering, every group spreads over the clusters alike."""
     assignments = arm.runs[0].assignments
-    axes, series, by_group = plots.new_axes("cluster", "share of the group, %"), {}, assignments.counts().T
-    for (code, name), style in zip(plots.largest(assignments.groups), plots.styles(), strict=False):
+    axes, series, by_group = new_axes("cluster", "share of the group, %"), {}, assignments.counts().T
+    for (code, name), style in zip(plots.largest(assignments.groups), styles(), strict=False):
         series[name] = axes.scatter(range(assignments.k), 100 * by_group[code] / by_group[code].sum(), s=24, **style)
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    axes.set(ylim=(0, 1.1 * axes.get_ylim()[1]), title=plots.short(arm.label, 55))
-    return plots.with_legend(axes, series)
+    axes.set(ylim=(0, 1.1 * axes.get_ylim()[1]), title=short(arm.label, 55))
+    return with_legend(axes, series)
 
 
 def confidences(arm: Arm) -> Figure:
     assignments = arm.runs[0].assignments
-    axes = plots.new_axes("confidence", "share of the group, %")
+    axes = new_axes("confidence", "share of the group, %")
     series: dict[str, Artist] = {}
     edges = np.linspace(min(0.5, assignments.confidence.min()), 1, 26)
-    for (code, name), style in zip(plots.largest(assignments.groups), plots.styles(), strict=False):
+    for (code, name), style in zip(plots.largest(assignments.groups), styles(), strict=False):
         own = assignments.confidence[assignments.groups.codes == code]
         heights = np.histogram(own, edges)[0] * 100 / len(own)
-        series[f"{plots.short(name)} (mean {own.mean():.3f})"] = axes.stairs(
+        series[f"{short(name)} (mean {own.mean():.3f})"] = axes.stairs(
             heights, edges, color=style["color"], ls="-" if len(series) % 2 == 0 else "--", lw=1.5
         )
-    axes.set(yscale="log", title=plots.short(arm.label, 55))
+    axes.set(yscale="log", title=short(arm.label, 55))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
-    return plots.with_legend(axes, series)
+    return with_legend(axes, series)
 
 
 def members(arm: Arm) -> Figure | None:
@@ -109,9 +110,9 @@ def members(arm: Arm) -> Figure | None:
     k, columns, side = (thumbnails := arm.runs[0].assignments.thumbnails).shape[:3]
     if not k:
         return None
-    axes = plots.new_axes("", "cluster", height=0.6 + 0.31 * k)
+    axes = new_axes("", "cluster", height=0.6 + 0.31 * k)
     axes.imshow(thumbnails.swapaxes(1, 2).reshape(k * side, columns * side, 3), extent=(0, columns, k - 0.5, -0.5))
-    axes.set(xticks=[], yticks=range(k), title=plots.short(arm.label, 55))
+    axes.set(xticks=[], yticks=range(k), title=short(arm.label, 55))
     axes.grid(False)
     return axes.get_figure(root=True)
 

@@ -1,6 +1,5 @@
 """How well each arm hides the attribute, and what that costs."""
 
-import io
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -11,8 +10,9 @@ from ccl_dist.evaluation.figures import ABOUT_LEAKAGE, figure, leakage_headline,
 from ccl_dist.evaluation.leakage import OWN_ROWS, UNSEEN_ROWS, WORST
 from ccl_dist.reporting import plots
 from ccl_dist.reporting.page import Section
+from ccl_dist.reporting.sheets import Sheet
 from ccl_dist.reporting.study import Arm, Study
-from ccl_dist.reporting.tables import Sheet
+from ccl_dist.reporting.style import SIZE, bars, house_style, png, short, styles, with_legend
 from ccl_dist.storage import write_bytes
 
 DIAL = "hide.strength"
@@ -61,18 +61,17 @@ def sheet(study: Study) -> Sheet:
 
 def picture(study: Study, tasks: list[str]) -> Figure:
     """A panel for each task. Arms that differ only in the dial are joined, and each point names its strength."""
-    whole = Figure(figsize=(plots.SIZE[0] * len(tasks), plots.SIZE[1] + 0.3), layout="constrained")
+    whole = Figure(figsize=(SIZE[0] * len(tasks), SIZE[1] + 0.3), layout="constrained")
     for position, task in enumerate(tasks, start=1):
         axes = whole.add_subplot(1, len(tasks), position, xlabel="worst attacker's AUC (0.5 is chance)")
-        axes.set(ylabel=f"{plots.short(task)}: accuracy %")
+        axes.set(ylabel=f"{short(task)}: accuracy %")
         series = _draw(axes, study, task)
-    return plots.with_legend(axes, series)
+    return with_legend(axes, series)
 
 
 def write_pictures(study: Study, path: Path) -> Path:
-    with plots.house_style():
-        picture(study, study.tasks).savefig(buffer := io.BytesIO(), format="png", dpi=160)
-    write_bytes(path, buffer.getvalue())
+    with house_style():
+        write_bytes(path, png(picture(study, study.tasks)))
     return path
 
 
@@ -81,10 +80,10 @@ def _draw(axes: Axes, study: Study, task: str) -> dict[str, object]:
     for arm in sorted(measured(study), key=lambda arm: arm.settings[DIAL]):
         lines.setdefault(_line_of(arm), []).append(arm)
     series: dict[str, object] = {}
-    for name, style in zip(sorted(lines, key=lambda name: name != "hide"), plots.styles(), strict=False):
+    for name, style in zip(sorted(lines, key=lambda name: name != "hide"), styles(), strict=False):
         arms = lines[name]
-        x, x_error = plots.bars([arm.leakage(WORST) for arm in arms])
-        y, y_error = plots.bars([arm.mean(task, "accuracy") for arm in arms], 100)
+        x, x_error = bars([arm.leakage(WORST) for arm in arms])
+        y, y_error = bars([arm.mean(task, "accuracy") for arm in arms], 100)
         axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=0.8, alpha=0.3, color=style["color"])
         (series[name],) = axes.plot(x, y, lw=1.2, ls="-" if len(arms) > 1 else "", **style)
         for arm, point in zip(arms, zip(x, y, strict=True), strict=True) if len(arms) > 1 else ():

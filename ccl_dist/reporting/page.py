@@ -7,8 +7,8 @@ from typing import Protocol
 from matplotlib.figure import Figure
 
 from ccl_dist.evaluation.intervals import Estimate
+from ccl_dist.reporting.sheets import Sheet
 from ccl_dist.reporting.study import Arm, Study
-from ccl_dist.reporting.tables import Sheet
 
 Estimates = dict[tuple[str, str, str], Estimate]
 """By task, group and metric. A task or group that does not apply is the empty string."""

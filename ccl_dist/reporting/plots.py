@@ -1,46 +1,18 @@
-"""The report's figures. Series differ in marker as well as in colour, and the colours are Okabe and Ito's."""
+"""The report's figures."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import cycle
+from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
 from ccl_dist.data.tables.categories import Categories
 from ccl_dist.evaluation.assignments import Assignments
 from ccl_dist.evaluation.figures import title
-from ccl_dist.evaluation.intervals import Estimate
 from ccl_dist.evaluation.leakage import collapse_flags
 from ccl_dist.reporting.study import Arm, Run, Study
-
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MARKERS = "os^Dv*PX"
-SIZE = (4.2, 3.4)
-MAX_GROUPS_SHOWN = 12
-_STYLE: Any = {
-    "text.parse_math": False,  # a $ in a group's name is a dollar sign
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.alpha": 0.25,
-    "legend.frameon": False,
-    "pdf.fonttype": 42,
-}
-
-
-@contextmanager
-def house_style() -> Iterator[None]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still spell such names
-        yield
+from ccl_dist.reporting.style import MAX_GROUPS_SHOWN, bars, new_axes, short, styles, with_legend
 
 
 def trade_off(study: Study, task: str, gap: str) -> Figure:
@@ -166,29 +138,3 @@ def largest(groups: Categories) -> list[tuple[int, str]]:
     return [
         (code, groups.names[code]) for code in sorted(np.argsort(np.negative(sizes), kind="stable")[:MAX_GROUPS_SHOWN])
     ]
-
-
-def new_axes(x: str, y: str, height: float = SIZE[1]) -> Axes:
-    return Figure(figsize=(SIZE[0], height), layout="constrained").add_subplot(xlabel=x, ylabel=y)
-
-
-def styles() -> Iterator[dict[str, Any]]:
-    return ({"color": colour, "marker": marker} for colour, marker in zip(cycle(COLOURS), cycle(MARKERS)))
-
-
-def bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
-    """The values [n] and their reach below and above [2, n]. What is undefined is not drawn."""
-    value, low, high = scale * np.array([[each.value, each.low, each.high] for each in estimates], dtype=float).T
-    return value, np.abs([value - low, high - value])
-
-
-def with_legend(axes: Axes, series: dict[str, Any]) -> Figure:
-    figure: Any = axes.figure
-    labels = [short(label, 55) for label in series]
-    columns = max(1, 50 // (max(map(len, labels)) + 6))
-    figure.legend(list(series.values()), labels, loc="outside lower center", ncols=columns)
-    return figure
-
-
-def short(text: str, limit: int = 24) -> str:
-    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from ccl_dist.config.methods import METHODS
-from ccl_dist.evaluation.figures import HEADLINE, number, title
+from ccl_dist.evaluation.figures import HEADLINE, certificate_table, describe_lean, number, title
 from ccl_dist.evaluation.leakage import FIGURES, WORST
 from ccl_dist.reporting import hiding, plots, tables
 from ccl_dist.reporting.page import Estimates, Section
+from ccl_dist.reporting.sheets import Sheet
 from ccl_dist.reporting.study import Arm, Study
-from ccl_dist.reporting.tables import Sheet
 
 
 def verdicts(study: Study) -> list[str]:
@@ -66,6 +66,21 @@ def sections(study: Study) -> Iterator[Section]:
     yield from [hiding.section(study), *by_task] if tried_hiding else [*by_task, hiding.section(study)]
 
 
+def _budget_sections(study: Study, task: str) -> Iterator[Section]:
+    for arm in study.selected(task):
+        budget = arm.runs[0].metrics["tasks"][task].get("budget", {})
+        certificate, sheets = budget.get("certificate"), []
+        if certificate:
+            sheets.append(Sheet(f"{arm.label}, first seed: the certificate", *certificate_table(certificate)))
+        if leans := budget.get("leans_on"):
+            rows = [[describe_lean(lean)] for lean in leans]
+            sheets.append(Sheet(f"{arm.label}, first seed: the inputs that the budget leans on most", ["effect"], rows))
+        if sheets:
+            yield Section(
+                f"{task}: the budget of {arm.label}", certificate["statement"] if certificate else "", {}, sheets
+            )
+
+
 def _task_sections(study: Study) -> Iterator[Section]:
     for task in study.tasks:
         classes = study.arms[0].runs[0].metrics["tasks"][task]["classes"]
@@ -78,10 +93,12 @@ def _task_sections(study: Study) -> Iterator[Section]:
             {f"{task} accuracy against {gap}": plots.trade_off(study, task, gap) for gap in ("dp", "eo")},
             [tables.results(study, task), tables.differences(study, task), further],
         )
+        yield from _budget_sections(study, task)
         frontiers: dict[str, Figure | None] = {
             f"{task} {gap} frontier of {arm.label}": plots.frontier(arm, task, gap)
             for arm in study.selected(task)
-            for gap in arm.runs[0].config.eval.budget
+            if "frontier" in (budget := arm.runs[0].metrics["tasks"][task].get("budget", {}))
+            for gap in budget["limits"]
         }
         if frontiers:
             note = "Each point is a candidate head. Test rows played no part in the choice."

@@ -1,19 +1,19 @@
 """Put tables and figures together: one self-contained page, and files for a paper beside it."""
 
-import base64
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
 
 from ccl_dist.config import dump_config
 from ccl_dist.data.summary import details, short_form
 from ccl_dist.evaluation.assignments import Assignments
 from ccl_dist.reporting import clusters, plots, probes, tables
 from ccl_dist.reporting.page import Presenter, Section
+from ccl_dist.reporting.sheets import markdown_text
 from ccl_dist.reporting.study import Study, studies
+from ccl_dist.reporting.style import house_style, inline_png
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import slug, write_bytes, write_csv, write_text
 
@@ -24,7 +24,7 @@ def write_report(folders: Sequence[RunFolder], out: Path, *, extras: bool = True
     """Write `out`/report.html and, with `extras`, results.md, results.csv, results.tex and figures/*.pdf."""
     found = studies(folders)
     notices = [f"{unfinished} run(s) are not finished and are left out."] if unfinished else []
-    with plots.house_style():
+    with house_style():
         content = [(study, list(_sections(study))) for study in found]
         environment = Environment(
             loader=PackageLoader("ccl_dist.reporting", "."), autoescape=True, undefined=StrictUndefined
@@ -35,7 +35,7 @@ def write_report(folders: Sequence[RunFolder], out: Path, *, extras: bool = True
             verdicts=_verdicts,
             provenance=tables.provenance,
             details=details,
-            png=_png,
+            inline_png=inline_png,
             dump_config=dump_config,
             short_form=short_form,
         )
@@ -73,17 +73,12 @@ def _csv_rows(study: Study) -> Iterator[list[object]]:
             yield [study.name, task, arm.label, group, metric, len(arm.runs), each.value, each.low, each.high]
 
 
-def _png(figure: Figure) -> str:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=160)
-    return base64.b64encode(buffer.getvalue()).decode()
-
-
 def _write_extras(content: list[tuple[Study, list[Section]]], out: Path) -> None:
     markdown, latex = [], [r"% Needs \usepackage{booktabs}."]
     for number, (study, sections) in enumerate(content, start=1):
         sheets = [sheet for section in sections for sheet in section.sheets if sheet.rows]
         findings = _verdicts(study) + [line for arm in study.arms for line in arm.caveats()]
-        markdown += [f"# {tables.markdown_text(study.name)}", *map(tables.markdown_text, findings)]
+        markdown += [f"# {markdown_text(study.name)}", *map(markdown_text, findings)]
         markdown += [sheet.markdown() for sheet in sheets]
         latex += [sheet.latex() for sheet in sheets]
         for name, figure in (item for section in sections for item in section.figures.items()):

@@ -6,10 +6,26 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ccl_dist.evaluation.budget import BudgetHead, BudgetSearch
+from ccl_dist.budgets import storing
+from ccl_dist.budgets.certificate import Certificate
+from ccl_dist.budgets.certified import CertifiedHead
+from ccl_dist.budgets.frontier import BudgetHead, BudgetSearch
+from ccl_dist.evaluation.intervals import Floats
 from ccl_dist.evaluation.probes import Probe, score
 from ccl_dist.models.layers import Matrix
-from ccl_dist.stages.stage import Decide, State, below
+from ccl_dist.stages.stage import Arrays, Decide, State, below
+
+Head = Probe | BudgetHead | CertifiedHead
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a budgeted head was chosen. That is for the report, and is not stored."""
+
+    plain: Probe
+    """The head that there would be with no budget."""
+    validation_scores: Floats
+    frontier: BudgetSearch | None = None
 
 
 @dataclass(frozen=True)
@@ -24,43 +40,56 @@ the group from the embedding, where 0.5 is chance. `metrics.json` has the rates 
 
     classes: dict[str, tuple[str, ...]]
     """Of two, the second is the positive one."""
-    heads: dict[str, Probe | BudgetHead]
-    searches: dict[str, BudgetSearch] = field(default_factory=dict)
-    """How each budgeted head was chosen. That is for the report, and is not stored."""
+    heads: dict[str, Head]
+    choices: dict[str, Choice] = field(default_factory=dict)
+
+    @property
+    def certificates(self) -> dict[str, Certificate]:
+        return {task: head.certificate for task, head in self.heads.items() if isinstance(head, CertifiedHead)}
 
     @property
     def columns(self) -> list[str]:
-        prefixes = [f"{task}." if len(self.heads) > 1 else "" for task in self.heads]
-        return [prefix + name for prefix in prefixes for name in ("prediction", "class", "score")]
+        columns = []
+        for task in self.heads:
+            names = ["prediction", "class", "score", *(["probability"] if task in self.certificates else [])]
+            columns += [f"{task}.{name}" if len(self.heads) > 1 else name for name in names]
+        return columns
 
     def __call__(self, x: Matrix) -> list[NDArray[Any]]:
         answers = []
         for task, head in self.heads.items():
-            p = head.probabilities(x)
-            winners = p.argmax(axis=1)
+            outcome, scores = (
+                head.outcome_and_scores(x) if isinstance(head, CertifiedHead) else (None, head.probabilities(x))
+            )
+            winners, is_binary = scores.argmax(axis=1), scores.shape[1] == 2
             names = np.array(self.classes[task], dtype=object)[winners]
-            answers += [winners if p.shape[1] == 2 else names, names, score(p)]
+            answers += [winners if is_binary else names, names, score(scores)]
+            if outcome is not None:
+                answers.append(outcome[:, 1] if is_binary else outcome[np.arange(len(x)), winners])
         return answers
 
     def describe(self) -> str:
         lines = [f"Probe for {task}: {', '.join(classes)}" for task, classes in self.classes.items()]
-        if any(isinstance(head, BudgetHead) for head in self.heads.values()):
+        if not all(isinstance(head, Probe) for head in self.heads.values()):
             lines.append("Budgeted heads act on their own guess of the group, and their scores are no probabilities.")
         return "\n".join(lines)
 
     def state(self) -> State:
-        arrays = {
-            f"{number}.{name}": array
-            for number, head in enumerate(self.heads.values())
-            for name, array in head.to_arrays().items()
-        }
-        return State(self.kind, {"tasks": self.classes}, arrays)
+        arrays: Arrays = {}
+        for number, head in enumerate(self.heads.values()):
+            own = storing.to_arrays(head) if isinstance(head, CertifiedHead) else head.to_arrays()
+            arrays |= {f"{number}.{name}": array for name, array in own.items()}
+        certificates = {task: certificate.to_dict() for task, certificate in self.certificates.items()}
+        return State(self.kind, {"tasks": self.classes, "certificates": certificates}, arrays)
 
     @classmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
         classes = {task: tuple(names) for task, names in state.settings["tasks"].items()}
-        heads: dict[str, Probe | BudgetHead] = {}
+        heads: dict[str, Head] = {}
         for number, task in enumerate(classes):
             arrays = below(f"{number}.", state.arrays)
-            heads[task] = BudgetHead.from_arrays(arrays) if "weights" in arrays else Probe.from_arrays(arrays)
+            if certificate := state.settings.get("certificates", {}).get(task):
+                heads[task] = storing.from_arrays(arrays, Certificate.from_dict(certificate))
+            else:
+                heads[task] = BudgetHead.from_arrays(arrays) if "weights" in arrays else Probe.from_arrays(arrays)
         return cls(classes, heads)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 import pandas as pd
 
+from ccl_dist.budgets.certificate import Certificate
 from ccl_dist.data.tables.table import Conventions
 from ccl_dist.errors import UserError
 from ccl_dist.models.backbone import Backbone
@@ -61,23 +62,31 @@ class Model:
         return out
 
     def predict(
-        self, inputs: Inputs, batch_size: int = 256, *, decimal: Mark = None, day_first: bool | None = None
+        self,
+        inputs: Inputs,
+        batch_size: int = 256,
+        *,
+        keep: Sequence[str] = (),
+        decimal: Mark = None,
+        day_first: bool | None = None,
     ) -> pd.DataFrame:
         """One row for each input: `prediction`, `class` and `score`, each prefixed `<task>.` if there are several.
 
         Of two classes, `prediction` is 0 or 1 and `score` is that of 1. Of more, they are the likeliest class and
-        its probability. A clustering model gives `cluster` and `confidence` instead.
+        its probability. A clustering model gives `cluster` and `confidence` instead. A head with a certificate adds
+        `probability`, the outcome's calibrated one. `keep` names columns of a table to copy, such as an id.
         """
         if not self.last.columns:
             raise UserError("This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN")
         stream = self.stream(inputs, batch_size, Conventions(decimal=decimal, day_first=day_first))
+        kept = self._kept(stream, [keep] if isinstance(keep, str) else keep)
         columns: list[Any] = [np.empty(0) for _ in self.last.columns]
         for positions, x in stream.batches:
             for number, answers in enumerate(self.last(x)):
                 if not len(columns[number]):
                     columns[number] = np.empty(len(stream.names), answers.dtype)
                 columns[number][positions] = answers
-        named = {stream.key: stream.names} | dict(zip(self.last.columns, columns, strict=True))
+        named = {stream.key: stream.names} | kept | dict(zip(self.last.columns, columns, strict=True))
         return pd.DataFrame(named, index=inputs.index if isinstance(inputs, pd.DataFrame) else None)
 
     def stream(self, inputs: Inputs, batch_size: int = 256, conventions: Conventions | None = None) -> Stream:
@@ -116,6 +125,21 @@ class Model:
     def tasks(self) -> dict[str, tuple[str, ...]]:
         """Each task's classes. Of two, the second is the positive one."""
         return heads.classes if (heads := self.find(Heads)) else {}
+
+    @property
+    def certificates(self) -> dict[str, Certificate]:
+        """Of the tasks whose heads have one."""
+        return heads.certificates if (heads := self.find(Heads)) else {}
+
+    def _kept(self, stream: Stream, names: Sequence[str]) -> dict[str, Any]:
+        kept = {}
+        for name in names:
+            if stream.table is None:
+                raise UserError(f"Images have no column {name!r} to keep. Join your own table on the column `file`.")
+            if name in (stream.key, *self.last.columns):
+                raise UserError(f"The output has a column {name!r} of its own. Rename yours to keep it.")
+            kept[name] = stream.table[stream.table.require(name, "to keep")].array
+        return kept
 
     def __repr__(self) -> str:
         return "\n".join(filter(None, (stage.describe() for stage in self.stages)))

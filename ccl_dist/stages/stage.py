@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from numpy.typing import NDArray
 
-from ccl_dist.data.tables.table import Conventions
+from ccl_dist.data.tables.table import Conventions, Table
 from ccl_dist.models.layers import Matrix
 
 Arrays = dict[str, NDArray[Any]]
@@ -48,6 +48,8 @@ class Stream:
     """What identifies each input, in order: its `row` or its `file`, as `key` says."""
     batches: Iterator[tuple[Any, Matrix]]
     """Positions and their values. An archive's images come in the order in which they are stored."""
+    table: Table | None = None
+    """Where the rows came from, if that was a table."""
 
 
 class Preprocess(Stage):

@@ -29,7 +29,8 @@ class TableColumns(Preprocess):
         table = self._open(inputs).read_with(decimal=conventions.decimal, day_first=conventions.day_first)
         columns = self.preprocessing.read(table)
         parts = (slice(start, start + batch_size) for start in range(0, len(table), batch_size))
-        return Stream("row", range(len(table)), ((part, self.preprocessing.encode(columns, part)) for part in parts))
+        batches = ((part, self.preprocessing.encode(columns, part)) for part in parts)
+        return Stream("row", range(len(table)), batches, table)
 
     def describe(self) -> str:
         return f"Input columns: {', '.join(self._names)}"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from concept_erasure import LeaceEraser
 
-from ccl_dist import UserError, load
+from ccl_dist import load
 from ccl_dist.evaluation.erasure import fit_eraser
 from ccl_dist.evaluation.figures import caveats
 from tests.helpers import ccl, manifest, read, train
@@ -74,8 +74,6 @@ def test_a_budget_is_met_on_validation_rows_by_the_best_head_that_can(limits, se
 
 def test_a_budget_that_only_a_constant_meets_says_so(large):
     assert any("only a constant" in line for line in caveats(read(train(*large, "method=raw", "eval.max_dp=0"))))
-    with pytest.raises(UserError, match="two classes"):
-        train(*large, "data.label=region", "eval.max_dp=0.1")
 
 
 def test_a_budget_that_only_the_training_rows_meet_says_so(table_run):

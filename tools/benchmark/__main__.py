@@ -13,7 +13,7 @@ import torch
 
 from ccl_dist.machine import PACKAGES, cpu_name, usable_cores, versions
 from ccl_dist.pipeline.ranks import keep_freed_memory
-from ccl_dist.reporting.tables import Sheet
+from ccl_dist.reporting.sheets import Sheet
 from tools.benchmark.timing import Bench
 
 CASES = {

@@ -1,4 +1,4 @@
-"""Do the runs that runs/results still lacks, and write docs/results.md from them.
+"""Do the runs that runs/results still lacks, and write their tables into docs/results.md.
 
 python -m tools.results [STUDY ...]
 
@@ -6,34 +6,30 @@ Each run takes one thread. To use more cores, start the command several times: t
 """
 
 import argparse
+import re
 from pathlib import Path
-
-from jinja2 import StrictUndefined, Template
 
 from ccl_dist.console import exit_on_error, log, show_log
 from ccl_dist.storage import write_text
-from tools.results import plot, running, tables, targets
-from tools.results.plan import CLUSTERED, PROBED
+from tools.results import running, tables
+from tools.results.plan import STUDIES
 
-HERE = Path(__file__).parent
+PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 
 
 def main() -> None:
-    studies = PROBED | CLUSTERED
     parser = argparse.ArgumentParser(prog="python -m tools.results", description=__doc__)
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(studies)}; default: all")
-    chosen = parser.parse_args().studies or studies
-    if unknown := set(chosen) - set(studies):
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; default: all")
+    chosen = parser.parse_args().studies or STUDIES
+    if unknown := set(chosen) - set(STUDIES):
         parser.error(f"unknown study {unknown.pop()!r}")
     for study in chosen:
-        running.run_study(study)
-    if lacking := [study for study in studies if not running.is_complete(study)]:
-        log.info("The page is not written, since runs are still lacking in: %s.", ", ".join(lacking))
-        return
-    template = Template((HERE / "results.md.j2").read_text(), undefined=StrictUndefined, keep_trailing_newline=True)
-    write_text(page := HERE.parents[1] / "docs" / "results.md", template.render(tables=tables, targets=targets))
-    plot.draw(page.with_suffix(".png"))
-    log.info("Wrote %s", page)
+        for experiment in STUDIES[study]:
+            running.run(experiment)
+        if all(map(running.is_complete, STUDIES[study])):
+            before, _, after = re.split(f"(?s)(<!-- {study} -->.*?<!-- end -->)", PAGE.read_text())
+            write_text(PAGE, f"{before}<!-- {study} -->\n{tables.markdown(study)}\n<!-- end -->{after}")
+            log.info("Wrote the table of %s into %s", study, PAGE)
 
 
 if __name__ == "__main__":

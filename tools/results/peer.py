@@ -20,29 +20,28 @@ from tools.results.plan import Experiment
 class Peer:
     raw: Experiment
     """Gives the rows, the inputs and the budget."""
-    scale: float = 1.0
-    """Multiplies the budget, for a frontier."""
 
     def path(self, seed: int) -> Path:
         # On one split the fit is the same for every seed, which only draws its random predictions.
         config = self.raw.config(seed * self.raw.pooled)
-        return config.folder / f"fairlearn-{self.scale * config.eval.max_dp:g}{'-balanced' * config.eval.balanced}.npy"
+        return config.folder / f"fairlearn-{config.eval.max_dp:g}{'-balanced' * config.eval.balanced}.npy"
 
     def run(self, seed: int) -> None:
         if not (path := self.path(seed)).exists():
             with threadpool_limits(1), atomic(path) as scratch, scratch.open("wb") as file:
-                np.save(file, chances(self.raw.config(seed), self.scale))
+                np.save(file, chances(self.raw.config(seed)))
 
     def predictions(self, seed: int) -> np.ndarray:
         chance = np.load(self.path(seed))
         return (np.random.default_rng(seed).random(len(chance)) < chance).astype(np.int64)
 
 
-def chances(config: Config, scale: float) -> np.ndarray:
+def chances(config: Config) -> np.ndarray:
     """[test rows]: the chance that the randomised classifier says yes."""
     manifest = build_manifest(config.data)
     x, y, groups = manifest.inputs.matrix, next(iter(manifest.tasks.values())).codes, manifest.groups.codes
     train, val, test = (manifest.rows(split) for split in Split)
+    everything = np.concatenate([train, val])
     deviation = x[train].std(axis=0)
     x = (x - x[train].mean(axis=0)) / np.maximum(deviation, 0.01 * deviation.mean())  # as our probes have it
 
@@ -51,9 +50,9 @@ def chances(config: Config, scale: float) -> np.ndarray:
 
     best = max((with_penalty(LogisticRegression(solver="newton-cholesky"), c) for c in PENALTIES), key=validation_score)
     # fairlearn bounds each group's distance from the overall rate, which for the smaller group is this part of dp.
-    bound = scale * config.eval.max_dp * np.bincount(groups[train]).max() / len(train)
+    bound = config.eval.max_dp * np.bincount(groups[everything]).max() / len(everything)
     positives = y[train].mean() if config.eval.balanced else 0.5
     error = ErrorRate(costs={"fp": 2 * positives, "fn": 2 * (1 - positives)})
     model = ExponentiatedGradient(best, DemographicParity(difference_bound=bound), objective=error)
-    model.fit(x[train], y[train], sensitive_features=groups[train])
+    model.fit(x[everything], y[everything], sensitive_features=groups[everything])
     return sum(weight * model.predictors_[i].predict(x[test]) for i, weight in model.weights_.items() if weight > 0)

@@ -1,16 +1,16 @@
 """The experiments behind docs/results.md, and the folders that they run in."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ccl_dist.config import Config, load_config
-from ccl_dist.config.yaml_text import read_yaml
 from ccl_dist.runs import RunFolder
 from ccl_dist.storage import slug
-from ccl_dist.sweeps import grid
 
 ROOT = Path("runs/results").absolute()
 COMMON = ("eval.report=false", "train.threads=1", "data.loader=memmap")  # FFCV would compile anew for each short run
+FRESH = 10  # the first seed that played no part in choosing any setting
 
 
 @dataclass(frozen=True)
@@ -18,107 +18,88 @@ class Experiment:
     preset: str
     method: str
     changes: tuple[str, ...] = ()
-    seeds: int = 5
+    seeds: int = 3
+    first_seed: int = FRESH
     pooled: bool = False
-    """Whether seed s is tested on fold s, so that five runs test every row once."""
+    """Whether run i is tested on fold i, so that five runs test every row once."""
+    title: str = ""
 
-    def config(self, seed: int) -> Config:
-        folder = ROOT / self.preset / slug(",".join([self.method, *self.changes])) / f"seed{seed}"
-        own = [f"method={self.method}", f"seed={seed}", f"out={folder}", *[f"data.fold={seed}"] * self.pooled]
+    def config(self, number: int) -> Config:
+        seed = self.first_seed + number
+        named = [change for change in self.changes if not change.startswith("data.path")]
+        folder = ROOT / self.preset / slug(",".join([self.method, *named])) / f"seed{seed}"
+        own = [f"method={self.method}", f"seed={seed}", f"out={folder}", *[f"data.fold={number}"] * self.pooled]
         return load_config(self.preset, [*own, *COMMON, *self.changes])
 
     def folders(self) -> list[RunFolder]:
-        return [RunFolder(self.config(seed).folder) for seed in range(self.seeds)]
-
-    @property
-    def has_attribute(self) -> bool:
-        return self.config(0).data.sensitive_as_input
+        return [RunFolder(self.config(number).folder) for number in range(self.seeds)]
 
     def but(self, *changes: str, **fields: object) -> "Experiment":
         return replace(self, changes=(*self.changes, *changes), **fields)
 
-    @property
-    def trained_by(self) -> "Experiment":
-        """The experiment whose encoders this one only probes again, which may be itself."""
-        return replace(self, changes=tuple(change for change in self.changes if not change.startswith("eval.")))
+
+NO_ATTACKERS = "eval.leakage=false"
+NO_BUDGET = ("eval.max_dp=null", "eval.max_eo=null", NO_ATTACKERS)
+SEX_NO_INPUT = "data.sensitive_as_input=false"
+ACS_INCOME = (
+    f"data.path={Path(os.environ.get('CCL_DATA', ''), 'acs', 'ACSIncome.validation.parquet')}",
+    "data.sensitive=[SEX, RAC1P]",
+    "data.label=PINCP",
+    "eval.max_rows=50000",
+)
 
 
-METHODS = ("raw", "random", "supervised", "simclr", "ccl", "ccl-align")
-WITHOUT_ATTRIBUTE = "data.sensitive_as_input=false"
-TIGHTER = "eval.max_dp=0.035"
-FEW_KNOWN = "data.known_fraction=0.1"
-NO_DECODER = (WITHOUT_ATTRIBUTE, "loss.reconstruction=0")
-STRONGER = "loss.align_weight=25"
+def hiding(title: str, preset: str, *changes: str) -> list[Experiment]:
+    hide = Experiment(preset, "hide", changes, title=title)
+    return [hide, hide.but(method="raw", seeds=1), hide.but("eval.erase=true", method="raw", seeds=1)]
 
 
-def table(name: str, *shorter: str, pooled: bool = False) -> list[Experiment]:
-    """The paper's recipe, then every method on the fair one, and the main ones without the attribute as an input."""
-    paper = [Experiment(name, method, shorter, pooled=pooled) for method in ("simclr", "ccl")]
-    fair = [Experiment(f"{name}-fair", method, pooled=pooled) for method in METHODS]
-    without = [each.but(WITHOUT_ATTRIBUTE) for each in fair if each.method not in ("random", "supervised")]
-    return [*paper, *fair, *without, fair[-1].but(*NO_DECODER, STRONGER)]
+def from_scratch(title: str, preset: str) -> list[Experiment]:
+    trained = Experiment(preset, "ccl", (NO_ATTACKERS,), title=title)
+    return [trained, trained.but(method="random"), trained.but(method="raw", seeds=1)]
 
 
-def find(study: str, method: str, *changes: str) -> Experiment:
-    """Of the study's fair preset."""
-    return next(e for e in PROBED[study] if (e.preset, e.method, e.changes) == (f"{study}-fair", method, changes))
+def budgeted(title: str, preset: str, *changes: str, pooled: bool = False) -> Experiment:
+    return Experiment(preset, "raw", (NO_ATTACKERS, *changes), 5 if pooled else 3, pooled=pooled, title=title)
 
 
-def as_published(study: str, method: str) -> Experiment:
-    """With the paper's recipe, where the study has it."""
-    return next(e for e in PROBED[study] if e.method == method)
+def as_published(preset: str, *changes: str, seeds: int = 5, pooled: bool = False) -> list[Experiment]:
+    """SimCLR and CCL. No setting was chosen by these seeds' test rows."""
+    return [Experiment(preset, method, (*changes, *NO_BUDGET), seeds, 0, pooled) for method in ("simclr", "ccl")]
 
 
-def images(preset: str, supervised_epochs: int) -> list[Experiment]:
-    """With labels to learn from, a network needs far fewer epochs."""
-    shorter = {"supervised": (f"train.epochs={supervised_epochs}",)}
-    return [Experiment(preset, method, shorter.get(method, ()), seeds=3) for method in METHODS]
+def clustering(preset: str, first_seed: int = FRESH) -> list[Experiment]:
+    fair = Experiment(preset, "cluster", first_seed=first_seed)
+    return [fair, fair.but(method="raw")]
 
 
-def variants(preset: str, seeds: int, *hiding: str) -> list[Experiment]:
-    ccl, aligned = (Experiment(preset, method, seeds=seeds) for method in ("ccl", "ccl-align"))
-    return [
-        ccl.but(method="tight-ccl"),
-        *(ccl.but(f"loss.objective={name}") for name in ("donsker-varadhan", "jensen-shannon", "wasserstein")),
-        ccl.but("eval.erase=true"),
-        aligned.but("loss.align=sinkhorn"),
-        aligned.but(*hiding, FEW_KNOWN),
-    ]
-
-
-def clustering(preset: str, *shorter: str) -> list[Experiment]:
-    """The preset, k-means on its inputs, and the shipped ablation: of one seed where it has a `shorter` schedule."""
-    full = Experiment(preset, "cluster", seeds=3)
-    ablation = []
-    for point in read_yaml(grid.shipped_sweeps()["cluster-ablation"], grid.FORMAT)["points"]:
-        changes = (f"{key}={value}" for key, value in point.items() if key != "method")
-        if point.get("method") != "raw":
-            ablation.append(full.but(*shorter, *changes, method=point["method"], seeds=1 if shorter else 3))
-    return list(dict.fromkeys([full, full.but(method="raw"), *ablation]))
-
-
-PROBED = {
-    "adult": [
-        *table("adult"),
-        *(Experiment("adult-fair", method, (TIGHTER,)) for method in ("raw", "simclr", "ccl-align")),
-        *(Experiment("adult-fair", method, NO_DECODER) for method in ("simclr", "ccl-align")),
-        Experiment("adult-fair", "ccl-align", (*NO_DECODER, STRONGER, FEW_KNOWN)),
-        *variants("adult-fair", 5, WITHOUT_ATTRIBUTE),
+PAPER = {
+    "adult": as_published("adult"),
+    "compas": as_published("compas", pooled=True),
+    "german": as_published("german", pooled=True),
+    "crime": as_published("crime", pooled=True),
+    "law-school": as_published("law-school", "train.epochs=20"),
+    "utkface": as_published("utkface-fair", seeds=3),
+    "celeba": as_published("celeba-fair", seeds=3),
+}
+STUDIES = {
+    "hiding": [
+        *hiding("UTKFace, race", "utkface-hide"),
+        *hiding("CelebA, sex", "celeba-hide"),
+        *hiding("Adult, sex", "adult-hide"),
+        *hiding("ACSIncome, sex and race", "table-hide", *ACS_INCOME),
     ],
-    "compas": table("compas", pooled=True),
-    "german": table("german", pooled=True),
-    "crime": table("crime", pooled=True),
-    "law-school": table("law-school", "train.epochs=20"),
-    "demo": [*images("demo-fair", 30), *variants("demo-fair", 3)],
-    "utkface": images("utkface-fair", 2),
-    "celeba": images("celeba-fair", 5),
-    "celeba-pretrained": images("celeba-pretrained-fair", 5),
+    "budgets": [
+        budgeted("Adult", "adult-fair"),
+        budgeted("Adult, sex no input", "adult-fair", SEX_NO_INPUT, "eval.max_dp=0.05"),
+        budgeted("COMPAS", "compas-fair", pooled=True),
+        budgeted("German Credit", "german-fair", pooled=True),
+        budgeted("Crime", "crime-fair", pooled=True),
+        budgeted("Law School", "law-school-fair"),
+    ],
+    "scratch": [*from_scratch("CelebA", "celeba-scratch"), *from_scratch("UTKFace", "utkface-scratch")],
+    "paper": [each for pair in PAPER.values() for each in pair],
+    "clustering": [*clustering("mnist-usps"), *clustering("mtfl")],
+    "clustering-chosen": [*clustering("reverse-mnist", first_seed=0), *clustering("office31", first_seed=0)],
 }
-TABLES = ("adult", "compas", "german", "crime", "law-school")
-_SHORTER = ("cluster.start=0.5", "cluster.self_labelling=0", "cluster.pair_groups=false")
-CLUSTERED = {
-    "mnist-usps": clustering("mnist-usps", "train.epochs=1", *_SHORTER),
-    "reverse-mnist": clustering("reverse-mnist", "train.epochs=1", "cluster.start=0.6", "cluster.self_labelling=1"),
-    "office31": [*clustering("office31"), Experiment("office31", "cluster", ("cluster.align=false",), seeds=3)],
-    "mtfl": clustering("mtfl"),
-}
+"""Each is one table of the page."""

@@ -48,6 +48,12 @@ def category_key(text: str) -> str:
     return text.removesuffix(".") or text
 
 
+def truth_key(text: str) -> str:
+    """`category_key`, under which true is also 1, and false 0."""
+    key = category_key(text)
+    return {"true": "1", "false": "0"}.get(key, key)
+
+
 class Spellings(NamedTuple):
     """A column's distinct cells."""
 

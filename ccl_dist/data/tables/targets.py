@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccl_dist.console import log
-from ccl_dist.data.tables.categories import MISSING, Categories, category_key, count_spellings, read_categories
+from ccl_dist.data.tables.categories import (
+    MISSING,
+    Categories,
+    category_key,
+    count_spellings,
+    read_categories,
+    truth_key,
+)
 from ccl_dist.data.tables.numbers import read_numbers, require_numbers
 from ccl_dist.data.tables.table import Table, column_of
 from ccl_dist.errors import UserError, did_you_mean, some
@@ -33,6 +40,19 @@ class Target:
     relation: str | None = None
     value: str = ""
 
+    def holds_for(self, cell: str) -> bool:
+        """Whether the rule holds for a cell that is a plain number."""
+        if self.relation in _COMPARISONS:
+            return _COMPARISONS[self.relation](float(cell), self.threshold)
+        return (truth_key(self.value) == truth_key(cell)) == (self.relation == "==")
+
+    @property
+    def threshold(self) -> float:
+        try:
+            return float(self.value.removesuffix("%")) / (100 if self.value.endswith("%") else 1)
+        except ValueError:
+            raise UserError(f"The rule {self.name!r} needs a plain number, such as 1250.5.") from None
+
 
 def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Target]:
     """An exact column name wins over a comma-separated list, and that over a rule."""
@@ -49,6 +69,11 @@ def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Targ
         else:
             table.require(spec, setting)
     return targets
+
+
+def read_attributes(table: Table, targets: Sequence[Target]) -> dict[str, Categories]:
+    """Each target's own groups."""
+    return {target.name: read_target(table, target, "group", MAX_GROUPS) for target in targets}
 
 
 def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
@@ -85,6 +110,8 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
     """Put the positive class second. Naming one of several classes sets it against the rest."""
     keys = [category_key(each) for each in labels.names]
     if positive is not None:
+        if category_key(positive) not in keys:  # true may stand for 1, and 1 for true
+            keys, positive = [truth_key(key) for key in keys], truth_key(positive)
         if category_key(positive) not in keys:
             raise UserError(f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}")
         chosen = keys.index(category_key(positive))
@@ -98,7 +125,7 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
         chosen = 1 - int(labels.sizes()[::-1].argmin())
         log.warning(
             "Taking the rarer class, %r, as the positive one of %r. Equal opportunity depends on this; to choose, "
-            "set data.positive (--positive for an audit).",
+            "name the positive class: data.positive in a config.",
             labels.names[chosen],
             name,
         )
@@ -138,10 +165,7 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
 def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Where the rule holds, and where the column is missing."""
     if relation in _COMPARISONS:
-        try:
-            threshold = float(target.value.removesuffix("%")) / (100 if target.value.endswith("%") else 1)
-        except ValueError:
-            raise UserError(f"The rule {target.name!r} needs a plain number, such as 1250.5.") from None
+        threshold = target.threshold
         values = require_numbers(table, target.column, "Correct it, or add it to data.missing.")
         return _COMPARISONS[relation](values, threshold), np.isnan(values)
     categories = read_categories(table, target.column, strict=True)

@@ -1,4 +1,4 @@
-"""The most accurate head within a fairness budget, for a task with two classes.
+"""The most accurate head whose gaps, as measured, are within a budget. For two classes, and with no confidence.
 
 Among all classifiers of an embedding, the best one under limits on dp or eo says yes where a weighted sum of
 P(label, group | embedding) is positive (Menon and Williamson, 2018; Xian and Zhao, 2024). Probes estimate those
@@ -70,23 +70,18 @@ class BudgetHead:
 class BudgetSearch:
     """The candidate heads, and which of them was chosen."""
 
-    plain: Probe
-    """The head that there would be with no budget."""
     head: BudgetHead
     candidates: Floats
     """[candidates, 2, groups]: weights."""
     chosen: int
-    limits: dict[str, float]
     validation: dict[str, Floats]
 
     def report(self, test: Rows) -> dict[str, Any]:
         """The whole frontier, also on test rows, which played no part in the choice."""
         tested = _measure(self.candidates, self.head.cells(test.x), test.y, test.groups)
         return {
-            "limits": self.limits,
             "chosen": self.chosen,
             "only_a_constant": bool(self.validation["selection_rate"][self.chosen] in (0, 1)),
-            "met_on_test": all(tested[gap][self.chosen] <= limit for gap, limit in self.limits.items()),
             "frontier": {
                 name: {key: values.tolist() for key, values in figures.items()}
                 for name, figures in (("validation", self.validation), ("test", tested))
@@ -94,10 +89,8 @@ class BudgetSearch:
         }
 
 
-def search(
-    probe: Probe, plain: Probe, train: Rows, val: Rows, n_groups: int, config: EvalConfig, seed: int
-) -> BudgetSearch:
-    """`probe` estimates P(label | x)."""
+def search(probe: Probe, train: Rows, val: Rows, n_groups: int, config: EvalConfig, seed: int) -> BudgetSearch:
+    """`probe` estimates P(label | x). Validation rows without a label count towards dp."""
     first, second = (fit_probe(config.probe, train.of_group(y), val.of_group(y), n_groups, seed) for y in (0, 1))
     head = BudgetHead(probe, (first, second), np.zeros((2, n_groups)))
     on_val = head.cells(val.x)
@@ -114,7 +107,7 @@ def search(
         judged = _measure(candidates, on_both, np.append(train.y, val.y), np.append(train.groups, val.groups))
     within = np.all([judged[gap] <= limit for gap, limit in config.budget.items()], axis=0)
     chosen = int(np.where(within, validation["balanced_accuracy" if config.balanced else "accuracy"], -1).argmax())
-    return BudgetSearch(plain, replace(head, weights=candidates[chosen]), candidates, chosen, config.budget, validation)
+    return BudgetSearch(replace(head, weights=candidates[chosen]), candidates, chosen, validation)
 
 
 def _measure(candidates: Floats, cells: Floats, y: Ints, groups: Ints) -> dict[str, Floats]:
@@ -162,11 +155,11 @@ def _figures(decisions: Any, y: Ints, groups: Ints) -> dict[str, Floats]:
         rates = [decisions[:, rows & (groups == g)].mean(axis=1) for g in np.unique(groups[rows & (groups != MISSING)])]
         return np.ptp(rates, axis=0) if rates else np.zeros(len(decisions))
 
-    right = decisions == y
+    right, known = decisions == y, y != MISSING
     return {
-        "accuracy": right.mean(axis=1),
-        "balanced_accuracy": np.mean([right[:, y == label].mean(axis=1) for label in np.unique(y)], axis=0),
+        "accuracy": right[:, known].mean(axis=1),
+        "balanced_accuracy": np.mean([right[:, y == label].mean(axis=1) for label in np.unique(y[known])], axis=0),
         "selection_rate": decisions.mean(axis=1),
-        "dp": gap(y >= 0),
+        "dp": gap(np.ones(len(y), bool)),
         "eo": gap(y == 0) + gap(y == 1),
     }

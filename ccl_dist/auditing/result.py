@@ -1,0 +1,169 @@
+"""An audit's result: as tables for a terminal or a page, and as rules that it must pass."""
+
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ccl_dist.console import text_table
+from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.evaluation.figures import ABOUT_LEAKAGE, TITLES, figure, leakage_headline, title
+
+RATES = ("selection_rate", "impact_ratio", "tpr", "fpr", "precision")
+NO_VERDICT = "These are figures, not a legal verdict."
+_RULE = re.compile(r"\s*(\w+)(?:\.(value|low|high))?\s*(>=|<=|>|<)\s*(\d*\.?\d+)\s*")
+_RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_METRICS = [name for name in (*TITLES, "tpr_gap") if name not in ("tpr", "fpr", "conf_diff")]
+
+
+class Listing(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+class Requirement(NamedTuple):
+    text: str
+    metric: str
+    end: str
+    relation: str
+    limit: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Requirement":
+        if not (rule := _RULE.fullmatch(text)):
+            raise UserError(f"{text!r} is no rule. Write one like 'impact_ratio>=0.8' or 'dp.high<=0.1', in quotes.")
+        if rule[1] not in _METRICS:
+            raise UserError(f"The rule {text!r} names no figure. {did_you_mean(rule[1], _METRICS)}")
+        if float(rule[4]) > (2 if rule[1] == "eo" else 1):
+            raise UserError(f"The rule {text!r} is out of range. Figures are fractions, so write 80% as 0.8.")
+        return cls(text.strip(), rule[1], rule[2] or "value", rule[3], float(rule[4]))
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """Prints as tables. `to_dict()` is one task's object of metrics.json, with the audit's further figures."""
+
+    _content: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._content
+
+    @property
+    def models(self) -> dict[str, dict[str, Any]]:
+        """The figures of each prediction."""
+        if "groups" not in self._content:  # embeddings without a label
+            return {}
+        return self._content.get("predictions") or {self._content.get("prediction", "the probe"): self._content}
+
+    def check(self, requirement: Requirement) -> list[dict[str, Any]]:
+        """For each prediction, its value and whether that passes. What is undefined does not."""
+        found = []
+        for name, content in (self.models or {"the embeddings": self._content}).items():
+            value = (content | content.get("leakage", {})).get(requirement.metric, {}).get(requirement.end)
+            is_met = value is not None and _RELATIONS[requirement.relation](round(value, 12), requirement.limit)
+            found.append({"rule": requirement.text, "prediction": name, "value": value, "met": is_met})
+        return found
+
+    def headline(self) -> list[str]:
+        content, classes = self._content, self._content.get("classes")
+        lines = [f"{leakage_headline(content)} {ABOUT_LEAKAGE}"] if "leakage" in content else []
+        if not classes:
+            return lines
+        kind = f"positive class {classes[1]!r}" if len(classes) == 2 else f"the worst of {len(classes)} classes"
+        weighted = ", weighted" if content.get("weighted") else ""
+        lines.append(f"{content['rows']:,} rows{weighted}, {kind}, 95% intervals. {NO_VERDICT}")
+        return lines + [line for name, each in self.models.items() for line in _lowest_ratio(name, each)]
+
+    def listings(self) -> Iterator[Listing]:
+        if leaks := self._content.get("leakage"):
+            inputs = self._content.get("input_leakage", {})
+            rows = [
+                [title(key), figure(key, each), figure(key, inputs[key]) if key in inputs else ""]
+                for key, each in leaks.items()
+            ]
+            yield Listing("The attackers' AUC", ["attacker", "embeddings", "inputs" if inputs else ""], rows)
+        for name, content in self.models.items():
+            yield from _listings(f"{name}, by {content['by']}", content)
+            for attribute, alone in content.get("attributes", {}).items():
+                yield from _listings(f"{name}, by {attribute} alone", alone, gaps_only=True)
+        if differences := self._content.get("differences"):
+            rows = [
+                [pair, title(metric), figure(metric, each, signed=True), each["verdict"]]
+                for pair, by_metric in differences.items()
+                for metric, each in by_metric.items()
+                if each["value"] is not None
+            ]
+            yield Listing("Paired differences", ["comparison", "figure", "difference", "verdict"], rows)
+        if any((unknown := self._content.get("unknown", {})).values()):
+            yield Listing(
+                "Unknown values", ["column", "rows"], [[name, f"{count:,}"] for name, count in unknown.items()]
+            )
+
+    def cautions(self) -> list[str]:
+        lines = [] if self.models else list(self._content["flags"])
+        for name, content in self.models.items():
+            prefix = f"{name}: " if len(self.models) > 1 else ""
+            lines += [prefix + flag for flag in content["flags"]]
+            lines += [
+                f"{prefix}by {by} alone, {flag}"
+                for by, alone in content.get("attributes", {}).items()
+                for flag in alone["flags"]
+                if flag not in content["flags"]
+            ]
+        return lines
+
+    def __repr__(self) -> str:
+        tables = (f"{caption}\n{text_table(header, rows)}" for caption, header, rows in self.listings())
+        return "\n\n".join(["\n".join(self.headline()), *tables, *(f"Caution: {line}" for line in self.cautions())])
+
+
+def _lowest_ratio(name: str, content: dict[str, Any]) -> list[str]:
+    if "impact_ratio" not in content["worst_pairs"]:
+        return []
+    highest, lowest = content["worst_pairs"]["impact_ratio"]["selection_rate"]
+    ratio = figure("impact_ratio", content["impact_ratio"])
+    return [f"{name}: the lowest impact ratio is {ratio}, of {lowest} against {highest}."]
+
+
+def _listings(caption: str, content: dict[str, Any], gaps_only: bool = False) -> Iterator[Listing]:
+    has_labels = content["accuracy"]["value"] is not None
+    shown = [key for key in TITLES if key in content and (has_labels or key in ("dp", "impact_ratio"))]
+    shown = [key for key in shown if not gaps_only or key in ("dp", "impact_ratio", "eo", "eopp")]
+    rows = [[title(key), figure(key, content[key]), _remark(key, content)] for key in shown]
+    yield Listing(f"{caption}. eo is eopp plus the false-positive gap.", ["figure", "value", ""], rows)
+
+    rates = RATES if has_labels else RATES[:2]
+    has_calibration = has_labels and any("calibration" in group for group in content["groups"].values())
+    rows = []
+    for name, group in content["groups"].items():
+        for label, cell in group.get("classes", {"": group}).items():
+            row = [f"{name}: {label}" if label else name, f"{group['rows']:,}"]
+            row += [figure(rate, cell[rate]) + ("*" if _rate_of(rate) in group["tiny"] else "") for rate in rates]
+            row += [figure("accuracy", group["accuracy"])] if has_labels else []
+            rows.append(row + ([figure("", group["calibration"]["excess"], signed=True)] if has_calibration else []))
+    header = [
+        "group",
+        "rows",
+        *map(title, rates),
+        *["accuracy %"] * has_labels,
+        *["score less outcome"] * has_calibration,
+    ]
+    against = content["reference"] if content["reference"] in content["groups"] else "the highest rate"
+    starred = " A star marks a tiny cell." if any(group["tiny"] for group in content["groups"].values()) else ""
+    yield Listing(f"Its groups. Impact ratios are against {against}.{starred}", header, rows)
+
+
+def _rate_of(column: str) -> str:
+    return "selection_rate" if column in ("impact_ratio", "precision") else column
+
+
+def _remark(metric: str, content: dict[str, Any]) -> str:
+    pairs = content["worst_pairs"].get(metric, {}).values()
+    remarks = [content[metric].get("reason", "")] + [
+        f"{highest} over {lowest}" for highest, lowest in dict.fromkeys(map(tuple, pairs))
+    ]
+    if without := content["without_tiny"].get(metric):
+        remarks.append(f"without tiny cells {figure(metric, without)}")
+    return "; ".join(filter(None, remarks))
