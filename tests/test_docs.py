@@ -25,15 +25,16 @@ SHORTER = {
     "train": [*SHORT, "eval.report=false"],
     "cluster": [*SHORT, "eval.report=false"],
     "compare": [*SHORT, "--seeds=1"],
+    "tradeoff": ["train.max_steps=2", "eval.probe=linear"],
     "eval": ["eval.report=false"],
 }
 
 
 def write_the_users_files():
-    people = synthetic.people(300)
+    people = synthetic.people(4000)
     people.to_csv("loans.csv", index=False)
     people.drop(columns="repaid").to_csv("new.csv", index=False)
-    chance = (people["income"].rank() / 300).round(3)
+    chance = (people["income"].rank() / len(people)).round(3)
     people.assign(p=chance, guess=np.where(chance > 0.5, "yes", "no")).to_csv("scores.csv", index=False)
     np.save("x.npy", people[["age", "income"]].to_numpy())
     synthetic.image_folder(Path("photos"), 60)
@@ -87,7 +88,7 @@ def test_links_and_settings_exist(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-    keys = re.findall(r"\b(?:data|views|model|loss|cluster|train|eval)\.[a-z_]+(?==)", text)
+    keys = re.findall(r"\b(?:data|views|model|loss|cluster|hide|train|eval)\.[a-z_]+(?==)", text)
     assert not set(keys) - set(re.findall(r"(?m)^\| `(\S+)`", (ROOT / "docs" / "config.md").read_text()))
 
 

@@ -54,6 +54,14 @@ def test_a_run_begun_under_a_former_preset_goes_on_under_it(table_run, capsys):
     assert [load_config(f"{run}/config.yaml").loss.reconstruction for run in ("run", "new")] == [1, 0]
 
 
+def test_a_stored_certificate_and_its_head_open():
+    folder = ROOT / "tests" / "released" / "format2"
+    model = load(folder / "certified")
+    assert model.certificates["repaid"].confidence == 0.6
+    model.predict(folder / "people.csv").to_csv("now.csv", index=False)
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(folder / "certified.csv"), atol=1e-3)
+
+
 def test_stored_runs_are_reported_and_a_stored_sweep_is_not_run_again(stored, capsys):
     assert ccl("report", "table", "clusters", "sweep", "--out", "report") == 0
     accuracy = pd.read_csv("report/results.csv").query("metric == 'accuracy' and group.isna()")["value"]

@@ -34,6 +34,11 @@ class Experiment:
     def folders(self) -> list[RunFolder]:
         return [RunFolder(self.config(number).folder) for number in range(self.seeds)]
 
+    @property
+    def has_peer(self) -> bool:
+        """Whether fairlearn runs beside it: under a budget for dp alone."""
+        return list(self.config(0).eval.budget) == ["dp"]
+
     def but(self, *changes: str, **fields: object) -> "Experiment":
         return replace(self, changes=(*self.changes, *changes), **fields)
 
@@ -96,6 +101,7 @@ STUDIES = {
         budgeted("German Credit", "german-fair", pooled=True),
         budgeted("Crime", "crime-fair", pooled=True),
         budgeted("Law School", "law-school-fair"),
+        budgeted("UTKFace, on DINOv2", "utkface-pretrained-fair"),
     ],
     "scratch": [*from_scratch("CelebA", "celeba-scratch"), *from_scratch("UTKFace", "utkface-scratch")],
     "paper": [each for pair in PAPER.values() for each in pair],

@@ -16,11 +16,11 @@ def run(experiment: Experiment) -> None:
         with suppress(Timeout), FileLock(config.folder.with_suffix(".lock"), blocking=False):
             if not RunFolder(config.folder).is_done(config):
                 pipeline.run(config)
-            if config.eval.max_dp:
+            if experiment.has_peer:
                 Peer(experiment).run(number)
 
 
 def is_complete(experiment: Experiment) -> bool:
     configs = [experiment.config(number) for number in range(experiment.seeds)]
-    has_peers = all(Peer(experiment).path(number).exists() for number, each in enumerate(configs) if each.eval.max_dp)
+    has_peers = not experiment.has_peer or all(Peer(experiment).path(number).exists() for number in range(len(configs)))
     return has_peers and all(RunFolder(config.folder).is_done(config) for config in configs)

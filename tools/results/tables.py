@@ -42,11 +42,14 @@ def budgets(experiments: list[Experiment]) -> Table:
         aim = "balanced_accuracy" if settings.balanced else "accuracy"
         cells = [
             " / ".join(number(metric, figures.mean(source, metric, budget=budget).value) for metric in (aim, "dp"))
-            for source, budget in ((each, False), (Peer(each), True))
+            if source
+            else ""
+            for source, budget in ((each, False), (Peer(each) if each.has_peer else None, True))
         ]
         ours = [_cell(metric, figures.mean(each, metric)) for metric in (aim, "dp")]
+        ours.append(number("eo", figures.mean(each, "eo").value))
         rows.append([each.title + ", balanced" * settings.balanced, describe_limits(settings.budget), *ours, *cells])
-    return ["data", "budget", "accuracy %", "dp", "no budget", "fairlearn"], rows
+    return ["data", "budget", "accuracy %", "dp", "eo", "no budget", "fairlearn"], rows
 
 
 def paper(_: list[Experiment]) -> Table:
