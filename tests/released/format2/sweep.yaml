@@ -1,0 +1,3 @@
+config: table.yaml
+out: sweep
+grid: {method: [raw]}
