@@ -1,5 +1,6 @@
 """A run folder: its files, its lock, its status, and whether a command may continue it."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ccl_dist.config import Config, dump_config, flat_settings, load_config
+from ccl_dist.config import Config, DataConfig, dump_config, flat_settings, load_config
 from ccl_dist.console import log
 from ccl_dist.errors import UserError
 from ccl_dist.storage import read_json, remove_partials, write_bytes, write_json, write_text
@@ -118,6 +119,20 @@ class RunFolder:
     def saved_step(self) -> int:
         """The step of the newest checkpoint."""
         return max((int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*[0-9].safetensors")), default=0)
+
+    def as_first_read(self, data: DataConfig) -> DataConfig:
+        """`data`, with what this run settled about its files, if it has any work to keep.
+
+        Release 1 took all 16 bits of an image, and `NA` as a category where it stood among the codes of regions.
+        """
+        if not (self.path / "data.json").is_file() or not (self.is_finished() or self.saved_step()):
+            return data
+        found = self.read("data.json")
+        names = [*found["groups"], *(name for classes in found["tasks"].values() for name in classes)]
+        na_is_real = any(re.search(r"(^|[^=]=)NA( &|$)", name) for name in names)
+        na_is_real |= any("'NA' is one of them" in column["why"] for column in found["columns"])
+        not_missing = [*data.not_missing, *["NA"] * (na_is_real and "NA" not in data.not_missing)]
+        return data.model_copy(update={"not_missing": not_missing, "image_bits": found.get("image_bits", 16)})
 
     def changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The settings that would change this run's results, each with its old and new value."""

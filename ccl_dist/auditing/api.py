@@ -120,8 +120,8 @@ def audit_table(table: Table, question: Question, embeddings: Any = None, inputs
     groups, attributes = read_groups(table, targets), read_attributes(table, targets)
     if question.reference:
         find_reference(question.reference, [groups, *attributes.values()])
-    guesses = {name: _column(table, name, "the prediction") for name in question.predictions}
-    label = _column(table, question.label, "the label") if question.label else None
+    guesses = {name: _column(table, name, "prediction") for name in question.predictions}
+    label = _column(table, question.label, "label") if question.label else None
 
     needed = attributes | {name: guess.values for name, guess in guesses.items()}
     unknown = _count_unknown(table, needed, question.drop_missing)
@@ -155,10 +155,10 @@ def audit_table(table: Table, question: Question, embeddings: Any = None, inputs
 
 
 def _column(table: Table, name: str, role: str) -> Column:
-    first, *others = parse_targets(table, [name], role)
+    first, *others = parse_targets(table, [name], f"the {role}")
     if others:
-        raise UserError(f"{name!r} names several columns as {role}. Give each a flag of its own.")
-    return Column.read(table, first)
+        raise UserError(f"{name!r} names several columns as the {role}. Give each a flag of its own.")
+    return Column.read(table, first, "class" if role == "label" else role)
 
 
 def _count_unknown(table: Table, columns: dict[str, Categories], drop_missing: bool) -> dict[str, int]:

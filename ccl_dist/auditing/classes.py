@@ -1,10 +1,12 @@
 """Labels and predictions, however they are spelt, as codes of the same classes, with the positive one second."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ccl_dist.data.tables.categories import MISSING, Categories, category_key
+from ccl_dist.console import log
+from ccl_dist.data.tables.categories import MISSING, Categories, category_key, category_keys
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.targets import NO_AND_YES, Target, orient, read_target
 from ccl_dist.errors import UserError, some
@@ -19,12 +21,12 @@ class Column:
     values: Categories
 
     @classmethod
-    def read(cls, table: Table, target: Target) -> "Column":
-        return cls(target, read_target(table, target))
+    def read(cls, table: Table, target: Target, noun: str) -> "Column":
+        return cls(target, read_target(table, target, noun))
 
     @property
     def keys(self) -> list[str]:
-        return [category_key(name) for name in self.values.names]
+        return category_keys(self.values.names)
 
     @property
     def is_rule(self) -> bool:
@@ -49,11 +51,9 @@ def without_labels(guess: Column, positive: str | None) -> tuple[Categories, Int
 
 
 def on_one_scale(label: Column, guess: Column, positive: str | None, origin: str) -> tuple[Categories, Ints]:
-    ours, theirs = label.keys, guess.keys
+    ours, theirs = label.keys, category_keys(guess.values.names, label.keys)
     _refuse_two_readings(label, guess, positive)
-    # A class that is predicted and never true is plausible among many classes; beside two it is a score or a typo.
-    are_classes = set(theirs) <= set(ours) or (len(ours) > 2 and len(set(ours) & set(theirs)) > len(theirs) / 2)
-    if not guess.is_rule and (are_classes or (set(ours) < set(theirs) and len(theirs) == 2)):
+    if not guess.is_rule and _are_classes(set(ours), set(theirs)):
         return _by_name(label, guess, positive)
 
     # Yes-or-no predictions can stand for named classes, once it is clear which class is "yes".
@@ -71,10 +71,23 @@ def on_one_scale(label: Column, guess: Column, positive: str | None, origin: str
     return labels, 1 - yes if TRUTH.get(category_key(labels.names[1])) == 0 else yes
 
 
+def _are_classes(true: set[str], predicted: set[str]) -> bool:
+    """A class or so may be predicted and never true. Many of them, or a fraction, are scores or other spellings."""
+    added = predicted - true
+    if any(re.fullmatch(r"-?\d+\.\d+", key) for key in added):
+        return False
+    return not added or (true < predicted and len(added) == 1) or (len(true) > 2 and len(added) < len(predicted) / 2)
+
+
 def _by_name(label: Column, guess: Column, positive: str | None) -> tuple[Categories, Ints]:
-    added = [name for name, key in zip(guess.values.names, guess.keys, strict=True) if key not in label.keys]
+    keys = category_keys(guess.values.names, label.keys)
+    added = [name for name, key in zip(guess.values.names, keys, strict=True) if key not in label.keys]
+    if added:
+        log.warning("%s: predicted, but no row's label. If that is a slip, correct it.", some([*map(repr, added)]))
     label = replace(label, values=Categories(label.values.codes, (*label.values.names, *added)))
-    predictions = np.array([label.keys.index(key) for key in guess.keys])[guess.values.codes]
+    predictions = np.array([label.keys.index(key) for key in category_keys(guess.values.names, label.keys)])[
+        guess.values.codes
+    ]
     labels = label.oriented(positive)
     if labels.names == label.values.names:
         return labels, predictions

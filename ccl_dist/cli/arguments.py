@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from ccl_dist.config import Config, load_config
-from ccl_dist.errors import with_settings_named
+from ccl_dist.errors import UserError, with_settings_named
+from ccl_dist.runs import CONTENTS, RunFolder
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.epochs=10.")]
@@ -32,3 +33,12 @@ def print_json(content: Any) -> None:
 
 def keys_as_flags() -> AbstractContextManager[None]:
     return with_settings_named(lambda key: f"--{key.replace('_', '-')}")
+
+
+def refuse_overwriting(inputs: Path, out: Path) -> None:
+    if out.is_dir() or out.resolve() == inputs.resolve():
+        raise UserError(f"--out {out} is a folder or the input itself. Name a new file.")
+    target = out.resolve()
+    is_ours = RunFolder(target.parent).exists() or (target.parent / "model.json").is_file()
+    if is_ours and target.name in (*CONTENTS, "run.json"):
+        raise UserError(f"--out {out} is one of that run's or model's own files. Name a new file.")

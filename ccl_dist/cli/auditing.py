@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from ccl_dist.cli.arguments import AsJson, Decimal, keys_as_flags, print_json
+from ccl_dist.cli.arguments import AsJson, Decimal, keys_as_flags, print_json, refuse_overwriting
 from ccl_dist.console import log, show_log
 from ccl_dist.errors import UserError
 
@@ -39,11 +39,13 @@ def audit(
     not_missing: Annotated[list[str] | None, Option(help="A value, such as NA, that is real.")] = None,
     decimal: Decimal = None,
     worksheet: Annotated[str | None, Option(help="The worksheet of an Excel file.")] = None,
+    file_column: Annotated[str | None, Option(help="For the embeddings of images: the column of names.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Accuracy, fairness gaps and impact ratios, with intervals, of anyone's predictions or embeddings."""
     from ccl_dist.auditing.api import Question, audit_table
     from ccl_dist.auditing.result import Requirement
+    from ccl_dist.data.image_names import match_rows
     from ccl_dist.data.tables.reading import read_table
     from ccl_dist.data.tables.targets import parse_targets
     from ccl_dist.data.tables.vectors import open_array
@@ -52,6 +54,8 @@ def audit(
     requirements = [Requirement.parse(rule) for rule in require or ()]
     if out and (out.suffix.lower() not in (".html", ".htm") or out.is_dir()):
         raise UserError(f"--out {out} must name a file that ends in .html.")
+    if out:
+        refuse_overwriting(table, out)
     predictions = list(dict.fromkeys(prediction or ()))
     scores = (score or [])[-1:] if len(predictions) == 1 else score or []
     question = Question(group, label, predictions, scores, ids, weight, positive, reference, drop_missing)
@@ -63,8 +67,11 @@ def audit(
         vectors = inputs = None
         if embeddings:
             used = {target.column for target in parse_targets(rows, question.columns, "named in a flag")}
-            others = tuple(column for column in rows.columns if column not in used)
-            vectors, inputs = open_array(embeddings), replace(rows, columns=others) if others else None
+            vectors = open_array(embeddings)
+            if matched := match_rows(embeddings, len(vectors), rows, file_column):
+                vectors = vectors[matched[0]]
+            elif others := tuple(column for column in rows.columns if column not in used):
+                inputs = replace(rows, columns=others)
         result = audit_table(rows, question, vectors, inputs)
 
     checks = [check for requirement in requirements for check in result.check(requirement)]

@@ -5,9 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from ccl_dist.cli.arguments import DayFirst, Decimal, Run, TrustCode, keys_as_flags
+from ccl_dist.cli.arguments import DayFirst, Decimal, Run, TrustCode, keys_as_flags, refuse_overwriting
 from ccl_dist.console import log
-from ccl_dist.errors import UserError
 from ccl_dist.storage import atomic, write_csv
 
 commands = Typer()
@@ -38,10 +37,11 @@ def embed(
     """Encode new rows or images, in input order."""
     from numpy.lib.format import open_memmap
 
+    from ccl_dist.data.image_names import listing_of
     from ccl_dist.data.tables.table import Conventions
     from ccl_dist.stages.model import load
 
-    _refuse_overwriting(inputs, out)
+    refuse_overwriting(inputs, out)
     loaded = load(model, trust_code=trust_code)
     with keys_as_flags():
         stream = loaded.stream(inputs, batch_size, Conventions(decimal=decimal, day_first=_truth(day_first)))
@@ -52,8 +52,10 @@ def embed(
         matrix.flush()
     log.info("Wrote %s embeddings of size %d to %s", f"{len(matrix):,}", matrix.shape[1], out)
     if stream.key == "file":
-        write_csv(listing := out.with_suffix(".files.csv"), ["row", "file"], enumerate(stream.names))
+        write_csv(listing := listing_of(out), ["row", "file"], enumerate(stream.names))
         log.info("%s names the image of each row", listing)
+    else:
+        listing_of(out).unlink(missing_ok=True)  # it would describe an earlier array
 
 
 @commands.command()
@@ -70,7 +72,7 @@ def predict(
     """Predict for new rows or images, in input order."""
     from ccl_dist.stages.model import load
 
-    _refuse_overwriting(inputs, out)
+    refuse_overwriting(inputs, out)
     loaded = load(model, trust_code=trust_code)
     with keys_as_flags():
         frame = loaded.predict(inputs, batch_size, keep=keep or (), decimal=decimal, day_first=_truth(day_first))
@@ -80,8 +82,3 @@ def predict(
 
 def _truth(word: str | None) -> bool | None:
     return None if word is None else word == "true"
-
-
-def _refuse_overwriting(inputs: Path, out: Path) -> None:
-    if out.is_dir() or out.resolve() == inputs.resolve():
-        raise UserError(f"--out {out} is a folder or the input itself. Name a new file.")

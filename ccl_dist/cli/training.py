@@ -29,16 +29,22 @@ def cluster(config: ConfigName = "demo", overrides: Overrides = None) -> None:
 
 @commands.command()
 def check(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Read the data and say what was understood. Trains nothing."""
+    """Read the data and say what was understood, then check the other settings. Trains nothing."""
     from ccl_dist.data.manifest import build_manifest
     from ccl_dist.data.summary import long_form, summarise
 
     show_log(to_stderr=as_json)
-    summary = summarise(build_manifest(config_of(config, overrides).data))
+    settings = config_of(config, overrides)
+    data = build_manifest(settings.data)
+    summary = summarise(data, settings.data)
+    if not as_json:
+        print(long_form(summary), flush=True)
+
+    from ccl_dist.fitting.parts import assemble  # late, since torch takes seconds to load
+
+    assemble(data, settings.recipe)  # refuses whatever `train` would
     if as_json:
         print_json(summary)
-    else:
-        print(long_form(summary))
 
 
 @commands.command()

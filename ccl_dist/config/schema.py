@@ -91,6 +91,8 @@ class DataConfig(Section):
     """The share of the remaining rows held out for validation, where no split names any."""
     image_size: Pixels = 64
     """The side of the images that the encoder sees."""
+    image_bits: Annotated[int, Field(ge=8, le=16)] | None = None
+    """How many bits of 16-bit images are used, such as 12. Default: as many as the brightest pixel of all needs."""
     pack_size: Pixels | None = None
     """The side of the stored images. Default: `image_size`."""
     pack_format: Literal["raw", "jpeg"] = "raw"

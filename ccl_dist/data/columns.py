@@ -1,8 +1,9 @@
 """Give each column of a source its role, and encode those that are inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 
 import numpy as np
 import psutil
@@ -13,8 +14,8 @@ from ccl_dist.data.inputs import TableInputs
 from ccl_dist.data.tables.features import Columns, Preprocessing
 from ccl_dist.data.tables.inference import Inference, Verdict
 from ccl_dist.data.tables.table import Table
-from ccl_dist.data.tables.targets import Target
-from ccl_dist.errors import UserError
+from ccl_dist.data.tables.targets import Target, parse_targets
+from ccl_dist.errors import UserError, for_all
 
 MAX_FEATURES = 50_000
 
@@ -42,6 +43,18 @@ class ColumnUse:
     def taken_as(self) -> str:
         taken = self.kind or self.role.value
         return f"sensitive, {taken}" if self.is_sensitive and self.role is not Role.SENSITIVE else taken
+
+
+def refuse_unknown_columns(table: Table, data: DataConfig) -> None:
+    """Every setting that names a column which the table lacks, in one error."""
+    checks: list[Callable[[], object]] = []
+    for key in ("sensitive", "label"):
+        checks += [partial(parse_targets, table, [name], f"data.{key}") for name in getattr(data, key)]
+    for key in ("drop", "categorical"):
+        checks += [partial(columns_named, table, [name], f"data.{key}") for name in getattr(data, key)]
+    for key in ("split_column", "id_column"):
+        checks += [partial(table.require, name, f"data.{key}") for name in [getattr(data, key)] if name]
+    for_all(lambda check: check(), checks)
 
 
 def reserved_columns(
@@ -80,7 +93,8 @@ def fit_columns(
 ) -> tuple[Preprocessing, Columns, list[ColumnUse]]:
     """Learn from the `train` rows how to encode every column that is not `reserved`."""
     inference = Inference(table, train, columns_named(table, data.categorical, "data.categorical"), data.bins)
-    verdicts = {column: inference.verdict(column) for column in table.columns if column not in reserved}
+    candidates = [column for column in table.columns if column not in reserved]
+    verdicts = dict(zip(candidates, for_all(inference.verdict, candidates), strict=True))
     features = tuple(verdict.feature for verdict in verdicts.values() if verdict.feature)
     preprocessing = Preprocessing(features=features, missing=tuple(data.missing), not_missing=tuple(data.not_missing))
     if not features:

@@ -6,11 +6,11 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ Pixels = NDArray[np.uint8]
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+FULL_DEPTH = 16
 DECODING_VERSION = 1  # part of every cache key; raise it when `decode` changes
 
 
@@ -37,6 +38,10 @@ class Images(Protocol):
     @property
     def digests(self) -> Sequence[str]:
         """Equal for identical images."""
+
+    @property
+    def bits(self) -> int:
+        """How many of their bits the 16-bit images use. The brightest value that they can hold becomes white."""
 
     def take(self, positions: NDArray[np.int64]) -> "Images": ...
 
@@ -48,6 +53,7 @@ class Images(Protocol):
 class ImageArrays:
     pixels: Sequence[Pixels] | Pixels
     """Each is [height, width] or [height, width, 3]."""
+    bits: int = FULL_DEPTH
 
     @property
     def digests(self) -> list[str]:
@@ -64,12 +70,29 @@ class ImageArrays:
 class ImageFiles:
     files: Sequence[File]
     digests: Sequence[str]
+    bits: int = FULL_DEPTH
 
     def take(self, positions: NDArray[np.int64]) -> "ImageFiles":
-        return ImageFiles([self.files[i] for i in positions], [self.digests[i] for i in positions])
+        return ImageFiles([self.files[i] for i in positions], [self.digests[i] for i in positions], self.bits)
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
-        return decode_files(self.files, size)
+        return decode_files(self.files, size, self.bits)
+
+
+def with_bits(images: Images, bits: int | None) -> Images:
+    return replace(images, bits=bits) if bits and isinstance(images, ImageFiles) else images
+
+
+def identity(images: Images) -> Sequence[str]:
+    """Equal for sets that decode to the same pixels."""
+    return images.digests if images.bits == FULL_DEPTH else [*images.digests, f"{images.bits} bits"]
+
+
+class Inspection(NamedTuple):
+    digest: str
+    fault: str | None = None
+    bits: int | None = None
+    """For a 16-bit image, those that it uses, and 8 at least."""
 
 
 def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]]:
@@ -79,7 +102,7 @@ def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]
     """
     stats = {path: path.stat() for path in {file.path for file in files}}
     stamps = [(str(file), (s := stats[file.path]).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-    memo = cache / "scans" / f"{fingerprint(DECODING_VERSION, stamps)}.json"
+    memo = cache / "scans" / f"{fingerprint(DECODING_VERSION, Inspection._fields, stamps)}.json"
     try:
         results = json.loads(memo.read_bytes())
     except (OSError, ValueError):
@@ -90,52 +113,72 @@ def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]
                 advance()
         with suppress(OSError):  # a read-only cache only costs time
             write_text(memo, json.dumps(results))
-    faults = {position: f"{files[position]} ({fault})" for position, (_, fault) in enumerate(results) if fault}
-    return ImageFiles(files, [digest for digest, _ in results]), faults
+    found = [Inspection(*result) for result in results]
+    faults = {position: f"{files[position]} ({each.fault})" for position, each in enumerate(found) if each.fault}
+    bits = max((each.bits for each in found if each.bits), default=FULL_DEPTH)
+    return ImageFiles(files, [each.digest for each in found], bits), faults
 
 
-def decode_files(files: Sequence[File], size: int) -> Iterator[tuple[int, Pixels]]:
+def decode_files(files: Sequence[File], size: int, bits: int = FULL_DEPTH) -> Iterator[tuple[int, Pixels]]:
     def decode_one(file: File, content: bytes) -> Pixels:
         try:
-            return decode(content, size)
+            return decode(content, size, bits)
         except ValueError as error:
             raise UserError(f"{file} cannot be read ({error}). Replace or remove it.") from error
 
     return _map_contents(files, decode_one)
 
 
-def decode(content: bytes, size: int) -> Pixels:
+def decode(content: bytes, size: int, bits: int = FULL_DEPTH) -> Pixels:
     """The upright, opaque, 8-bit RGB centre square of an image file: [size, size, 3]."""
+    with _opened(content, size) as image:
+        return _square(image, size, bits)
+
+
+@contextmanager
+def _opened(content: bytes, size: int) -> Iterator[Image.Image]:
+    """The upright image, perhaps shrunk towards `size`. Whatever is wrong with it becomes a ValueError."""
     try:
         with Image.open(io.BytesIO(content), formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
-            return _square(ImageOps.exif_transpose(image), size)
+            yield ImageOps.exif_transpose(image)
     except Image.DecompressionBombError as error:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise ValueError(f"not one of {', '.join(FORMATS)}") from error
-    except (OSError, SyntaxError, EOFError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders has its own: AVIF's is a RuntimeError
         raise ValueError(str(error)) from error
 
 
-def _square(image: Image.Image, size: int) -> Pixels:
-    if image.mode.startswith("I") and not (np.asarray(image, np.int64) >> 16).any():
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # `convert` would clip to white
-    elif image.mode.startswith(("I", "F")):
+def _used_bits(image: Image.Image) -> int | None:
+    if not image.mode.startswith(("I", "F")):
+        return None
+    if image.mode == "F" or ((pixels := np.asarray(image, np.int64)) >> FULL_DEPTH).any():
         raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
+    return max(8, int(pixels.max()).bit_length())
+
+
+def _square(image: Image.Image, size: int, bits: int = FULL_DEPTH) -> Pixels:
+    if used := _used_bits(image):
+        if used > bits:
+            raise ValueError(f"it uses {used} bits, and the model's data.image_bits is {bits}")
+        image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))  # `convert` would clip to white
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
 
 
-def _inspect(content: bytes) -> tuple[str, str | None]:
+def _inspect(content: bytes) -> Inspection:
     try:
-        decode(content, 8)
+        with _opened(content, 8) as image:
+            _square(image, 8)
+            return Inspection(_digest(content), bits=_used_bits(image))
     except ValueError as error:
-        return _digest(content), str(error)
-    return _digest(content), None
+        return Inspection(_digest(content), str(error))
 
 
 def _digest(content: bytes) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ccl_dist.data.images import Images
+from ccl_dist.data.images import Images, identity
 from ccl_dist.data.tables.features import Matrix, Preprocessing
 from ccl_dist.storage import fingerprint
 
@@ -35,7 +35,7 @@ class ImageInputs:
         return (3, self.size, self.size)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.images.digests)
+        return fingerprint(identity(self.images))
 
 
 Inputs = TableInputs | ImageInputs

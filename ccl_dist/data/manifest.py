@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ccl_dist.config import DataConfig
 from ccl_dist.data import splits
-from ccl_dist.data.columns import ColumnUse, fit_inputs, known_inputs, reserved_columns
+from ccl_dist.data.columns import ColumnUse, fit_inputs, known_inputs, refuse_unknown_columns, reserved_columns
+from ccl_dist.data.images import with_bits
 from ccl_dist.data.inputs import ImageInputs, Inputs
 from ccl_dist.data.plan import Rows, Stream, generator
 from ccl_dist.data.sources import Dropped, Records, read_source
@@ -69,6 +70,7 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
         raise UserError("data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.")
     records = read_source(data)
     table = with_conventions(records.table, data)
+    refuse_unknown_columns(table, data)
     sensitive = parse_targets(table, data.sensitive, "data.sensitive")
     labels = parse_targets(table, data.label, "data.label")
 
@@ -90,7 +92,8 @@ def build_manifest(data: DataConfig, preprocessing: Preprocessing | None = None)
     reserved = reserved_columns(table, data, records.not_inputs, hidden, labels)
     inputs: Inputs
     if records.images is not None:
-        inputs = ImageInputs(records.images.take(np.flatnonzero(keep)), data.image_size, data.stored_size)
+        images = records.images.take(np.flatnonzero(keep))
+        inputs = ImageInputs(with_bits(images, data.image_bits), data.image_size, data.stored_size)
         columns = [reserved[column] for column in table.columns if column in reserved]
     elif preprocessing:
         inputs, columns = known_inputs(table, preprocessing, reserved, sensitive)

@@ -14,7 +14,7 @@ from filelock import FileLock
 from ccl_dist.config import DataConfig
 from ccl_dist.console import log, progress
 from ccl_dist.data import ffcv_pack, memmap_pack
-from ccl_dist.data.images import DECODING_VERSION, Images, Pixels
+from ccl_dist.data.images import DECODING_VERSION, Images, Pixels, identity
 from ccl_dist.data.loaders import Loader
 from ccl_dist.errors import UserError
 from ccl_dist.storage import atomic, fingerprint, read_json, remove_partials, sha256, write_json
@@ -68,7 +68,7 @@ def choose_backend(wanted: str) -> str:
 def ensure_pack(images: Images, data: DataConfig) -> Pack:
     """The intact pack of `images`, which is written first if need be. Any number of processes may call it."""
     backend, digests = choose_backend(data.loader), images.digests
-    key = fingerprint(FORMAT, DECODING_VERSION, digests)
+    key = fingerprint(FORMAT, DECODING_VERSION, identity(images))
     folder = data.cache / "packs" / f"{key}-{data.stored_size}px-{data.pack_format}-{backend}"
     pack = Pack(folder, backend, len(digests), data.stored_size, data.pack_format)
     if pack.is_intact():

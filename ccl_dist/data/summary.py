@@ -1,25 +1,20 @@
 """What was understood of the data, and what looks wrong with it: the content of `ccl check`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ccl_dist.config import DataConfig
 from ccl_dist.console import text_table
 from ccl_dist.data.columns import Role
+from ccl_dist.data.doubts import Doubts
+from ccl_dist.data.images import FULL_DEPTH
 from ccl_dist.data.inputs import TableInputs
 from ccl_dist.data.manifest import Manifest
-from ccl_dist.data.plan import Stream, generator
 from ccl_dist.data.splits import Split
 from ccl_dist.data.tables.categories import MISSING, Categories
-from ccl_dist.data.tables.features import Vector
 from ccl_dist.errors import some
 
-TINY_GROUP = 30  # test rows; a rate over fewer is uncertain by about 0.18 either way
-STRAY_CLASS = 2
-GIVEAWAY = 0.95
-PROXY = 0.1
-SAMPLE_ROWS = 4000
 NO_LABEL = "(no label)"
 
 
@@ -29,6 +24,7 @@ def overview(manifest: Manifest) -> dict[str, Any]:
         "rows": {split.name.lower(): len(manifest.rows(split)) for split in Split},
         "groups": dict(zip(groups.names, groups.sizes().tolist(), strict=True)),
         "features": inputs.preprocessing.width if isinstance(inputs, TableInputs) else None,
+        "image_bits": None if isinstance(inputs, TableInputs) else inputs.images.bits,
         "sensitive_is_input": any(use.is_sensitive and use.role is Role.INPUT for use in manifest.columns),
         "tasks": {name: list(labels.names) for name, labels in manifest.tasks.items()},
         "columns": [{"name": use.name, "role": use.taken_as, "why": use.why} for use in manifest.columns],
@@ -38,12 +34,11 @@ def overview(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def summarise(manifest: Manifest) -> dict[str, Any]:
-    """The overview, and what looks wrong."""
-    sensitive = {use.name for use in manifest.columns if use.is_sensitive}
-    strengths = _column_strengths(manifest, manifest.groups)
-    proxies = [{"column": c, "strength": s} for c, s in strengths.items() if s >= PROXY and c not in sensitive][:3]
-    return overview(manifest) | {"proxies": proxies, "warnings": list(_warnings(manifest, proxies))}
+def summarise(manifest: Manifest, data: DataConfig | None = None) -> dict[str, Any]:
+    """The overview, and what looks wrong. The settings that the warnings offer add to those of `data`."""
+    doubts = Doubts(manifest, data or DataConfig())
+    proxies = [{"column": column, "strength": strength} for column, strength in doubts.proxies.items()]
+    return overview(manifest) | {"proxies": proxies, "copies": doubts.copies, "warnings": list(doubts.warnings())}
 
 
 def short_form(summary: dict[str, Any]) -> str:
@@ -53,7 +48,11 @@ def short_form(summary: dict[str, Any]) -> str:
     lines.append("Groups: " + some([f"{name} ({count:,})" for name, count in summary["groups"].items()], 12))
     if summary["features"]:
         attribute = "is among them" if summary["sensitive_is_input"] else "is not among them"
+        if copies := summary.get("copies"):
+            attribute = f"is among them, as {some([*map(repr, copies)])}"
         lines.append(f"Features: {summary['features']:,}; the sensitive attribute {attribute}")
+    if (bits := summary.get("image_bits")) and bits < FULL_DEPTH:
+        lines.append(f"16-bit images use {bits} bits, so {2**bits - 1:,} is white")
     for task, classes in summary["tasks"].items():
         kind = f"positive class {classes[1]!r}" if len(classes) == 2 and rows["test"] else f"{len(classes)} classes"
         absent = sum(row.get(NO_LABEL, 0) for split in summary["counts"][task].values() for row in split.values())
@@ -91,57 +90,3 @@ def _counts(manifest: Manifest, labels: Categories) -> dict[str, dict[str, dict[
         for split in Split
         if len(manifest.rows(split))
     }
-
-
-def _warnings(manifest: Manifest, proxies: list[dict[str, Any]]) -> Iterator[str]:
-    groups = manifest.groups
-    tested = groups.codes[manifest.split == manifest.split.max()]  # a clustering is scored on its training rows
-    sizes = {name: int((tested == code).sum()) for code, name in enumerate(groups.names)}
-    if tiny := [f"{name!r} ({size})" for name, size in sizes.items() if size < TINY_GROUP]:
-        yield f"Tiny groups, with under {TINY_GROUP} rows to score: {some(tiny)}. Gaps will be very uncertain."
-    train = manifest.rows(Split.TRAIN)
-    if (unconditioned := train[manifest.conditions[train] == MISSING]).size:
-        rare = groups.keep(unconditioned).names
-        why = f"is unknown or under data.min_group_size ({some(rare)})" if rare else "is unknown"
-        yield f"{len(unconditioned):,} training row(s) are contrasted with everyone, because their group {why}."
-    if "NA" in groups.names:
-        yield "'NA' was taken as a real group. If it means that the value is missing, set data.missing=NA."
-    yield from (use.warning for use in manifest.columns if use.warning)
-    for task, labels in manifest.tasks.items():
-        sizes = dict(zip(labels.names, labels.sizes(), strict=True))
-        if strays := [repr(name) for name, size in sizes.items() if size <= STRAY_CLASS]:
-            yield f"The label {task!r} has classes of a row or two: {some(strays)}. If mistyped, add to data.missing."
-        for column, strength in _column_strengths(manifest, labels).items():
-            if strength >= GIVEAWAY:
-                yield f"{column!r} alone gives the label {task!r} away. If it is an outcome, add it to data.drop."
-    if proxies:
-        named = some([f"{proxy['column']!r} ({proxy['strength']:.2f})" for proxy in proxies])
-        yield f"The strongest proxies of the sensitive attribute (0 is chance, 1 is certain): {named}."
-
-
-def _column_strengths(manifest: Manifest, target: Categories) -> dict[str, float]:
-    """How well each input column alone predicts `target`, strongest first.
-
-    This is the balanced accuracy of a small tree on training rows that it was not fitted on, rescaled so that
-    chance is 0.
-    """
-    rows = generator(0, Stream.SAMPLE).permutation(manifest.rows(Split.TRAIN))
-    rows = rows[target.codes[rows] != MISSING][:SAMPLE_ROWS]
-    fit, held_out = rows[::2], rows[1::2]
-    truth = target.codes[held_out]
-    if not isinstance(manifest.inputs, TableInputs) or (n_classes := len(np.unique(truth))) < 2:
-        return {}
-    from sklearn.tree import DecisionTreeClassifier  # seconds of start-up, which only tables have to pay
-
-    strengths = {}
-    for feature, span in manifest.inputs.preprocessing.spans():
-        if isinstance(feature, Vector):  # an embedding is no single column; the run's attackers judge it
-            continue
-        tree = DecisionTreeClassifier(
-            max_leaf_nodes=max(8, 2 * n_classes, feature.width), class_weight="balanced", random_state=0
-        )
-        tree.fit(manifest.inputs.matrix[fit, span], target.codes[fit])
-        right = tree.predict(manifest.inputs.matrix[held_out, span]) == truth
-        recall = np.mean([right[truth == label].mean() for label in np.unique(truth)])
-        strengths[feature.column] = round(float((n_classes * recall - 1) / (n_classes - 1)), 3)
-    return dict(sorted(strengths.items(), key=lambda item: -item[1]))

@@ -20,6 +20,7 @@ from ccl_dist.data.arrays import frame_of, refuse_other_orders, table_of
 from ccl_dist.data.columns import ColumnUse, Role, fit_columns
 from ccl_dist.data.splits import read_ids
 from ccl_dist.data.tables.categories import MISSING, Categories
+from ccl_dist.data.tables.drift import warn_of_drift
 from ccl_dist.data.tables.table import Table
 from ccl_dist.data.tables.targets import Target, read_attributes, read_groups
 from ccl_dist.errors import UserError, some
@@ -113,7 +114,9 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
     def _outcome_and_scores(self, X: Any) -> tuple[Floats, Floats]:
         check_is_fitted(self)
         if self.preprocessing_ is not None:
-            X = learners.tree_inputs(self.preprocessing_.read(table_of(checked_table(self, X, reset=False))))
+            columns = self.preprocessing_.read(table_of(checked_table(self, X, reset=False)))
+            warn_of_drift(self.preprocessing_, columns)
+            X = learners.tree_inputs(columns)
         return self.head_.outcome_and_scores(X)
 
     def _budget(self) -> Budget:

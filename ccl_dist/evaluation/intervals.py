@@ -74,6 +74,7 @@ class Bootstrap:
         self.row_weights = None if weights is None else weights * weights.sum() / (weights**2).sum()
         self._rng = np.random.default_rng(seed)
         distinct, inverse = np.unique(units, return_inverse=True)
+        self._units = len(distinct)
         self._count = min(len(distinct), MAX_BUNDLES)
         self._bundles = (self._rng.permutation(len(distinct)) % self._count)[inverse]
         self._weights = self._rng.standard_exponential((DRAWS, self._count))
@@ -89,6 +90,9 @@ class Bootstrap:
     def rate(self, part: Resampled, whole: Resampled) -> Resampled:
         """part / whole, which is NaN where the whole is empty."""
         success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2  # Gamma(1/2)
+        # They are half a unit each, not half a row, or two large units that happen to agree would seem certain.
+        unit = np.maximum(1, whole.value / self._units)
+        success, failure = success * unit, failure * unit
         with np.errstate(invalid="ignore"):
             return Resampled(part.value / whole.value, (part.draws + success) / (whole.draws + success + failure))
 

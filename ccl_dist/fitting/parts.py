@@ -104,8 +104,8 @@ class Parts:
         match self.data.inputs:
             case TableInputs(preprocessing=preprocessing):
                 return TableColumns(preprocessing)
-            case ImageInputs(size=size, stored_size=stored_size):
-                return CentreSquares(size, size if self.frozen_backbone else stored_size)
+            case ImageInputs(images=images, size=size, stored_size=stored_size):
+                return CentreSquares(size, size if self.frozen_backbone else stored_size, images.bits)
 
 
 def _plan(data: Manifest, recipe: Recipe, batches: Literal["mixed", "one-group"]) -> BatchPlan:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ccl_dist.config import Config
+from ccl_dist.config import Config, DataConfig
 from ccl_dist.data.inputs import ImageInputs
 from ccl_dist.data.manifest import build_manifest
 from ccl_dist.fitting import feeding, parts
@@ -18,7 +18,7 @@ WEIGHTS = "pretrained weights"
 
 
 def assemble(config: Config) -> Parts:
-    return parts.assemble(build_manifest(config.data), config.recipe)
+    return parts.assemble(build_manifest(_data_of(config)), config.recipe)
 
 
 def open_feed(config: Config, assembled: Parts, device: torch.device) -> Feed:
@@ -53,13 +53,17 @@ def prefetch(configs: Sequence[Config]) -> None:
         open_feed(config, assembled, torch.device("cuda" if has_gpu else "cpu"))
 
 
+def _data_of(config: Config) -> DataConfig:
+    return RunFolder(config.folder).as_first_read(config.data)
+
+
 def _checked(configs: Sequence[Config]) -> Iterator[tuple[Config, Parts]]:
     by_data: dict[str, list[Config]] = defaultdict(list)
     for config in configs:
         RunFolder(config.folder).check(config)
-        by_data[config.data.model_dump_json()].append(config)
+        by_data[_data_of(config).model_dump_json()].append(config)
     for alike in by_data.values():
-        data = build_manifest(alike[0].data)
+        data = build_manifest(_data_of(alike[0]))
         for config in alike:
             assembled = parts.assemble(data, config.recipe)
             RunFolder(config.folder).check(config, fingerprints(assembled))

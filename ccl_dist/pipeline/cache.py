@@ -11,7 +11,7 @@ from filelock import FileLock
 from ccl_dist import distributed
 from ccl_dist.config import DataConfig
 from ccl_dist.console import log
-from ccl_dist.data.images import DECODING_VERSION, Images
+from ccl_dist.data.images import DECODING_VERSION, Images, identity
 from ccl_dist.data.inputs import ImageInputs
 from ccl_dist.data.loaders import Loader
 from ccl_dist.data.pack import ensure_pack
@@ -37,7 +37,7 @@ class DiskCache(ImageStore):
         path = (
             self.settings.cache
             / "features"
-            / f"{fingerprint(FORMAT, DECODING_VERSION, checksum, spec, images.digests)}.npy"
+            / f"{fingerprint(FORMAT, DECODING_VERSION, checksum, spec, identity(images))}.npy"
         )
         path.parent.mkdir(parents=True, exist_ok=True)
         # A lone process waits for another job that is at the same work. Ranks cannot, since they would time out.

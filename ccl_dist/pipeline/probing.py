@@ -47,7 +47,7 @@ def probe_again(path: Path, settings: dict[str, Any], trust_code: bool = False) 
     parts = Parts(data, config.recipe, goal, model.backbone, model.encoder, None, known.get(WEIGHTS))
     with start_runtime(config.train, folder.path) as runtime, folder.locked(), log_to(folder.path / "log.txt"):
         folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=known)
-        folder.write("data.json", summary := summarise(data))
+        folder.write("data.json", summary := summarise(data, config.data))
         log.info("%s", short_form(summary))
         feed = open_feed(config, parts, runtime.device)
         embedded, inputs = parts.embed(feed), results.input_leakage(config, parts, feed)
@@ -77,9 +77,9 @@ def _read_data(source: RunFolder, model: Model, config: Config, settings: dict[s
     """Another attribute may drop other rows, so the data is first compared as the run itself read it."""
     preprocessing = columns.preprocessing if (columns := model.find(TableColumns)) else None
     moved = with_overrides(source.config(), {key: value for key, value in settings.items() if key in HARMLESS})
-    data, stored = build_manifest(moved.data, preprocessing), source.status()["fingerprints"]
+    data, stored = build_manifest(source.as_first_read(moved.data), preprocessing), source.status()["fingerprints"]
     if any(data.fingerprints[part] != stored[part] for part in ("inputs", "split")):
         raise UserError(
             f"The data is not what {source.path} was trained on, so test rows may have been seen. Restore it."
         )
-    return data if config.data == moved.data else build_manifest(config.data, preprocessing)
+    return data if config.data == moved.data else build_manifest(source.as_first_read(config.data), preprocessing)

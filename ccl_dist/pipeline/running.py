@@ -17,6 +17,7 @@ from ccl_dist.pipeline.hooks import Checkpoints, Signals, Status, TensorBoard, V
 from ccl_dist.pipeline.online_probe import online_probe
 from ccl_dist.pipeline.ranks import leave_group, refuse_empty_ranks, start_runtime
 from ccl_dist.runs import HARMLESS, RunFolder
+from ccl_dist.stages.stored import is_intact
 from ccl_dist.training.feed import Feed
 from ccl_dist.training.hooks import Hook, ProgressBar
 from ccl_dist.training.runtime import Runtime
@@ -93,14 +94,18 @@ def _claim(folder: RunFolder, config: Config, parts: Parts) -> Iterator[bool]:
     with folder.locked():
         folder.check(config, fingerprints(parts))
         if folder.is_done(config):
-            yield True
-            return
+            if is_intact(folder.path):
+                yield True
+                return
+            log.warning(
+                "The model in %s is damaged. It is made again, from the checkpoint if there is one.", folder.path
+            )
         if (saved := folder.saved_step()) > parts.steps:
             raise UserError(f"{folder.path} is already at step {saved:,}, past {parts.steps:,}. Choose another `out`.")
         folder.begin(config, step=saved, total=parts.steps, fingerprints=fingerprints(parts))
         with log_to(folder.path / "log.txt"):
             try:
-                folder.write("data.json", summary := summarise(parts.data))
+                folder.write("data.json", summary := summarise(parts.data, config.data))
                 log.info("%s", short_form(summary))
                 for warning in summary["warnings"]:
                     log.warning("%s", warning)

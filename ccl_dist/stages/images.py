@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ccl_dist.data.files import ARCHIVES, File, list_files
-from ccl_dist.data.images import SUFFIXES, decode_files
+from ccl_dist.console import log
+from ccl_dist.data.files import ARCHIVES, File
+from ccl_dist.data.image_names import left_out, list_images
+from ccl_dist.data.images import FULL_DEPTH, decode_files
 from ccl_dist.data.tables.table import Conventions
 from ccl_dist.data.views.images import resized
 from ccl_dist.errors import UserError
@@ -29,6 +31,8 @@ class CentreSquares(Preprocess):
     """The side that the next stage takes."""
     decode_size: int
     """The side that files are decoded to first, as they were for training."""
+    bits: int = FULL_DEPTH
+    """Those that the 16-bit images of training used."""
 
     def stream(self, inputs: Any, batch_size: int, conventions: Conventions) -> Stream:
         files = _files(inputs)
@@ -45,7 +49,7 @@ class CentreSquares(Preprocess):
         return cls(**state.settings)
 
     def _batches(self, files: list[File], batch_size: int) -> Iterator[tuple[Any, Matrix]]:
-        decoded = decode_files(files, self.decode_size)
+        decoded = decode_files(files, self.decode_size, self.bits)
         while batch := list(islice(decoded, batch_size)):
             positions, pixels = zip(*batch, strict=True)
             yield list(positions), resized(torch.from_numpy(np.stack(pixels)), self.size).numpy()
@@ -58,9 +62,10 @@ def _files(inputs: Any) -> list[File]:
         path = Path(inputs)
         if not path.is_dir() and not (path.is_file() and path.name.lower().endswith(ARCHIVES)):
             return _files([path])
-        if files := [file for file in list_files(path) if file.name.lower().endswith(SUFFIXES)]:
-            return files
-        raise UserError(f"{path} holds no image. The known kinds are {', '.join(SUFFIXES)}.")
+        files, others = list_images(path)
+        if others:
+            log.warning("%s", left_out(others, path))
+        return files
     files = [File(str(path), Path(path)) for path in inputs]
     if absent := next((file for file in files if not file.path.is_file()), None):
         raise UserError(f"{absent} is not a file. Check the path.")

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ccl_dist.budgets.certificate import Certificate
 from ccl_dist.data.tables.table import Conventions
-from ccl_dist.errors import UserError
+from ccl_dist.errors import UserError, with_settings_named
 from ccl_dist.models.backbone import Backbone
 from ccl_dist.models.encoders import Encoder
 from ccl_dist.models.layers import Matrix
@@ -93,7 +93,8 @@ class Model:
         """`embed`, a batch at a time."""
         if batch_size < 1:
             raise UserError(f"The batch size cannot be {batch_size}. Use 1 or more.")
-        stream = self.first.stream(inputs, batch_size, conventions or Conventions())
+        with with_settings_named(lambda key: key):
+            stream = self.first.stream(inputs, batch_size, conventions or Conventions())
         return replace(stream, batches=((positions, _through(self.middle, x)) for positions, x in stream.batches))
 
     def after_encoder(self, x: Matrix) -> Matrix:

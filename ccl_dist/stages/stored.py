@@ -1,5 +1,6 @@
 """Stages on disk: model.json lists them, and safetensors files hold their arrays."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ DESCRIPTION = "model.json"
 OWN_FILES = {EncoderStage.kind: "encoder.safetensors", BackboneStage.kind: "backbone.safetensors"}
 SHARED_FILE = "probes.safetensors"
 """For the other stages. An array's name starts with its stage's position."""
+FILES = {*OWN_FILES.values(), SHARED_FILE}
 
 
 def restore(states: Sequence[State], trust_code: bool) -> list[Stage]:
@@ -58,12 +60,23 @@ def read_stages(folder: Path, trust_code: bool) -> list[Stage]:
     except UserError:
         raise
     except (SafetensorError, OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"The model in {folder} is damaged ({error}). Copy or export it again.") from error
+        raise UserError(
+            f"The model in {folder} is damaged ({error}). Copy or export it again; for a run, repeat its command."
+        ) from error
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether the model's files are there, and as they were written."""
+    try:
+        checksums = json.loads((folder / DESCRIPTION).read_bytes())["sha256"]
+        return all(sha256(folder / name) == checksums[name] for name in checksums.keys() & FILES)
+    except (OSError, ValueError, KeyError):
+        return False
 
 
 def _read_files(folder: Path, checksums: dict[str, str]) -> dict[str, Arrays]:
     files = {}
-    for name in checksums.keys() & {*OWN_FILES.values(), SHARED_FILE}:
+    for name in checksums.keys() & FILES:
         if sha256(folder / name) != checksums[name]:
             raise OSError(f"{name} does not match its checksum")
         files[name] = safetensors.numpy.load_file(folder / name)

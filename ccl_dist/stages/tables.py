@@ -10,6 +10,7 @@ import pandas as pd
 
 from ccl_dist.console import log
 from ccl_dist.data.arrays import table_of, table_of_embeddings
+from ccl_dist.data.tables.drift import warn_of_drift
 from ccl_dist.data.tables.features import Preprocessing, Vector
 from ccl_dist.data.tables.reading import read_table
 from ccl_dist.data.tables.table import Conventions, Table
@@ -28,6 +29,7 @@ class TableColumns(Preprocess):
     def stream(self, inputs: Any, batch_size: int, conventions: Conventions) -> Stream:
         table = self._open(inputs).read_with(decimal=conventions.decimal, day_first=conventions.day_first)
         columns = self.preprocessing.read(table)
+        warn_of_drift(self.preprocessing, columns)
         parts = (slice(start, start + batch_size) for start in range(0, len(table), batch_size))
         batches = ((part, self.preprocessing.encode(columns, part)) for part in parts)
         return Stream("row", range(len(table)), batches, table)

@@ -72,6 +72,15 @@ def test_celeba_in_any_layout_and_in_part(kaggle, kind):
     assert [reds[i] for i in range(48)] == pytest.approx(5 * np.arange(48), abs=2)
 
 
+@pytest.mark.parametrize("end", [b"\r", b"\r\n"])
+def test_celebas_lists_may_have_any_line_ends(end):
+    write_celeba("celeba", kaggle=False)
+    clean = manifest("celeba", "data.path=celeba").fingerprints
+    for path in Path("celeba").glob("*.txt"):
+        path.write_bytes(end.join(path.read_bytes().splitlines()))
+    assert manifest("celeba", "data.path=celeba").fingerprints == clean
+
+
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
@@ -211,6 +220,15 @@ def test_digits_keep_their_pixels_labels_and_domains(libsvm):
             assert (
                 pixels == (255 - level if built.groups.names[built.groups.codes[row]] == "inverted" else level)
             ).all()
+
+
+@pytest.mark.parametrize("end", [b"\r", b"\r\n"])
+def test_celebas_lists_may_have_any_line_ends(end):
+    write_celeba("celeba", kaggle=False)
+    clean = manifest("celeba", "data.path=celeba").fingerprints
+    for path in Path("celeba").glob("*.txt"):
+        path.write_bytes(end.join(path.read_bytes().splitlines()))
+    assert manifest("celeba", "data.path=celeba").fingerprints == clean
 
 
 @pytest.mark.parametrize(

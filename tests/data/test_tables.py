@@ -183,13 +183,14 @@ def test_spellings_of_one_category_are_merged():
     assert (found.names, found.codes.tolist()) == (("Female", "Male"), [1, 1, 1, 1, 0])
 
 
-def test_na_can_be_a_region_and_none_a_category():
-    cells = table_of("region,sex,ill\nNA,MEN,None\nEU,NA,flu\nAPAC,WOMEN,flu\n")
+def test_na_is_missing_until_declared_real_and_none_is_a_category():
+    cells = table_of("one,other,ill\nNA,NY,None\nNY,NA,flu\nCA,DE,flu\n")
     assert [read_categories(cells, name).names for name in cells.columns] == [
-        ("APAC", "EU", "NA"),
-        ("MEN", "WOMEN"),
+        ("CA", "NY"),
+        ("DE", "NY"),
         ("flu", "None"),
     ]
+    assert read_categories(cells.read_with(not_missing=["NA"]), "one").names == ("CA", "NA", "NY")
     with pytest.raises(UserError, match=r"data.not_missing=None or data.missing=None"):
         read_categories(cells, "ill", strict=True)
     assert read_categories(cells.read_with(missing=["None"]), "ill", strict=True).names == ("flu",)

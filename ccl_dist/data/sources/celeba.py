@@ -16,6 +16,7 @@ from ccl_dist.data.sources.records import Records
 from ccl_dist.data.tables.reading import refuse_web_page
 from ccl_dist.data.tables.table import Table
 from ccl_dist.errors import UserError
+from ccl_dist.storage import decode_text
 
 DATASET = Dataset(
     "CelebA",
@@ -61,7 +62,7 @@ def _read_list(files: list[File], stem: str, data: DataConfig, allowed: tuple[in
     if file is None:
         raise DATASET.not_found(data, f"there is no {stem}.txt or {stem}.csv in {DATASET.root(data)}")
     with file.open() as stream:
-        content = stream.read().removeprefix(b"\xef\xbb\xbf").replace(b",", b" ").replace(b";", b" ")
+        content = decode_text(stream.read(), file).encode().replace(b",", b" ").replace(b";", b" ")
     refuse_web_page(content, file)
     first, _, rest = content.partition(b"\n")
     promised = int(first) if first.strip().isdigit() else None

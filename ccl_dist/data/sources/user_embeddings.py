@@ -5,6 +5,7 @@ from dataclasses import replace
 import pandas as pd
 
 from ccl_dist.config import DataConfig
+from ccl_dist.data.image_names import match_rows
 from ccl_dist.data.sources.records import Records
 from ccl_dist.data.sources.user_table import read_users_table
 from ccl_dist.data.tables.table import Table
@@ -33,6 +34,8 @@ def _beside_its_sheet(data: DataConfig) -> Table:
             f"data.sheet is not set. Give the table that has one row for each of {data.path}, in its order."
         )
     vectors, sheet = column_of_vectors(open_array(data.path), data.path), read_users_table(data.sheet, data)
+    if matched := match_rows(data.path, len(vectors), sheet, data.file_column):
+        vectors = vectors.take(matched[0])
     if len(vectors) != len(sheet):
         raise UserError(
             f"{data.path} has {len(vectors):,} rows, and {data.sheet} has {len(sheet):,}. Give the sheet one row for "

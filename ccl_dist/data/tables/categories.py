@@ -1,6 +1,8 @@
 """Cells as categories: `Male`, `male `, `MALE` and `Male.` are one, and so are `1` and `1.0`."""
 
 import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -14,8 +16,10 @@ from ccl_dist.data.tables.table import Table, fold, tidy
 from ccl_dist.errors import UserError
 
 MISSING = -1
-_REGIONS = frozenset("EU EUR EMEA APAC LATAM LAC MEA MENA ANZ SA OC US UK GB DE FR ZA".split())
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?(e[+-]\d\d)?")  # 1E+00 is a spreadsheet's number; 1E5 may be a code
+_FRACTION = re.compile(r"\d+\.\d*[1-9]\d*")
+_YES = {"yes", "y", "true", "t", "1"}
+_NO = {"no", "n", "false", "f", "0"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,18 @@ def category_key(text: str) -> str:
     return text.removesuffix(".") or text
 
 
+def category_keys(texts: Sequence[str], known: Collection[str] = ()) -> list[str]:
+    """`category_key` for each. But 1.1 and 1.10 are two codes where both occur, here or among the `known` keys."""
+    keys, fractions = [category_key(text) for text in texts], defaultdict(set)
+    for key, text in zip(keys, texts, strict=True):
+        if _FRACTION.fullmatch(text):
+            fractions[key].add(text)
+    return [
+        text if text in fractions[key] and (len(fractions[key]) > 1 or text in known) else key
+        for key, text in zip(keys, texts, strict=True)
+    ]
+
+
 def truth_key(text: str) -> str:
     """`category_key`, under which true is also 1, and false 0."""
     key = category_key(text)
@@ -77,20 +93,19 @@ def count_spellings(table: Table, column: str) -> int:
 def read_categories(table: Table, column: str, *, strict: bool = False) -> Categories:
     """The column's categories, in an order that depends on their names alone.
 
-    Groups and classes are read with `strict`, which refuses a word that may just stand for "no value".
+    Groups and classes are read with `strict`, which refuses a word that may stand for "no value", or for another.
     """
     codes, cells, missing = read_spellings(table, column)
-    if na_is_a_code(cells) and "NA" not in table.conventions.missing:
-        missing[cells.index("NA")] = False
     present = np.flatnonzero(~missing)
+    keys, counts = category_keys(cells), np.bincount(codes)
     if strict:
         _refuse_doubtful(table, column, [cells[i] for i in present])
+        _refuse_synonyms(table, column, {keys[i]: cells[i] for i in present})
 
-    keys, counts = [category_key(cell) for cell in cells], np.bincount(codes)
     names: dict[str, str] = {}
     for i in sorted(present, key=lambda i: (-counts[i], cells[i])):  # the commonest spelling gives the name
-        is_number = _NUMBER.fullmatch(keys[i]) and not re.match(r"0\d", cells[i])
-        names.setdefault(keys[i], keys[i] if is_number else tidy(cells[i]))
+        is_plain = _NUMBER.fullmatch(keys[i]) and not re.match(r"0\d", cells[i]) and not _FRACTION.fullmatch(cells[i])
+        names.setdefault(keys[i], keys[i] if is_plain else tidy(cells[i]))
     ordered = sorted(names, key=_numbers_first)
     position = {key: i for i, key in enumerate(ordered)}
     renumbered = np.full(len(cells), MISSING)
@@ -99,12 +114,19 @@ def read_categories(table: Table, column: str, *, strict: bool = False) -> Categ
 
 
 def _numbers_first(key: str) -> tuple[float, str]:
-    return (float(key), "") if _NUMBER.fullmatch(key) else (np.inf, key)
+    return (float(key), key) if _NUMBER.fullmatch(key) else (np.inf, key)
 
 
-def na_is_a_code(spellings: list[str]) -> bool:
-    """Whether `NA` stands among codes such as EU and APAC, where it is North America or Namibia."""
-    return "NA" in spellings and not _REGIONS.isdisjoint(spellings)
+def _refuse_synonyms(table: Table, column: str, spellings: dict[str, str]) -> None:
+    """`spellings` has a cell for each key."""
+    if not spellings.keys() & {"yes", "no", "true", "false"}:  # letters and numbers alone may mean anything
+        return
+    for words in (_YES, _NO):
+        if len(alike := [cell for key, cell in spellings.items() if key in words]) > 1:
+            raise UserError(
+                f"{table.where(pc.index(table.text(column), alike[1]).as_py())}: {alike[1]!r} in {column!r} may mean "
+                f"the same as {alike[0]!r}. Spell them alike, or give one a name of its own."
+            )
 
 
 def _refuse_doubtful(table: Table, column: str, spellings: list[str]) -> None:

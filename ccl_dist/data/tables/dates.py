@@ -12,10 +12,11 @@ from ccl_dist.data.tables.missing import is_missing
 from ccl_dist.data.tables.table import CellType, Table, cell_type, matches
 from ccl_dist.errors import UserError
 
-_TIME = r"(,?[ T]\d{1,2}:\d\d.*)?"
+_TIME = r"(,?[ Tt]\d{1,2}:\d\d.*)?"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _YEAR_FIRST = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{_TIME}"
 _YEAR_LAST = rf"\d\d?[-/.]\d\d?[-/.](\d{{4}}|\d\d){_TIME}"
+_YEAR_AND_MONTH = r"(19|20)\d\d-(0[1-9]|1[0-2])"
 _NAMED = rf"([a-z]+, )?(\d\d?(st|nd|rd|th|\.)?[- ]{_MONTH}|{_MONTH} \d\d?(st|nd|rd|th)?),?[- ](\d{{4}}|\d\d){_TIME}"
 _SHORT_YEAR = re.compile(rf"^(?!\d{{4}})(\S+?[-/., ]+\S+?[-/., ]+)(\d\d)(?={_TIME}$)")
 FIRST_SHORT_YEAR = 1940
@@ -32,10 +33,15 @@ class Dates:
 def looks_like_dates(table: Table, column: str) -> bool:
     text = table.head(10_000).text(column)
     text = pc.utf8_lower(text.filter(~is_missing(text, table.conventions, in_numbers=True)))
-    return len(text) > 0 and matches(text, f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}").mean() > 0.8
+    if not len(text):
+        return False
+    are_months = matches(text, _YEAR_AND_MONTH).all()  # all, since 2011-12 may be a school year
+    return bool(are_months or matches(text, f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}").mean() > 0.8)
 
 
-def read_dates(table: Table, column: str, trained_order: bool | None = None) -> Dates:
+def read_dates(
+    table: Table, column: str, trained_order: bool | None = None, remedy: str = "Correct it, or add it to data.missing."
+) -> Dates:
     """With the `trained_order` of day and month, a cell's value depends on no other cell."""
     if cell_type(table[column]) is CellType.DATE and not table.conventions.missing:
         return Dates(_days(pd.to_datetime(table[column], utc=True)))
@@ -53,7 +59,7 @@ def read_dates(table: Table, column: str, trained_order: bool | None = None) -> 
             dates[part] = pd.to_datetime(full[part], format="mixed", dayfirst=first, errors="coerce", utc=True)
     if dates.isna().any():
         cell = spellings[dates.isna().argmax()]
-        raise UserError(f"{_quote(table, column, cell)} is not a date. Correct it, or add it to data.missing.")
+        raise UserError(f"{_quote(table, column, cell)} is not a date. {remedy}")
 
     days = np.full(len(table), np.nan)
     days[known] = _days(dates)[codes]

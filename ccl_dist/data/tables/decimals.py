@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ccl_dist.data.tables.table import Table, matches
-from ccl_dist.errors import UserError
+from ccl_dist.errors import UserError, some
 
 _NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?"
 _FORMS = {"point": _NUMBER.format(mark=r"\.", group=","), "comma": _NUMBER.format(mark=",", group=r"\.")}
@@ -57,6 +57,18 @@ class Marks:
             )
         return next(iter(proofs), None)
 
+    def refuse_bare_commas(self) -> None:
+        """`,30` may be 0.3, or 30 after a slip."""
+        if len(found := np.flatnonzero(self.bare_commas)):
+            raise UserError(
+                f"Column {self.column!r} holds {some([*map(self.quote, found.tolist())])}, with "
+                "no digit before the comma. Correct that, or if it is a decimal comma, set data.decimal=comma."
+            )
+
+    @cached_property
+    def bare_commas(self) -> NDArray[np.bool_]:
+        return matches(self.text, r",\d+")
+
     def usual_for_the_separator(self) -> str | None:
         """Commas separate cells, and tabs stand beside points, only where the decimal mark is a point."""
         separator = self.table.conventions.separator
@@ -76,6 +88,9 @@ class Marks:
 
 def mark_to_learn(marks: Marks, in_file: Callable[[], set[str]]) -> str:
     """What the column's own cells prove; else what the user said, what other columns prove, or the separator."""
+    is_rare = marks.marked.mean() < 0.05 and np.array_equal(marks.marked, marks.bare_commas)
+    if is_rare and marks.table.conventions.decimal != "comma":
+        marks.refuse_bare_commas()
     if mark := marks.proven() or marks.table.conventions.decimal:
         return mark
     if len(elsewhere := in_file()) == 1:
@@ -87,6 +102,8 @@ def mark_to_learn(marks: Marks, in_file: Callable[[], set[str]]) -> str:
 
 def mark_to_predict(marks: Marks, expected: str | None) -> str:
     """The `expected` mark decides each ambiguous cell. Other cells can lead to a refusal, never to another value."""
+    if expected != "comma":
+        marks.refuse_bare_commas()
     proven = marks.proven()
     if proven and not marks.ambiguous.any():
         return proven

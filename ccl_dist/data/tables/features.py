@@ -13,12 +13,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from ccl_dist.data.tables.categories import MISSING, Categories, category_key, read_spellings
+from ccl_dist.data.tables.categories import MISSING, Categories, category_keys, read_spellings
 from ccl_dist.data.tables.dates import read_dates
 from ccl_dist.data.tables.numbers import read_known_numbers
 from ccl_dist.data.tables.table import CellType, Table, cell_type
 from ccl_dist.data.tables.vectors import read_vectors
-from ccl_dist.errors import UserError
+from ccl_dist.errors import UserError, for_all
 
 Matrix = NDArray[np.float32]
 
@@ -43,7 +43,7 @@ class Number(BaseModel, frozen=True):
 
     def read(self, table: Table, column: str) -> Matrix:
         if self.kind == "date":
-            return self.standardised(read_dates(table, column, self.day_first).days)
+            return self.standardised(read_dates(table, column, self.day_first, "Correct it or leave it empty.").days)
         if self.kind == "duration":
             return self.standardised(read_seconds(table, column))
         numbers = read_known_numbers(table, column, self.decimal)
@@ -92,12 +92,13 @@ class Category(BaseModel, frozen=True):
     def _slots(self, names: Sequence[str | None]) -> NDArray[np.int16]:
         """The feature that each name sets, or MISSING for none. None stands for a missing value."""
         flag = len(self.values) if self.flags_missing else MISSING
-        slots = [flag if name is None else self._positions.get(category_key(name), MISSING) for name in names]
+        keys = (None if name is None else category_keys([name], self._positions)[0] for name in names)
+        slots = [flag if key is None else self._positions.get(key, MISSING) for key in keys]
         return np.array(slots, np.int16)
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        return {category_key(value): position for position, value in enumerate(self.values)}
+        return {key: position for position, key in enumerate(category_keys(self.values))}
 
 
 class Vector(BaseModel, frozen=True):
@@ -144,8 +145,9 @@ class Preprocessing(BaseModel, frozen=True):
 
     def read(self, table: Table) -> Columns:
         table = table.read_with(missing=self.missing, not_missing=self.not_missing)
-        names = [table.require(feature.column, "an input of the model") for feature in self.features]
-        return [feature.read(table, name) for feature, name in zip(self.features, names, strict=True)]
+        return for_all(
+            lambda each: each.read(table, table.require(each.column, "an input of the model")), self.features
+        )
 
     def encode(self, columns: Columns, rows: slice = slice(None)) -> Matrix:
         """[rows, width]."""

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ccl_dist.data.tables.table import Table, check_shape, column_of, fold, tidy
+from ccl_dist.data.tables.table import Table, check_shape, column_of, fold, header_advice, tidy
 from ccl_dist.errors import UserError, some
 
 SAMPLE_ROWS = 200
@@ -115,10 +115,21 @@ def _count_footnotes(grid: Grid, rows: NDArray[np.int64]) -> int:
     for row in rows[::-1][:MAX_FOOTNOTES]:
         first, *others = (str(column.iloc[row]) for column in grid.columns)
         is_remark = named_width(grid.header) > 1 and not any(others) and _REMARK.search(first)
-        if not is_remark and not _TOTAL.fullmatch(first):
+        if not is_remark and not (_TOTAL.fullmatch(first) and _is_total(grid, row, rows[rows < row])):
             break
         count += 1
     return count
+
+
+def _is_total(grid: Grid, row: int, above: NDArray[np.int64]) -> bool:
+    """A row of data can start with the word too. A total has gaps, or the sum of a column."""
+    first, *others = grid.columns[: named_width(grid.header)]
+    if (first.take(above).astype("string").str.lower() == str(first.iloc[row]).lower()).sum() > 1:
+        return False
+    if not others or any(column.iloc[row] == "" for column in others):
+        return True
+    numbers = (pd.to_numeric(column.take([*above, row]).astype(object), errors="coerce") for column in others)
+    return any(np.isclose(column.iloc[:-1].sum(), column.iloc[-1]) and column.iloc[-1] > 1 for column in numbers)
 
 
 def _name_columns(header: list[str], columns: list[pd.Series], origin: str) -> dict[str, pd.Series]:
@@ -131,5 +142,5 @@ def _name_columns(header: list[str], columns: list[pd.Series], origin: str) -> d
         elif name not in named:
             named[name] = cells
         elif not cells.equals(named[name]):
-            raise UserError(f"{origin} has two different columns named {name!r}. Rename one.")
+            raise UserError(f"{origin} has two different columns named {name!r}. Rename one.{header_advice(header)}")
     return named

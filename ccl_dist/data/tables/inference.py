@@ -16,9 +16,10 @@ from ccl_dist.data.tables.grid import UNNAMED
 from ccl_dist.data.tables.numbers import Numbers, marks_in_file, read_numbers
 from ccl_dist.data.tables.table import CellType, Table, cell_type, matches
 from ccl_dist.data.tables.vectors import holds_vectors, read_vectors
-from ccl_dist.errors import UserError
+from ccl_dist.errors import UserError, setting
 
 MAX_CATEGORIES = 1000
+MAX_DOTTED_CODES = 150
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|index|no|nr))$|[a-z]I[dD]$")
 
 
@@ -93,12 +94,23 @@ class Inference:
         verdict = self._scaled("number", column, numbers.values, why, decimal=decimal)
 
         known = numbers.values[~np.isnan(numbers.values)]
+        if numbers.decimal == "point" and (codes := self._two_spellings(column, known)):
+            warning = f"{column!r} holds both {codes}, which as numbers are equal. If they are codes, set "
+            return verdict._replace(warning=warning + setting("data.categorical", [*self.categorical, column]))
         if len(known) > 20 and (known == known.round()).all() and len(np.unique(known)) == len(known):
             if column.startswith(UNNAMED) or _ID_NAME.search(column):
                 return _identifier(column)
             if (np.diff(known) > 0).all() or np.ptp(known) == len(known) - 1:
                 return verdict._replace(warning=f"{column!r} may be an identifier. If so, add it to data.drop.")
         return verdict
+
+    def _two_spellings(self, column: str, known: NDArray[np.float64]) -> str | None:
+        """Such as 1.1 and 1.10, in a column with few enough values to be codes."""
+        if cell_type(self.table[column]) is not CellType.TEXT or len(np.unique(known[:1000])) > MAX_DOTTED_CODES:
+            return None
+        cells = set(self.table.head(10_000).text(column).unique().to_pylist())
+        short = (cell for cell in sorted(cells) if re.fullmatch(r"\d+\.[1-9]", cell) and f"{cell}0" in cells)
+        return next((f"{cell} and {cell}0" for cell in short), None)
 
     def _words(self, column: str, numbers: Numbers) -> Verdict:
         """A column that is not all numbers is a category, unless its words look like slips."""
@@ -136,7 +148,8 @@ class Inference:
     def _category(self, column: str, why: str) -> Verdict:
         distinct = count_spellings(self.table, column)
         if distinct > 20 and distinct > 0.9 * (~matches(self.table.text(column), "")).sum():
-            return _identifier(column)
+            are_sentences = matches(self.table.text(column), r"(?s)(\S+\s+){4}.*").mean() > 0.5
+            return _sentences(column) if are_sentences else _identifier(column)
         too_many = UserError(
             f"Column {column!r} of {self.table.origin} has {distinct:,} categories, and the limit is "
             f"{MAX_CATEGORIES:,}. Merge some, add it to data.drop, or make it the data.id_column."
@@ -153,7 +166,13 @@ class Inference:
         why += f"; {len(seen.names)} categories"
         why += " and missing" if feature.flags_missing else ""
         why += "; 'NA' is one of them" if "NA" in seen.names else ""
-        return Verdict(why, feature, feature.slots_of(categories))
+        return Verdict(why, feature, feature.slots_of(categories), self._doubt_about_na(column, seen.names))
+
+    def _doubt_about_na(self, column: str, names: Sequence[str]) -> str | None:
+        are_codes = any(re.fullmatch("[A-Z]{2}", name) for name in names) and "NA" not in names
+        if are_codes and "NA" not in self.table.conventions.missing and matches(self.table.text(column), "NA").any():
+            return f"'NA' in {column!r} is taken as missing. If it is a code like the others, set data.not_missing=NA"
+        return None
 
 
 def _bin_edges(values: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
@@ -170,3 +189,11 @@ def _bin_edges(values: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
 
 def _identifier(column: str) -> Verdict:
     return Verdict("an identifier", warning=f"{column!r} is an identifier (its rows all differ), so it is no input.")
+
+
+def _sentences(column: str) -> Verdict:
+    return Verdict(
+        "free text",
+        warning=f"{column!r} holds free text, so it is no input. To use it, embed it with a language model, and "
+        "save the embeddings as a list column in Parquet.",
+    )

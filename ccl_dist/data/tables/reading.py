@@ -12,11 +12,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ccl_dist.data.files import MAX_EXPANSION, File, allowance
+from ccl_dist.data.files import ARCHIVES, MAX_EXPANSION, File, allowance, list_files
 from ccl_dist.data.tables.delimited import read_delimited
 from ccl_dist.data.tables.table import Table, check_shape, tidy
-from ccl_dist.errors import UserError
+from ccl_dist.errors import UserError, some
 from ccl_dist.storage import decode_text
+
+TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 def read_table(source: File | Path, expected: Sequence[str] = (), worksheet: str | None = None) -> Table:
@@ -30,6 +32,8 @@ def read_table(source: File | Path, expected: Sequence[str] = (), worksheet: str
         stream.seek(0)
         if head.startswith(b"PAR1"):
             return _read_parquet(file)
+        if file.member is None and (member := _only_member(file)):
+            return read_table(member, expected, worksheet)
         if head.startswith(b"PK\x03\x04"):
             from ccl_dist.data.tables.excel import read_excel
 
@@ -40,6 +44,19 @@ def read_table(source: File | Path, expected: Sequence[str] = (), worksheet: str
         content = _gunzipped(stream, file) if head.startswith(b"\x1f\x8b") else stream.read()
     content = decode_text(content, file).encode()
     return read_delimited(content, str(file), expected)
+
+
+def _only_member(file: File) -> File | None:
+    """The table in an archive. None for any other file, such as a workbook that is called .zip."""
+    if not file.name.lower().endswith(ARCHIVES):
+        return None
+    members = list_files(file.path)
+    if any(member.name == "[Content_Types].xml" for member in members):
+        return None
+    tables = [member for member in members if member.name.lower().endswith(TABLES)] or members
+    if len(tables) != 1:
+        raise UserError(f"{file} must hold one table, and has {some([t.name for t in tables]) or 'none'}. Unpack it.")
+    return tables[0]
 
 
 def refuse_web_page(head: bytes, file: File) -> None:

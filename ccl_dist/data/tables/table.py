@@ -139,8 +139,14 @@ class Table:
 
     def require(self, name: str, setting: str) -> str:
         if (column := self.find(name)) is None:
-            raise UserError(f"{self.origin} has no column {name!r} ({setting}). {did_you_mean(name, self.columns)}")
+            advice = did_you_mean(name, self.columns) + header_advice(self.columns)
+            raise UserError(f"{self.origin} has no column {name!r} ({setting}). {advice}")
         return column
+
+
+def header_advice(names: Sequence[str]) -> str:
+    has_numbers = any(re.fullmatch(r"-?\d[\d.,]*", name.strip()) for name in names)
+    return " If the first row is data, add a header row that names the columns." * has_numbers
 
 
 def spelling(value: object) -> str:

@@ -12,16 +12,17 @@ from ccl_dist.console import log
 from ccl_dist.data.tables.categories import (
     MISSING,
     Categories,
-    category_key,
+    category_keys,
     count_spellings,
     read_categories,
     truth_key,
 )
 from ccl_dist.data.tables.numbers import read_numbers, require_numbers
-from ccl_dist.data.tables.table import Table, column_of
+from ccl_dist.data.tables.table import CellType, Table, cell_type, column_of
 from ccl_dist.errors import UserError, did_you_mean, some
 
 MAX_NUMERIC_VALUES = 20
+MAX_GROUP_CODES = 50
 MAX_GROUPS = 200
 MAX_CLASSES = 1000
 
@@ -108,13 +109,14 @@ def read_labels(table: Table, target: Target, positive: str | None, has_sides: b
 
 def orient(labels: Categories, name: str, positive: str | None) -> Categories:
     """Put the positive class second. Naming one of several classes sets it against the rest."""
-    keys = [category_key(each) for each in labels.names]
+    keys = category_keys(labels.names)
     if positive is not None:
-        if category_key(positive) not in keys:  # true may stand for 1, and 1 for true
-            keys, positive = [truth_key(key) for key in keys], truth_key(positive)
-        if category_key(positive) not in keys:
+        (wanted,) = category_keys([positive], keys)
+        if wanted not in keys:  # true may stand for 1, and 1 for true
+            keys, wanted = [truth_key(key) for key in keys], truth_key(positive)
+        if wanted not in keys:
             raise UserError(f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}")
-        chosen = keys.index(category_key(positive))
+        chosen = keys.index(wanted)
     elif len(keys) != 2:
         return labels
     elif _are_no_and_yes(*keys):
@@ -144,10 +146,14 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
         names = (f"{column}{_OPPOSITES[relation]}{target.value}", f"{column}{relation}{target.value}")
         return _binary(*_apply_rule(table, target, relation), names)
     distinct = count_spellings(table, column)
-    if distinct > MAX_NUMERIC_VALUES and (numbers := read_numbers(table, column)).unreadable.mean() < 0.2:
+    is_named = cell_type(table[column]) is CellType.CATEGORY
+    if (
+        distinct > MAX_NUMERIC_VALUES
+        and not is_named
+        and (numbers := read_numbers(table, column)).unreadable.mean() < 0.2
+    ):
         values = np.unique(numbers.values[~np.isnan(numbers.values)])
-        numbered = noun == "class" and len(values) and values[0] in (0, 1) and (np.diff(values) == 1).all()
-        if len(values) > MAX_NUMERIC_VALUES and not numbered:
+        if len(values) > MAX_NUMERIC_VALUES and not _are_codes(values, noun):
             raise UserError(
                 f"Column {column!r} of {table.origin} has {len(values):,} different numbers, too many for a {noun} "
                 f"each. Give a rule, such as '{column}>{np.nanmedian(numbers.values):g}' (quoted in a shell)."
@@ -160,6 +166,15 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
         f"Column {column!r} of {table.origin} has over {limit:,} values, too many for a {noun} each. Merge some, "
         f"or give a rule such as '{column}==VALUE'."
     )
+
+
+def _are_codes(values: NDArray[np.float64], noun: str) -> bool:
+    """Whether many distinct numbers, which are sorted, each name a `noun` and measure nothing."""
+    if (values != values.round()).any():
+        return False
+    if noun == "class":  # they are counted off, though a few may not occur
+        return bool(0 <= values[0] <= 2 and len(values) > 0.8 * values[-1])
+    return noun == "prediction" or len(values) <= MAX_GROUP_CODES
 
 
 def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
