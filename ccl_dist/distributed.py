@@ -130,7 +130,9 @@ class _GatherRows(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_sum(grad)[ctx.own], None
+        # In half precision, a running sum over hundreds of ranks would swallow the small terms.
+        total = all_sum(grad.to(torch.promote_types(grad.dtype, torch.float32)))
+        return total[ctx.own].to(grad.dtype), None
 
 
 def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -20,7 +20,7 @@ from ccl_dist.console import progress
 from ccl_dist.data.files import File, read_each
 from ccl_dist.errors import UserError
 from ccl_dist.machine import usable_cores
-from ccl_dist.storage import fingerprint, write_text
+from ccl_dist.storage import fingerprint, one_at_a_time, write_text
 
 T = TypeVar("T")
 Pixels = NDArray[np.uint8]
@@ -103,20 +103,30 @@ def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]
     stats = {path: path.stat() for path in {file.path for file in files}}
     stamps = [(str(file), (s := stats[file.path]).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
     memo = cache / "scans" / f"{fingerprint(DECODING_VERSION, Inspection._fields, stamps)}.json"
-    try:
-        results = json.loads(memo.read_bytes())
-    except (OSError, ValueError):
-        results = [None] * len(files)
-        with progress("Checking images", len(files)) as advance:
-            for position, result in _map_contents(files, lambda _, content: _inspect(content)):
-                results[position] = result
-                advance()
-        with suppress(OSError):  # a read-only cache only costs time
-            write_text(memo, json.dumps(results))
-    found = [Inspection(*result) for result in results]
+    with one_at_a_time(memo.with_suffix(".lock")):  # so that one rank decodes, and the others read its answer
+        found = _remembered(memo) or _inspect_all(files, memo)
     faults = {position: f"{files[position]} ({each.fault})" for position, each in enumerate(found) if each.fault}
     bits = max((each.bits for each in found if each.bits), default=FULL_DEPTH)
     return ImageFiles(files, [each.digest for each in found], bits), faults
+
+
+def _remembered(memo: Path) -> list[Inspection] | None:
+    try:
+        return [Inspection(*result) for result in json.loads(memo.read_bytes())]
+    except (OSError, ValueError):
+        return None
+
+
+def _inspect_all(files: Sequence[File], memo: Path) -> list[Inspection]:
+    by_position = {}
+    with progress("Checking images", len(files)) as advance:
+        for position, result in _map_contents(files, lambda _, content: _inspect(content)):
+            by_position[position] = result
+            advance()
+    found = [by_position[position] for position in range(len(files))]
+    with suppress(OSError):  # a read-only cache only costs time
+        write_text(memo, json.dumps(found))
+    return found
 
 
 def decode_files(files: Sequence[File], size: int, bits: int = FULL_DEPTH) -> Iterator[tuple[int, Pixels]]:

@@ -3,13 +3,13 @@
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from filelock import FileLock
 
 from ccl_dist.config import DataConfig
 from ccl_dist.console import log, progress
@@ -17,7 +17,7 @@ from ccl_dist.data import ffcv_pack, memmap_pack
 from ccl_dist.data.images import DECODING_VERSION, Images, Pixels, identity
 from ccl_dist.data.loaders import Loader
 from ccl_dist.errors import UserError
-from ccl_dist.storage import atomic, fingerprint, read_json, remove_partials, sha256, write_json
+from ccl_dist.storage import atomic, fingerprint, one_at_a_time, read_json, remove_partials, sha256, write_json
 
 FORMAT = 1
 SPARE_BYTES = 32 << 20
@@ -42,12 +42,22 @@ class Pack:
         return self.folder / "seal.json"
 
     def is_intact(self) -> bool:
-        """FFCV serves a cut or altered file without complaint, so every use checks the whole of it."""
+        """FFCV serves a cut or altered file without complaint. It is hashed again whenever its times have changed."""
         try:
-            seal = read_json(self.seal, FORMAT)
-            return self.path.stat().st_size == seal["bytes"] and sha256(self.path) == seal["sha256"]
+            seal, stamp = read_json(self.seal, FORMAT), self._stamp()
+            if seal.get("checked") == stamp:
+                return True
+            if self.path.stat().st_size != seal["bytes"] or sha256(self.path) != seal["sha256"]:
+                return False
         except (UserError, OSError, KeyError):
             return False
+        with suppress(OSError):  # a read-only cache only costs time
+            write_json(self.seal, seal | {"checked": stamp})
+        return True
+
+    def _stamp(self) -> list[int]:
+        stat = self.path.stat()
+        return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
     def loader(self) -> Loader:
         return BACKENDS[self.backend].Reader(self.path, self.count, self.size, self.encoding)
@@ -71,10 +81,7 @@ def ensure_pack(images: Images, data: DataConfig) -> Pack:
     key = fingerprint(FORMAT, DECODING_VERSION, identity(images))
     folder = data.cache / "packs" / f"{key}-{data.stored_size}px-{data.pack_format}-{backend}"
     pack = Pack(folder, backend, len(digests), data.stored_size, data.pack_format)
-    if pack.is_intact():
-        return pack
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
+    with one_at_a_time(folder / "lock"):  # the first process hashes or writes, and the others find that done
         if not pack.is_intact():
             if pack.seal.exists():
                 log.warning("%s was cut or altered; packing it again.", pack.path)

@@ -175,7 +175,15 @@ def _timm(spec: EncoderSpec) -> nn.Module:
     name = spec.name.partition(".")[0]
     published = timm.models.get_pretrained_cfg(name)
     size = {"img_size": spec.input_shape[-1]} if published and published.fixed_input_size else {}
-    return timm.create_model(name, num_classes=0, **size)  # type: ignore[arg-type]
+    try:
+        return timm.create_model(name, num_classes=0, **size)  # type: ignore[arg-type]
+    except (AssertionError, RuntimeError, ValueError, TypeError, ZeroDivisionError) as error:
+        if not (size and published):
+            raise
+        raise UserError(
+            f"{name} cannot be built for images of {spec.input_shape[-1]} px. Set "
+            f"data.image_size={published.input_size[-1]}."
+        ) from error
 
 
 BUILT_IN: dict[str, Callable[[EncoderSpec], nn.Module]] = {

@@ -101,7 +101,11 @@ class Signals(Hook):
     def attached(self, trainer: Trainer) -> Iterator[None]:
         with self._stop.deferred():
             yield
-        if any(distributed.all_objects(self._stop.received)):  # it came during the last step
+        self.stop_if_asked()  # it may have come during the last step
+
+    def stop_if_asked(self) -> None:
+        """Every rank calls it, and all stop if any has had a signal."""
+        if any(distributed.all_objects(self._stop.received)):
             raise Stopped
 
     def wants_stop(self) -> bool:

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 from ccl_dist import distributed
 from ccl_dist.config import Config, dump_config, flat_settings
@@ -51,12 +52,15 @@ def _fit(config: Config, parts: Parts, runtime: Runtime, stop: StopRequest) -> N
         )
     )
     started = time.monotonic()
-    parts.train(feed, runtime, _hooks(config, parts, feed, stop))
-    log.info("Trained in %.1f s; evaluating", time.monotonic() - started)
-    embedded, inputs = parts.embed(feed), results.input_leakage(config, parts, feed)
     is_main = distributed.is_main()
-    leave_group()
+    with stop.deferred():  # a rank that stopped alone would leave the others waiting for it
+        parts.train(feed, runtime, _hooks(config, parts, feed, stop))
+        log.info("Trained in %.1f s; evaluating", time.monotonic() - started)
+        feed = replace(feed, stop_if_asked=Signals(stop).stop_if_asked)
+        embedded, inputs = parts.embed(feed), results.input_leakage(config, parts, feed)
+        leave_group()
     if is_main:
+        Signals(stop).stop_if_asked()
         results.finish(config, parts.data, parts.model(embedded), embedded, parts.steps, made, inputs, _cautions(parts))
 
 

@@ -49,7 +49,7 @@ class Slurm(Section):
     gpus_per_node: Natural = 0
     """All of a node's tasks see these, and each uses one."""
     gpus_per_task: Natural = 0
-    """1 binds each task to a GPU of its own, instead of `gpus_per_node`."""
+    """1 asks for a GPU for each task, instead of `gpus_per_node`."""
     tasks_per_node: Count | None = None
     """Default: one for each of `gpus_per_node`, or one."""
     cpus_per_task: Count = 4

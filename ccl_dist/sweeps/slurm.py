@@ -71,6 +71,8 @@ def ask(*command: str) -> str:
 
 def _parameters(sweep: Sweep) -> dict[str, Any]:
     slurm = sweep.slurm
+    # NCCL fails between the tasks of one node if each sees only its own GPU.
+    unbound = ["--gpu-bind=none"] if slurm.gpus_per_task else []
     parameters = {
         "job_name": job_name(sweep.folder),
         "partition": slurm.partition,
@@ -91,6 +93,6 @@ def _parameters(sweep: Sweep) -> dict[str, Any]:
         "additional_parameters": {"requeue": True}
         | {key: value == "true" or value for key, value in slurm.extra.items()},
         # Since SLURM 22.05 srun does not inherit the job's CPUs per task.
-        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={slurm.cpus_per_task}"],
+        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={slurm.cpus_per_task}", *unbound],
     }
     return {key: value for key, value in parameters.items() if value is not None}

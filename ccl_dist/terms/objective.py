@@ -67,7 +67,8 @@ class Objective(Trainable):
 
         self.backbone, self.encoder = backbone, encoder
         encode = nn.Sequential(backbone, encoder).forward if backbone else encoder.forward
-        self._encode = torch.compile(encode) if recipe.train.compile else encode
+        # An epoch has batches of two sizes at most. Two fixed graphs are faster than one for any size.
+        self._encode = torch.compile(encode, dynamic=False) if recipe.train.compile else encode
         self.group_inputs = len(data.groups.names) if method.projector_takes_group else 0
         self.projector = None
         if method.clusters or any(getattr(builder, "uses_projector", True) for builder in builders.values()):
@@ -143,9 +144,11 @@ class Objective(Trainable):
 
     @torch.no_grad()
     def _record(self, step: Step) -> None:
-        sample = step.features[0, :1024].detach().float().cpu().numpy()
-        step.record("embedding/spread", spread(sample))
-        step.record("embedding/effective_rank", effective_rank(sample))
+        features = step.features  # gathered, so every rank must ask
+        if distributed.is_main():
+            sample = features[0, :1024].detach().float().cpu().numpy()
+            step.record("embedding/spread", spread(sample))
+            step.record("embedding/effective_rank", effective_rank(sample))
         if self.phase is Phase.CLUSTERING:
             confidence, clusters = step.log_assignments.flatten(0, 1).max(dim=1)
             shares = clusters.bincount(minlength=step.log_assignments.shape[-1]) / len(clusters)

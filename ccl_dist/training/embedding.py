@@ -2,7 +2,7 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from ccl_dist import distributed
 from ccl_dist.config import TrainConfig
@@ -23,8 +23,14 @@ def embed(encoder: nn.Module, feed: Feed, rows: Rows, batch_size: int) -> NDArra
     with frozen(encoder):
         slices = feed.slices([rows[start : start + batch_size] for start in starts])
         for start, (_, counts, inputs) in zip(starts, slices, strict=True):
-            gathered = distributed.gather_rows(encoder(feed.views.plain(inputs)), counts)
+            feed.stop_if_asked()
+            gathered = distributed.gather_rows(_encode(encoder, feed.views.plain(inputs)), counts)
             if distributed.is_main():
                 out = out if start else np.empty((len(rows), gathered.shape[1]), np.float32)
                 out[start : start + batch_size] = gathered.cpu().numpy()
     return out
+
+
+def _encode(encoder: nn.Module, x: Tensor) -> Tensor:
+    """A last batch may leave this rank no rows, which many networks cannot take."""
+    return encoder(x) if len(x) else encoder(x.new_zeros(1, *x.shape[1:]))[:0]

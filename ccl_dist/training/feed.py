@@ -1,6 +1,6 @@
 """Plan, loader and views together: the batch of any step, and the plain inputs of any rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -49,6 +49,8 @@ class Feed:
     device: torch.device
     frozen_features: Tensor | None = None
     """[rows, dim]: what a backbone that is being fine-tuned gave at the start."""
+    stop_if_asked: Callable[[], None] = lambda: None
+    """All ranks call it together between the batches of long work that is not training."""
 
     def batches(self, plan: BatchPlan, start: int, stop: int) -> Iterator[Batch]:
         """The batches of steps start to stop - 1. Nothing here has state that a checkpoint would need."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -12,6 +13,7 @@ from torch import nn
 
 from ccl_dist import distributed
 from ccl_dist.config import TrainConfig
+from ccl_dist.console import log
 from ccl_dist.errors import UserError
 from ccl_dist.machine import cpu_info, cpu_name
 
@@ -44,11 +46,28 @@ def local_runtime(train: TrainConfig) -> Iterator[Runtime]:
 
 
 def uses_cuda(train: TrainConfig) -> bool:
+    """A job that was given GPUs never falls back to the CPU, where it would hold them for days."""
     launched_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    available = train.device != "cpu" and torch.cuda.is_available() and not launched_for_cpu
-    if train.device == "cuda" and not available:
-        raise UserError("train.device=cuda, but torch sees no GPU. Run `ccl doctor`, or set train.device=cpu.")
-    return available
+    if train.device == "cpu" or (launched_for_cpu and train.device != "cuda"):
+        return False
+    if torch.cuda.is_available() and not launched_for_cpu:
+        return True
+    advice = f"{_cuda_versions()} Run `ccl doctor` on that machine, or set train.device=cpu."
+    if train.device == "cuda":
+        raise UserError(f"train.device=cuda, but torch sees no GPU. {advice}")
+    if int(os.environ.get("SLURM_GPUS_ON_NODE") or 0):
+        raise UserError(f"SLURM gave this job GPUs, but torch cannot use them. {advice}")
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0" if Path("/dev/nvidia0").exists() else "") not in ("", "-1"):
+        log.warning("There seems to be a GPU, but torch cannot use it, so this runs on the CPU. %s", advice)
+    return False
+
+
+def _cuda_versions() -> str:
+    report = Path("/proc/driver/nvidia/version")
+    found = re.search(r"\b\d{3,}\.[\d.]+", report.read_text()) if report.is_file() else None
+    driver = f"The NVIDIA driver is {found[0]}" if found else "No NVIDIA driver was found"
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    return f"{driver}, and torch {torch.__version__} was built {build}."
 
 
 def choose_precision(wanted: str, device: torch.device, input_shape: tuple[int, ...]) -> str:

@@ -39,11 +39,11 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        self._deferred = True
+        before, self._deferred = self._deferred, True
         try:
             yield
         finally:
-            self._deferred = False
+            self._deferred = before
 
     def _handle(self, number: int, _: object) -> None:
         if self.received is None:

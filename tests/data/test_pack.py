@@ -1,4 +1,5 @@
 import io
+import os
 import shutil
 import subprocess
 import threading
@@ -13,6 +14,7 @@ from PIL import Image
 from ccl_dist import UserError
 from ccl_dist.config import DataConfig
 from ccl_dist.data import images
+from ccl_dist.data import pack as pack_module
 from ccl_dist.data.images import ImageArrays, decode
 from ccl_dist.data.pack import ensure_pack
 from ccl_dist.errors import RunError
@@ -135,3 +137,15 @@ def test_cut_foreign_and_huge_images_are_refused(monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 100)
     with pytest.raises(ValueError, match="over the limit"):
         decode(whole, 8)
+
+
+def test_a_pack_is_hashed_only_after_it_has_changed(monkeypatch):
+    pack = ensure_pack(ImageArrays(PIXELS), settings := DataConfig(loader="memmap", cache_dir="cache", image_size=16))
+    hashed, sha256 = [], pack_module.sha256
+    monkeypatch.setattr(pack_module, "sha256", lambda path: hashed.append(path) or sha256(path))
+    for _ in range(3):
+        ensure_pack(ImageArrays(PIXELS), settings)
+    assert len(hashed) == 1
+    os.utime(pack.path, (0, 0))
+    assert pack.is_intact()
+    assert len(hashed) == 2

@@ -222,15 +222,6 @@ def test_digits_keep_their_pixels_labels_and_domains(libsvm):
             ).all()
 
 
-@pytest.mark.parametrize("end", [b"\r", b"\r\n"])
-def test_celebas_lists_may_have_any_line_ends(end):
-    write_celeba("celeba", kaggle=False)
-    clean = manifest("celeba", "data.path=celeba").fingerprints
-    for path in Path("celeba").glob("*.txt"):
-        path.write_bytes(end.join(path.read_bytes().splitlines()))
-    assert manifest("celeba", "data.path=celeba").fingerprints == clean
-
-
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [

@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -5,7 +8,10 @@ import torchvision
 from safetensors.torch import load_file, save_file
 
 from ccl_dist import UserError, load
+from ccl_dist.config import ModelConfig
 from ccl_dist.models.batch_norm import GlobalBatchNorm
+from ccl_dist.models.encoders import Encoder, encoder_spec
+from ccl_dist.models.weights import load_weights
 from tests.helpers import train
 
 
@@ -60,3 +66,22 @@ def test_unusable_weights_are_refused(name, message, image_run):
     save_file({"0.weight": torch.zeros(1)}, "w.safetensors")
     with pytest.raises(UserError, match=message):
         train(*image_run, f"model.weights={name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        ("swin_tiny_patch4_window7_224", 128, None),
+        ("beit_base_patch16_224", 64, None),
+        ("cait_xxs24_224", 64, "data.image_size=224"),
+        ("maxvit_pico_rw_256", 72, "data.image_size"),
+        ("inception_v3", 64, "data.image_size"),
+    ],
+)
+def test_pretrained_weights_take_another_size_or_name_their_own(name, size, message):
+    save_file({key: each.contiguous() for key, each in timm.create_model(name).state_dict().items()}, "w.safetensors")
+    with pytest.raises(UserError, match=message) if message else nullcontext():
+        encoder = Encoder(encoder_spec(ModelConfig(encoder=name), (3, size, size)))
+        load_weights(encoder, Path("w.safetensors"))
+        assert encoder(torch.rand(2, 3, size, size)).isfinite().all()

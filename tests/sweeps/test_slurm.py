@@ -64,6 +64,7 @@ def test_jobs_of_two_tasks_form_their_own_groups_on_one_node_and_on_two(submit, 
     execute("sbatch", *flags, ROOT / "launch/multi_node.sbatch", *table_run, "out=by-hand")
     (point,) = settled()
     assert point.state == "finished", point.error
+    assert "--gpu-bind=none" in next(SWEEP.glob("slurm/*.sh")).read_text()
     assert read(SWEEP / point.name)["world_size"] == read("by-hand")["world_size"] == 2
     assert weights(SWEEP / point.name) == weights("by-hand")
 

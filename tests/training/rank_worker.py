@@ -73,6 +73,19 @@ def loss_alone(device):
     return found | {name: mean.cpu() for name, mean in means.items()}
 
 
+class NeedsRows(torch.nn.Module):
+    def forward(self, x):
+        return x.reshape(len(x), -1)  # which, as in Swin, fails without rows
+
+
+def half_precision_sum(device):
+    """What the ranks send to one row, less the first's 256. In bfloat16, 256 + 1 is 256."""
+    x = torch.zeros(1, device=device, dtype=torch.bfloat16, requires_grad=True)
+    sent = 1 if distributed.rank() else 256
+    (distributed.gather_rows(x, [1] * distributed.world_size()) * sent).sum().backward()
+    return distributed.gather_rows(x.grad.float() - 256, [1] * distributed.world_size()).tolist()
+
+
 def one_rank(rank, environments, folder, device, *arguments):
     os.environ.update(environments[rank])
     arguments = [*arguments, f"train.device={device}", "train.precision=fp32"]
@@ -88,6 +101,10 @@ def one_rank(rank, environments, folder, device, *arguments):
         with patch.object(chunks, "checkpoint", lambda function, rows, **_: function(rows)):
             results["kept"] = one_step(with_batch_norm, runtime)
         results["chunks"] = one_step(config(*arguments, *CHUNKED, f"train.chunk_size={CHUNKS[ranks]}"), runtime)
+        results["half"] = half_precision_sum(runtime.device)
+        parts = assemble(with_batch_norm)
+        feed = open_feed(with_batch_norm, parts, runtime.device)
+        results["one row"] = torch.from_numpy(embed(NeedsRows(), feed, parts.plan.epoch(0)[0][:8], 7))
         results["alone"] = loss_alone(runtime.device)
         if distributed.is_main():
             torch.save(results, f"{folder}/{ranks}")

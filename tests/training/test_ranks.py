@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -48,6 +49,36 @@ def test_a_row_on_another_rank_moves_only_its_own_groups_anchors(results, ranks)
     assert abs(before - after) > 1e-4
     before, after = results[ranks]["alone"]["other group"]
     assert before == after
+
+
+def test_gradients_are_summed_across_ranks_in_full_precision(results):
+    assert results[3]["half"] == [2, 2, 2]
+
+
+def test_a_last_batch_may_leave_ranks_without_rows(results):
+    torch.testing.assert_close(results[3]["one row"], results[1]["one row"])
+
+
+SIGNALLING = """
+import os, signal, torch
+from ccl_dist import distributed
+
+class Encoder(torch.nn.Linear):
+    def __init__(self, input_shape):
+        super().__init__(input_shape[0], 8)
+
+    def forward(self, x):
+        if not self.training and len(x) > 1 and distributed.rank() == 1:
+            os.kill(os.getpid(), signal.SIGUSR2)
+        return super().forward(x)
+"""
+
+
+def test_a_signal_to_one_rank_while_embedding_stops_all_of_them_in_order(table_run):
+    Path("mine.py").write_text(SIGNALLING)
+    output = execute(*launcher(2), TRAIN, *table_run, "model.encoder=mine.py:Encoder", "out=run", status=1)
+    assert "The run was stopped at step 21" in output
+    assert read("run", "run.json")["state"] == "stopped"
 
 
 def test_three_ranks_resume_exactly_and_one_process_continues_closely(image_run):

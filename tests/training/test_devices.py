@@ -1,0 +1,25 @@
+"""A job that has GPUs never trains on the CPU unnoticed."""
+
+import pytest
+import torch
+
+from tests.helpers import ccl
+
+
+@pytest.fixture(autouse=True)
+def _unusable_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+
+
+def test_gpus_from_the_scheduler_must_be_usable_unless_the_cpu_is_asked_for(table_run, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
+    assert ccl("train", *table_run, "train.device=auto") == 2
+    message = capsys.readouterr().err
+    assert all(part in message for part in ("driver", torch.__version__, "train.device=cpu"))
+    assert ccl("train", *table_run, "train.max_steps=1") == 0
+
+
+def test_elsewhere_it_is_a_warning(table_run, capsys):
+    assert ccl("train", *table_run, "train.device=auto", "train.max_steps=1") == 0
+    assert "so this runs on the CPU" in capsys.readouterr().err
