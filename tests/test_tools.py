@@ -12,6 +12,7 @@ from ccl_dist.config import CONFIGS
 from tools.benchmark.timing import Bench
 from tools.results import figures, plan, running
 from tools.results.peer import Peer
+from tools.synthetic import people
 
 
 @pytest.mark.parametrize(
@@ -38,12 +39,15 @@ def test_every_planned_experiment_loads_and_has_folders_of_its_own():
 
 def test_pooled_figures_are_those_of_every_row_once_and_the_peer_keeps_its_budget(table_run, tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "ROOT", tmp_path)
-    monkeypatch.setattr(plan, "COMMON", (*table_run[1:], "eval.max_dp=0.1", "data.test_fraction=0.5"))
+    people(3000).to_csv(path := tmp_path / "t.csv", index=False)
+    monkeypatch.setattr(
+        plan, "COMMON", (*table_run[1:], f"data.path={path}", "eval.max_dp=0.1", "data.test_fraction=0.5")
+    )
     raw = plan.Experiment("table-fair", "raw", seeds=2, pooled=True)
     running.run(raw)
     assert running.is_complete(raw)
     rows = pd.concat(pd.read_csv(run.path / "predictions.csv") for run in raw.folders())
-    assert sorted(rows["row"]) == list(range(600))
+    assert sorted(rows["row"]) == list(range(3000))
     dp = demographic_parity_difference(rows["label"], rows["prediction"], sensitive_features=rows["group"])
     assert figures.mean(raw, "dp").value == pytest.approx(dp)
     assert figures.mean(Peer(raw), "dp").value < 0.2 < figures.mean(raw, "dp", budget=False).value

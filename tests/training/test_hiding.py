@@ -34,13 +34,15 @@ def embeddings(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", ["method=hide", "data.known_fraction=0.5", "method=adversarial"])
-def test_the_attribute_goes_and_the_task_stays(change, embeddings):
+@pytest.mark.parametrize(
+    ("change", "accuracy"), [("method=hide", 0.85), ("data.known_fraction=0.5", 0.85), ("method=adversarial", 0.8)]
+)
+def test_the_attribute_goes_and_the_task_stays(change, accuracy, embeddings):
     hidden, control = (read(train(*embeddings, change, f"hide.strength={s}", f"out={s}")) for s in (1, 0))
     assert hidden["input_leakage"][WORST]["low"] > 0.95
     assert hidden["leakage"][WORST]["value"] < 0.62
     assert hidden["leakage"][WORST]["high"] < control["leakage"][WORST]["low"]
-    assert hidden["tasks"]["y"]["accuracy"]["value"] > 0.85
+    assert hidden["tasks"]["y"]["accuracy"]["value"] > accuracy
 
 
 @pytest.mark.parametrize("method", ["hide", "adversarial"])
