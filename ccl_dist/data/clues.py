@@ -32,15 +32,14 @@ def column_strengths(manifest: Manifest, target: Categories) -> dict[str, float]
         return {}
     from sklearn.tree import DecisionTreeClassifier  # seconds of start-up, which only tables have to pay
 
-    strengths = {}
+    known, strengths = target.codes[fit], {}
+    weights = 1 / np.bincount(known)[known]  # each class counts the same
     for feature, span in manifest.inputs.preprocessing.spans():
         if isinstance(feature, Vector):  # an embedding is no single column; the run's attackers judge it
             continue
-        tree = DecisionTreeClassifier(
-            max_leaf_nodes=max(8, 2 * n_classes, feature.width), class_weight="balanced", random_state=0
-        )
-        tree.fit(manifest.inputs.matrix[fit, span], target.codes[fit])
-        right = tree.predict(manifest.inputs.matrix[held_out, span]) == truth
+        tree = DecisionTreeClassifier(max_leaf_nodes=max(8, 2 * n_classes, feature.width), random_state=0)
+        tree.fit(manifest.inputs.matrix[fit, span], known, weights, check_input=False)
+        right = tree.predict(manifest.inputs.matrix[held_out, span], check_input=False) == truth
         recall = np.mean([right[truth == label].mean() for label in np.unique(truth)])
         strengths[feature.column] = round(float((n_classes * recall - 1) / (n_classes - 1)), 3)
     return dict(sorted(strengths.items(), key=lambda item: -item[1]))

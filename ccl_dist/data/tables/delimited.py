@@ -72,7 +72,7 @@ def _read_body(content: bytes, separator: str, origin: str, titles: list[Line], 
         columns = [column.take(places.argsort()) for column in joined]
 
     breaks = np.zeros(len(columns[0]), np.int64)  # within each row's cells
-    for position, column in enumerate(columns):
+    for position, column in enumerate(columns if b'"' in content else ()):
         if pc.any(pc.match_substring_regex(column, r'["\n]')).as_py():
             breaks += pc.count_substring(column, "\n").to_numpy()
             columns[position] = _unquoted(column)
@@ -80,7 +80,9 @@ def _read_body(content: bytes, separator: str, origin: str, titles: list[Line], 
     _refuse_stray_quotes(columns, odd, lines, np.flatnonzero(breaks), separator, origin)
 
     misfits = {int(lines[row]): len(cells) for row, cells in odd.items() if not _fits(cells, header)}
-    text = (pc.utf8_trim_whitespace(column).cast(pa.large_string()) for column in columns)
+    if not content.isascii() or b" " in content or (b"\t" in content and separator != "\t"):
+        columns = [pc.utf8_trim_whitespace(column) for column in columns]
+    text = (column.cast(pa.large_string()) for column in columns)
     return Grid(titles, header, [pd.Series(pd.arrays.ArrowStringArray(column)) for column in text], lines, misfits)
 
 

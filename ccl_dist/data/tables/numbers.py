@@ -118,8 +118,16 @@ def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Number
     except pa.ArrowInvalid:
         return _parse_written(marks, choose_mark)
     has_point = pc.any(pc.match_substring(marks.text, ".")).as_py()
-    mark = None if not has_point else "point" if is_point else choose_mark(marks)
+    mark = None if not has_point else "point" if is_point else _choose_quickly(marks, choose_mark)
     return _parse_written(marks, choose_mark) if mark == "comma" else Numbers(values, np.isnan(values), mark)
+
+
+def _choose_quickly(marks: Marks, choose_mark: ChooseMark) -> str:
+    """For a column without commas. If its first cells settle on a point, no later one can say otherwise."""
+    with suppress(UserError):
+        if choose_mark(replace(marks, text=marks.text[:1000])) == "point":
+            return "point"
+    return choose_mark(marks)
 
 
 def _parse_written(written: Marks, choose_mark: ChooseMark) -> Numbers:
