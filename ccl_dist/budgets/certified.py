@@ -10,7 +10,8 @@ from ccl_dist.budgets.certificate import Certificate, certify, shortage
 from ccl_dist.budgets.limits import RATIO, Budget, Limits, People
 from ccl_dist.budgets.posteriors import Calibration, Learner, Posteriors, fit_posteriors, membership
 from ccl_dist.budgets.rule import Rule, candidates
-from ccl_dist.data.tables.categories import MISSING
+from ccl_dist.console import log
+from ccl_dist.data.tables.categories import MISSING, Categories
 from ccl_dist.errors import UserError
 from ccl_dist.evaluation.figures import describe_limits
 from ccl_dist.evaluation.intervals import Floats, Ints
@@ -92,6 +93,7 @@ def fit_within(
         if (limits.bounds(rates) <= limits.most).all():
             if budget.limits and _is_all_but_constant(decisions, labels.sizes()):
                 break
+            _warn_if_useless(decisions, labels, budget)
             return Fitted(
                 CertifiedHead(models, calibration, rule, certify(limits, rates, len(folds) > 1)), rows, scores
             )
@@ -110,6 +112,22 @@ def _is_all_but_constant(decisions: Ints, class_sizes: Ints) -> bool:
     """Under a tenth as many rows get another decision as have another label."""
     counts = np.bincount(decisions)
     return 1 - counts.max() / len(decisions) <= 0.1 * (1 - class_sizes.max() / class_sizes.sum())
+
+
+def _warn_if_useless(decisions: Ints, labels: Categories, budget: Budget) -> None:
+    """Where the inputs hardly show the group, the cheapest way into a budget may be close to guessing."""
+    accuracy, majority = (
+        (decisions == labels.codes).sum() / labels.sizes().sum(),
+        labels.sizes().max() / labels.sizes().sum(),
+    )
+    if budget.limits and not budget.balanced and accuracy < majority:
+        log.warning(
+            "Within %s, the accuracy is %.1f%%, under the %.1f%% of always predicting the commonest class. Loosen the "
+            "budget, or add rows.",
+            describe_limits(budget.limits),
+            100 * accuracy,
+            100 * majority,
+        )
 
 
 def _pooled_rates(limits: Limits, decisions: Ints) -> Floats:

@@ -63,6 +63,9 @@ def _assess_heads(model: Model, heads: Heads, embedded: Embeddings, data: Manife
         if choice:
             unbudgeted[task] = choice.plain.probabilities(test.x)
             without = score(task, test.rows, unbudgeted[task], data).figures
+            accuracy, majority = (tested[task][name]["value"] for name in ("accuracy", "majority_accuracy"))
+            if not settings.balanced and accuracy is not None and accuracy < majority:
+                tested[task]["flags"].append("The budget leaves it less accurate than the majority class.")
             tested[task]["budget"] = {
                 "limits": settings.budget,
                 "without": {name: each.to_dict() for name, each in without.items()},

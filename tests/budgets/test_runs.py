@@ -72,3 +72,12 @@ def test_without_a_confidence_every_limit_still_works_with_a_caution(lender):
         assert any("Set eval.confidence" in line for line in caveats(metrics))
     assert metrics["validation"]["repaid"]["impact_ratio"]["value"] >= 0.8
     assert not any("eval.confidence" in line for line in caveats(read(train(*lender))))
+
+
+def test_a_budget_that_leaves_less_than_the_majority_class_is_cautioned(lender):
+    frame = applicants(3000, 0)
+    frame.assign(
+        repaid=np.where(frame.index < 2000, frame.repaid, "no"), part=["train"] * 2000 + ["test"] * 1000
+    ).to_csv("t.csv", index=False)
+    run = train(*lender, "data.path=t.csv", "data.split_column=part", "eval.max_dp=0.3")
+    assert "The budget leaves it less accurate than the majority class." in read(run)["tasks"]["repaid"]["flags"]

@@ -35,6 +35,7 @@ data:
   fold: 0
   val_fraction: 0.25
   image_size: 8
+  image_bits: null
   pack_size: null
   pack_format: raw
   loader: memmap

@@ -35,6 +35,7 @@ data:
   fold: 0
   val_fraction: 0.3
   image_size: 64
+  image_bits: null
   pack_size: null
   pack_format: raw
   loader: auto
