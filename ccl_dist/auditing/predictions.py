@@ -53,6 +53,10 @@ def by_groups(predicted: Predicted, groups: Categories, reference: str | None) -
     content |= {"reference": reference, "worst_pairs": {}, "without_tiny": {}}
     for metric in (metric for metric in GAPS if scores.figures[metric].value is not None or metric in ("eo", "eopp")):
         _explain_gap(content, metric, predicted, groups, scores, tiny)
+    if shaky := content["without_tiny"]:
+        names = some([*map(repr, dict.fromkeys(name for each in shaky.values() for name in each["left_out"]))])
+        flag = f"Cells of under {TINY_ROWS} rows decide {', '.join(shaky)}, so read also the figures without {names}."
+        content["flags"] = [*content["flags"], flag]
     return content
 
 
@@ -145,7 +149,7 @@ def _explain_gap(
     scores: Scores,
     tiny: dict[str, set[int]],
 ) -> None:
-    """Name the pair behind a gap. If it rests on a tiny cell, say so, and give it without such groups too."""
+    """Name the pair behind a gap. If it rests on a tiny cell, give it without such groups too."""
     if not set(GAPS[metric]) <= tiny.keys():
         return
     small = set().union(*(tiny[rate] for rate in GAPS[metric]))
@@ -161,8 +165,6 @@ def _explain_gap(
     if len((kept := groups.keep(rest)).names) > 1:
         without = replace(predicted.take(rest), scores=None).scored(kept).figures[metric]
     content["without_tiny"][metric] = without.to_dict() | {"left_out": [groups.names[code] for code in sorted(small)]}
-    names = some([repr(groups.names[code]) for code in sorted(involved)])
-    content["flags"] = [*content["flags"], f"{metric} rests on a cell of under {TINY_ROWS} rows, in {names}."]
 
 
 def _extreme_pairs(metric: str, scores: Scores) -> dict[str, tuple[int, int]]:

@@ -79,7 +79,8 @@ def test_a_gap_that_rests_on_a_tiny_cell_says_so_and_is_given_without_it():
     assert (result["impact_ratio"]["value"], result["groups"]["x"]["tiny"][0]) == (0, "selection_rate")
     rest = audit(prediction=GUESS[groups != "x"], group=SEX[groups != "x"]).to_dict()
     assert result["without_tiny"]["impact_ratio"]["value"] == rest["impact_ratio"]["value"]
-    assert "impact_ratio rests on a cell of under 30 rows, in 'x'." in result["flags"]
+    (flag,) = result["flags"]
+    assert re.fullmatch(r"Cells of under 30 rows decide .*impact_ratio.* without 'x'\.", flag)
 
 
 def test_unknowns_are_counted_and_a_row_still_serves_the_attribute_that_it_has():
