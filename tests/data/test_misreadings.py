@@ -114,6 +114,7 @@ def test_remedies_name_flags_for_a_command_and_arguments_in_python(table_run, ca
         load(run).predict("new.csv")
 
 
+@pytest.mark.slow
 def test_a_runs_own_files_are_not_overwritten_and_a_damaged_one_is_made_again(table_run, people_csv, capsys):
     run = train(*table_run)
     predictions, encoder = (run / "predictions.csv").read_bytes(), weights(run)
@@ -158,6 +159,7 @@ def model(table_run, tmp_path_factory):
     return load(train(*table_run, f"out={tmp_path_factory.mktemp('run')}"))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(ROW, min_size=1, max_size=4), st.permutations(["age", "income", "region", "other"]))
 def test_a_rows_prediction_is_the_same_in_any_form_and_company(model, rows, columns):
@@ -176,6 +178,7 @@ def test_a_rows_prediction_is_the_same_in_any_form_and_company(model, rows, colu
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.slow
 def test_sixteen_bit_images_keep_their_contrast_by_one_rule_that_the_model_stores(bits, image_run):
     Path("rays").mkdir()
     levels = RNG.integers(1, 256, 60) | (np.arange(60) == 0) * 255
@@ -215,6 +218,7 @@ def test_ids_with_a_point_name_the_images_and_ages_never_do(image_run):
         manifest(*arguments)
 
 
+@pytest.mark.slow
 def test_embeddings_of_images_are_matched_by_name_and_unread_pictures_are_named(image_run, capsys):
     sheet = pd.read_csv(image_folder(Path("photos"), 200))
     Path("photos/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
