@@ -120,12 +120,16 @@ class RunFolder:
         """The step of the newest checkpoint."""
         return max((int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*[0-9].safetensors")), default=0)
 
+    def has_work(self) -> bool:
+        """Whether there are results or saved steps to keep."""
+        return self.is_finished() or self.saved_step() > 0
+
     def as_first_read(self, data: DataConfig) -> DataConfig:
         """`data`, with what this run settled about its files, if it has any work to keep.
 
         Release 1 took all 16 bits of an image, and `NA` as a category where it stood among the codes of regions.
         """
-        if not (self.path / "data.json").is_file() or not (self.is_finished() or self.saved_step()):
+        if not (self.path / "data.json").is_file() or not self.has_work():
             return data
         found = self.read("data.json")
         names = [*found["groups"], *(name for classes in found["tasks"].values() for name in classes)]
@@ -153,7 +157,7 @@ class RunFolder:
                     f"{self.path} is not a run folder, and its {taken[0]} would be lost. Choose another `out`."
                 )
             return
-        if not self.is_finished() and not self.saved_step():
+        if not self.has_work():
             return
         differences = self.conflicts(config)
         stored = self.status()["fingerprints"]
@@ -179,7 +183,7 @@ def continues_former_presets(current: Iterable[Config], former: Iterable[Config]
     """Whether a command's runs were begun under presets that have changed since, and so must go on under those."""
     for now, before in zip(current, former, strict=False):
         run = RunFolder(before.folder)
-        if now == before or not run.exists() or not (run.is_finished() or run.saved_step()) or run.conflicts(before):
+        if now == before or not run.exists() or not run.has_work() or run.conflicts(before):
             continue
         # A change of eval.* alone is no conflict, but it would replace the run's results unasked.
         if now.folder != before.folder or len(run.changes(now)) > len(run.changes(before)):

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ccl_dist.data.tables.categories import MISSING, Categories
+from ccl_dist.data.tables.categories import MISSING, TINY_ROWS, Categories
 from ccl_dist.errors import UserError, did_you_mean, some
 from ccl_dist.evaluation.comparison import difference
 from ccl_dist.evaluation.intervals import Bootstrap, Estimate, Floats, Ints, Resampled
 from ccl_dist.evaluation.metrics import Scores, score_predictions
 
-TINY_ROWS = 30  # a rate over fewer is uncertain by about 0.18 either way
 GAPS = {"dp": ("selection_rate",), "impact_ratio": ("selection_rate",), "eopp": ("tpr",), "eo": ("tpr", "fpr")}
 COMPARED = ("accuracy", "dp", "impact_ratio", "eo", "eopp")
 CALIBRATION_BINS = 10

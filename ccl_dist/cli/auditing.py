@@ -68,8 +68,8 @@ def audit(
         if embeddings:
             used = {target.column for target in parse_targets(rows, question.columns, "named in a flag")}
             vectors = open_array(embeddings)
-            if matched := match_rows(embeddings, len(vectors), rows, file_column):
-                vectors = vectors[matched[0]]
+            if (order := match_rows(embeddings, len(vectors), rows, file_column)) is not None:
+                vectors = vectors[order]
             elif others := tuple(column for column in rows.columns if column not in used):
                 inputs = replace(rows, columns=others)
         result = audit_table(rows, question, vectors, inputs)

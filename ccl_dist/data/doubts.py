@@ -8,10 +8,9 @@ from ccl_dist.config import DataConfig
 from ccl_dist.data import clues
 from ccl_dist.data.manifest import Manifest
 from ccl_dist.data.splits import Split
-from ccl_dist.data.tables.categories import MISSING, Categories
+from ccl_dist.data.tables.categories import MISSING, TINY_ROWS, Categories
 from ccl_dist.errors import setting, some
 
-TINY_GROUP = 30  # test rows; a rate over fewer is uncertain by about 0.18 either way
 STRAY_CLASS = 2
 GIVEAWAY = 0.85
 COPY = 0.95
@@ -62,8 +61,8 @@ class Doubts:
         manifest, groups = self.manifest, self.manifest.groups
         tested = groups.codes[manifest.split == manifest.split.max()]  # a clustering is scored on its training rows
         sizes = {name: int((tested == code).sum()) for code, name in enumerate(groups.names)}
-        if tiny := [f"{name!r} ({size})" for name, size in sizes.items() if size < TINY_GROUP]:
-            yield f"Tiny groups, with under {TINY_GROUP} rows to score: {some(tiny)}. Gaps will be very uncertain."
+        if tiny := [f"{name!r} ({size})" for name, size in sizes.items() if size < TINY_ROWS]:
+            yield f"Tiny groups, with under {TINY_ROWS} rows to score: {some(tiny)}. Gaps will be very uncertain."
         train = manifest.rows(Split.TRAIN)
         if (unconditioned := train[manifest.conditions[train] == MISSING]).size:
             rare = groups.keep(unconditioned).names

@@ -42,7 +42,6 @@ class FileIndex:
     """Finds an image however a sheet spells it: with backslashes, part of its path, or no extension."""
 
     def __init__(self, files: Sequence[File]) -> None:
-        self.files = files
         self._by_base: dict[str, list[File]] = defaultdict(list)
         for file in files:
             base = path_parts(file.base_name)[-1]
@@ -93,16 +92,15 @@ def listing_of(embeddings: Path) -> Path:
     return embeddings.with_suffix(".files.csv")
 
 
-def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) -> tuple[NDArray[np.int64], str] | None:
-    """Each sheet row's place among the `count` embeddings, and the column that says so. None means in order."""
+def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) -> NDArray[np.int64] | None:
+    """Each sheet row's place among the `count` embeddings. None means in order."""
     if not (listing := listing_of(embeddings)).is_file():
         return None
     rows = list(csv.reader(decode_text(listing.read_bytes(), listing).splitlines()))[1:]
     if len(rows) != count or any(len(row) != 2 for row in rows):
         raise UserError(f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.")
-    names = [
-        re.sub(r"^'(?=[=+@-])", "", name) for _, name in rows
-    ]  # as it was before it was made safe for spreadsheets
+    # As they were before they were made safe for spreadsheets.
+    names = [re.sub(r"^'(?=[=+@-])", "", name) for _, name in rows]
     positions = {File(name, listing): position for position, name in enumerate(names)}
     index = FileIndex(list(positions))
     if (column := index.column_in(sheet, named)) is None:
@@ -118,4 +116,4 @@ def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) ->
                 "file does, or remove the row."
             )
         order.append(positions[found[0]])
-    return np.array(order), column
+    return np.array(order)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Self, TypeGuard
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -88,7 +88,8 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         name of one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X.
         """
         X = checked_table(self, X, reset=True)
-        table = table_of_embeddings(X) if _are_embeddings(X) else table_of(X)
+        takes_vectors = _are_embeddings(X)
+        table = table_of_embeddings(np.asarray(X)) if takes_vectors else table_of(X)
         config = self._config(_holds_embeddings(table))
         attributes = attributes_of(sensitive_features, X, len(X))
         data = training_manifest(table, attributes, config.data)
@@ -97,7 +98,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
             self.model_ = fit(data, config.recipe, [ProgressBar()] if self.verbose else [])
         names = config.data.sensitive or ([] if attributes is None else list(attributes))
         self._origin = Origin("given in Python", config.recipe, names, overview(data))
-        self._takes_vectors = _are_embeddings(X)
+        self._takes_vectors = takes_vectors
         self._n_features_out = self.model_.dim
         return self
 
@@ -135,7 +136,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         return config
 
 
-def _are_embeddings(X: pd.DataFrame | np.ndarray) -> TypeGuard[np.ndarray]:
+def _are_embeddings(X: pd.DataFrame | np.ndarray) -> bool:
     """A wide array of floats with no gaps and no column of codes. Any other array is a table of columns."""
     if not isinstance(X, np.ndarray) or X.dtype.kind != "f" or X.shape[1] < EMBEDDING_WIDTH or np.isnan(X).any():
         return False

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from ccl_dist.auditing.result import Audit
 from ccl_dist.evaluation.figures import title
 from ccl_dist.evaluation.intervals import Estimate
 from ccl_dist.machine import versions
+from ccl_dist.reporting.page import render_html
 from ccl_dist.reporting.style import (
     MAX_GROUPS_SHOWN,
     bars,
@@ -35,10 +35,8 @@ def write_page(
 ) -> None:
     with house_style():
         figures = {name: inline_png(figure) for name, figure in _figures(audit)}
-    environment = Environment(
-        loader=PackageLoader("ccl_dist.reporting", "."), autoescape=True, undefined=StrictUndefined
-    )
-    page = environment.get_template("audit.html.j2").render(
+    page = render_html(
+        "audit.html.j2",
         audit=audit,
         checks=checks,
         figures=figures,

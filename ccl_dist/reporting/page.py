@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from ccl_dist.evaluation.intervals import Estimate
@@ -35,3 +36,11 @@ class Presenter(Protocol):
 
     def estimates(self, study: Study, arm: Arm) -> Estimates:
         """Every figure of an arm, for results.csv."""
+
+
+def render_html(template: str, **values: Any) -> str:
+    """Every value is escaped, so that users' text stays text."""
+    environment = Environment(
+        loader=PackageLoader("ccl_dist.reporting", "."), autoescape=True, undefined=StrictUndefined
+    )
+    return environment.get_template(template).render(**values)

@@ -4,13 +4,11 @@ import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from ccl_dist.config import dump_config
 from ccl_dist.data.summary import details, short_form
 from ccl_dist.evaluation.assignments import Assignments
 from ccl_dist.reporting import clusters, plots, probes, tables
-from ccl_dist.reporting.page import Presenter, Section
+from ccl_dist.reporting.page import Presenter, Section, render_html
 from ccl_dist.reporting.sheets import markdown_text
 from ccl_dist.reporting.study import Study, studies
 from ccl_dist.reporting.style import house_style, inline_png
@@ -26,10 +24,8 @@ def write_report(folders: Sequence[RunFolder], out: Path, *, extras: bool = True
     notices = [f"{unfinished} run(s) are not finished and are left out."] if unfinished else []
     with house_style():
         content = [(study, list(_sections(study))) for study in found]
-        environment = Environment(
-            loader=PackageLoader("ccl_dist.reporting", "."), autoescape=True, undefined=StrictUndefined
-        )
-        page = environment.get_template("report.html.j2").render(
+        page = render_html(
+            "report.html.j2",
             content=content,
             notices=notices,
             verdicts=_verdicts,

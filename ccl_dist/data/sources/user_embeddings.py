@@ -34,8 +34,8 @@ def _beside_its_sheet(data: DataConfig) -> Table:
             f"data.sheet is not set. Give the table that has one row for each of {data.path}, in its order."
         )
     vectors, sheet = column_of_vectors(open_array(data.path), data.path), read_users_table(data.sheet, data)
-    if matched := match_rows(data.path, len(vectors), sheet, data.file_column):
-        vectors = vectors.take(matched[0])
+    if (order := match_rows(data.path, len(vectors), sheet, data.file_column)) is not None:
+        vectors = vectors.take(order)
     if len(vectors) != len(sheet):
         raise UserError(
             f"{data.path} has {len(vectors):,} rows, and {data.sheet} has {len(sheet):,}. Give the sheet one row for "

@@ -56,6 +56,6 @@ def read(data: DataConfig) -> Records:
         [digests.get(i, f"absent {i}") for i in range(len(table))],
         found.bits,
     )
-    if unlisted := len(set(index.files) - set(files.values())):
+    if unlisted := len(set(pictures) - set(files.values())):
         table = replace(table, notes=(*table.notes, f"{unlisted:,} image(s) in {data.path} are not in the sheet"))
     return Records(table, images, dict(sorted(faults.items())), not_inputs={column: "names the image"})

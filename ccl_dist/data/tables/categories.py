@@ -16,6 +16,7 @@ from ccl_dist.data.tables.table import Table, fold, tidy
 from ccl_dist.errors import UserError
 
 MISSING = -1
+TINY_ROWS = 30  # a rate over fewer is uncertain by about 0.18 either way
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?(e[+-]\d\d)?")  # 1E+00 is a spreadsheet's number; 1E5 may be a code
 _FRACTION = re.compile(r"\d+\.\d*[1-9]\d*")
 _YES = {"yes", "y", "true", "t", "1"}
