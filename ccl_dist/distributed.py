@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -14,6 +16,9 @@ from ccl_dist.errors import RunError, UserError
 
 T = TypeVar("T")
 
+# torch renamed these two, and warns about their old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 _ALONE = ContextVar("alone", default=False)
 
@@ -47,15 +52,17 @@ def barrier() -> None:
 
 def all_sum(x: Tensor) -> Tensor:
     """The sum of `x` over ranks, without a gradient."""
-    if world_size() == 1:
-        return x.detach()
-    total = x.detach().clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
-    return total
+    return x.detach() if world_size() == 1 else add_up(x.detach().clone(memory_format=torch.contiguous_format))
+
+
+def add_up(x: Tensor) -> Tensor:
+    """Sum `x` over a group of several ranks, in place. `torch.compile` can trace this one."""
+    dist.all_reduce(x)
+    return x
 
 
 def shared_sum(x: Tensor) -> Tensor:
-    """The sum of `x` over ranks, with the gradient of `gather_rows`: every rank goes on to compute the same loss."""
+    """The sum of `x` over ranks. As in `gather_rows`, its gradient is the sum of what every rank's loss sends it."""
     return x if world_size() == 1 else _SharedSum.apply(x)
 
 
@@ -67,7 +74,7 @@ class _SharedSum(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad * world_size()  # the sum of equal gradients, which needs no collective
+        return all_sum(grad)
 
 
 def all_objects(value: T) -> list[T]:
@@ -103,9 +110,10 @@ def row_counts(x: Tensor) -> list[int]:
 
 
 def own_rows(counts: list[int]) -> slice:
-    """Where this rank's rows lie among the gathered ones."""
-    start = sum(counts[: rank()])
-    return slice(start, start + counts[rank()])
+    """Where this rank's rows lie among the gathered ones. A single count stands for a batch that is not shared."""
+    place = rank() if len(counts) > 1 else 0
+    start = sum(counts[:place])
+    return slice(start, start + counts[place])
 
 
 def gather_rows(x: Tensor, counts: list[int]) -> Tensor:
@@ -114,25 +122,48 @@ def gather_rows(x: Tensor, counts: list[int]) -> Tensor:
     A row's gradient is the sum of what every rank's loss sends it, so that DDP's mean over ranks is the
     gradient of the mean of the ranks' losses.
     """
-    return x if len(counts) == 1 else _GatherRows.apply(x, counts)
+    padded = gather_padded(x, counts)
+    if len(padded) == sum(counts):
+        return padded
+    return padded.index_select(0, torch.from_numpy(places(counts)).to(x.device, non_blocking=True))
 
 
-class _GatherRows(torch.autograd.Function):
+def gather_padded(x: Tensor, counts: list[int]) -> Tensor:
+    """`gather_rows` without its second copy: zeros fill each rank's rows up to max(counts)."""
+    if len(counts) == 1:
+        return x
+    padding = x.new_zeros(max(counts) - len(x), *x.shape[1:])
+    return _Gather.apply(torch.cat([x, padding]).contiguous())
+
+
+def places(counts: list[int]) -> NDArray[np.int64]:
+    """[sum(counts)]: where each row stands in the result of `gather_padded`."""
+    return np.flatnonzero(np.arange(max(counts)) < np.array(counts)[:, None])
+
+
+class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, counts: list[int]) -> Tensor:
-        ctx.own = own_rows(counts)
-        padded = x.new_zeros(max(counts), *x.shape[1:])
-        padded[: len(x)] = x
-        parts = [torch.empty_like(padded) for _ in counts]
-        dist.all_gather(parts, padded)
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        gathered = x.new_empty(world_size() * len(x), *x.shape[1:])
+        _all_gather(gathered, x)
+        return gathered
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         # In half precision, a running sum over hundreds of ranks would swallow the small terms.
-        total = all_sum(grad.to(torch.promote_types(grad.dtype, torch.float32)))
-        return total[ctx.own].to(grad.dtype), None
+        sent = grad.to(torch.promote_types(grad.dtype, torch.float32)).contiguous()
+        total = sent.new_empty(len(sent) // world_size(), *sent.shape[1:])
+        _reduce_scatter(total, sent)
+        return total.to(grad.dtype)
+
+
+def first_rows(x: Tensor, counts: list[int], n: int) -> Tensor:
+    """The first `n` rows of `gather_rows`, without a gradient, and without gathering the rest."""
+    rows = x.new_zeros(min(n, sum(counts)), *x.shape[1:])
+    own = rows[own_rows(counts)]
+    own.copy_(x.detach()[: len(own)])
+    return all_sum(rows)
 
 
 def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -141,6 +172,6 @@ def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Futu
     DDP rearranges its buckets after the first step, and a ring of three or more ranks adds each part of a
     bucket in another order. The first step of a resumed run would then differ in the last bit.
     """
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(world_size())]
-    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+    parts = bucket.buffer().new_empty(world_size(), len(bucket.buffer()))
+    gathered = _all_gather(parts.flatten(), bucket.buffer(), async_op=True).get_future()
     return gathered.then(lambda _: sum(parts[1:], parts[0]) / len(parts))

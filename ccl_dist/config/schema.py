@@ -263,7 +263,7 @@ class TrainConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 or else fp16 on a GPU. On a CPU, bf16 if it is native and images have 32 px, else fp32."""
     compile: bool = False
-    """Whether the encoder goes through `torch.compile` in training. The first steps then take minutes."""
+    """Whether training compiles the encoder, and on a GPU the views too. The first steps then take minutes."""
     threads: Count | None = None
     """CPU threads for each process. Default: its share of the cores."""
     checkpoint_every: Count = 1000

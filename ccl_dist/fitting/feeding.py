@@ -72,7 +72,8 @@ def open_feed(parts: Parts, device: torch.device, store: ImageStore) -> Feed:
         if parts.frozen_backbone:
             return _feed_of_rows(features.numpy(), [1] * features.shape[1], parts, device)
     loader = distributed.together(lambda: store.loader(inputs))
-    return Feed(loader, ImageViews(parts.recipe.views, inputs.size), parts.recipe.seed, device, features)
+    fused = parts.recipe.train.compile and device.type != "cpu"  # a CPU's own kernels beat the compiler's
+    return Feed(loader, ImageViews(parts.recipe.views, inputs.size, fused), parts.recipe.seed, device, features)
 
 
 def _start_transport(matrix: Matrix, parts: Parts) -> None:

@@ -83,7 +83,7 @@ class Parts:
         self.trainer(feed, runtime).train(hooks)
         if self.recipe.train.batches == "one-group":
             mixed = feed.batches(_plan(self.data, self.recipe, "mixed"), 0, recalibration.BATCHES)
-            recalibration.recalibrate(self.encoder, mixed, runtime.device)
+            recalibration.recalibrate(self.encoder, mixed)
 
     def embed(self, feed: Feed) -> Embeddings:
         """The encoder's output for the rows that the goal needs. All ranks take part, and rank 0 gets it."""

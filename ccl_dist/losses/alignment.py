@@ -2,86 +2,175 @@
 
 CCL stops rewarding knowledge of the group, but never penalises it. These terms do. A negative group number
 means "not known", and such rows take no part.
+
+Each function takes this rank's rows x [..., own rows, d], the whole batch's `groups` [n], and the `counts` of rows on
+the ranks, if there are several. It returns this rank's share [...] of the distance, with the whole distance's gradient
+at these rows. A rank sets only its own rows against the batch, a tile at a time, so memory is linear in n.
 """
 
-import itertools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ccl_dist.losses.blocks import unit_length
+from ccl_dist import distributed
+from ccl_dist.losses.blocks import row_tiles, unit_length
 
 BANDWIDTHS = (0.25, 1.0, 4.0)
 SINKHORN_EPSILON = 0.1
 SINKHORN_ITERATIONS = 20
 
 
-def on_sphere(x: Tensor) -> Tensor:
-    """[..., n, d], centred and of unit length, so that an encoder cannot shrink or shift its way out."""
+def on_sphere(x: Tensor, counts: list[int] | None = None) -> Tensor:
+    """Centred on the batch's mean and of unit length, so that an encoder cannot shrink or shift its way out."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    return unit_length(x - x.mean(dim=-2, keepdim=True))
+    total = x.sum(dim=-2, keepdim=True)
+    return unit_length(x - (distributed.shared_sum(total) / sum(counts) if counts else total / x.shape[-2]))
 
 
-def mmd(x: Tensor, groups: NDArray[np.int64]) -> Tensor:
-    """The squared maximum mean discrepancy under k = sum over b of exp(-|x - y|^2 / b). x [..., n, d] -> [...].
+def mmd(x: Tensor, groups: NDArray[np.int64], *, counts: list[int] | None = None) -> Tensor:
+    """The squared maximum mean discrepancy under k = sum over b of exp(-|x - y|^2 / b).
 
     A row is never paired with itself. That makes the estimate unbiased, so a small group is not pulled together
     just for being small, and lets it fall below zero.
     """
-    members = _members(groups)
-    if len(members) < 2:
-        return 0 * x.sum(dim=(-2, -1))
-    indicator = np.zeros((len(groups), len(members)))
-    for column, rows in enumerate(members):
-        indicator[rows, column] = 1
-    belongs = torch.from_numpy(indicator).to(x.device, x.dtype, non_blocking=True)
-    distances = _squared_distances(x, x)
-    sums = sum(belongs.T @ (distances / -bandwidth).exp() @ belongs for bandwidth in BANDWIDTHS)
-    sizes, k = belongs.sum(dim=0), len(members)
-    means = (sums - len(BANDWIDTHS) * sizes.diag()) / (sizes.outer(sizes) - sizes.diag())
-    within = means.diagonal(dim1=-2, dim2=-1).sum(dim=-1)
-    return 2 * (k * within - means.sum(dim=(-2, -1))) / (k * (k - 1))
+    return _distance(_mmd, x, Groups.of(groups, counts or [len(groups)]))
 
 
 def sinkhorn(
-    x: Tensor, groups: NDArray[np.int64], epsilon: float = SINKHORN_EPSILON, iterations: int = SINKHORN_ITERATIONS
+    x: Tensor,
+    groups: NDArray[np.int64],
+    epsilon: float = SINKHORN_EPSILON,
+    iterations: int = SINKHORN_ITERATIONS,
+    *,
+    counts: list[int] | None = None,
 ) -> Tensor:
-    """The debiased Sinkhorn divergence with cost |x - y|^2 / 2 (Feydy et al., 2019). x [..., n, d] -> [...]."""
-    clouds = [x.index_select(-2, torch.from_numpy(rows).to(x.device, non_blocking=True)) for rows in _members(groups)]
-    if len(clouds) < 2:
+    """The debiased Sinkhorn divergence with cost |x - y|^2 / 2 (Feydy et al., 2019)."""
+    measure = partial(_sinkhorn, epsilon=epsilon, iterations=iterations)
+    return _distance(measure, x, Groups.of(groups, counts or [len(groups)]))
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The k known groups that have two rows at least. All other rows get the code k, and no weight."""
+
+    sizes: NDArray[np.int64]
+    """[k]."""
+    codes: NDArray[np.int64]
+    """Of each row that `gather_padded` gives."""
+    own_codes: NDArray[np.int64]
+    counts: list[int]
+
+    @classmethod
+    def of(cls, groups: NDArray[np.int64], counts: list[int]) -> "Groups":
+        numbers, sizes = np.unique(groups, return_counts=True)
+        take_part = (numbers >= 0) & (sizes > 1)
+        codes = np.where(take_part, take_part.cumsum() - 1, take_part.sum())[numbers.searchsorted(groups)]
+        padded = np.full(len(counts) * max(counts), take_part.sum())
+        padded[distributed.places(counts)] = codes
+        return cls(sizes[take_part], padded, codes[distributed.own_rows(counts)], counts)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return distributed.gather_padded(x, self.counts)
+
+    def own_weights(self, between: NDArray[np.float64], like: Tensor) -> Tensor:
+        """[k, k] for pairs of groups -> [own rows, k + 1] for pairs of a row and a group."""
+        return torch.from_numpy(np.pad(between, (0, 1))[self.own_codes]).to(like, non_blocking=True)
+
+
+Measure = Callable[[Tensor, Groups], tuple[Tensor, Tensor]]
+"""Own rows [own rows, d] -> this rank's share of the distance, and the gradient [own rows, d]."""
+
+
+def _distance(measure: Measure, x: Tensor, groups: Groups) -> Tensor:
+    if len(groups.sizes) < 2:
         return 0 * x.sum(dim=(-2, -1))
-    across = torch.stack([_transport(a, b, epsilon, iterations) for a, b in itertools.combinations(clouds, 2)])
-    within = torch.stack([_transport(a, a, epsilon, iterations) for a in clouds])
-    return across.mean(dim=0) - within.mean(dim=0)
+    if x.ndim > 2:  # one after another, so that only one is gathered at a time
+        return torch.stack([_distance(measure, each, groups) for each in x])
+    value, gradient = measure(x.detach(), groups)
+    return value + ((x - x.detach()) * gradient).sum()
 
 
-def _transport(a: Tensor, b: Tensor, epsilon: float, iterations: int) -> Tensor:
-    """The entropic cost of transport between a [..., n, d] and b [..., m, d], in the log domain."""
+def _mmd(x: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
+    """The sum over pairs of w_ij k(x_i, x_j), where w is positive within a group and negative across two."""
+    sizes, k = groups.sizes, len(groups.sizes)
+    between = 2 * (k * np.eye(k) - 1) / (k * (k - 1) * (np.outer(sizes, sizes) - np.diag(sizes)))
+    weights, codes, others = groups.own_weights(between, x), _send(groups.codes, x), Cloud(groups.gather(x))
 
-    def soft_min(cost: Tensor, potential: Tensor, epsilon: float) -> Tensor:
-        return -epsilon * (((potential.unsqueeze(-2) - cost) / epsilon).logsumexp(-1) - math.log(cost.shape[-1]))
-
-    cost = _squared_distances(a, b) / 2
-    with torch.no_grad():
-        f, g = torch.zeros_like(a[..., 0]), torch.zeros_like(b[..., 0])
-        for step in range(iterations):
-            eased = max(epsilon, 0.5**step)  # a falling epsilon and averaged updates converge in a few steps
-            new_f = (f + soft_min(cost, g, eased)) / 2
-            f, g = new_f, new_f if a is b else (g + soft_min(cost.mT, f, eased)) / 2
-        g = soft_min(cost.mT, f, epsilon)
-    # At the optimum the potentials' own dependence on the points cancels, so one last step carries the gradient.
-    return soft_min(cost, g, epsilon).mean(dim=-1) + g.mean(dim=-1)
-
-
-def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    lengths = torch.linalg.vecdot(a, a).unsqueeze(-1) + torch.linalg.vecdot(b, b).unsqueeze(-2)
-    return lengths - 2 * a @ b.mT
+    with_themselves = len(BANDWIDTHS) * float(np.append(between.diagonal(), 0)[groups.own_codes].sum())
+    value, gradient = x.new_full((), -with_themselves), torch.empty_like(x)
+    for tile in row_tiles(len(x), len(codes), x.device):
+        costs, w = others.costs(x[tile]), weights[tile].index_select(1, codes)
+        slopes = torch.zeros_like(costs)
+        for bandwidth in BANDWIDTHS:
+            kernel = (costs * (-2 / bandwidth)).exp_().mul_(w)
+            value += kernel.sum()
+            slopes.sub_(kernel, alpha=4 / bandwidth)  # twice the derivative, for the pair (j, i) as well
+        gradient[tile] = others.gradient(x[tile], slopes)
+    return value, gradient
 
 
-def _members(groups: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    """The rows of each known group that has two at least."""
-    members = (np.flatnonzero(groups == group) for group in np.unique(groups[groups >= 0]))
-    return [rows for rows in members if len(rows) > 1]
+def _sinkhorn(x: Tensor, groups: Groups, epsilon: float, iterations: int) -> tuple[Tensor, Tensor]:
+    """All pairs of groups are solved together, in the log domain: a row has a potential towards each group."""
+    k, own_codes = len(groups.sizes), _send(groups.own_codes.clip(max=len(groups.sizes) - 1), x)
+    members = [_send(np.flatnonzero(groups.codes == code), x) for code in range(k)]
+    clouds = _clouds(groups.gather(x), members)
+    tiles = row_tiles(len(x), int(groups.sizes.max()), x.device)
+
+    def slack(potentials: Tensor, tile: slice, code: int) -> Tensor:
+        """[tile, members]: the potential of each member of a group towards a row's group, less their cost."""
+        return potentials[members[code]].T[own_codes[tile]].sub_(clouds[code].costs(x[tile]))
+
+    def answer(potentials: Tensor, epsilon: float) -> Tensor:
+        """[own rows, k]: the best potentials, given everyone's [n, k]."""
+        best = x.new_empty(len(x), k)
+        for tile, code in product(tiles, range(k)):
+            best[tile, code] = slack(potentials, tile, code).div_(epsilon).logsumexp(1) - math.log(groups.sizes[code])
+        return -epsilon * best
+
+    own = x.new_zeros(len(x), k)
+    for step in range(iterations):  # a falling epsilon and averaged updates converge in a few steps
+        own = (own + answer(groups.gather(own), max(epsilon, 0.5**step))) / 2
+    all_g = groups.gather(g := answer(groups.gather(own), epsilon))
+    all_f = groups.gather(f := answer(all_g, epsilon))
+
+    # Transport from a group a to a group b >= a costs a's mean of f plus b's mean of g.
+    pairs = np.triu(np.full((k, k), 2 / (k * (k - 1))), 1) - np.eye(k) / k
+    as_source, as_target = (groups.own_weights(each / groups.sizes[:, None], x)[:, :k] for each in (pairs, pairs.T))
+    # At the optimum the potentials' own dependence on the points cancels, and the plan weighs each cost's gradient.
+    gradient = torch.zeros_like(x)
+    for tile, code in product(tiles, range(k)):
+        for mine, theirs, weights in ((f, all_g, as_source), (g, all_f, as_target)):
+            log_plan = (slack(theirs, tile, code) + mine[tile, code, None]) / epsilon
+            plan = log_plan.exp_() * (weights[tile, code, None] / groups.sizes[code])
+            gradient[tile] += clouds[code].gradient(x[tile], plan)
+    return (as_source * f + as_target * g).sum(), gradient
+
+
+class Cloud:
+    """Points [m, d] that rows are set against."""
+
+    def __init__(self, points: Tensor) -> None:
+        self.points, self.half_squares = points, torch.linalg.vector_norm(points, dim=1).square() / 2
+
+    def costs(self, x: Tensor) -> Tensor:
+        """[rows, m]: |x - y|^2 / 2."""
+        return torch.addmm(self.half_squares, x, self.points.T, alpha=-1).add_(x.square().sum(1, keepdim=True) / 2)
+
+    def gradient(self, x: Tensor, weights: Tensor) -> Tensor:
+        """[rows, d]: that of the sum of the costs, each times its weight [rows, m]."""
+        return weights.sum(dim=1, keepdim=True) * x - weights @ self.points
+
+
+def _clouds(points: Tensor, members: list[Tensor]) -> list[Cloud]:
+    return [Cloud(points[rows]) for rows in members]
+
+
+def _send(array: NDArray[np.int64], like: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(like.device, non_blocking=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 # A tile of logits stays in a CPU's cache, and is large enough to keep a GPU busy.
 MIN_TILE_ROWS = 128
 CPU_TILE_LOGITS = 1 << 18
-GPU_TILE_LOGITS = 1 << 25
+GPU_TILE_LOGITS = 1 << 23
 KEPT_LOGITS = 1 << 24  # between two passes; the rest are computed again
 
 
@@ -41,9 +41,9 @@ class Block(NamedTuple):
 
     def tiles(self, device: torch.device) -> Iterator["Block"]:
         """This block, cut into tiles of a few anchors each."""
-        rows = max(MIN_TILE_ROWS, _tile_logits(device) // (self.candidates.stop - self.candidates.start))
-        for start in range(self.anchors.start, self.anchors.stop, rows):
-            yield Block(slice(start, min(start + rows, self.anchors.stop)), self.candidates)
+        first = self.anchors.start
+        for tile in row_tiles(self.anchors.stop - first, self.candidates.stop - self.candidates.start, device):
+            yield Block(slice(first + tile.start, first + tile.stop), self.candidates)
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,12 @@ class Layout:
 
     def tiles(self, device: torch.device) -> Iterator[Block]:
         return (tile for block in self.blocks for tile in block.tiles(device))
+
+
+def row_tiles(rows: int, columns: int, device: torch.device) -> list[slice]:
+    """Cuts of a matrix of rows x columns into tiles of a few whole rows each."""
+    height = max(MIN_TILE_ROWS, _tile_logits(device) // columns)
+    return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
 
 def upper_triangle(m: int, device: torch.device) -> tuple[list[tuple[slice, slice]], int]:

@@ -36,7 +36,7 @@ def wasserstein(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
 def donsker_varadhan(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
     """The logarithm spans a whole group, so every rank must call this: it sums the anchors' terms over ranks."""
     positive, negative = _by_anchor(pairs, layout, temperature, _log_mean_exp)
-    negative = distributed.gather_rows(negative[None], [1] * distributed.world_size()).sum(dim=0)
+    negative = distributed.shared_sum(negative)
     total = -(positive * _is_own(layout, pairs)).sum() + 0 * negative.sum()  # keeps each rank in the backward pass
     for block, rows in zip(layout.blocks, layout.spans, strict=True):
         pooled = negative[rows].logsumexp(dim=0) - math.log(rows.stop - rows.start)

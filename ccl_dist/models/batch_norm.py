@@ -1,6 +1,7 @@
-"""BatchNorm over the global batch on CPU ranks, where torch's SyncBatchNorm refuses to run.
+"""BatchNorm over the global batch, on CPUs and GPUs alike.
 
-Statistics per rank would let the network tell which rank a view is on, and so narrow down its partner.
+Statistics per rank would let the network tell which rank a view is on, and so narrow down its partner. torch's
+SyncBatchNorm refuses CPUs, makes the host wait for the GPU in every layer, and breaks a compiled graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,16 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ccl_dist import distributed
 
 
-def global_statistics(device: torch.device) -> AbstractContextManager[object]:
-    """The context for a training forward pass. On GPUs, the layers have been swapped for SyncBatchNorm instead."""
-    return GlobalBatchNorm() if distributed.world_size() > 1 and device.type == "cpu" else nullcontext()
+def global_statistics() -> AbstractContextManager[object]:
+    """The context for a training forward pass."""
+    return GlobalBatchNorm() if distributed.world_size() > 1 else nullcontext()
 
 
 class GlobalBatchNorm(TorchFunctionMode):
@@ -48,23 +48,32 @@ def _batch_norm(
     count, mean, var = _global_moments(x.detach())
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean, momentum)
-        running_var.lerp_(var * count / max(count - 1, 1), momentum)
+        running_var.lerp_(var * (count / (count - 1).clamp(min=1)), momentum)
     weight = torch.ones_like(mean) if weight is None else weight
     bias = torch.zeros_like(mean) if bias is None else bias
     return _Normalise.apply(x, weight, bias, mean, var, count, eps)
 
 
-def _global_moments(x: Tensor) -> tuple[float, Tensor, Tensor]:
-    """The number of values per channel, and their mean and variance [channels], for x [n, channels, ...]."""
+def _global_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For x [n, channels, ...]: the number of values in each channel, their mean and their variance, all [channels]."""
     channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
-    sums = torch.zeros(3, channels, dtype=torch.float64, device=x.device)
     if len(x):
-        scratch = x.new_zeros(2, channels, dtype=dtype)  # its type decides that of the moments
-        mean, var = (moment.double() for moment in torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0))
-        sums = torch.stack([torch.ones_like(mean), mean, var + mean**2]) * (x.numel() // channels)
-    count, first, second = distributed.all_sum(sums)
+        mean, var = _own_moments(x, dtype).double()
+        sums = torch.stack([torch.ones_like(mean), mean, var.addcmul(mean, mean)]) * (x.numel() // channels)
+    else:
+        sums = x.new_zeros(3, channels, dtype=torch.float64)
+    count, first, second = distributed.add_up(sums)
     mean = first / count
-    return count[0].item(), mean.to(dtype), (second / count - mean**2).clamp(min=0).to(dtype)
+    count, mean, var = torch.stack([count, mean, (second / count - mean**2).clamp(min=0)]).to(dtype)
+    return count, mean, var
+
+
+def _own_moments(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """[2, channels]: the mean and the variance."""
+    if torch.compiler.is_compiling():  # the compiler fuses the cast, and does not know the kernel below
+        return torch.stack(torch.var_mean(x.to(dtype), [0, *range(2, x.ndim)], correction=0)[::-1])
+    scratch = x.new_zeros(2, x.shape[1], dtype=dtype)  # its type decides that of the moments
+    return torch.stack(torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0))
 
 
 class _Normalise(torch.autograd.Function):
@@ -72,16 +81,15 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, count: float, eps: float
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, count: Tensor, eps: float
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, var)
-        ctx.count, ctx.eps = count, eps
+        ctx.save_for_backward(x, weight, mean, var, count)
+        ctx.eps = eps
         return F.batch_norm(x, mean, var, weight, bias, False, 0.0, eps)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, var = ctx.saved_tensors
+        x, weight, mean, var, count = ctx.saved_tensors
         grad_x, grad_weight, grad_bias = (torch.zeros_like(x[:0]), torch.zeros_like(mean), torch.zeros_like(mean))
         if len(x):
             # The gradients as if the moments were constants.
@@ -89,7 +97,7 @@ class _Normalise(torch.autograd.Function):
                 grad, x, weight, mean, var, None, None, False, ctx.eps, [True, True, True]
             )
         # What flows through the moments is affine in x, so the same fused kernel computes it.
-        slope, offset = distributed.all_sum(torch.stack([grad_weight, grad_bias])) / ctx.count
-        scale = weight * (var + ctx.eps).rsqrt()
-        grad_x -= F.batch_norm(x, mean, var, scale * slope, scale * offset, False, 0.0, ctx.eps)
+        scale = weight * (var + ctx.eps).rsqrt() / count
+        slope, offset = distributed.add_up(torch.stack([grad_weight, grad_bias])) * scale
+        grad_x -= F.batch_norm(x, mean, var, slope, offset, False, 0.0, ctx.eps)
         return grad_x, grad_weight, grad_bias, None, None, None, None

@@ -22,6 +22,8 @@ from ccl_dist import distributed
 from ccl_dist.config import TrainConfig
 from ccl_dist.console import log
 from ccl_dist.errors import RunError, UserError
+from ccl_dist.fitting.parts import Parts
+from ccl_dist.models.modes import frozen
 from ccl_dist.pipeline import launch
 from ccl_dist.training.runtime import Runtime, uses_cuda
 
@@ -60,24 +62,25 @@ def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
         AcceleratorState._reset_state(reset_partial_state=True)  # or the next run inherits this device
 
 
-def refuse_empty_ranks(device: torch.device, precision: str, smallest_batch: int) -> None:
-    """Under autocast, SyncBatchNorm's statistics from a rank without rows have another type than the others'."""
-    if device.type == "cuda" and precision != "fp32" and smallest_batch < distributed.world_size():
+def refuse_empty_ranks(parts: Parts) -> None:
+    """A batch smaller than the world leaves a rank without rows, which many networks cannot take."""
+    smallest = parts.plan.smallest_batch
+    if not parts.objective or smallest >= distributed.world_size():
+        return
+    shape = parts.encoder.spec.input_shape if parts.frozen_backbone else parts.data.inputs.shape
+    try:
+        with frozen(parts.network):
+            parts.network(torch.zeros(0, *shape))
+    except (RuntimeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
-            f"A batch of {smallest_batch} row(s) leaves a GPU without any. Raise train.batch_size, use fewer GPUs, "
-            "or set train.batches=mixed or train.precision=fp32."
-        )
+            f"A batch of {smallest} row(s) leaves a rank without any, and this encoder cannot take an empty batch. "
+            "Raise train.batch_size, use fewer ranks, or set train.batches=mixed."
+        ) from error
 
 
 def _replicate(accelerator: Accelerator, module: nn.Module) -> nn.Module:
-    on_cpu, ranks = accelerator.device.type == "cpu", distributed.world_size()
-    if ranks > 1 and not on_cpu:
-        from timm.layers import convert_sync_batchnorm  # torch's would drop timm's fused activations
-
-        for name, child in module.named_children():
-            setattr(module, name, convert_sync_batchnorm(child))
     replica = accelerator.prepare_model(module)
-    if ranks > 2 and on_cpu:
+    if distributed.world_size() > 2 and accelerator.device.type == "cpu":
         replica.register_comm_hook(None, distributed.mean_in_rank_order)
     return replica
 

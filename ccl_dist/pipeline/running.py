@@ -32,7 +32,7 @@ def execute(config: Config, stop: StopRequest) -> None:
         distributed.on_main(lambda: folder.check(config))
         parts = distributed.together(lambda: assemble(config))
         distributed.together(lambda: _refuse_unlike_ranks(config, parts))
-        refuse_empty_ranks(runtime.device, parts.precision(runtime.device), parts.plan.smallest_batch)
+        distributed.together(lambda: refuse_empty_ranks(parts))
         if distributed.on_main(lambda: held.enter_context(_claim(folder, config, parts))):
             log.info("%s is already finished.", folder.path)
             leave_group()

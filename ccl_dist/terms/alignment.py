@@ -1,11 +1,13 @@
 """The term that makes the groups' embeddings alike."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from ccl_dist.losses.alignment import mmd, on_sphere, sinkhorn
 from ccl_dist.terms.step import Setup, Step, Term
 
-DISTANCES = {"mmd": mmd, "sinkhorn": sinkhorn}
+DISTANCES: dict[str, Callable[..., Tensor]] = {"mmd": mmd, "sinkhorn": sinkhorn}
 
 
 class Alignment(Term):
@@ -20,6 +22,7 @@ class Alignment(Term):
 
     def forward(self, step: Step) -> Tensor:
         # A row's two views are not independent samples, so each view is a batch of its own.
-        distance = self.distance(on_sphere(step.features), step.host_groups).mean()
-        step.record("contrast/alignment", distance)
-        return distance
+        counts = step.batch.counts
+        share = self.distance(on_sphere(step.own_features, counts), step.host_groups, counts=counts).mean()
+        step.record_sum("contrast/alignment", share)
+        return share * step.ranks

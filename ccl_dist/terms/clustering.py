@@ -18,10 +18,10 @@ class SelfLabels(Term):
         setup.require_mixed_batches("Clustering")
 
     def forward(self, step: Step) -> Tensor:
-        log_p = step.log_assignments.flatten(0, 1)
+        log_p = step.own_log_assignments.flatten(0, 1)
         assert step.clusterer is not None
-        targets = step.clusterer.targets[step.send(step.batch.rows)].long().repeat(2)
-        return F.nll_loss(log_p, targets, ignore_index=-1, reduction="sum") / len(targets)
+        targets = step.clusterer.targets[step.send(step.batch.rows[step.batch.own])].long().repeat(2)
+        return F.nll_loss(log_p, targets, ignore_index=-1, reduction="sum") * step.ranks / (2 * len(step.batch.rows))
 
 
 class EqualAssignments(Term):
@@ -33,9 +33,9 @@ class EqualAssignments(Term):
 
     def forward(self, step: Step) -> Tensor:
         # The first views are as good a sample as the second, and this is the costly term.
-        divergence = sinkhorn(step.log_assignments[0].exp(), step.host_groups)
-        step.record("cluster/sinkhorn", divergence)
-        return divergence
+        share = sinkhorn(step.own_log_assignments[0].exp(), step.host_groups, counts=step.batch.counts)
+        step.record_sum("cluster/sinkhorn", share)
+        return share * step.ranks
 
 
 class Sharpening(Term):
@@ -46,6 +46,6 @@ class Sharpening(Term):
         self.name = setup.recipe.cluster.regulariser
 
     def forward(self, step: Step) -> Tensor:
-        value = REGULARISERS[self.name](step.log_assignments, step.host_groups).mean()
-        step.record(f"cluster/{self.name}", value)
-        return value
+        share = REGULARISERS[self.name](step.own_log_assignments, step.host_groups, counts=step.batch.counts).mean()
+        step.record_sum(f"cluster/{self.name}", share)
+        return share * step.ranks

@@ -45,7 +45,7 @@ class Contrastive(Term):
             negatives[anchors] = block.candidates.stop - block.candidates.start - 2
         step.record("contrast/negatives_per_anchor", float(negatives.mean()))
         step.record("contrast/anchors_without_negatives", len(u) - layout.n_anchors)
-        step.record("contrast/mutual_information", distributed.all_sum(mutual_information(u, layout, self.temperature)))
+        step.record_sum("contrast/mutual_information", mutual_information(u, layout, self.temperature))
 
         losses = distributed.all_sum(anchor_losses(u, layout, self.temperature)).cpu().numpy()
         groups = self.groups.codes[step.batch.rows][layout.order].repeat(2)

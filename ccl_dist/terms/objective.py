@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ccl_dist import distributed, plugins
 from ccl_dist.config import Recipe
@@ -17,12 +18,15 @@ from ccl_dist.models.clusterer import Clusterer, Phase
 from ccl_dist.models.collapse import effective_rank, spread
 from ccl_dist.models.encoders import Encoder
 from ccl_dist.models.projector import lipschitz_projector, projector
+from ccl_dist.models.transport import Transport
 from ccl_dist.terms.step import Setup, Step
 from ccl_dist.training.chunks import encode_in_chunks
 from ccl_dist.training.embedding import embed, rows_at_a_time
 from ccl_dist.training.feed import Batch, Feed
 from ccl_dist.training.hooks import Readings
 from ccl_dist.training.loop import Trainable
+
+MONITORED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,6 @@ def _by_phase(weight: float | ByPhase) -> ByPhase:
 
 
 class Objective(Trainable):
-    _ddp_params_and_buffers_to_ignore = ("clusterer.targets",)  # ranks have them, and DDP would send them every step
-
     def __init__(
         self, encoder: Encoder, data: Manifest, recipe: Recipe, steps: int, backbone: Backbone | None = None
     ) -> None:
@@ -108,6 +110,13 @@ class Objective(Trainable):
     def phase(self) -> Phase:
         return self.schedule[self.period][1]
 
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """Buffers that are equal on all ranks already, and that DDP would send at every step."""
+        alike = (_BatchNorm, Encoder, Backbone, Clusterer, Transport)
+        owners = {name: module for name, module in self.named_modules() if isinstance(module, alike)}
+        return [buffer for name, owner in owners.items() for buffer, _ in owner.named_buffers(name, recurse=False)]
+
     def begin_period(self, feed: Feed) -> None:
         if self.clusterer and self.projector:
             size = rows_at_a_time(self.train_settings)
@@ -139,20 +148,20 @@ class Objective(Trainable):
         if not isinstance(value, Tensor) or value.ndim:
             raise UserError(f"The term {name!r} must return a tensor with no axes. Take the mean of its values.")
         if step.is_logged:
-            step.record(f"terms/{name}", distributed.all_sum(value) / step.ranks)
+            step.record_sum(f"terms/{name}", value / step.ranks)
         return value
 
     @torch.no_grad()
     def _record(self, step: Step) -> None:
-        features = step.features  # gathered, so every rank must ask
+        sample = distributed.first_rows(step.own_features[0].float(), step.batch.counts, MONITORED_ROWS)
         if distributed.is_main():
-            sample = features[0, :1024].detach().float().cpu().numpy()
-            step.record("embedding/spread", spread(sample))
-            step.record("embedding/effective_rank", effective_rank(sample))
+            step.record("embedding/spread", spread(rows := sample.cpu().numpy()))
+            step.record("embedding/effective_rank", effective_rank(rows))
         if self.phase is Phase.CLUSTERING:
-            confidence, clusters = step.log_assignments.flatten(0, 1).max(dim=1)
-            shares = clusters.bincount(minlength=step.log_assignments.shape[-1]) / len(clusters)
-            step.record("cluster/confidence", confidence.exp().mean())
+            log_p, views = step.own_log_assignments.flatten(0, 1), 2 * len(step.batch.rows)
+            confidence, clusters = log_p.max(dim=1)
+            shares = distributed.all_sum(clusters.bincount(minlength=log_p.shape[1])) / views
+            step.record_sum("cluster/confidence", confidence.exp().sum() / views)
             step.record("cluster/largest_share", shares.max())
             step.record("cluster/smallest_share", shares.min())
 

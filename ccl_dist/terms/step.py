@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ccl_dist import distributed
 from ccl_dist.config import Recipe
 from ccl_dist.data.tables.categories import Categories
 from ccl_dist.errors import UserError
@@ -76,9 +77,14 @@ class Step:
     @cached_property
     def log_assignments(self) -> Tensor:
         """[2, n, cluster.k]: the logarithm of each view's soft assignment."""
-        if self.clusterer is None:
+        return self.batch.gather(self.own_log_assignments).transpose(0, 1)
+
+    @cached_property
+    def own_log_assignments(self) -> Tensor:
+        """[2, own rows, cluster.k]."""
+        if self.clusterer is None or self.own_projections is None:
             raise UserError("A term needs the clusters' centres, which only method=cluster learns. Set it.")
-        return log_assignments(self.projections, self.clusterer.centres, self.clusterer.settings.temperature)
+        return log_assignments(self.own_projections, self.clusterer.centres, self.clusterer.settings.temperature)
 
     @cached_property
     def groups(self) -> Tensor:
@@ -101,6 +107,11 @@ class Step:
         """Show a number in TensorBoard. It costs nothing on a step that is not logged."""
         if self.is_logged:
             self.readings[name] = value.item() if isinstance(value, Tensor) else value
+
+    def record_sum(self, name: str, share: Tensor) -> None:
+        """`record` the sum of all ranks' shares. Every rank must call it."""
+        if self.is_logged:
+            self.record(name, distributed.all_sum(share))
 
 
 class Term(nn.Module):

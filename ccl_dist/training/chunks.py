@@ -24,7 +24,7 @@ def encode_in_chunks(encode: Callable[[Tensor], Tensor], module: nn.Module, x: T
             lambda rows: encode(x[rows]),
             rows,
             use_reentrant=False,
-            context_fn=lambda: (nullcontext(), _replaying(module, x.device)),
+            context_fn=lambda: (nullcontext(), _replaying(module)),
         )
         for rows in order.tensor_split(chunks)
     ]
@@ -37,10 +37,10 @@ def chunk_order(n: int) -> Tensor:
 
 
 @contextmanager
-def _replaying(module: nn.Module, device: torch.device) -> Iterator[None]:
+def _replaying(module: nn.Module) -> Iterator[None]:
     before = [buffer.clone() for buffer in module.buffers()]
     try:
-        with global_statistics(device):
+        with global_statistics():
             yield
     finally:
         for buffer, value in zip(module.buffers(), before, strict=True):

@@ -78,7 +78,7 @@ class Trainer:
             group["lr"] = lr * group["lr_share"]
         self._seed_the_step()
         self.optimizer.zero_grad()
-        with global_statistics(self.device), self.autocast():
+        with global_statistics(), self.autocast():
             own_loss, readings = self.model(batch, is_logged)
         self.scaler.scale(own_loss).backward()
         self.scaler.unscale_(self.optimizer)

@@ -12,8 +12,8 @@ from ccl_dist.training.feed import Batch
 BATCHES = 50
 
 
-def recalibrate(encoder: Encoder, mixed_batches: Iterable[Batch], device: torch.device) -> None:
+def recalibrate(encoder: Encoder, mixed_batches: Iterable[Batch]) -> None:
     """Replace the running statistics with their plain mean over `mixed_batches`."""
     if any(isinstance(module, _BatchNorm) for module in encoder.modules()):
-        with global_statistics(device):
+        with global_statistics():
             torch.optim.swa_utils.update_bn((batch.views.flatten(0, 1) for batch in mixed_batches), encoder)

@@ -6,6 +6,7 @@ from torchvision import transforms
 from torchvision.transforms import functional as theirs
 
 from ccl_dist.config import ViewsConfig
+from ccl_dist.data.views.blocks import own_blocks
 from ccl_dist.data.views.draws import Draws, draw
 from ccl_dist.data.views.erase import draw_boxes, erased
 from ccl_dist.data.views.images import ImageViews, render
@@ -20,11 +21,15 @@ def pixels(n, side, low=0, high=256):
     return torch.randint(low, high, (n, side, side, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
 
 
+def as_tensor(draws):
+    return torch.from_numpy(np.stack(draws, axis=-1)).float().flatten(0, 1)
+
+
 @pytest.mark.parametrize(("side", "size"), [(32, 32), (40, 24), (70, 16), (128, 128)])
 def test_pixels_equal_torchvisions(side, size, device):
     batch = pixels(9, side, 90, 130)  # mid-tones, since torchvision also clips between its steps
     draws = draw(EVERYTHING.model_copy(update={"hue": 0}), np.random.default_rng(0), (2, 9), side)
-    views = render(batch.to(device), draws, size).cpu()
+    views = render(batch.to(device), as_tensor(draws).to(device), size).unflatten(0, (2, 9)).cpu()
     for index in np.ndindex(2, 9):
         d = Draws(*(values[index].item() for values in draws))
         x = theirs.resized_crop(batch[index[1]].permute(2, 0, 1) / 255, *map(int, d[:4]), [size, size], antialias=True)
@@ -39,7 +44,7 @@ def test_hue_turns_the_way_that_torchvisions_does(hue, tolerance):
     batch = pixels(1, 8, 90, 160)
     draws = Draws(*(np.full((1, 1), value) for value in (0, 0, 8, 8, False, 1, 1, 1, hue, 0)))
     expected = theirs.adjust_hue(batch.permute(0, 3, 1, 2) / 255, hue)
-    torch.testing.assert_close(render(batch, draws, 8)[0], expected, rtol=0, atol=tolerance)
+    torch.testing.assert_close(render(batch, as_tensor(draws), 8), expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(("scale", "ratio"), [((0.08, 1), (3 / 4, 4 / 3)), ((0.9, 1), (1.2, 2))])
@@ -83,6 +88,29 @@ def test_every_view_has_its_own_draw_whatever_the_rank(views, row, device):
     assert len(whole.flatten(0, 1).unique(dim=0)) == 12
     torch.testing.assert_close(views(batch[4:], np.random.default_rng(0), np.arange(6), slice(4, 6)), whole[:, 4:])
     assert not torch.equal(views(batch, np.random.default_rng(1), np.arange(6), slice(0, 6)), whole)
+
+
+@pytest.mark.parametrize("own", [slice(0, 3), slice(500, 1030), slice(1024, 1100), slice(1100, 1100), slice(512, 512)])
+@pytest.mark.parametrize(
+    ("views", "row"), [(ImageViews(WARPED, 4), pixels(1, 4)), (TableViews(EVERYTHING), torch.zeros(1, 5))]
+)
+def test_a_rank_may_hold_any_part_of_a_large_batch(views, row, own):
+    batch, rows = row.repeat_interleave(1100, dim=0), np.arange(1100)
+    whole = views(batch, np.random.default_rng(0), rows, slice(0, 1100))
+    assert len(whole.flatten(0, 1).unique(dim=0)) == 2200
+    torch.testing.assert_close(views(batch[own], np.random.default_rng(0), rows, own), whole[:, own])
+
+
+def test_a_ranks_draws_do_not_grow_with_the_batch():
+    assert sum(block.size for block in own_blocks(np.random.default_rng(0), 10**9, slice(10**8, 10**8 + 256))) <= 1024
+
+
+@pytest.mark.slow
+def test_fused_views_are_one_graph_and_equal_the_plain_ones(device):
+    arguments = (pixels(6, 24).to(device), np.random.default_rng(0), np.arange(6), slice(0, 6))
+    with torch._dynamo.error_on_graph_break(True):
+        fused = ImageViews(EVERYTHING, 16, fused=True)(*arguments)
+    torch.testing.assert_close(fused, ImageViews(EVERYTHING, 16)(*arguments), rtol=0, atol=1e-4)
 
 
 def test_table_noise_has_the_configured_spread():

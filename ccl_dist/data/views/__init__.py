@@ -12,7 +12,7 @@ class Views(Protocol):
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Rows, own: slice) -> Tensor:
         """[n, ...] -> [2, n, ...], for a `batch` that is the part `own` of the global batch of manifest `rows`.
 
-        Draws are made for the whole global batch, so that a row's views do not depend on the rank it is on.
+        A row's views depend on `rng` and its place in the global batch, and not on the rank it is on.
         """
         ...
 

@@ -18,7 +18,7 @@ def colour_maps(brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: T
         x[:, None, None] for x in (brightness, contrast, saturation, 2 * math.pi * hue)
     )
     eye = torch.eye(3, device=hue.device)
-    grey = torch.tensor(LUMA).to(hue.device, non_blocking=True).expand(3, 3)
+    grey = torch.stack([eye.new_full((3,), share) for share in LUMA], dim=1)
     cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
     rotation = angle.cos() * eye + angle.sin() * cross + (1 - angle.cos()) / 3
     of_pixel = brightness * contrast * rotation @ (saturation * eye + (1 - saturation) * grey)
@@ -29,4 +29,8 @@ def recolour(images: Tensor, of_pixel: Tensor, of_mean: Tensor, out: Tensor) -> 
     """Apply `colour_maps` to images [n, 3, size, size], and write them to `out`, clipped to [0, 1]."""
     pixels = images.flatten(2)
     offset = of_mean @ pixels.mean(dim=2, keepdim=True)
-    torch.baddbmm(offset, of_pixel, pixels, out=out.flatten(2)).clamp_(0, 1)
+    if torch.compiler.is_compiling():  # it fuses a sum of products with the clipping, but not a matrix product
+        mixed = offset + (of_pixel[..., None] * pixels[:, None]).sum(dim=2)
+    else:
+        mixed = torch.baddbmm(offset, of_pixel, pixels, out=out.flatten(2))
+    out.flatten(2).copy_(mixed.clamp_(0, 1))

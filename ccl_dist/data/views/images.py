@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +13,11 @@ from torch.nn import functional as F
 
 from ccl_dist.config import ViewsConfig
 from ccl_dist.data.plan import Rows
+from ccl_dist.data.views.blocks import own_blocks
 from ccl_dist.data.views.colour import colour_maps, recolour
-from ccl_dist.data.views.draws import Draws, draw
+from ccl_dist.data.views.draws import draw
 from ccl_dist.data.views.erase import draw_boxes, erased
-from ccl_dist.data.views.resample import blurred, crop_taps, flipped, resample
+from ccl_dist.data.views.resample import blurred, by_columns, crop_taps, flipped, resample
 from ccl_dist.data.views.warp import draw_gammas, draw_warps, gamma_corrected, is_warped, warp
 
 CPU_CHUNK_PIXELS = 1 << 17  # as many as stay in a core's cache through all the passes
@@ -24,22 +27,27 @@ CPU_CHUNK_PIXELS = 1 << 17  # as many as stay in a core's cache through all the 
 class ImageViews:
     config: ViewsConfig
     size: int
+    fused: bool = False
+    """Whether `render` is compiled."""
 
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Rows, own: slice) -> Tensor:
-        draws = draw(self.config, rng, (2, len(rows)), side=batch.shape[1])
-        views = render(batch, Draws._make(values[:, own] for values in draws), self.size)
+        blocks = list(own_blocks(rng, len(rows), own))
 
-        def then(change: Callable[[Tensor, Tensor], Tensor], values: NDArray[np.float32]) -> Tensor:
-            sent = torch.from_numpy(values[:, own]).to(views.device, non_blocking=True)
-            return change(views.flatten(0, 1), sent.flatten(0, 1)).view_as(views)
+        def drawn(draw: Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]) -> Tensor:
+            """[2 * own rows, ...], on the device."""
+            values = np.concatenate([draw(block.rng, (2, block.size))[:, block.own] for block in blocks], axis=1)
+            return torch.from_numpy(values).to(batch.device, torch.float32, non_blocking=True).flatten(0, 1)
 
-        if is_warped(self.config):
-            views = then(warp, draw_warps(self.config, rng, (2, len(rows))))
-        if self.config.erase:
-            views = then(erased, draw_boxes(self.config.erase, rng, (2, len(rows))))
-        if self.config.gamma != (1, 1):
-            views = then(gamma_corrected, draw_gammas(self.config, rng, (2, len(rows))))
-        return views
+        config, side = self.config, batch.shape[1]
+        draws = drawn(lambda rng, shape: np.stack(draw(config, rng, shape, side), axis=-1))
+        views = (_fused_render() if self.fused else render)(batch, draws, self.size, config.blur > 0)
+        if is_warped(config):
+            views = warp(views, drawn(partial(draw_warps, config)))
+        if config.erase:
+            views = erased(views, drawn(partial(draw_boxes, config.erase)))
+        if config.gamma != (1, 1):
+            views = gamma_corrected(views, drawn(partial(draw_gammas, config)))
+        return views.unflatten(0, (2, len(batch)))
 
     def plain(self, batch: Tensor) -> Tensor:
         return resized(batch, self.size)
@@ -51,25 +59,28 @@ def resized(batch: Tensor, size: int) -> Tensor:
     return images if batch.shape[1] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
-def render(batch: Tensor, draws: Draws, size: int) -> Tensor:
-    """Apply `draws` [views, n] to the batch."""
-    n_views, n = draws.top.shape
-    side = batch.shape[1]
-    sent = torch.from_numpy(np.array(draws, dtype=np.float32)).to(batch.device, non_blocking=True)
-    top, left, height, width, flip, *colour, sigma = sent.flatten(1)
-
+def render(batch: Tensor, draws: Tensor, size: int, blurs: bool = True) -> Tensor:
+    """[views * n, 3, size, size], for draws [views * n, parameters] in the order of `Draws`."""
+    n, side = batch.shape[:2]
+    top, left, height, width, flip, *colour, sigma = draws.unbind(1)
     rows = crop_taps(top, height, side, size)
     columns = flipped(crop_taps(left, width, side, size), flip.bool())
-    if draws.sigma.any():
+    if blurs:
         rows, columns = (blurred(taps, sigma, radius=max(1, size // 20)) for taps in (rows, columns))
     of_pixel, of_mean = (matrix / 255 for matrix in colour_maps(*colour))
 
-    views = torch.empty(n_views * n, 3, size, size, device=batch.device, dtype=torch.float32)
-    chunk = max(1, CPU_CHUNK_PIXELS * torch.get_num_threads() // side**2 if batch.is_cpu else n)
+    views = draws.new_empty(len(draws), 3, size, size)
+    in_chunks = batch.is_cpu and not torch.compiler.is_compiling()
+    chunk = max(1, CPU_CHUNK_PIXELS * torch.get_num_threads() // side**2 if in_chunks else n)
     for start in range(0, n, chunk):
-        images = batch[start : start + chunk].float()
-        for first in range(start, n_views * n, n):
+        images = by_columns(batch[start : start + chunk])
+        for first in range(start, len(draws), n):
             part = slice(first, first + len(images))
             cropped = resample(images, rows.select(part), columns.select(part))
             recolour(cropped, of_pixel[part], of_mean[part], out=views[part])
-    return views.view(n_views, n, 3, size, size)
+    return views
+
+
+@cache
+def _fused_render() -> Callable[[Tensor, Tensor, int, bool], Tensor]:
+    return torch.compile(render, dynamic=False)

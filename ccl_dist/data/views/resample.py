@@ -48,12 +48,17 @@ def blurred(taps: Taps, sigma: Tensor, radius: int) -> Taps:
     return Taps(taps.source[:, neighbours].flatten(2), F.threshold(weight, 1e-12, 0).flatten(2))
 
 
+def by_columns(images: Tensor) -> Tensor:
+    """uint8 [n, side, side, 3] -> floats [n, columns, 3 * rows]. Both views start from it."""
+    n, side = images.shape[:2]
+    return _transposed(images.flatten(2)).float().view(n, side, 3 * side)
+
+
 def resample(images: Tensor, rows: Taps, columns: Taps) -> Tensor:
-    """[n, side, side, 3] floats -> [n, 3, size, size]."""
-    n, size = rows.source.shape[:2]
-    # Each pass mixes the leading axis and then moves it last, so two of them also bring the channels first.
-    mixed = _transposed(_mix_lines(images.flatten(2), rows)).view(n, images.shape[2], 3 * size)
-    return _transposed(_mix_lines(mixed, columns)).view(n, 3, size, size)
+    """Images `by_columns` -> [n, 3, size, size]. A pass can mix only whole lines, so a transpose lies between the two."""
+    (n, side, _), size = images.shape, rows.source.shape[1]
+    planes = _transposed(_mix_lines(images, columns)).view(3 * n, side, size)
+    return _mix_lines(planes, Taps(*(part.repeat_interleave(3, dim=0) for part in rows))).view(n, 3, size, size)
 
 
 def _mix_lines(lines: Tensor, taps: Taps) -> Tensor:
@@ -69,7 +74,7 @@ def _mix_lines(lines: Tensor, taps: Taps) -> Tensor:
 def _transposed(x: Tensor) -> Tensor:
     """`x.mT.contiguous()` for x [n, a, b]. On a CPU that is a scalar loop, and the channel shuffle a vectorised one."""
     n, a, b = x.shape
-    if not x.is_cpu:
+    if not x.is_cpu or torch.compiler.is_compiling():
         return x.mT.contiguous()
     pixels = x.view(1, n, 1, a * b).permute(0, 3, 1, 2)  # channels last, with a matrix for each pixel
     return F.channel_shuffle(pixels, a).permute(0, 2, 3, 1).view(n, b, a)

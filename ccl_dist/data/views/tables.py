@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ccl_dist.config import ViewsConfig
 from ccl_dist.data.plan import Rows
+from ccl_dist.data.views.blocks import Block, own_blocks
 
 MAX_DONORS = 50_000
 
@@ -39,12 +40,17 @@ class TableViews:
         return cls(config, matrix[donors].to(device), columns, neighbours)
 
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Rows, own: slice) -> Tensor:
+        blocks = own_blocks(rng, len(rows), own)
+        views = [self._of_block(batch[block.held], rows[own][block.held], block) for block in blocks]
+        return torch.cat(views, dim=1) if len(views) > 1 else views[0]
+
+    def _of_block(self, batch: Tensor, rows: Rows, block: Block) -> Tensor:
         # torch's normal draws are vectorised, and three times as fast as numpy's.
-        device, shape = batch.device, (2, len(rows), batch.shape[1])
-        generator = torch.Generator(device).manual_seed(int(rng.integers(2**63)))
+        device, shape, own = batch.device, (2, block.size, batch.shape[1]), block.own
+        generator = torch.Generator(device).manual_seed(int(block.rng.integers(2**63)))
         noise = torch.randn(shape, generator=generator, device=device)
         if self.donors is not None and self.neighbours is not None:
-            partners = self.neighbours[rows, rng.integers(self.neighbours.shape[1], size=len(rows))][own]
+            partners = self.neighbours[rows, block.rng.integers(self.neighbours.shape[1], size=block.size)[own]]
             batch = torch.stack([batch, self.donors[torch.from_numpy(partners).to(device, non_blocking=True)]])
         if self.donors is not None and self.columns is not None:
             # One draw for each feature is more than one for each column.
