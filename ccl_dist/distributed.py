@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ccl_dist.errors import RunError, UserError
+from ccl_dist.errors import RunError, Stopped, UserError
+from ccl_dist.sending import send
 
 T = TypeVar("T")
 
 # torch renamed these two, and warns about their old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 _ALONE = ContextVar("alone", default=False)
@@ -91,11 +92,11 @@ def on_main(action: Callable[[], T]) -> T:
 
 
 def together(action: Callable[[], T]) -> T:
-    """Run `action`, and if it fails on any rank in a way that we understand, fail on all of them."""
+    """Run `action`, and if it is stopped on any rank, or fails in a way that we understand, fail on all of them."""
     failure = None
     try:
         result = action()
-    except (UserError, RunError) as error:
+    except (UserError, RunError, Stopped) as error:
         failure = error
     if first := next(filter(None, all_objects(failure)), None):
         raise first if is_main() else SystemExit(0)  # one message is enough, and rank 0 sets the status
@@ -125,7 +126,7 @@ def gather_rows(x: Tensor, counts: list[int]) -> Tensor:
     padded = gather_padded(x, counts)
     if len(padded) == sum(counts):
         return padded
-    return padded.index_select(0, torch.from_numpy(places(counts)).to(x.device, non_blocking=True))
+    return padded.index_select(0, send(places(counts), x.device))
 
 
 def gather_padded(x: Tensor, counts: list[int]) -> Tensor:

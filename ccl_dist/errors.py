@@ -23,6 +23,10 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that we understand. Exit status 1."""
 
 
+class Stopped(BaseException):
+    """The run was asked to stop, and has saved what it could."""
+
+
 @contextmanager
 def with_settings_named(name: Callable[[str], str]) -> Iterator[None]:
     """The table reader's remedies name config keys. A caller that has flags or arguments instead says what they are.

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ccl_dist import distributed
 from ccl_dist.losses.blocks import row_tiles, unit_length
+from ccl_dist.sending import send
 
 BANDWIDTHS = (0.25, 1.0, 4.0)
 SINKHORN_EPSILON = 0.1
@@ -81,7 +82,7 @@ class Groups:
 
     def own_weights(self, between: NDArray[np.float64], like: Tensor) -> Tensor:
         """[k, k] for pairs of groups -> [own rows, k + 1] for pairs of a row and a group."""
-        return torch.from_numpy(np.pad(between, (0, 1))[self.own_codes]).to(like, non_blocking=True)
+        return send(np.pad(between, (0, 1))[self.own_codes], like.device, like.dtype)
 
 
 Measure = Callable[[Tensor, Groups], tuple[Tensor, Tensor]]
@@ -101,7 +102,7 @@ def _mmd(x: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
     """The sum over pairs of w_ij k(x_i, x_j), where w is positive within a group and negative across two."""
     sizes, k = groups.sizes, len(groups.sizes)
     between = 2 * (k * np.eye(k) - 1) / (k * (k - 1) * (np.outer(sizes, sizes) - np.diag(sizes)))
-    weights, codes, others = groups.own_weights(between, x), _send(groups.codes, x), Cloud(groups.gather(x))
+    weights, codes, others = groups.own_weights(between, x), send(groups.codes, x.device), Cloud(groups.gather(x))
 
     with_themselves = len(BANDWIDTHS) * float(np.append(between.diagonal(), 0)[groups.own_codes].sum())
     value, gradient = x.new_full((), -with_themselves), torch.empty_like(x)
@@ -118,8 +119,9 @@ def _mmd(x: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
 
 def _sinkhorn(x: Tensor, groups: Groups, epsilon: float, iterations: int) -> tuple[Tensor, Tensor]:
     """All pairs of groups are solved together, in the log domain: a row has a potential towards each group."""
-    k, own_codes = len(groups.sizes), _send(groups.own_codes.clip(max=len(groups.sizes) - 1), x)
-    members = [_send(np.flatnonzero(groups.codes == code), x) for code in range(k)]
+    k = len(groups.sizes)
+    own_codes = send(groups.own_codes.clip(max=k - 1), x.device)  # any will do for a row without weight
+    members = [send(np.flatnonzero(groups.codes == code), x.device) for code in range(k)]
     clouds = _clouds(groups.gather(x), members)
     tiles = row_tiles(len(x), int(groups.sizes.max()), x.device)
 
@@ -170,7 +172,3 @@ class Cloud:
 
 def _clouds(points: Tensor, members: list[Tensor]) -> list[Cloud]:
     return [Cloud(points[rows]) for rows in members]
-
-
-def _send(array: NDArray[np.int64], like: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(like.device, non_blocking=True)

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ccl_dist.sending import send
+
 # A tile of logits stays in a CPU's cache, and is large enough to keep a GPU busy.
 MIN_TILE_ROWS = 128
 CPU_TILE_LOGITS = 1 << 18
@@ -78,8 +80,7 @@ class Layout:
     def arrange(self, pairs: Tensor) -> Tensor:
         """[n, 2, d] -> [2n, d] unit vectors in the layout's order, in float32 at least."""
         pairs = pairs.to(torch.promote_types(pairs.dtype, torch.float32))
-        order = torch.from_numpy(self.order).to(pairs.device, non_blocking=True)
-        return unit_length(pairs.index_select(0, order).flatten(0, 1))
+        return unit_length(pairs.index_select(0, send(self.order, pairs.device)).flatten(0, 1))
 
     def tiles(self, device: torch.device) -> Iterator[Block]:
         return (tile for block in self.blocks for tile in block.tiles(device))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ccl_dist import distributed
 from ccl_dist.losses.blocks import unit_length
+from ccl_dist.sending import send
 
 
 def log_assignments(u: Tensor, centres: Tensor, temperature: float) -> Tensor:
@@ -29,7 +30,7 @@ def sharpening_kl(log_p: Tensor, groups: NDArray[np.int64], *, counts: list[int]
     flows through it. Rows of no known group are a group of their own. `counts` are the rows on each of several ranks.
     """
     own = groups[distributed.own_rows(counts)] if counts else groups
-    belongs = torch.from_numpy(own[:, None] == np.unique(groups)).to(log_p, non_blocking=True)
+    belongs = send(own[:, None] == np.unique(groups), log_p.device, log_p.dtype)
     with torch.no_grad():
         totals = belongs.T @ log_p.exp()
         totals = belongs @ (distributed.all_sum(totals) if counts else totals)

@@ -3,9 +3,9 @@
 import os
 
 from ccl_dist.config import Config
-from ccl_dist.errors import RunError
+from ccl_dist.errors import RunError, Stopped
 from ccl_dist.runs import RunFolder
-from ccl_dist.training.stopping import STOPPED_MESSAGE, Stopped, StopRequest, requeue
+from ccl_dist.training.stopping import STOPPED_MESSAGE, StopRequest, requeue
 
 
 def run(config: Config) -> RunFolder:

@@ -11,12 +11,12 @@ import torch
 
 from ccl_dist import distributed
 from ccl_dist.console import log
-from ccl_dist.errors import UserError
+from ccl_dist.errors import Stopped, UserError
 from ccl_dist.pipeline import checkpoints
 from ccl_dist.runs import RunFolder
 from ccl_dist.training.hooks import Hook, Outcome, Readings
 from ccl_dist.training.loop import Trainer
-from ccl_dist.training.stopping import Stopped, StopRequest
+from ccl_dist.training.stopping import StopRequest
 
 GRID_IMAGES = 8
 SECONDS_BETWEEN_UPDATES = 5

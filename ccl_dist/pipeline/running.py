@@ -10,7 +10,7 @@ from ccl_dist import distributed
 from ccl_dist.config import Config, dump_config, flat_settings
 from ccl_dist.console import log, log_to
 from ccl_dist.data.summary import short_form, summarise
-from ccl_dist.errors import UserError
+from ccl_dist.errors import Stopped, UserError
 from ccl_dist.fitting.parts import Parts
 from ccl_dist.pipeline import results
 from ccl_dist.pipeline.assembly import assemble, fingerprints, open_feed
@@ -22,7 +22,7 @@ from ccl_dist.stages.stored import is_intact
 from ccl_dist.training.feed import Feed
 from ccl_dist.training.hooks import Hook, ProgressBar
 from ccl_dist.training.runtime import Runtime
-from ccl_dist.training.stopping import Stopped, StopRequest
+from ccl_dist.training.stopping import StopRequest
 
 
 def execute(config: Config, stop: StopRequest) -> None:

@@ -19,6 +19,7 @@ from ccl_dist.models.collapse import effective_rank, spread
 from ccl_dist.models.encoders import Encoder
 from ccl_dist.models.projector import lipschitz_projector, projector
 from ccl_dist.models.transport import Transport
+from ccl_dist.sending import send
 from ccl_dist.terms.step import Setup, Step
 from ccl_dist.training.chunks import encode_in_chunks
 from ccl_dist.training.embedding import embed, rows_at_a_time
@@ -135,7 +136,7 @@ class Objective(Trainable):
         if self.projector is None:
             return None
         if self.group_inputs:
-            one_hot = torch.from_numpy(groups[:, None] == np.arange(self.group_inputs)).to(features, non_blocking=True)
+            one_hot = send(groups[:, None] == np.arange(self.group_inputs), features.device, features.dtype)
             features = torch.cat([features, one_hot.expand(2, -1, -1)], dim=2)
         return self.projector(features.flatten(0, 1)).unflatten(0, features.shape[:2])
 

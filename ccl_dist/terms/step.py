@@ -15,6 +15,7 @@ from ccl_dist.data.tables.categories import Categories
 from ccl_dist.errors import UserError
 from ccl_dist.losses.clustering import log_assignments
 from ccl_dist.models.clusterer import Clusterer
+from ccl_dist.sending import send
 from ccl_dist.training.feed import Batch
 
 
@@ -101,7 +102,7 @@ class Step:
         return len(self.batch.counts)
 
     def send(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self.own_features.device, non_blocking=True)
+        return send(array, self.own_features.device)
 
     def record(self, name: str, value: Tensor | float) -> None:
         """Show a number in TensorBoard. It costs nothing on a step that is not logged."""

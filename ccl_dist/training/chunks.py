@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ccl_dist.models.batch_norm import global_statistics
+from ccl_dist.sending import send
 
 
 def encode_in_chunks(encode: Callable[[Tensor], Tensor], module: nn.Module, x: Tensor, chunks: int) -> Tensor:
     """`encode(x)` for x [n, ...], with the activations of one chunk in memory at a time. `module` owns the weights."""
-    order = chunk_order(len(x)).to(x.device, non_blocking=True)
+    order = send(chunk_order(len(x)), x.device)
     outputs = [
         checkpoint(
             lambda rows: encode(x[rows]),

@@ -10,6 +10,7 @@ from ccl_dist import distributed
 from ccl_dist.data.loaders import Loader
 from ccl_dist.data.plan import BatchPlan, Rows, Stream, generator, shares
 from ccl_dist.data.views import Views
+from ccl_dist.sending import send
 from ccl_dist.training.transfer import to_device
 
 
@@ -61,7 +62,7 @@ class Feed:
                 rng = generator(self.seed, Stream.VIEWS, step)
                 views = self.views(inputs, rng, rows, own := distributed.own_rows(counts))
                 if self.frozen_features is not None:
-                    inputs = self.frozen_features[rows[own]].to(self.device, non_blocking=True)
+                    inputs = send(self.frozen_features[rows[own]], self.device)
                 yield Batch(views, inputs, rows, counts, step)
                 step += 1
 

@@ -12,13 +12,12 @@ from torch import nn
 from ccl_dist import distributed
 from ccl_dist.config import TrainConfig
 from ccl_dist.data.plan import BatchPlan, Stream, generator
-from ccl_dist.errors import RunError
+from ccl_dist.errors import RunError, Stopped
 from ccl_dist.models.batch_norm import global_statistics
 from ccl_dist.training.feed import Batch, Feed
 from ccl_dist.training.hooks import Hook, Outcome
 from ccl_dist.training.optimizers import build_optimizer, learning_rate, scheduled_steps
 from ccl_dist.training.runtime import Runtime
-from ccl_dist.training.stopping import Stopped
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ccl_dist.errors import Stopped
+
 # SIGUSR2 is the time-limit warning that our jobs ask for. SIGUSR1 is left to NCCL.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 STOPPED_MESSAGE = "The run was stopped"
-
-
-class Stopped(BaseException):
-    """The run was asked to stop, and has saved what it could."""
 
 
 @dataclass

@@ -7,6 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ccl_dist.sending import send
+
 T = TypeVar("T")
 
 
@@ -20,7 +22,7 @@ def to_device(batches: Iterator[Tensor], device: torch.device) -> Iterator[Tenso
         torch.cuda.set_device(copies.device)  # a new thread starts on GPU 0, where the loader would pin its buffers
         for batch in batches:
             with torch.cuda.stream(copies):
-                copy = batch.pin_memory().to(device, non_blocking=True)
+                copy = send(batch, device)
             yield copy, copies.record_event()
 
     for batch, arrived in one_ahead(sent()):

@@ -19,6 +19,7 @@ from ccl_dist.data.views.draws import draw
 from ccl_dist.data.views.erase import draw_boxes, erased
 from ccl_dist.data.views.resample import blurred, by_columns, crop_taps, flipped, resample
 from ccl_dist.data.views.warp import draw_gammas, draw_warps, gamma_corrected, is_warped, warp
+from ccl_dist.sending import send
 
 CPU_CHUNK_PIXELS = 1 << 17  # as many as stay in a core's cache through all the passes
 
@@ -36,7 +37,7 @@ class ImageViews:
         def drawn(draw: Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]) -> Tensor:
             """[2 * own rows, ...], on the device."""
             values = np.concatenate([draw(block.rng, (2, block.size))[:, block.own] for block in blocks], axis=1)
-            return torch.from_numpy(values).to(batch.device, torch.float32, non_blocking=True).flatten(0, 1)
+            return send(values, batch.device, torch.float32).flatten(0, 1)
 
         config, side = self.config, batch.shape[1]
         draws = drawn(lambda rng, shape: np.stack(draw(config, rng, shape, side), axis=-1))

@@ -55,7 +55,7 @@ def by_columns(images: Tensor) -> Tensor:
 
 
 def resample(images: Tensor, rows: Taps, columns: Taps) -> Tensor:
-    """Images `by_columns` -> [n, 3, size, size]. A pass can mix only whole lines, so a transpose lies between the two."""
+    """Images `by_columns` -> [n, 3, size, size]. Only whole lines mix fast, hence the transpose."""
     (n, side, _), size = images.shape, rows.source.shape[1]
     planes = _transposed(_mix_lines(images, columns)).view(3 * n, side, size)
     return _mix_lines(planes, Taps(*(part.repeat_interleave(3, dim=0) for part in rows))).view(n, 3, size, size)

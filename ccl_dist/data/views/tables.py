@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ccl_dist.config import ViewsConfig
 from ccl_dist.data.plan import Rows
 from ccl_dist.data.views.blocks import Block, own_blocks
+from ccl_dist.sending import send
 
 MAX_DONORS = 50_000
 
@@ -51,7 +52,7 @@ class TableViews:
         noise = torch.randn(shape, generator=generator, device=device)
         if self.donors is not None and self.neighbours is not None:
             partners = self.neighbours[rows, block.rng.integers(self.neighbours.shape[1], size=block.size)[own]]
-            batch = torch.stack([batch, self.donors[torch.from_numpy(partners).to(device, non_blocking=True)]])
+            batch = torch.stack([batch, self.donors[send(partners, device)]])
         if self.donors is not None and self.columns is not None:
             # One draw for each feature is more than one for each column.
             swap = torch.rand(shape, generator=generator, device=device)[:, own, self.columns]
