@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test test-quick lint test-gpu format
+.PHONY: setup demo test test-quick lint test-gpu gpu-report format
 
 setup: $(VENV)/.installed
 
@@ -39,6 +39,10 @@ test-quick: setup
 # Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:
 	$(PYTHON) -m pytest -m cuda -rs
+
+# The same needs. It writes gpu-report.md in under 9 minutes; ARGS=--rehearse tries it on a CPU.
+gpu-report:
+	$(PYTHON) -m tools.gpu_report $(ARGS)
 
 format: setup
 	$(BIN)/ruff check --fix .

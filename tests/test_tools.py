@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from importlib import import_module
 
 import pandas as pd
@@ -9,21 +10,19 @@ import pytest
 from fairlearn.metrics import demographic_parity_difference
 
 from ccl_dist.config import CONFIGS
+from tests.helpers import ROOT, execute
+from tools import gpu_report
 from tools.benchmark.timing import Bench
 from tools.results import figures, plan, running
 from tools.results.peer import Peer
 from tools.synthetic import people
 
 
-@pytest.mark.parametrize(
-    "case", ["loss", "views", "epoch", "adult", "reading", "serving", pytest.param("paper", marks=pytest.mark.cuda)]
-)
+@pytest.mark.parametrize("case", ["loss", "views", "epoch", "adult", "reading", "serving", "world"])
 @pytest.mark.slow
-def test_a_benchmark_gives_a_figure_for_each_contender(case, device, tmp_path, monkeypatch):
+def test_a_benchmark_gives_a_figure_for_each_contender(case, tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")
-    if case == "paper" and device == "cpu":
-        pytest.skip("it is for GPUs")
-    header, rows = import_module(f"tools.benchmark.{case}").run(Bench(device, 1, None, tmp_path, smoke=True))
+    header, rows = import_module(f"tools.benchmark.{case}").run(Bench("cpu", 1, None, tmp_path, smoke=True))
     assert len(rows) > 1
     for row in rows:
         assert len(row) == len(header)
@@ -51,3 +50,19 @@ def test_pooled_figures_are_those_of_every_row_once_and_the_peer_keeps_its_budge
     dp = demographic_parity_difference(rows["label"], rows["prediction"], sensitive_features=rows["group"])
     assert figures.mean(raw, "dp").value == pytest.approx(dp)
     assert figures.mean(Peer(raw), "dp").value < 0.2 < figures.mean(raw, "dp", budget=False).value
+
+
+@pytest.mark.slow
+def test_the_gpu_report_is_rehearsed_on_the_cpu(tmp_path):
+    execute("make", "-C", ROOT, "gpu-report", f"PYTHON={sys.executable}", f"ARGS=--rehearse --out {tmp_path}/report.md")
+    report = (tmp_path / "report.md").read_text()
+    assert report.count(": passed") == len(gpu_report.parts(rehearse=True))
+    assert "PyTorch version" in report
+    assert "hours for 100 epochs" in report
+
+
+def test_a_part_of_the_gpu_report_survives_the_others(tmp_path):
+    scripts = {"crash": "import os; os.abort()", "hang": "import time; print('so far'); time.sleep(600)"}
+    parts = [gpu_report.Part(title, ["-c", script], 3) for title, script in scripts.items()]
+    assert not gpu_report.write_report([*parts, gpu_report.Part("fine", ["-V"], 60)], out := tmp_path / "report.md")
+    assert re.search(r"(?s)crash: failed.*hang: ran out of time.*so far.*fine: passed.*Python 3", out.read_text())

@@ -1,8 +1,10 @@
 """Commands that work on one run."""
 
+from dataclasses import asdict
 from tempfile import TemporaryDirectory
+from typing import Annotated
 
-from typer import Typer
+from typer import Option, Typer
 
 from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, TrustCode, config_of, print_json
 from ccl_dist.config import parse_overrides
@@ -28,8 +30,14 @@ def cluster(config: ConfigName = "demo", overrides: Overrides = None) -> None:
 
 
 @commands.command()
-def check(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Read the data and say what was understood, then check the other settings. Trains nothing."""
+def check(
+    config: ConfigName,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    time: Annotated[bool, Option("--time", help="Take a few real steps, and forecast time, memory and disk.")] = False,
+    ranks: Annotated[int, Option(min=1, help="The number of processes that --time plans for.")] = 1,
+) -> None:
+    """Read the data and say what was understood, then check the other settings. Starts no run."""
     from ccl_dist.data.manifest import build_manifest
     from ccl_dist.data.summary import long_form, summarise
 
@@ -42,7 +50,12 @@ def check(config: ConfigName, overrides: Overrides = None, as_json: AsJson = Fal
 
     from ccl_dist.fitting.parts import assemble  # late, since torch takes seconds to load
 
-    assemble(data, settings.recipe)  # refuses whatever `train` would
+    parts = assemble(data, settings.recipe)  # refuses whatever `train` would
+    if time:
+        from ccl_dist.pipeline.forecast import forecast
+
+        log.info("\n%s", expected := forecast(settings, parts, ranks))
+        summary["forecast"] = asdict(expected)
     if as_json:
         print_json(summary)
 

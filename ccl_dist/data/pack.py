@@ -93,7 +93,7 @@ def _write(pack: Pack, images: Images) -> None:
     pack.seal.unlink(missing_ok=True)
     pack.path.unlink(missing_ok=True)
     remove_partials(pack.folder)
-    needed, free = _expected_bytes(pack, images), shutil.disk_usage(pack.folder).free
+    needed, free = expected_bytes(images, pack.size, pack.encoding), shutil.disk_usage(pack.folder).free
     if needed > free:
         raise UserError(
             f"The pack needs about {needed / 1e9:.2f} GB, and {pack.folder.parent} has {free / 1e9:.2f} GB free. "
@@ -112,9 +112,9 @@ def _write(pack: Pack, images: Images) -> None:
     write_json(pack.seal, seal)
 
 
-def _expected_bytes(pack: Pack, images: Images) -> int:
-    each: float = 3 * pack.size**2
-    if pack.encoding == "jpeg":
-        sample = images.take(np.arange(min(pack.count, 32))).decoded(pack.size)
+def expected_bytes(images: Images, size: int, encoding: str) -> int:
+    count, each = len(images.digests), 3.0 * size**2
+    if encoding == "jpeg":
+        sample = images.take(np.arange(min(count, 32))).decoded(size)
         each = 1.3 * float(np.mean([len(memmap_pack.to_jpeg(pixels)) for _, pixels in sample]))
-    return math.ceil(1.02 * each * pack.count) + SPARE_BYTES
+    return math.ceil(1.02 * each * count) + SPARE_BYTES

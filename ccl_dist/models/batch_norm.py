@@ -91,13 +91,13 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, var, count = ctx.saved_tensors
         grad_x, grad_weight, grad_bias = (torch.zeros_like(x[:0]), torch.zeros_like(mean), torch.zeros_like(mean))
+        inverse = (var + ctx.eps).rsqrt()
         if len(x):
-            # The gradients as if the moments were constants.
+            # The gradients as if the moments were constants. A CPU reads their first form, and a GPU their second.
             grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-                grad, x, weight, mean, var, None, None, False, ctx.eps, [True, True, True]
+                grad, x, weight, mean, var, mean, inverse, False, ctx.eps, [True, True, True]
             )
         # What flows through the moments is affine in x, so the same fused kernel computes it.
-        scale = weight * (var + ctx.eps).rsqrt() / count
-        slope, offset = distributed.add_up(torch.stack([grad_weight, grad_bias])) * scale
+        slope, offset = distributed.add_up(torch.stack([grad_weight, grad_bias])) * (weight * inverse / count)
         grad_x -= F.batch_norm(x, mean, var, slope, offset, False, 0.0, ctx.eps)
         return grad_x, grad_weight, grad_bias, None, None, None, None

@@ -101,8 +101,7 @@ class Trainer:
 
     def batches(self) -> Iterator[Batch]:
         """Those still to come, one period at a time, so that the objective may use the loader in between."""
-        starts = [min(int(share * self.scheduled), self.total) for share in self.objective.period_starts]
-        for period, (start, stop) in enumerate(pairwise([*starts, self.total])):
+        for period, (start, stop) in enumerate(self.periods()):
             if start < stop:
                 self.objective.period = period
             if start == self.step < stop:
@@ -112,6 +111,11 @@ class Trainer:
                 self.seconds_waited += time.perf_counter() - asked
                 yield batch
                 asked = time.perf_counter()
+
+    def periods(self) -> list[tuple[int, int]]:
+        """The steps at which each starts and stops."""
+        starts = [min(int(share * self.scheduled), self.total) for share in self.objective.period_starts]
+        return list(pairwise([*starts, self.total]))
 
     def is_due(self, every: int, step: int | None = None) -> bool:
         """Whether something that is done `every` few steps, and at the end, is due after this one."""

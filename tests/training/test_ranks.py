@@ -9,8 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers import ROOT, TRAIN, execute, launcher, read, train, weights
+from ccl_dist import UserError
+from ccl_dist.pipeline.assembly import assemble
+from ccl_dist.pipeline.ranks import refuse_empty_ranks
+from tests.helpers import ROOT, TRAIN, config, curve, execute, launcher, read, train, weights
 from tests.training.rank_worker import CASES
+from tools.fake_gpu import rank_among
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
@@ -103,3 +107,25 @@ def test_a_table_trains_under_torchrun_which_would_start_independent_copies(tabl
     execute(*TORCHRUN, "--nproc-per-node=2", "-m", "ccl_dist.train", *table_run, "out=run", "eval.every=7")
     assert read("run")["world_size"] == 2
     assert read("run")["tasks"]["repaid"]["accuracy"]["value"] > 0.7
+
+
+def test_a_signal_to_one_rank_at_the_start_stops_all_of_them_in_order(table_run):
+    Path("mine.py").write_text(SIGNALLING.replace("len(x) > 1", "len(x) == 1"))
+    output = execute(*launcher(2), TRAIN, *table_run, "model.encoder=mine.py:Encoder", "out=run", status=1)
+    assert "The run was stopped at step 0" in output
+
+
+def test_an_encoder_that_needs_rows_is_refused_if_a_rank_would_get_none(image_run):
+    Path("mine.py").write_text("from tests.training.rank_worker import NeedsRows")
+    parts = assemble(config(*image_run, "model.encoder=mine.py:NeedsRows", "train.batch_size=4"))
+    with rank_among(3):
+        refuse_empty_ranks(parts)
+    with rank_among(5), pytest.raises(UserError, match="leaves a rank without any"):
+        refuse_empty_ranks(parts)
+
+
+def test_compiled_ranks_in_half_precision_follow_one_plain_process(image_run):
+    arguments = [*image_run, "train.batch_size=35", "train.max_steps=3", "train.optimizer=sgd", "train.lr=0.05"]
+    execute(*launcher(2), TRAIN, *arguments, "train.compile=true", "train.precision=bf16", "out=run")
+    compiled, plain = ([loss for _, loss in curve(run)] for run in ("run", train(*arguments, "out=plain")))
+    assert compiled == pytest.approx(plain, rel=0.01)

@@ -25,6 +25,7 @@ CASES = {
         "step",
         "epoch",
         "ranks",
+        "world",
         "adult",
         "scale",
         "audit",
@@ -32,7 +33,7 @@ CASES = {
         "reading",
         "serving",
     ],
-    "cuda": ["loss", "memory", "views", "step", "paper"],
+    "cuda": ["loss", "memory", "views", "step", "paper", "compiled", "world"],
 }
 KNOWN = list(dict.fromkeys(CASES["cpu"] + CASES["cuda"]))
 

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ccl_dist.training.loop import Trainer
 from tools import synthetic
+from tools.benchmark.bare import bare_encoder
 from tools.benchmark.ours import take_steps, trainer_of
-from tools.benchmark.peers import bare_encoder
 from tools.benchmark.timing import Bench, Table
 
 

@@ -1,7 +1,8 @@
 """A whole epoch of the small conv net at 32 px and batch 256, beside a plain lightly script with the same model."""
 
+from tools.benchmark.bare import bare_encoder
 from tools.benchmark.ours import image_settings, jpeg_folder, take_steps, trainer_of
-from tools.benchmark.peers import bare_encoder, lightly_loader, lightly_script
+from tools.benchmark.peers import lightly_loader, lightly_script
 from tools.benchmark.timing import Bench, Table
 
 

@@ -37,18 +37,3 @@ def lightly_script(like: Trainer, loader: Iterable) -> Callable[[], None]:
             optimizer.step()
 
     return epoch
-
-
-def bare_encoder(like: Trainer, steps: int) -> Callable[[], None]:
-    """The limit: forward and backward passes on two views that are in memory already. No loss, and no update."""
-    encoder = copy.deepcopy(like.objective.encoder)
-    x = next(like.batches()).views.flatten(0, 1)
-
-    def passes() -> None:
-        for _ in range(steps):
-            encoder.zero_grad()
-            with like.autocast():
-                features = encoder(x)
-            features.float().square().mean().backward()
-
-    return passes

@@ -1,7 +1,7 @@
 """Whole steps with ResNet-18 at 64 px and batch 256, beside the bare encoder."""
 
+from tools.benchmark.bare import bare_encoder
 from tools.benchmark.ours import image_settings, take_steps, trainer_of
-from tools.benchmark.peers import bare_encoder
 from tools.benchmark.timing import Bench, Table
 
 

@@ -1,0 +1,114 @@
+"""A step of every method on a fake GPU, alone and as one of 256 ranks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ccl_dist.config.methods import METHODS
+from ccl_dist.models.batch_norm import global_statistics
+from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.training.runtime import Runtime
+from tests.helpers import config
+from tools.benchmark.world import plan_of
+from tools.fake_gpu import GPU, Watch, fake_gpu, rank_among
+
+CLUSTER = "method=cluster cluster.k=3 cluster.start=0"
+SINKHORN = 22  # gathers of the potentials, and one more of the points
+# The collectives of the terms. Each BatchNorm layer adds two, and the step's sums one.
+CASES = {
+    "method=ccl": 2,
+    "method=simclr views.blur=0.5 views.rotation=10 views.erase=0.5": 2,
+    "method=tight-ccl data.known_fraction=0.6": 2,
+    "method=supervised": 0,
+    "method=ccl-align": 2 + 2 + 2,
+    "method=ccl-align loss.align=sinkhorn": 2 + 2 + 2 * (SINKHORN + 2),
+    "method=hide": 4,
+    "method=adversarial": 1,
+    "method=custom loss.terms.ccl.weight=1": 2,
+    CLUSTER: 2 + SINKHORN + 2,
+    f"{CLUSTER} cluster.regulariser=kl": 2 + SINKHORN + 2 + 1,
+    "loss.objective=donsker-varadhan": 2 + 2,
+    "loss.objective=jensen-shannon": 2,
+    "loss.objective=wasserstein": 2,
+}
+
+
+def watched_step(arguments, ranks, rows_each=8, period=-1):
+    """What a step does, and the objective's number of BatchNorm layers."""
+    parts = assemble(settings := config(*arguments))
+    feed = open_feed(settings, parts, torch.device("cpu"))
+    views = feed.views
+    if getattr(views, "donors", None) is not None:
+        views = replace(views, donors=views.donors.to(GPU), columns=views.columns.to(GPU))
+    with rank_among(ranks), fake_gpu():
+        trainer = parts.trainer(replace(feed, device=GPU, views=views), Runtime(GPU))
+        trainer.objective.period = period
+        plan = plan_of(parts.plan, ranks * rows_each - 1)  # one rank has a row less
+        with Watch() as watch:
+            trainer.take_step(next(trainer.feed.batches(plan, 0, 1)))
+    assert all(weight.grad is not None for weight in trainer.parameters)
+    return watch, sum("BatchNorm" in type(module).__name__ for module in trainer.objective.modules())
+
+
+def test_every_method_that_trains_is_covered():
+    covered = {case.split()[0].removeprefix("method=") for case in CASES}
+    assert {name for name, method in METHODS.items() if method.weights} <= covered
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 256])
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_waits_once_and_makes_few_collectives(case, ranks, image_run):
+    watch, layers = watched_step([*image_run, *case.split()], ranks)
+    assert watch.waits == 1
+    assert watch.collectives.total() == (CASES[case] + 2 * layers + 1 if ranks > 1 else 0), watch.collectives
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "model.encoder=resnet50 data.image_size=32",
+        "train.chunk_size=3",
+        "method=cluster cluster.k=3 cluster.self_labelling=1",
+    ],
+)
+def test_deep_networks_chunks_and_self_labels_add_no_wait(case, image_run):
+    assert watched_step([*image_run, *case.split()], 256, period=-2 if "self" in case else -1)[0].waits == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 256])
+def test_a_tables_views_add_no_wait(ranks, table_run):
+    views = ["views.corruption=0.3", "views.neighbours=3", "loss.reconstruction=1"]
+    assert watched_step([*table_run, *views], ranks)[0].waits == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["method=ccl-align", "method=ccl-align loss.align=sinkhorn", "method=hide", CLUSTER])
+def test_no_tensor_is_rows_by_rows_at_a_batch_of_65536(case, table_run):
+    assert watched_step([*table_run, *case.split()], 256, rows_each=256)[0].largest < 100e6
+
+
+def test_the_watch_sees_each_kind_of_wait():
+    x = torch.zeros(3, device=GPU)
+    with Watch() as watch:
+        x.sum().item(), x.tolist(), x.cpu(), torch.from_numpy(np.zeros(3)).to(GPU)
+        with pytest.raises(RuntimeError, match="both the host and the device"):
+            x + torch.zeros(3)
+    assert watch.waits == 4
+
+
+@pytest.mark.slow
+def test_global_batch_norm_compiles_to_one_graph_with_the_same_gradients(device):
+    layers = [torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Tanh(), torch.nn.Flatten()]
+    network, x = torch.nn.Sequential(*layers).to(device), torch.randn(5, 3, 6, 6, device=device)
+    found = []
+    with rank_among(2):
+        for forward in (network, torch.compile(network, fullgraph=True, dynamic=False)):
+            network[1].reset_running_stats()
+            with global_statistics():
+                loss = forward(x).sum()
+            found.append([*torch.autograd.grad(loss, list(network.parameters())), network[1].running_var.clone()])
+    torch.testing.assert_close(*found, rtol=1e-2, atol=1e-3)

@@ -1,0 +1,39 @@
+"""`ccl check --time`. No test asks for a speed."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ccl, read, train
+
+
+def forecast(capsys, *arguments):
+    assert ccl("check", *arguments, "--time", "--json") == 0
+    return json.loads(capsys.readouterr().out)["forecast"]
+
+
+@pytest.mark.slow
+def test_steps_and_disk_are_those_of_the_run_and_nothing_is_left_behind(image_run, device, capsys):
+    arguments = [*image_run, "model.width=32", f"train.device={device}", "data.cache_dir=cache", "out=run"]
+    expected = forecast(capsys, *arguments)
+    assert not Path("run").exists()
+    assert not Path("cache/packs").exists()
+    assert all(expected["seconds"][part] > 0 for part in ("decoding", "training", "embedding"))
+    assert ("GPU" in expected["memory_bytes"]) == (device == "cuda")
+
+    run, disk = train(*arguments), expected["disk_bytes"]
+    assert expected["steps"] == read(run)["steps"]
+    assert disk["model"] == pytest.approx((run / "encoder.safetensors").stat().st_size, rel=0.1)
+    assert disk["checkpoints"] == pytest.approx(3 * next(run.glob("checkpoints/*")).stat().st_size, rel=0.1)
+    assert disk["pack"] >= next(Path("cache").rglob("images.memmap")).stat().st_size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["raw", "hide", "cluster"])
+def test_every_kind_of_run_gets_a_forecast(method, table_run, capsys):
+    assert ccl("check", *table_run, f"method={method}", "cluster.k=2", "--time", "--ranks", 4) == 0
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("on 4 x", "Time", "Memory", "Disk", "the ranks' traffic"))
+    assert bool(re.search("Time .* training", printed)) == (method != "raw")

@@ -1,0 +1,67 @@
+"""What one rank pays for the others, with 256 rows on each. The others are fake, so no time goes on the network."""
+
+import multiprocessing
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import numpy as np
+import torch
+
+from ccl_dist.data.plan import BatchPlan
+from ccl_dist.terms.step import Step
+from ccl_dist.training.feed import Feed
+from tools.benchmark.memory import added_bytes
+from tools.benchmark.ours import image_settings, trainer_of
+from tools.benchmark.timing import Bench, Table, spread
+from tools.fake_gpu import rank_among
+
+METHODS = ("ccl", "ccl-align", "hide", "cluster")
+
+
+def plan_of(real: BatchPlan, batch_size: int, steps: int = 1) -> BatchPlan:
+    """A plan of `steps` larger batches an epoch, in which the rows repeat."""
+    rows = np.resize(np.concatenate(real.epoch(0)), steps * batch_size)
+    return BatchPlan(rows, rows, batch_size, seed=0)
+
+
+def plan_and_views(feed: Feed, plan: BatchPlan, ranks: int) -> None:
+    with rank_among(ranks):
+        deque(feed.batches(plan, 0, plan.steps_per_epoch), 0)
+
+
+def host_times(bench: Bench, rows: int) -> list[list[str]]:
+    """With images of 8 px, the host's part is all that views cost. An epoch has ImageNet's 20 steps at 256 ranks."""
+    steps, settings = bench.size(20, 1), [*image_settings(bench, rows, 8), "model.depth=1", "data.loader=memmap"]
+    with trainer_of("images", settings) as trainer:
+        plans = {ranks: plan_of(trainer.plan, ranks * rows, steps) for ranks in (8, 256)}
+    contenders = {f"{ranks}": partial(plan_and_views, trainer.feed, plan, ranks) for ranks, plan in plans.items()}
+    few, many = bench.interleaved(contenders).values()
+    return [
+        ["a step's plan and views, 8 ranks, ms", spread(1000 * few / steps, ".1f")],
+        ["the same, 256 ranks, ms", spread(1000 * many / steps, ".1f")],
+        ["ratio", spread(many / few, ".2f")],
+    ]
+
+
+def bytes_of_terms(settings: list[str], rows: int) -> int:
+    """All the terms of the method's last phase, forward and backward, from features and projections that exist."""
+    with trainer_of("images", settings) as trainer:
+        objective, device = trainer.objective, trainer.device
+    with rank_among(256):
+        batch = next(trainer.feed.batches(plan_of(trainer.plan, 256 * rows - 1), 0, 1))  # uneven, as most are
+        features = torch.randn(2, rows, objective.encoder.dim, device=device, requires_grad=True)
+        projections = objective.projector and objective.projector(features.flatten(0, 1)).unflatten(0, (2, rows))
+        step = Step(batch, features, projections, objective.groups[batch.rows], {}, objective.clusterer)
+        terms = [term for name, term in objective.terms.items() if objective.weights[name].clustering]
+        return added_bytes(lambda: sum(term(step) for term in terms).backward(), device.type)
+
+
+def run(bench: Bench) -> Table:
+    rows = bench.size(256, 4)
+    settings = [*image_settings(bench, rows, 32), "data.loader=memmap", f"model.encoder=resnet{bench.size(50, 18)}"]
+    methods = METHODS[-bench.size(4, 1) :]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
+        peaks = fresh.map(bytes_of_terms, [[*settings, f"method={name}"] for name in methods], [rows] * len(methods))
+        memory = [[f"the terms of {name}, MB", f"{peak / 1e6:,.0f}"] for name, peak in zip(methods, peaks, strict=True)]
+    return ["on one rank", ""], [*host_times(bench, rows), *memory]
