@@ -72,20 +72,20 @@ def exit_on_error() -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(note="")`, to be called after each of `total` items."""
-    if sys.stdout.isatty() and log.isEnabledFor(logging.INFO):
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(note="", count=1)`, to be called after each `count` of the `total` items."""
+    if log.isEnabledFor(logging.INFO) and (sys.stdout.isatty() or Console().is_jupyter):
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console()) as bar:
             task = bar.add_task(title, total=total, completed=done)
-            yield lambda note="": bar.update(task, advance=1, description=f"{title} {note}")
+            yield lambda note="", count=1: bar.update(task, advance=count, description=f"{title} {note}")
         return
     last_line = time.monotonic()
 
-    def advance(note: str = "") -> None:
+    def advance(note: str = "", count: int = 1) -> None:
         nonlocal done, last_line
-        done += 1
+        done += count
         if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            log.info("%s %s/%s %s", title, f"{done:,}", f"{total:,}", note)
+            log.info("%s %s/%s %s", title, f"{done:,}", "?" if total is None else f"{total:,}", note)
             last_line = time.monotonic()
 
     yield advance

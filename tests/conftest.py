@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from importlib.util import find_spec
@@ -67,3 +68,15 @@ def image_run(tmp_path_factory):
     quick = """data.image_size=16 data.loader=memmap model.width=8 model.depth=2 train.epochs=2 train.batch_size=32
     train.device=cpu eval.report=false eval.leakage=false"""
     return ["images", *data, *quick.split()]
+
+
+@pytest.fixture(scope="session")
+def on_a_backbone(image_run, tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("dinov2")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
+    Dinov2Model(Dinov2Config(**sizes)).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.4] * 3, "image_std": [0.2] * 3}))
+    return ["images-hide", *image_run[1:], f"model.backbone={folder}", "hide.dim=4"]

@@ -7,20 +7,29 @@ from typer import Argument, Option, Typer
 
 from ccl_dist.cli.arguments import DayFirst, Decimal, Run, TrustCode, keys_as_flags, refuse_overwriting
 from ccl_dist.console import log
-from ccl_dist.storage import atomic, write_csv
+from ccl_dist.storage import write_csv
 
 commands = Typer()
 ModelFolder = Annotated[Path, Argument(metavar="RUN_OR_EXPORT", help="A finished run, or an export.")]
-Input = Annotated[Path, Argument(metavar="INPUT", help="A table, or a folder of images.")]
+Input = Annotated[Path, Argument(metavar="INPUT", help="A table; or an image, or a folder, archive or sheet of them.")]
 BatchSize = Annotated[int, Option(min=1, help="Rows or images encoded at a time.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:1 and so on, or auto.")]
+SkipBad = Annotated[bool, Option("--skip-bad", help="Go on without images that cannot be read, and list them.")]
+Folder = Annotated[Path | None, Option(help="Where a sheet's images lie, if not beside it.")]
+FileColumn = Annotated[str | None, Option(help="The column of a sheet that names the images, if it is unclear.")]
 
 
 @commands.command()
-def export(run: Run, out: Annotated[Path, Option(help="The folder to write.")], trust_code: TrustCode = False) -> None:
+def export(
+    run: Run,
+    out: Annotated[Path, Option(help="The folder to write.")],
+    trust_code: TrustCode = False,
+    onnx: Annotated[bool, Option("--onnx", help="Add model.onnx, which needs neither torch nor ccl-dist.")] = False,
+) -> None:
     """Write a run's weights, preprocessing and model card to a folder of their own."""
     from ccl_dist.export import writing
 
-    writing.export_run(run, out, trust_code)
+    writing.export_run(run, out, trust_code, onnx)
     log.info("Exported to %s; see its README.md", out)
 
 
@@ -30,32 +39,26 @@ def embed(
     inputs: Input,
     out: Annotated[Path, Option(help="The .npy file to write.")],
     batch_size: BatchSize = 256,
+    device: Device = "cpu",
+    skip_bad: SkipBad = False,
+    folder: Folder = None,
+    file_column: FileColumn = None,
     trust_code: TrustCode = False,
     decimal: Decimal = None,
     day_first: DayFirst = None,
 ) -> None:
     """Encode new rows or images, in input order."""
-    from numpy.lib.format import open_memmap
-
-    from ccl_dist.data.image_names import listing_of
     from ccl_dist.data.tables.table import Conventions
+    from ccl_dist.export.embeddings import write_embeddings
     from ccl_dist.stages.model import load
+    from ccl_dist.stages.stage import Reading
 
     refuse_overwriting(inputs, out)
-    loaded = load(model, trust_code=trust_code)
+    loaded = load(model, trust_code=trust_code, device=device)
+    conventions = Conventions(decimal=decimal, day_first=_truth(day_first))
     with keys_as_flags():
-        stream = loaded.stream(inputs, batch_size, Conventions(decimal=decimal, day_first=_truth(day_first)))
-    with atomic(out) as scratch:
-        matrix = open_memmap(scratch, "w+", "float32", (len(stream.names), loaded.dim))
-        for positions, x in stream.batches:
-            matrix[positions] = x
-        matrix.flush()
-    log.info("Wrote %s embeddings of size %d to %s", f"{len(matrix):,}", matrix.shape[1], out)
-    if stream.key == "file":
-        write_csv(listing := listing_of(out), ["row", "file"], enumerate(stream.names))
-        log.info("%s names the image of each row", listing)
-    else:
-        listing_of(out).unlink(missing_ok=True)  # it would describe an earlier array
+        stream = loaded.stream(inputs, Reading(batch_size, conventions, skip_bad, folder, file_column), progress=True)
+    write_embeddings(stream, loaded.dim, out)
 
 
 @commands.command()
@@ -65,6 +68,10 @@ def predict(
     out: Annotated[Path, Option(help="The .csv file to write.")],
     batch_size: BatchSize = 256,
     keep: Annotated[list[str] | None, Option(help="A column to copy, such as an id. Repeat it for more.")] = None,
+    device: Device = "cpu",
+    skip_bad: SkipBad = False,
+    folder: Folder = None,
+    file_column: FileColumn = None,
     trust_code: TrustCode = False,
     decimal: Decimal = None,
     day_first: DayFirst = None,
@@ -73,11 +80,24 @@ def predict(
     from ccl_dist.stages.model import load
 
     refuse_overwriting(inputs, out)
-    loaded = load(model, trust_code=trust_code)
+    loaded = load(model, trust_code=trust_code, device=device)
     with keys_as_flags():
-        frame = loaded.predict(inputs, batch_size, keep=keep or (), decimal=decimal, day_first=_truth(day_first))
+        frame = loaded.predict(
+            inputs,
+            batch_size,
+            keep=keep or (),
+            progress=True,
+            skip_bad=skip_bad,
+            folder=folder,
+            file_column=file_column,
+            decimal=decimal,
+            day_first=_truth(day_first),
+        )
     write_csv(out, list(frame.columns), frame.astype(object).where(frame.notna(), "").itertuples(index=False))
-    log.info("Wrote %s predictions to %s", f"{len(frame):,}", out)
+    skipped = frame["error"].count() if skip_bad else 0
+    log.info("Wrote %s predictions to %s", f"{len(frame) - skipped:,}", out)
+    if skipped:
+        log.warning("%s image(s) were skipped. Their rows have no answers, and `error` says why.", f"{skipped:,}")
 
 
 def _truth(word: str | None) -> bool | None:

@@ -1,6 +1,7 @@
 """Which image a sheet's row means."""
 
 import csv
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -41,7 +42,9 @@ def left_out(others: Sequence[File], root: Path) -> str:
 class FileIndex:
     """Finds an image however a sheet spells it: with backslashes, part of its path, or no extension."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[File], start: Path | None = None) -> None:
+        """A name that is an image's path as it stands, absolute or from `start`, needs no entry in `files`."""
+        self._start = start
         self._by_base: dict[str, list[File]] = defaultdict(list)
         for file in files:
             base = path_parts(file.base_name)[-1]
@@ -50,6 +53,8 @@ class FileIndex:
 
     def lookup(self, name: str) -> list[File]:
         """The images that fit `name` best."""
+        if self._start and name.lower().endswith(SUFFIXES) and os.path.isfile(self._start / name):  # noqa: PTH113
+            return [File(name, self._start / name)]  # pathlib's test would raise for a cell too long to be a name
         *folders, base = path_parts(name)
         whole = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
         fitting = []

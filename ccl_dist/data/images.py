@@ -4,11 +4,11 @@ import hashlib
 import io
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -23,6 +23,7 @@ from ccl_dist.machine import usable_cores
 from ccl_dist.storage import fingerprint, one_at_a_time, write_text
 
 T = TypeVar("T")
+R = TypeVar("R")
 Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 150_000_000
@@ -63,7 +64,7 @@ class ImageArrays:
         return ImageArrays([self.pixels[i] for i in positions])
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
-        return enumerate(_square(Image.fromarray(image), size) for image in self.pixels)
+        return enumerate(square(Image.fromarray(image), size) for image in self.pixels)
 
 
 @dataclass(frozen=True)
@@ -142,18 +143,25 @@ def decode_files(files: Sequence[File], size: int, bits: int = FULL_DEPTH) -> It
 def decode(content: bytes, size: int, bits: int = FULL_DEPTH) -> Pixels:
     """The upright, opaque, 8-bit RGB centre square of an image file: [size, size, 3]."""
     with _opened(content, size) as image:
-        return _square(image, size, bits)
+        return square(image, size, bits)
 
 
 @contextmanager
 def _opened(content: bytes, size: int) -> Iterator[Image.Image]:
-    """The upright image, perhaps shrunk towards `size`. Whatever is wrong with it becomes a ValueError."""
+    """The upright image, perhaps shrunk towards `size`."""
+    with faults_as_value_errors(), Image.open(io.BytesIO(content), formats=FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
+        ImageOps.exif_transpose(image, in_place=True)
+        yield image
+
+
+@contextmanager
+def faults_as_value_errors() -> Iterator[None]:
+    """Whatever is wrong with an image becomes a ValueError that says so in a few words."""
     try:
-        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
-            yield ImageOps.exif_transpose(image)
+        yield
     except Image.DecompressionBombError as error:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
@@ -172,20 +180,23 @@ def _used_bits(image: Image.Image) -> int | None:
     return max(8, int(pixels.max()).bit_length())
 
 
-def _square(image: Image.Image, size: int, bits: int = FULL_DEPTH) -> Pixels:
+def square(image: Image.Image, size: int, bits: int = FULL_DEPTH) -> Pixels:
+    """`decode` for an image that is open and upright."""
     if used := _used_bits(image):
         if used > bits:
             raise ValueError(f"it uses {used} bits, and the model's data.image_bits is {bits}")
         image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))  # `convert` would clip to white
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode == "RGB" and image.size == (size, size):
+        return np.asarray(image)
     return np.asarray(ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
 
 
 def _inspect(content: bytes) -> Inspection:
     try:
         with _opened(content, 8) as image:
-            _square(image, 8)
+            square(image, 8)
             return Inspection(_digest(content), bits=_used_bits(image))
     except ValueError as error:
         return Inspection(_digest(content), str(error))
@@ -196,9 +207,17 @@ def _digest(content: bytes) -> str:
 
 
 def _map_contents(files: Sequence[File], function: Callable[[File, bytes], T]) -> Iterator[tuple[int, T]]:
-    """Apply `function` on threads, a few files at a time, so that memory stays flat."""
+    return on_threads(lambda item: (item[0], function(files[item[0]], item[1])), read_each(files))
+
+
+def on_threads(decode_one: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, a few items at a time, so that memory stays flat."""
+    items = iter(items)
+    if len(first := list(islice(items, 2))) < 2:  # starting a thread takes longer than decoding a small image
+        yield from map(decode_one, first)
+        return
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-    contents = read_each(files)
+    items = chain(first, items)
     with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
-        while chunk := list(islice(contents, 64)):
-            yield from pool.map(lambda item: (item[0], function(files[item[0]], item[1])), chunk)
+        while chunk := list(islice(items, 64)):
+            yield from pool.map(decode_one, chunk)

@@ -108,10 +108,10 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         X = checked_table(self, X, reset=False)
         return self.model_.embed(X if isinstance(X, np.ndarray) or not self._takes_vectors else X.to_numpy(), 4096)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an export, which `ccl_dist.load` opens."""
+    def save(self, path: str | os.PathLike[str], *, onnx: bool = False) -> None:
+        """Write an export, which `ccl_dist.load` opens. `onnx` adds model.onnx to it."""
         check_is_fitted(self)
-        write_export(self.model_, self._origin, Path(path))
+        write_export(self.model_, self._origin, Path(path), onnx)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -5,9 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 from ccl_dist.models.clusters import ClusterHead
 from ccl_dist.models.layers import Matrix
+from ccl_dist.stages.modules import Assign
 from ccl_dist.stages.stage import Decide, State
 
 
@@ -27,6 +29,9 @@ averaged over classes, in recall. `balance` and `mnce` are 0 if any cluster hold
     def __call__(self, x: Matrix) -> list[NDArray[Any]]:
         p = self.head.probabilities(x)
         return [p.argmax(axis=1), p.max(axis=1)]
+
+    def to_torch(self) -> nn.Module:
+        return Assign(self.head)
 
     def describe(self) -> str:
         centres = self.head.centres

@@ -3,8 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Self
 
+from torch import nn
+
 from ccl_dist.evaluation.erasure import Eraser
 from ccl_dist.models.layers import Matrix
+from ccl_dist.stages.modules import Erase
 from ccl_dist.stages.stage import State, Transform
 
 
@@ -20,6 +23,9 @@ class EraserStage(Transform):
 
     def __call__(self, x: Matrix) -> Matrix:
         return self.eraser(x)
+
+    def to_torch(self) -> nn.Module:
+        return Erase(self.eraser)
 
     def describe(self) -> str:
         return "Eraser: LEACE, which gives all groups one mean. `embed` applies it; the bare encoder does not."

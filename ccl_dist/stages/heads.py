@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 from ccl_dist.budgets import storing
 from ccl_dist.budgets.certificate import Certificate
@@ -13,6 +14,7 @@ from ccl_dist.budgets.frontier import BudgetHead, BudgetSearch
 from ccl_dist.evaluation.intervals import Floats
 from ccl_dist.evaluation.probes import Probe, score
 from ccl_dist.models.layers import Matrix
+from ccl_dist.stages.modules import Predict
 from ccl_dist.stages.stage import Arrays, Decide, State, below
 
 Head = Probe | BudgetHead | CertifiedHead
@@ -52,7 +54,7 @@ the group from the embedding, where 0.5 is chance. `metrics.json` has the rates 
         columns = []
         for task in self.heads:
             names = ["prediction", "class", "score", *(["probability"] if task in self.certificates else [])]
-            columns += [f"{task}.{name}" if len(self.heads) > 1 else name for name in names]
+            columns += [self.prefix(task) + name for name in names]
         return columns
 
     def __call__(self, x: Matrix) -> list[NDArray[Any]]:
@@ -67,6 +69,13 @@ the group from the embedding, where 0.5 is chance. `metrics.json` has the rates 
             if outcome is not None:
                 answers.append(outcome[:, 1] if is_binary else outcome[np.arange(len(x)), winners])
         return answers
+
+    def prefix(self, task: str) -> str:
+        """Of the names of its answers."""
+        return f"{task}." if len(self.heads) > 1 else ""
+
+    def to_torch(self) -> nn.Module:
+        return Predict({self.prefix(task): head for task, head in self.heads.items()})
 
     def describe(self) -> str:
         lines = [f"Probe for {task}: {', '.join(classes)}" for task, classes in self.classes.items()]

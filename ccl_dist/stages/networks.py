@@ -1,6 +1,7 @@
 """The stages that are torch networks: a frozen backbone, and the encoder."""
 
-from dataclasses import asdict, dataclass
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
 from typing import Self
 
 import torch
@@ -8,16 +9,38 @@ from pydantic import TypeAdapter
 from torch import nn
 
 from ccl_dist import plugins
+from ccl_dist.errors import UserError
 from ccl_dist.models.backbone import Backbone
 from ccl_dist.models.encoders import Encoder, EncoderSpec
 from ccl_dist.models.layers import Matrix
-from ccl_dist.models.modes import seeded
+from ccl_dist.models.modes import frozen, seeded
 from ccl_dist.models.weights import storable
 from ccl_dist.stages.stage import Arrays, State, Transform
 
+CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True)
-class BackboneStage(Transform):
+class _Network(Transform):
+    module: nn.Module
+    device: torch.device = CPU
+
+    def __call__(self, x: Matrix) -> Matrix:
+        if self.device == CPU:
+            with torch.inference_mode():
+                return self.module(torch.from_numpy(x)).numpy()
+        with frozen(self.module):
+            return self.module(torch.from_numpy(x).to(self.device)).cpu().numpy()
+
+    def on(self, device: torch.device) -> Self:
+        return self if device == self.device else replace(self, module=self.to_torch().to(device), device=device)
+
+    def to_torch(self) -> nn.Module:
+        return deepcopy(self.module)
+
+
+@dataclass(frozen=True)
+class BackboneStage(_Network):
     kind = "backbone"
 
     module: Backbone
@@ -25,9 +48,6 @@ class BackboneStage(Transform):
     @property
     def dim(self) -> int:
         return self.module.encoder.dim
-
-    def __call__(self, x: Matrix) -> Matrix:
-        return _apply(self.module, x)
 
     def describe(self) -> str:
         return f"Backbone: {_describe(self.module.encoder)}"
@@ -44,7 +64,7 @@ class BackboneStage(Transform):
 
 
 @dataclass(frozen=True)
-class EncoderStage(Transform):
+class EncoderStage(_Network):
     kind = "encoder"
 
     module: Encoder
@@ -52,9 +72,6 @@ class EncoderStage(Transform):
     @property
     def dim(self) -> int:
         return self.module.dim
-
-    def __call__(self, x: Matrix) -> Matrix:
-        return _apply(self.module, x)
 
     def describe(self) -> str:
         return f"Encoder: {_describe(self.module)}"
@@ -69,11 +86,6 @@ class EncoderStage(Transform):
             encoder = Encoder(_spec(state, trust_code))
         _fill(encoder.network, state.arrays)
         return cls(encoder.eval())
-
-
-@torch.no_grad()
-def _apply(module: nn.Module, x: Matrix) -> Matrix:
-    return module(torch.from_numpy(x)).numpy()
 
 
 def _describe(encoder: Encoder) -> str:
@@ -94,3 +106,13 @@ def _arrays(module: nn.Module) -> Arrays:
 
 def _fill(module: nn.Module, arrays: Arrays) -> None:
     module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+def usable_device(wanted: str | torch.device) -> torch.device:
+    """`auto` is a GPU if there is one."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if wanted == "auto" else wanted)
+        return torch.zeros(1, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise UserError(f"The device {str(wanted)!r} cannot be used ({reason}). Try cpu or auto.") from error

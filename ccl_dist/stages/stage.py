@@ -1,13 +1,17 @@
 """What every stage can do: apply itself, describe itself, and give and take what it has learnt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from ccl_dist.data.tables.table import Conventions, Table
+from ccl_dist.errors import UserError
 from ccl_dist.models.layers import Matrix
 
 Arrays = dict[str, NDArray[Any]]
@@ -31,6 +35,10 @@ class Stage(ABC):
         """For the model card."""
 
     @abstractmethod
+    def to_torch(self) -> nn.Module:
+        """A module that does what calling the stage does, and shares no weights with it."""
+
+    @abstractmethod
     def state(self) -> State: ...
 
     @classmethod
@@ -40,16 +48,39 @@ class Stage(ABC):
 
 
 @dataclass(frozen=True)
-class Stream:
-    """Rows on their way through a model."""
+class Reading:
+    """The arguments of `Model.embed` that say how to read the inputs."""
 
-    key: str
-    names: Sequence[Any]
-    """What identifies each input, in order: its `row` or its `file`, as `key` says."""
+    batch_size: int = 256
+    conventions: Conventions = field(default_factory=Conventions)
+    skip_bad: bool = False
+    folder: Path | None = None
+    file_column: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise UserError(f"The batch size cannot be {self.batch_size}. Use 1 or more.")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Rows on their way through a model. `names` and `skipped` are whole once the batches have been read."""
+
+    names: Sequence[str | int]
+    """What identifies each input, in order: its file, or else its position."""
+    count: int | None
+    """Of the inputs, unless a generator gives them."""
     batches: Iterator[tuple[Any, Matrix]]
     """Positions and their values. An archive's images come in the order in which they are stored."""
     table: Table | None = None
-    """Where the rows came from, if that was a table."""
+    """Where the rows came from, if that was a table or a sheet."""
+    skipped: Mapping[int, str] = field(default_factory=dict)
+    """By position, what is wrong with each input that no batch holds."""
+
+    @property
+    def key(self) -> str:
+        """What a column of the `names` is called."""
+        return "row" if isinstance(self.names, range) or any(isinstance(name, int) for name in self.names) else "file"
 
 
 class Preprocess(Stage):
@@ -58,8 +89,17 @@ class Preprocess(Stage):
     example: ClassVar[str]
     """What the model card calls an argument of `embed`."""
 
+    @property
     @abstractmethod
-    def stream(self, inputs: Any, batch_size: int, conventions: Conventions) -> Stream: ...
+    def shape(self) -> tuple[int, ...]:
+        """Of one row of the `stream`."""
+
+    @abstractmethod
+    def stream(self, inputs: Any, reading: Reading) -> Stream: ...
+
+    def __call__(self, x: Matrix) -> Matrix:
+        """The part of the work that `to_torch` can do too. It comes after the `stream`."""
+        return x
 
 
 class Transform(Stage):
@@ -73,6 +113,10 @@ class Transform(Stage):
     @abstractmethod
     def __call__(self, x: Matrix) -> Matrix:
         """[n, ...] -> [n, dim]."""
+
+    def on(self, device: torch.device) -> Self:
+        """The same stage, computing there if that is worth it. Its input and output stay on the host."""
+        return self
 
 
 class Decide(Stage):

@@ -1,6 +1,5 @@
 """`hide`, its baseline, the inputs that it starts from, and the attackers that judge it."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -133,18 +132,6 @@ def test_one_command_draws_the_trade_off(embeddings):
     assert (results.query("method.str.startswith('raw')").value > 0.6).all(), "LEACE leaves the spread"
     assert Path("runs/tradeoff.png").read_bytes().startswith(b"\x89PNG")
     assert 'alt="y accuracy against leakage"' in Path("runs/report.html").read_text()
-
-
-@pytest.fixture(scope="module")
-def on_a_backbone(image_run, tmp_path_factory):
-    from transformers import Dinov2Config, Dinov2Model
-
-    folder = tmp_path_factory.mktemp("dinov2")
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
-    Dinov2Model(Dinov2Config(**sizes)).save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.4] * 3, "image_std": [0.2] * 3}))
-    return ["images-hide", *image_run[1:], f"model.backbone={folder}", "hide.dim=4"]
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ CASES = {
         "tables",
         "reading",
         "serving",
+        "latency",
     ],
     "cuda": ["loss", "memory", "views", "step", "paper", "compiled", "world"],
 }

@@ -1,0 +1,34 @@
+"""One 32 px image through a loaded model of the `images` preset, beside its bare network."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ccl_dist import load, pipeline
+from ccl_dist.config import load_config
+from tools import synthetic
+from tools.benchmark.serving import CALLS, many_times
+from tools.benchmark.timing import Bench, Table, spread
+
+
+def run(bench: Bench) -> Table:
+    sheet = synthetic.image_folder(bench.scratch / "served", 150, 32)
+    data = [f"data.path={sheet.parent}", f"data.sheet={sheet}", "data.sensitive=site", "data.label=bright"]
+    data += ["data.image_size=32", "data.loader=memmap", f"data.cache_dir={bench.scratch / 'cache'}"]
+    quick = ["train.max_steps=1", "train.device=cpu", "eval.leakage=false", "eval.report=false"]
+    model = load(pipeline.run(load_config("images", [*data, *quick, f"out={bench.scratch}/latency"])).path)
+    path = next(sheet.parent.rglob("*.png"))
+    image = Image.open(path).convert("RGB")
+    contenders = {
+        "the bare network": partial(torch.no_grad()(model.encoder), torch.rand(1, 3, 32, 32)),
+        "embed, an array": partial(model.embed, np.array(image)),
+        "embed, a PIL image": partial(model.embed, image),
+        "embed, a PNG file": partial(model.embed, path),
+        "predict, an array": partial(model.predict, np.array(image)),
+    }
+    seconds = bench.interleaved({name: partial(many_times, each) for name, each in contenders.items()})
+    bare = seconds["the bare network"]
+    rows = [[name, spread(1000 * each / CALLS, ".2f"), spread(each / bare, ".1f")] for name, each in seconds.items()]
+    return ["", "ms", "times the bare network"], rows
