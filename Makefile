@@ -29,12 +29,12 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium || true
+	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium texlive-latex-recommended || true
 	$(BIN)/pytest -n 3 --dist loadgroup -m "not cuda" --durations 8
 
 # What runs within one process, on small made-up data.
 test-quick: setup
-	$(BIN)/pytest -n 2 --dist worksteal -q -m "not (slow or cuda or ffcv or slurm or browser or real_data)"
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not (slow or cuda or ffcv or slurm or browser or tex or real_data)"
 
 # Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:

@@ -26,7 +26,7 @@ HARMLESS = (
     *(f"data.{key}" for key in ("path", "sheet", "cache_dir", "loader")),
     *(
         f"train.{key}"
-        for key in ("device", "threads", "compile", "checkpoint_every", "log_every", "timeout", "max_requeues")
+        for key in "device threads compile checkpoint_every log_every timeout max_requeues trackers".split()
     ),
     *("eval.every", "eval.report"),
 )

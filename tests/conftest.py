@@ -15,7 +15,12 @@ from tools import local_slurm, synthetic
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-REQUIRED_IN_CI = {"ffcv": find_spec("ffcv"), "slurm": local_slurm.is_installed(), "browser": shutil.which("chromium")}
+REQUIRED_IN_CI = {
+    "ffcv": find_spec("ffcv"),
+    "slurm": local_slurm.is_installed(),
+    "browser": shutil.which("chromium"),
+    "tex": shutil.which("pdflatex"),
+}
 OPTIONAL = {"cuda": torch.cuda.is_available(), "real_data": os.path.isdir(os.environ.get("CCL_DATA", ""))}  # noqa: PTH112
 
 

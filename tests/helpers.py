@@ -72,5 +72,7 @@ def curve(run, tag="train/loss"):
     """(step, value) pairs as they stand in the event files, with no reader's purging."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    events = (e for path in sorted(Path(run, "tensorboard").iterdir()) for e in LegacyEventFileLoader(str(path)).Load())
+    events = (
+        e for path in sorted(Path(run, "tensorboard").glob("events.*")) for e in LegacyEventFileLoader(str(path)).Load()
+    )
     return sorted((e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == tag)

@@ -1,44 +1,21 @@
 """An audit's result: as tables for a terminal or a page, and as rules that it must pass."""
 
-import operator
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ccl_dist.console import text_table
-from ccl_dist.errors import UserError, did_you_mean
 from ccl_dist.evaluation.figures import ABOUT_LEAKAGE, TITLES, figure, leakage_headline, title
+from ccl_dist.evaluation.requirements import Requirement
 
 RATES = ("selection_rate", "impact_ratio", "tpr", "fpr", "precision")
 NO_VERDICT = "These are figures, not a legal verdict."
-_RULE = re.compile(r"\s*(\w+)(?:\.(value|low|high))?\s*(>=|<=|>|<)\s*(\d*\.?\d+)\s*")
-_RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_METRICS = [name for name in (*TITLES, "tpr_gap") if name not in ("tpr", "fpr", "conf_diff")]
 
 
 class Listing(NamedTuple):
     caption: str
     header: list[str]
     rows: list[list[str]]
-
-
-class Requirement(NamedTuple):
-    text: str
-    metric: str
-    end: str
-    relation: str
-    limit: float
-
-    @classmethod
-    def parse(cls, text: str) -> "Requirement":
-        if not (rule := _RULE.fullmatch(text)):
-            raise UserError(f"{text!r} is no rule. Write one like 'impact_ratio>=0.8' or 'dp.high<=0.1', in quotes.")
-        if rule[1] not in _METRICS:
-            raise UserError(f"The rule {text!r} names no figure. {did_you_mean(rule[1], _METRICS)}")
-        if float(rule[4]) > (2 if rule[1] == "eo" else 1):
-            raise UserError(f"The rule {text!r} is out of range. Figures are fractions, so write 80% as 0.8.")
-        return cls(text.strip(), rule[1], rule[2] or "value", rule[3], float(rule[4]))
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,8 +39,9 @@ class Audit:
         found = []
         for name, content in (self.models or {"the embeddings": self._content}).items():
             value = (content | content.get("leakage", {})).get(requirement.metric, {}).get(requirement.end)
-            is_met = value is not None and _RELATIONS[requirement.relation](round(value, 12), requirement.limit)
-            found.append({"rule": requirement.text, "prediction": name, "value": value, "met": is_met})
+            found.append(
+                {"rule": requirement.text, "prediction": name, "value": value, "met": requirement.is_met_by(value)}
+            )
         return found
 
     def headline(self) -> list[str]:

@@ -44,11 +44,11 @@ def audit(
 ) -> None:
     """Accuracy, fairness gaps and impact ratios, with intervals, of anyone's predictions or embeddings."""
     from ccl_dist.auditing.api import Question, audit_table
-    from ccl_dist.auditing.result import Requirement
     from ccl_dist.data.image_names import match_rows
     from ccl_dist.data.tables.reading import read_table
     from ccl_dist.data.tables.targets import parse_targets
     from ccl_dist.data.tables.vectors import open_array
+    from ccl_dist.evaluation.requirements import Requirement
 
     show_log(to_stderr=True)
     requirements = [Requirement.parse(rule) for rule in require or ()]

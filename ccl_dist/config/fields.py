@@ -26,7 +26,7 @@ def _whole(value: Any) -> Any:
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     """Let one name stand for a list of one, and null for an empty list."""
     return [] if value is None else [value] if isinstance(value, str) else value
 
@@ -49,7 +49,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
+Names = Annotated[list[str], BeforeValidator(listed)]
 Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ordered)]
 Location = Annotated[Path, AfterValidator(_absolute)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_cache_path
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from ccl_dist.config.fields import (
     Count,
@@ -24,6 +24,7 @@ from ccl_dist.config.fields import (
     Seed,
     Share,
     ShareRange,
+    listed,
 )
 from ccl_dist.config.methods import METHODS, TERMS, MethodName, implies_clusters
 from ccl_dist.errors import did_you_mean
@@ -270,6 +271,8 @@ class TrainConfig(Section):
     """Steps between checkpoints. A run also saves when it ends or is asked to stop."""
     log_every: Count = 50
     """Steps between TensorBoard points. A short run still gets twenty."""
+    trackers: Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(listed)] = Field(default=[])
+    """Which of Weights & Biases and MLflow get the settings, the curves and the final figures, besides TensorBoard."""
     timeout: Annotated[float, Field(ge=1)] = 600.0
     """Seconds that a rank waits for a dead or stuck one before it ends the job."""
     max_requeues: Natural = 20

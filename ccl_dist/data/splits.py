@@ -63,7 +63,7 @@ def draw_split(units: Rows, given: NDArray[np.int8] | None, data: DataConfig) ->
     if not data.holds_rows_out:
         return np.full(len(units), Split.TRAIN, np.int8)
     if data.fold and given is not None and (given == Split.TEST).any():
-        raise UserError("data.fold cannot move a test set that the data itself names. Set data.fold=0.")
+        raise UserError("Folds cannot move a test set that the data itself names. Drop --folds, or set data.fold=0.")
     split = np.zeros(len(units), np.int8) if given is None else given.copy()
     for held_out, fraction, fold in ((Split.TEST, data.test_fraction, data.fold), (Split.VAL, data.val_fraction, 0)):
         if not (split == held_out).any():

@@ -27,6 +27,11 @@ TITLES = {
     "conf_diff": "conf_diff",
 }
 HEADLINE = ("accuracy", "dp", "eo", "eopp")
+MEANINGS = {
+    "dp": "the largest gap between groups in the share of positive predictions (demographic parity)",
+    "eo": "the gap in the true-positive rate plus that in the false-positive rate (equalised odds)",
+    "eopp": "the gap in the true-positive rate (equal opportunity)",
+}
 ABOUT_LEAKAGE = (
     "Leakage is the AUC with which attackers recover the attribute; 0.5 is chance. A low one is evidence, not proof: "
     "more rows or another attacker may find more. Hiding costs accuracy, and can widen eo, where the label is tied to "
@@ -112,6 +117,11 @@ def describe_lean(lean: dict[str, Any]) -> str:
 
 def budget_summary(task: str, budget: dict[str, Any]) -> list[str]:
     lines = []
+    if without := budget.get("without"):
+        shown = (
+            f"{title(key)} {number(key, value)}" for key in HEADLINE if (value := without[key]["value"]) is not None
+        )
+        lines.append(f"Without the budget, {task} would have {', '.join(shown)}.")
     if certificate := budget.get("certificate"):
         lines += [f"The certificate of {task}", text_table(*certificate_table(certificate)), certificate["statement"]]
     if leans := budget.get("leans_on"):

@@ -76,6 +76,12 @@ class HeldOut:
     def scores(self, task: str) -> Scores:
         return score_probabilities(self.labels[task], self.probabilities[task], self.groups, self.units)
 
+    def without_budget(self, task: str) -> dict[str, Estimate]:
+        """The plain probe's figures. Empty if its probabilities were not stored."""
+        if task not in self.unbudgeted:
+            return {}
+        return score_probabilities(self.labels[task], self.unbudgeted[task], self.groups, self.units).figures
+
     def lines(self) -> Iterator[tuple[object, ...]]:
         """Two classes are written as 0 and 1, with the score of 1; more by name, with the winner's score."""
         groups = [*self.groups.names, ""]

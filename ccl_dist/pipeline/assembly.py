@@ -11,6 +11,7 @@ from ccl_dist.data.manifest import build_manifest
 from ccl_dist.fitting import feeding, parts
 from ccl_dist.fitting.parts import Parts
 from ccl_dist.pipeline.cache import DiskCache
+from ccl_dist.pipeline.trackers import refuse_absent_trackers
 from ccl_dist.runs import RunFolder
 from ccl_dist.training.feed import Feed
 
@@ -18,6 +19,7 @@ WEIGHTS = "pretrained weights"
 
 
 def assemble(config: Config) -> Parts:
+    refuse_absent_trackers(config)
     return parts.assemble(build_manifest(_data_of(config)), config.recipe)
 
 
@@ -60,6 +62,7 @@ def _data_of(config: Config) -> DataConfig:
 def _checked(configs: Sequence[Config]) -> Iterator[tuple[Config, Parts]]:
     by_data: dict[str, list[Config]] = defaultdict(list)
     for config in configs:
+        refuse_absent_trackers(config)
         RunFolder(config.folder).check(config)
         by_data[_data_of(config).model_dump_json()].append(config)
     for alike in by_data.values():

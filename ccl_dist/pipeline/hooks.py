@@ -13,6 +13,7 @@ from ccl_dist import distributed
 from ccl_dist.console import log
 from ccl_dist.errors import Stopped, UserError
 from ccl_dist.pipeline import checkpoints
+from ccl_dist.pipeline.trackers import Trackers
 from ccl_dist.runs import RunFolder
 from ccl_dist.training.hooks import Hook, Outcome, Readings
 from ccl_dist.training.loop import Trainer
@@ -23,10 +24,10 @@ SECONDS_BETWEEN_UPDATES = 5
 
 
 class TensorBoard(Hook):
-    """For rank 0."""
+    """For rank 0. The `trackers` get the same readings."""
 
-    def __init__(self, folder: Path, config_text: str) -> None:
-        self._folder, self._config_text = folder, config_text
+    def __init__(self, folder: Path, config_text: str, trackers: Trackers) -> None:
+        self._folder, self._config_text, self._trackers = folder, config_text, trackers
         self.kept_bytes: dict[str, int] = {}
         """How much of each event file was written up to the checkpoint that training starts from."""
 
@@ -58,6 +59,7 @@ class TensorBoard(Hook):
     def write(self, step: int, readings: Readings) -> None:
         for name, value in readings.items():
             self._writer.add_scalar(name, value, step)
+        self._trackers.write(step, readings)
 
     def flush(self) -> dict[str, int]:
         """Write out all events so far, and return the size of each event file."""

@@ -14,6 +14,7 @@ from ccl_dist.fitting.parts import Parts
 from ccl_dist.pipeline import results
 from ccl_dist.pipeline.assembly import WEIGHTS, open_feed
 from ccl_dist.pipeline.ranks import start_runtime
+from ccl_dist.pipeline.trackers import refuse_absent_trackers, tracking
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.stages.model import Model, load
 from ccl_dist.stages.tables import TableColumns
@@ -34,6 +35,7 @@ def probe_again(path: Path, settings: dict[str, Any], trust_code: bool = False) 
     """The results go to a run folder of their own, by default under `path`/evals, and the run stays as it is."""
     source = RunFolder.finished_at(path)
     config, status = _config(source, settings), source.status()
+    refuse_absent_trackers(config)
     plugins.refuse_untrusted(config.data.source, trust_code)
     folder, model = RunFolder(config.folder), load(path, trust_code=trust_code)
     if folder.exists() and not folder.status().get("probes"):
@@ -53,7 +55,8 @@ def probe_again(path: Path, settings: dict[str, Any], trust_code: bool = False) 
         embedded, inputs = parts.embed(feed), results.input_leakage(config, parts, feed)
         parts.network.cpu()
         model = goal.refit(model, embedded)
-        results.finish(config, data, model, embedded, status["total"], status["provenance"], inputs)
+        with tracking(config) as trackers:
+            results.finish(config, data, model, embedded, status["total"], status["provenance"], inputs, trackers)
         results.present(folder, config)
     return folder
 

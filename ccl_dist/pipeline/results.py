@@ -18,7 +18,9 @@ from ccl_dist.fitting.assessment import assess
 from ccl_dist.fitting.embedded import Embeddings
 from ccl_dist.fitting.parts import Parts
 from ccl_dist.machine import versions
+from ccl_dist.pipeline.final_board import final_readings, write_final_board
 from ccl_dist.pipeline.input_leakage import InputLeakage
+from ccl_dist.pipeline.trackers import Trackers
 from ccl_dist.runs import RunFolder
 from ccl_dist.stages.model import Model
 from ccl_dist.storage import write_csv
@@ -54,6 +56,7 @@ def finish(
     steps: int,
     made: dict[str, Any],
     inputs: InputLeakage | None,
+    trackers: Trackers,
     cautions: Sequence[str] = (),
 ) -> None:
     """Score the model and write the results. The run counts as finished only once all of them are on disk."""
@@ -68,6 +71,8 @@ def finish(
     header |= {key: made[key] for key in ("world_size", "loader")}
     rows = {split.name.lower(): len(data.rows(split)) for split in Split}
     folder.write("metrics.json", header | {"rows": rows} | figures | {"flags": [*figures["flags"], *cautions]})
+    write_final_board(config, steps, readings := final_readings(figures), scored)
+    trackers.write(steps, readings)
     folder.update(state="finished", step=steps, provenance=made)
 
 

@@ -17,6 +17,7 @@ from ccl_dist.pipeline.assembly import assemble, fingerprints, open_feed
 from ccl_dist.pipeline.hooks import Checkpoints, Signals, Status, TensorBoard, Validation
 from ccl_dist.pipeline.online_probe import online_probe
 from ccl_dist.pipeline.ranks import leave_group, refuse_empty_ranks, start_runtime
+from ccl_dist.pipeline.trackers import Trackers, tracking
 from ccl_dist.runs import HARMLESS, RunFolder
 from ccl_dist.stages.stored import is_intact
 from ccl_dist.training.feed import Feed
@@ -37,12 +38,13 @@ def execute(config: Config, stop: StopRequest) -> None:
             log.info("%s is already finished.", folder.path)
             leave_group()
         else:
-            _fit(config, parts, runtime, stop)
+            trackers = distributed.together(lambda: held.enter_context(tracking(config)) if is_main else Trackers())
+            _fit(config, parts, runtime, stop, trackers)
         if is_main:
             results.present(folder, config)
 
 
-def _fit(config: Config, parts: Parts, runtime: Runtime, stop: StopRequest) -> None:
+def _fit(config: Config, parts: Parts, runtime: Runtime, stop: StopRequest, trackers: Trackers) -> None:
     feed = open_feed(config, parts, runtime.device)
     made = results.provenance(runtime, parts.precision(runtime.device), feed)
     log.info(
@@ -54,20 +56,21 @@ def _fit(config: Config, parts: Parts, runtime: Runtime, stop: StopRequest) -> N
     started = time.monotonic()
     is_main = distributed.is_main()
     with stop.deferred():  # a rank that stopped alone would leave the others waiting for it
-        parts.train(feed, runtime, _hooks(config, parts, feed, stop))
+        parts.train(feed, runtime, _hooks(config, parts, feed, stop, trackers))
         log.info("Trained in %.1f s; evaluating", time.monotonic() - started)
         feed = replace(feed, stop_if_asked=Signals(stop).stop_if_asked)
         embedded, inputs = parts.embed(feed), results.input_leakage(config, parts, feed)
         leave_group()
     if is_main:
         Signals(stop).stop_if_asked()
-        results.finish(config, parts.data, parts.model(embedded), embedded, parts.steps, made, inputs, _cautions(parts))
+        model = parts.model(embedded)
+        results.finish(config, parts.data, model, embedded, parts.steps, made, inputs, trackers, _cautions(parts))
 
 
-def _hooks(config: Config, parts: Parts, feed: Feed, stop: StopRequest) -> list[Hook]:
+def _hooks(config: Config, parts: Parts, feed: Feed, stop: StopRequest, trackers: Trackers) -> list[Hook]:
     """Checkpoints come last, so that they cover what the others have written at their step."""
     folder = RunFolder(config.folder)
-    board = TensorBoard(folder.path / "tensorboard", dump_config(config))
+    board = TensorBoard(folder.path / "tensorboard", dump_config(config), trackers)
     hooks: list[Hook] = [Signals(stop)]
     if distributed.is_main():
         hooks += [board, ProgressBar(), Status(folder)]

@@ -10,9 +10,10 @@ from ccl_dist.evaluation.assignments import CLUSTERING
 from ccl_dist.evaluation.cluster_scores import SCORES
 from ccl_dist.evaluation.figures import figure, number, title
 from ccl_dist.reporting import plots, tables
+from ccl_dist.reporting.arm import Arm
 from ccl_dist.reporting.page import Estimates, Section
 from ccl_dist.reporting.sheets import Sheet
-from ccl_dist.reporting.study import Arm, Study
+from ccl_dist.reporting.study import Study
 from ccl_dist.reporting.style import new_axes, short, styles, with_legend
 
 EXPLANATION = (
@@ -53,7 +54,7 @@ def scores(study: Study) -> Sheet:
         [arm.label, str(len(arm.runs)), *(figure(name, arm.clustering(name).to_dict()) for name in SCORES)]
         for arm in study.arms
     ]
-    caption = f"{study.name}: all clustered rows, mean over seeds with 95% intervals"
+    caption = f"{study.title}: all clustered rows, mean over seeds with 95% intervals"
     return Sheet(caption, ["method", "seeds", *map(title, SCORES)], rows)
 
 
@@ -118,4 +119,5 @@ def members(arm: Arm) -> Figure | None:
 
 
 def _defined(study: Study) -> tuple[str, ...]:
-    return tuple(name for name in SCORES if study.arms[0].clustering(name).value is not None)
+    chosen = study.choices.metrics_among(SCORES, SCORES)
+    return tuple(name for name in chosen if study.arms[0].clustering(name).value is not None)

@@ -9,9 +9,10 @@ from ccl_dist.evaluation.attackers import ATTACKERS
 from ccl_dist.evaluation.figures import ABOUT_LEAKAGE, figure, leakage_headline, title
 from ccl_dist.evaluation.leakage import OWN_ROWS, UNSEEN_ROWS, WORST
 from ccl_dist.reporting import plots
+from ccl_dist.reporting.arm import Arm
 from ccl_dist.reporting.page import Section
 from ccl_dist.reporting.sheets import Sheet
-from ccl_dist.reporting.study import Arm, Study
+from ccl_dist.reporting.study import Study
 from ccl_dist.reporting.style import SIZE, bars, house_style, png, short, styles, with_legend
 from ccl_dist.storage import write_bytes
 
@@ -55,7 +56,7 @@ def sheet(study: Study) -> Sheet:
     rows += [row("the inputs", arm, of_inputs=True) for arm in with_inputs[:1]]
     header = ["method", "worst attacker", *(title(OWN_ROWS[kind]).removeprefix("leakage, ") for kind in ATTACKERS)]
     return Sheet(
-        f"{study.name}: test AUC of attackers that learnt on the encoder's own rows / on other rows", header, rows
+        f"{study.title}: test AUC of attackers that learnt on the encoder's own rows / on other rows", header, rows
     )
 
 
@@ -76,7 +77,11 @@ def write_pictures(study: Study, path: Path) -> Path:
 
 
 def _draw(axes: Axes, study: Study, task: str) -> dict[str, object]:
+    def point(arm: Arm) -> plots.Point:
+        return bars([arm.leakage(WORST)])[0], bars([arm.mean(task, "accuracy")], 100)[0]
+
     lines: dict[str, list[Arm]] = {}
+    marks: dict[str, object] = {}
     for arm in sorted(measured(study), key=lambda arm: arm.settings[DIAL]):
         lines.setdefault(_line_of(arm), []).append(arm)
     series: dict[str, object] = {}
@@ -86,14 +91,16 @@ def _draw(axes: Axes, study: Study, task: str) -> dict[str, object]:
         y, y_error = bars([arm.mean(task, "accuracy") for arm in arms], 100)
         axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=0.8, alpha=0.3, color=style["color"])
         (series[name],) = axes.plot(x, y, lw=1.2, ls="-" if len(arms) > 1 else "", **style)
-        for arm, point in zip(arms, zip(x, y, strict=True), strict=True) if len(arms) > 1 else ():
+        for arm in arms:
+            marks |= plots.mark_seeds(axes, arm, task, point, style["color"])
+        for arm, place in zip(arms, zip(x, y, strict=True), strict=True) if len(arms) > 1 else ():
             offset, text = (4, 4 if name == "hide" else -10), f"{arm.settings[DIAL]:g}"
-            axes.annotate(text, point, offset, textcoords="offset points", fontsize=7, color=style["color"])
+            axes.annotate(text, place, offset, textcoords="offset points", fontsize=7, color=style["color"])
     majority = 100 * (study.arms[0].mean(task, "majority_accuracy").value or 0)
     if majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
         series["majority class"] = axes.axhline(majority, color="grey", ls=":")
     axes.set_xlim(0.5, 1.01)
-    return series
+    return series | marks
 
 
 def _line_of(arm: Arm) -> str:

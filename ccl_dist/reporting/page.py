@@ -8,8 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from ccl_dist.evaluation.intervals import Estimate
+from ccl_dist.reporting.arm import Arm
 from ccl_dist.reporting.sheets import Sheet
-from ccl_dist.reporting.study import Arm, Study
+from ccl_dist.reporting.study import Study
 
 Estimates = dict[tuple[str, str, str], Estimate]
 """By task, group and metric. A task or group that does not apply is the empty string."""

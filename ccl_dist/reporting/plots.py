@@ -1,60 +1,94 @@
 """The report's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 
 from ccl_dist.data.tables.categories import Categories
 from ccl_dist.evaluation.assignments import Assignments
-from ccl_dist.evaluation.figures import title
+from ccl_dist.evaluation.figures import HEADLINE, title
 from ccl_dist.evaluation.leakage import collapse_flags
-from ccl_dist.reporting.study import Arm, Run, Study
-from ccl_dist.reporting.style import MAX_GROUPS_SHOWN, bars, new_axes, short, styles, with_legend
+from ccl_dist.reporting.arm import Arm
+from ccl_dist.reporting.finished import Run
+from ccl_dist.reporting.study import Study
+from ccl_dist.reporting.style import COLOURS, MAX_GROUPS_SHOWN, bars, new_axes, short, styles, with_legend
+
+Point = tuple[Any, Any]
+DEGENERATE = "constant or collapsed"
+
+
+def mark_seeds(axes: Axes, arm: Arm, task: str, point: Callable[[Arm], Point], colour: str) -> dict[str, Any]:
+    """A dot for each seed at its `point`, and a cross on those whose small gaps mean nothing. Gives legend entries."""
+    entries: dict[str, Any] = {}
+    for seed in arm.by_seed():
+        if len(arm.runs) > 1:
+            axes.plot(*point(seed), ".", ms=4, alpha=0.6, color=colour, zorder=3)
+            entries["one seed"] = Line2D([], [], ls="", marker=".", ms=4, color="grey")
+        if seed.is_degenerate(task):
+            (entries[DEGENERATE],) = axes.plot(*point(seed), "x", ms=11, mew=1.2, color="black", zorder=4)
+    return entries
 
 
 def trade_off(study: Study, task: str, gap: str) -> Figure:
     """Accuracy against a gap, with intervals on both."""
+
+    def point(arm: Arm) -> Point:
+        return bars([arm.mean(task, gap)])[0], bars([arm.mean(task, "accuracy")], 100)[0]
+
     axes = new_axes(f"{title(gap)} (lower is fairer)", "accuracy %")
     series: dict[str, Any] = {}
-    selected = study.selected(task)
-    for chosen, style in zip(selected, styles(), strict=False):
+    marks: dict[str, Any] = {}
+    for chosen, style in zip(study.selected(task), styles(), strict=False):
         for arm in (arm for arm in study.arms if arm.method == chosen.method):
             (x, x_error), (y, y_error) = (bars([arm.mean(task, gap)]), bars([arm.mean(task, "accuracy")], 100))
-            drawn = axes.errorbar(
-                x, y, y_error, x_error, ls="", elinewidth=1, alpha=1 if arm is chosen else 0.3, **style
-            )
+            alpha = 1 if arm is chosen else 0.3
+            drawn = axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=1, alpha=alpha, **style)
+            marks |= mark_seeds(axes, arm, task, point, style["color"])
             if arm is chosen:
-                series[arm.method + (" (solid: selected on validation)" if len(selected) < len(study.arms) else "")] = (
-                    drawn
-                )
+                series[arm.method + " (solid: selected on validation)" * study.is_sweep] = drawn
     majority = study.arms[0].mean(task, "majority_accuracy").value or 0
     if 100 * majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
         series["majority class"] = axes.axhline(100 * majority, color="grey", ls=":")
-    axes.set_xlim(left=0)
-    return with_legend(axes, series)
+    axes.set_xlim(left=-0.02 * axes.get_xlim()[1])  # a constant model lies at 0
+    return with_legend(axes, series | marks)
 
 
-def frontier(arm: Arm, task: str, gap: str) -> Figure:
-    """Every candidate head of the arm's first seed."""
-    budget = arm.runs[0].metrics["tasks"][task]["budget"]
-    aim = "balanced_accuracy" if arm.settings["eval.balanced"] else "accuracy"
-    axes = new_axes(title(gap), title(aim))
-    series: dict[str, Any] = {}
-    for (rows, figures), style in zip(budget["frontier"].items(), styles(), strict=False):
-        x, y = np.array(figures[gap]), 100 * np.array(figures[aim])
-        series[rows] = axes.scatter(x, y, s=12, alpha=0.7, **style)
-        series["chosen"] = axes.scatter(x[budget["chosen"]], y[budget["chosen"]], s=90, fc="none", ec="black")
-    series["budget"] = axes.axvline(budget["limits"][gap], color="grey", ls=":")
-    axes.set_title(short(arm.label, 55))
-    return with_legend(axes, series)
+def gaps(arm: Arm, task: str) -> Figure:
+    """One arm's gaps. Under a budget, beside the limits and the gaps that there would be without it."""
+    names, budget = HEADLINE[1:], arm.budget(task)
+    lines = {"with the budget" if budget else arm.label: [arm.mean(task, name) for name in names]}
+    if "without" in budget:
+        lines["without it"] = [arm.without_budget(task, name) for name in names]
+    axes, series = new_axes("gap between the groups (lower is fairer)", "", height=2.4), {}
+    heights = np.arange(len(names)) - 0.12 * (len(lines) - 1)
+    for offset, ((label, estimates), style) in enumerate(zip(lines.items(), styles(), strict=False)):
+        x, error = bars(estimates)
+        series[label] = axes.errorbar(x, heights + 0.24 * offset, xerr=error, ls="", elinewidth=1, **style)
+    marks = mark_seeds(
+        axes, arm, task, lambda seed: (bars([seed.mean(task, n) for n in names])[0], heights), COLOURS[0]
+    )
+    for height, name in enumerate(names):
+        if name in budget.get("limits", {}):
+            marks["limit"] = axes.vlines(budget["limits"][name], height - 0.4, height + 0.4, color="black", ls=":")
+    axes.set_yticks(range(len(names)), names)
+    axes.set(ylim=(len(names) - 0.5, -0.5), xlim=(-0.02 * axes.get_xlim()[1], None))
+    return with_legend(axes, series | marks)
 
 
 def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
     """A metric along one numeric setting, as in the paper's Figure 3, for each method's longest such line."""
+    scale = 100 if metric == "accuracy" else 1
+
+    def point(arm: Arm) -> Point:
+        return arm.settings[key], bars([arm.mean(task, metric)], scale)[0]
+
     axes, series, ticks = new_axes(key, title(metric)), {}, set()
+    marks: dict[str, Any] = {}
     others = [other for other in study.varied if other != key]
     for chosen, style in zip(study.selected(task), styles(), strict=False):
         lines: dict[str, list[Arm]] = {}
@@ -64,27 +98,34 @@ def response(study: Study, task: str, key: str, metric: str) -> Figure | None:
         rest, arms = max(lines.items(), key=lambda line: len(line[1]), default=("", []))
         if len(arms) > 1:
             x = [arm.settings[key] for arm in arms]
-            y, error = bars([arm.mean(task, metric) for arm in arms], 100 if metric == "accuracy" else 1)
+            y, error = bars([arm.mean(task, metric) for arm in arms], scale)
             series[f"{chosen.method} {rest}"] = axes.errorbar(x, y, error, lw=1, capsize=2, **style)
             ticks |= set(x)
+            for arm in arms:
+                marks |= mark_seeds(axes, arm, task, point, style["color"])
     if ticks and min(ticks) > 0 and max(ticks) > 50 * min(ticks):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
-    return with_legend(axes, series) if series else None
+    return with_legend(axes, series | marks) if series else None
 
 
 def group_rates(study: Study, task: str, rate: str) -> Figure:
-    arms, series = study.selected(task), {}
-    groups = list(arms[0].runs[0].held_out.groups.names)
-    axes = new_axes(title(rate), "", height=min(12, max(2.2, 1.4 + 0.16 * len(groups) * (len(arms) + 1))))
-    for i, (arm, style) in enumerate(zip(arms, styles(), strict=False)):
+    def rates(arm: Arm) -> tuple[Any, Any]:
         estimates = arm.group_rates(task)
-        x, error = bars([estimates[group, rate] for group in groups], 100 if rate == "accuracy" else 1)
+        return bars([estimates[group, rate] for group in groups], 100 if rate == "accuracy" else 1)
+
+    arms, series = study.selected(task), {}
+    marks: dict[str, Any] = {}
+    groups = list(arms[0].runs[0].held_out.groups.names)
+    axes = new_axes(title(rate), "", height=min(12, max(2.4, 1.4 + 0.16 * len(groups) * (len(arms) + 1))))
+    for i, (arm, style) in enumerate(zip(arms, styles(), strict=False)):
+        x, error = rates(arm)
         y = np.arange(len(groups)) + (i - (len(arms) - 1) / 2) * 0.6 / len(arms)
         series[arm.method] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, **style)
+        marks |= mark_seeds(axes, arm, task, lambda seed: (rates(seed)[0], y), style["color"])  # noqa: B023 - used at once
     axes.set_yticks(range(len(groups)), [short(group) for group in groups])
     axes.set_ylim(len(groups) - 0.5, -0.5)
-    return with_legend(axes, series)
+    return with_legend(axes, series | marks)
 
 
 def embedding_map(arm: Arm) -> Figure | None:

@@ -5,20 +5,23 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from ccl_dist.config.methods import METHODS
-from ccl_dist.evaluation.figures import HEADLINE, certificate_table, describe_lean, number, title
+from ccl_dist.evaluation.figures import HEADLINE, MEANINGS, number, title
 from ccl_dist.evaluation.leakage import FIGURES, WORST
-from ccl_dist.reporting import hiding, plots, tables
+from ccl_dist.reporting import budget, hiding, plots, tables
+from ccl_dist.reporting.arm import Arm
 from ccl_dist.reporting.page import Estimates, Section
 from ccl_dist.reporting.sheets import Sheet
-from ccl_dist.reporting.study import Arm, Study
+from ccl_dist.reporting.study import Study
 
 
 def verdicts(study: Study) -> list[str]:
     """The answer to "did it help?", in a sentence for each task and method."""
     lines = []
     for task in study.tasks:
-        lines += [f"{task}: {tables.verdict(*contrast)}" for contrast in study.differences(task, HEADLINE)]
-        if not study.contrasts(task):
+        lines += [budget.verdict(arm, task) for arm in study.selected(task) if arm.budget(task)]
+        contrasts = study.differences(task, tables.main_metrics(study))
+        lines += [f"{task}: {tables.verdict(*contrast)}" for contrast in contrasts]
+        if not contrasts:
             lines.append(_alone(study, task))
     if not lines:
         lines.append(
@@ -45,15 +48,14 @@ def _alone(study: Study, task: str) -> str:
 
 
 def headline(study: Study) -> list[Sheet]:
-    sheets = [sheet for task in study.tasks for sheet in (tables.results(study, task), tables.differences(study, task))]
-    return [*sheets, hiding.sheet(study)]
+    return [*(sheet for task in study.tasks for sheet in _main_sheets(study, task)), hiding.sheet(study)]
 
 
 def estimates(study: Study, arm: Arm) -> Estimates:
     found = {("", "", metric): arm.leakage(metric) for metric in FIGURES}
     found["", "", "input_worst_auc"] = arm.leakage(WORST, of_inputs=True)
     for task in study.tasks:
-        metrics = (*HEADLINE, *tables.further_metrics(study, task), "majority_accuracy")
+        metrics = (*tables.main_metrics(study), *tables.further_metrics(study, task), "majority_accuracy")
         found |= {(task, "", metric): arm.mean(task, metric) for metric in metrics}
         found |= {(task, group, rate): each for (group, rate), each in arm.group_rates(task).items()}
     return found
@@ -66,43 +68,20 @@ def sections(study: Study) -> Iterator[Section]:
     yield from [hiding.section(study), *by_task] if tried_hiding else [*by_task, hiding.section(study)]
 
 
-def _budget_sections(study: Study, task: str) -> Iterator[Section]:
-    for arm in study.selected(task):
-        budget = arm.runs[0].metrics["tasks"][task].get("budget", {})
-        certificate, sheets = budget.get("certificate"), []
-        if certificate:
-            sheets.append(Sheet(f"{arm.label}, first seed: the certificate", *certificate_table(certificate)))
-        if leans := budget.get("leans_on"):
-            rows = [[describe_lean(lean)] for lean in leans]
-            sheets.append(Sheet(f"{arm.label}, first seed: the inputs that the budget leans on most", ["effect"], rows))
-        if sheets:
-            yield Section(
-                f"{task}: the budget of {arm.label}", certificate["statement"] if certificate else "", {}, sheets
-            )
-
-
 def _task_sections(study: Study) -> Iterator[Section]:
     for task in study.tasks:
         classes = study.arms[0].runs[0].metrics["tasks"][task]["classes"]
         binary, further = len(classes) == 2, tables.results(study, task, tables.further_metrics(study, task))
-        yield Section(
-            f"{task}: accuracy against the gaps",
-            (f"The positive class is {classes[1]}. " if binary else "Gaps are those of the worst class. ")
-            + "dp is the largest difference between groups in the share of positive predictions, and eopp that in the "
-            "true-positive rate. eo is eopp plus the false-positive gap, from 0 to 2.",
-            {f"{task} accuracy against {gap}": plots.trade_off(study, task, gap) for gap in ("dp", "eo")},
-            [tables.results(study, task), tables.differences(study, task), further],
-        )
-        yield from _budget_sections(study, task)
-        frontiers: dict[str, Figure | None] = {
-            f"{task} {gap} frontier of {arm.label}": plots.frontier(arm, task, gap)
-            for arm in study.selected(task)
-            if "frontier" in (budget := arm.runs[0].metrics["tasks"][task].get("budget", {}))
-            for gap in budget["limits"]
-        }
-        if frontiers:
-            note = "Each point is a candidate head. Test rows played no part in the choice."
-            yield Section(f"{task}: what a smaller gap costs", note, frontiers)
+        rates = ["selection_rate", "tpr", "fpr"] if binary else ["accuracy"]
+        first: dict[str, Figure | None]
+        if len(study.arms) > 1:
+            first = {f"{task} accuracy against {gap}": plots.trade_off(study, task, gap) for gap in ("dp", "eo")}
+        else:  # accuracy against a gap would be one point
+            first = {f"{task} gaps": plots.gaps(study.arms[0], task)} | _by_group(study, task, [rates.pop(0)])
+        note = f"The positive class is {classes[1]}. " if binary else "Gaps are those of the worst class. "
+        note += " ".join(f"{metric} is {meaning}." for metric, meaning in MEANINGS.items())
+        yield Section(f"{task}: accuracy and the gaps", note, first, [*_main_sheets(study, task), further])
+        yield from budget.sections(study, task)
         responses = {
             f"{task} {metric} by {key}": plots.response(study, task, key, metric)
             for metric in ("accuracy", "dp")
@@ -110,8 +89,13 @@ def _task_sections(study: Study) -> Iterator[Section]:
         }
         if any(responses.values()):
             yield Section(f"{task}: the effect of each setting", figures=responses)
-        rates = ("selection_rate", "tpr", "fpr") if binary else ("accuracy",)
-        figures: dict[str, Figure | None] = {
-            f"{task} {title(rate)} by group": plots.group_rates(study, task, rate) for rate in rates
-        }
-        yield Section(f"{task}: rates by group", figures=figures, sheets=[tables.group_rates(study, task)])
+        yield Section(f"{task}: rates by group", "", _by_group(study, task, rates), [tables.group_rates(study, task)])
+
+
+def _main_sheets(study: Study, task: str) -> list[Sheet]:
+    metrics = tables.main_metrics(study)
+    return [tables.results(study, task, metrics), tables.differences(study, task, metrics)]
+
+
+def _by_group(study: Study, task: str, rates: list[str]) -> dict[str, Figure | None]:
+    return {f"{task} {title(rate)} by group": plots.group_rates(study, task, rate) for rate in rates}

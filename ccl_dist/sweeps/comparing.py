@@ -4,22 +4,30 @@ from ccl_dist import pipeline
 from ccl_dist.config import Config, with_overrides
 from ccl_dist.config.methods import REFERENCE, UNTRAINED, implies_clusters
 from ccl_dist.console import log
+from ccl_dist.errors import UserError
 from ccl_dist.pipeline.assembly import check_runs
 from ccl_dist.runs import RunFolder
 
 
-def plan_comparison(config: Config, methods: list[str], seeds: int) -> list[Config]:
-    """The runs lie side by side, where `ccl train` puts them by default."""
+def plan_comparison(config: Config, methods: list[str], seeds: int, folds: int | None = None) -> list[Config]:
+    """The runs lie side by side, where `ccl train` puts them by default. Each fold's run takes the next seed."""
     root = config.out or config.folder.parent
     if any(map(implies_clusters, methods)):
         config = with_overrides(config, {"data.purpose": "cluster"})
-    return [
-        with_overrides(
-            config, {"method": method, "seed": seed, "out": root / f"{method}-seed{seed}", "eval.report": False}
-        )
-        for seed in range(config.seed, config.seed + seeds)
-        for method in dict.fromkeys(methods or [REFERENCE, config.method, UNTRAINED])
-    ]
+    if folds and config.clusters:
+        raise UserError("A clustering is scored on all its rows, so it has no folds. Drop --folds.")
+    configs = []
+    for number in range(seeds * (folds or 1)):
+        seed, split, suffix = config.seed + number, {}, ""
+        if folds:
+            split, suffix = (
+                {"data.fold": number % folds, "data.test_fraction": 1 / folds},
+                f"-fold{number % folds}of{folds}",
+            )
+        for method in dict.fromkeys(methods or [REFERENCE, config.method, UNTRAINED]):
+            own = {"method": method, "seed": seed, "out": root / f"{method}-seed{seed}{suffix}", "eval.report": False}
+            configs.append(with_overrides(config, own | split))
+    return configs
 
 
 def run_each(configs: list[Config]) -> list[RunFolder]:

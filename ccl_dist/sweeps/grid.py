@@ -16,6 +16,7 @@ from ccl_dist.config.fields import Count, Location, Names, Natural, Section
 from ccl_dist.config.loading import Settings, explain, flatten, override_value
 from ccl_dist.config.yaml_text import read_yaml
 from ccl_dist.errors import UserError, did_you_mean
+from ccl_dist.evaluation.selection import Selection
 from ccl_dist.runs import continues_former_presets
 from ccl_dist.storage import slug
 
@@ -96,6 +97,8 @@ class SweepFile(Section):
     """A list of settings, each of which is combined with the whole grid."""
     seeds: Count | list[Natural] | None = None
     """How many, or which."""
+    select: str | None = None
+    """The [rule](evaluation.md#selecting-a-setting) by which reports select each method's setting, as in `dp<=0.05`."""
     slurm: Slurm = Slurm()
 
 
@@ -105,6 +108,7 @@ class Sweep:
     slurm: Slurm
     points: dict[str, Config]
     """By the name of the run folder."""
+    select: str | None = None
 
 
 def shipped_sweeps() -> dict[str, Path]:
@@ -129,9 +133,11 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
         else:
             pinned.append(override)
     file = _validated(content, path)
+    Selection.parse(file.select)  # so that a mistake shows before the runs, and not after
     folder = file.out or Path("runs", slug(path.stem)).absolute()
     current, former = (_points(file, path, folder, parse_overrides(pinned), old) for old in (False, True))
-    return Sweep(folder, file.slurm, former if continues_former_presets(current.values(), former.values()) else current)
+    points = former if continues_former_presets(current.values(), former.values()) else current
+    return Sweep(folder, file.slurm, points, file.select)
 
 
 def _validated(content: dict[str, Any], path: Path) -> SweepFile:

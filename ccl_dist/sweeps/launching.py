@@ -14,7 +14,7 @@ from ccl_dist.runs import RunFolder
 from ccl_dist.storage import write_text
 from ccl_dist.sweeps import slurm
 from ccl_dist.sweeps.grid import Sweep
-from ccl_dist.sweeps.ledger import Ledger
+from ccl_dist.sweeps.ledger import Ledger, state_rule
 from ccl_dist.sweeps.status import State, read_status
 from ccl_dist.training.stopping import Stopped, StopRequest
 
@@ -93,6 +93,7 @@ def _register(sweep: Sweep, ledger: Ledger) -> list[str]:
         write_text(ledger.config_path(name), dump_config(sweep.points[name]))
     ledger.jobs = dict.fromkeys(sweep.points) | ledger.jobs | dict.fromkeys(due)
     ledger.write()
+    state_rule(sweep.folder, sweep.select)
     tally = ", ".join(f"{count} {state}" for state, count in Counter(states.values()).items())
     log.info("%d point(s): %s. Starting %d.", len(states), tally, len(due))
     return due

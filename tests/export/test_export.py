@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from ccl_dist import UserError, load
-from ccl_dist.reporting.study import Run
+from ccl_dist.reporting.finished import Run
 from ccl_dist.runs import RunFolder
 from tests.helpers import ccl, config, read, train, weights
 

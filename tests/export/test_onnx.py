@@ -123,6 +123,7 @@ def test_a_table_from_its_raw_columns(settings, table_run, bare_python):
 
 
 def test_an_estimator_on_embeddings(bare_python):
-    x, groups = np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32), np.arange(600) % 2
-    FairEncoder(settings={"train.epochs": 1}).fit(x, sensitive_features=groups).save("model", onnx=True)
+    x, groups = np.random.default_rng(0).normal(size=(600, 40)).astype(np.float32), np.arange(600) % 2
+    frame = pd.DataFrame({"embedding": list(x)})
+    FairEncoder(settings={"train.epochs": 1}).fit(frame, sensitive_features=groups).save("model", onnx=True)
     assert_the_same(bare_python, torch.from_numpy(x[:50]), {"input.embedding": x[:50].tolist()})

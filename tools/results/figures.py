@@ -8,7 +8,7 @@ import numpy as np
 from ccl_dist.evaluation.comparison import Difference, difference, mean_over_seeds
 from ccl_dist.evaluation.intervals import Estimate
 from ccl_dist.evaluation.metrics import score_predictions
-from ccl_dist.reporting.study import Run
+from ccl_dist.reporting.finished import Run
 from tools.results.peer import Peer
 from tools.results.plan import Experiment
 

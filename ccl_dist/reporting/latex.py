@@ -1,0 +1,87 @@
+"""Tables in LaTeX that need no package but booktabs. Users' text stays text, under every engine."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+PREAMBLE = r"% Needs \usepackage{booktabs}."
+MAX_ROWS = 30  # a float cannot break across pages
+WRAP_FROM = 24  # characters
+_SYMBOLS = {
+    **{symbol: "\\" + symbol for symbol in "&%$#_{}"},
+    **{symbol: f"{{{symbol}}}" for symbol in "[]*"},  # after a line's end they would be its arguments
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "\\": r"\textbackslash{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+}
+_IN_EVERY_FONT = "ßæÆœŒøØłŁ£€°±…\u2013\u2014\u2018\u2019“”"
+_ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    """Plain text."""
+    cells: Sequence[str]
+    """LaTeX."""
+    footnotes: Sequence[str] = ()
+    """Plain text."""
+
+
+def table(caption: str, label: str, header: Sequence[str], rows: Sequence[Row], legend: str = "") -> str:
+    """`header` and `legend` are LaTeX. A long table becomes several, each with the footnotes of its own rows."""
+    parts = []
+    for number, start in enumerate(range(0, len(rows), MAX_ROWS), start=1):
+        own = (caption, label) if number == 1 else (f"{caption} (continued)", f"{label}-{number}")
+        parts.append(_float(*own, header, rows[start : start + MAX_ROWS], legend))
+    return "\n\n".join(parts)
+
+
+def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row], legend: str) -> str:
+    footnotes = list(dict.fromkeys(note for row in rows for note in row.footnotes))
+    lines = []
+    for row in rows:
+        marks = ",".join(str(footnotes.index(note) + 1) for note in row.footnotes)
+        lines.append(" & ".join([text(row.name) + (f"$^{{{marks}}}$" if marks else ""), *row.cells]) + r" \\")
+    first = "l"
+    if max(len(row.name) for row in rows) >= WRAP_FROM:
+        first, lines = r"p{0.3\linewidth}", [rf"\raggedright {line}" for line in lines]
+    notes = [legend, *(f"$^{{{number}}}$ {text(note)}" for number, note in enumerate(footnotes, start=1))]
+    return "\n".join(
+        [
+            r"\begin{table}[htbp]",
+            r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+            rf"\caption{{{text(caption)}}}",
+            rf"\label{{tab:{label}}}",
+            rf"\begin{{tabular}}{{@{{}}{first}{'l' * (len(header) - 1)}@{{}}}}",
+            *(r"\toprule", " & ".join(header) + r" \\", r"\midrule", *lines, r"\bottomrule"),
+            r"\end{tabular}\par\smallskip",
+            r"\begin{minipage}{\linewidth}\scriptsize\raggedright",
+            *(note + r"\par" for note in notes if note),
+            r"\end{minipage}",
+            r"\end{table}",
+        ]
+    )
+
+
+def text(plain: str) -> str:
+    escaped = "".join(map(_character, " ".join(unicodedata.normalize("NFC", plain).split())))
+    return re.sub(r"-(?=-)", "-{}", escaped)  # or two hyphens would become a dash
+
+
+def _character(symbol: str) -> str:
+    if symbol in _SYMBOLS:
+        return _SYMBOLS[symbol]
+    letter, *accents = list(unicodedata.normalize("NFD", symbol))
+    if symbol in _IN_EVERY_FONT or (" " <= letter <= "~" and ord(symbol) < 0x180 and set(accents) <= set(_ACCENTS)):
+        return symbol
+    # pdfLaTeX stops at a character that it has no font for, so there it is spelt out.
+    code = f"{{[}}U+{ord(symbol):04X}{{]}}"
+    return rf"\ifdefined\Umathchar {symbol}\else {code}\fi{{}}" if symbol.isprintable() else code
