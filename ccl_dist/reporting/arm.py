@@ -1,6 +1,5 @@
 """One setting over seeds."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ from ccl_dist.evaluation.assignments import CLUSTERING
 from ccl_dist.evaluation.figures import caveats
 from ccl_dist.evaluation.intervals import Estimate
 from ccl_dist.evaluation.leakage import FIGURES
-from ccl_dist.reporting.finished import Run, mean_of
+from ccl_dist.reporting.finished import Run, mean_of, tally
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +71,8 @@ class Arm:
 
     def cautions(self, task: str | None = None) -> list[str]:
         """Those about one `task` and the whole run, or all. One that only some seeds have says how many."""
-        found: Counter[str] = Counter()
+        by_run = []
         for run in self.runs:
             tasks = {name: each for name, each in run.metrics["tasks"].items() if task in (None, name)}
-            found.update(dict.fromkeys(caveats(run.metrics | {"tasks": tasks}), 1))
-        seeds = len(self.runs)
-        return [line if count == seeds else f"{line} ({count} of {seeds} seeds)" for line, count in found.items()]
+            by_run.append(caveats(run.metrics | {"tasks": tasks}))
+        return tally(by_run, "seeds")

@@ -32,6 +32,8 @@ def verdict(arm: Arm, task: str) -> str:
     whose = " over the attributes' combinations" * (arm.settings["eval.budget_groups"] == "each")
     lines = [f"{task}: the budget of {arm.label}, {describe_limits(limits)} {promise}, was {outcome} on the test rows"]
     lines[0] += f" ({found}{whose})."
+    if any(budget.get("only_a_constant") for budget in budgets):
+        lines.append("That took a constant prediction, which is of no use.")
     if "without" in budgets[0]:
         lines += _effects(arm, task)
     return " ".join(lines)

@@ -1,7 +1,8 @@
 """A finished run, as reports read it."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
@@ -72,3 +73,18 @@ def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def tally(lines_by_run: Sequence[Sequence[str]], unit: str) -> list[str]:
+    """Each caution once, with how many of the runs have it, unless all do. Figures in which they differ are cut."""
+    found = [(number, line) for number, lines in enumerate(lines_by_run) for line in lines]
+    merged = []
+    for alike in grouped(found, lambda each: _without_figures(each[1])):
+        runs, wordings = map(set, zip(*alike, strict=True))
+        line = alike[0][1] if len(wordings) == 1 else _without_figures(alike[0][1])
+        merged.append(line if len(runs) == len(lines_by_run) else f"{line} ({len(runs)} of {len(lines_by_run)} {unit})")
+    return merged
+
+
+def _without_figures(line: str) -> str:
+    return re.sub(r" \([^()]*\d\.\d[^()]*\)", "", line)

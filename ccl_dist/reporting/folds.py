@@ -9,7 +9,7 @@ import numpy as np
 from ccl_dist.budgets.limits import is_within
 from ccl_dist.data.tables.categories import Categories
 from ccl_dist.evaluation.outputs import HeldOut
-from ccl_dist.reporting.finished import Run, grouped
+from ccl_dist.reporting.finished import Run, grouped, tally
 from ccl_dist.storage import fingerprint
 
 FOLD = "data.fold"
@@ -104,5 +104,4 @@ def _averaged(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _flags(parts: list[dict[str, Any]]) -> list[str]:
-    flags = [flag for part in parts for flag in part["flags"]]
-    return [f"{flag} ({flags.count(flag)} of {len(parts)} folds)" for flag in dict.fromkeys(flags)]
+    return tally([part["flags"] for part in parts], "folds")

@@ -49,7 +49,8 @@ def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row],
     lines = []
     for row in rows:
         marks = ",".join(str(footnotes.index(note) + 1) for note in row.footnotes)
-        lines.append(" & ".join([text(row.name) + (f"$^{{{marks}}}$" if marks else ""), *row.cells]) + r" \\")
+        name = text(row.name).replace("=", r"=\allowbreak{}")  # a setting can be wider than its column
+        lines.append(" & ".join([name + (f"$^{{{marks}}}$" if marks else ""), *row.cells]) + r" \\")
     first = "l"
     if max(len(row.name) for row in rows) >= WRAP_FROM:
         first, lines = r"p{0.3\linewidth}", [rf"\raggedright {line}" for line in lines]

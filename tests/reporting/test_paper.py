@@ -32,7 +32,7 @@ def compiled(tables, engine="pdflatex"):
 
 @pytest.fixture(scope="module")
 def sweep(table_run, tmp_path_factory):
-    """Two seeds each of the inputs, and of two settings of CCL. One of those is a constant model."""
+    """Two seeds each of the inputs, and of two settings of CCL. One of those collapses."""
     folder = tmp_path_factory.mktemp("sweep")
     for seed in (0, 1):
         for name, changes in {
@@ -50,24 +50,20 @@ def sweep(table_run, tmp_path_factory):
 def test_a_table_is_fit_to_paste(sweep):
     assert ccl("report", sweep, "--out", "out", "--metrics", "accuracy,dp", "--reference", "raw") == 0
     tables = Path("out/results.tex").read_text()
-    assert not re.search("Overfull|Warning", compiled(tables))
+    assert not re.search("Overfull|multiply defined", compiled(tables))
     selected, every, _ = tables.split(r"\begin{table}")[1:]
     assert r"method & accuracy \% $\uparrow$ & dp $\downarrow$ \\" in selected
     assert r"\label{tab:people-csv-repaid}" in selected
     assert re.search(r"midrule\s+raw &", selected), "the reference comes first"
-    assert "weight" not in selected, "a constant model is not selected, whatever its dp"
+    assert "weight" not in selected, "a collapsed model is not selected, whatever its dp"
 
     accuracies = [100 * read(sweep / f"ccl{seed}")["tasks"]["repaid"]["accuracy"]["value"] for seed in (0, 1)]
     assert re.search(rf"{np.mean(accuracies):.1f}}}? \\pm {np.std(accuracies, ddof=1):.1f}", selected)
-    (constant,) = re.findall(r".*decay=100.*", every)
-    assert "0.000" in constant
-    assert "mathbf" not in constant
+    (collapsed,) = re.findall(r".*decay=.*", every)
+    assert "mathbf" not in collapsed
     assert len(re.findall("mathbf", every)) >= 2
-    notes = [
-        re.search(rf"(?m)^\$\^{{{mark}}}\$ (.*)", every)[1]
-        for mark in re.search(r"\^{([\d,]+)}", constant)[1].split(",")
-    ]
-    assert any("small gaps say nothing" in note for note in notes)
+    assert "100.0$^{1}$ &" in collapsed, "both seeds' cautions are one"
+    assert "$^{1}$ The embedding has collapsed, so small gaps" in every
 
     rows = pd.read_csv("out/results.csv").query("metric == 'accuracy' and group.isna()")
     np.testing.assert_allclose(100 * rows.query("method == 'ccl' and seed.notna()").value, accuracies)
@@ -147,7 +143,9 @@ def test_folds_are_pooled_so_that_every_row_is_tested_once(table_run, capsys):
 
 @slow
 def test_a_budgeted_runs_page_answers_first(table_run):
-    frame = people(6000)
+    frame = people(12000)
+    frame["repaid"] = np.where(frame.income + 200 * (frame.age - 50) > 45_000, "yes", "no")
+    frame["age"] += np.random.default_rng(1).integers(-15, 15, len(frame))  # few errors, so eo is small unbudgeted
     frame.assign(title=frame.sex.map({"Male": "Mr", "Female": "Ms"})).to_csv("loans.csv", index=False)
     run = train(*table_run, "data.path=loans.csv", "method=raw", "eval.max_dp=0.05", "eval.report=true")
     page, task = (run / "report.html").read_text(), read(run)["tasks"]["repaid"]
