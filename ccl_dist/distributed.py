@@ -129,12 +129,18 @@ def gather_rows(x: Tensor, counts: list[int]) -> Tensor:
     return padded.index_select(0, send(places(counts), x.device))
 
 
-def gather_padded(x: Tensor, counts: list[int]) -> Tensor:
-    """`gather_rows` without its second copy: zeros fill each rank's rows up to max(counts)."""
+def gather_padded(x: Tensor, counts: list[int], overwriting: Tensor | None = None) -> Tensor:
+    """`gather_rows` without its second copy: zeros fill each rank's rows up to max(counts).
+
+    `overwriting` is an earlier result whose memory is used again. There is then no gradient.
+    """
     if len(counts) == 1:
         return x
-    padding = x.new_zeros(max(counts) - len(x), *x.shape[1:])
-    return _Gather.apply(torch.cat([x, padding]).contiguous())
+    padded = torch.cat([x, x.new_zeros(max(counts) - len(x), *x.shape[1:])]).contiguous()
+    if overwriting is None:
+        return _Gather.apply(padded)
+    _all_gather(overwriting, padded.detach())
+    return overwriting
 
 
 def places(counts: list[int]) -> NDArray[np.int64]:

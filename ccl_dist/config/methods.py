@@ -64,7 +64,8 @@ def _simclr(recipe: "Recipe") -> Weights:
 
 
 def _ccl_align(recipe: "Recipe") -> Weights:
-    return _ccl(recipe) | {"alignment": recipe.loss.align_weight}
+    # Alignment goes first: it frees its memory at once, and CCL keeps its own until the backward pass.
+    return {"alignment": recipe.loss.align_weight} | _ccl(recipe)
 
 
 def _hide(recipe: "Recipe") -> Weights:

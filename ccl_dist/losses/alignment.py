@@ -85,24 +85,26 @@ class Groups:
         return send(np.pad(between, (0, 1))[self.own_codes], like.device, like.dtype)
 
 
-Measure = Callable[[Tensor, Groups], tuple[Tensor, Tensor]]
-"""Own rows [own rows, d] -> this rank's share of the distance, and the gradient [own rows, d]."""
+Measure = Callable[[Tensor, Tensor, Groups], tuple[Tensor, Tensor]]
+"""Own rows [own rows, d] and the gathered ones -> this rank's share of the distance, and the gradient [own rows, d]."""
 
 
 def _distance(measure: Measure, x: Tensor, groups: Groups) -> Tensor:
     if len(groups.sizes) < 2:
         return 0 * x.sum(dim=(-2, -1))
-    if x.ndim > 2:  # one after another, so that only one is gathered at a time
-        return torch.stack([_distance(measure, each, groups) for each in x])
-    value, gradient = measure(x.detach(), groups)
-    return value + ((x - x.detach()) * gradient).sum()
+    shares, everyone = [], None
+    for own in x[None].flatten(0, -3):  # one batch is gathered at a time, into the same memory
+        everyone = distributed.gather_padded(own.detach(), groups.counts, overwriting=everyone)
+        value, gradient = measure(own.detach(), everyone, groups)
+        shares.append(value + ((own - own.detach()) * gradient).sum())
+    return torch.stack(shares).view(x.shape[:-2])
 
 
-def _mmd(x: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
+def _mmd(x: Tensor, everyone: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
     """The sum over pairs of w_ij k(x_i, x_j), where w is positive within a group and negative across two."""
     sizes, k = groups.sizes, len(groups.sizes)
     between = 2 * (k * np.eye(k) - 1) / (k * (k - 1) * (np.outer(sizes, sizes) - np.diag(sizes)))
-    weights, codes, others = groups.own_weights(between, x), send(groups.codes, x.device), Cloud(groups.gather(x))
+    weights, codes, others = groups.own_weights(between, x), send(groups.codes, x.device), Cloud(everyone)
 
     with_themselves = len(BANDWIDTHS) * float(np.append(between.diagonal(), 0)[groups.own_codes].sum())
     value, gradient = x.new_full((), -with_themselves), torch.empty_like(x)
@@ -117,12 +119,12 @@ def _mmd(x: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
     return value, gradient
 
 
-def _sinkhorn(x: Tensor, groups: Groups, epsilon: float, iterations: int) -> tuple[Tensor, Tensor]:
+def _sinkhorn(x: Tensor, everyone: Tensor, groups: Groups, epsilon: float, iterations: int) -> tuple[Tensor, Tensor]:
     """All pairs of groups are solved together, in the log domain: a row has a potential towards each group."""
     k = len(groups.sizes)
     own_codes = send(groups.own_codes.clip(max=k - 1), x.device)  # any will do for a row without weight
     members = [send(np.flatnonzero(groups.codes == code), x.device) for code in range(k)]
-    clouds = _clouds(groups.gather(x), members)
+    clouds = [Cloud(everyone[rows]) for rows in members]
     tiles = row_tiles(len(x), int(groups.sizes.max()), x.device)
 
     def slack(potentials: Tensor, tile: slice, code: int) -> Tensor:
@@ -168,7 +170,3 @@ class Cloud:
     def gradient(self, x: Tensor, weights: Tensor) -> Tensor:
         """[rows, d]: that of the sum of the costs, each times its weight [rows, m]."""
         return weights.sum(dim=1, keepdim=True) * x - weights @ self.points
-
-
-def _clouds(points: Tensor, members: list[Tensor]) -> list[Cloud]:
-    return [Cloud(points[rows]) for rows in members]
