@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ccl_dist import load
 from ccl_dist.config import load_config, presets
 from ccl_dist.sweeps.grid import load_sweep, shipped_sweeps
 from tests.helpers import ROOT, ccl, execute
@@ -30,19 +31,9 @@ SHORTER = {
 }
 
 
-def write_the_users_files():
-    people = synthetic.people(4000)
-    people.to_csv("loans.csv", index=False)
-    people.drop(columns="repaid").to_csv("new.csv", index=False)
-    chance = (people["income"].rank() / len(people)).round(3)
-    people.assign(p=chance, guess=np.where(chance > 0.5, "yes", "no")).to_csv("scores.csv", index=False)
-    np.save("x.npy", people[["age", "income"]].to_numpy())
-    synthetic.image_folder(Path("photos"), 60)
-
-
 def check_without_running(words):
     for word in words:
-        if re.match(r"(launch|tools|ccl_dist)/", word):
+        if re.match(r"(launch|tools|ccl_dist|examples)/", word):
             assert (ROOT / word).exists()
     settings = [word for word in words if re.match(r"[a-z_.]+=", word)]
     if words[0] == "make":
@@ -58,7 +49,7 @@ def check_without_running(words):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 @pytest.mark.slow
 def test_what_a_page_shows_works(page):
-    write_the_users_files()
+    synthetic.write_the_manuals_files()
     for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
         if language == "python" and text.startswith("# "):
             Path(text.split()[1]).write_text(text)
@@ -115,3 +106,33 @@ def test_the_example_is_short_and_its_claim_holds():
     found = runpy.run_path(str(example))
     assert found["ccl"] < found["simclr"] / 2
     assert len(example.read_text().splitlines()) < 60
+
+
+def worked_example(name, *arguments, monkeypatch):
+    """Its variables, after it has run on the manual's files."""
+    synthetic.write_the_manuals_files()
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    return runpy.run_path(str(ROOT / "examples" / name))
+
+
+@pytest.mark.slow
+def test_the_lenders_model_keeps_to_the_four_fifths_rule(monkeypatch):
+    models = worked_example("lender.py", "loans.csv", monkeypatch=monkeypatch)["result"].to_dict()["predictions"]
+    assert models["usual"]["impact_ratio"]["high"] < 0.8 < models["fair"]["impact_ratio"]["high"]
+    assert models["fair"]["accuracy"]["low"] > models["fair"]["majority_accuracy"]["value"]
+
+
+@pytest.mark.slow
+def test_the_images_onnx_file_answers_as_the_run_does(monkeypatch):
+    settings = ["data.sensitive=site", "data.label=bright", *SHORT, "eval.report=false"]
+    served = worked_example("images_to_onnx.py", "photos", *settings, monkeypatch=monkeypatch)["answers"]
+    expected = load("runs/photos").predict([Path("photos", file) for file in served["file"]])
+    np.testing.assert_allclose(served["score"], expected["score"], atol=1e-4)
+    assert served["class"].tolist() == expected["class"].tolist()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_spells_out_the_gaps_that_it_names(page):
+    text = " ".join(page.read_text().lower().split())
+    for short, long in {"dp": "demographic parity", "eo": "equalised odds", "eopp": "equal opportunity"}.items():
+        assert long in text or not re.search(rf"(?<![a-z]){short}\b", text)

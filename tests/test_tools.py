@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import sys
 from importlib import import_module
 
@@ -10,10 +11,10 @@ import pytest
 from fairlearn.metrics import demographic_parity_difference
 
 from ccl_dist.config import CONFIGS
-from tests.helpers import ROOT, execute
+from tests.helpers import ROOT, ccl, execute
 from tools import gpu_report
 from tools.benchmark.timing import Bench
-from tools.results import figures, plan, running
+from tools.results import figures, plan, running, sheet
 from tools.results.peer import Peer
 from tools.synthetic import people
 
@@ -66,3 +67,17 @@ def test_a_part_of_the_gpu_report_survives_the_others(tmp_path):
     parts = [gpu_report.Part(title, ["-c", script], 3) for title, script in scripts.items()]
     assert not gpu_report.write_report([*parts, gpu_report.Part("fine", ["-V"], 60)], out := tmp_path / "report.md")
     assert re.search(r"(?s)crash: failed.*hang: ran out of time.*so far.*fine: passed.*Python 3", out.read_text())
+
+
+@pytest.mark.slow
+def test_an_experiments_command_and_its_line_of_the_csv_give_the_same_figures(table_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "ROOT", tmp_path / "results")
+    experiment = plan.Experiment("table", "ccl", tuple(table_run[1:]), seeds=5, pooled=True)
+    monkeypatch.setitem(plan.STUDIES, "paper", [experiment])
+    running.run(experiment)
+    for _ in range(2):
+        sheet.update(tmp_path / "all.csv", "paper")
+    (line,) = pd.read_csv(tmp_path / "all.csv").itertuples()
+    assert ccl(*shlex.split(line.command)[1:], "out=again") == 0
+    again = pd.read_csv("again/results.csv").query("metric == 'dp'").squeeze()
+    assert (line.dp, line.dp_low) == pytest.approx((again.value, again.low), abs=1e-4)

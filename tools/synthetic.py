@@ -1,4 +1,7 @@
-"""Made-up data for tests, benchmarks and the fault campaign."""
+"""Made-up data for the manual, tests, benchmarks and the fault campaign.
+
+`python -m tools.synthetic` writes the files that the manual's examples read into the current folder.
+"""
 
 from pathlib import Path
 
@@ -34,3 +37,19 @@ def image_folder(folder: Path, n: int, size: int = 24, suffix: str = "png", seed
         Image.fromarray(pixels.astype(np.uint8)).resize((size, size), Image.Resampling.BICUBIC).save(folder / name)
     sheet.to_csv(folder / "sheet.csv", index=False)
     return folder / "sheet.csv"
+
+
+def write_the_manuals_files() -> None:
+    if taken := [name for name in ("loans.csv", "new.csv", "scores.csv", "x.npy", "photos") if Path(name).exists()]:
+        raise SystemExit(f"{', '.join(taken)} would be overwritten, so nothing was written. Move them first.")
+    loans = people(4000)
+    loans.to_csv("loans.csv", index=False)
+    loans.drop(columns="repaid").to_csv("new.csv", index=False)
+    chance = (loans["income"].rank() / len(loans)).round(3)
+    loans.assign(p=chance, guess=np.where(chance > 0.5, "yes", "no")).to_csv("scores.csv", index=False)
+    np.save("x.npy", loans[["age", "income"]].to_numpy())
+    image_folder(Path("photos"), 60)
+
+
+if __name__ == "__main__":
+    write_the_manuals_files()

@@ -291,11 +291,11 @@ class EvalConfig(Section):
     erase: bool = False
     """Whether to erase the attribute linearly (LEACE) from the embedding, before probes and in exports."""
     max_dp: Probability | None = None
-    """A fairness budget: take the most accurate head whose dp is at most this."""
+    """A fairness budget: take the most accurate head whose dp (demographic parity gap) is at most this."""
     max_eo: Annotated[float, Field(ge=0, le=2)] | None = None
-    """The same for eo. Every limit that is set must hold."""
+    """The same for eo (equalised odds). Every limit that is set must hold."""
     max_eopp: Probability | None = None
-    """The same for eopp."""
+    """The same for eopp (equal opportunity)."""
     min_impact_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The least that the lowest group's selection rate may be, as a share of the highest's."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = None

@@ -1,4 +1,4 @@
-"""Do the runs that runs/results still lacks, and write their tables into docs/results.md.
+"""Do the runs that runs/results still lacks, and write their tables into docs/results.md and results.csv.
 
 python -m tools.results [STUDY ...]
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ccl_dist.console import exit_on_error, log, show_log
 from ccl_dist.storage import write_text
-from tools.results import running, tables
+from tools.results import running, sheet, tables
 from tools.results.plan import STUDIES
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
@@ -29,6 +29,7 @@ def main() -> None:
         if all(map(running.is_complete, STUDIES[study])):
             before, _, after = re.split(f"(?s)(<!-- {study} -->.*?<!-- end -->)", PAGE.read_text())
             write_text(PAGE, f"{before}<!-- {study} -->\n{tables.markdown(study)}\n<!-- end -->{after}")
+            sheet.update(PAGE.with_suffix(".csv"), study)
             log.info("Wrote the table of %s into %s", study, PAGE)
 
 

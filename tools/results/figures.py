@@ -1,6 +1,5 @@
 """An experiment's figures on the test rows, read from its run folders."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,6 +8,7 @@ from ccl_dist.evaluation.comparison import Difference, difference, mean_over_see
 from ccl_dist.evaluation.intervals import Estimate
 from ccl_dist.evaluation.metrics import score_predictions
 from ccl_dist.reporting.finished import Run
+from ccl_dist.reporting.folds import Pooled
 from tools.results.peer import Peer
 from tools.results.plan import Experiment
 
@@ -19,20 +19,25 @@ def tasks(experiment: Experiment) -> list[str]:
     return list(experiment.folders()[0].read("data.json")["tasks"])
 
 
+def runs(experiment: Experiment) -> list[Run]:
+    """One for each seed. Pooled folds count as one."""
+    each = [Run(folder) for folder in experiment.folders()]
+    return [Pooled(each)] if experiment.pooled else each
+
+
 @cache
 def by_seed(source: Experiment | Peer, task: str | None = None, budget: bool = True) -> list[Figures]:
-    """Without the `budget`, those of the plain probe on the same encoder. Pooled folds count as one seed."""
+    """Without the `budget`, those of the plain probe on the same encoder."""
     experiment = source.raw if isinstance(source, Peer) else source
-    task, parts = task or tasks(experiment)[0], []
-    for seed, held in enumerate(Run(folder).held_out for folder in experiment.folders()):
-        heads = held.probabilities | ({} if budget else held.unbudgeted)
-        predictions = source.predictions(seed) if isinstance(source, Peer) else heads[task].argmax(axis=1)
-        parts.append((held.labels[task].codes, predictions, held.groups.codes, held.units))
+    task, tested = task or tasks(experiment)[0], [run.held_out for run in runs(experiment)]
+    if not isinstance(source, Peer):
+        return [(None if budget else held.without_budget(task)) or held.scores(task).figures for held in tested]
+    predictions = [source.predictions(number) for number in range(experiment.seeds)]
     if experiment.pooled:
-        parts = [tuple(map(np.concatenate, zip(*parts, strict=True)))]
+        predictions = [np.concatenate(predictions)]
     return [
-        score_predictions(replace(held.labels[task], codes=y), guess, replace(held.groups, codes=groups), units).figures
-        for y, guess, groups, units in parts
+        score_predictions(held.labels[task], guess, held.groups, held.units).figures
+        for held, guess in zip(tested, predictions, strict=True)
     ]
 
 

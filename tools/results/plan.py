@@ -9,6 +9,7 @@ from ccl_dist.runs import RunFolder
 from ccl_dist.storage import slug
 
 ROOT = Path("runs/results").absolute()
+DATA = Path(os.environ.get("CCL_DATA", "data"))
 COMMON = ("eval.report=false", "train.threads=1", "data.loader=memmap")  # FFCV would compile anew for each short run
 FRESH = 10  # the first seed that played no part in choosing any setting
 
@@ -31,6 +32,14 @@ class Experiment:
         own = [f"method={self.method}", f"seed={seed}", f"out={folder}", *[f"data.fold={number}"] * self.pooled]
         return load_config(self.preset, [*own, *COMMON, *self.changes])
 
+    @property
+    def command(self) -> str:
+        """The public command that does the same runs."""
+        changes = [change.replace(f"={DATA}/", "=$CCL_DATA/") for change in (*self.changes, *COMMON)]
+        settings = [f'"{change}"' if set(change) & set(" []$") else change for change in changes]
+        count = f"--{'folds' if self.pooled else 'seeds'} {self.seeds}"
+        return f"ccl compare {self.preset} --methods {self.method} {count} seed={self.first_seed} {' '.join(settings)}"
+
     def folders(self) -> list[RunFolder]:
         return [RunFolder(self.config(number).folder) for number in range(self.seeds)]
 
@@ -47,7 +56,7 @@ NO_ATTACKERS = "eval.leakage=false"
 NO_BUDGET = ("eval.max_dp=null", "eval.max_eo=null", NO_ATTACKERS)
 SEX_NO_INPUT = "data.sensitive_as_input=false"
 ACS_INCOME = (
-    f"data.path={Path(os.environ.get('CCL_DATA', ''), 'acs', 'ACSIncome.validation.parquet')}",
+    f"data.path={DATA / 'acs' / 'ACSIncome.validation.parquet'}",
     "data.sensitive=[SEX, RAC1P]",
     "data.label=PINCP",
     "eval.max_rows=50000",

@@ -1,0 +1,35 @@
+"""docs/results.csv: every experiment's figures, with the command that gives them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from ccl_dist.evaluation.assignments import CLUSTERING
+from ccl_dist.evaluation.leakage import WORST
+from ccl_dist.reporting.arm import Arm
+from ccl_dist.storage import write_text
+from tools.results import figures
+from tools.results.plan import STUDIES, Experiment
+
+OF_A_TASK = ("accuracy", "majority_accuracy", "balanced_accuracy", "dp", "eo", "eopp", "impact_ratio", WORST)
+OF_A_CLUSTERING = ("acc", "nmi", "balance", "mnce", "di", "conf_diff", "eod")
+
+
+def update(path: Path, study: str) -> None:
+    """Replace the rows of one study."""
+    fresh = pd.DataFrame({"table": study} | row for experiment in STUDIES[study] for row in _rows(experiment))
+    others = [pd.read_csv(path).query("table != @study")] if path.exists() else []
+    whole = pd.concat([*others, fresh]).sort_values("table", kind="stable")
+    write_text(path, whole.to_csv(index=False, float_format="%.4f"))
+
+
+def _rows(experiment: Experiment) -> Iterator[dict[str, object]]:
+    arm = Arm(experiment.method, figures.runs(experiment))
+    clusters = experiment.config(0).clusters
+    for task in [CLUSTERING] if clusters else figures.tasks(experiment):
+        about = {"command": experiment.command, "task": task, "caution": " ".join(arm.cautions(task))}
+        for metric in OF_A_CLUSTERING if clusters else OF_A_TASK:
+            if (found := arm.figure(task, metric)).value is not None:
+                about |= {metric: found.value, f"{metric}_low": found.low, f"{metric}_high": found.high}
+        yield about
