@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from string import ascii_lowercase
 
 PREAMBLE = r"% Needs \usepackage{booktabs}."
 MAX_ROWS = 30  # a float cannot break across pages
@@ -48,13 +49,13 @@ def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row],
     footnotes = list(dict.fromkeys(note for row in rows for note in row.footnotes))
     lines = []
     for row in rows:
-        marks = ",".join(str(footnotes.index(note) + 1) for note in row.footnotes)
-        name = text(row.name).replace("=", r"=\allowbreak{}")  # a setting can be wider than its column
+        marks = ",".join(_mark(footnotes.index(note)) for note in row.footnotes)
+        name = text(row.name).replace("=", r"=\penalty100{}")  # a setting can be wider than its column
         lines.append(" & ".join([name + (f"$^{{{marks}}}$" if marks else ""), *row.cells]) + r" \\")
     first = "l"
     if max(len(row.name) for row in rows) >= WRAP_FROM:
         first, lines = r"p{0.3\linewidth}", [rf"\raggedright {line}" for line in lines]
-    notes = [legend, *(f"$^{{{number}}}$ {text(note)}" for number, note in enumerate(footnotes, start=1))]
+    notes = [legend, *(f"$^{{{_mark(number)}}}$ {text(note)}" for number, note in enumerate(footnotes))]
     return "\n".join(
         [
             r"\begin{table}[htbp]",
@@ -70,6 +71,12 @@ def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row],
             r"\end{table}",
         ]
     )
+
+
+def _mark(position: int) -> str:
+    """a to z, then aa and so on. A digit would look like an exponent."""
+    rounds, letter = divmod(position, len(ascii_lowercase))
+    return ascii_lowercase[letter] * (rounds + 1)
 
 
 def text(plain: str) -> str:

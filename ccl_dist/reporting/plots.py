@@ -50,7 +50,9 @@ def trade_off(study: Study, task: str, gap: str) -> Figure:
             drawn = axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=1, alpha=alpha, **style)
             marks |= mark_seeds(axes, arm, task, point, style["color"])
             if arm is chosen:
-                series[arm.method + " (solid: selected on validation)" * study.is_sweep] = drawn
+                series[arm.method] = drawn
+            else:
+                marks["not selected on validation"] = Line2D([], [], marker="o", color="grey", alpha=0.3)
     majority = study.arms[0].mean(task, "majority_accuracy").value or 0
     if 100 * majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
         series["majority class"] = axes.axhline(100 * majority, color="grey", ls=":")

@@ -76,7 +76,7 @@ class Study:
         for each in (each for each in self.tasks if rule.limits and task in (None, each)):
             if arm in self.selected(each) and not rule.is_met_by(_validation(arm, each)):
                 limits = " and ".join(limit.text for limit in rule.limits)
-                lines.append(f"{each}: no usable setting of {arm.method} has {limits} on validation; this is nearest.")
+                lines.append(f"{each}: no usable setting has {limits} on validation; this one is nearest.")
         return lines
 
     def all_cautions(self) -> list[str]:

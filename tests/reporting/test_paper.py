@@ -62,8 +62,8 @@ def test_a_table_is_fit_to_paste(sweep):
     (collapsed,) = re.findall(r".*decay=.*", every)
     assert "mathbf" not in collapsed
     assert len(re.findall("mathbf", every)) >= 2
-    assert "100.0$^{1}$ &" in collapsed, "both seeds' cautions are one"
-    assert "$^{1}$ The embedding has collapsed, so small gaps" in every
+    assert "100.0$^{a}$ &" in collapsed, "both seeds' cautions are one"
+    assert "$^{a}$ The embedding has collapsed, so small gaps" in every
 
     rows = pd.read_csv("out/results.csv").query("metric == 'accuracy' and group.isna()")
     np.testing.assert_allclose(100 * rows.query("method == 'ccl' and seed.notna()").value, accuracies)
@@ -121,7 +121,7 @@ def test_a_sweep_states_its_rule_and_the_report_keeps_to_it(table_run, capsys):
         assert ccl("report", "runs/s", *flags) == 0
         assert re.search(rf"raw eval.max_dp={winner} .*\(selected\)", capsys.readouterr().out)
     assert ccl("report", "runs/s", "--select", "accuracy>=0.999") == 0
-    assert "no usable setting of raw has accuracy>=0.999" in capsys.readouterr().out
+    assert "no usable setting has accuracy>=0.999" in capsys.readouterr().out
 
 
 @slow
