@@ -1,4 +1,4 @@
-# A CelebA subset from scratch, at half of SimCLR's eo.
+# A CelebA subset from scratch, with a budget for eo.
 extends: celeba-small
 method: ccl-align
 model: {width: 32}
