@@ -3,17 +3,21 @@
 import resource
 import sys
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ccl_dist.config import Config
-from ccl_dist.data.images import Images
+from ccl_dist.data.files import File, read_each
+from ccl_dist.data.images import ImageFiles, Images
 from ccl_dist.data.inputs import ImageInputs
 from ccl_dist.data.loaders import Loader
 from ccl_dist.data.pack import expected_bytes
@@ -137,17 +141,22 @@ class _Sample(ImageStore):
     feature_bytes: int = 0
 
     def loader(self, inputs: ImageInputs) -> Loader:
-        some, started = _some(inputs.images), time.perf_counter()
-        loader = super().loader(replace(inputs, images=some))
-        self.decoding_seconds = (time.perf_counter() - started) * len(inputs.images.digests) / len(some.digests)
+        with _some(inputs.images) as some:
+            started = time.perf_counter()
+            loader = super().loader(replace(inputs, images=some))
+            self.decoding_seconds = (time.perf_counter() - started) * len(inputs.images.digests) / len(some.digests)
         return _Repeating(loader, len(some.digests))
 
     def features(self, backbone: Backbone, checksum: str | None, images: Images, device: torch.device) -> Matrix:
-        count, started = len(images.digests), time.perf_counter()
-        some = super().features(backbone, checksum, _some(images), device)
-        self.feature_seconds = (time.perf_counter() - started) * count / len(some)
-        self.feature_bytes = count * some[0].nbytes
-        return some[np.arange(count) % len(some)]
+        count = len(images.digests)
+        with _some(images) as some:
+            if device.type != "cpu":  # a GPU's first pass loads and chooses its kernels
+                super().features(backbone, checksum, some, device)
+            started = time.perf_counter()
+            features = super().features(backbone, checksum, some, device)
+            self.feature_seconds = (time.perf_counter() - started) * count / len(features)
+        self.feature_bytes = count * features[0].nbytes
+        return features[np.arange(count) % len(features)]
 
 
 @dataclass
@@ -160,8 +169,17 @@ class _Repeating:
         return self.loader.batches([rows % self.count for rows in plan])
 
 
-def _some(images: Images) -> Images:
-    return images.take(np.arange(min(SAMPLE, len(images.digests))))
+@contextmanager
+def _some(images: Images) -> Iterator[Images]:
+    """Those in an archive are copied out, since a pass over it takes as long for a few images as for all."""
+    some = images.take(np.arange(min(SAMPLE, len(images.digests))))
+    with TemporaryDirectory() as folder:
+        if isinstance(some, ImageFiles) and any(file.member for file in some.files):
+            copies = [File.at(Path(folder, str(position))) for position in range(len(some.files))]
+            for position, content in read_each(some.files):
+                copies[position].path.write_bytes(content)
+            some = replace(some, files=copies)
+        yield some
 
 
 def _peak_host_bytes() -> int:

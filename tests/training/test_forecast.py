@@ -2,11 +2,15 @@
 
 import json
 import re
+import shutil
+import tarfile
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import ccl, read, train
+from tools import synthetic
 
 
 def forecast(capsys, *arguments):
@@ -37,3 +41,17 @@ def test_every_kind_of_run_gets_a_forecast(method, table_run, capsys):
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("on 4 x", "Time", "Memory", "Disk", "the ranks' traffic"))
     assert bool(re.search("Time .* training", printed)) == (method != "raw")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("run", "part"), [("image_run", "decoding"), ("on_a_backbone", "features")])
+def test_a_pass_over_an_archive_is_not_charged_to_each_image(run, part, request, monkeypatch, capsys):
+    sheet = synthetic.image_folder(Path("photos"), 150)
+    archive = shutil.make_archive("photos", "gztar", "photos")
+    clock, open_tar, passes, day = time.perf_counter, tarfile.open, [], 86_400
+    monkeypatch.setattr(tarfile, "open", lambda path: passes.append(path) or open_tar(path))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + day * len(passes))
+
+    expected = forecast(capsys, *request.getfixturevalue(run), f"data.path={archive}", f"data.sheet={sheet}")
+    assert passes
+    assert 0 < expected["seconds"][part] < day
