@@ -57,8 +57,9 @@ def all_sum(x: Tensor) -> Tensor:
 
 
 def add_up(x: Tensor) -> Tensor:
-    """Sum `x` over a group of several ranks, in place. `torch.compile` can trace this one."""
-    dist.all_reduce(x)
+    """Sum `x` over the process group in place, even within `alone`. `torch.compile` can trace this one."""
+    if dist.is_initialized():
+        dist.all_reduce(x)
     return x
 
 
