@@ -34,19 +34,20 @@ def execute(config: Config, stop: StopRequest) -> None:
         parts = distributed.together(lambda: assemble(config))
         distributed.together(lambda: _refuse_unlike_ranks(config, parts))
         distributed.together(lambda: refuse_empty_ranks(parts))
+        precision = distributed.together(lambda: parts.precision(runtime.device))
         if distributed.on_main(lambda: held.enter_context(_claim(folder, config, parts))):
             log.info("%s is already finished.", folder.path)
             leave_group()
         else:
             trackers = distributed.together(lambda: held.enter_context(tracking(config)) if is_main else Trackers())
-            _fit(config, parts, runtime, stop, trackers)
+            _fit(config, parts, runtime, precision, stop, trackers)
         if is_main:
             results.present(folder, config)
 
 
-def _fit(config: Config, parts: Parts, runtime: Runtime, stop: StopRequest, trackers: Trackers) -> None:
+def _fit(config: Config, parts: Parts, runtime: Runtime, precision: str, stop: StopRequest, trackers: Trackers) -> None:
     feed = open_feed(config, parts, runtime.device)
-    made = results.provenance(runtime, parts.precision(runtime.device), feed)
+    made = results.provenance(runtime, precision, feed)
     log.info(
         "{method} on {world_size} rank(s), device {device} ({hardware}, {threads} thread(s) each), {precision}, loader "
         "{loader}, {batches} batches, {steps:,} steps".format(
