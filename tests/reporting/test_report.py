@@ -93,3 +93,14 @@ def test_runs_on_other_inputs_are_arms_of_their_own(table_run):
     runs = [train(*table_run, "method=raw", "out=a"), train(*table_run, "method=raw", "data.path=other.csv", "out=b")]
     (study,) = studies(map(RunFolder, runs))
     assert [arm.label for arm in study.arms] == ["raw inputs=1:people.csv", "raw inputs=2:other.csv"]
+
+
+def test_a_baseline_is_not_labelled_with_the_settings_of_a_loss(table_run):
+    def labels(*runs):
+        return [arm.label for arm in studies(map(RunFolder, runs))[0].arms]
+
+    trained = train(*table_run, "loss.temperature=0.3", "hide.strength=2", "out=a")
+    raw = train(*table_run, "method=raw", "loss.temperature=0.7", "out=b")
+    assert labels(trained, raw) == ["ccl loss.temperature=0.3 hide.strength=2.0", "raw"]
+    again = train(*table_run, "method=raw", "loss.temperature=0.3", "out=c")
+    assert labels(raw, again) == ["raw loss.temperature=0.3", "raw loss.temperature=0.7"]
