@@ -116,25 +116,26 @@ def studies(folders: Iterable[RunFolder], choices: Choices | None = None) -> lis
             run.settings = unset | run.settings
         varied = [key for key in _varied(run.settings for run in runs) if key != "method"]
         settings = grouped(runs, lambda run: fingerprint(run.settings))
+        by_arm = [alike[0].settings for alike in settings]
         arms = []
         for alike in settings:
             by_seed = {run.config.seed: run for run in alike}  # a copy of a run is no new evidence
-            label = _label(alike[0].settings, [each[0].settings for each in settings])
+            label = _label(alike[0].settings, by_arm, varied)
             arms.append(Arm(label, [by_seed[seed] for seed in sorted(by_seed)]))
         arms.sort(key=lambda arm: (arm.method != REFERENCE, arm.method, [_order(arm.settings[key]) for key in varied]))
         found.append(Study(runs[0].config.name, arms, choices or Choices()))
     return found
 
 
-def _label(own: dict[str, Any], by_arm: list[dict[str, Any]]) -> str:
+def _label(own: dict[str, Any], by_arm: list[dict[str, Any]], varied: list[str]) -> str:
     """An arm's method, and the settings that tell it apart. What most arms share goes without saying."""
     method = own["method"]
-    telling = [key for key in _varied(by_arm) if 2 * sum(each[key] == own[key] for each in by_arm) <= len(by_arm)]
+    telling = [key for key in varied if 2 * sum(each[key] == own[key] for each in by_arm) <= len(by_arm)]
     if METHODS[method].weights is None:
         # A baseline has no loss. It names a loss's setting only where two of its arms would otherwise share a label.
         needed = _varied(each for each in by_arm if each["method"] == method)
         telling = [key for key in telling if key in needed or not key.startswith(("loss.", "hide."))]
-    return " ".join([method, *(f"{key}={own[key]}" for key in telling if key != "method")])
+    return " ".join([method, *(f"{key}={own[key]}" for key in telling)])
 
 
 def _tell_files_apart(runs: list[Run]) -> None:
