@@ -5,4 +5,4 @@ method: ccl-align
 model: {width: 32}
 loss: {align_weight: 25}
 train: {epochs: 10}
-eval: {max_eo: 0.5, confidence: 0.95}
+eval: {max_eo: 0.5}

@@ -2,4 +2,4 @@
 extends: [compas, table-fair]
 method: raw
 data: {val_fraction: 0.5}
-eval: {max_dp: 0.08, confidence: 0.95}
+eval: {max_dp: 0.08}

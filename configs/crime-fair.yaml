@@ -2,4 +2,4 @@
 extends: [crime, table-fair]
 method: raw
 data: {bins: 0, val_fraction: 0.5}
-eval: {balanced: true, max_dp: 0.33, confidence: 0.95}
+eval: {balanced: true, max_dp: 0.33}

@@ -2,4 +2,4 @@
 extends: [german, table-fair]
 method: raw
 data: {bins: 0, val_fraction: 0.5}
-eval: {max_dp: 0.15, confidence: 0.95}
+eval: {max_dp: 0.15}

@@ -2,4 +2,4 @@
 extends: [law-school, table-fair]
 method: raw
 train: {epochs: 5}
-eval: {balanced: true, max_dp: 0.23, confidence: 0.95}
+eval: {balanced: true, max_dp: 0.23}

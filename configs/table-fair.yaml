@@ -1,5 +1,5 @@
 # Your own table, with an encoder that narrows the gaps without labels. Set data.path, data.sensitive and data.label.
-# Under a budget such as eval.max_dp=0.05, method=raw trains nothing and is about as accurate.
+# Under a limit such as eval.max_dp=0.05, method=raw trains nothing and is about as accurate.
 method: ccl-align
 data: {bins: 8, val_fraction: 0.25}
 views: {noise: 0.1}

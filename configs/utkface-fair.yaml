@@ -3,4 +3,4 @@ extends: utkface-small
 method: ccl-align
 loss: {temperature: 0.1}
 train: {epochs: 12}
-eval: {probe: mlp, max_dp: 0.19, max_eo: 0.156, confidence: 0.95}
+eval: {probe: mlp, max_dp: 0.19, max_eo: 0.156}

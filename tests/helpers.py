@@ -6,11 +6,12 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from ccl_dist import pipeline
 from ccl_dist.cli import main
-from ccl_dist.config import load_config
-from ccl_dist.data.manifest import build_manifest
-from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.core.config_files import Request
+from ccl_dist.core.errors import code_of
+from ccl_dist.data.sources import load_dataset
+from ccl_dist.runs.preparation import components_of
+from ccl_dist.runs.run import run as run_config
 from ccl_dist.training.runtime import local_runtime
 
 ROOT = Path(__file__).parents[1]
@@ -20,23 +21,24 @@ ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 
 
 def config(*arguments):
-    return load_config(arguments[0], arguments[1:])
+    """Tests share their arguments between methods, so unused keys are let through."""
+    return Request.of(arguments[0], arguments[1:]).config
 
 
-def manifest(*arguments):
-    return build_manifest(config(*arguments).data)
+def dataset(*arguments):
+    return load_dataset(config(*arguments).data)
 
 
 def train(*arguments):
-    return pipeline.run(config(*arguments)).path
+    return run_config(config(*arguments)).path
 
 
 @contextmanager
 def trainer_of(*arguments):
     settings = config(*arguments)
     with local_runtime(settings.train) as runtime:
-        parts = assemble(settings)
-        yield parts.trainer(open_feed(settings, parts, runtime.device), runtime)
+        components = components_of(settings)
+        yield components.trainer(components.open_loader(runtime.device), runtime)
 
 
 def ccl(*arguments):
@@ -76,3 +78,11 @@ def curve(run, tag="train/loss"):
         e for path in sorted(Path(run, "tensorboard").glob("events.*")) for e in LegacyEventFileLoader(str(path)).Load()
     )
     return sorted((e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == tag)
+
+
+def codes(warnings):
+    return {code_of(str(line)) for line in warnings}
+
+
+def encoded(preprocessing, table):
+    return preprocessing.encode(preprocessing.read(table))

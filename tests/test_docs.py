@@ -13,10 +13,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from typer import Context
+from typer.main import get_command
 
 from ccl_dist import load
-from ccl_dist.config import load_config, presets
-from ccl_dist.sweeps.grid import load_sweep, shipped_sweeps
+from ccl_dist.cli import app
+from ccl_dist.core.config_files import load_config, presets
+from ccl_dist.runs.grid import load_sweep, shipped_sweeps
 from tests.helpers import ROOT, ccl, execute
 from tools import synthetic
 
@@ -43,7 +46,8 @@ def check_without_running(words):
     elif preset := next((word for word in words if word in presets()), None):
         assert load_config(preset, settings).name.startswith(preset)
     elif words[0] == "ccl":
-        assert ccl(words[1], "--help") == 0
+        command = get_command(app).commands[words[1]]
+        assert not command.make_parser(Context(command)).parse_args(words[2:])[1], "it takes every word"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,6 +1,5 @@
 """The commands behind the measured figures. No test asks for a speed."""
 
-import math
 import re
 import shlex
 import sys
@@ -10,7 +9,7 @@ import pandas as pd
 import pytest
 from fairlearn.metrics import demographic_parity_difference
 
-from ccl_dist.config import CONFIGS
+from ccl_dist.core.config_files import CONFIGS
 from tests.helpers import ROOT, ccl, execute
 from tools import gpu_report
 from tools.benchmark.timing import Bench
@@ -27,7 +26,9 @@ def test_a_benchmark_gives_a_figure_for_each_contender(case, tmp_path, monkeypat
     assert len(rows) > 1
     for row in rows:
         assert len(row) == len(header)
-        assert math.isfinite(float(re.match(r"[\d.]+", row[-1])[0]))
+    values = [float(re.match(r"[\d.]+", row[-1])[0]) for row in rows]
+    assert max(values) > 0
+    assert len({tuple(row[:-1]) for row in rows}) == len(rows), "each contender has one line"
 
 
 def test_every_planned_experiment_loads_and_has_folders_of_its_own():
@@ -50,7 +51,7 @@ def test_pooled_figures_are_those_of_every_row_once_and_the_peer_keeps_its_budge
     assert sorted(rows["row"]) == list(range(3000))
     dp = demographic_parity_difference(rows["label"], rows["prediction"], sensitive_features=rows["group"])
     assert figures.mean(raw, "dp").value == pytest.approx(dp)
-    assert figures.mean(Peer(raw), "dp").value < 0.2 < figures.mean(raw, "dp", budget=False).value
+    assert figures.mean(Peer(raw), "dp").value < 0.2 < figures.mean(raw, "dp", constrained=False).value
 
 
 @pytest.mark.slow

@@ -15,10 +15,9 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from ccl_dist import FairClassifier, UserError
-from ccl_dist.budgets.limits import is_within
-from ccl_dist.config import DataConfig
-from ccl_dist.data.sources import adult
-from ccl_dist.evaluation.figures import describe_limits
+from ccl_dist.constraints.bounds import describe_limits, is_within
+from ccl_dist.core.config import DataConfig
+from ccl_dist.data.published_tables import read_adult
 
 ARGUMENTS = {"dp": "max_dp", "eo": "max_eo", "impact_ratio": "min_impact_ratio"}
 Population = tuple[pd.DataFrame, np.ndarray, np.ndarray]
@@ -48,7 +47,7 @@ CASES = {
 def population(name: str) -> Population:
     """The attributes are no inputs. ACSIncome's four groups are sex by white or not."""
     if name == "Adult":
-        table = adult.read(DataConfig()).table
+        table = read_adult(DataConfig()).table
         frame = pd.DataFrame({column: table[column].to_numpy() for column in table.columns})
         numbers = ["age", "fnlwgt", "education-num", "capital-gain", "capital-loss", "hours-per-week"]
         inputs = frame.drop(columns=["sex", "income"]).astype("category").astype(dict.fromkeys(numbers, float))

@@ -5,15 +5,15 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from ccl_dist.config import Config
-from ccl_dist.sweeps.grid import SweepFile
+from ccl_dist.core.config import Config
+from ccl_dist.runs.grid import SweepFile
 
 INTRODUCTION = """# Config reference
 
 A config is a preset's name or a YAML file, followed by `key=value` overrides. A file may name a preset or
 another file in `extends`, or a list of them, of which the later win. Without it, it extends `table`, or `images` if
 it has a `data.sheet`. Keys may be nested or dotted. Relative paths start at the current folder.
-`key=null` unsets a key.
+`key=null` unsets a key. A `loss`, `hide` or `cluster` key that you type is refused unless a method of the command uses it.
 
 ```yaml
 # mine.yaml

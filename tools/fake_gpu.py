@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ccl_dist.training import feed
+from ccl_dist.data import loader
 
 GPU = torch.device("meta")
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ def fake_gpu() -> Iterator[None]:
     with ExitStack() as stack:
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(name, stand_in))
-        stack.enter_context(patch.object(feed, "to_device", _without_streams))
+        stack.enter_context(patch.object(loader, "to_device", _without_streams))
         yield
 
 

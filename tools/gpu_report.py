@@ -33,7 +33,7 @@ class Part:
 def parts(rehearse: bool) -> list[Part]:
     """A rehearsal takes the same steps on the CPU, at tiny sizes."""
     pytest = "-m pytest -q -rfEs --tb=short -p no:cacheprovider"
-    tests = "tests/losses/test_alignment.py -k cpu" if rehearse else "-m cuda -n 8 --dist loadgroup"
+    tests = "tests/nn/test_alignment.py -k cpu" if rehearse else "-m cuda -n 8 --dist loadgroup"
     benchmark = "-m tools.benchmark " + ("--rounds 1 --smoke" if rehearse else "--rounds 3 --device cuda")
     return [
         Part("The machine", "-m torch.utils.collect_env".split(), 30),

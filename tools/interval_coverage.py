@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccl_dist.console import text_table
-from ccl_dist.data.tables.categories import Categories
-from ccl_dist.evaluation.metrics import score_predictions
+from ccl_dist.core.console import TextTable
+from ccl_dist.metrics.classification import score_predictions
+from ccl_dist.tables.categories import Categories
 
 GAPS = ("dp", "eo", "eopp")
 BASE_RATE = 0.4
@@ -53,15 +53,13 @@ def simulate(world: World, trials: int, seed: int = 0) -> tuple[np.ndarray, np.n
     rng, rates = np.random.default_rng(seed), np.array([world.fpr, world.tpr]).T
     truth = gaps(np.stack([1 - rates, rates], axis=-1) * np.array([1 - BASE_RATE, BASE_RATE])[:, None])
     group = np.repeat(np.arange(len(world.sizes)), world.sizes)
-    names, units = tuple(map(str, world.sizes)), np.arange(len(group)).repeat(world.rows_per_unit)
+    names, ids = tuple(map(str, world.sizes)), np.arange(len(group)).repeat(world.rows_per_unit)
     ours, percentile = [], []
     for _ in range(trials):
         label = (rng.random(len(group)) < BASE_RATE).astype(int)
         guess = (rng.random(len(group)) < rates[group, label]).astype(int)
-        scores = score_predictions(
-            Categories(label[units], ("0", "1")), guess[units], Categories(group[units], names), units
-        )
-        ours.append([(scores.figures[gap].low, scores.figures[gap].high) for gap in GAPS])
+        scores = score_predictions(Categories(label[ids], ("0", "1")), guess[ids], Categories(group[ids], names), ids)
+        ours.append([(scores.metrics[gap].low, scores.metrics[gap].high) for gap in GAPS])
         cells = np.bincount(4 * group + 2 * label + guess, minlength=4 * len(names))
         resampled = rng.multinomial(len(group), cells / len(group), 1000).reshape(1000, -1, 2, 2)
         percentile.append(np.diff(np.nanquantile(gaps(resampled), [0.025, 0.975], axis=1), axis=0)[0])
@@ -78,4 +76,4 @@ if __name__ == "__main__":
     for name, world in WORLDS.items():
         coverage, width = simulate(world, trials)
         rows.append([name, *(f"{c:.1%}, {w:.2f}x" for c, w in zip(coverage, width, strict=True))])
-    print(text_table(["world", *GAPS], rows))
+    print(TextTable("", ["world", *GAPS], rows))

@@ -1,31 +1,21 @@
-"""Record what a release promises: its interface, and a sample of everything that it stores.
+"""Write a sample of everything that a release stores, for later releases to open: python -m tools.release FOLDER
 
-python -m tools.release            add today's names to tests/released/interface.txt
-python -m tools.release FOLDER     also write runs, an export and a sweep there, for when a format changes
+It adds what the folder lacks, and never touches a sample that is there.
 """
 
-import inspect
 import os
 import shutil
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
-import typer.main
-from pydantic import BaseModel
+import joblib
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
 
-import ccl_dist
-from ccl_dist.auditing.result import Audit
+from ccl_dist import FairClassifier, FairEncoder
 from ccl_dist.cli import app
-from ccl_dist.config import Config, presets
-from ccl_dist.config.methods import METHODS
-from ccl_dist.data.sources import SOURCES
-from ccl_dist.stages.model import Model
-from ccl_dist.sweeps.grid import SweepFile, shipped_sweeps
 from tools import synthetic
 
-INTERFACE = Path(__file__).parents[1] / "tests" / "released" / "interface.txt"
 TINY = """model: {width: 4, depth: 2, projector_hidden: 4, projector_dim: 4}
 train: {epochs: 3, batch_size: 64, threads: 1, device: cpu, precision: fp32}
 """
@@ -36,76 +26,83 @@ CONFIGS = {
     "certified": PEOPLE + "method: hide\nhide: {dim: 4}\neval: {max_dp: 0.9, confidence: 0.6, report: false}\n",
     "images": "extends: demo\ndata: {image_size: 8, test_fraction: 0.05, loader: memmap}\neval: {report: false}\n",
 }
+SWEEPS = {
+    "sweep": "config: table.yaml\ngrid: {method: [raw]}\n",
+    "confidences": "config: table.yaml\nselect: eopp\nset: {method: raw, eval: {max_dp: 0.9, leakage: false}}\n"
+    "grid: {eval.confidence: [null, 0.95]}\n",
+}
+QUICK = ["eval.leakage=false", "eval.max_dp=null", "--methods", "raw"]
+COMPARISONS = {"compared": [*QUICK, "--seeds", "1"], "folds": [*QUICK, "--folds", "2"]}
+CLASSIFIERS = {"trees": (None, ["age", "income", "region"]), "linear": (LogisticRegression(), ["age", "income"])}
 
 
-def interface() -> set[str]:
-    """One line for each promise. An argument's line holds its position, if it has one, and its default."""
-    names = {"preset": presets(), "sweep": shipped_sweeps(), "method": METHODS, "source": SOURCES}
-    listed = (f"{kind} {name}" for kind, each in names.items() for name in each)
-    return {*listed, *_commands(), *_keys("config", Config()), *_keys("sweep-key", SweepFile()), *_python()}
-
-
-def kept_promises() -> set[str]:
-    """The interface, and for each argument its line as a required one, since making it optional breaks nothing."""
-    offered = interface()
-    return offered | {line.partition(" = ")[0] + " required" for line in offered if " = " in line}
-
-
-def _commands() -> Iterator[str]:
-    for name, command in typer.main.get_command(app).commands.items():
-        yield f"command {name}"
-        for position, each in enumerate(command.params):
-            form = " ".join(each.opts) if each.opts[0].startswith("-") else f"argument {position}"
-            yield f"command {name} {form} {'required' if each.required else f'= {each.default!r}'}"
-
-
-def _keys(kind: str, section: BaseModel, prefix: str = "") -> Iterator[str]:
-    for name, field in type(section).model_fields.items():
-        if isinstance(value := getattr(section, name), BaseModel):
-            yield from _keys(kind, value, f"{name}.")
-            continue
-        # A stored config omits later keys, so a default is a promise too.
-        yield f"{kind} {prefix}{name}" + f" = {value!r}" * (name != "format")
-        if get_origin(field.annotation) is Literal:
-            yield from (f"{kind} {prefix}{name} takes {choice}" for choice in get_args(field.annotation))
-
-
-def _python() -> Iterator[str]:
-    yield from (f"python {name}" for name in ccl_dist.__all__)
-    loss = ccl_dist.ConditionalInfoNCE
-    encoder = ccl_dist.FairEncoder
-    functions = [ccl_dist.audit, ccl_dist.load, loss, loss.forward, Model.embed, Model.predict, Audit.to_dict]
-    classifier = ccl_dist.FairClassifier
-    functions += [classifier, classifier.fit, classifier.predict, classifier.predict_proba]
-    for function in (*functions, encoder, encoder.fit, encoder.transform, encoder.save):
-        yield f"python {function.__qualname__}"
-        for position, each in enumerate(inspect.signature(function).parameters.values()):
-            place = "keyword" if each.kind is each.KEYWORD_ONLY else position
-            default = "required" if each.default is each.empty else f"= {each.default!r}"
-            yield f"python {function.__qualname__} {each.name} {place} {default}"
-
-
-def write_samples(folder: Path) -> None:
-    folder.mkdir()
-    os.chdir(folder)
-    synthetic.people(200).to_csv("people.csv", index=False)
+def write_runs() -> None:
     for name, text in CONFIGS.items():
-        Path(f"{name}.yaml").write_text(text + TINY)
-        _ccl("train", f"{name}.yaml", f"out={name}", "train.max_steps=4")
-        _ccl("predict", name, "people.csv" if "people" in text else _pictures(), "--out", f"{name}.csv")
-    _ccl("export", "table", "--out", "export")
-    Path("sweep.yaml").write_text("config: table.yaml\nout: sweep\ngrid: {method: [raw]}\n")
-    _ccl("sweep", "sweep.yaml", "--local")
-    for junk in [*Path().rglob("tensorboard"), Path("sweep/local"), Path("pictures")]:
-        shutil.rmtree(junk)
-    for junk in [*Path().rglob("*.lock"), *Path().rglob("log.txt")]:
-        junk.unlink()
-    for path in [*Path().rglob("*.yaml"), *Path().rglob("*.json")]:  # so that they open wherever they are copied to
-        path.write_text(path.read_text().replace(f"{Path.cwd()}/", "").replace(f"{INTERFACE.parents[2]}/", ""))
+        if _lacks(name):
+            Path(f"{name}.yaml").write_text(text + TINY)
+            _ccl("train", f"{name}.yaml", f"out={name}", "train.max_steps=4")
+            _ccl("predict", name, "people.csv" if "people" in text else "pictures", "--out", f"{name}.csv")
+        if _lacks(f"halfway/{name}"):
+            _write_halfway(name)
+    for run, name in (("table", "export"), ("certified", "certified-export"), ("images", "images-export")):
+        if _lacks(name):
+            _ccl("export", run, "--out", name)
 
 
-def _pictures() -> str:
-    return str(synthetic.image_folder(Path("pictures"), 3).parent)
+def _write_halfway(name: str) -> None:
+    """A run as a kill would leave it, and beside it the weights that it ends on."""
+    run = Path("halfway", name)
+    _ccl("train", f"{name}.yaml", f"out={run}", "train.max_steps=6", "train.checkpoint_every=3", "eval.leakage=false")
+    (run / "encoder.safetensors").rename(run.with_suffix(".safetensors"))
+    kept = {"config.yaml", "data.json", "run.json", "step-000000003.safetensors"}
+    for path in [path for path in run.rglob("*") if path.is_file() and path.name not in kept]:
+        path.unlink()
+    status = (run / "run.json").read_text().replace('"finished"', '"running"').replace('"step": 6', '"step": 3')
+    (run / "run.json").write_text(status)
+
+
+def write_sweeps() -> None:
+    for name, text in SWEEPS.items():
+        if _lacks(name):
+            Path(f"{name}.yaml").write_text(f"{text}out: {name}\n")
+            _ccl("sweep", f"{name}.yaml", "--local")
+    for name, arguments in COMPARISONS.items():
+        if _lacks(name):
+            _ccl("compare", "table.yaml", f"out={name}", *arguments)
+
+
+def write_estimators() -> None:
+    """With joblib, as scikit-learn's users save them, and beside each its answers."""
+    people = pd.read_csv("people.csv")
+    for name, (estimator, columns) in CLASSIFIERS.items():
+        if _lacks(f"{name}.joblib"):
+            model = FairClassifier(estimator, max_dp=0.3).fit(
+                people[columns], people.repaid, sensitive_features=people.sex
+            )
+            joblib.dump(model, f"{name}.joblib", compress=9)
+            answers = {"class": model.predict(people[columns]), "chance": model.predict_proba(people[columns])[:, 1]}
+            pd.DataFrame(answers).to_csv(f"{name}.csv", index=False)
+    if _lacks("encoder.joblib"):
+        settings = {"train.max_steps": 4, "train.device": "cpu", "model.width": 4, "hide.dim": 4}
+        encoder = FairEncoder(settings=settings).fit(people.drop(columns="repaid"), sensitive_features=people.sex)
+        joblib.dump(encoder, "encoder.joblib", compress=9)
+        pd.DataFrame(encoder.transform(people)).to_csv("encoder.csv", index=False)
+
+
+def tidy() -> None:
+    """Drop what no later release reads, and the paths of this machine."""
+    for pattern in ("tensorboard", "local", "pictures", "figures"):
+        for folder in list(Path().rglob(pattern)):
+            shutil.rmtree(folder)
+    for pattern in ("*.lock", "log.txt", "report.html", "results.*"):
+        for path in Path().rglob(pattern):
+            path.unlink()
+    for path in [*Path().rglob("*.yaml"), *Path().rglob("*.json")]:
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", "").replace(f"{Path(__file__).parents[1]}/", ""))
+
+
+def _lacks(name: str) -> bool:
+    return not Path(name).exists()
 
 
 def _ccl(*arguments: str) -> None:
@@ -113,7 +110,12 @@ def _ccl(*arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    promised = set(INTERFACE.read_text().splitlines()) if INTERFACE.exists() else set()
-    INTERFACE.write_text("".join(f"{line}\n" for line in sorted(promised | interface())))
-    if sys.argv[1:]:
-        write_samples(Path(sys.argv[1]))
+    Path(sys.argv[1]).mkdir(exist_ok=True)
+    os.chdir(sys.argv[1])
+    if _lacks("people.csv"):
+        synthetic.people(200).to_csv("people.csv", index=False)
+    synthetic.image_folder(Path("pictures"), 3)
+    write_runs()
+    write_sweeps()
+    write_estimators()
+    tidy()

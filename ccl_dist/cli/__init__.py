@@ -2,9 +2,9 @@
 
 import typer
 
-from ccl_dist.cli import analysis, auditing, models, sweeps, training
-from ccl_dist.console import exit_on_error, show_log
-from ccl_dist.machine import spare_the_collector
+from ccl_dist.cli import audit, models, sweeps, training
+from ccl_dist.core.console import exit_on_error, show_log
+from ccl_dist.core.machine import spare_the_collector
 
 app = typer.Typer(
     help="Fair self-supervised learning with Conditional Contrastive Learning.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, analysis, auditing, models, sweeps):
+for group in (training, sweeps, audit, models):
     app.add_typer(group.commands)
 
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from ccl_dist.config import Config, load_config
-from ccl_dist.errors import UserError, with_settings_named
-from ccl_dist.runs import CONTENTS, RunFolder
+from ccl_dist.core.config import Config
+from ccl_dist.core.config_files import Request, refuse_unused
+from ccl_dist.core.errors import UserError, with_settings_named
+from ccl_dist.core.run_folder import CONTENTS, RunFolder
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.epochs=10.")]
@@ -20,11 +21,17 @@ Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal m
 DayFirst = Annotated[Literal["true", "false"] | None, Option(help="Whether 01/02/2024 is in February.")]
 
 
-def config_of(name: str, overrides: list[str] | None, former: bool = False) -> Config:
+def request_of(name: str, overrides: list[str] | None) -> Request:
     """With no CONFIG, what looks like one is the first override of the demo."""
     if "=" in name and not Path(name).is_file():
-        return load_config("demo", [name, *(overrides or [])], former)
-    return load_config(name, overrides or [], former)
+        return Request.of("demo", [name, *(overrides or [])])
+    return Request.of(name, overrides or [])
+
+
+def config_of(name: str, overrides: list[str] | None) -> Config:
+    """For a command that makes one run."""
+    refuse_unused([request := request_of(name, overrides)])
+    return request.config
 
 
 def print_json(content: Any) -> None:

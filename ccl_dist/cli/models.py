@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from ccl_dist.cli.arguments import DayFirst, Decimal, Run, TrustCode, keys_as_flags, refuse_overwriting
-from ccl_dist.console import log
-from ccl_dist.storage import write_csv
+from ccl_dist.core.console import log
+from ccl_dist.core.storage import write_csv
 
 commands = Typer()
 ModelFolder = Annotated[Path, Argument(metavar="RUN_OR_EXPORT", help="A finished run, or an export.")]
@@ -27,9 +27,9 @@ def export(
     onnx: Annotated[bool, Option("--onnx", help="Add model.onnx, which needs neither torch nor ccl-dist.")] = False,
 ) -> None:
     """Write a run's weights, preprocessing and model card to a folder of their own."""
-    from ccl_dist.export import writing
+    from ccl_dist.model.export import export_run
 
-    writing.export_run(run, out, trust_code, onnx)
+    export_run(run, out, trust_code, onnx)
     log.info("Exported to %s; see its README.md", out)
 
 
@@ -48,10 +48,10 @@ def embed(
     day_first: DayFirst = None,
 ) -> None:
     """Encode new rows or images, in input order."""
-    from ccl_dist.data.tables.table import Conventions
-    from ccl_dist.export.embeddings import write_embeddings
-    from ccl_dist.stages.model import load
-    from ccl_dist.stages.stage import Reading
+    from ccl_dist.model.answers import write_embeddings
+    from ccl_dist.model.model import load
+    from ccl_dist.model.stage import Reading
+    from ccl_dist.tables.table import Conventions
 
     refuse_overwriting(inputs, out)
     loaded = load(model, trust_code=trust_code, device=device)
@@ -77,7 +77,7 @@ def predict(
     day_first: DayFirst = None,
 ) -> None:
     """Predict for new rows or images, in input order."""
-    from ccl_dist.stages.model import load
+    from ccl_dist.model.model import load
 
     refuse_overwriting(inputs, out)
     loaded = load(model, trust_code=trust_code, device=device)

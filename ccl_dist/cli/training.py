@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, TrustCode, config_of, print_json
-from ccl_dist.config import parse_overrides
-from ccl_dist.console import log, show_log
-from ccl_dist.runs import continues_former_presets
+from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, Run, TrustCode, config_of, print_json, request_of
+from ccl_dist.core.config_files import parse_overrides, refuse_unused
+from ccl_dist.core.console import log, show_log
+from ccl_dist.core.run_folder import RunFolder
 
 commands = Typer()
 
@@ -17,10 +17,10 @@ commands = Typer()
 @commands.command()
 def train(config: ConfigName = "demo", overrides: Overrides = None) -> None:
     """Train, then evaluate. The same command again resumes."""
-    from ccl_dist.pipeline import run
+    from ccl_dist.runs.run import run
 
-    current, former = config_of(config, overrides), config_of(config, overrides, former=True)
-    run(former if continues_former_presets([current], [former]) else current)
+    refuse_unused([request := request_of(config, overrides)])
+    run(RunFolder(request.config.folder).settle(request))
 
 
 @commands.command()
@@ -38,23 +38,23 @@ def check(
     ranks: Annotated[int, Option(min=1, help="The number of processes that --time plans for.")] = 1,
 ) -> None:
     """Read the data and say what was understood, then check the other settings. Starts no run."""
-    from ccl_dist.data.manifest import build_manifest
-    from ccl_dist.data.summary import long_form, summarise
+    from ccl_dist.data.sources import load_dataset
+    from ccl_dist.tables.summary import long_form, summarise
 
     show_log(to_stderr=as_json)
     settings = config_of(config, overrides)
-    data = build_manifest(settings.data)
-    summary = summarise(data, settings.data)
+    data = load_dataset(settings.data)
+    summary = summarise(data)
     if not as_json:
         print(long_form(summary), flush=True)
 
-    from ccl_dist.fitting.parts import assemble  # late, since torch takes seconds to load
+    from ccl_dist.training.components import assemble
 
-    parts = assemble(data, settings.recipe)  # refuses whatever `train` would
+    components = assemble(data, settings)  # refuses whatever `train` would
     if time:
-        from ccl_dist.pipeline.forecast import forecast
+        from ccl_dist.runs.forecast import forecast
 
-        log.info("\n%s", expected := forecast(settings, parts, ranks))
+        log.info("\n%s", expected := forecast(settings, components, ranks))
         summary["forecast"] = asdict(expected)
     if as_json:
         print_json(summary)
@@ -63,7 +63,7 @@ def check(
 @commands.command()
 def pack(config: ConfigName, overrides: Overrides = None) -> None:
     """Build the image cache and fetch data and weights, for nodes without a network."""
-    from ccl_dist.pipeline.assembly import prefetch
+    from ccl_dist.runs.preparation import prefetch
 
     with TemporaryDirectory() as no_run:  # whatever lies in the run folder is no concern of the cache
         prefetch([settings := config_of(config, [*(overrides or []), f"out={no_run}"])])
@@ -73,6 +73,6 @@ def pack(config: ConfigName, overrides: Overrides = None) -> None:
 @commands.command("eval")
 def evaluate(run: Run, overrides: Overrides = None, trust_code: TrustCode = False) -> None:
     """Probe a finished run again: for another data.label or data.sensitive, or with other eval.* settings."""
-    from ccl_dist.pipeline.probing import probe_again
+    from ccl_dist.runs.reprobing import probe_again
 
     probe_again(run, parse_overrides(overrides or []), trust_code)

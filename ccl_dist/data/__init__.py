@@ -1,1 +1,1 @@
-"""From files to batches: sources, the manifest, packs, the batch plan, loaders and views."""
+"""From a dataset's files to batches: sources, the image cache, the sampler, views and the loader."""

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ccl_dist.console import log
-from ccl_dist.data.files import File, list_files
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.core.storage import decode_text
 from ccl_dist.data.images import SUFFIXES
-from ccl_dist.data.tables.table import Table, matches
-from ccl_dist.errors import UserError, some
-from ccl_dist.storage import decode_text
+from ccl_dist.tables.files import File, list_files
+from ccl_dist.tables.table import Table, matches
 
 NOT_PICTURES = (".csv", ".tsv", ".txt", ".md", ".json", ".xml", ".yaml", ".xlsx", ".parquet", ".npy", ".db", ".ini")
 

@@ -2,52 +2,36 @@
 
 import hashlib
 import io
-import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ccl_dist.console import progress
-from ccl_dist.data.files import File, read_each
-from ccl_dist.errors import UserError
-from ccl_dist.machine import usable_cores
-from ccl_dist.storage import fingerprint, one_at_a_time, write_text
+from ccl_dist.core.arrays import Ints
+from ccl_dist.core.console import progress
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.machine import usable_cores
+from ccl_dist.core.storage import fingerprint, remembered
+from ccl_dist.tables.dataset import FULL_DEPTH
+from ccl_dist.tables.files import File, read_each
 
 T = TypeVar("T")
 R = TypeVar("R")
 Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 150_000_000
+JPEG_QUALITY = 90
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
-FULL_DEPTH = 16
 DECODING_VERSION = 1  # part of every cache key; raise it when `decode` changes
-
-
-class Images(Protocol):
-    """A sequence of images that are known to decode."""
-
-    @property
-    def digests(self) -> Sequence[str]:
-        """Equal for identical images."""
-
-    @property
-    def bits(self) -> int:
-        """How many of their bits the 16-bit images use. The brightest value that they can hold becomes white."""
-
-    def take(self, positions: NDArray[np.int64]) -> "Images": ...
-
-    def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
-        """(position, [size, size, 3]) for each image, in whatever order reads fastest."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +44,7 @@ class ImageArrays:
     def digests(self) -> list[str]:
         return [_digest(image.tobytes()) for image in self.pixels]
 
-    def take(self, positions: NDArray[np.int64]) -> "ImageArrays":
+    def take(self, positions: Ints) -> "ImageArrays":
         return ImageArrays([self.pixels[i] for i in positions])
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
@@ -73,20 +57,11 @@ class ImageFiles:
     digests: Sequence[str]
     bits: int = FULL_DEPTH
 
-    def take(self, positions: NDArray[np.int64]) -> "ImageFiles":
+    def take(self, positions: Ints) -> "ImageFiles":
         return ImageFiles([self.files[i] for i in positions], [self.digests[i] for i in positions], self.bits)
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
         return decode_files(self.files, size, self.bits)
-
-
-def with_bits(images: Images, bits: int | None) -> Images:
-    return replace(images, bits=bits) if bits and isinstance(images, ImageFiles) else images
-
-
-def identity(images: Images) -> Sequence[str]:
-    """Equal for sets that decode to the same pixels."""
-    return images.digests if images.bits == FULL_DEPTH else [*images.digests, f"{images.bits} bits"]
 
 
 class Inspection(NamedTuple):
@@ -104,30 +79,19 @@ def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]
     stats = {path: path.stat() for path in {file.path for file in files}}
     stamps = [(str(file), (s := stats[file.path]).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
     memo = cache / "scans" / f"{fingerprint(DECODING_VERSION, Inspection._fields, stamps)}.json"
-    with one_at_a_time(memo.with_suffix(".lock")):  # so that one rank decodes, and the others read its answer
-        found = _remembered(memo) or _inspect_all(files, memo)
+    found = [Inspection(*each) for each in remembered(memo, lambda: _inspect_all(files))]
     faults = {position: f"{files[position]} ({each.fault})" for position, each in enumerate(found) if each.fault}
     bits = max((each.bits for each in found if each.bits), default=FULL_DEPTH)
     return ImageFiles(files, [each.digest for each in found], bits), faults
 
 
-def _remembered(memo: Path) -> list[Inspection] | None:
-    try:
-        return [Inspection(*result) for result in json.loads(memo.read_bytes())]
-    except (OSError, ValueError):
-        return None
-
-
-def _inspect_all(files: Sequence[File], memo: Path) -> list[Inspection]:
+def _inspect_all(files: Sequence[File]) -> list[Inspection]:
     by_position = {}
     with progress("Checking images", len(files)) as advance:
         for position, result in _map_contents(files, lambda _, content: _inspect(content)):
             by_position[position] = result
             advance()
-    found = [by_position[position] for position in range(len(files))]
-    with suppress(OSError):  # a read-only cache only costs time
-        write_text(memo, json.dumps(found))
-    return found
+    return [by_position[position] for position in range(len(files))]
 
 
 def decode_files(files: Sequence[File], size: int, bits: int = FULL_DEPTH) -> Iterator[tuple[int, Pixels]]:

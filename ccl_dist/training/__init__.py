@@ -1,1 +1,1 @@
-"""The one training loop, its batches and its hooks."""
+"""One `fit`, its loop, and `FairEncoder`."""

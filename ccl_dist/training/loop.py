@@ -1,90 +1,98 @@
-"""The one training loop. It writes nothing and prints nothing: hooks do that."""
+"""The one training loop. It writes nothing and prints nothing: callbacks do that."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import nn
 
-from ccl_dist import distributed
-from ccl_dist.config import TrainConfig
-from ccl_dist.data.plan import BatchPlan, Stream, generator
-from ccl_dist.errors import RunError, Stopped
-from ccl_dist.models.batch_norm import global_statistics
-from ccl_dist.training.feed import Batch, Feed
-from ccl_dist.training.hooks import Hook, Outcome
+from ccl_dist.core.config import TrainConfig
+from ccl_dist.core.console import progress
+from ccl_dist.core.errors import RunError, Stopped
+from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.data.loader import Batch, DataLoader
+from ccl_dist.data.sampler import BatchSampler
+from ccl_dist.methods.objective import Objective
+from ccl_dist.methods.term import Logs
+from ccl_dist.nn import distributed
+from ccl_dist.nn.batch_norm import global_statistics
 from ccl_dist.training.optimizers import build_optimizer, learning_rate, scheduled_steps
 from ccl_dist.training.runtime import Runtime
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def total_steps(train: TrainConfig, plan: BatchPlan) -> int:
-    scheduled = scheduled_steps(train, plan.steps_per_epoch)
+def total_steps(train: TrainConfig, sampler: BatchSampler) -> int:
+    scheduled = scheduled_steps(train, sampler.steps_per_epoch)
     return min(scheduled, train.max_steps or scheduled)
 
 
-class Trainable(nn.Module):
-    """What the loop needs of an objective. `forward(batch, is_logged)` gives this rank's loss, and readings."""
+@dataclass(frozen=True)
+class StepOutput:
+    """Of one step."""
 
-    period_starts: Sequence[float] = (0.0,)
-    """The shares of the schedule at which each period of training begins."""
-    period = 0
-    """The one that training is in, or ended in."""
-
-    def begin_period(self, feed: Feed) -> None:
-        """Called on every rank before a period's first step. A checkpoint must hold whatever it changes."""
+    batch: Batch
+    logs: Logs
+    """Empty unless the step is logged."""
+    stopping: bool
+    """Whether a callback on any rank has asked to stop."""
 
 
 class Trainer:
     def __init__(
-        self, objective: Trainable, feed: Feed, plan: BatchPlan, settings: TrainConfig, runtime: Runtime, precision: str
+        self,
+        objective: Objective,
+        loader: DataLoader,
+        sampler: BatchSampler,
+        settings: TrainConfig,
+        runtime: Runtime,
+        precision: str,
     ) -> None:
-        self.objective, self.feed, self.plan, self.settings = objective, feed, plan, settings
+        self.objective, self.loader, self.sampler, self.settings = objective, loader, sampler, settings
         self.device, self.precision = runtime.device, precision
         self.model = runtime.prepare(objective)
         self.parameters = list(objective.parameters())
         self.optimizer = build_optimizer(objective, settings)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
-        self.step, self.total = 0, total_steps(settings, plan)
-        self.scheduled = scheduled_steps(settings, plan.steps_per_epoch)
+        self.step, self.total = 0, total_steps(settings, sampler)
+        self.scheduled = scheduled_steps(settings, sampler.steps_per_epoch)
         self.seconds_waited = 0.0
         """For batches, so far."""
 
-    def train(self, hooks: Sequence[Hook] = ()) -> None:
-        """Go on to the last step, or until a hook on any rank asks to stop."""
+    def train(self, callbacks: Sequence["Callback"] = ()) -> None:
+        """Go on to the last step, or until a callback on any rank asks to stop."""
         log_every = min(self.settings.log_every, max(1, self.scheduled // 20))
-        for hook in hooks:
-            hook.restore(self)
+        for callback in callbacks:
+            callback.restore(self)
         with ExitStack() as attached:
             attached.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
-            for hook in hooks:
-                attached.enter_context(hook.attached(self))
+            for callback in callbacks:
+                attached.enter_context(callback.attached(self))
             for batch in self.batches():
                 is_logged = self.step == 0 or self.is_due(log_every, self.step + 1)
-                outcome = self.take_step(batch, is_logged, any(hook.wants_stop() for hook in hooks))
-                for hook in hooks:
-                    hook.after_step(self, outcome)
-                if outcome.stopping:
+                output = self.take_step(batch, is_logged, any(callback.wants_stop() for callback in callbacks))
+                for callback in callbacks:
+                    callback.after_step(self, output)
+                if output.stopping:
                     raise Stopped
 
-    def take_step(self, batch: Batch, is_logged: bool = False, wants_stop: bool = False) -> Outcome:
-        lr = learning_rate(self.settings, self.step, self.plan.steps_per_epoch)
+    def take_step(self, batch: Batch, is_logged: bool = False, wants_stop: bool = False) -> StepOutput:
+        lr = learning_rate(self.settings, self.step, self.sampler.steps_per_epoch)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_share"]
         self._seed_the_step()
         self.optimizer.zero_grad()
         with global_statistics(), self.autocast():
-            own_loss, readings = self.model(batch, is_logged)
-        self.scaler.scale(own_loss).backward()
+            local_loss, logs = self.model(batch, is_logged)
+        self.scaler.scale(local_loss).backward()
         self.scaler.unscale_(self.optimizer)
-        own_norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
+        local_norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
 
         # The step's one wait for the device. All ranks see the same sums, so they fail or stop together.
-        sums = distributed.all_sum(torch.stack([own_loss, own_norm, torch.full_like(own_loss, wants_stop)]))
+        sums = distributed.all_sum(torch.stack([local_loss, local_norm, torch.full_like(local_loss, wants_stop)]))
         loss, norm, stops = (value / len(batch.counts) for value in sums.tolist())
         # Under fp16 an overflowing gradient is routine, and the scaler skips that update.
         if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
@@ -96,25 +104,25 @@ class Trainer:
         self.scaler.update()
         self.step += 1
         if is_logged:
-            readings |= {"train/loss": loss, "train/learning_rate": lr, "train/gradient_norm": norm}
-        return Outcome(batch, readings, stopping=stops > 0)
+            logs |= {"train/loss": loss, "train/learning_rate": lr, "train/gradient_norm": norm}
+        return StepOutput(batch, logs, stopping=stops > 0)
 
     def batches(self) -> Iterator[Batch]:
-        """Those still to come, one period at a time, so that the objective may use the loader in between."""
-        for period, (start, stop) in enumerate(self.periods()):
+        """Those still to come, one phase at a time, so that the objective may use the loader in between."""
+        for phase, (start, stop) in enumerate(self.phases()):
             if start < stop:
-                self.objective.period = period
+                self.objective.phase = phase
             if start == self.step < stop:
-                self.objective.begin_period(self.feed)
+                self.objective.begin_phase(self.loader)
             asked = time.perf_counter()
-            for batch in self.feed.batches(self.plan, self.step, stop):
+            for batch in self.loader.batches(self.sampler, self.step, stop):
                 self.seconds_waited += time.perf_counter() - asked
                 yield batch
                 asked = time.perf_counter()
 
-    def periods(self) -> list[tuple[int, int]]:
+    def phases(self) -> list[tuple[int, int]]:
         """The steps at which each starts and stops."""
-        starts = [min(int(share * self.scheduled), self.total) for share in self.objective.period_starts]
+        starts = [min(int(share * self.scheduled), self.total) for share, _ in self.objective.schedule]
         return list(pairwise([*starts, self.total]))
 
     def is_due(self, every: int, step: int | None = None) -> bool:
@@ -129,7 +137,45 @@ class Trainer:
 
     def _seed_the_step(self) -> None:
         """For dropout, and whatever else draws from torch's global generator."""
-        seed = int(generator(self.feed.seed, Stream.DROPOUT, self.step, distributed.rank()).integers(2**63))
+        seed = int(generator(self.loader.seed, Stream.DROPOUT, self.step, distributed.rank()).integers(2**63))
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+
+class Callback:
+    """Every rank calls its callbacks in the order in which they were given."""
+
+    @contextmanager
+    def fitting(self, loader: DataLoader) -> Iterator[None]:
+        """Lasts as long as the ranks work together: through any training, and while they embed the rows."""
+        yield
+
+    def restore(self, trainer: Trainer) -> None:
+        """Called on all callbacks before any is attached. It may move the trainer to a later step."""
+
+    @contextmanager
+    def attached(self, trainer: Trainer) -> Iterator[None]:
+        """Lasts as long as the loop."""
+        yield
+
+    def wants_stop(self) -> bool:
+        return False
+
+    def after_step(self, trainer: Trainer, output: StepOutput) -> None:
+        pass
+
+
+class ProgressBar(Callback):
+    @contextmanager
+    def attached(self, trainer: Trainer) -> Iterator[None]:
+        self._note, self._rows, self._started = "", 0, time.perf_counter()
+        with progress("Training", trainer.total, trainer.step) as self._advance:
+            yield
+
+    def after_step(self, trainer: Trainer, output: StepOutput) -> None:
+        self._rows += len(output.batch.rows)
+        if output.logs:
+            speed = self._rows / (time.perf_counter() - self._started)
+            self._note = f"loss {output.logs['train/loss']:.3f}, {speed:,.0f} {output.batch.unit}/s"
+        self._advance(self._note)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ccl_dist.config import TrainConfig
+from ccl_dist.core.config import TrainConfig
 
 STEPS_WITHOUT_EPOCHS = 1500
 BACKBONE_SHARE = 0.01  # of the learning rate, or fine-tuning would undo the pretraining

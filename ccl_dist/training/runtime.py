@@ -11,11 +11,11 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import nn
 
-from ccl_dist import distributed
-from ccl_dist.config import TrainConfig
-from ccl_dist.console import log
-from ccl_dist.errors import UserError
-from ccl_dist.machine import cpu_info, cpu_name
+from ccl_dist.core.config import TrainConfig
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.machine import cpu_info, cpu_name
+from ccl_dist.nn import distributed
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Runtime:
     device: torch.device
     replicate: Callable[[nn.Module], nn.Module] | None = None
     """Makes a module one of the ranks' replicas."""
+    leave: Callable[[], None] = lambda: None
+    """Ends the ranks' work together, so that none waits while rank 0 goes on."""
 
     @property
     def hardware(self) -> str:

@@ -17,12 +17,11 @@ import pytest
 from PIL import Image
 
 from ccl_dist import UserError
-from ccl_dist.data import files
-from ccl_dist.data.sources import german
-from ccl_dist.data.sources.locate import Download
-from ccl_dist.data.splits import Split
-from ccl_dist.data.summary import summarise
-from tests.helpers import manifest, read, train
+from ccl_dist.data import published_tables
+from ccl_dist.tables import files
+from ccl_dist.tables.splits import Split
+from ccl_dist.tables.summary import summarise
+from tests.helpers import dataset, read, train
 from tools.synthetic import image_folder
 
 OWN = ["images", "data.path=photos", "data.sheet=photos/sheet.csv", "data.sensitive=site", "data.label=bright"]
@@ -46,14 +45,14 @@ def write_celeba(root, kaggle):
     write_images(f"{root}/img_align_celeba", names[:48])
     values = np.random.default_rng(0).choice([-1, 1], (60, 4))
     frame = pd.DataFrame(values, pd.Index(names, name="image_id"), ["Attractive", "Male", "Smiling", "Wavy_Hair"])
-    parts = pd.Series([0, 0, 1, 2] * 15, frame.index, name="partition")
+    components = pd.Series([0, 0, 1, 2] * 15, frame.index, name="partition")
     if kaggle:
         frame.to_csv(f"{root}/list_attr_celeba.csv", lineterminator="\r\n")
-        parts.to_csv(f"{root}/list_eval_partition.csv")
+        components.to_csv(f"{root}/list_eval_partition.csv")
     else:
         rows = [name + "".join(f"{value:3d}" for value in row) for name, row in zip(names, values, strict=True)]
         Path(root, "list_attr_celeba.txt").write_text("\r\n".join(["60", " ".join(frame) + " ", *rows]))
-        parts.to_csv(f"{root}/list_eval_partition.txt", sep=" ", header=False)
+        components.to_csv(f"{root}/list_eval_partition.txt", sep=" ", header=False)
     return frame
 
 
@@ -63,7 +62,7 @@ def test_celeba_in_any_layout_and_in_part(kaggle, kind):
     frame = write_celeba("data/CelebA", kaggle)
     if kind:
         archive("data/CelebA/img_align_celeba", kind)
-    built = manifest("celeba", "data.path=data" if kaggle else "data.path=data/CelebA")
+    built = dataset("celeba", "data.path=data" if kaggle else "data.path=data/CelebA")
     assert built.split.tolist() == [0, 0, 1, 2] * 12
     assert built.dropped[0].rows == 12
     np.testing.assert_array_equal(built.tasks["Smiling"].codes, frame.Smiling[:48] > 0)
@@ -75,10 +74,10 @@ def test_celeba_in_any_layout_and_in_part(kaggle, kind):
 @pytest.mark.parametrize("end", [b"\r", b"\r\n"])
 def test_celebas_lists_may_have_any_line_ends(end):
     write_celeba("celeba", kaggle=False)
-    clean = manifest("celeba", "data.path=celeba").fingerprints
+    clean = dataset("celeba", "data.path=celeba").fingerprints
     for path in Path("celeba").glob("*.txt"):
         path.write_bytes(end.join(path.read_bytes().splitlines()))
-    assert manifest("celeba", "data.path=celeba").fingerprints == clean
+    assert dataset("celeba", "data.path=celeba").fingerprints == clean
 
 
 @pytest.mark.parametrize(
@@ -95,7 +94,7 @@ def test_a_bad_celeba_download_is_named(name, spoil, message):
     archive("celeba/img_align_celeba", "zip")
     Path("celeba", name).write_bytes(spoil(Path("celeba", name).read_bytes()))
     with pytest.raises(UserError, match=message):
-        manifest("celeba", "data.path=celeba")
+        dataset("celeba", "data.path=celeba")
 
 
 def test_utkface_lists_malformed_names_and_keeps_copies_together():
@@ -103,11 +102,11 @@ def test_utkface_lists_malformed_names_and_keeps_copies_together():
     write_images("UTKFace", [*names, "61_1_20170109142408075.jpg.chip.jpg", "55_0_0_20170116232725357jpg.chip.jpg"])
     for i, name in enumerate(names):
         shutil.copy(f"UTKFace/{name}", f"UTKFace/9{i % 10}_0_1_2017{i}.jpg.chip.jpg")
-    built = manifest("utkface", "data.path=.")
+    built = dataset("utkface", "data.path=.")
     assert built.dropped[0].examples == ["61_1_20170109142408075.jpg.chip.jpg"]
     assert pd.Series(built.split).groupby(list(built.inputs.images.digests)).nunique().tolist() == [1] * 41
     assert built.tasks["age>=35"].codes.sum() == 25 + 1 + 40
-    assert len(manifest("utkface", "data.path=UTKFace", "data.sensitive=race").groups.names) == 5
+    assert len(dataset("utkface", "data.path=UTKFace", "data.sensitive=race").groups.names) == 5
 
 
 @pytest.mark.parametrize(
@@ -117,9 +116,9 @@ def test_utkface_lists_malformed_names_and_keeps_copies_together():
 )
 def test_a_sheet_may_spell_file_names_in_many_ways(spell):
     sheet = pd.read_csv(image_folder(Path("photos"), 40))
-    clean = manifest(*OWN).fingerprints
+    clean = dataset(*OWN).fingerprints
     sheet.assign(file=sheet.file.map(spell)).to_csv("photos/sheet.csv", sep=";", index=False, encoding="utf-16")
-    assert manifest(*OWN).fingerprints == clean
+    assert dataset(*OWN).fingerprints == clean
 
 
 def test_an_ambiguous_name_is_refused():
@@ -127,23 +126,23 @@ def test_an_ambiguous_name_is_refused():
     shutil.copy("photos/0/000000.png", "photos/1/000000.png")
     sheet.assign(file=sheet.file.str[2:]).to_csv("photos/sheet.csv", index=False)
     with pytest.raises(UserError, match=r"line 2: '000000.png' could be 0/000000.png, 1/000000.png"):
-        manifest(*OWN)
+        dataset(*OWN)
     sheet[:2].assign(file=["0/000000.png", "1/000000.png"]).to_csv("photos/sheet.csv", index=False)
     with pytest.raises(UserError, match="name different folders"):
-        manifest(*OWN, "data.path=photos/0")
+        dataset(*OWN, "data.path=photos/0")
 
 
 def test_bad_images_are_refused_or_dropped_even_after_a_clean_scan():
     image_folder(Path("photos"), 40)
-    manifest(*OWN)
+    dataset(*OWN)
     victim = Path("photos/1/000001.png")
     stamp = victim.stat()
     victim.write_bytes(bytes(stamp.st_size))
     os.utime(victim, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     with pytest.raises(UserError, match=r"1 image\(s\) cannot be read: .*000001.png"):
-        manifest(*OWN)
+        dataset(*OWN)
     Path("photos/2/000005.png").unlink()
-    assert manifest(*OWN, "data.on_bad_image=drop").source_rows[:5].tolist() == [0, 2, 3, 4, 6]
+    assert dataset(*OWN, "data.on_bad_image=drop").source_rows[:5].tolist() == [0, 2, 3, 4, 6]
 
 
 def test_archives_write_nothing_and_may_not_expand_without_bound(tmp_path, monkeypatch):
@@ -167,7 +166,7 @@ def test_archives_write_nothing_and_may_not_expand_without_bound(tmp_path, monke
 def test_a_missing_file_is_downloaded_once_and_checked(monkeypatch):
     Path("site").mkdir()
     content = "".join(f"A1{i % 3} {'1 ' * 11}{20 + i % 9} {'1 ' * 7}{1 + i % 2}\n" for i in range(60)).encode()
-    monkeypatch.setattr(german, "DOWNLOAD", Download(german.DOWNLOAD.url, hashlib.sha256(content).hexdigest()))
+    monkeypatch.setitem(published_tables.CHECKSUMS, "german.data", hashlib.sha256(content).hexdigest())
     monkeypatch.delenv("CCL_DATA", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     arguments = ["german", "data.cache_dir=cache"]
@@ -179,15 +178,15 @@ def test_a_missing_file_is_downloaded_once_and_checked(monkeypatch):
         with pytest.raises(
             UserError, match=r"Fetch https://\S+/german.data by hand and save it as \S+cache/datasets/german"
         ):
-            manifest(*arguments)
+            dataset(*arguments)
         Path("site/german.data").write_bytes(content[:-50])
         with pytest.raises(UserError, match="wrong checksum"):
-            manifest(*arguments)
+            dataset(*arguments)
         assert not list(Path("cache/datasets/german").iterdir())
         Path("site/german.data").write_bytes(content)
-        assert len(manifest(*arguments).split) == 60
+        assert len(dataset(*arguments).split) == 60
         server.shutdown()
-    assert len(manifest(*arguments).split) == 60
+    assert len(dataset(*arguments).split) == 60
 
 
 def write_digits(libsvm=False):
@@ -213,7 +212,7 @@ def test_digits_keep_their_pixels_labels_and_domains(libsvm):
         ("mnist-usps", {"MNIST": 30, "USPS": 10}),
         ("reverse-mnist", {"original": 30, "inverted": 30}),
     ):
-        built = manifest(preset, "data.path=data")
+        built = dataset(preset, "data.path=data")
         assert summarise(built)["groups"] == counts
         for row, pixels in built.inputs.images.decoded(16):
             level = 20 * built.tasks["digit"].codes[row]
@@ -234,14 +233,14 @@ def test_a_bad_file_of_digits_is_named(name, spoil, message):
     write_digits()
     Path("data", name).write_bytes(spoil(Path("data", name).read_bytes()))
     with pytest.raises(UserError, match=message):
-        manifest("mnist-usps", "data.path=data")
+        dataset("mnist-usps", "data.path=data")
 
 
 def test_office_leaves_the_dslr_domain_out():
     for domain, count in (("amazon", 3), ("webcam", 2), ("dslr", 1)):
         for thing in ("bike", "mug"):
             write_images(f"office31/{domain}/images/{thing}", [f"frame_{i:04d}.jpg" for i in range(count)])
-    summary = summarise(manifest("office31", "data.path=."))
+    summary = summarise(dataset("office31", "data.path=."))
     assert summary["counts"]["object"]["train"] == {"amazon": {"bike": 3, "mug": 3}, "webcam": {"bike": 2, "mug": 2}}
     assert summary["dropped"][0]["rows"] == 2
 
@@ -251,7 +250,7 @@ def test_mtfl_draws_equal_groups_from_both_lists():
     lines = [f" lfw\\{i}.jpg {'1.5 ' * 10}{1 + i % 2} 1 {1 if i % 5 == 0 else 2} 3\r\n" for i in range(20)]
     Path("MTFL/training.txt").write_text("".join(lines[:14]) + " \r\n")
     Path("MTFL/testing.txt").write_text("".join(lines[14:]))
-    built = manifest("mtfl", "data.path=MTFL")
+    built = dataset("mtfl", "data.path=MTFL")
     assert summarise(built)["groups"] == {"glasses": 4, "no glasses": 4}
     assert built.source_rows[built.groups.codes == 0].tolist() == [0, 5, 10, 15]
     genders = np.array(built.tasks["gender"].names)[built.tasks["gender"].codes]
@@ -268,7 +267,7 @@ def test_mtfl_draws_equal_groups_from_both_lists():
     ],
 )
 def test_the_published_clustering_data_is_read(preset, groups):
-    assert summarise(manifest(preset))["groups"] == groups
+    assert summarise(dataset(preset))["groups"] == groups
 
 
 @pytest.mark.real_data
@@ -286,7 +285,7 @@ def test_the_published_tables_have_their_documented_counts_and_train(preset, gro
     run = train(preset, "train.max_steps=30", "eval.report=false", "eval.leakage=false")
     data, (task,) = read(run, "data.json"), read(run)["tasks"].values()
     assert (data["groups"], data["sensitive_is_input"]) == (groups, True)
-    assert next(iter(manifest(preset).tasks.values())).codes.sum() == positives
+    assert next(iter(dataset(preset).tasks.values())).codes.sum() == positives
     assert not any("gives the label" in warning for warning in data["warnings"])
     assert task["auc"]["low"] > 0.5
     if preset == "adult":
@@ -295,9 +294,9 @@ def test_the_published_tables_have_their_documented_counts_and_train(preset, gro
 
 @pytest.mark.real_data
 def test_the_published_faces_are_read():
-    utkface = manifest("utkface")
+    utkface = dataset("utkface")
     assert summarise(utkface)["groups"] == {"other": 13_627, "white": 10_078}
     assert pd.Series(utkface.split).groupby(list(utkface.inputs.images.digests)).nunique().max() == 1
-    celeba = manifest("celeba")
+    celeba = dataset("celeba")
     assert len(celeba.split) + sum(dropped.rows for dropped in celeba.dropped) == 202_599
     assert all(len(celeba.rows(split)) for split in Split)

@@ -5,13 +5,11 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms import functional as theirs
 
-from ccl_dist.config import ViewsConfig
-from ccl_dist.data.views.blocks import own_blocks
-from ccl_dist.data.views.draws import Draws, draw
-from ccl_dist.data.views.erase import draw_boxes, erased
-from ccl_dist.data.views.images import ImageViews, render
-from ccl_dist.data.views.tables import TableViews, nearest
-from ccl_dist.data.views.warp import draw_warps, warp
+from ccl_dist.core.config import ViewsConfig
+from ccl_dist.data.geometry import draw_boxes, draw_warps, erased, warp
+from ccl_dist.data.image_views import Draws, ImageViews, draw, render
+from ccl_dist.data.sampler import local_blocks
+from ccl_dist.data.table_views import TableViews, nearest
 
 EVERYTHING = ViewsConfig(greyscale=0.2, blur=0.5)
 WARPED = ViewsConfig(rotation=20, shear=0.2, zoom=(0.8, 1.2), shift=0.1, elastic=0.05, gamma=(0.5, 2), erase=0.5)
@@ -102,7 +100,7 @@ def test_a_rank_may_hold_any_part_of_a_large_batch(views, row, own):
 
 
 def test_a_ranks_draws_do_not_grow_with_the_batch():
-    assert sum(block.size for block in own_blocks(np.random.default_rng(0), 10**9, slice(10**8, 10**8 + 256))) <= 1024
+    assert sum(block.size for block in local_blocks(np.random.default_rng(0), 10**9, slice(10**8, 10**8 + 256))) <= 1024
 
 
 @pytest.mark.slow

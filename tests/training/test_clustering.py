@@ -10,10 +10,10 @@ import timm
 import torch
 
 from ccl_dist import load
-from ccl_dist.evaluation.assignments import CLUSTERING
-from ccl_dist.reporting.study import studies
-from ccl_dist.runs import find_runs
-from tests.helpers import ccl, curve, read, train, weights
+from ccl_dist.core.run_folder import find_runs
+from ccl_dist.metrics.scored import CLUSTERING
+from ccl_dist.report.experiment import experiments
+from tests.helpers import ccl, codes, curve, read, train, weights
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +60,10 @@ def test_labels_only_score(blobs):
 def test_baselines_and_ablations_are_compared_as_clusterings(blobs):
     short = [*blobs, "train.epochs=2", "data.known_fraction=0.5"]
     assert ccl("cluster", *short, "cluster.sinkhorn_weight=0", "out=runs/off") == 0
-    assert ccl("cluster", *short, "method=raw", "out=runs/raw") == 0
+    assert ccl("cluster", *(each for each in short if not each.startswith("loss.")), "method=raw", "out=runs/raw") == 0
     assert ccl("cluster", *short, "out=runs/on") == 0
     assert sum(map(sum, read("runs/on")["clustering"]["counts"].values())) == 480, "hidden groups are still scored"
-    (study,) = studies(find_runs(Path("runs")))
+    (study,) = experiments(find_runs(Path("runs")))
     compared = [(arm.label, other.label) for arm, other, _ in study.contrasts(CLUSTERING)]
     assert compared == [("raw", "cluster"), ("cluster cluster.sinkhorn_weight=0.0", "cluster")]
 
@@ -72,7 +72,7 @@ def test_a_run_resumes_exactly_within_each_stage_and_at_its_border(blobs):
     staged = [*blobs, "train.epochs=4", "cluster.start=0.8", "cluster.self_labelling=2", "cluster.pair_groups=true"]
     for steps in (3, 8, 10, 16, 18):  # the stages begin at 8, 12 and 16
         train(*staged, f"train.max_steps={steps}", "out=parts")
-        assert any("before its last stage" in flag for flag in read("parts")["flags"]) == (steps <= 16)
+        assert ("cut-short" in codes(read("parts")["flags"])) == (steps <= 16)
     parts, whole = train(*staged, "out=parts"), train(*staged, "out=whole")
     assert weights(parts) == weights(whole)
     assert (parts / "assignments.csv").read_text() == (whole / "assignments.csv").read_text()

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ccl_dist.config.methods import METHODS
-from ccl_dist.models.batch_norm import global_statistics
-from ccl_dist.pipeline.assembly import assemble, open_feed
+from ccl_dist.core.methods import METHODS
+from ccl_dist.nn.batch_norm import global_statistics
+from ccl_dist.runs.preparation import components_of
 from ccl_dist.training.runtime import Runtime
 from tests.helpers import config
 from tools.benchmark.world import plan_of
@@ -35,26 +35,26 @@ CASES = {
 }
 
 
-def watched_step(arguments, ranks, rows_each=8, period=-1):
+def watched_step(arguments, ranks, rows_each=8, phase=-1):
     """What a step does, and the objective's number of BatchNorm layers."""
-    parts = assemble(settings := config(*arguments))
-    feed = open_feed(settings, parts, torch.device("cpu"))
-    views = feed.views
+    components = components_of(config(*arguments))
+    loader = components.open_loader(torch.device("cpu"))
+    views = loader.views
     if getattr(views, "donors", None) is not None:
         views = replace(views, donors=views.donors.to(GPU), columns=views.columns.to(GPU))
     with rank_among(ranks), fake_gpu():
-        trainer = parts.trainer(replace(feed, device=GPU, views=views), Runtime(GPU))
-        trainer.objective.period = period
-        plan = plan_of(parts.plan, ranks * rows_each - 1)  # one rank has a row less
+        trainer = components.trainer(replace(loader, device=GPU, views=views), Runtime(GPU))
+        trainer.objective.phase = phase
+        plan = plan_of(components.sampler, ranks * rows_each - 1)  # one rank has a row less
         with Watch() as watch:
-            trainer.take_step(next(trainer.feed.batches(plan, 0, 1)))
+            trainer.take_step(next(trainer.loader.batches(plan, 0, 1)))
     assert all(weight.grad is not None for weight in trainer.parameters)
     return watch, sum("BatchNorm" in type(module).__name__ for module in trainer.objective.modules())
 
 
 def test_every_method_that_trains_is_covered():
     covered = {case.split()[0].removeprefix("method=") for case in CASES}
-    assert {name for name, method in METHODS.items() if method.weights} <= covered
+    assert {name for name, method in METHODS.items() if method.trains} <= covered
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_a_step_waits_once_and_makes_few_collectives(case, ranks, image_run):
     ],
 )
 def test_deep_networks_chunks_and_self_labels_add_no_wait(case, image_run):
-    assert watched_step([*image_run, *case.split()], 256, period=-2 if "self" in case else -1)[0].waits == 1
+    assert watched_step([*image_run, *case.split()], 256, phase=-2 if "self" in case else -1)[0].waits == 1
 
 
 @pytest.mark.parametrize("ranks", [1, 256])

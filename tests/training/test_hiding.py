@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from ccl_dist import FairEncoder, UserError, audit, load
-from ccl_dist.evaluation.intervals import Estimate
-from ccl_dist.evaluation.leakage import WORST, leakage, worst
-from ccl_dist.evaluation.probes import Labelled
+from ccl_dist.metrics.intervals import Estimate
+from ccl_dist.metrics.leakage import WORST, leakage, worst
+from ccl_dist.metrics.probes import Labelled
 from tests.helpers import TRAIN, ccl, config, execute, launcher, read, train, weights
 
 RNG = np.random.default_rng(0)

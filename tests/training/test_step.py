@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from ccl_dist.training.chunks import chunk_order, encode_in_chunks
+from ccl_dist.data.loader import one_ahead, to_device
+from ccl_dist.methods.objective import chunk_order, encode_in_chunks
 from ccl_dist.training.optimizers import build_optimizer
-from ccl_dist.training.transfer import one_ahead, to_device
 from tests.helpers import config, curve, train, trainer_of, weights
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from ccl_dist.machine import PACKAGES, cpu_name, usable_cores, versions
-from ccl_dist.pipeline.ranks import keep_freed_memory
-from ccl_dist.reporting.sheets import Sheet
+from ccl_dist.core.console import TextTable
+from ccl_dist.core.machine import PACKAGES, cpu_name, usable_cores, versions
+from ccl_dist.runs.ranks import keep_freed_memory
 from tools.benchmark.timing import Bench
 
 CASES = {
@@ -68,7 +68,7 @@ def main() -> None:
         bench = Bench(arguments.device, arguments.rounds, arguments.images, Path(scratch), arguments.smoke)
         for case in arguments.cases or CASES[arguments.device]:
             module = import_module(f"tools.benchmark.{case}")
-            say(Sheet(f"{case}: {module.__doc__}", *module.run(bench)).markdown())
+            say(TextTable(f"{case}: {module.__doc__}", *module.run(bench)).markdown())
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ def masked_loss(z: Tensor, groups: Tensor) -> Tensor:
 
 def plain_loop(like: Trainer) -> tuple[Callable[[], None], int]:
     """An epoch, and its rows. Worker processes only slow such a loop down."""
-    plan = like.plan.epoch(0)
+    plan = like.sampler.epoch(0)
     groups = torch.cat([torch.from_numpy(like.objective.groups[rows]) for rows in plan])
-    loader = DataLoader(TensorDataset(torch.cat(list(like.feed.loader.batches(plan))), groups), 256, shuffle=True)
+    loader = DataLoader(TensorDataset(torch.cat(list(like.loader.reader.batches(plan))), groups), 256, shuffle=True)
     model = copy.deepcopy(nn.Sequential(like.objective.encoder, like.objective.projector))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=0.01, fused=True)
 
@@ -47,7 +47,7 @@ def run(bench: Bench) -> Table:
         synthetic.people(400).to_csv(path := bench.scratch / "people.csv", index=False)
         preset, settings = "table", [*settings, f"data.path={path}", "data.sensitive=sex"]
     with trainer_of(preset, settings) as trainer:
-        (plain, rows), steps = plain_loop(trainer), trainer.plan.steps_per_epoch
+        (plain, rows), steps = plain_loop(trainer), trainer.sampler.steps_per_epoch
         contenders = {
             "plain PyTorch": plain,
             "ours": lambda: take_steps(trainer, steps),

@@ -12,7 +12,7 @@ from fairlearn.metrics import MetricFrame, false_positive_rate, selection_rate, 
 from sklearn.metrics import accuracy_score
 
 from ccl_dist import audit
-from ccl_dist.evaluation.intervals import DRAWS
+from ccl_dist.metrics.intervals import DRAWS
 from tools.benchmark.timing import Bench, Table, spread
 
 ROWS = 1_000_000

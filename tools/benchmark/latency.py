@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ccl_dist import load, pipeline
-from ccl_dist.config import load_config
+from ccl_dist import load
+from ccl_dist.core.config_files import load_config
+from ccl_dist.runs.run import run as run_config
 from tools import synthetic
 from tools.benchmark.serving import CALLS, many_times
 from tools.benchmark.timing import Bench, Table, spread
@@ -18,7 +19,7 @@ def run(bench: Bench) -> Table:
     data = [f"data.path={sheet.parent}", f"data.sheet={sheet}", "data.sensitive=site", "data.label=bright"]
     data += ["data.image_size=32", "data.loader=memmap", f"data.cache_dir={bench.scratch / 'cache'}"]
     quick = ["train.max_steps=1", "train.device=cpu", "eval.leakage=false", "eval.report=false"]
-    model = load(pipeline.run(load_config("images", [*data, *quick, f"out={bench.scratch}/latency"])).path)
+    model = load(run_config(load_config("images", [*data, *quick, f"out={bench.scratch}/latency"])).path)
     path = next(sheet.parent.rglob("*.png"))
     image = Image.open(path).convert("RGB")
     contenders = {

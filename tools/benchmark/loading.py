@@ -11,7 +11,7 @@ from tools.benchmark.timing import Bench, Table
 
 
 def load_an_epoch(trainer: Trainer) -> None:
-    deque(trainer.feed.batches(trainer.plan, 0, trainer.plan.steps_per_epoch), 0)
+    deque(trainer.loader.batches(trainer.sampler, 0, trainer.sampler.steps_per_epoch), 0)
 
 
 def run(bench: Bench) -> Table:

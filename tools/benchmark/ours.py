@@ -9,10 +9,10 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
-from ccl_dist.config import load_config
-from ccl_dist.data.files import list_files, read_each
-from ccl_dist.pipeline.assembly import assemble, open_feed
-from ccl_dist.pipeline.ranks import start_runtime
+from ccl_dist.core.config_files import load_config
+from ccl_dist.runs.preparation import components_of
+from ccl_dist.runs.ranks import start_runtime
+from ccl_dist.tables.files import list_files, read_each
 from ccl_dist.training.loop import Trainer
 from tools import synthetic
 from tools.benchmark.timing import Bench
@@ -50,8 +50,8 @@ def image_settings(bench: Bench, count: int, size: int) -> list[str]:
 def trainer_of(preset: str, settings: list[str]) -> Iterator[Trainer]:
     config = load_config(preset, [*settings, "train.epochs=100000"])
     with start_runtime(config.train, config.folder) as runtime:
-        parts = assemble(config)
-        yield parts.trainer(open_feed(config, parts, runtime.device), runtime)
+        components = components_of(config)
+        yield components.trainer(components.open_loader(runtime.device), runtime)
 
 
 def take_steps(trainer: Trainer, steps: int) -> None:

@@ -11,7 +11,7 @@ from lightly.transforms import SimCLRTransform
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ccl_dist.machine import usable_cores
+from ccl_dist.core.machine import usable_cores
 from ccl_dist.training.loop import Trainer
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ccl_dist.config import DataConfig
-from ccl_dist.data.manifest import build_manifest
-from ccl_dist.data.summary import summarise
+from ccl_dist.core.config import DataConfig
+from ccl_dist.data.sources import load_dataset
+from ccl_dist.tables.summary import summarise
 from tools.benchmark.timing import Bench, Table, spread
 
 
 def check(path: Path) -> None:
-    summarise(build_manifest(DataConfig(path=path, sensitive=["sex"], label=["y"])))
+    summarise(load_dataset(DataConfig(path=path, sensitive=["sex"], label=["y"])))
 
 
 def run(bench: Bench) -> Table:

@@ -12,14 +12,14 @@ from tools.benchmark.timing import Bench, Table
 
 def measure(settings: list[str]) -> tuple[float, float, int, int]:
     """Seconds until the first step and for the rest of the epoch; the peak bytes, and the private ones at the end."""
-    from ccl_dist.data.pack import choose_backend
+    from ccl_dist.data.image_cache import choose_backend
 
     choose_backend("auto")  # importing FFCV takes as long as packing thousands of images
     start = time.perf_counter()
     with trainer_of("images", settings) as trainer:
         take_steps(trainer, 1)
         packed = time.perf_counter()
-        take_steps(trainer, trainer.plan.steps_per_epoch - 1)
+        take_steps(trainer, trainer.sampler.steps_per_epoch - 1)
         return packed - start, time.perf_counter() - packed, resident("VmHWM"), resident("RssAnon")
 
 

@@ -9,8 +9,9 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from ccl_dist import load, pipeline
-from ccl_dist.config import load_config
+from ccl_dist import load
+from ccl_dist.core.config_files import load_config
+from ccl_dist.runs.run import run as run_config
 from tools.benchmark.timing import Bench, Table, spread
 
 CALLS = 50
@@ -29,7 +30,7 @@ def run(bench: Bench) -> Table:
         x.assign(sex=rng.choice(["f", "m"], 400), y=(y := rng.integers(2, size=400))).to_csv(path, index=False)
         settings = [f"data.path={path}", "data.sensitive=sex", "data.label=y", f"out={bench.scratch}/served{words}"]
         quick = ["train.max_steps=1", "train.device=cpu", "eval.leakage=false", "eval.report=false"]
-        model = load(pipeline.run(load_config("table", [*settings, *quick])).path)
+        model = load(run_config(load_config("table", [*settings, *quick])).path)
         columns = make_column_transformer((OneHotEncoder(), x.columns[:words]), remainder=StandardScaler())
         peer = make_pipeline(columns, MLPClassifier((100, 100, 100), tol=1, n_iter_no_change=1)).fit(x, y)
         contenders = {"theirs": partial(peer.predict_proba, x[:1]), "ours": partial(model.predict, x[:1])}

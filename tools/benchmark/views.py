@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from kornia import augmentation
 
-from ccl_dist.config import ViewsConfig
-from ccl_dist.data.views.images import ImageViews
+from ccl_dist.core.config import ViewsConfig
+from ccl_dist.data.image_views import ImageViews
 from tools.benchmark.timing import Bench, Table
 
 

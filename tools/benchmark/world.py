@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from ccl_dist.data.plan import BatchPlan
-from ccl_dist.terms.step import Step
-from ccl_dist.training.feed import Feed
+from ccl_dist.data.loader import DataLoader
+from ccl_dist.data.sampler import BatchSampler
+from ccl_dist.methods.term import Step
 from tools.benchmark.memory import added_bytes
 from tools.benchmark.ours import image_settings, trainer_of
 from tools.benchmark.timing import Bench, Table, spread
@@ -19,23 +19,23 @@ from tools.fake_gpu import rank_among
 METHODS = ("ccl", "ccl-align", "hide", "cluster")
 
 
-def plan_of(real: BatchPlan, batch_size: int, steps: int = 1) -> BatchPlan:
+def plan_of(real: BatchSampler, batch_size: int, steps: int = 1) -> BatchSampler:
     """A plan of `steps` larger batches an epoch, in which the rows repeat."""
     rows = np.resize(np.concatenate(real.epoch(0)), steps * batch_size)
-    return BatchPlan(rows, rows, batch_size, seed=0)
+    return BatchSampler(rows, rows, batch_size, seed=0)
 
 
-def plan_and_views(feed: Feed, plan: BatchPlan, ranks: int) -> None:
+def plan_and_views(loader: DataLoader, plan: BatchSampler, ranks: int) -> None:
     with rank_among(ranks):
-        deque(feed.batches(plan, 0, plan.steps_per_epoch), 0)
+        deque(loader.batches(plan, 0, plan.steps_per_epoch), 0)
 
 
 def host_times(bench: Bench, rows: int) -> list[list[str]]:
     """With images of 8 px, the host's part is all that views cost. An epoch has ImageNet's 20 steps at 256 ranks."""
     steps, settings = bench.size(20, 1), [*image_settings(bench, rows, 8), "model.depth=1", "data.loader=memmap"]
     with trainer_of("images", settings) as trainer:
-        plans = {ranks: plan_of(trainer.plan, ranks * rows, steps) for ranks in (8, 256)}
-    contenders = {f"{ranks}": partial(plan_and_views, trainer.feed, plan, ranks) for ranks, plan in plans.items()}
+        plans = {ranks: plan_of(trainer.sampler, ranks * rows, steps) for ranks in (8, 256)}
+    contenders = {f"{ranks}": partial(plan_and_views, trainer.loader, plan, ranks) for ranks, plan in plans.items()}
     few, many = bench.interleaved(contenders).values()
     return [
         ["a step's plan and views, 8 ranks, ms", spread(1000 * few / steps, ".1f")],
@@ -49,7 +49,7 @@ def bytes_of_terms(settings: list[str], rows: int) -> int:
     with trainer_of("images", settings) as trainer:
         objective, device = trainer.objective, trainer.device
     with rank_among(256):
-        batch = next(trainer.feed.batches(plan_of(trainer.plan, 256 * rows - 1), 0, 1))  # uneven, as most are
+        batch = next(trainer.loader.batches(plan_of(trainer.sampler, 256 * rows - 1), 0, 1))  # uneven, as most are
         features = torch.randn(2, rows, objective.encoder.dim, device=device, requires_grad=True)
         projections = objective.projector and objective.projector(features.flatten(0, 1)).unflatten(0, (2, rows))
         step = Step(batch, features, projections, objective.groups[batch.rows], {}, objective.clusterer)

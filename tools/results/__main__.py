@@ -9,8 +9,8 @@ import argparse
 import re
 from pathlib import Path
 
-from ccl_dist.console import exit_on_error, log, show_log
-from ccl_dist.storage import write_text
+from ccl_dist.core.console import exit_on_error, log, show_log
+from ccl_dist.core.storage import write_text
 from tools.results import running, sheet, tables
 from tools.results.plan import STUDIES
 

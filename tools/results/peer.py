@@ -8,11 +8,11 @@ from fairlearn.reductions import DemographicParity, ErrorRate, ExponentiatedGrad
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
-from ccl_dist.config import Config
-from ccl_dist.data.manifest import build_manifest
-from ccl_dist.data.splits import Split
-from ccl_dist.evaluation.probes import PENALTIES, with_penalty
-from ccl_dist.storage import atomic
+from ccl_dist.core.config import Config
+from ccl_dist.core.storage import atomic
+from ccl_dist.data.sources import load_dataset
+from ccl_dist.metrics.probes import PENALTIES, with_penalty
+from ccl_dist.tables.splits import Split
 from tools.results.plan import Experiment
 
 
@@ -38,9 +38,9 @@ class Peer:
 
 def chances(config: Config) -> np.ndarray:
     """[test rows]: the chance that the randomised classifier says yes."""
-    manifest = build_manifest(config.data)
-    x, y, groups = manifest.inputs.matrix, next(iter(manifest.tasks.values())).codes, manifest.groups.codes
-    train, val, test = (manifest.rows(split) for split in Split)
+    dataset = load_dataset(config.data)
+    x, y, groups = dataset.inputs.matrix, next(iter(dataset.tasks.values())).codes, dataset.groups.codes
+    train, val, test = (dataset.rows(split) for split in Split)
     everything = np.concatenate([train, val])
     deviation = x[train].std(axis=0)
     x = (x - x[train].mean(axis=0)) / np.maximum(deviation, 0.01 * deviation.mean())  # as our probes have it

@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ccl_dist.config import Config, load_config
-from ccl_dist.runs import RunFolder
-from ccl_dist.storage import slug
+from ccl_dist.core.config import Config
+from ccl_dist.core.config_files import load_config
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.storage import slug
 
 ROOT = Path("runs/results").absolute()
 DATA = Path(os.environ.get("CCL_DATA", "data"))
@@ -46,7 +47,7 @@ class Experiment:
     @property
     def has_peer(self) -> bool:
         """Whether fairlearn runs beside it: under a budget for dp alone."""
-        return list(self.config(0).eval.budget) == ["dp"]
+        return list(self.config(0).eval.limits) == ["dp"]
 
     def but(self, *changes: str, **fields: object) -> "Experiment":
         return replace(self, changes=(*self.changes, *changes), **fields)

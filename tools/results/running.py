@@ -1,23 +1,17 @@
-"""Do the runs that an experiment still lacks, in this process. Several processes may share the work."""
+"""Do the runs that an experiment still lacks. Several processes may share the work."""
 
-from contextlib import suppress
-
-from filelock import FileLock, Timeout
-
-from ccl_dist import pipeline
-from ccl_dist.runs import RunFolder
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.runs.grid import Slurm, Sweep
+from ccl_dist.runs.sweep import run_locally
 from tools.results.peer import Peer
 from tools.results.plan import Experiment
 
 
 def run(experiment: Experiment) -> None:
-    for number in range(experiment.seeds):
-        config = experiment.config(number)
-        with suppress(Timeout), FileLock(config.folder.with_suffix(".lock"), blocking=False):
-            if not RunFolder(config.folder).is_done(config):
-                pipeline.run(config)
-            if experiment.has_peer:
-                Peer(experiment).run(number)
+    configs = [experiment.config(number) for number in range(experiment.seeds)]
+    run_locally(Sweep(configs[0].folder.parent, Slurm(), {config.folder.name: config for config in configs}))
+    for number in range(experiment.seeds) if experiment.has_peer else ():
+        Peer(experiment).run(number)
 
 
 def is_complete(experiment: Experiment) -> bool:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from ccl_dist.evaluation.assignments import CLUSTERING
-from ccl_dist.evaluation.leakage import WORST
-from ccl_dist.reporting.arm import Arm
-from ccl_dist.storage import write_text
+from ccl_dist.core.storage import write_text
+from ccl_dist.metrics.leakage import WORST
+from ccl_dist.metrics.scored import CLUSTERING
+from ccl_dist.report.experiment import Configuration
+from ccl_dist.report.results import run_warnings, tally
 from tools.results import figures
 from tools.results.plan import STUDIES, Experiment
 
@@ -25,11 +26,12 @@ def update(path: Path, study: str) -> None:
 
 
 def _rows(experiment: Experiment) -> Iterator[dict[str, object]]:
-    arm = Arm(experiment.method, figures.runs(experiment))
+    configuration = Configuration(experiment.method, figures.runs(experiment))
     clusters = experiment.config(0).clusters
     for task in [CLUSTERING] if clusters else figures.tasks(experiment):
-        about = {"command": experiment.command, "task": task, "caution": " ".join(arm.cautions(task))}
+        warnings = tally([run_warnings(run.metrics, task) for run in configuration.runs], "seeds")
+        about = {"command": experiment.command, "task": task, "caution": " ".join(warnings)}
         for metric in OF_A_CLUSTERING if clusters else OF_A_TASK:
-            if (found := arm.figure(task, metric)).value is not None:
+            if (found := configuration.mean(task, metric)).value is not None:
                 about |= {metric: found.value, f"{metric}_low": found.low, f"{metric}_high": found.high}
         yield about

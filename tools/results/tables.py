@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from ccl_dist.evaluation.figures import describe_limits, figure, number, title
-from ccl_dist.evaluation.intervals import Estimate
-from ccl_dist.reporting.sheets import Sheet
+from ccl_dist.constraints.bounds import describe_limits
+from ccl_dist.core.console import TextTable
+from ccl_dist.metrics.intervals import Estimate
+from ccl_dist.metrics.registry import METRICS
 from tools.results import claims, figures
 from tools.results.peer import Peer
 from tools.results.plan import PAPER, STUDIES, Experiment
@@ -16,14 +17,14 @@ NAMES = {"raw": "the inputs", "random": "untrained"}
 def markdown(study: str) -> str:
     made = [run.status()["provenance"] for each in STUDIES[study] for run in each.folders()]
     kinds = sorted({f"{each['hardware']}, {each['precision']}, torch {each['versions']['torch']}" for each in made})
-    return Sheet(f"{len(made)} runs on {'; '.join(kinds)}", *TABLES[study](STUDIES[study])).markdown()
+    return TextTable(f"{len(made)} runs on {'; '.join(kinds)}", *TABLES[study](STUDIES[study])).markdown()
 
 
 def hiding(experiments: list[Experiment]) -> Table:
     rows = []
     for each in experiments:
         name = "LEACE" if each.config(0).eval.erase else NAMES.get(each.method, each.method)
-        worst = _cell("worst_auc", figures.recorded(each, "leakage", "worst_auc"))
+        worst = _cell("worst_auc", figures.recorded(each, "worst_auc"))
         by_task = [_by_task(each, metric, interval=metric == "accuracy") for metric in ("accuracy", "dp", "eo")]
         rows.append([_titled(each), name, worst, *by_task])
     return ["data", "embedding", "worst attacker", "accuracy %", "dp", "eo"], rows
@@ -41,22 +42,27 @@ def budgets(experiments: list[Experiment]) -> Table:
         settings = each.config(0).eval
         aim = "balanced_accuracy" if settings.balanced else "accuracy"
         cells = [
-            " / ".join(number(metric, figures.mean(source, metric, budget=budget).value) for metric in (aim, "dp"))
+            " / ".join(
+                METRICS[metric].number(figures.mean(source, metric, constrained=constrained).value)
+                for metric in (aim, "dp")
+            )
             if source
             else ""
-            for source, budget in ((each, False), (Peer(each) if each.has_peer else None, True))
+            for source, constrained in ((each, False), (Peer(each) if each.has_peer else None, True))
         ]
         ours = [_cell(metric, figures.mean(each, metric)) for metric in (aim, "dp")]
-        ours.append(number("eo", figures.mean(each, "eo").value))
-        rows.append([each.title + ", balanced" * settings.balanced, describe_limits(settings.budget), *ours, *cells])
-    return ["data", "budget", "accuracy %", "dp", "eo", "no budget", "fairlearn"], rows
+        ours.append(METRICS["eo"].number(figures.mean(each, "eo").value))
+        rows.append([each.title + ", balanced" * settings.balanced, describe_limits(settings.limits), *ours, *cells])
+    return ["data", "limits", "accuracy %", "dp", "eo", "unconstrained", "fairlearn"], rows
 
 
 def paper(_: list[Experiment]) -> Table:
     rows, metrics = [], ("accuracy", "dp", "eo")
     for claim in claims.CCL_PAPER:
         simclr, ccl = PAPER[claim.study]
-        ours = (" / ".join(number(m, figures.mean(e, m, claim.task).value) for m in metrics) for e in (simclr, ccl))
+        ours = (
+            " / ".join(METRICS[m].number(figures.mean(e, m, claim.task).value) for m in metrics) for e in (simclr, ccl)
+        )
         verdicts = {m: figures.change(ccl, simclr, m, claim.task).verdict for m in metrics}
         found = ", ".join(f"{verdict} {m}" for m, verdict in verdicts.items() if verdict in ("better", "worse"))
         name = " ".join(filter(None, claim[:2]))
@@ -67,12 +73,12 @@ def paper(_: list[Experiment]) -> Table:
 def clustering(experiments: list[Experiment]) -> Table:
     scores, rows = ("acc", "nmi", "balance", "conf_diff"), []
     for each in experiments:
-        cells = [_cell(name, figures.recorded(each, "clustering", name)) for name in scores]
+        cells = [_cell(name, figures.recorded(each, name)) for name in scores]
         is_ours = each.method == "cluster"
         rows.append(
             [each.preset, "ours" if is_ours else "k-means", *cells, claims.BEST_CLUSTERING[each.preset] * is_ours]
         )
-    return ["preset", "method", *map(title, scores), "best published acc / nmi"], rows
+    return ["preset", "method", *(METRICS[name].heading for name in scores), "best published acc / nmi"], rows
 
 
 def _titled(experiment: Experiment) -> str:
@@ -80,7 +86,7 @@ def _titled(experiment: Experiment) -> str:
     if experiment.method in NAMES:
         return ""
     majorities = (
-        f"{task} {number('accuracy', figures.mean(experiment, 'majority_accuracy', task).value)}"
+        f"{task} {METRICS['accuracy'].number(figures.mean(experiment, 'majority_accuracy', task).value)}"
         for task in figures.tasks(experiment)
     )
     return f"{experiment.title} (majority: {', '.join(majorities)})"
@@ -92,7 +98,7 @@ def _by_task(experiment: Experiment, metric: str, interval: bool = True) -> str:
 
 
 def _cell(metric: str, estimate: Estimate) -> str:
-    return figure(metric, estimate.to_dict())
+    return METRICS[metric].interval(estimate)
 
 
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {

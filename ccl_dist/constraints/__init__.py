@@ -1,0 +1,1 @@
+"""Classifiers within fairness constraints: one solver, its certificate, and `FairClassifier`."""

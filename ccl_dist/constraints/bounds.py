@@ -1,0 +1,183 @@
+"""Limits on gaps as linear comparisons of rates, and upper confidence bounds on those.
+
+A rate is the share of a cell's rows that get one decision. Every limit is a set of comparisons `c . rates <= most`:
+
+    dp, eopp        rate_i - rate_j <= limit                         for each ordered pair of groups
+    eo              (tpr_i - tpr_j) + (fpr_k - fpr_l) <= limit       for each two such pairs
+    impact_ratio    limit * rate_i - rate_j <= 0
+
+A comparison's bound adds the rates' Wilson margins in squares (Newcombe, 1998; Zou and Donner, 2008). The risk is
+split evenly over all comparisons, since a search can push each of them to its limit.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import permutations, product
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.arrays import Floats, Ints
+from ccl_dist.core.config import EvalConfig
+from ccl_dist.core.errors import UserError
+from ccl_dist.metrics.registry import METRICS
+from ccl_dist.tables.categories import MISSING, Categories
+
+MAX_COMPARISONS = 20_000
+RATIO = "impact_ratio"
+
+
+@dataclass(frozen=True)
+class Constraints:
+    limits: dict[str, float]
+    """The most that dp, eo or eopp may be, and the least that the impact ratio may."""
+    confidence: float | None
+    balanced: bool = False
+    """Whether to aim at balanced accuracy."""
+
+    @classmethod
+    def of(cls, settings: EvalConfig) -> "Constraints":
+        return cls(settings.limits, settings.confidence, settings.balanced)
+
+    @property
+    def rates(self) -> list[str]:
+        return list(dict.fromkeys(rate for limit in self.limits for rate in METRICS[limit].rates))
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """The rows' labels and sensitive features. A label or a group may be MISSING."""
+
+    labels: Categories
+    attributes: dict[str, Categories]
+    """The limits hold for each on its own. For intersections there is one, whose groups are the combinations."""
+    ids: Ints
+    """Equal for rows that share an id."""
+
+    def take(self, rows: NDArray[Any]) -> "Annotations":
+        attributes = {name: groups.take(rows) for name, groups in self.attributes.items()}
+        return Annotations(self.labels.take(rows), attributes, self.ids[rows])
+
+
+class Cell(NamedTuple):
+    """The rows behind one rate."""
+
+    attribute: str
+    group: int
+    rate: str
+    decision: int
+
+    def labels(self, n_classes: int) -> list[int]:
+        """Those that its rows may have. A selection rate also counts the rows that have none."""
+        if self.rate == "selection_rate":
+            return [MISSING, *range(n_classes)]
+        return [label for label in range(n_classes) if (label == self.decision) == (self.rate == "tpr")]
+
+
+class Comparison(NamedTuple):
+    limit: str
+    attribute: str
+    higher: tuple[int, ...]
+    """The cells that are added, and below, those that are taken away."""
+    lower: tuple[int, ...]
+
+
+class Bounds:
+    """Fairness constraints, as they apply to some rows."""
+
+    def __init__(self, constraints: Constraints, annotations: Annotations) -> None:
+        self.constraints, self.annotations, self.n_classes = constraints, annotations, len(annotations.labels.names)
+        self._decisions = range(1 if self.n_classes == 2 else 0, self.n_classes)
+        self._refuse_too_many_comparisons()
+        self.cells = [
+            Cell(attribute, group, rate, decision)
+            for attribute, groups in annotations.attributes.items()
+            for rate, decision, group in product(constraints.rates, self._decisions, range(len(groups.names)))
+        ]
+        self.members = [np.flatnonzero(self._holds(cell)) for cell in self.cells]
+        self.sizes = np.array([_independent_rows(annotations.ids[rows]) for rows in self.members])
+        self.comparisons = list(self._comparisons())
+        self.matrix = np.zeros((len(self.comparisons), len(self.cells)))
+        """[comparisons, cells]."""
+        for row, each in zip(self.matrix, self.comparisons, strict=True):
+            row[list(each.higher)] = constraints.limits[RATIO] if each.limit == RATIO else 1
+            row[list(each.lower)] = -1
+        self.most = np.array(
+            [0 if each.limit == RATIO else constraints.limits[each.limit] for each in self.comparisons]
+        )
+
+    @cached_property
+    def z(self) -> float:
+        """How many standard errors a bound lies above its estimate."""
+        if self.constraints.confidence is None or not self.comparisons:
+            return 0.0
+        return NormalDist().inv_cdf(1 - (1 - self.constraints.confidence) / len(self.comparisons))
+
+    def rates(self, decisions: Ints) -> Floats:
+        """[cells], for decisions [rows]. An empty cell has 0.5, and the widest margins."""
+        hits = (decisions[rows] == cell.decision for cell, rows in zip(self.cells, self.members, strict=True))
+        return np.array([each.mean() if len(each) else 0.5 for each in hits])
+
+    def margins(self, rates: Floats) -> tuple[Floats, Floats]:
+        """[cells] each: how far Wilson's interval reaches below and above the rates."""
+        z, n = self.z, self.sizes.clip(1e-9)
+        centre = (n * rates + z**2 / 2) / (n + z**2)
+        reach = z * np.sqrt(n * rates * (1 - rates) + z**2 / 4) / (n + z**2)
+        return rates - (centre - reach), centre + reach - rates
+
+    def upper(self, rates: Floats) -> Floats:
+        """[comparisons]: the most that each may be in the population."""
+        below, above = self.margins(rates)
+        squares = self.matrix.clip(min=0) ** 2 @ above**2 + self.matrix.clip(max=0) ** 2 @ below**2
+        return self.matrix @ rates + np.sqrt(squares)
+
+    def group_name(self, cell: int) -> str:
+        return self.annotations.attributes[self.cells[cell].attribute].names[self.cells[cell].group]
+
+    def _holds(self, cell: Cell) -> NDArray[np.bool_]:
+        in_group = self.annotations.attributes[cell.attribute].codes == cell.group
+        return in_group & np.isin(self.annotations.labels.codes, cell.labels(self.n_classes))
+
+    def _comparisons(self) -> Iterator[Comparison]:
+        alike: dict[tuple[str, str, int], list[int]] = {}
+        for position, cell in enumerate(self.cells):
+            if (
+                self.sizes[position] or self.constraints.confidence
+            ):  # without a confidence, an empty cell claims nothing
+                alike.setdefault((cell.attribute, cell.rate, cell.decision), []).append(position)
+        for limit, attribute, decision in product(
+            self.constraints.limits, self.annotations.attributes, self._decisions
+        ):
+            pairs = (permutations(alike.get((attribute, rate, decision), []), 2) for rate in METRICS[limit].rates)
+            for chosen in product(*pairs):
+                yield Comparison(limit, attribute, *zip(*chosen, strict=True))
+
+    def _refuse_too_many_comparisons(self) -> None:
+        sizes = [len(groups.names) for groups in self.annotations.attributes.values()]
+        count = sum(
+            math.perm(size, 2) ** len(METRICS[limit].rates) for size in sizes for limit in self.constraints.limits
+        )
+        if count * len(self._decisions) > MAX_COMPARISONS:
+            raise UserError(
+                f"Constraints over {max(sizes)} groups and {self.n_classes} classes need over {MAX_COMPARISONS:,} "
+                "comparisons. Merge some, or hold each attribute on its own (budget_groups=each)."
+            )
+
+
+def describe_limits(limits: dict[str, float]) -> str:
+    return " and ".join(f"{name} at {'least' if name == RATIO else 'most'} {limit:g}" for name, limit in limits.items())
+
+
+def is_within(name: str, value: float | None, limits: dict[str, float]) -> bool:
+    """An undefined metric breaks no limit."""
+    return value is None or (value >= limits[name] if name == RATIO else value <= limits[name])
+
+
+def _independent_rows(ids: Ints) -> float:
+    """Kish's effective number of rows, if those that share an id were all decided alike. That is the worst case."""
+    counts = np.unique(ids, return_counts=True)[1]
+    return float(len(ids) ** 2 / max(1, (counts**2).sum()))

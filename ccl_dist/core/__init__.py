@@ -1,0 +1,1 @@
+"""Settings, errors, atomic storage, the run folder and migrations."""

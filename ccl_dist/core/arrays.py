@@ -1,0 +1,55 @@
+"""Array types, and the few operations that let one formula serve numpy, torch and, through torch, ONNX."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Matrix = NDArray[np.float32]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Arrays = dict[str, NDArray[Any]]
+Array = Any
+"""A numpy array or a torch tensor."""
+
+ROWS_AT_A_TIME = 8192
+
+
+def namespace(x: Array) -> Any:
+    """numpy or torch, whichever made `x`. torch takes numpy's names for the functions that heads need."""
+    return np if isinstance(x, np.ndarray) else sys.modules["torch"]
+
+
+def softmax(logits: Array) -> Array:
+    """Over the rows of [n, classes]. In numpy it is in float64."""
+    if not isinstance(logits, np.ndarray):
+        return logits.softmax(dim=1)
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=float)
+    return odds / odds.sum(axis=1, keepdims=True)
+
+
+def unit(x: Array) -> Array:
+    """The rows of [n, d], at length 1."""
+    return x / namespace(x).linalg.norm(x, axis=1, keepdims=True).clip(min=1e-12)
+
+
+def in_parts(x: Matrix) -> Iterator[Matrix]:
+    return (x[start : start + ROWS_AT_A_TIME] for start in range(0, len(x), ROWS_AT_A_TIME))
+
+
+def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)`, without holding a wide hidden layer for all rows. A traced tensor has no length to cut."""
+    is_long = isinstance(x, np.ndarray) and len(x) > ROWS_AT_A_TIME
+    return np.concatenate([function(part) for part in in_parts(x)]) if is_long else function(x)
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def below(prefix: str, arrays: Arrays) -> Arrays:
+    """The arrays whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

@@ -1,0 +1,83 @@
+"""Field types. Every setting arrives as text, and its field decides what the text means."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+
+from ccl_dist.core.errors import did_you_mean
+from ccl_dist.core.methods import METHODS
+from ccl_dist.core.plugins import anchored
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        validate_default=True,
+    )
+
+
+def _whole(value: Any) -> Any:
+    """Let `1e4` be an integer."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
+
+
+def listed(value: Any) -> Any:
+    """Let one name stand for a list of one, and null for an empty list."""
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("the lower bound comes first")
+    return bounds
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.expandvars(path)).expanduser().absolute()
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Seed = Annotated[Natural, Field(lt=2**32)]
+Side = Annotated[Count, Field(ge=8, le=1024)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Names = Annotated[list[str], BeforeValidator(listed)]
+Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
+ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ordered)]
+Location = Annotated[Path, AfterValidator(_absolute)]
+NameOrImportPath = Annotated[str, AfterValidator(anchored)]
+Options = dict[str, JsonValue]
+
+# Of terms' arguments that have a config key too.
+Temperature = Annotated[float, Field(ge=1e-4)]
+Bound = Literal["infonce", "donsker-varadhan", "jensen-shannon", "wasserstein"]
+Distance = Literal["mmd", "sinkhorn"]
+Regulariser = Literal["entropy", "kl"]
+
+
+def _known_method(name: str) -> str:
+    if name not in METHODS:
+        raise ValueError(f"there is no such method. {did_you_mean(name, METHODS).removesuffix('.')}")
+    return name
+
+
+MethodName = Annotated[str, AfterValidator(_known_method)]
+
+
+def explain(error: ValidationError) -> str:
+    """The first of pydantic's complaints, in the user's terms."""
+    first = error.errors()[0]
+    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    depth = 4 if first["loc"][:2] == ("loss", "terms") else 2
+    key = ".".join(part for part in first["loc"][:depth] if isinstance(part, str))
+    return f"{key} cannot be {first['input']!r}: {problem}{'' if problem.endswith('?') else '.'}" if key else problem

@@ -1,0 +1,195 @@
+"""All that is known of formats 1 and 2. Each function takes what was stored, and gives it in today's form."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_LIMITS = ("max_dp", "max_eo", "max_eopp", "min_impact_ratio")
+
+
+def config(content: dict[str, Any]) -> dict[str, Any]:
+    """Limits had no confidence unless one was set. A run without limits takes today's default, should it get any."""
+    if content.get("format") not in ("1", "2") or not isinstance(settings := content.get("eval"), dict):
+        return content
+    settings.pop("budget_rows", None)
+    if content["format"] == "1":
+        settings.setdefault("confidence", None)
+    if settings.get("confidence") is None and all(settings.get(key) is None for key in _LIMITS):
+        settings.pop("confidence", None)
+    return content
+
+
+def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    if content["format"] > 2:
+        return content
+    if name == "data.json":
+        return {"copies": [], "image_bits": 16} | content
+    if name == "metrics.json":
+        for task in (*content["tasks"].values(), *content["validation"].values()):
+            task.pop("tpr_gap", None)  # it repeated eopp
+            if "frontier" in task.get("budget", {}):
+                task["flags"] += _search_warnings(task["budget"])
+                _trim_frontier(task["budget"])
+    return content
+
+
+def _search_warnings(budget: dict[str, Any]) -> list[str]:
+    """The search that had no confidence could end on a constant, or count the training rows in."""
+    validation, found = budget["frontier"]["validation"], []
+    if budget.pop("only_a_constant", False):
+        found.append("[constant] Only a constant prediction meets the limits.")
+    if any(validation[gap][budget["chosen"]] > limit for gap, limit in budget["limits"].items()):
+        found.append("[met-in-training] The limits are met only with the training rows counted in.")
+    return found
+
+
+def _trim_frontier(budget: dict[str, Any]) -> None:
+    """Its candidates went on past the smallest gap, and ended in a constant. Today's end in the chosen one."""
+    gaps = budget["frontier"]["validation"][next(iter(budget["limits"]))][:-1]
+    kept = [*range(1 + gaps.index(min(gaps))), budget["chosen"]]
+    for metrics in budget["frontier"].values():
+        metrics.update({name: [values[position] for position in kept] for name, values in metrics.items()})
+    budget["chosen"] = len(kept) - 1
+
+
+def reading(not_missing: list[str], summary: dict[str, Any]) -> dict[str, Any]:
+    """The data settings under which a run's files are read again, from its data.json.
+
+    Format 1 took all 16 bits of an image, and `NA` as a category where it stood among the codes of regions.
+    """
+    names = [*summary["groups"], *(name for classes in summary["tasks"].values() for name in classes)]
+    na_is_real = any(re.search(r"(^|[^=]=)NA( &|$)", name) for name in names)
+    na_is_real |= any("'NA' is one of them" in column["why"] for column in summary["columns"])
+    added = ["NA"] if na_is_real and "NA" not in not_missing else []
+    return {"not_missing": not_missing + added, "image_bits": summary["image_bits"]}
+
+
+def selection_rule(rule: str) -> str:
+    return rule.replace("tpr_gap", "eopp")
+
+
+def checkpoint(stored_format: int, tensors: dict[str, Any], optimised: list[str]) -> dict[str, Any]:
+    """Format 1 had no terms, and numbered the state of the `optimised` parameters, with any centres first."""
+    if stored_format > 1:
+        return tensors
+    homes = {"decoder": "terms.reconstruction.", "heads": "terms.supervised."}
+    homes |= {"centres": "clusterer.", "targets": "clusterer."}
+    by_number = sorted(optimised, key=lambda name: name != "clusterer.centres")
+    renamed = {}
+    for stored_name, value in tensors.items():
+        owner, first, *rest = stored_name.split(".")
+        name = homes.get(first, "") + first if owner == "model" else by_number[int(first)]
+        renamed[".".join([owner, name, *rest])] = value
+    return renamed
+
+
+def model(description: dict[str, Any], shared: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The stages of model.json, and the arrays of probes.safetensors. Format 1 had a fixed key for each stage."""
+    if description["format"] > 1:
+        return description["stages"], shared
+    stages = {"table": description["preprocessing"]}
+    if not description["preprocessing"]:
+        size = (description.get("backbone") or description["encoder"])["input_shape"][-1]
+        stages = {"images": {"size": size, "decode_size": description["decode_size"] or size}}
+    stages |= {kind: description[kind] for kind in ("backbone", "encoder") if description.get(kind)}
+    owners = {name: name.partition(".")[0] for name in shared}
+    stages |= {kind: {} for kind in ("eraser", "clusters") if kind in owners.values()}
+    if "clusters" not in stages:
+        stages["heads"] = {"tasks": description["tasks"], "certificates": {}}
+    arrays = {}
+    for name, owner in owners.items():
+        kind = owner if owner in stages else "heads"
+        arrays[f"{list(stages).index(kind)}.{name.removeprefix(f'{kind}.')}"] = shared[name]
+    return [{"kind": kind, "settings": settings} for kind, settings in stages.items()], arrays
+
+
+@dataclass(frozen=True)
+class SearchedHead:
+    """What the search without a confidence left: a score that is linear in P(label, group | x)."""
+
+    label: Any
+    groups: Sequence[Any]
+    """A probe of the group among the rows of each label."""
+    weights: Any
+    """[2, groups]."""
+    certificate = None
+
+    @classmethod
+    def stored_in(cls, arrays: dict[str, Any], read_probe: Callable[[str], Any]) -> "SearchedHead | None":
+        if "weights" not in arrays:
+            return None
+        return cls(read_probe("label/"), [read_probe("group0/"), read_probe("group1/")], arrays["weights"])
+
+    def answer(self, x: Any) -> tuple[Any, None]:
+        from ccl_dist.core.arrays import namespace  # late, since every `import ccl_dist` loads this module
+
+        p, weights = self.label.probabilities(x), self.weights / abs(self.weights).max().clip(min=1)
+        margin = sum(p[:, y, None] * (self.groups[y].probabilities(x) @ weights[y, :, None]) for y in (0, 1))
+        return namespace(x).concatenate([1 - margin, 1 + margin], axis=1) / 2, None
+
+    def to_arrays(self) -> dict[str, Any]:
+        probes = {"label": self.label, "group0": self.groups[0], "group1": self.groups[1]}
+        arrays = {f"{name}/{key}": array for name, probe in probes.items() for key, array in probe.to_arrays().items()}
+        return arrays | {"weights": self.weights}
+
+
+class _Record:
+    """Stands in for a pickled class that is gone, and keeps its fields."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state.get("__dict__", state))  # pydantic wraps them
+
+
+def encoder_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A `FairEncoder` held what its model card says in objects, and now holds it as plain data."""
+    if isinstance(old := state.get("_origin"), _Record):
+        origin = vars(old)
+        recipe = origin.pop("recipe")
+        start = recipe.model.weights or recipe.model.backbone
+        state["_origin"] = origin | {"method": recipe.method, "seed": recipe.seed, "start": start, "limits": {}}
+    return state
+
+
+_GONE = "core.migrations:_Record"
+_SECTIONS = "Recipe ViewsConfig ModelConfig LossConfig TermConfig ClusterConfig HideConfig TrainConfig EvalConfig"
+_PICKLED = {
+    "budgets.certificate": {name: f"constraints.certificate:{name}" for name in ("Certificate", "Claim")},
+    "budgets.certified": {"CertifiedHead": "constraints.head:ConstrainedHead"},
+    "budgets.posteriors": {name: f"constraints.head:{name}" for name in ("Posteriors", "Calibration")},
+    "budgets.rule": {"Rule": "constraints.head:Rule"},
+    "config.schema": dict.fromkeys(_SECTIONS.split(), _GONE),
+    "data.tables.features": {
+        name: f"tables.features:{name}" for name in "Preprocessing Number Category Vector".split()
+    },
+    "estimators.classifier": {"FairClassifier": "constraints.classifier:FairClassifier"},
+    "estimators.encoder": {"FairEncoder": "training.encoder:FairEncoder"},
+    "estimators.learners": {name: f"constraints.classifier:{name}" for name in ("Shares", "Classifier")},
+    "export.writing": {"Origin": _GONE},
+    "stages.model": {"_unpickle": "model.model:_unpickle"},
+}
+"""By the module that a saved estimator of format 2 names: where each of its classes is now."""
+
+
+class PickledModules:
+    """Lets `pickle` import those modules. It is asked only after every real module has been searched."""
+
+    @classmethod
+    def install(cls) -> None:
+        sys.meta_path.append(cls())
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        is_old = "." in name and any(f"ccl_dist.{old}.".startswith(f"{name}.") for old in _PICKLED)
+        return ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, path in _PICKLED.get(module.__name__.removeprefix("ccl_dist."), {}).items():
+            home, _, attribute = path.partition(":")
+            setattr(module, name, getattr(import_module(f"ccl_dist.{home}"), attribute))

@@ -1,0 +1,140 @@
+"""Files that are either whole or absent, and that say which format they are in."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ccl_dist.core.errors import UserError
+
+FORMAT = 3
+"""Of all that a user stores. `migrations.py` knows the older ones."""
+# Spreadsheets run a cell that starts like this, unless it is a plain number.
+_FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?(e[+-]?\d+)?$)[=+\-@\t\r]")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` once the block has succeeded and the bytes are on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what killed writers left below `folder`. The caller holds the folder's lock."""
+    for scratch in folder.rglob(".*.partial"):
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({**content, "format": FORMAT}, indent=2, allow_nan=False) + "\n")
+
+
+def remembered(path: Path, compute: Callable[[], Any]) -> Any:
+    """What `compute` gives, kept in the cache as JSON. One process computes it, and the others read its answer."""
+    with one_at_a_time(path.with_suffix(".lock")):
+        with suppress(OSError, ValueError):
+            return json.loads(path.read_bytes())
+        result = compute()
+        with suppress(OSError):  # a read-only cache only costs time
+            write_text(path, json.dumps(result))
+        return result
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table whose text stays text in a spreadsheet: a would-be formula gets a leading apostrophe."""
+
+    def inert(row: Sequence[object]) -> list[object]:
+        return [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(inert(header))
+        writer.writerows(map(inert, rows))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of our own JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+        stored = int(content["format"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Restore it, or make it again.") from error
+    check_format(stored, path)
+    return content
+
+
+def check_format(stored: int, path: Path) -> None:
+    if stored > FORMAT:
+        raise UserError(f"{path} has format {stored}, and this ccl-dist reads up to {FORMAT}. Upgrade ccl-dist.")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def one_at_a_time(lock: Path) -> Iterator[None]:
+    """Hold a lock in a cache. In a read-only one nobody writes, so it needs none."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(lock))
+        yield
+
+
+def fingerprint(*parts: object) -> str:
+    """A short digest of arrays, bytes and values that JSON can write."""
+    digest = hashlib.sha256()
+    for part in parts:
+        try:
+            view = memoryview(part)  # type: ignore[arg-type]
+        except TypeError:
+            view = memoryview(json.dumps(part, sort_keys=True, default=str).encode())
+        digest.update(hashlib.sha256(view if view.c_contiguous else view.tobytes()).digest())
+    return digest.hexdigest()[:20]
+
+
+def slug(text: str) -> str:
+    """A file name that recalls `text`, and differs for different texts."""
+    safe = re.sub(r"[^A-Za-z0-9_.=,-]+", "_", text).lstrip(".-")[:100]
+    return safe if safe == text else f"{safe}-{fingerprint(text)[:6]}"
+
+
+def decode_text(content: bytes, origin: object) -> str:
+    """A user's text file, with plain line feeds. It may be Unicode or, as Excel saves CSV, Windows-1252."""
+    encoding: str = json.detect_encoding(content)
+    if encoding == "utf-8" and not content.isascii() and content.decode(errors="ignore").isascii():
+        encoding = "cp1252"  # it has accents, and not one of them is UTF-8
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start].decode(error.encoding, "ignore") + ".").splitlines())
+        raise UserError(
+            f"{origin}, line {line} holds a byte that is not text. Correct it, and save as UTF-8."
+        ) from error

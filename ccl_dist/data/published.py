@@ -1,0 +1,107 @@
+"""Find a published dataset's files in the folder that they were downloaded to, or fetch them."""
+
+import os
+import re
+import shutil
+import urllib.request
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+
+import pandas as pd
+
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.storage import atomic, sha256
+from ccl_dist.tables.files import ARCHIVES, File, list_files
+from ccl_dist.tables.reading import refuse_web_page
+
+
+@dataclass(frozen=True)
+class Publication:
+    title: str
+    folder: str
+    """How the name of the dataset's folder starts, but for case and punctuation."""
+    home: str
+    layout: str
+
+    def root(self, data: DataConfig) -> Path:
+        if data.path and not data.path.exists():
+            raise self.not_found(data, f"data.path={data.path} does not exist")
+        return data.path or Path(os.environ.get("CCL_DATA") or data.cache / "datasets").absolute()
+
+    def files(self, data: DataConfig) -> list[File]:
+        """The files of the dataset's folder. Where that is one of several, the others are not searched."""
+        root = self.root(data)
+        if not root.is_dir():
+            return list_files(root) if root.exists() else []
+        own = [] if self._is_named(root) else sorted(filter(self._is_named, root.iterdir()))
+        if any(child.is_dir() for child in own):
+            return [file for child in own for file in list_files(child)]
+        if data.path or self._is_named(root):
+            return list_files(root)
+        loose = (child for child in sorted(root.iterdir()) if child.is_file())
+        return [file for child in loose for file in list_files(child)]
+
+    def not_found(self, data: DataConfig, problem: str | None = None) -> UserError:
+        problem = problem or f"it is not in {self.root(data)}"
+        return UserError(
+            f"Cannot read {self.title}: {problem}. Get it from {self.home}, put {self.layout} in a folder, and set "
+            f"data.path to that folder (or call it {self.folder} and set $CCL_DATA to its parent)."
+        )
+
+    def _is_named(self, path: Path) -> bool:
+        return re.sub("[^a-z0-9]", "", path.name.lower()).startswith(self.folder.replace("_", ""))
+
+    def file(self, data: DataConfig, name: str) -> File | None:
+        """The file called `name`, or the file that data.path itself names."""
+        if data.path and data.path.is_file() and not data.path.name.lower().endswith(ARCHIVES):
+            return File.at(data.path)
+        return next((file for file in self.files(data) if file.base_name.lower() == name.lower()), None)
+
+    def fetched(self, data: DataConfig, url: str, checksum: str) -> File:
+        """The file that `url` ends in. If the user has none, it is downloaded into the cache."""
+        name = url.rpartition("/")[2]
+        if file := self.file(data, name):
+            return file
+        target = data.cache / "datasets" / self.folder / name
+        if not target.is_file() or sha256(target) != checksum:
+            _download(url, checksum, target, self.root(data))
+        return File.at(target)
+
+
+def _download(url: str, checksum: str, target: Path, searched: Path) -> None:
+    remedy = f"Fetch {url} by hand and save it as {target}, or set data.path to the folder that holds it."
+    if mirror := os.environ.get("CCL_MIRROR"):
+        url = f"{mirror.rstrip('/')}/{target.name}"
+    log.info("%s is not in %s; downloading %s", target.name, searched, url)
+    with atomic(target) as scratch:
+        try:
+            with urllib.request.urlopen(url, timeout=30) as response, scratch.open("wb") as file:
+                shutil.copyfileobj(response, file)
+        except (OSError, HTTPException) as error:
+            problem = f"{target.name} is not in {searched}, and the download failed ({error})."
+            raise UserError(f"{problem} {remedy}") from error
+        if sha256(scratch) != checksum:
+            raise UserError(f"What {url} sent has the wrong checksum, and was discarded. {remedy}")
+
+
+def read_headless(file: File, names: Sequence[str], separator: str | None, hint: str = "") -> pd.DataFrame:
+    """Text cells, indexed by line number. Blank lines and `|` comments are no rows."""
+    with file.open() as stream:
+        content = stream.read()
+    refuse_web_page(content, file)
+    rows = {}
+    for number, line in enumerate(content.decode("utf-8-sig", errors="replace").splitlines(), start=1):
+        if line.strip() and not line.startswith("|"):
+            rows[number] = [cell.strip() for cell in line.split(separator)]
+            if len(rows[number]) != len(names):
+                raise UserError(
+                    f"{file}, line {number} has {len(rows[number])} cells, and the publisher's file has {len(names)}. "
+                    f"{hint}Download it again, or read your own version with the `table` preset."
+                )
+    if not rows:
+        raise UserError(f"{file} is empty. Download it again.")
+    return pd.DataFrame(list(rows.values()), index=list(rows), columns=names)

@@ -1,0 +1,179 @@
+"""The published sets of photographs, in the layouts in which they are downloaded."""
+
+import io
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.core.storage import decode_text
+from ccl_dist.data.images import scan
+from ccl_dist.data.published import Publication, read_headless
+from ccl_dist.tables.dataset import Records
+from ccl_dist.tables.files import File
+from ccl_dist.tables.reading import refuse_web_page
+from ccl_dist.tables.table import Table
+
+UTKFACE = Publication(
+    "UTKFace",
+    "utkface",
+    "https://susanqq.github.io/UTKFace/ (aligned and cropped faces)",
+    "UTKFace.tar.gz or its images, such as 25_0_1_20170116174525125.jpg.chip.jpg,",
+)
+GENDERS = {"0": "male", "1": "female"}
+RACES = {"0": "White", "1": "Black", "2": "Asian", "3": "Indian", "4": "Other"}
+MTFL_CODES = {
+    "gender": {"1": "male", "2": "female"},
+    "smile": {"1": "smiling", "2": "not smiling"},
+    "glasses": {"1": "glasses", "2": "no glasses"},
+}
+MTFL_PER_GROUP = 1000
+OFFICE_LAYOUT = r"(?i)(?:^|/)(?P<domain>amazon|webcam|dslr)/(?:images/)?(?P<object>[^/]+)/[^/]+\.jpg$"
+
+
+def read_utkface(data: DataConfig) -> Records:
+    """UTKFace (Zhang, Song and Qi, 2017). A file's name holds its labels: age_gender_race_date.jpg."""
+    # Kaggle's copy holds most faces two or three times over, in several folders.
+    faces: dict[str, File] = {}
+    for file in sorted(UTKFACE.files(data), key=lambda file: "crop_part1" in file.name):
+        if re.match(r"\d+_.*\.jpg$", file.base_name, re.IGNORECASE):
+            faces.setdefault(file.base_name, file)
+    names = pd.Series(sorted(faces), dtype=object)
+    fields = names.str.extract(r"^(?P<age>\d{1,3})_(?P<gender>[01])_(?P<race>[0-4])_\d+")
+    if fields["age"].isna().all():
+        raise UTKFACE.not_found(data)
+    race = fields["race"].map(RACES)
+    white = race.where(race == "White", "other").str.lower()
+    frame = fields.assign(gender=fields["gender"].map(GENDERS), race=race, white=white, file=names)
+    records = Records(Table.of_frame(frame, "UTKFace")).keep(race.notna(), "the file's name lacks a field", names)
+    return _with_images(records, [faces[name] for name in records.table["file"]], data)
+
+
+CELEBA = Publication(
+    "CelebA",
+    "celeba",
+    "https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html",
+    "img_align_celeba (zipped or not), list_attr_celeba.txt and list_eval_partition.txt (or Kaggle's .csv files)",
+)
+
+
+def read_celeba(data: DataConfig) -> Records:
+    """CelebA (Liu, Luo, Wang and Tang, 2015), with the official text annotations or Kaggle's CSV ones."""
+    files = CELEBA.files(data)
+    attributes, attribute_file = _celeba_list(files, "list_attr_celeba", data, allowed=(-1, 1))
+    partition, partition_file = _celeba_list(files, "list_eval_partition", data, allowed=(0, 1, 2))
+    # The official download also holds the uncropped photographs, under the same names.
+    photos = sorted((f for f in files if re.fullmatch(r"\d{6}\.(jpg|png)", f.base_name)), key=_is_aligned)
+    by_name = {f"{Path(file.base_name).stem}.jpg": file for file in photos}
+    present = attributes.index.isin(by_name)
+    if not present.any():
+        raise CELEBA.not_found(data, f"none of the images in {attribute_file} is in {CELEBA.root(data)}")
+    split = partition.iloc[:, 0].reindex(attributes.index)
+    if (unplaced := split.isna() & present).any():
+        raise UserError(f"{partition_file} does not list {unplaced.idxmax()}. Download it again.")
+
+    frame = pd.DataFrame(
+        {
+            name: pd.Categorical.from_codes((attributes[name] > 0).astype(int), [f"not {name}", name])
+            for name in attributes
+        }
+    )
+    records = Records(Table.of_frame(frame, str(attribute_file)), split=split.fillna(0).to_numpy(np.int8))
+    records = records.keep(present, "the image is not in this copy", attributes.index)
+    return _with_images(records, [by_name[name] for name in attributes.index[present]], data)
+
+
+def _is_aligned(file: File) -> bool:
+    return "align" in file.name
+
+
+def _celeba_list(files: list[File], stem: str, data: DataConfig, allowed: tuple[int, ...]) -> tuple[pd.DataFrame, File]:
+    """One of the annotation lists, indexed by image name."""
+    file = next((file for file in files if file.base_name in (f"{stem}.txt", f"{stem}.csv")), None)
+    if file is None:
+        raise CELEBA.not_found(data, f"there is no {stem}.txt or {stem}.csv in {CELEBA.root(data)}")
+    with file.open() as stream:
+        content = decode_text(stream.read(), file).encode().replace(b",", b" ").replace(b";", b" ")
+    refuse_web_page(content, file)
+    first, _, rest = content.partition(b"\n")
+    promised = int(first) if first.strip().isdigit() else None
+    try:
+        # The official header has no name for the images' column, which pandas then takes as the index.
+        header = None if b".jpg" in first else 0
+        frame = pd.read_csv(io.BytesIO(content if promised is None else rest), sep=r"\s+", header=header, index_col=0)
+    except ValueError as error:
+        raise UserError(f"{file} is not one of CelebA's lists ({str(error).strip()}). Download it again.") from error
+    if (bad := ~frame.isin(allowed).all(axis=1)).any():
+        raise UserError(f"{file}: the row of {bad.idxmax()} must hold only {allowed}. Download it again.")
+    if frame.empty or frame.index.has_duplicates:
+        raise UserError(f"{file} lists no image, or one twice. Download it again.")
+    if promised not in (None, len(frame)):
+        raise UserError(
+            f"{file} promises {promised:,} rows in its first line, and has {len(frame):,}. Download it again."
+        )
+    return frame, file
+
+
+MTFL = Publication(
+    "MTFL", "mtfl", "https://mmlab.ie.cuhk.edu.hk/projects/TCDCN.html", "MTFL.zip, or its lists and image folders,"
+)
+MTFL_COLUMNS = ["file", *(f"landmark{i}" for i in range(10)), *MTFL_CODES, "pose"]
+
+
+def read_mtfl(data: DataConfig) -> Records:
+    """MTFL (Zhang, Luo, Loy and Tang, 2014). As is usual, up to 1,000 faces with glasses and as many without."""
+    files = {file.name: file for file in MTFL.files(data)}
+    lists = [file for name in ("training.txt", "testing.txt") for file in files.values() if file.base_name == name]
+    if not lists:
+        raise MTFL.not_found(data)
+    frame = pd.concat(map(_mtfl_list, lists), ignore_index=True)
+    if not (present := frame["file"].isin(files)).any():
+        raise MTFL.not_found(data, f"none of the images in {lists[0]} lies beside it")
+    records = Records(Table.of_frame(frame, "MTFL")).keep(present, "the image is not in this copy", frame["file"])
+
+    frame = frame[present].reset_index(drop=True)
+    shuffled = frame["glasses"].iloc[generator(data.split_seed, Stream.SAMPLE).permutation(len(frame))]
+    drawn = shuffled.groupby(shuffled).cumcount().sort_index() < min(MTFL_PER_GROUP, shuffled.value_counts().min())
+    records = records.keep(drawn, "it is not in the sample of equal groups", frame["file"])
+    return _with_images(records, [files[name] for name in records.table["file"]], data)
+
+
+def _mtfl_list(file: File) -> pd.DataFrame:
+    cells = read_headless(file, MTFL_COLUMNS, None)
+    frame = pd.DataFrame({name: cells[name].map(codes) for name, codes in MTFL_CODES.items()})
+    if (bad := np.flatnonzero(frame.isna().any(axis=1))).size:
+        raise UserError(
+            f"{file}, line {frame.index[bad[0]]}: {', '.join(MTFL_CODES)} must be 1 or 2. Download it again."
+        )
+    folder = file.name.removesuffix(file.base_name)
+    return frame.assign(pose=cells["pose"], file=folder + cells["file"].str.replace("\\", "/"))
+
+
+OFFICE = Publication(
+    "Office-31",
+    "office",
+    "https://faculty.cc.gatech.edu/~judy/domainadapt/",
+    "domain_adaptation_images.tar.gz or its folders amazon/ and webcam/",
+)
+
+
+def read_office31(data: DataConfig) -> Records:
+    """Office-31 (Saenko et al., 2010): <domain>/images/<class>/frame_0001.jpg. As is usual, without the DSLR domain."""
+    files = {file.name: file for file in OFFICE.files(data)}
+    names = pd.Series(list(files), dtype=object)
+    frame = names.str.extract(OFFICE_LAYOUT).assign(file=names).dropna().reset_index(drop=True)
+    domains = frame["domain"].str.lower()
+    if not {"amazon", "webcam"} <= set(domains):
+        raise OFFICE.not_found(data)
+    records = Records(Table.of_frame(frame, "Office-31")).keep(domains != "dslr", "it is a DSLR image", frame["file"])
+    return _with_images(records, [files[name] for name in records.table["file"]], data)
+
+
+def _with_images(records: Records, files: list[File], data: DataConfig) -> Records:
+    images, faults = scan(files, data.cache)
+    return replace(records, images=images, bad_images=faults)

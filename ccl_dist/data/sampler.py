@@ -1,0 +1,67 @@
+"""The batch sampler: which rows make up the global batch, as a pure function of (seed, step)."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ccl_dist.core.arrays import Ints
+from ccl_dist.core.seeds import Stream, generator
+
+BLOCK_ROWS = 512
+
+
+class BatchSampler:
+    """Serves each row once an epoch, in batches of near-equal size that never exceed `batch_size`.
+
+    Equal sizes leave no remainder to drop, and no tiny last batch with too few negatives. In `one-group`
+    mode each group is cut on its own, so that groups get batches in proportion to their size.
+    """
+
+    def __init__(
+        self, rows: Ints, groups: Ints, batch_size: int, seed: int, mode: Literal["mixed", "one-group"] = "mixed"
+    ) -> None:
+        self._pools = [rows] if mode == "mixed" else [rows[groups == group] for group in np.unique(groups)]
+        self._cuts = [math.ceil(len(pool) / batch_size) for pool in self._pools]
+        self._seed = seed
+        self.steps_per_epoch = sum(self._cuts)
+        self.smallest_batch = min(len(pool) // cuts for pool, cuts in zip(self._pools, self._cuts, strict=True))
+
+    def epoch(self, epoch: int) -> list[Ints]:
+        rng = generator(self._seed, Stream.BATCHES, epoch)
+        batches = [
+            batch
+            for pool, cuts in zip(self._pools, self._cuts, strict=True)
+            for batch in np.array_split(rng.permutation(pool), cuts)
+        ]
+        return [batches[i] for i in rng.permutation(len(batches))]
+
+
+def shares(n: int, world_size: int) -> list[int]:
+    """How many of a batch's `n` rows each rank takes."""
+    return [n // world_size + (rank < n % world_size) for rank in range(world_size)]
+
+
+class Block(NamedTuple):
+    """A stretch of the global batch with a generator of its own. Whoever holds a row of it draws for all of them."""
+
+    rng: np.random.Generator
+    size: int
+    local: slice
+    """This rank's rows, counted from the block's start."""
+    held: slice
+    """The same rows, counted from the rank's first."""
+
+
+def local_blocks(rng: np.random.Generator, n: int, local: slice) -> Iterator[Block]:
+    """Those blocks of a batch of `n` rows that hold the rows `local`. A rank without rows gets one all the same."""
+    first = min(local.start, n - 1) // BLOCK_ROWS
+    for start in range(first * BLOCK_ROWS, max(local.stop, first * BLOCK_ROWS + 1), BLOCK_ROWS):
+        low, high = max(local.start, start), min(local.stop, start + BLOCK_ROWS)
+        yield Block(
+            rng=np.random.Generator(rng.bit_generator.jumped(start // BLOCK_ROWS)),  # type: ignore[attr-defined]
+            size=min(BLOCK_ROWS, n - start),
+            local=slice(low - start, high - start),
+            held=slice(low - local.start, high - local.start),
+        )

@@ -1,1 +1,0 @@
-"""scikit-learn estimators over the same core as the commands."""

@@ -1,1 +1,0 @@
-"""Probes, metrics and intervals. They import no torch."""

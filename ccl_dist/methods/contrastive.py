@@ -1,0 +1,58 @@
+"""The contrastive terms: CCL, and SimCLR, which is CCL with everyone in one group."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ccl_dist.core.fields import Bound, Temperature
+from ccl_dist.methods.term import Setup, Step, Term
+from ccl_dist.nn import bounds, distributed
+from ccl_dist.nn.contrastive import anchor_losses, info_nce, mutual_information
+from ccl_dist.nn.tiles import Layout
+from ccl_dist.tables.categories import MISSING
+
+BOUNDS = {
+    "infonce": info_nce,
+    "donsker-varadhan": bounds.donsker_varadhan,
+    "jensen-shannon": bounds.jensen_shannon,
+    "wasserstein": bounds.wasserstein,
+}
+
+
+class Contrastive(Term):
+    """An anchor's negatives all share its group. Each rank scores its own anchors."""
+
+    is_conditional = True
+
+    def __init__(self, setup: Setup, temperature: Temperature, objective: Bound) -> None:
+        super().__init__()
+        self.bound, self.temperature = BOUNDS[objective], temperature
+        self.groups = setup.groups
+
+    def forward(self, step: Step) -> Tensor:
+        conditions = step.host_groups if self.is_conditional else np.zeros_like(step.host_groups)
+        layout = Layout.of(conditions, step.batch.local, unknown=MISSING)
+        pairs = step.projections.transpose(0, 1)
+        if step.is_logged:
+            self._record(step, layout.arrange(pairs.detach()), layout)
+        return self.bound(pairs, layout, self.temperature) * step.ranks
+
+    @torch.no_grad()
+    def _record(self, step: Step, u: Tensor, layout: Layout) -> None:
+        """In InfoNCE's terms, whatever the bound. u [2n, d]: the unit vectors, in the layout's order."""
+        negatives = np.zeros(len(u))
+        for anchors, block in zip(layout.spans, layout.blocks, strict=True):
+            negatives[anchors] = block.candidates.stop - block.candidates.start - 2
+        step.record("contrast/negatives_per_anchor", float(negatives.mean()))
+        step.record("contrast/anchors_without_negatives", len(u) - layout.n_anchors)
+        step.record_sum("contrast/mutual_information", mutual_information(u, layout, self.temperature))
+
+        losses = distributed.all_sum(anchor_losses(u, layout, self.temperature)).cpu().numpy()
+        groups = self.groups.codes[step.batch.rows][layout.order].repeat(2)
+        for code, name in enumerate(self.groups.names):
+            if (scored := (groups == code) & (negatives > 0)).any():
+                step.record(f"group_loss/{name}", float(losses[scored].mean()))
+
+
+class Unconditional(Contrastive):
+    is_conditional = False

@@ -1,0 +1,103 @@
+"""How well a kernel regression could tell the groups from an embedding, as a loss.
+
+With phi a row's random Fourier features (Rahimi and Recht, 2007), C their covariance, and c its group, one-hot, centred
+and over the root of the group's share,
+
+    D = mean over pairs of different rows i, j of  (c_i . c_j) phi_i (C + ridge)^-1 phi_j
+
+D estimates the chi-squared dependence of embedding and group (Fukumizu et al., 2008), and is 0 if there is none.
+Without C it would be the MMD, which overlooks whatever lies in quiet directions; an attacker does not. Unlike
+a trained adversary it is solved afresh at every step, so an encoder cannot get ahead of it.
+
+It takes only sums over rows, so its cost on a rank does not grow with the number of ranks.
+"""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.nn import distributed
+from ccl_dist.tables.categories import MISSING
+
+FEATURES = 256
+BANDWIDTHS = (0.25, 1.0, 1.0, 4.0)  # each has a quarter of the features
+RIDGE = 1e-3  # times the features' total variance
+HIDDEN = 128
+RAMP = 0.3  # of the schedule. An encoder that must hide from its first step never learns what to keep.
+
+
+def draw_waves(dim: int, rng: np.random.Generator) -> NDArray[np.float32]:
+    """[dim + 1, FEATURES]: the frequencies of Gaussian kernels on standardised rows, and below them the phases."""
+    bandwidths = np.resize(BANDWIDTHS, FEATURES)
+    frequencies = rng.standard_normal((dim, FEATURES)) * np.sqrt(2 / (dim * bandwidths))
+    return np.vstack([frequencies, rng.uniform(0, 2 * math.pi, FEATURES)]).astype(np.float32)
+
+
+def contrasts(groups: NDArray[np.int64], local: slice) -> NDArray[np.float32]:
+    """[local rows, groups]: c, from the global batch's groups [n]. It is 0 for a row of no known group."""
+    sizes = np.bincount(groups[groups >= 0], minlength=1)
+    shares = sizes / max(1, sizes.sum())
+    centred = (groups[local, None] == np.arange(len(sizes))) - shares
+    return (centred / np.sqrt(shares.clip(1e-12)) * (groups[local, None] >= 0)).astype(np.float32)
+
+
+def dependence(z: Tensor, c: Tensor, waves: Tensor, n: int, n_known: int) -> Tensor:
+    """D for the global batch of `n` rows. z [local rows, dim], c [local rows, groups], waves as drawn."""
+    phi = torch.cos(z @ waves[:-1] + waves[-1])
+    with torch.no_grad():
+        sums = distributed.all_sum(torch.cat([phi.sum(dim=0, keepdim=True), phi.T @ phi])) / n
+        mean, covariance = sums[0], sums[1:] - sums[0].outer(sums[0])
+        covariance.diagonal().add_(RIDGE * covariance.trace() + 1e-4)
+        root, _ = torch.linalg.cholesky_ex(covariance)  # the plain function waits for a GPU, to check the result
+    whitened = torch.linalg.solve_triangular(root.T, phi - mean, upper=True, left=False)
+
+    with_itself = c.square().sum(dim=1) @ whitened.square().sum(dim=1)
+    totals = distributed.shared_sum(torch.cat([(c.T @ whitened).flatten(), with_itself[None]]))
+    return (totals[:-1].square().sum() - totals[-1]) / max(1, n_known) ** 2
+
+
+class Dependence(Term):
+    """What a kernel regression could learn of the group: D, above."""
+
+    uses_projector = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        setup.require_mixed_batches("Hiding")
+        self.seed, self.steps = setup.config.seed, setup.steps
+
+    def forward(self, step: Step) -> Tensor:
+        z, groups = full_precision(step.own_features[0]), step.host_groups  # a row's two views are no two samples
+        waves = step.send(draw_waves(z.shape[1], generator(self.seed, Stream.KERNEL, step.batch.step))).to(z)
+        c = step.send(contrasts(groups, step.batch.local)).to(z)
+        return _ramp(step, self.steps) * dependence(z, c, waves, len(groups), int((groups != MISSING).sum()))
+
+
+class Adversary(Term):
+    """The usual baseline: an MLP learns the group, and the encoder gets its gradient reversed (Ganin et al., 2016)."""
+
+    uses_projector = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        setup.require_mixed_batches("An adversary")
+        self.steps = setup.steps
+        hidden = [nn.Linear(setup.dim, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()]
+        self.network = nn.Sequential(*hidden, nn.Linear(HIDDEN, len(setup.groups.names)))
+
+    def forward(self, step: Step) -> Tensor:
+        z = full_precision(step.own_features).flatten(0, 1)
+        logits = self.network(z.detach() - _ramp(step, self.steps) * (z - z.detach()))  # z, with its gradient reversed
+        groups = step.send(step.host_groups[step.batch.local]).repeat(2)
+        misses = F.cross_entropy(logits, groups, ignore_index=MISSING, reduction="sum")
+        return misses * step.ranks / max(1, 2 * int((step.host_groups != MISSING).sum()))
+
+
+def _ramp(step: Step, steps: int) -> float:
+    return min(1.0, (step.batch.step + 1) / (RAMP * steps))

@@ -1,0 +1,216 @@
+"""An encoder, and the weighted sum of terms that trains it."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from ccl_dist.core import plugins
+from ccl_dist.core.config import Config
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.methods import METHODS, TERMS, PhaseKind
+from ccl_dist.data.loader import Batch, DataLoader, embed, rows_at_a_time
+from ccl_dist.methods.term import Logs, Setup, Step
+from ccl_dist.metrics.leakage import effective_rank, spread
+from ccl_dist.nn import distributed
+from ccl_dist.nn.backbone import Backbone
+from ccl_dist.nn.batch_norm import global_statistics
+from ccl_dist.nn.clusterer import Clusterer
+from ccl_dist.nn.distributed import send
+from ccl_dist.nn.encoders import Encoder, lipschitz_projector, projector
+from ccl_dist.nn.transport import Transport
+from ccl_dist.tables.categories import MISSING
+from ccl_dist.tables.dataset import Dataset
+
+MONITORED_ROWS = 1024
+
+
+@dataclass
+class TermSpec:
+    """A term that is still to be built."""
+
+    path: str
+    arguments: dict[str, object]
+    weights: dict[PhaseKind, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, use: str, config: Config) -> "TermSpec":
+        if use not in TERMS:
+            return cls(use, {})
+        arguments = {name: config.value(key) for name, key in TERMS[use].keys.items()}
+        return cls(f"ccl_dist.methods.{TERMS[use].path}", arguments)
+
+
+def choose_terms(config: Config) -> dict[str, TermSpec]:
+    """The method's terms, and then those of `loss.terms`, which replace any of the same name."""
+    specs: dict[str, TermSpec] = {}
+    for name, factors, during in METHODS[config.method].terms:
+        weight = math.prod(config.value(factor) if isinstance(factor, str) else factor for factor in factors)
+        specs.setdefault(name, TermSpec.of(name, config)).weights |= dict.fromkeys(during, weight)
+    for name, term in config.loss.terms.items():
+        specs[name] = TermSpec.of(term.use or name, config)
+        specs[name].arguments |= term.model_extra or {}
+        specs[name].weights = dict.fromkeys(PhaseKind.ANY, term.weight)
+    if not (chosen := {name: spec for name, spec in specs.items() if any(spec.weights.values())}):
+        raise UserError(f"method={config.method} has no term with a weight. Add one, as in loss.terms.ccl.weight=1.")
+    return chosen
+
+
+class Objective(nn.Module):
+    def __init__(
+        self, encoder: Encoder, data: Dataset, config: Config, steps: int, backbone: Backbone | None = None
+    ) -> None:
+        """A `backbone` is given only if it is to be fine-tuned."""
+        super().__init__()
+        method, specs = METHODS[config.method], choose_terms(config)
+        builders = {name: plugins.resolve(spec.path, f"loss.terms.{name}.use") for name, spec in specs.items()}
+        self.train_settings, self.groups = config.train, data.conditions
+        self.labels = {} if config.clusters else _usable_labels(data, config.eval.label_fraction, config.seed)
+        self.weights = {name: spec.weights for name, spec in specs.items()}
+
+        self.backbone, self.encoder = backbone, encoder
+        encode = nn.Sequential(backbone, encoder).forward if backbone else encoder.forward
+        # An epoch has batches of two sizes at most. Two fixed graphs are faster than one for any size.
+        self._encode = torch.compile(encode, dynamic=False) if config.train.compile else encode
+        self.group_inputs = len(data.groups.names) if method.projector_takes_group else 0
+        self.projector = None
+        if method.clusters or any(getattr(builder, "uses_projector", True) for builder in builders.values()):
+            build = lipschitz_projector if config.loss.objective == "wasserstein" else projector
+            model = config.model
+            self.projector = build(encoder.dim + self.group_inputs, model.projector_hidden, model.projector_dim)
+        self.clusterer = None
+        if method.clusters:
+            self.clusterer = Clusterer(config.cluster, config.model.projector_dim, data.conditions, config.seed)
+
+        classes = {task: len(data.tasks[task].names) for task in self.labels}
+        setup = Setup(encoder.spec.input_shape, encoder.dim, data.groups, classes, steps, config)
+        self.terms = nn.ModuleDict()
+        for name, builder in builders.items():
+            self.terms[name] = plugins.call(builder, specs[name].arguments, f"loss.terms.{name}", setup=setup)
+
+        self.schedule = self.clusterer.schedule() if self.clusterer else [(0.0, PhaseKind.PRETRAINING)]
+        """The phases of training, each with the share of the steps at which it begins."""
+        self.phase = 0
+        """The one that training is in, or ended in."""
+
+    def forward(self, batch: Batch, is_logged: bool = False) -> tuple[Tensor, Logs]:
+        """This rank's loss, whose mean over ranks is the batch's, and the logs of a logged step."""
+        features = self._features(batch)
+        groups, labels = self.groups[batch.rows], {task: codes[batch.rows] for task, codes in self.labels.items()}
+        projections = self._projections(features, groups[batch.local])
+        step = Step(batch, features, projections, groups, labels, self.clusterer, is_logged)
+        with torch.autocast(features.device.type, enabled=False):
+            loss = self._idle_parts(step) if self.clusterer or step.ranks > 1 else 0
+            for name, term in self.terms.items():
+                if weight := self.weights[name].get(self.phase_kind):
+                    loss = loss + weight * self._value(name, term(step), step)
+            if is_logged:
+                self._record(step)
+        assert isinstance(loss, Tensor)
+        return loss, step.logs
+
+    @property
+    def phase_kind(self) -> PhaseKind:
+        return self.schedule[self.phase][1]
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """Buffers that are equal on all ranks already, and that DDP would send at every step."""
+        alike = (_BatchNorm, Encoder, Backbone, Clusterer, Transport)
+        owners = {name: module for name, module in self.named_modules() if isinstance(module, alike)}
+        return [buffer for name, owner in owners.items() for buffer, _ in owner.named_buffers(name, recurse=False)]
+
+    def begin_phase(self, loader: DataLoader) -> None:
+        """Called on every rank before a phase's first step. A checkpoint holds whatever it changes."""
+        if self.clusterer and self.projector:
+            size = rows_at_a_time(self.train_settings)
+            self.clusterer.begin(
+                self.phase, self.encoder, self.projector, lambda network, rows: embed(network, loader, rows, size)
+            )
+
+    def _features(self, batch: Batch) -> Tensor:
+        """[2, local rows, dim]."""
+        x, chunk_size = batch.views.flatten(0, 1), self.train_settings.chunk_size or len(batch.rows)
+        chunks = -(-max(batch.counts) // chunk_size)  # equal on all ranks, for BatchNorm
+        encoded = encode_in_chunks(self._encode, self.encoder, x, chunks) if chunks > 1 else self._encode(x)
+        return encoded.unflatten(0, batch.views.shape[:2])
+
+    def _projections(self, features: Tensor, groups: np.ndarray) -> Tensor | None:
+        if self.projector is None:
+            return None
+        if self.group_inputs:
+            one_hot = send(groups[:, None] == np.arange(self.group_inputs), features.device, features.dtype)
+            features = torch.cat([features, one_hot.expand(2, -1, -1)], dim=2)
+        return self.projector(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+
+    def _idle_parts(self, step: Step) -> Tensor | int:
+        """Zero. DDP waits for a gradient of every weight, also of the shared parts that no term reads just now."""
+        parts = (step.own_projections, self.clusterer.centres if self.clusterer else None)
+        return sum(part[:0].sum().float() for part in parts if part is not None)
+
+    def _value(self, name: str, value: object, step: Step) -> Tensor:
+        if not isinstance(value, Tensor) or value.ndim:
+            raise UserError(f"The term {name!r} must return a tensor with no axes. Take the mean of its values.")
+        if step.is_logged:
+            step.record_sum(f"terms/{name}", value / step.ranks)
+        return value
+
+    @torch.no_grad()
+    def _record(self, step: Step) -> None:
+        sample = distributed.first_rows(step.own_features[0].float(), step.batch.counts, MONITORED_ROWS)
+        if distributed.is_main():
+            step.record("embedding/spread", spread(rows := sample.cpu().numpy()))
+            step.record("embedding/effective_rank", effective_rank(rows))
+        if self.phase_kind is PhaseKind.CLUSTERING:
+            log_p, views = step.local_log_assignments.flatten(0, 1), 2 * len(step.batch.rows)
+            confidence, clusters = log_p.max(dim=1)
+            shares = distributed.all_sum(clusters.bincount(minlength=log_p.shape[1])) / views
+            step.record_sum("cluster/confidence", confidence.exp().sum() / views)
+            step.record("cluster/largest_share", shares.max())
+            step.record("cluster/smallest_share", shares.min())
+
+
+def _usable_labels(data: Dataset, fraction: float, seed: int) -> dict[str, np.ndarray]:
+    """For each task, [rows]: the labels that training may see, and MISSING elsewhere."""
+    usable = {task: np.full(len(data.split), MISSING) for task in data.tasks}
+    for task, labels in usable.items():
+        rows = data.labelled(task, fraction, seed)
+        labels[rows] = data.tasks[task].codes[rows]
+    return usable
+
+
+def encode_in_chunks(encode: Callable[[Tensor], Tensor], module: nn.Module, x: Tensor, chunks: int) -> Tensor:
+    """`encode(x)` for x [n, ...], with the activations of one chunk in memory at a time. `module` owns the weights."""
+    order = send(chunk_order(len(x)), x.device)
+    outputs = [
+        checkpoint(
+            lambda rows: encode(x[rows]),
+            rows,
+            use_reentrant=False,
+            context_fn=lambda: (nullcontext(), _replaying(module)),
+        )
+        for rows in order.tensor_split(chunks)
+    ]
+    return torch.cat(outputs)[order.argsort()]
+
+
+def chunk_order(n: int) -> Tensor:
+    """The order in which views go into chunks. If partners shared a chunk, its statistics would give them away."""
+    return torch.randperm(n, generator=torch.Generator().manual_seed(0))
+
+
+@contextmanager
+def _replaying(module: nn.Module) -> Iterator[None]:
+    before = [buffer.clone() for buffer in module.buffers()]
+    try:
+        with global_statistics():
+            yield
+    finally:
+        for buffer, value in zip(module.buffers(), before, strict=True):
+            buffer.data.copy_(value)

@@ -1,0 +1,65 @@
+"""The terms that keep a row's content in its embedding."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ccl_dist.core.errors import UserError
+from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.nn import distributed
+
+IMAGE_SIDE = 16
+HIDDEN = 128
+
+
+class Reconstruction(Term):
+    """The squared error of a decoder. It is linear, so that what it needs stays within a linear probe's reach."""
+
+    uses_projector = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        if len(setup.input_shape) > 1:
+            raise UserError("loss.reconstruction is for tables. Set it to 0.")
+        self.decoder = nn.Linear(setup.dim, setup.input_shape[0])
+
+    def forward(self, step: Step) -> Tensor:
+        decoded = self.decoder(full_precision(step.own_features))
+        error = F.mse_loss(decoded, step.batch.inputs.to(decoded).expand_as(decoded), reduction="sum")
+        return error * step.ranks / (2 * len(step.batch.rows))
+
+
+class ConditionalReconstruction(Term):
+    """The share of the inputs' variance that a decoder cannot recover. Images count at a small size.
+
+    The decoder is told the group, so keeping the group in the embedding would not help it.
+    """
+
+    uses_projector = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.n_groups = len(setup.groups.names)
+        outputs = setup.input_shape[0] if len(setup.input_shape) == 1 else 3 * IMAGE_SIDE**2
+        fan_in = setup.dim + self.n_groups
+        self.decoder: nn.Module = nn.Linear(fan_in, outputs)  # embeddings are read linearly, and should stay so
+        if setup.config.model.encoder != "transport":
+            self.decoder = nn.Sequential(nn.Linear(fan_in, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, outputs))
+
+    def forward(self, step: Step) -> Tensor:
+        z, rows = full_precision(step.own_features), len(step.batch.rows)
+        groups = step.send(step.host_groups[step.batch.local])
+        told = (groups[:, None] == torch.arange(self.n_groups, device=z.device)).to(z).expand(2, -1, -1)
+        target = _content(step).to(z)
+        error = F.mse_loss(self.decoder(torch.cat([z, told], dim=2)), target.expand(2, -1, -1), reduction="sum")
+        flat = target.flatten(0, 1)
+        mean, square = distributed.all_sum(torch.stack([flat, flat.square()]).sum(dim=1)) / (rows * len(target))
+        return error * step.ranks / (2 * rows * (square - mean.square()).sum().clamp(min=1e-6))
+
+
+def _content(step: Step) -> Tensor:
+    """[1 or 2, local rows, d]: the clean row, or what each view of an image shows."""
+    if step.batch.inputs.ndim == 2:
+        return step.batch.inputs[None]
+    views = step.batch.views
+    return F.adaptive_avg_pool2d(views.flatten(0, 1), IMAGE_SIDE).flatten(1).unflatten(0, views.shape[:2])

@@ -1,0 +1,1 @@
+"""Accuracy, gaps and leakage with their intervals; probes, attackers and the audit."""

@@ -1,0 +1,149 @@
+"""Methods over seeds: means and paired differences, and the rules by which a result passes or is selected."""
+
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from ccl_dist.core.arrays import Floats
+from ccl_dist.core.errors import UserError, did_you_mean
+from ccl_dist.metrics.intervals import Estimate
+from ccl_dist.metrics.registry import METRICS, metrics_of
+
+NO_DIFFERENCE = "no detectable difference"
+_RULE = re.compile(r"\s*(\w+)(?:\.(value|low|high))?\s*(>=|<=|>|<)\s*(\d*\.?\d+)\s*")
+_RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+NEAR = 0.01
+"""With no stated rule, how much accuracy may be given up for a smaller dp."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    estimate: Estimate
+    verdict: str
+    """`better`, `worse`, `no detectable difference`, `undefined`, or `not meaningful` for a degenerate model."""
+
+
+def mean_over_seeds(estimates: Sequence[Estimate], metric: str) -> Estimate:
+    """The mean of one metric over runs on the same test rows."""
+    if undefined := next((each for each in estimates if each.value is None), None):
+        return undefined
+    values = np.array([[each.value, each.low, each.high] for each in estimates], dtype=float)
+    value, low, high = values.mean(axis=0)
+    # Every run saw the same rows, so that part of the uncertainty does not shrink with more seeds.
+    below, above = (_margin((reach / 1.96) ** 2, values[:, 0]) for reach in (value - low, high - value))
+    # Verdicts ask whether the lower end is above 0, so rounding must leave no trace there.
+    return Estimate(value, max(0.0, round(value - below, 12)), min(value + above, METRICS[metric].greatest))
+
+
+def difference(
+    metric: str, ours: Sequence[Estimate], theirs: Sequence[Estimate], degenerate: bool = False
+) -> Difference:
+    """ours[i] minus theirs[i], for runs that share seed i and their test rows.
+
+    A `degenerate` model, whose predictions are constant or whose embedding has collapsed, has small gaps for
+    no good reason, so they get no verdict.
+    """
+    if undefined := next((each for each in (*ours, *theirs) if each.value is None), None):
+        return Difference(undefined, "undefined")
+    by_seed = np.array([each.value for each in ours]) - np.array([each.value for each in theirs])
+    by_draw = (np.array([each.draws for each in ours]) - np.array([each.draws for each in theirs])).mean(axis=0)
+    value, margin = float(by_seed.mean()), _margin(by_draw.var(), by_seed)
+    if degenerate and (METRICS[metric].lower_is_better or METRICS[metric].rates):
+        verdict = "not meaningful"
+    elif abs(value) <= margin:
+        verdict = NO_DIFFERENCE
+    else:
+        verdict = "better" if (value < 0) == METRICS[metric].lower_is_better else "worse"
+    return Difference(Estimate(value, value - margin, value + margin), verdict)
+
+
+def _margin(row_variance: float, by_seed: Floats) -> float:
+    """Half of a 95% interval of the mean of `by_seed`. A few seeds say little about their own spread, which
+    Student's t allows for; one seed says nothing, and the interval then covers the rows alone."""
+    n = len(by_seed)
+    seeds = stdtrit(n - 1, 0.975) ** 2 * by_seed.var(ddof=1) / n if n > 1 else 0.0
+    return float(np.sqrt(1.96**2 * row_variance + seeds))
+
+
+class Requirement(NamedTuple):
+    """A limit on a metric, as a user types it: `dp<=0.1`."""
+
+    text: str
+    metric: str
+    end: str
+    relation: str
+    limit: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Requirement":
+        if not (rule := _RULE.fullmatch(text)):
+            raise UserError(f"{text!r} is no rule. Write one like 'impact_ratio>=0.8' or 'dp.high<=0.1', in quotes.")
+        if rule[1] not in (known := metrics_of("task", "leakage")):
+            raise UserError(f"The rule {text!r} names no metric. {did_you_mean(rule[1], known)}")
+        if float(rule[4]) > METRICS[rule[1]].greatest:
+            raise UserError(f"The rule {text!r} is out of range. Metrics are fractions, so write 80% as 0.8.")
+        return cls(text.strip(), rule[1], rule[2] or "value", rule[3], float(rule[4]))
+
+    def is_met_by(self, value: float | None) -> bool:
+        """An undefined metric meets nothing."""
+        return value is not None and _RELATIONS[self.relation](round(value, 12), self.limit)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How one of a method's settings is selected. It sees validation metrics alone."""
+
+    aim: str | None = None
+    """None takes the smallest dp among the settings whose accuracy is `NEAR` the best."""
+    limits: tuple[Requirement, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Selection":
+        """An aim, limits, or both, with commas between: `eo, accuracy>=0.8`. Limits alone aim at accuracy."""
+        parts = [part.strip() for part in (text or "").split(",") if part.strip()]
+        aims = [part for part in parts if part.isidentifier()]
+        limits = tuple(Requirement.parse(part) for part in parts if part not in aims)
+        for name in (*aims, *(limit.metric for limit in limits)):
+            if name not in (known := metrics_of("task")):
+                raise UserError(f"The rule {text!r} names no validation metric. {did_you_mean(name, known)}")
+        if len(aims) > 1:
+            raise UserError(f"The rule {text!r} has two aims. Keep one, and make the other a limit, as in dp<=0.05.")
+        return cls(aims[0] if aims else "accuracy", limits) if parts else cls()
+
+    def describe(self) -> str:
+        if self.aim is None:
+            return f"the smallest dp among those within {100 * NEAR:g} point of the best accuracy"
+        best = f"the {'smallest' if METRICS[self.aim].lower_is_better else 'highest'} {self.aim}"
+        return f"{best} with {' and '.join(limit.text for limit in self.limits)}" if self.limits else best
+
+    def choose(self, candidates: Sequence[Mapping[str, Estimate]]) -> int:
+        """The position of the winner. If none keeps to the limits, that of the nearest."""
+        best = min(_cost(each, "accuracy") for each in candidates)
+
+        def rank(metrics: Mapping[str, Estimate]) -> tuple[float, ...]:
+            if self.aim is None:
+                return _cost(metrics, "accuracy") > best + NEAR, _cost(metrics, "dp"), _cost(metrics, "accuracy")
+            return not self.is_met_by(metrics), self._excess(metrics), _cost(metrics, self.aim)
+
+        return min(range(len(candidates)), key=lambda position: rank(candidates[position]))
+
+    def is_met_by(self, metrics: Mapping[str, Estimate]) -> bool:
+        return all(limit.is_met_by(getattr(metrics[limit.metric], limit.end)) for limit in self.limits)
+
+    def _excess(self, metrics: Mapping[str, Estimate]) -> float:
+        values = ((limit, getattr(metrics[limit.metric], limit.end)) for limit in self.limits)
+        missed = [(limit, value) for limit, value in values if not limit.is_met_by(value)]
+        return sum(math.inf if value is None else abs(value - limit.limit) for limit, value in missed)
+
+
+def _cost(metrics: Mapping[str, Estimate], metric: str) -> float:
+    """Lower is better, and undefined is worst."""
+    if (value := metrics[metric].value) is None:
+        return math.inf
+    return value if METRICS[metric].lower_is_better else -value

@@ -1,0 +1,133 @@
+"""A task's counts and rates by group, resampled, and the metrics that are functions of them.
+
+A gap is the largest difference between any two groups. With more than two classes, each class is taken against the
+rest and the worst is reported.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ccl_dist.core.arrays import Floats, Ints
+from ccl_dist.core.errors import UserError
+from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled, lowest_over_highest
+from ccl_dist.tables.categories import MISSING, Categories
+
+MAX_CELLS = 10_000  # groups times classes
+
+
+class Undefined(Exception):
+    """A metric lacks the rows that it needs. The message says which."""
+
+
+def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
+    if len(groups.names) * len(labels.names) > MAX_CELLS:
+        raise UserError(
+            f"{len(groups.names)} groups times {len(labels.names)} classes is over {MAX_CELLS:,} cells. Merge some."
+        )
+
+
+class Rates:
+    """All arguments are [n], but `probabilities`, which is [n, classes].
+
+    A row of no known group counts in no gap. One without a label counts in the selection rates alone.
+    """
+
+    def __init__(
+        self,
+        labels: Categories,
+        predictions: Ints,
+        groups: Categories,
+        bootstrap: Bootstrap,
+        probabilities: Floats | None = None,
+    ) -> None:
+        refuse_too_many_cells(groups, labels)
+        self.labels, self.groups, self.bootstrap, self.probabilities = labels, groups, bootstrap, probabilities
+        has_label, shape = labels.codes != MISSING, (len(groups.names) + 1, len(labels.names))
+        first_cell = np.where(groups.codes == MISSING, shape[0] - 1, groups.codes) * shape[1]
+        actual = bootstrap.totals(first_cell + labels.codes.clip(0), shape, has_label)
+        hits = bootstrap.totals(first_cell + predictions, shape, labels.codes == predictions)
+        predicted = bootstrap.totals(first_cell + predictions, shape, has_label)
+        selected = predicted if has_label.all() else bootstrap.totals(first_cell + predictions, shape)
+        self.class_rows, self.class_hits = actual.sum(-2), hits.sum(-2)
+        """[1, classes], over all groups."""
+
+        # From here on: known groups only, and of two classes only the positive one.
+        size, labelled, right = (x.sum(-1)[:-1, :] for x in (selected, actual, hits))
+        self._scored = slice(1 if shape[1] == 2 else 0, None)
+        actual, selected, predicted, hits = (x[:-1, self._scored] for x in (actual, selected, predicted, hits))
+        fractions = {
+            "accuracy": (right, labelled, "rows with a label"),
+            "selection_rate": (selected, size, "rows"),
+            "tpr": (hits, actual, "rows with the label {!r}"),
+            "fpr": (predicted - hits, labelled - actual, "rows with a label other than {!r}"),
+            "precision": (hits, predicted, "rows that are predicted as {!r}"),
+        }
+        self.by_group = {name: bootstrap.rate(part, whole) for name, (part, whole, _) in fractions.items()}
+        """Each [groups, classes], and NaN where a group has no such rows. The accuracy is [groups, 1]."""
+        self._wholes = {name: (whole.value, what) for name, (_, whole, what) in fractions.items()}
+
+    def __getitem__(self, name: str) -> Resampled:
+        """A rate that every group has the rows for."""
+        for each in ["selection_rate"] if name == "selection_rate" else ["selection_rate", "accuracy", name]:
+            counts, what = self._wholes[each]
+            for group, label in np.argwhere(counts < 1e-9):
+                what = what.format(self.labels.names[self._scored][label])
+                raise Undefined(f"group {self.groups.names[group]!r} has no {what}")
+        return self.by_group[name]
+
+    def overall(self, part: Resampled, whole: Resampled) -> Resampled:
+        if not self.class_rows.value.any():
+            raise Undefined("no row has a label")
+        return self.bootstrap.rate(part, whole)
+
+
+def accuracy(rates: Rates) -> Estimate:
+    return rates.overall(rates.class_hits.sum(-1), rates.class_rows.sum(-1))[0, 0].estimate()
+
+
+def balanced_accuracy(rates: Rates) -> Estimate:
+    recalls = rates.overall(rates.class_hits, rates.class_rows)
+    for label in np.flatnonzero(rates.class_rows.value == 0):
+        raise Undefined(f"no row has the label {rates.labels.names[label]!r}")
+    return recalls.map(lambda x: x.mean(axis=(-2, -1))).estimate()
+
+
+def majority_accuracy(rates: Rates) -> Estimate:
+    return rates.overall(rates.class_rows, rates.class_rows.sum(-1))[0, rates.class_rows.value.argmax()].estimate()
+
+
+def worst_group_accuracy(rates: Rates) -> Estimate:
+    """A minimum is biased low, so its upper end holds for all groups at once."""
+    by_group = rates["accuracy"]
+    worst = by_group.map(lambda values: values.min(axis=(-2, -1))).estimate()
+    high = np.quantile(by_group.draws, 1 - 0.025 / len(by_group.value), axis=0).min()
+    return replace(worst, high=max(float(high), by_group.value.min()))
+
+
+def impact_ratio(rates: Rates) -> Estimate:
+    return lowest_over_highest(rates["selection_rate"])
+
+
+def task_auc(rates: Rates) -> Estimate:
+    if rates.probabilities is None:
+        raise Undefined("no scores were given")
+    return auc(rates.labels, rates.probabilities, rates.bootstrap)
+
+
+def auc(labels: Categories, probabilities: Floats, bootstrap: Bootstrap) -> Estimate:
+    """The area under the ROC curve; with more than two classes, its mean over each class against the rest."""
+    areas, known = [], labels.codes != MISSING
+    weights = known * (1.0 if bootstrap.row_weights is None else bootstrap.row_weights)
+    for label in range(1 if len(labels.names) == 2 else 0, len(labels.names)):
+        positive = (labels.codes == label).astype(np.int64)
+        if not weights[positive == 1].sum() > 0 or not weights[positive == 0].sum() > 0:
+            return Estimate(None, reason=f"no row, or every row, is {labels.names[label]!r}")
+        # Each row's share of correctly ordered pairs. The AUC is the mean of these on either side (DeLong).
+        _, level = np.unique(probabilities[:, label], return_inverse=True)
+        tied = np.bincount(2 * level + positive, weights, minlength=2 * level.max() + 2).reshape(-1, 2)
+        below = (tied.cumsum(axis=0) - tied / 2) / tied.sum(axis=0)
+        share = np.where(positive, below[level, 0], 1 - below[level, 1])
+        sides = bootstrap.rate(bootstrap.totals(positive, (2,), share * known), bootstrap.totals(positive, (2,), known))
+        areas.append(Resampled(sides.value[0], sides.draws.sum(axis=1) - sides.value[0]))
+    return sum(areas[1:], areas[0]).map(lambda total: total / len(areas)).estimate()

@@ -1,0 +1,1 @@
+"""A model is a list of stages, which are stored, served and exported."""

@@ -1,0 +1,89 @@
+"""Stages on disk: model.json lists them, and safetensors files hold their arrays."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from ccl_dist.core import migrations
+from ccl_dist.core.arrays import Arrays, below, prefixed
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.storage import read_json, sha256, write_bytes, write_json
+from ccl_dist.model.heads import Clusters, EraserStage, Heads
+from ccl_dist.model.inputs import CentreSquares, TableColumns
+from ccl_dist.model.networks import BackboneStage, EncoderStage
+from ccl_dist.model.stage import Stage, State
+
+STAGES: dict[str, type[Stage]] = {
+    stage.kind: stage
+    for stage in (TableColumns, CentreSquares, BackboneStage, EncoderStage, EraserStage, Heads, Clusters)
+}
+DESCRIPTION = "model.json"
+OWN_FILES = {EncoderStage.kind: "encoder.safetensors", BackboneStage.kind: "backbone.safetensors"}
+SHARED_FILE = "probes.safetensors"
+"""For the other stages. An array's name starts with its stage's position."""
+FILES = {*OWN_FILES.values(), SHARED_FILE}
+
+
+def restore(states: Sequence[State], trust_code: bool) -> list[Stage]:
+    return [STAGES[state.kind].restore(state, trust_code) for state in states]
+
+
+def write_stages(stages: Sequence[Stage], folder: Path) -> None:
+    states = [stage.state() for stage in stages]
+    files: dict[str, Arrays] = {SHARED_FILE: {}}
+    for position, state in enumerate(states):
+        if state.kind in OWN_FILES:
+            files[OWN_FILES[state.kind]] = state.arrays
+        else:
+            files[SHARED_FILE] |= prefixed(f"{position}.", state.arrays)
+    for name, arrays in files.items():
+        write_bytes(folder / name, safetensors.numpy.save(arrays))
+    listed = [{"kind": state.kind, "settings": state.settings} for state in states]
+    checksums = {name: sha256(folder / name) for name in files}
+    write_json(folder / DESCRIPTION, {"stages": listed, "sha256": checksums})
+
+
+def read_stages(folder: Path, trust_code: bool) -> list[Stage]:
+    if not (folder / DESCRIPTION).is_file():
+        raise UserError(f"{folder} has no {DESCRIPTION}. Give an export, or the folder of a finished run.")
+    description = read_json(folder / DESCRIPTION)
+    try:
+        files = _read_files(folder, description["sha256"])
+        return restore(_states(description, files), trust_code)
+    except UserError:
+        raise
+    except (SafetensorError, OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The model in {folder} is damaged ({error}). Copy or export it again; for a run, repeat its command."
+        ) from error
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether the model's files are there, and as they were written."""
+    try:
+        checksums = json.loads((folder / DESCRIPTION).read_bytes())["sha256"]
+        return all(sha256(folder / name) == checksums[name] for name in checksums.keys() & FILES)
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _read_files(folder: Path, checksums: dict[str, str]) -> dict[str, Arrays]:
+    files = {}
+    for name in checksums.keys() & FILES:
+        if sha256(folder / name) != checksums[name]:
+            raise OSError(f"{name} does not match its checksum")
+        files[name] = safetensors.numpy.load_file(folder / name)
+    return files
+
+
+def _states(description: dict[str, Any], files: dict[str, Arrays]) -> list[State]:
+    states, (stages, shared) = [], migrations.model(description, files[SHARED_FILE])
+    for position, entry in enumerate(stages):
+        kind = entry["kind"]
+        arrays = files[OWN_FILES[kind]] if kind in OWN_FILES else below(f"{position}.", shared)
+        states.append(State(kind, entry["settings"], arrays))
+    return states

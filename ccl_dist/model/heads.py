@@ -1,0 +1,152 @@
+"""The stages after the encoder. Each has one formula, which numpy, torch and ONNX all compute."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.constraints.certificate import Certificate
+from ccl_dist.constraints.head import ConstrainedHead
+from ccl_dist.core import migrations
+from ccl_dist.core.arrays import Array, Arrays, Matrix, below, namespace, prefixed
+from ccl_dist.metrics.heads import ClusterHead, Eraser
+from ccl_dist.metrics.probes import Probe
+from ccl_dist.model.stage import Predictor, State, Transform
+
+
+class Head(Protocol):
+    @property
+    def certificate(self) -> Certificate | None: ...
+
+    def answer(self, x: Array) -> tuple[Array, Array | None]:
+        """[n, classes] each: scores of which the highest is the decision, and the chances if those differ."""
+
+    def to_arrays(self) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class EraserStage(Transform):
+    kind = "eraser"
+
+    eraser: Eraser
+
+    @property
+    def dim(self) -> int:
+        return len(self.eraser.mean)
+
+    def __call__(self, x: Array) -> Array:
+        return self.eraser(x)
+
+    def describe(self) -> str:
+        return "Eraser: LEACE, which gives all groups one mean. `embed` applies it; the bare encoder does not."
+
+    def state(self) -> State:
+        return State(self.kind, arrays=asdict(self.eraser))
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        return cls(Eraser(**state.arrays))
+
+
+@dataclass(frozen=True)
+class Heads(Predictor):
+    """One for each task. A model that was fitted without a label has none."""
+
+    kind = "heads"
+
+    classes: dict[str, tuple[str, ...]]
+    """Of two, the second is the positive one."""
+    heads: Mapping[str, Head]
+
+    @property
+    def certificates(self) -> dict[str, Certificate]:
+        return {task: head.certificate for task, head in self.heads.items() if head.certificate}
+
+    @property
+    def columns(self) -> list[str]:
+        columns = []
+        for task in self.heads:
+            names = ["prediction", "class", "score", *(["probability"] if task in self.certificates else [])]
+            columns += [self.prefix(task) + name for name in names]
+        return columns
+
+    def __call__(self, x: Array) -> dict[str, Array]:
+        """`prediction` is the position of a class, since a tensor cannot hold its name."""
+        answers, xp = {}, namespace(x)
+        for task, head in self.heads.items():
+            scores, chances = head.answer(x)
+            answers[f"{self.prefix(task)}prediction"] = winners = scores.argmax(axis=1)
+            is_winner = winners[:, None] == xp.arange(scores.shape[1], device=x.device)
+            for name, values in (("score", scores), ("probability", chances)):
+                if values is not None:
+                    reported = values[:, 1] if scores.shape[1] == 2 else (values * is_winner).sum(axis=1)
+                    answers[self.prefix(task) + name] = reported
+        return answers
+
+    def answers(self, x: Matrix) -> list[NDArray[Any]]:
+        answers = self(x)
+        for task, classes in self.classes.items():
+            prediction = f"{self.prefix(task)}prediction"
+            answers[f"{self.prefix(task)}class"] = names = np.array(classes, dtype=object)[answers[prediction]]
+            if len(classes) > 2:
+                answers[prediction] = names
+        return [answers[column] for column in self.columns]
+
+    def prefix(self, task: str) -> str:
+        """Of the names of its answers."""
+        return f"{task}." if len(self.heads) > 1 else ""
+
+    def describe(self) -> str:
+        lines = [f"Probe for {task}: {', '.join(classes)}" for task, classes in self.classes.items()]
+        if not all(isinstance(head, Probe) for head in self.heads.values()):
+            lines.append("Constrained heads act on their own guess of the group. Their scores are no probabilities.")
+        return "\n".join(lines)
+
+    def state(self) -> State:
+        arrays: Arrays = {}
+        for number, head in enumerate(self.heads.values()):
+            arrays |= prefixed(f"{number}.", head.to_arrays())
+        certificates = {task: certificate.to_dict() for task, certificate in self.certificates.items()}
+        return State(self.kind, {"tasks": self.classes, "certificates": certificates}, arrays)
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        classes = {task: tuple(names) for task, names in state.settings["tasks"].items()}
+        certificates = [state.settings["certificates"].get(task) for task in classes]
+        heads = [_head(below(f"{number}.", state.arrays), each) for number, each in enumerate(certificates)]
+        return cls(classes, dict(zip(classes, heads, strict=True)))
+
+
+def _head(arrays: Arrays, certificate: dict[str, Any] | None) -> Head:
+    if certificate:
+        return ConstrainedHead.from_arrays(arrays, Certificate.from_dict(certificate))
+    searched = migrations.SearchedHead.stored_in(arrays, lambda prefix: Probe.from_arrays(below(prefix, arrays)))
+    return searched or Probe.from_arrays(arrays)
+
+
+@dataclass(frozen=True)
+class Clusters(Predictor):
+    kind = "clusters"
+
+    head: ClusterHead
+
+    @property
+    def columns(self) -> list[str]:
+        return ["cluster", "confidence"]
+
+    def __call__(self, x: Array) -> dict[str, Array]:
+        p = self.head.probabilities(x)
+        return {"cluster": p.argmax(axis=1), "confidence": namespace(p).amax(p, axis=1)}
+
+    def describe(self) -> str:
+        centres = self.head.centres
+        return f"Clusters: {len(centres)}, at temperature {1 / np.linalg.norm(centres[0]).clip(1e-12):.3g}"
+
+    def state(self) -> State:
+        return State(self.kind, arrays=self.head.to_arrays())
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        return cls(ClusterHead.from_arrays(state.arrays))

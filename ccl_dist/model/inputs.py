@@ -1,0 +1,173 @@
+"""The first stage of a model: from a table, or from images, to numbers."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError
+from ccl_dist.data.images import on_threads
+from ccl_dist.model.given_images import Absent, Listed, detached, list_inputs, square_of
+from ccl_dist.model.modules import Resize
+from ccl_dist.model.stage import BatchStream, Preprocess, Reading, State
+from ccl_dist.tables.dataset import FULL_DEPTH
+from ccl_dist.tables.features import Preprocessing, Vector, warn_of_drift
+from ccl_dist.tables.files import File, read_each
+from ccl_dist.tables.frames import open_array, table_of, table_of_embeddings
+from ccl_dist.tables.reading import read_table
+from ccl_dist.tables.table import Table
+
+
+@dataclass(frozen=True)
+class TableColumns(Preprocess):
+    kind = "table"
+    example = "frame"
+
+    preprocessing: Preprocessing
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.preprocessing.width,)
+
+    def stream(self, inputs: Any, reading: Reading) -> BatchStream:
+        if reading.skip_bad or reading.folder or reading.file_column:
+            raise UserError("Skipping, a folder and a file column are for images, and this model takes a table.")
+        conventions, batch_size = reading.conventions, reading.batch_size
+        table = self._open(inputs).read_with(decimal=conventions.decimal, day_first=conventions.day_first)
+        columns = self.preprocessing.read(table)
+        warn_of_drift(self.preprocessing, columns)
+        parts = (slice(start, start + batch_size) for start in range(0, len(table), batch_size))
+        batches = ((part, self.preprocessing.encode(columns, part)) for part in parts)
+        return BatchStream(range(len(table)), len(table), batches, table)
+
+    def to_torch(self) -> nn.Module:
+        return nn.Identity()
+
+    def describe(self) -> str:
+        return f"Input columns: {', '.join(self._names)}"
+
+    def state(self) -> State:
+        return State(self.kind, self.preprocessing.model_dump(mode="json"))
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        return cls(Preprocessing.model_validate(state.settings))
+
+    @property
+    def _names(self) -> list[str]:
+        return [feature.column for feature in self.preprocessing.features]
+
+    def _open(self, inputs: Any) -> Table:
+        is_path, origin = isinstance(inputs, str | os.PathLike), "the array"
+        if isinstance(inputs, torch.Tensor):
+            inputs = inputs.double().numpy(force=True)
+        if is_path and Path(inputs).suffix.lower() == ".npy":
+            inputs, origin = open_array(Path(inputs)), str(inputs)
+        if isinstance(inputs, np.ndarray) and [type(each) for each in self.preprocessing.features] == [Vector]:
+            return table_of_embeddings(inputs, self._names[0], origin)
+        if isinstance(inputs, pd.DataFrame | np.ndarray):
+            return table_of(inputs)
+        if not is_path:
+            raise UserError(
+                "This model was trained on a table. Give it a DataFrame, an array or the path of a table file."
+            )
+        table = read_table(Path(inputs), self._names)
+        if table.notes or np.ptp(table.lines) >= len(table):
+            skipped = "; ".join(["blank rows are skipped", *table.notes])
+            log.warning("The output follows the %s data rows of %s, not its lines: %s.", len(table), inputs, skipped)
+        return table
+
+
+@dataclass(frozen=True)
+class CentreSquares(Preprocess):
+    kind = "images"
+    example = "images"
+
+    size: int
+    """The side that the next stage takes."""
+    decode_size: int
+    """The side that files are decoded to first, as they were for training."""
+    bits: int = FULL_DEPTH
+    """Those that the 16-bit images of training used."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (3, self.decode_size, self.decode_size)
+
+    def stream(self, inputs: Any, reading: Reading) -> BatchStream:
+        listed = list_inputs(inputs, reading.folder, reading.file_column)
+        known = listed.images if isinstance(listed.images, list) else []
+        if not reading.skip_bad and (absent := next((each for each in known if isinstance(each, Absent)), None)):
+            raise UserError(absent.reason)
+        names: list[str | int] = []
+        skipped: dict[int, str] = {}
+        squares = self._squares(_contents(listed, names), names, skipped if reading.skip_bad else None)
+        return BatchStream(names, listed.count, _batches(squares, reading.batch_size), listed.sheet, skipped)
+
+    def __call__(self, x: Matrix) -> Matrix:
+        return x if self.size == self.decode_size else self.to_torch()(torch.from_numpy(x)).numpy()
+
+    def to_torch(self) -> nn.Module:
+        return Resize(self.decode_size, self.size)
+
+    def describe(self) -> str:
+        return f"Input: the centre square in RGB at {self.size} px, scaled to [0, 1]"
+
+    def state(self) -> State:
+        return State(self.kind, asdict(self))
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        return cls(**state.settings)
+
+    def _squares(
+        self, contents: Iterator[tuple[int, Any]], names: list[str | int], skipped: dict[int, str] | None
+    ) -> Iterator[tuple[int, Matrix]]:
+        """A bad image goes into `skipped`. Without that, it is an error."""
+
+        def square_or_fault(item: tuple[int, Any]) -> tuple[int, Matrix | str]:
+            position, image = item
+            if isinstance(image, Absent):
+                return position, image.reason
+            try:
+                return position, square_of(image, self.decode_size, self.bits)
+            except ValueError as error:
+                name = names[position] if isinstance(names[position], str) else f"Image {position}"
+                return position, f"{name} cannot be read ({error}). Replace or remove it."
+
+        for position, result in on_threads(square_or_fault, contents):
+            if not isinstance(result, str):
+                yield position, result
+            elif skipped is None:
+                raise UserError(f"{result} To go on without bad images, pass --skip-bad or skip_bad=True.")
+            else:
+                log.warning("Skipped: %s", result)
+                skipped[position] = result
+
+
+def _contents(listed: Listed, names: list[str | int]) -> Iterator[tuple[int, Any]]:
+    """Each image with its position, while `names` fills. Those in archives come last, in one pass over each."""
+    archived: list[tuple[int, File]] = []
+    for position, image in enumerate(listed.images):
+        names.append(image.name if isinstance(image, File | Absent) else position)
+        if isinstance(image, File) and image.member:
+            archived.append((position, image))
+        else:
+            yield position, detached(image)
+    for number, content in read_each([file for _, file in archived]):
+        yield archived[number][0], content
+
+
+def _batches(squares: Iterator[tuple[int, Matrix]], batch_size: int) -> Iterator[tuple[Any, Matrix]]:
+    while batch := list(islice(squares, batch_size)):
+        positions, pixels = zip(*batch, strict=True)
+        yield list(positions), np.array(pixels).transpose(0, 3, 1, 2)

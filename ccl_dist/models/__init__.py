@@ -1,1 +1,0 @@
-"""Encoders and the heads on top of them."""

@@ -1,0 +1,131 @@
+"""Pretrained networks: a backbone whose features an encoder takes, and the weights that an encoder starts from."""
+
+import sys
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ccl_dist.core.config import ModelConfig
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.core.plugins import is_import_path
+from ccl_dist.core.storage import fingerprint, sha256
+from ccl_dist.nn.encoders import BUILT_IN, FOR_ROWS, Encoder, EncoderSpec, encoder_spec
+from ccl_dist.nn.weights import Weights, fetch_from_hub, fetch_weights, is_hub_name, storable
+
+
+class Backbone(nn.Module):
+    """[n, 3, size, size] in [0, 1] -> [n, dim], centred and of unit variance on average."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__()
+        self.encoder = Encoder(spec).eval().requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(self.encoder.dim))
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.standardised(self.encoder(images))
+
+    def train(self, mode: bool = True) -> Self:
+        """Even while it is fine-tuned, it keeps the statistics that it was pretrained with, and drops nothing out."""
+        return super().train(False)
+
+    def unfreeze(self) -> None:
+        """Only the weights that the output depends on, since DDP waits for the gradient of each."""
+        self.requires_grad_(True)
+        with torch.enable_grad():
+            self(torch.zeros(1, *self.encoder.spec.input_shape)).sum().backward()
+        for weight in self.parameters():
+            weight.requires_grad_(weight.grad is not None)
+        self.zero_grad()
+
+    def standardised(self, features: Tensor) -> Tensor:
+        return (features - self.centre) / self.scale
+
+    def fit(self, features: Tensor) -> None:
+        """One scale for all features [n, dim]: one for each would blow the rarely active ones up into noise."""
+        variance, mean = torch.var_mean(features.double(), dim=0)
+        self.centre.copy_(mean)
+        self.scale.copy_(variance.mean().sqrt().clamp(min=1e-12))
+
+
+def pretrained_backbone(model: ModelConfig, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
+    """`model.backbone`, and the checksum of its weights."""
+    name = model.backbone or ""
+    if len(input_shape) == 1 or name in BUILT_IN:
+        raise UserError("model.backbone is a pretrained model for images, such as facebook/dinov2-small. Unset it.")
+    if model.encoder not in FOR_ROWS and not is_import_path(model.encoder):
+        raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
+    if not is_hub_name(name):
+        return _from_timm(name.removeprefix("timm/"), model.weights, input_shape)
+    if model.weights:
+        raise UserError(f"model.backbone={name} brings its own weights. Unset model.weights.")
+    return _from_transformers(name, input_shape)
+
+
+def _from_timm(name: str, weights: str | None, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
+    weights = weights or f"timm/{name}"
+    backbone = Backbone(encoder_spec(ModelConfig(encoder=name, weights=weights), input_shape))
+    load_weights(backbone.encoder, path := fetch_weights(weights))
+    return backbone, sha256(path)
+
+
+def _from_transformers(name: str, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
+    config, weights, preprocessor = fetch_from_hub(name)
+    mean, std = (tuple(preprocessor.get(key, [0.5] * 3)) for key in ("image_mean", "image_std"))
+    backbone = Backbone(EncoderSpec(config["model_type"], input_shape, 0, 0, mean, std, hub_config=config))
+    backbone.encoder.network.get_submodule("model").load_state_dict(weights)
+    return backbone, fingerprint(*(storable(weight).float().numpy() for weight in weights.values()))
+
+
+def load_weights(encoder: Encoder, path: Path) -> None:
+    """Fill every weight of `encoder` from the file. Only a classifier's weights may be left over."""
+    try:
+        stored = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is not a whole safetensors file ({error}). Fetch or export it again.") from error
+    network, spec = encoder.body, encoder.spec
+    published = getattr(network, "pretrained_cfg", {})
+    if _misfits(_without_extras(stored, network), network):
+        stored = _adapted(stored, network)
+    stored = _without_extras(stored, network)
+    if misfits := _misfits(stored, network):
+        side = published.get("input_size", spec.input_shape)[-1]
+        is_resized = published.get("fixed_input_size") and side != spec.input_shape[-1]
+        remedy = (
+            f"Its weights may need data.image_size={side}." if is_resized else "Set model.encoder to its architecture."
+        )
+        raise UserError(f"{path} does not fit a {spec.name}: see {some(misfits, 3)}. {remedy}")
+    network.load_state_dict(stored)
+
+
+def _adapted(stored: Weights, network: nn.Module) -> Weights:
+    """timm's own conversion for this architecture, if it has one. It resamples position tables for another size."""
+    convert = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
+    try:
+        return convert(stored, network) if convert else stored
+    except (KeyError, AttributeError, AssertionError, RuntimeError, ValueError):  # the weights of another network
+        return stored
+
+
+def _without_extras(stored: Weights, network: nn.Module) -> Weights:
+    """A classifier may be left over, and BatchNorm's counters may be absent."""
+    wanted = network.state_dict()
+    classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
+    counters = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")}
+    return counters | {key: value for key, value in stored.items() if key in wanted or not key.startswith(classifier)}
+
+
+def _misfits(stored: Weights, network: nn.Module) -> list[str]:
+    wanted = network.state_dict()
+    return [
+        key
+        for key in wanted | stored
+        if key not in stored or key not in wanted or stored[key].shape != wanted[key].shape
+    ]

@@ -1,0 +1,75 @@
+"""The paper's other conditional objectives, on the same same-group pairs as InfoNCE, with critic f = cos / temperature.
+
+    donsker-varadhan    E_pos f - log E_neg exp f, within each group
+    jensen-shannon      E_pos[-softplus(-f)] - E_neg softplus f
+    wasserstein         E_pos f - E_neg f, which needs a Lipschitz critic
+
+Each loss is minus its bound. Groups count in proportion to their anchors.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from ccl_dist.nn import distributed
+from ccl_dist.nn.tiles import Block, Layout
+
+Reduction = Callable[[Tensor, Tensor], Tensor]
+"""(logits [anchors, candidates], which of them are negatives) -> [anchors]."""
+
+
+def jensen_shannon(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
+    """The share of the loss that falls on the layout's anchors. pairs [n, 2, d]: the global batch."""
+    positive, negative = _by_anchor(pairs, layout, temperature, lambda f, mask: _mean(F.softplus(f), mask))
+    return ((F.softplus(-positive) + negative) * _is_local(layout, pairs)).sum() / max(layout.n_anchors, 1)
+
+
+def wasserstein(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
+    positive, negative = _by_anchor(pairs, layout, temperature, _mean)
+    return ((negative - positive) * _is_local(layout, pairs)).sum() / max(layout.n_anchors, 1)
+
+
+def donsker_varadhan(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
+    """The logarithm spans a whole group, so every rank must call this: it sums the anchors' terms over ranks."""
+    positive, negative = _by_anchor(pairs, layout, temperature, _log_mean_exp)
+    negative = distributed.shared_sum(negative)
+    total = -(positive * _is_local(layout, pairs)).sum() + 0 * negative.sum()  # keeps each rank in the backward pass
+    for block, rows in zip(layout.blocks, layout.spans, strict=True):
+        pooled = negative[rows].logsumexp(dim=0) - math.log(rows.stop - rows.start)
+        total = total + pooled * (block.anchors.stop - block.anchors.start)
+    return total / max(layout.n_anchors, 1)
+
+
+def _by_anchor(pairs: Tensor, layout: Layout, temperature: float, reduce: Reduction) -> tuple[Tensor, Tensor]:
+    """f of each view and its partner [2n], and `reduce` over its negatives [2n], which is 0 for others' anchors."""
+
+    def of_tile(u: Tensor, tile: Block) -> Tensor:
+        logits = u[tile.anchors] @ u[tile.candidates].T / temperature
+        rows = torch.arange(tile.candidates.start, tile.candidates.stop, device=u.device) // 2
+        return reduce(logits, rows != (tile.partners(u.device) + tile.candidates.start) // 2)
+
+    with torch.autocast(pairs.device.type, enabled=False):
+        u = layout.arrange(pairs)
+        negative = 0 * u[:, 0]
+        for tile in layout.tiles(u.device):  # computed again in the backward pass, so that memory stays linear
+            negative[tile.anchors] = checkpoint(of_tile, u, tile, use_reentrant=False, preserve_rng_state=False)
+        return (torch.linalg.vecdot(u[::2], u[1::2]) / temperature).repeat_interleave(2), negative
+
+
+def _is_local(layout: Layout, pairs: Tensor) -> Tensor:
+    local = torch.zeros(2 * len(pairs), dtype=torch.bool, device=pairs.device)
+    for block in layout.blocks:
+        local[block.anchors] = True
+    return local
+
+
+def _mean(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum(dim=1) / (values.shape[1] - 2)
+
+
+def _log_mean_exp(logits: Tensor, mask: Tensor) -> Tensor:
+    return logits.masked_fill(~mask, -math.inf).logsumexp(dim=1) - math.log(logits.shape[1] - 2)

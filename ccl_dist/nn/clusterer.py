@@ -1,0 +1,143 @@
+"""The clusters' centres while they are learnt, and the phases in which that happens."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ccl_dist.core.arrays import Ints, Matrix, in_parts, unit
+from ccl_dist.core.config import ClusterConfig
+from ccl_dist.core.methods import PhaseKind
+from ccl_dist.metrics.heads import K_MEANS_ROWS, k_means, k_means_sample
+from ccl_dist.nn import distributed
+from ccl_dist.nn.tiles import unit_length
+from ccl_dist.nn.weights import frozen
+
+Embed = Callable[[nn.Module, Ints], Matrix]
+"""A network's output for some rows, on rank 0."""
+NEIGHBOURS = 10
+GRAPH_DIM = 64
+ROWS_PER_DIFFUSION_STEP = 40  # of a cluster's rows, so that small clusters do not run into each other
+PAIRING_RESTARTS = 200
+ROWS_PER_CLUSTER = 5
+
+
+class Clusterer(nn.Module):
+    targets: Tensor
+    """[rows]: each row's cluster in this round of self-labelling."""
+
+    def __init__(self, settings: ClusterConfig, dim: int, groups: Ints, seed: int) -> None:
+        super().__init__()
+        self.settings, self.groups, self.seed = settings, groups, seed
+        self.centres = nn.Parameter(torch.zeros(settings.k or 0, dim))
+        self.register_buffer("targets", torch.zeros(len(groups) if settings.self_labelling else 0, dtype=torch.int32))
+
+    def schedule(self) -> list[tuple[float, PhaseKind]]:
+        """The phases in order, each with the share of the steps at which it begins."""
+        start = self.settings.start
+        rounds = np.linspace(start / 2, start, self.settings.self_labelling, endpoint=False)
+        return [
+            (0, PhaseKind.PRETRAINING),
+            *((share, PhaseKind.SELF_LABELLING) for share in rounds),
+            (start, PhaseKind.CLUSTERING),
+        ]
+
+    def placed_centres(self) -> Matrix | None:
+        return self.centres.detach().cpu().numpy() if self.centres.any() else None
+
+    def begin(self, phase: int, encoder: nn.Module, projector: nn.Module, embed: Embed) -> None:
+        """Prepare for the `phase`th entry of the schedule. Every rank calls it."""
+        kind, rows, placed = self.schedule()[phase][1], np.arange(len(self.groups)), self.placed_centres()
+        if kind is PhaseKind.SELF_LABELLING:
+            features = embed(encoder, rows)
+            targets, centres = distributed.on_main(lambda: self._label(features, projector, self.seed + phase))
+            self.targets.copy_(torch.from_numpy(targets))
+            self.centres.data.copy_(torch.from_numpy(centres))
+        elif kind is PhaseKind.CLUSTERING and placed is None:
+            u = embed(nn.Sequential(encoder, projector), k_means_sample(rows, self.seed))
+            centres = distributed.on_main(lambda: k_means(u, len(self.centres), self.seed))
+            self.centres.data.copy_(torch.from_numpy(centres))
+
+    def _label(self, features: Matrix, projector: nn.Module, seed: int) -> tuple[Ints, Matrix]:
+        """Every row's target, and the centres, which the first round places."""
+        k, centres = len(self.centres), self.placed_centres()
+        with frozen(projector):
+            parts = map(torch.from_numpy, in_parts(features))
+            u = np.concatenate([projector(part.to(self.centres)).cpu().float().numpy() for part in parts])
+        if centres is None and self.settings.pair_groups:
+            clusters, centres = paired_clusters(features, u, self.groups, k, seed)
+        else:
+            centres = k_means(k_means_sample(u, seed), k, seed) if centres is None else centres
+            clusters = (u @ unit(centres).T).argmax(axis=1)
+        return diffused(clusters, features, self.groups, k, seed), centres
+
+
+def diffused(clusters: Ints, features: Matrix, groups: Ints, k: int, seed: int) -> Ints:
+    """clusters [n], after they have spread along the graph of nearest neighbours in features [n, dim].
+
+    k-means cuts straight through dense regions. Diffusion moves the boundaries to where rows are sparse. A large
+    group is dealt into shards with a graph each, so the cost is linear in the rows. A cluster of -1 stays -1.
+    """
+    from scipy.sparse import csr_array
+
+    result = clusters.copy()
+    for group in np.unique(groups[clusters >= 0]):
+        members = np.random.default_rng(seed).permutation(np.flatnonzero((groups == group) & (clusters >= 0)))
+        for rows in np.array_split(members, -(-len(members) // K_MEANS_ROWS)):
+            if not (steps := len(rows) // (k * ROWS_PER_DIFFUSION_STEP)):
+                continue
+            links = np.arange(len(rows)).repeat(NEIGHBOURS), _nearest(features[rows]).ravel()
+            graph = csr_array((np.ones(len(links[0])), links), (len(rows), len(rows)))
+            graph, mass = graph + graph.T, np.eye(k)[clusters[rows]]
+            for _ in range(steps):
+                mass = graph @ mass
+                mass /= mass.sum(axis=1, keepdims=True)
+            result[rows] = mass.argmax(axis=1)
+    return result
+
+
+def paired_clusters(features: Matrix, u: Matrix, groups: Ints, k: int, seed: int) -> tuple[Ints, Matrix]:
+    """Each row's cluster [n], and the largest group's centres [k, d], for groups that look nothing alike.
+
+    CCL never compares rows of two groups, and equal distributions leave open which cluster of one group goes with
+    which of another. Their arrangement settles it: in any group, fours lie near nines and far from zeros. So each
+    group is clustered alone in u [n, d], and its clusters are numbered to make their similarities in features
+    [n, dim] agree with the largest group's. A row whose group is unknown (negative) or tiny gets -1.
+    """
+    targets, first = np.full(len(u), -1), None
+    codes, sizes = np.unique(groups[groups >= 0], return_counts=True)
+    for code in codes[np.argsort(-sizes, kind="stable")][: (sizes >= ROWS_PER_CLUSTER * k).sum()]:
+        rows = np.flatnonzero(groups == code)
+        centres = k_means(u[k_means_sample(rows, seed)], k, seed)
+        clusters = (u[rows] @ centres.T).argmax(axis=1)
+        directions = unit(np.eye(k, dtype=np.float32)[clusters].T @ (features[rows] - features[rows].mean(axis=0)))
+        similarities = directions @ directions.T
+        targets[rows] = clusters if first is None else best_pairing(similarities, first[1], seed)[clusters]
+        first = first or (centres, similarities)
+    return targets, first[0] if first else k_means(k_means_sample(u, seed), k, seed)
+
+
+def best_pairing(a: Matrix, b: Matrix, seed: int) -> Ints:
+    """[k]: the permutation p under which a[i, j] best agrees with b[p[i], p[j]], as in Gromov-Wasserstein matching."""
+    from scipy.optimize import quadratic_assignment
+
+    options = {"maximize": True, "rng": np.random.default_rng(seed)}
+    # scipy's default method, FAQ, is faster, but on ten digits it missed the optimum from each of 50 starts.
+    tries = (quadratic_assignment(a, b, "2opt", options) for _ in range(PAIRING_RESTARTS))
+    return max(tries, key=lambda found: found.fun).col_ind
+
+
+def _nearest(features: Matrix) -> Ints:
+    """[n, NEIGHBOURS], by the cosine in the leading principal components."""
+    centred = np.nan_to_num(features - features.mean(axis=0))
+    x = torch.from_numpy(unit(centred @ np.linalg.eigh(centred.T @ centred).eigenvectors[:, -GRAPH_DIM:]))
+    return torch.cat([(part @ x.T).topk(NEIGHBOURS + 1).indices[:, 1:] for part in x.split(256)]).numpy()
+
+
+def log_assignments(u: Tensor, centres: Tensor, temperature: float) -> Tensor:
+    """log p [..., n, k], the softmax over clusters of cos(u, centre) / temperature. u [..., n, d], centres [k, d].
+
+    Only directions count, so nothing can raise its confidence by growing.
+    """
+    return (unit_length(u.to(centres.dtype)) @ unit_length(centres).T / temperature).log_softmax(dim=-1)

@@ -1,0 +1,190 @@
+"""Every collective that the package uses. Each is also correct in a single process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ccl_dist.core.errors import RunError, Stopped, UserError
+
+T = TypeVar("T")
+
+# torch renamed these two, and warns about their old names.
+_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+_ALONE = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Work as a single process, even inside a process group that the caller has for purposes of their own."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _ALONE.get() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def barrier() -> None:
+    if world_size() > 1:
+        dist.barrier()
+
+
+def all_sum(x: Tensor) -> Tensor:
+    """The sum of `x` over ranks, without a gradient."""
+    return x.detach() if world_size() == 1 else add_up(x.detach().clone(memory_format=torch.contiguous_format))
+
+
+def add_up(x: Tensor) -> Tensor:
+    """Sum `x` over the process group in place, even within `alone`. `torch.compile` can trace this one."""
+    if dist.is_initialized():
+        dist.all_reduce(x)
+    return x
+
+
+def shared_sum(x: Tensor) -> Tensor:
+    """The sum of `x` over ranks. As in `gather_rows`, its gradient is the sum of what every rank's loss sends it."""
+    return x if world_size() == 1 else _SharedSum.apply(x)
+
+
+class _SharedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return all_sum(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return all_sum(grad)
+
+
+def all_objects(value: T) -> list[T]:
+    """Each rank's `value`, in rank order."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_main(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0, and give every rank its result or its failure."""
+    return cast(T, all_objects(together(lambda: action() if is_main() else None))[0])
+
+
+def together(action: Callable[[], T]) -> T:
+    """Run `action`, and if it is stopped on any rank, or fails in a way that we understand, fail on all of them."""
+    failure = None
+    try:
+        result = action()
+    except (UserError, RunError, Stopped) as error:
+        failure = error
+    if first := next(filter(None, all_objects(failure)), None):
+        raise first if is_main() else SystemExit(0)  # one message is enough, and rank 0 sets the status
+    return result
+
+
+def row_counts(x: Tensor) -> list[int]:
+    """`len(x)` on each rank."""
+    if world_size() == 1:
+        return [len(x)]
+    return gather_rows(torch.tensor([len(x)], device=x.device), [1] * world_size()).tolist()
+
+
+def local_rows(counts: list[int]) -> slice:
+    """Where this rank's rows lie among the gathered ones. A single count stands for a batch that is not shared."""
+    place = rank() if len(counts) > 1 else 0
+    start = sum(counts[:place])
+    return slice(start, start + counts[place])
+
+
+def gather_rows(x: Tensor, counts: list[int]) -> Tensor:
+    """Every rank's rows in rank order: [counts[rank], ...] -> [sum(counts), ...].
+
+    A row's gradient is the sum of what every rank's loss sends it, so that DDP's mean over ranks is the
+    gradient of the mean of the ranks' losses.
+    """
+    padded = gather_padded(x, counts)
+    if len(padded) == sum(counts):
+        return padded
+    return padded.index_select(0, send(places(counts), x.device))
+
+
+def gather_padded(x: Tensor, counts: list[int], overwriting: Tensor | None = None) -> Tensor:
+    """`gather_rows` without its second copy: zeros fill each rank's rows up to max(counts).
+
+    `overwriting` is an earlier result whose memory is used again. There is then no gradient.
+    """
+    if len(counts) == 1:
+        return x
+    padded = torch.cat([x, x.new_zeros(max(counts) - len(x), *x.shape[1:])]).contiguous()
+    if overwriting is None:
+        return _Gather.apply(padded)
+    _all_gather(overwriting, padded.detach())
+    return overwriting
+
+
+def places(counts: list[int]) -> NDArray[np.int64]:
+    """[sum(counts)]: where each row stands in the result of `gather_padded`."""
+    return np.flatnonzero(np.arange(max(counts)) < np.array(counts)[:, None])
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        gathered = x.new_empty(world_size() * len(x), *x.shape[1:])
+        _all_gather(gathered, x)
+        return gathered
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        # In half precision, a running sum over hundreds of ranks would swallow the small terms.
+        sent = grad.to(torch.promote_types(grad.dtype, torch.float32)).contiguous()
+        total = sent.new_empty(len(sent) // world_size(), *sent.shape[1:])
+        _reduce_scatter(total, sent)
+        return total.to(grad.dtype)
+
+
+def first_rows(x: Tensor, counts: list[int], n: int) -> Tensor:
+    """The first `n` rows of `gather_rows`, without a gradient, and without gathering the rest."""
+    rows = x.new_zeros(min(n, sum(counts)), *x.shape[1:])
+    local = rows[local_rows(counts)]
+    local.copy_(x.detach()[: len(local)])
+    return all_sum(rows)
+
+
+def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A DDP hook whose rounding does not depend on where a gradient lies in its bucket.
+
+    DDP rearranges its buckets after the first step, and a ring of three or more ranks adds each part of a
+    bucket in another order. The first step of a resumed run would then differ in the last bit.
+    """
+    parts = bucket.buffer().new_empty(world_size(), len(bucket.buffer()))
+    gathered = _all_gather(parts.flatten(), bucket.buffer(), async_op=True).get_future()
+    return gathered.then(lambda _: sum(parts[1:], parts[0]) / len(parts))
+
+
+def send(values: NDArray[Any] | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Copy without waiting for the device. From memory that is not pinned, CUDA may wait even so."""
+    on_host = torch.as_tensor(values, dtype=dtype)
+    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)

@@ -1,1 +1,0 @@
-"""Tables, plots and the HTML report, made from finished run folders."""

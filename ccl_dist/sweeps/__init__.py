@@ -1,1 +1,0 @@
-"""Many runs: comparisons, grids, SLURM jobs and their status."""

@@ -1,0 +1,1 @@
+"""Rows on their way in: read, checked, split and encoded."""

@@ -1,0 +1,139 @@
+"""Cells as categories: `Male`, `male `, `MALE` and `Male.` are one, and so are `1` and `1.0`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.table import DOUBTFUL, Table, fold, is_missing, tidy
+
+MISSING = -1
+TINY_ROWS = 30  # a rate over fewer is uncertain by about 0.18 either way
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?(e[+-]\d\d)?")  # 1E+00 is a spreadsheet's number; 1E5 may be a code
+_FRACTION = re.compile(r"\d+\.\d*[1-9]\d*")
+_YES = {"yes", "y", "true", "t", "1"}
+_NO = {"no", "n", "false", "f", "0"}
+
+
+@dataclass(frozen=True)
+class Categories:
+    codes: NDArray[np.int64]
+    """[rows]: positions in `names`, or MISSING."""
+    names: tuple[str, ...]
+
+    def sizes(self) -> NDArray[np.int64]:
+        """[names]: how many rows each category has."""
+        return np.bincount(self.codes[self.codes != MISSING], minlength=len(self.names))
+
+    def take(self, rows: NDArray[Any]) -> "Categories":
+        return Categories(self.codes[rows], self.names)
+
+    def keep(self, mask: NDArray[Any]) -> "Categories":
+        """The rows of `mask`, without the categories that they lack."""
+        kept = self.take(mask)
+        used = np.flatnonzero(kept.sizes())
+        renumbered = np.full(len(self.names) + 1, MISSING)
+        renumbered[used] = np.arange(len(used))
+        return Categories(renumbered[kept.codes], tuple(self.names[i] for i in used))
+
+
+def category_key(text: str) -> str:
+    """Equal for spellings of one category."""
+    text = fold(text)
+    if _NUMBER.fullmatch(text) and len(text) < 25:  # Decimal would round longer ones together
+        return f"{Decimal(text.replace(',', '.')).normalize() + 0:f}"
+    return text.removesuffix(".") or text
+
+
+def category_keys(texts: Sequence[str], known: Collection[str] = ()) -> list[str]:
+    """`category_key` for each. But 1.1 and 1.10 are two codes where both occur, here or among the `known` keys."""
+    keys, fractions = [category_key(text) for text in texts], defaultdict(set)
+    for key, text in zip(keys, texts, strict=True):
+        if _FRACTION.fullmatch(text):
+            fractions[key].add(text)
+    return [
+        text if text in fractions[key] and (len(fractions[key]) > 1 or text in known) else key
+        for key, text in zip(keys, texts, strict=True)
+    ]
+
+
+def truth_key(text: str) -> str:
+    """`category_key`, under which true is also 1, and false 0."""
+    key = category_key(text)
+    return {"true": "1", "false": "0"}.get(key, key)
+
+
+class Spellings(NamedTuple):
+    """A column's distinct cells."""
+
+    codes: NDArray[np.int64]
+    """[rows]: positions in `cells`."""
+    cells: list[str]
+    missing: NDArray[np.bool_]
+    """[cells]."""
+
+
+def read_spellings(table: Table, column: str) -> Spellings:
+    encoded = table.text(column).dictionary_encode()
+    missing = is_missing(encoded.dictionary, table.conventions)
+    return Spellings(encoded.indices.to_numpy(), encoded.dictionary.to_pylist(), missing)
+
+
+def count_spellings(table: Table, column: str) -> int:
+    return len(table.text(column).unique())
+
+
+def read_categories(table: Table, column: str, *, strict: bool = False) -> Categories:
+    """The column's categories, in an order that depends on their names alone.
+
+    Groups and classes are read with `strict`, which refuses a word that may stand for "no value", or for another.
+    """
+    codes, cells, missing = read_spellings(table, column)
+    present = np.flatnonzero(~missing)
+    keys, counts = category_keys(cells), np.bincount(codes)
+    if strict:
+        _refuse_doubtful(table, column, [cells[i] for i in present])
+        _refuse_synonyms(table, column, {keys[i]: cells[i] for i in present})
+
+    names: dict[str, str] = {}
+    for i in sorted(present, key=lambda i: (-counts[i], cells[i])):  # the commonest spelling gives the name
+        is_plain = _NUMBER.fullmatch(keys[i]) and not re.match(r"0\d", cells[i]) and not _FRACTION.fullmatch(cells[i])
+        names.setdefault(keys[i], keys[i] if is_plain else tidy(cells[i]))
+    ordered = sorted(names, key=_numbers_first)
+    position = {key: i for i, key in enumerate(ordered)}
+    renumbered = np.full(len(cells), MISSING)
+    renumbered[present] = [position[keys[i]] for i in present]
+    return Categories(renumbered[codes], tuple(names[key] for key in ordered))
+
+
+def _numbers_first(key: str) -> tuple[float, str]:
+    return (float(key), key) if _NUMBER.fullmatch(key) else (np.inf, key)
+
+
+def _refuse_synonyms(table: Table, column: str, spellings: dict[str, str]) -> None:
+    """`spellings` has a cell for each key."""
+    if not spellings.keys() & {"yes", "no", "true", "false"}:  # letters and numbers alone may mean anything
+        return
+    for words in (_YES, _NO):
+        if len(alike := [cell for key, cell in spellings.items() if key in words]) > 1:
+            raise UserError(
+                f"{table.where(pc.index(table.text(column), alike[1]).as_py())}: {alike[1]!r} in {column!r} may mean "
+                f"the same as {alike[0]!r}. Spell them alike, or give one a name of its own."
+            )
+
+
+def _refuse_doubtful(table: Table, column: str, spellings: list[str]) -> None:
+    for spelling in spellings:
+        if spelling.lower() in DOUBTFUL - {word.lower() for word in table.conventions.not_missing}:
+            first = pc.index(table.text(column), spelling).as_py()
+            raise UserError(
+                f"{table.where(first)}: {spelling!r} in {column!r} could be a real value or a missing one. "
+                f"Set data.not_missing={spelling} or data.missing={spelling}."
+            )

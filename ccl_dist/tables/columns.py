@@ -1,0 +1,137 @@
+"""Give each column of a source its role, and encode those that are inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import partial
+
+import psutil
+
+from ccl_dist.core.arrays import Mask, Matrix
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.errors import UserError, for_all
+from ccl_dist.tables.features import Columns, Preprocessing
+from ccl_dist.tables.inference import Inference, Verdict
+from ccl_dist.tables.table import Table
+from ccl_dist.tables.targets import Target, parse_targets
+
+MAX_FEATURES = 50_000
+
+
+class Role(StrEnum):
+    INPUT = "input"
+    LEFT_OUT = "left out"
+    SENSITIVE = "sensitive"
+    LABEL = "label"
+    SPLIT = "split"
+    ID = "id"
+
+
+@dataclass(frozen=True)
+class ColumnUse:
+    name: str
+    role: Role
+    why: str
+    kind: str | None = None
+    """Of an input: number, date, category and so on."""
+    is_sensitive: bool = False
+    warning: str | None = None
+
+    @property
+    def taken_as(self) -> str:
+        taken = self.kind or self.role.value
+        return f"sensitive, {taken}" if self.is_sensitive and self.role is not Role.SENSITIVE else taken
+
+
+@dataclass(frozen=True)
+class InputColumns:
+    """A table's inputs, parsed but not yet one-hot. Images have none."""
+
+    uses: list[ColumnUse]
+    """Of every column."""
+    preprocessing: Preprocessing = field(default_factory=lambda: Preprocessing(features=()))
+    values: Columns = ()
+
+    def encoded(self, table: Table) -> Matrix:
+        width = self.preprocessing.width
+        needed, memory = 4 * width * len(table), psutil.virtual_memory().total
+        if width > MAX_FEATURES or needed > memory:
+            raise UserError(
+                f"{table.origin} encodes to {width:,} features and {needed / 1e9:.1f} GB; the limits are "
+                f"{MAX_FEATURES:,} and this machine's {memory / 1e9:.0f} GB. Add columns with many categories to "
+                "data.drop."
+            )
+        return self.preprocessing.encode(self.values)
+
+
+def refuse_unknown_columns(table: Table, data: DataConfig) -> None:
+    """Every setting that names a column which the table lacks, in one error."""
+    checks: list[Callable[[], object]] = []
+    for key in ("sensitive", "label"):
+        checks += [partial(parse_targets, table, [name], f"data.{key}") for name in getattr(data, key)]
+    for key in ("drop", "categorical"):
+        checks += [partial(columns_named, table, [name], f"data.{key}") for name in getattr(data, key)]
+    for key in ("split_column", "id_column"):
+        checks += [partial(table.require, name, f"data.{key}") for name in [getattr(data, key)] if name]
+    for_all(lambda check: check(), checks)
+
+
+def reserved_columns(
+    table: Table, data: DataConfig, not_inputs: Mapping[str, str], hidden: Sequence[Target], labels: Sequence[Target]
+) -> dict[str, ColumnUse]:
+    """The columns that are no input, whatever they hold. `hidden` are the attributes among them."""
+    dropped = columns_named(table, data.drop, "data.drop")
+    uses = [ColumnUse(column, Role.LEFT_OUT, why) for column, why in not_inputs.items()]
+    uses += [ColumnUse(column, Role.LEFT_OUT, "named in data.drop") for column in dropped]
+    uses += [ColumnUse(each.column, Role.SENSITIVE, "named in data.sensitive; no input", None, True) for each in hidden]
+    for role, name in ((Role.SPLIT, data.split_column), (Role.ID, data.id_column)):
+        if name:
+            uses.append(ColumnUse(table.require(name, f"data.{role}_column"), role, f"named in data.{role}_column"))
+    uses += [ColumnUse(each.column, Role.LABEL, "named in data.label; never an input") for each in labels]
+    return {use.name: use for use in uses}  # of a column's several roles, the last counts
+
+
+def read_columns(
+    table: Table,
+    data: DataConfig,
+    reserved: Mapping[str, ColumnUse],
+    sensitive: Sequence[Target],
+    train: Mask,
+    known: Preprocessing | None = None,
+) -> InputColumns:
+    """Learn from the `train` rows how to encode every column that is not `reserved`, unless that is `known`."""
+    candidates = [column for column in table.columns if column not in reserved]
+    if known:
+        verdicts = dict.fromkeys(candidates, Verdict("as in training")) | _as_in_training(table, known, reserved)
+    else:
+        inference = Inference(table, train, columns_named(table, data.categorical, "data.categorical"), data.bins)
+        verdicts = dict(zip(candidates, for_all(inference.verdict, candidates), strict=True))
+    if not (features := tuple(verdict.feature for verdict in verdicts.values() if verdict.feature)):
+        raise UserError(f"No column of {table.origin} is left as an input. Check data.drop and the separator.")
+
+    uses, attributes = dict(reserved), {target.column for target in sensitive}
+    for column, verdict in verdicts.items():
+        role, kind = (Role.INPUT, verdict.feature.kind) if verdict.feature else (Role.LEFT_OUT, None)
+        uses[column] = ColumnUse(column, role, verdict.why, kind, column in attributes, verdict.warning)
+    preprocessing = known or Preprocessing(
+        features=features, missing=tuple(data.missing), not_missing=tuple(data.not_missing)
+    )
+    values = [verdicts[feature.column].values for feature in preprocessing.features]
+    return InputColumns([uses[column] for column in table.columns], preprocessing, values)
+
+
+def _as_in_training(table: Table, known: Preprocessing, reserved: Mapping[str, ColumnUse]) -> dict[str, Verdict]:
+    for column in (feature.column for feature in known.features):
+        if column in reserved and reserved[column].role is Role.LABEL:
+            raise UserError(
+                f"{column!r} was an input of this encoder, so it cannot be its label. Train with data.drop={column} "
+                "first."
+            )
+    read = zip(known.features, known.read(table), strict=True)
+    return {feature.column: Verdict("as in training", feature, values) for feature, values in read}
+
+
+def columns_named(table: Table, names: list[str], setting: str) -> list[str]:
+    """The columns that a list names. An entry that is no column may itself be a comma-separated list."""
+    parts = (part for name in names for part in ([name] if table.find(name) else name.split(",")))
+    return [table.require(part, setting) for part in parts]

@@ -1,0 +1,279 @@
+"""The one door for data: rows from a file and rows from Python become a `Dataset` here, and get the same checks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.core.storage import fingerprint
+from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.checks import DataChecks, Findings
+from ccl_dist.tables.columns import ColumnUse, InputColumns, read_columns, refuse_unknown_columns, reserved_columns
+from ccl_dist.tables.features import Preprocessing
+from ccl_dist.tables.splits import Split, draw_split, join_ids, read_ids, read_split, refuse_straddling
+from ccl_dist.tables.table import Table
+from ccl_dist.tables.targets import Target, parse_targets, read_attributes, read_groups, read_labels
+
+FULL_DEPTH = 16
+
+
+class Images(Protocol):
+    """A sequence of images that are known to decode."""
+
+    @property
+    def digests(self) -> Sequence[str]:
+        """Equal for identical images."""
+
+    @property
+    def bits(self) -> int:
+        """How many of their bits the 16-bit images use. The brightest value that they can hold becomes white."""
+
+    def take(self, positions: Ints) -> "Images": ...
+
+    def decoded(self, size: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """(position, [size, size, 3]) for each image, in whatever order reads fastest."""
+
+
+def identity(images: Images) -> Sequence[str]:
+    """Equal for sets that decode to the same pixels."""
+    return images.digests if images.bits == FULL_DEPTH else [*images.digests, f"{images.bits} bits"]
+
+
+class Dropped(NamedTuple):
+    reason: str
+    rows: int
+    examples: list[str]
+
+
+@dataclass(frozen=True)
+class Records:
+    """What a source hands over."""
+
+    table: Table
+    """One row for each example: its annotations and, without `images`, its features."""
+    images: Images | None = None
+    bad_images: dict[int, str] = field(default_factory=dict)
+    """By position in the table, what is wrong."""
+    split: NDArray[np.int8] | None = None
+    """The publisher's split."""
+    dropped: tuple[Dropped, ...] = ()
+    not_inputs: dict[str, str] = field(default_factory=dict)
+    """Columns that must not be features, each with the reason."""
+    attributes: Table | None = None
+    """The sensitive columns of the same rows, if they stand apart from the table."""
+
+    def keep(self, mask: Any, reason: str, names: Any = None) -> "Records":
+        """Drop the other rows, on the record. Call it before attaching images."""
+        mask = np.asarray(mask, dtype=bool)
+        if mask.all():
+            return self
+        gone = np.flatnonzero(~mask)
+        examples = [self.table.line(i) if names is None else str(names[i]) for i in gone[:10]]
+        return replace(
+            self,
+            table=self.table.keep(mask),
+            split=None if self.split is None else self.split[mask],
+            dropped=(*self.dropped, Dropped(reason, len(gone), examples)),
+        )
+
+
+@dataclass(frozen=True)
+class TableInputs:
+    matrix: Matrix
+    """[rows, features]."""
+    preprocessing: Preprocessing
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row, as a network sees it."""
+        return self.matrix.shape[1:]
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    images: Images
+    size: int
+    """The side that a network sees."""
+    stored_size: int
+    """The side of the squares that views are cut from."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (3, self.size, self.size)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Arrays with one entry for each usable row. Everything later refers to a row by its position here."""
+
+    inputs: TableInputs | ImageInputs
+    source_rows: Ints
+    """Counted from zero, before any row was dropped."""
+    split: NDArray[np.int8]
+    ids: Ints
+    """Equal for rows that share an id or an image."""
+    groups: Categories
+    attributes: dict[str, Categories]
+    """Each on its own. The groups are their combinations."""
+    conditions: Ints
+    """The groups as training sees them: a rare one counts as MISSING."""
+    tasks: dict[str, Categories]
+    columns: list[ColumnUse]
+    dropped: list[Dropped]
+    notes: tuple[str, ...]
+    findings: Findings
+
+    def rows(self, split: Split) -> Ints:
+        return np.flatnonzero(self.split == split)
+
+    def labelled(self, task: str, fraction: float, seed: int) -> Ints:
+        """The training rows whose label may be used: `fraction` of each class, and at least one."""
+        labels = self.tasks[task].codes
+        rows = generator(seed, Stream.LABELS).permutation(self.rows(Split.TRAIN))
+        by_class = (rows[labels[rows] == label] for label in range(len(self.tasks[task].names)))
+        return np.sort(np.concatenate([part[: max(1, round(fraction * len(part)))] for part in by_class]))
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Digests that tell whether a run's data is still the same."""
+        inputs = self.inputs
+        return {
+            "inputs": fingerprint(inputs.matrix if isinstance(inputs, TableInputs) else identity(inputs.images)),
+            "split": fingerprint(self.split),
+            "groups": fingerprint(self.groups.codes),
+            "labels": fingerprint(*(labels.codes for labels in self.tasks.values())),
+        }
+
+
+def build_dataset(
+    records: Records, data: DataConfig, preprocessing: Preprocessing | None = None, hold_out: bool = True
+) -> Dataset:
+    """A finished model passes its `preprocessing`, which is not fitted again. Without `hold_out` all rows train."""
+    table, hold_out = _with_conventions(records.table, data), hold_out and data.holds_rows_out
+    refuse_unknown_columns(table, data.model_copy(update={"sensitive": []}) if records.attributes else data)
+    source = _with_conventions(records.attributes, data) if records.attributes else table
+    sensitive = parse_targets(source, data.sensitive, "data.sensitive")
+    labels = parse_targets(table, data.label, "data.label")
+
+    # The split comes before any row is dropped, so that another attribute or label leaves it as it is.
+    ids, given = _ids_and_given_split(records, table, data)
+    split = draw_split(ids, given, data) if hold_out else np.full(len(table), Split.TRAIN, np.int8)
+    groups = read_groups(source, sensitive)
+    keep, dropped = _usable_rows(records, source, groups, data)
+    table, source, ids, split, groups = table.keep(keep), source.keep(keep), ids[keep], split[keep], groups.keep(keep)
+    if sensitive and len(groups.names) < 2:
+        raise UserError(f"All rows of {source.origin} are in one group, {some(groups.names)}. Check the attribute.")
+    tasks = {each.name: read_labels(table, each, _positive(data, each, labels), hold_out) for each in labels}
+    if hold_out:
+        _refuse_unprobeable(table, split, tasks)
+    known = _partly_hidden(groups, split, data)
+    groups = known if hold_out else groups  # a clustering is scored on all rows, each with its true group
+    conditions = _conditions(known, split, data)
+    attributes = {name: _partly_hidden(each, split, data) for name, each in read_attributes(source, sensitive).items()}
+
+    in_table = [replace(each, column=column) for each in sensitive if (column := table.find(each.column))]
+    hidden = [] if data.sensitive_as_input and records.images is None else in_table
+    reserved = reserved_columns(table, data, records.not_inputs, hidden, labels)
+    inputs: TableInputs | ImageInputs
+    if records.images is None:
+        columns = read_columns(table, data, reserved, in_table, split == Split.TRAIN, preprocessing)
+        inputs = TableInputs(columns.encoded(table), columns.preprocessing)
+    else:
+        columns = InputColumns(uses=[reserved[column] for column in table.columns if column in reserved])
+        inputs = ImageInputs(records.images.take(np.flatnonzero(keep)), data.image_size, data.stored_size)
+    findings = DataChecks(columns, split, groups, attributes, tasks, conditions, data).run()
+    annotations = table.rows, split, ids, groups, attributes, conditions, tasks
+    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, findings)
+
+
+def _with_conventions(table: Table, data: DataConfig) -> Table:
+    return table.read_with(
+        decimal=data.decimal, day_first=data.day_first, missing=data.missing, not_missing=data.not_missing
+    )
+
+
+def _ids_and_given_split(records: Records, table: Table, data: DataConfig) -> tuple[Ints, NDArray[np.int8] | None]:
+    given, keys = records.split, []
+    if data.split_column:
+        given = read_split(table, table.require(data.split_column, "data.split_column"))
+    if data.id_column:
+        column = table.require(data.id_column, "data.id_column")
+        keys.append(read_ids(table, column))
+        if given is not None:
+            refuse_straddling(table, column, keys[0], given)
+    if records.images is not None:
+        keys.append(pd.factorize(np.array(records.images.digests, dtype=object))[0])
+    return join_ids(keys, len(table)), given
+
+
+def _usable_rows(
+    records: Records, table: Table, groups: Categories, data: DataConfig
+) -> tuple[NDArray[np.bool_], list[Dropped]]:
+    keep, dropped = np.ones(len(table), bool), list(records.dropped)
+    if faults := list(records.bad_images.values()):
+        if data.on_bad_image == "refuse":
+            raise UserError(
+                f"{len(faults):,} image(s) cannot be read: {some(faults, 3)}. Replace them, or set "
+                "data.on_bad_image=drop to leave their rows out."
+            )
+        keep[list(records.bad_images)] = False
+        dropped.append(Dropped("the image cannot be read", len(faults), faults[:10]))
+    if data.on_missing_sensitive != "keep" and (unknown := np.flatnonzero(keep & (groups.codes == MISSING))).size:
+        if data.on_missing_sensitive == "refuse":
+            raise UserError(
+                f"{table.where(unknown[0])}: {some(data.sensitive)} is missing, as in {len(unknown):,} row(s) in all. "
+                "Fill them in, or set data.on_missing_sensitive=drop or keep. If a word such as NA is a "
+                "real group, set data.not_missing=NA."
+            )
+        keep[unknown] = False
+        dropped.append(Dropped("the sensitive value is missing", len(unknown), [table.line(i) for i in unknown[:10]]))
+    return keep, dropped
+
+
+def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Categories:
+    if data.known_fraction == 1:
+        return groups
+    if data.sensitive_as_input:
+        raise UserError(
+            "data.known_fraction hides nothing while the attribute is an input. Set data.sensitive_as_input=false."
+        )
+    hidden = generator(data.split_seed, Stream.KNOWN).random(len(split)) >= data.known_fraction
+    return Categories(np.where(hidden & (split != Split.TEST), MISSING, groups.codes), groups.names)
+
+
+def _conditions(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Ints:
+    """A row of a rare group would hardly ever meet a negative, and so would not train at all."""
+    codes, counts = np.unique(groups.codes[split == Split.TRAIN], return_counts=True)
+    return np.where(np.isin(groups.codes, codes[counts >= data.min_group_size]), groups.codes, MISSING)
+
+
+def _positive(data: DataConfig, label: Target, labels: list[Target]) -> str | None:
+    if not isinstance(data.positive, dict):
+        return data.positive
+    for task in data.positive.keys() - {each.name for each in labels}:
+        raise UserError(f"data.positive names {task!r}, which is no data.label. Correct it, or set it to null.")
+    return data.positive.get(label.name)
+
+
+def _refuse_unprobeable(table: Table, split: NDArray[np.int8], tasks: dict[str, Categories]) -> None:
+    train, val, test = np.bincount(split, minlength=3)
+    if train < 4 or not val or not test:
+        raise UserError(
+            f"{table.origin} leaves {train} training, {val} validation and {test} test rows, which is too few. Add "
+            "rows, or check data.id_column and data.split_column."
+        )
+    for name, labels in tasks.items():
+        n_classes = [len(labels.keep(split == part).names) for part in Split]
+        if n_classes[Split.TRAIN] < 2 or not all(n_classes):
+            raise UserError(
+                f"The label {name!r} needs two classes among the training rows of {table.origin}, and labelled "
+                "validation and test rows. Label more rows, or unset data.label to pre-train only."
+            )

@@ -1,0 +1,153 @@
+"""CSV and its relatives. `csv` reads the first lines and the few odd ones, and Arrow all the rest."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.grid import SAMPLE_ROWS, Grid, Line, find_header, named_width, table_of_grid
+from ccl_dist.tables.table import Table, check_shape
+
+SEPARATORS = "\t;|,"  # a tie goes to the first, since commas also stand within numbers
+BLOCK_BYTES = 16 << 20
+
+
+def read_delimited(content: bytes, origin: str, expected: Sequence[str]) -> Table:
+    """`content` is UTF-8, and its lines end in a line feed."""
+    if b"\0" in content[: 1 << 16]:
+        raise UserError(f"{origin} is not a text, Excel or Parquet table. Save it as one of these.")
+    if declared := re.match(rb'"?sep=(.)"?\s*\n', content):
+        separator = declared[1].decode()
+    else:
+        head = [line.decode() for line in islice(io.BytesIO(content), SAMPLE_ROWS)]
+        separator = max(SEPARATORS, key=lambda candidate: _regularity(head, candidate))
+
+    lines = (line for line in _lines(content, separator, origin) if line.filled and not (declared and line.number == 1))
+    sample = list(islice(lines, SAMPLE_ROWS))
+    top = find_header(sample, origin, expected)
+    grid = _read_body(content, separator, origin, sample[:top], sample[top].cells, sample[top + 1].number)
+    return table_of_grid(grid, origin).read_with(separator=separator)
+
+
+def _regularity(head: list[str], separator: str) -> int:
+    """How many lines `separator` cuts into the same number of cells, two at least."""
+    widths: Counter[int] = Counter()
+    with suppress(csv.Error):
+        widths.update(len(cells) for cells in csv.reader(head, delimiter=separator, skipinitialspace=True))
+    return max((count for width, count in widths.items() if width > 1), default=0)
+
+
+def _lines(content: bytes, separator: str, origin: str) -> Iterator[Line]:
+    reader = csv.reader(map(bytes.decode, io.BytesIO(content)), delimiter=separator, skipinitialspace=True)
+    start = 1
+    try:
+        for cells in reader:
+            yield Line(start, cells)
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise _stray_quote(origin, f"line {start}") from error
+
+
+def _read_body(content: bytes, separator: str, origin: str, titles: list[Line], header: list[str], first: int) -> Grid:
+    """Everything from line `first` on."""
+    regular, odd = _parse(content, separator, origin, len(header), first)
+    columns = regular.columns
+    if odd:  # they go back to their places, cut or padded to the header's width
+        places = np.concatenate([np.delete(np.arange(len(regular) + len(odd)), list(odd)), list(odd)])
+        padded = zip(*([*cells, *[""] * len(header)][: len(header)] for cells in odd.values()), strict=True)
+        joined = (
+            pa.chunked_array([*column.chunks, pa.array(more)]) for column, more in zip(columns, padded, strict=True)
+        )
+        columns = [column.take(places.argsort()) for column in joined]
+
+    breaks = np.zeros(len(columns[0]), np.int64)  # within each row's cells
+    for position, column in enumerate(columns if b'"' in content else ()):
+        if pc.any(pc.match_substring_regex(column, r'["\n]')).as_py():
+            breaks += pc.count_substring(column, "\n").to_numpy()
+            columns[position] = _unquoted(column)
+    lines = first + np.arange(len(breaks)) + breaks.cumsum() - breaks
+    _refuse_stray_quotes(columns, odd, lines, np.flatnonzero(breaks), separator, origin)
+
+    misfits = {int(lines[row]): len(cells) for row, cells in odd.items() if not _fits(cells, header)}
+    if not content.isascii() or b" " in content or (b"\t" in content and separator != "\t"):
+        columns = [pc.utf8_trim_whitespace(column) for column in columns]
+    text = (column.cast(pa.large_string()) for column in columns)
+    return Grid(titles, header, [pd.Series(pd.arrays.ArrowStringArray(column)) for column in text], lines, misfits)
+
+
+def _parse(
+    content: bytes, separator: str, origin: str, width: int, first: int
+) -> tuple[pa.Table, dict[int, list[str]]]:
+    """The rows of `width` cells, as text, and by their position the others."""
+    odd: dict[int, str] = {}
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        odd[row.number - 1] = row.text
+        return "skip"
+
+    schema = pa.schema([(str(position), pa.string()) for position in range(width)])
+    start = sum(map(len, islice(io.BytesIO(content), first - 1)))
+    batches, rows = [], 0
+    try:
+        for batch in pyarrow.csv.open_csv(
+            pa.py_buffer(content)[start:],
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=schema.names),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            ),
+            pyarrow.csv.ConvertOptions(column_types=schema),
+        ):
+            batches.append(batch)
+            check_shape(origin, rows := rows + len(batch), width)
+        others = {
+            row: next(csv.reader([text], delimiter=separator, skipinitialspace=True)) for row, text in odd.items()
+        }
+    except (pa.ArrowInvalid, csv.Error) as error:  # a cell of many megabytes
+        raise _stray_quote(origin, f"near line {first + max(odd, default=rows)}") from error
+    return pa.Table.from_batches(batches, schema), others
+
+
+def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Arrow keeps quotation marks that follow a space, and those of ="01", by which exports keep leading zeros."""
+    after_a_space = pc.match_substring_regex(column, r'^ +".*"\s*$')
+    inner = pc.replace_substring(pc.replace_substring_regex(column, r'^ +"(.*)"\s*$', r"\1"), '""', '"')
+    return pc.replace_substring_regex(pc.if_else(after_a_space, inner, column), r'^\s*="(.*)"\s*$', r"\1")
+
+
+def _fits(cells: list[str], header: list[str]) -> bool:
+    return len(cells) >= named_width(header) and not "".join(cells[len(header) :]).strip()
+
+
+def _refuse_stray_quotes(
+    columns: list[pa.ChunkedArray],
+    odd: dict[int, list[str]],
+    lines: NDArray[np.int64],
+    long_rows: NDArray[np.int64],
+    separator: str,
+    origin: str,
+) -> None:
+    """After a stray quotation mark, a cell runs on over lines that are whole rows."""
+    width = len(columns)
+    for row, *cells in zip(long_rows, *(column.take(long_rows).to_pylist() for column in columns), strict=True):
+        further = [line for cell in cells for line in cell.splitlines()[1:]]
+        is_address = len(further) == 1 and row not in odd and not cells[-1].endswith("\n")
+        are_rows = further and all(line.count(separator) >= width - 1 for line in further[:-1] or further)
+        if width > 2 and are_rows and not is_address:
+            raise _stray_quote(origin, f"line {lines[row]}")
+
+
+def _stray_quote(origin: str, place: str) -> UserError:
+    return UserError(
+        f"{origin}, {place}: a quoted cell runs on over the rows below it. Close or remove the stray quotation mark."
+    )

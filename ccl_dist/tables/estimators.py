@@ -1,0 +1,50 @@
+"""What scikit-learn's estimators are given, checked."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import validate_data
+
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.frames import attribute_columns, frame_of, refuse_other_orders
+
+
+def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndarray:
+    """Frames keep their columns' types and are matched by name. Anything else is matched by position."""
+    if hasattr(X, "to_pandas"):  # Arrow's and Polars's tables
+        X = X.to_pandas()
+    has_names = isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns)
+    if has_names and not reset and hasattr(estimator, "feature_names_in_"):
+        return X
+    if isinstance(X, pd.DataFrame) and X.size:
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return X if has_names and reset else _named(estimator, X)
+    least = 2 if reset else 1
+    array = validate_data(estimator, X, reset=reset, dtype=None, ensure_all_finite=False, ensure_min_samples=least)
+    return _named(estimator, pd.DataFrame(array, copy=False)) if hasattr(estimator, "feature_names_in_") else array
+
+
+def _named(estimator: Any, frame: pd.DataFrame) -> pd.DataFrame:
+    by_position = [f"x{position}" for position in range(estimator.n_features_in_)]
+    return frame.set_axis(getattr(estimator, "feature_names_in_", by_position), axis=1)
+
+
+def attributes_of(sensitive_features: Any, X: Any, n_rows: int) -> pd.DataFrame | None:
+    """A column for each attribute."""
+    if sensitive_features is None:
+        return None
+    refuse_other_orders({"X": X, "sensitive_features": sensitive_features})
+    name = getattr(sensitive_features, "name", None)
+    attributes = frame_of(attribute_columns(sensitive_features, name if isinstance(name, str) else "group"))
+    if len(attributes) != n_rows:
+        raise UserError(f"X has {n_rows:,} rows, and sensitive_features has {len(attributes):,}. Give one for each.")
+    return attributes
+
+
+def seed_of(random_state: int | np.random.RandomState | None) -> int:
+    """None gives a fresh seed, and leaves numpy's global generator alone."""
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int((np.random.RandomState() if random_state is None else check_random_state(random_state)).randint(2**31))

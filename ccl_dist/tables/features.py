@@ -1,0 +1,193 @@
+"""Columns as model inputs: standardised numbers, one-hot categories and embeddings.
+
+A feature holds all that fitting learnt about its column, and reads new rows by that alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError, for_all
+from ccl_dist.tables.categories import MISSING, Categories, category_keys, read_spellings
+from ccl_dist.tables.dates import read_dates
+from ccl_dist.tables.frames import read_vectors
+from ccl_dist.tables.numbers import read_known_numbers
+from ccl_dist.tables.table import CellType, Table, cell_type
+
+MIN_DRIFT_ROWS = 20
+"""For the signs that a few ordinary rows can show by chance."""
+
+
+class Number(BaseModel, frozen=True):
+    """A standardised number, date or duration. A missing value becomes the mean."""
+
+    kind: Literal["number", "date", "duration"]
+    column: str
+    mean: float
+    scale: float
+    flags_missing: bool
+    """Whether a second feature marks missing values, because training rows had some."""
+    edges: tuple[float, ...] = ()
+    """In standard units. A further feature rises from 0 to 1 between each two (Gorishniy et al., 2022)."""
+    decimal: str | None = None
+    day_first: bool | None = None
+
+    @property
+    def width(self) -> int:
+        return 1 + len(self.edges[1:]) + self.flags_missing
+
+    def read(self, table: Table, column: str) -> Matrix:
+        if self.kind == "date":
+            return self.standardised(read_dates(table, column, self.day_first, "Correct it or leave it empty.").days)
+        if self.kind == "duration":
+            return self.standardised(read_seconds(table, column))
+        numbers = read_known_numbers(table, column, self.decimal)
+        remedy = "It held numbers in training; correct the cell or leave it empty."
+        return self.standardised(numbers.required(table, column, remedy))
+
+    def standardised(self, values: NDArray[np.float64]) -> Matrix:
+        return ((values - self.mean) / self.scale).astype(np.float32)
+
+    def encode(self, values: Matrix, out: Matrix) -> None:
+        missing = np.isnan(values)
+        out[:, 0] = filled = np.where(missing, 0, values)
+        for position, ramp in enumerate(pairwise(self.edges), start=1):
+            out[:, position] = np.interp(filled, ramp, (0, 1))
+        if self.flags_missing:
+            out[:, -1] = missing
+
+
+class Category(BaseModel, frozen=True):
+    """One feature for each value seen in training. Any other value sets none of them."""
+
+    kind: Literal["category"] = "category"
+    column: str
+    values: tuple[str, ...]
+    flags_missing: bool
+
+    @property
+    def width(self) -> int:
+        return len(self.values) + self.flags_missing
+
+    def read(self, table: Table, column: str) -> NDArray[np.int16]:
+        codes, cells, missing = read_spellings(table, column)
+        # Whether NA is a code or a missing value was settled in training.
+        names = [
+            None if absent and cell not in self.values else cell for cell, absent in zip(cells, missing, strict=True)
+        ]
+        return self._slots(names)[codes]
+
+    def slots_of(self, categories: Categories) -> NDArray[np.int16]:
+        return self._slots([*categories.names, None])[categories.codes]
+
+    def encode(self, slots: NDArray[np.int16], out: Matrix) -> None:
+        seen = np.flatnonzero(slots != MISSING)
+        out[seen, slots[seen]] = 1
+
+    def _slots(self, names: Sequence[str | None]) -> NDArray[np.int16]:
+        """The feature that each name sets, or MISSING for none. None stands for a missing value."""
+        flag = len(self.values) if self.flags_missing else MISSING
+        keys = (None if name is None else category_keys([name], self._positions)[0] for name in names)
+        slots = [flag if key is None else self._positions.get(key, MISSING) for key in keys]
+        return np.array(slots, np.int16)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {key: position for position, key in enumerate(category_keys(self.values))}
+
+
+class Vector(BaseModel, frozen=True):
+    """An embedding, centred, with one scale for all of it: one for each entry would blow quiet ones up into noise."""
+
+    kind: Literal["vector"] = "vector"
+    column: str
+    mean: tuple[float, ...]
+    scale: float
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def read(self, table: Table, column: str) -> Matrix:
+        return read_vectors(table, column, self.width)
+
+    def encode(self, vectors: Matrix, out: Matrix) -> None:
+        np.subtract(vectors, np.array(self.mean, np.float32), out=out)
+        out /= self.scale
+
+
+Feature = Annotated[Number | Category | Vector, Field(discriminator="kind")]
+Columns = Sequence[NDArray[Any]]
+"""For each feature, what its `read` gives. They are far smaller than the one-hot matrix."""
+
+
+class Preprocessing(BaseModel, frozen=True):
+    """How a table becomes a matrix. It is stored as JSON."""
+
+    features: tuple[Feature, ...]
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    def spans(self) -> Iterator[tuple[Feature, slice]]:
+        """Each column's features, and where they lie in the matrix."""
+        start = 0
+        for feature in self.features:
+            yield feature, slice(start, start := start + feature.width)
+
+    def read(self, table: Table) -> Columns:
+        table = table.read_with(missing=self.missing, not_missing=self.not_missing)
+        return for_all(
+            lambda each: each.read(table, table.require(each.column, "an input of the model")), self.features
+        )
+
+    def encode(self, columns: Columns, rows: slice = slice(None)) -> Matrix:
+        """[rows, width]."""
+        matrix = np.zeros((len(columns[0][rows]), self.width), np.float32)
+        for (feature, span), values in zip(self.spans(), columns, strict=True):
+            feature.encode(values[rows], matrix[:, span])
+        return matrix
+
+
+def read_seconds(table: Table, column: str) -> NDArray[np.float64]:
+    cells = table[column]
+    if cell_type(cells) is not CellType.DURATION and cells.notna().any():
+        raise UserError(f"Column {column!r} of {table.origin} held durations in training. Use pandas.to_timedelta.")
+    return pd.to_timedelta(cells).dt.total_seconds().to_numpy(float, na_value=np.nan)
+
+
+def warn_of_drift(preprocessing: Preprocessing, columns: Columns) -> None:
+    """Of new rows that are plainly unlike those that a model was fitted on."""
+    for feature, values in zip(preprocessing.features, columns, strict=True):
+        if not len(values):
+            return
+        if isinstance(feature, Number) and (found := _odd_numbers(feature, values)):
+            log.warning("[drift] In %s. Check its unit and its source: results for those rows may be far off.", found)
+        if isinstance(feature, Category) and (share := (values == MISSING).mean()) > 0.2:
+            seen = ", ".join(map(repr, feature.values[:3]))
+            text = "[drift] In %.0f%% of the rows, %r has a value that training never saw. Spell it as it was, like %s."
+            log.warning(text, 100 * share, feature.column, seen)
+
+
+def _odd_numbers(feature: Number, standardised: NDArray[np.float32]) -> str | None:
+    """Of the training rows at most 1% lay 10 deviations out, and 11% lay 3 (Chebyshev)."""
+    distance, is_many = np.abs(standardised), len(standardised) >= MIN_DRIFT_ROWS
+    if (distance <= 3).all():
+        return None
+    for deviations, most in ((10, 0.05), (3, 0.5 if is_many else 1)):
+        if (share := (distance > deviations).mean()) > most:
+            return f"{share:.0%} of the rows, {feature.column!r} is over {deviations} deviations from its trained mean"
+    if is_many and not feature.flags_missing and (share := np.isnan(distance).mean()) > 0.2:
+        return f"{share:.0%} of the rows, {feature.column!r} is missing, which in training it never was"
+    return None

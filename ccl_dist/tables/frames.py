@@ -1,0 +1,106 @@
+"""Frames, arrays and lists, as callers in Python pass them, and columns whose cells are embeddings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.lib.format import open_memmap
+from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.table import Table
+
+EMBEDDING = "embedding"
+"""The name of the column that an array of embeddings becomes."""
+
+
+def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
+    """The columns of an array are called x0, x1 and so on."""
+    if isinstance(inputs, pd.DataFrame):
+        return Table.of_frame(inputs, "the DataFrame")
+    if inputs.ndim != 2:
+        raise UserError(f"The array has shape {inputs.shape}, and must be [rows, columns].")
+    return Table.of_frame(pd.DataFrame(inputs, copy=False).add_prefix("x"), "the array")
+
+
+def table_of_embeddings(array: np.ndarray, column: str = EMBEDDING, origin: str = "the array") -> Table:
+    return Table.of_frame(column_of_vectors(array, origin).to_frame(column), origin)
+
+
+def attribute_columns(values: Any, name: str) -> dict[str, Any]:
+    """One attribute [n], or several: a DataFrame, a dict or an array [n, k]."""
+    if isinstance(values, pd.DataFrame | dict):
+        return {str(label): column for label, column in values.items()}
+    if np.ndim(values) == 2:
+        return {f"{name}{number}": column for number, column in enumerate(np.asarray(values, dtype=object).T, start=1)}
+    return {name: values}
+
+
+def frame_of(columns: Mapping[str, Any]) -> pd.DataFrame:
+    """Arguments with one value for each row, side by side. They are matched by position."""
+    refuse_other_orders(columns)
+    series = {name: _series(values, name) for name, values in columns.items()}
+    if len(lengths := {len(values) for values in series.values()}) > 1 or not any(lengths):
+        found = ", ".join(f"{name} has {len(values):,}" for name, values in series.items())
+        raise UserError(f"The arguments need the same number of rows, one at least: {found}.")
+    return pd.DataFrame(series)
+
+
+def refuse_other_orders(arguments: Mapping[str, Any]) -> None:
+    """Two indexes with the same labels in different orders leave open which rows belong together."""
+    indexed = [(name, each.index) for name, each in arguments.items() if isinstance(each, pd.Series | pd.DataFrame)]
+    for position, (name, index) in enumerate(indexed):
+        for other_name, other in indexed[:position]:
+            if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+                raise UserError(
+                    f"{other_name} and {name} have the same index labels in different orders. Match them by label with "
+                    ".loc or .reindex, or by position with .to_numpy()."
+                )
+
+
+def _series(values: Any, name: str) -> pd.Series:
+    if isinstance(values, pd.Series):
+        return values.reset_index(drop=True)
+    if isinstance(values, pd.api.extensions.ExtensionArray):
+        return pd.Series(values)
+    array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+    if array.ndim != 1 and array.shape[1:] != (1,):
+        raise UserError(f"{name} has shape {array.shape}, and must have one value for each row.")
+    return pd.Series(array.ravel())
+
+
+def holds_vectors(cells: pd.Series) -> bool:
+    if cells.dtype != object and not isinstance(cells.dtype, pd.ArrowDtype):
+        return False
+    first = next((cell for cell in cells if cell is not None and cell is not pd.NA), None)
+    return isinstance(first, np.ndarray | list | tuple) and np.asarray(first).dtype.kind in "fiub"
+
+
+def read_vectors(table: Table, column: str, length: int | None = None) -> NDArray[np.float32]:
+    """[rows, length]. The first row gives the `length`, unless a model does."""
+    cells = list(table[column])
+    length = np.size(cells[0]) if length is None else length
+    vectors = np.empty((len(cells), length), np.float32)
+    for row, cell in enumerate(cells):
+        if np.shape(cell) != (length,):
+            raise UserError(f"{table.where(row)}: {column!r} must hold {length} numbers in every row. Fill it in.")
+        vectors[row] = cell
+    if not (finite := np.isfinite(vectors).all(axis=1)).all():
+        raise UserError(f"{table.where(int(finite.argmin()))}: {column!r} is not finite. Check the model that made it.")
+    return vectors
+
+
+def column_of_vectors(array: NDArray[Any], origin: object) -> pd.Series:
+    """Each cell is a view of one row of array [rows, length]."""
+    if array.ndim != 2 or array.dtype.kind not in "fiub" or not array.shape[1]:
+        raise UserError(f"{origin} holds {array.dtype} {list(array.shape)}, and must be numbers [rows, length].")
+    return pd.Series(list(np.asarray(array)), dtype=object)
+
+
+def open_array(path: Path) -> NDArray[Any]:
+    try:
+        return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save.") from error

@@ -1,0 +1,146 @@
+"""Find the table in a grid of cells: below any titles, without blank rows, repeated headers or footnotes."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.tables.table import Table, check_shape, column_of, fold, header_advice, tidy
+
+SAMPLE_ROWS = 200
+MAX_TITLES = 50
+MAX_FOOTNOTES = 10
+UNNAMED = "unnamed column "
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
+_REMARK = re.compile(r"^[#*(]|:|\w \w+ \w|\d rows")
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A header, and everything below it."""
+
+    titles: Sequence[Line]
+    header: list[str]
+    columns: list[pd.Series]
+    """One for each cell of the header. Text has no spaces around it, and an empty cell is the empty string."""
+    lines: NDArray[np.int64]
+    misfits: dict[int, int]
+    """For each line with too few or too many cells, their number."""
+
+
+def find_header(sample: Sequence[Line], origin: str, expected: Sequence[str]) -> int:
+    """Of a file's first filled lines, the first that names the most expected columns and is as wide as the rest."""
+    if len(sample) < 2:
+        raise no_rows(origin)
+    usual = Counter(line.filled for line in sample).most_common(1)[0][0]
+    wide_enough = usual - 1 if usual > 3 else usual  # an index column has no name
+
+    def score(position: int) -> tuple[int, int]:
+        line = sample[position]
+        named = count_expected(line.cells, expected) if line.filled >= min(usual, 2) else 0
+        return named, min(line.filled, wide_enough)
+
+    position = max(range(min(len(sample) - 1, MAX_TITLES)), key=score)
+    check_shape(origin, 0, len(sample[position].cells))
+    return position
+
+
+def count_expected(cells: list[str], expected: Sequence[str]) -> int:
+    """How many of the `expected` columns, or rules on columns, a would-be header names."""
+    names = set(map(fold, cells)) - {""}
+    return sum(fold(spec) in names or fold(column_of(spec)) in names for spec in expected)
+
+
+def named_width(header: list[str]) -> int:
+    """The header's cells, less the empty ones at its end."""
+    return max(position for position, name in enumerate(header, 1) if name.strip())
+
+
+def no_rows(origin: str) -> UserError:
+    return UserError(f"{origin} has no rows below its header. Check that it was saved whole.")
+
+
+def table_of_grid(grid: Grid, origin: str) -> Table:
+    named = named_width(grid.header)
+    blank = _rows_that_read(grid.columns, [""] * len(grid.columns))
+    repeats = _rows_that_read(grid.columns, grid.header[:named])
+    rows = np.delete(np.arange(len(grid.lines)), np.concatenate([blank, repeats]))
+    rows, footer = np.split(rows, [len(rows) - _count_footnotes(grid, rows)])
+    if not len(rows):
+        raise no_rows(origin)
+    for line in np.intersect1d(grid.lines[rows], list(grid.misfits)):
+        raise UserError(
+            f"{origin}, line {line} has {grid.misfits[line]} cells, and the header has {named}. Give every row "
+            "one cell for each column, and put quotation marks around a cell that holds the separator."
+        )
+
+    skipped = {
+        "title": [line.number for line in grid.titles],
+        "repeated header": grid.lines[repeats].tolist(),
+        "footer": grid.lines[footer].tolist(),
+    }
+    notes = tuple(f"skipped {kind} line(s) {some(lines)}" for kind, lines in skipped.items() if lines)
+    body = grid.columns if len(rows) == len(grid.lines) else [column.take(rows) for column in grid.columns]
+    columns = _name_columns(grid.header, body, origin)
+    return Table(origin, tuple(columns), columns.__getitem__, grid.lines[rows], np.arange(len(rows)), notes=notes)
+
+
+def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> NDArray[np.int64]:
+    """The rows whose first cells are `texts`, but for case."""
+    rows = np.arange(len(columns[0]))
+    for column, text in zip(columns, texts, strict=False):
+        if len(rows):
+            rows = rows[(column.take(rows).astype("string").str.lower() == text.strip().lower()).to_numpy(bool)]
+    return rows
+
+
+def _count_footnotes(grid: Grid, rows: NDArray[np.int64]) -> int:
+    """How many of the last `rows` are totals or remarks."""
+    count = 0
+    for row in rows[::-1][:MAX_FOOTNOTES]:
+        first, *others = (str(column.iloc[row]) for column in grid.columns)
+        is_remark = named_width(grid.header) > 1 and not any(others) and _REMARK.search(first)
+        if not is_remark and not (_TOTAL.fullmatch(first) and _is_total(grid, row, rows[rows < row])):
+            break
+        count += 1
+    return count
+
+
+def _is_total(grid: Grid, row: int, above: NDArray[np.int64]) -> bool:
+    """A row of data can start with the word too. A total has gaps, or the sum of a column."""
+    first, *others = grid.columns[: named_width(grid.header)]
+    if (first.take(above).astype("string").str.lower() == str(first.iloc[row]).lower()).sum() > 1:
+        return False
+    if not others or any(column.iloc[row] == "" for column in others):
+        return True
+    numbers = (pd.to_numeric(column.take([*above, row]).astype(object), errors="coerce") for column in others)
+    return any(np.isclose(column.iloc[:-1].sum(), column.iloc[-1]) and column.iloc[-1] > 1 for column in numbers)
+
+
+def _name_columns(header: list[str], columns: list[pd.Series], origin: str) -> dict[str, pd.Series]:
+    """Without empty nameless columns and exact copies."""
+    named: dict[str, pd.Series] = {}
+    for number, (name, cells) in enumerate(zip(map(tidy, header), columns, strict=True), start=1):
+        if not name or re.fullmatch(r"Unnamed: \d+", name):
+            if (cells != "").any():
+                named[f"{UNNAMED}{number}"] = cells
+        elif name not in named:
+            named[name] = cells
+        elif not cells.equals(named[name]):
+            raise UserError(f"{origin} has two different columns named {name!r}. Rename one.{header_advice(header)}")
+    return named

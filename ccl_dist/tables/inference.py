@@ -1,0 +1,201 @@
+"""Decide what each column is, and fit its encoding. Its text, if it has any, is parsed here and never again."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError, setting, warning
+from ccl_dist.tables.categories import MISSING, count_spellings, read_categories
+from ccl_dist.tables.dates import looks_like_dates, read_dates
+from ccl_dist.tables.features import Category, Feature, Number, Vector, read_seconds
+from ccl_dist.tables.frames import holds_vectors, read_vectors
+from ccl_dist.tables.grid import UNNAMED
+from ccl_dist.tables.numbers import Numbers, marks_in_file, read_numbers
+from ccl_dist.tables.table import CellType, Table, cell_type, matches
+
+MAX_CATEGORIES = 1000
+MAX_DOTTED_CODES = 150
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|index|no|nr))$|[a-z]I[dD]$")
+
+
+class Verdict(NamedTuple):
+    """What a column was taken as, and why."""
+
+    why: str
+    feature: Feature | None = None
+    """None for a column that is no input."""
+    values: Any = None
+    """The column, as `feature.read` would give it."""
+    warning: str | None = None
+
+
+CONSTANT = Verdict("the same in all training rows")
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A column's type comes from all rows, so that none is misread; its statistics from `train` alone."""
+
+    table: Table
+    train: NDArray[np.bool_]
+    categorical: Sequence[str] = ()
+    bins: int = 0
+
+    def verdict(self, column: str) -> Verdict:
+        if column in self.categorical:
+            return self._category(column, "named in data.categorical")
+        match cell_type(self.table[column]):
+            case CellType.NUMBER:
+                return self._numbers(column)
+            case CellType.DATE:
+                return self._dates(column)
+            case CellType.DURATION:
+                return self._scaled("duration", column, read_seconds(self.table, column), "durations, in seconds")
+            case CellType.CATEGORY:
+                return self._category(column, "stored as categories")
+        if holds_vectors(self.table[column]):
+            return self._vectors(column)
+        if looks_like_dates(self.table, column):
+            return self._dates(column)
+        if matches(self.table.text(column), r"0\d{3,}").mean() > 0.01:
+            return self._category(column, "codes with leading zeros")
+        return self._numbers(column)
+
+    @cached_property
+    def _marks_in_file(self) -> set[str]:
+        return marks_in_file(self.table)
+
+    def _vectors(self, column: str) -> Verdict:
+        vectors = read_vectors(self.table, column)
+        training = vectors[self.train]
+        mean = training.mean(axis=0, dtype=float)
+        training -= mean.astype(np.float32)
+        if not (scale := float(np.sqrt(np.square(training, out=training).mean(dtype=float)))):
+            return CONSTANT
+        feature = Vector(column=column, mean=tuple(mean), scale=scale)
+        return Verdict(f"embeddings of {feature.width:,} numbers", feature, vectors)
+
+    def _dates(self, column: str) -> Verdict:
+        dates = read_dates(self.table, column)
+        day_first = self.table.conventions.day_first if dates.day_first is None else dates.day_first
+        return self._scaled("date", column, dates.days, "dates, counted in days", day_first=day_first)
+
+    def _numbers(self, column: str) -> Verdict:
+        numbers = read_numbers(self.table, column, lambda: self._marks_in_file)
+        if numbers.unreadable.any():
+            return self._words(column, numbers)
+        why = "numbers, with decimal commas" if numbers.decimal == "comma" else "numbers"
+        decimal = numbers.decimal or self.table.conventions.decimal
+        verdict = self._scaled("number", column, numbers.values, why, decimal=decimal)
+
+        known = numbers.values[~np.isnan(numbers.values)]
+        if numbers.decimal == "point" and (codes := self._two_spellings(column, known)):
+            text = f"{column!r} holds both {codes}, which as numbers are equal. If they are codes, set "
+            text += setting("data.categorical", [*self.categorical, column])
+            return verdict._replace(warning=warning("two-spellings", text))
+        if len(known) > 20 and (known == known.round()).all() and len(np.unique(known)) == len(known):
+            if column.startswith(UNNAMED) or _ID_NAME.search(column):
+                return _identifier(column)
+            if (np.diff(known) > 0).all() or np.ptp(known) == len(known) - 1:
+                text = f"{column!r} may be an identifier. If so, leave it out."
+                return verdict._replace(warning=warning("possible-identifier", text))
+        return verdict
+
+    def _two_spellings(self, column: str, known: NDArray[np.float64]) -> str | None:
+        """Such as 1.1 and 1.10, in a column with few enough values to be codes."""
+        if cell_type(self.table[column]) is not CellType.TEXT or len(np.unique(known[:1000])) > MAX_DOTTED_CODES:
+            return None
+        cells = set(self.table.head(10_000).text(column).unique().to_pylist())
+        short = (cell for cell in sorted(cells) if re.fullmatch(r"\d+\.[1-9]", cell) and f"{cell}0" in cells)
+        return next((f"{cell} and {cell}0" for cell in short), None)
+
+    def _words(self, column: str, numbers: Numbers) -> Verdict:
+        """A column that is not all numbers is a category, unless its words look like slips."""
+        first = int(numbers.unreadable.argmax())
+        words = self.table.text(column).filter(numbers.unreadable)
+        known = numbers.values[~np.isnan(numbers.values)]
+        has_few_words = len(known) > 4 * len(words) or len(words.unique()) <= 3
+        if cell_type(self.table[column]) is CellType.NUMBER or (has_few_words and len(np.unique(known)) > 10):
+            raise UserError(
+                f"{self.table.where(first)}: {words[0].as_py()!r} is not a number, though {column!r} holds many. "
+                "Correct it, add it to data.missing, or name the column in data.categorical."
+            )
+        return self._category(column, f"text, such as {words[0].as_py()[:30]!r}")
+
+    def _scaled(
+        self,
+        kind: Literal["number", "date", "duration"],
+        column: str,
+        values: NDArray[np.float64],
+        why: str,
+        **form: Any,
+    ) -> Verdict:
+        known = values[self.train & ~np.isnan(values)]
+        absent = int(self.train.sum()) - len(known)
+        if not len(known) or (not absent and np.ptp(known) == 0):
+            return CONSTANT
+        mean, scale = known.mean(), float(known.std()) if np.ptp(known) else 1.0
+        edges = tuple((_bin_edges(known, self.bins) - mean) / scale)
+        feature = Number(
+            kind=kind, column=column, mean=mean, scale=scale, flags_missing=absent > 0, edges=edges, **form
+        )
+        why += f"; {absent:,} missing in training rows" if absent else ""
+        return Verdict(why, feature, feature.standardised(values))
+
+    def _category(self, column: str, why: str) -> Verdict:
+        distinct = count_spellings(self.table, column)
+        if distinct > 20 and distinct > 0.9 * (~matches(self.table.text(column), "")).sum():
+            are_sentences = matches(self.table.text(column), r"(?s)(\S+\s+){4}.*").mean() > 0.5
+            return _sentences(column) if are_sentences else _identifier(column)
+        too_many = UserError(
+            f"Column {column!r} of {self.table.origin} has {distinct:,} categories, and the limit is "
+            f"{MAX_CATEGORIES:,}. Merge some, add it to data.drop, or make it the data.id_column."
+        )
+        if distinct > 10 * MAX_CATEGORIES:  # merging spellings would take long, and could not help
+            raise too_many
+        categories = read_categories(self.table, column)
+        seen = categories.keep(self.train)
+        if len(seen.names) > MAX_CATEGORIES:
+            raise too_many
+        feature = Category(column=column, values=seen.names, flags_missing=bool((seen.codes == MISSING).any()))
+        if feature.width < 2:
+            return CONSTANT
+        why += f"; {len(seen.names)} categories"
+        why += " and missing" if feature.flags_missing else ""
+        why += "; 'NA' is one of them" if "NA" in seen.names else ""
+        return Verdict(why, feature, feature.slots_of(categories), self._na_warning(column, seen.names))
+
+    def _na_warning(self, column: str, names: Sequence[str]) -> str | None:
+        are_codes = any(re.fullmatch("[A-Z]{2}", name) for name in names) and "NA" not in names
+        if are_codes and "NA" not in self.table.conventions.missing and matches(self.table.text(column), "NA").any():
+            return warning("na", f"'NA' in {column!r} is taken as missing. If it is a code, set data.not_missing=NA")
+        return None
+
+
+def _bin_edges(values: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
+    """Quantiles in which no value counts for more than one bin, or a column of mostly zeros would get none."""
+    distinct, counts = np.unique(values if bins else values[:0], return_counts=True)
+    if len(distinct) < 3:
+        return distinct[:0]
+    weights = counts.astype(float)
+    for _ in range(20):
+        weights = np.minimum(weights, max(weights.sum() / bins, weights.min()))
+    inner = np.searchsorted(weights.cumsum() / weights.sum(), np.arange(1, bins) / bins)
+    return distinct[np.unique([0, *inner, len(distinct) - 1])]
+
+
+def _identifier(column: str) -> Verdict:
+    text = f"{column!r} is an identifier (its rows all differ), so it is no input."
+    return Verdict("an identifier", warning=warning("identifier", text))
+
+
+def _sentences(column: str) -> Verdict:
+    remedy = "To use it, embed it with a language model, and save the embeddings as a list column in Parquet."
+    return Verdict(
+        "free text", warning=warning("free-text", f"{column!r} holds free text, so it is no input. {remedy}")
+    )

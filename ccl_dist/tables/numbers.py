@@ -1,0 +1,258 @@
+"""Columns as numbers. Text may be written as people do: 1,234.5 and 1.234,5, $12, 7 %, (3.50)."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches, missing_numbers
+
+_CLEAN_UP = [
+    ("[\u2212\u2013]", "-"),
+    ("[\xa0\u202f\u2009]", " "),
+    (r" ?([$€£¥₹%]|\b(USD|EUR|GBP|CHF)\b) ?|^'", ""),
+    (r"^\((.*)\)$", r"-\1"),
+    (r"^([\d.,]+)-$", r"-\1"),
+    *[("(\\d)[ '\u2019](\\d{3})\\b", r"\1\2")] * 2,  # twice, since matches cannot overlap
+]
+_NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?"
+_FORMS = {"point": _NUMBER.format(mark=r"\.", group=","), "comma": _NUMBER.format(mark=",", group=r"\.")}
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What the cells of one column say about its decimal mark."""
+
+    table: Table
+    column: str
+    text: pa.Array
+
+    @cached_property
+    def fits(self) -> dict[str, NDArray[np.bool_]]:
+        """For each mark, the cells that are numbers under it."""
+        return {mark: matches(self.text, form) for mark, form in _FORMS.items()}
+
+    @property
+    def is_number(self) -> NDArray[np.bool_]:
+        return self.fits["point"] | self.fits["comma"]
+
+    @cached_property
+    def marked(self) -> NDArray[np.bool_]:
+        """The numbers that hold a point or a comma."""
+        return matches(self.text, ".*[.,].*") & self.is_number
+
+    @property
+    def ambiguous(self) -> NDArray[np.bool_]:
+        return self.marked & self.fits["point"] & self.fits["comma"]
+
+    @property
+    def proofs(self) -> dict[str, int]:
+        """For each mark, the position of the first cell that the other mark cannot explain."""
+        point, comma = self.fits["point"], self.fits["comma"]
+        only = {"point": point & ~comma, "comma": comma & ~point}
+        return {mark: int(cells.argmax()) for mark, cells in only.items() if cells.any()}
+
+    def proven(self) -> str | None:
+        proofs = self.proofs
+        if len(proofs) == 2:
+            raise UserError(
+                f"Column {self.column!r} mixes decimal marks: {self.quote(proofs['point'])} and "
+                f"{self.quote(proofs['comma'])}. Use one mark, or name the column in data.categorical."
+            )
+        return next(iter(proofs), None)
+
+    def refuse_bare_commas(self) -> None:
+        """`,30` may be 0.3, or 30 after a slip."""
+        if len(found := np.flatnonzero(self.bare_commas)):
+            raise UserError(
+                f"Column {self.column!r} holds {some([*map(self.quote, found.tolist())])}, with "
+                "no digit before the comma. Correct that, or if it is a decimal comma, set data.decimal=comma."
+            )
+
+    @cached_property
+    def bare_commas(self) -> NDArray[np.bool_]:
+        return matches(self.text, r",\d+")
+
+    def usual_for_the_separator(self) -> str | None:
+        """Commas separate cells, and tabs stand beside points, only where the decimal mark is a point."""
+        separator = self.table.conventions.separator
+        has_comma = "," in self.text[int(self.marked.argmax())].as_py()
+        return "point" if separator == "," or (separator != ";" and not has_comma) else None
+
+    def quote(self, position: int) -> str:
+        return f"{self.text[position].as_py()!r} ({self.table.where(position)})"
+
+    def undecided(self) -> UserError:
+        first = int(self.marked.argmax())
+        return UserError(
+            f"{self.table.where(first)}: the mark in {self.text[first].as_py()!r} (column {self.column!r}) could set "
+            "off decimals or thousands. Set data.decimal=point or data.decimal=comma."
+        )
+
+
+ChooseMark = Callable[[Marks], str]
+
+
+@dataclass(frozen=True)
+class Numbers:
+    values: NDArray[np.float64]
+    """NaN where the cell is missing or is no number."""
+    unreadable: NDArray[np.bool_]
+    """The cells that are neither a number nor missing."""
+    decimal: str | None = None
+    """The decimal mark, if any cell has a mark."""
+
+    def required(self, table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+        if self.unreadable.any():
+            first = int(self.unreadable.argmax())
+            cell = table.cell(column, first)
+            raise UserError(f"{table.where(first)}: {cell!r} in {column!r} is not a number. {remedy}")
+        return self.values
+
+
+def read_numbers(table: Table, column: str, file_mark: Callable[[], set[str]] | None = None) -> Numbers:
+    """For a column that no model knows yet. Readers of many columns pass a cached `marks_in_file`."""
+    return _read(table, column, partial(mark_to_learn, in_file=file_mark or partial(marks_in_file, table)))
+
+
+def read_known_numbers(table: Table, column: str, trained_mark: str | None) -> Numbers:
+    """For a model's input. A cell's value then depends on no other cell."""
+    expected = table.conventions.decimal or trained_mark
+    is_point = expected == "point" or (expected is None and table.conventions.separator == ",")
+    return _read(table, column, partial(mark_to_predict, expected=expected), is_point)
+
+
+def require_numbers(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+    return read_numbers(table, column).required(table, column, remedy)
+
+
+def marks_in_file(table: Table) -> set[str]:
+    """The decimal marks that the first rows of the table's numeric columns prove."""
+    sample, proven = table.head(2000), set[str]()
+    for column in table.columns[:200]:
+        with suppress(UserError):  # a column of lists proves nothing
+            marks = Marks(sample, column, _cleaned(sample.text(column)))
+            if marks.is_number.mean() > 0.5:
+                proven |= marks.proofs.keys()
+    return proven
+
+
+def _read(table: Table, column: str, choose_mark: ChooseMark, is_point: bool = False) -> Numbers:
+    cells = table[column]
+    if cell_type(cells) is CellType.NUMBER or pd.api.types.infer_dtype(cells) == "boolean":
+        numbers = Numbers(_floats(cells), np.zeros(len(cells), bool))
+    elif cell_type(cells) is CellType.DURATION:
+        numbers = Numbers(_floats(pa.array(cells).cast(pa.int64()).to_pandas()), np.zeros(len(cells), bool))
+    else:
+        numbers = _parse(table, column, choose_mark, is_point)
+    infinite = np.isinf(numbers.values)
+    if not infinite.any() and not table.conventions.missing:
+        return numbers
+    declared = np.isin(numbers.values, missing_numbers(table.conventions))
+    values = np.where(infinite | declared, np.nan, numbers.values)
+    return replace(numbers, values=values, unreadable=(numbers.unreadable | infinite) & ~declared)
+
+
+def _floats(cells: pd.Series) -> NDArray[np.float64]:
+    if isinstance(cells.dtype, np.dtype) and cells.dtype != object:
+        return cells.to_numpy(np.float64)
+    return cells.to_numpy(np.float64, na_value=np.nan)
+
+
+def _parse(table: Table, column: str, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+    cells, text = table[column], table.text(column)
+    # A worksheet stores numbers beside words. No decimal mark applies to those.
+    stored = np.zeros(len(cells), bool)
+    if cells.dtype in (object, "category") and pd.api.types.infer_dtype(cells) != "string":
+        stored = np.array([isinstance(cell, Real) for cell in cells], bool)
+    skipped = stored | is_missing(text, table.conventions, in_numbers=True)
+    if skipped.any():
+        text = pc.if_else(skipped, "0", text)
+
+    numbers = _parse_text(Marks(table, column, text), choose_mark, is_point)
+    if not skipped.any():
+        return numbers
+    values = np.where(skipped, np.nan, numbers.values)
+    values[stored] = cells[stored].to_numpy(np.float64)
+    return replace(numbers, values=values)
+
+
+def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+    try:  # most columns need no more than Arrow's own parser
+        values = marks.text.cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        return _parse_written(marks, choose_mark)
+    has_point = pc.any(pc.match_substring(marks.text, ".")).as_py()
+    mark = None if not has_point else "point" if is_point else _choose_quickly(marks, choose_mark)
+    return _parse_written(marks, choose_mark) if mark == "comma" else Numbers(values, np.isnan(values), mark)
+
+
+def _choose_quickly(marks: Marks, choose_mark: ChooseMark) -> str:
+    """For a column without commas. If its first cells settle on a point, no later one can say otherwise."""
+    with suppress(UserError):
+        if choose_mark(replace(marks, text=marks.text[:1000])) == "point":
+            return "point"
+    return choose_mark(marks)
+
+
+def _parse_written(written: Marks, choose_mark: ChooseMark) -> Numbers:
+    marks = replace(written, text=_cleaned(written.text))
+    mark = choose_mark(marks) if marks.marked.any() and marks.is_number.mean() > 0.5 else None
+    readable = marks.fits[mark or "point"]
+    thousands, decimal = ".," if mark == "comma" else ",."
+    text = pc.if_else(readable, marks.text, "nan")
+    text = pc.replace_substring(pc.replace_substring(text, thousands, ""), decimal, ".")
+    divisors = np.where(matches(written.text, ".*%"), 100, 1)
+    return Numbers(text.cast(pa.float64()).to_numpy() / divisors, ~readable, mark)
+
+
+def _cleaned(text: pa.Array) -> pa.Array:
+    """Without currencies, per cent signs, and the spaces and apostrophes that group digits."""
+    if matches(text, r"[\d.,eE+-]*\d").all():
+        return text
+    if matches(text, ".*[\uff10-\uff19].*").any():  # full-width digits
+        text = pc.utf8_normalize(text, "NFKC")
+    for pattern, replacement in _CLEAN_UP:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def mark_to_learn(marks: Marks, in_file: Callable[[], set[str]]) -> str:
+    """What the column's own cells prove; else what the user said, what other columns prove, or the separator."""
+    is_rare = marks.marked.mean() < 0.05 and np.array_equal(marks.marked, marks.bare_commas)
+    if is_rare and marks.table.conventions.decimal != "comma":
+        marks.refuse_bare_commas()
+    if mark := marks.proven() or marks.table.conventions.decimal:
+        return mark
+    if len(elsewhere := in_file()) == 1:
+        return next(iter(elsewhere))
+    if not elsewhere and (mark := marks.usual_for_the_separator()):
+        return mark
+    raise marks.undecided()
+
+
+def mark_to_predict(marks: Marks, expected: str | None) -> str:
+    """The `expected` mark decides each ambiguous cell. Other cells can lead to a refusal, never to another value."""
+    if expected != "comma":
+        marks.refuse_bare_commas()
+    proven = marks.proven()
+    if proven and not marks.ambiguous.any():
+        return proven
+    expected = expected or marks.usual_for_the_separator()
+    if proven and expected and proven != expected:
+        raise UserError(
+            f"The model reads {marks.quote(int(marks.ambiguous.argmax()))} in {marks.column!r} with a decimal "
+            f"{expected}, but {marks.quote(marks.proofs[proven])} has a decimal {proven}. If the whole file has, set "
+            f"data.decimal={proven}."
+        )
+    if mark := expected or proven:
+        return mark
+    raise marks.undecided()

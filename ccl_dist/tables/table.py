@@ -1,0 +1,213 @@
+"""A table whose columns keep the types that they came with, and which of its cells mean "no value"."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError, did_you_mean
+
+MAX_ROWS = 50_000_000
+MAX_COLUMNS = 10_000
+_EXCEL_ERRORS = {"#n/a", "#null!", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "#nv"}
+ALWAYS = frozenset({"", "?", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", "na", *_EXCEL_ERRORS})
+DOUBTFUL = frozenset({"none", "-", "--", "\u2013", "\u2014", ".", "missing"})
+"""Missing among numbers and dates, but possibly a category among words."""
+_ZERO_DECIMALS = r"([.,]0{1,2}|[.,]0{4,})?"  # three zeros may be thousands
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+
+
+class CellType(Enum):
+    NUMBER = auto()
+    DATE = auto()
+    DURATION = auto()
+    CATEGORY = auto()
+    """Booleans too."""
+    TEXT = auto()
+    """Still to be parsed. A worksheet's column of numbers with a word among them counts as text."""
+
+
+_TYPES = {
+    **dict.fromkeys(["integer", "floating", "mixed-integer-float", "decimal"], CellType.NUMBER),
+    **dict.fromkeys(["datetime64", "datetime", "date"], CellType.DATE),
+    **dict.fromkeys(["timedelta64", "timedelta"], CellType.DURATION),
+    **dict.fromkeys(["boolean", "categorical", "interval"], CellType.CATEGORY),
+}
+
+
+def cell_type(cells: pd.Series) -> CellType:
+    return _TYPES.get(pd.api.types.infer_dtype(cells), CellType.TEXT)
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How to read text that could mean two things."""
+
+    decimal: str | None = None
+    """`point` or `comma`, as the user said."""
+    separator: str | None = None
+    """Of a text file's cells."""
+    day_first: bool | None = None
+    missing: Sequence[str] = ()
+    not_missing: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    origin: str
+    """Where the table came from, for messages."""
+    columns: tuple[str, ...]
+    fetch: Callable[[str], pd.Series]
+    """A column's cells in all source rows."""
+    lines: NDArray[np.int64]
+    """The line on which each source row stands, for messages."""
+    rows: NDArray[np.int64]
+    """The source rows that are still in the table, counted from zero."""
+    conventions: Conventions = Conventions()
+    notes: tuple[str, ...] = ()
+    """What the reader skipped or repaired."""
+    unit: str = "line"
+
+    @classmethod
+    def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None) -> "Table":
+        """Without `lines`, messages count the rows from zero."""
+        columns: dict[str, pd.Series] = {}
+        for label, cells in frame.items():
+            if columns.setdefault(name := tidy(str(label)), cells) is not cells:
+                raise UserError(f"{origin} has two columns named {name!r}. Rename one.")
+        rows = np.arange(len(frame))
+        if lines is None:
+            return cls(origin, tuple(columns), columns.__getitem__, rows, rows, unit="row")
+        return cls(origin, tuple(columns), columns.__getitem__, np.asarray(lines), rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, column: str) -> pd.Series:
+        """The column's cells, with their own type. Go by position: the index means nothing."""
+        cells = self.fetch(column)
+        if isinstance(cells.dtype, pd.SparseDtype):
+            cells = cells.sparse.to_dense()
+        return cells if len(self) == len(self.lines) else cells.take(self.rows)
+
+    def text(self, column: str) -> pa.Array:
+        """The column's cells as they are spelt, without spaces around them. An empty cell is the empty string."""
+        cells = self[column]
+        if pd.api.types.infer_dtype(cells) == "string" or cells.dtype.kind == "M":
+            text = pa.array(cells.array, from_pandas=True).cast(pa.large_string())
+        else:
+            text = self._spell(cells, column)
+        text = pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
+        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+
+    def _spell(self, cells: pd.Series, column: str) -> pa.Array:
+        try:
+            codes, values = pd.factorize(cells.array)
+        except (TypeError, NotImplementedError) as error:
+            raise UserError(
+                f"Column {column!r} of {self.origin} holds lists or records. Flatten it, or add it to data.drop."
+            ) from error
+        return pa.array([*map(spelling, values), ""], pa.large_string()).take(codes % (len(values) + 1))
+
+    def cell(self, column: str, position: int) -> str:
+        return self.text(column)[position].as_py()
+
+    def where(self, position: int) -> str:
+        return f"{self.origin}, {self.line(position)}"
+
+    def line(self, position: int) -> str:
+        return f"{self.unit} {self.lines[self.rows[position]]}"
+
+    def keep(self, mask: Any) -> "Table":
+        return replace(self, rows=self.rows[np.asarray(mask, dtype=bool)])
+
+    def head(self, count: int) -> "Table":
+        return replace(self, rows=self.rows[:count])
+
+    def read_with(self, **conventions: Any) -> "Table":
+        given = {name: value for name, value in conventions.items() if value not in (None, [], ())}
+        return replace(self, conventions=replace(self.conventions, **given))
+
+    def find(self, name: str) -> str | None:
+        """The column called `name`, exactly or else but for case and spacing."""
+        if name in self.columns:
+            return name
+        alike = [column for column in self.columns if fold(column) == fold(name)]
+        return alike[0] if len(alike) == 1 else None
+
+    def require(self, name: str, setting: str) -> str:
+        if (column := self.find(name)) is None:
+            advice = did_you_mean(name, self.columns) + header_advice(self.columns)
+            raise UserError(f"{self.origin} has no column {name!r} ({setting}). {advice}")
+        return column
+
+
+def header_advice(names: Sequence[str]) -> str:
+    has_numbers = any(re.fullmatch(r"-?\d[\d.,]*", name.strip()) for name in names)
+    return " If the first row is data, add a header row that names the columns." * has_numbers
+
+
+def spelling(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
+
+
+def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """Which cells fit the regular expression as a whole."""
+    return pc.match_substring_regex(text, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
+
+
+def check_shape(origin: str, rows: int, columns: int) -> None:
+    if rows > MAX_ROWS:
+        raise UserError(f"{origin} has over {MAX_ROWS:,} rows, which is the limit. Use a sample of it.")
+    if columns > MAX_COLUMNS:
+        raise UserError(f"{origin} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer.")
+
+
+def tidy(text: str) -> str:
+    """`text` without stray spaces and invisible marks."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def fold(text: str) -> str:
+    """Equal for texts that differ only in case, spacing and the width of their letters."""
+    return tidy(unicodedata.normalize("NFKC", text)).casefold()
+
+
+def column_of(rule: str) -> str:
+    """`age` for `age>25`."""
+    return re.split("[<>=!]", rule)[0]
+
+
+def is_missing(text: pa.Array, conventions: Conventions, *, in_numbers: bool = False) -> NDArray[np.bool_]:
+    words = ALWAYS | DOUBTFUL if in_numbers else ALWAYS - {word.lower() for word in conventions.not_missing}
+    lower = pc.utf8_lower(text)
+    missing = pc.is_in(lower, _as_array(words)).to_numpy(zero_copy_only=False)
+    for word in conventions.missing:
+        missing = missing | matches(lower, re.escape(word.strip().lower()) + _ZERO_DECIMALS)
+    return missing
+
+
+def missing_numbers(conventions: Conventions) -> list[float]:
+    """The numbers, such as -999, that the user has declared to mean "no value"."""
+    numbers = []
+    for word in conventions.missing:
+        with suppress(ValueError):
+            numbers.append(float(word))
+    return numbers
+
+
+@cache
+def _as_array(words: frozenset[str]) -> pa.Array:
+    return pa.array(words, pa.large_string())

@@ -1,0 +1,186 @@
+"""From columns and rules such as `age>25` to sensitive groups and task labels."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError, did_you_mean, some
+from ccl_dist.tables.categories import MISSING, Categories, category_keys, count_spellings, read_categories, truth_key
+from ccl_dist.tables.numbers import read_numbers, require_numbers
+from ccl_dist.tables.table import CellType, Table, cell_type, column_of
+
+MAX_NUMERIC_VALUES = 20
+MAX_GROUP_CODES = 50
+MAX_GROUPS = 200
+MAX_CLASSES = 1000
+
+_RULE = re.compile(r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+)")
+_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "==": "!=", "!=": "=="}
+NO_AND_YES = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A column, or a rule on one."""
+
+    name: str
+    column: str
+    relation: str | None = None
+    value: str = ""
+
+    def holds_for(self, cell: str) -> bool:
+        """Whether the rule holds for a cell that is a plain number."""
+        if self.relation in _COMPARISONS:
+            return _COMPARISONS[self.relation](float(cell), self.threshold)
+        return (truth_key(self.value) == truth_key(cell)) == (self.relation == "==")
+
+    @property
+    def threshold(self) -> float:
+        try:
+            return float(self.value.removesuffix("%")) / (100 if self.value.endswith("%") else 1)
+        except ValueError:
+            raise UserError(f"The rule {self.name!r} needs a plain number, such as 1250.5.") from None
+
+
+def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Target]:
+    """An exact column name wins over a comma-separated list, and that over a rule."""
+    targets = []
+    for spec in specs:
+        rule = _RULE.fullmatch(spec.strip())
+        if column := table.find(spec):
+            targets.append(Target(spec, column))
+        elif "," in spec and all(table.find(column_of(part)) for part in spec.split(",")):
+            targets += parse_targets(table, [part.strip() for part in spec.split(",")], setting)
+        elif rule:
+            relation = "==" if rule[2] == "=" else rule[2]
+            targets.append(Target(spec, table.require(rule[1], setting), relation, rule[3].strip("'\"")))
+        else:
+            table.require(spec, setting)
+    return targets
+
+
+def read_attributes(table: Table, targets: Sequence[Target]) -> dict[str, Categories]:
+    """Each target's own groups."""
+    return {target.name: read_target(table, target, "group", MAX_GROUPS) for target in targets}
+
+
+def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
+    """The combinations of the targets' values that occur. A row that lacks any of them is MISSING."""
+    parts = [read_target(table, target, "group", MAX_GROUPS) for target in targets]
+    if len(parts) < 2:
+        return parts[0] if parts else Categories(np.zeros(len(table), np.int64), ("all",))
+    known = np.all([part.codes != MISSING for part in parts], axis=0)
+    combinations, codes = np.unique(np.stack([part.codes[known] for part in parts], 1), axis=0, return_inverse=True)
+    if len(combinations) > MAX_GROUPS:
+        raise UserError(
+            f"{some([target.name for target in targets])} combine into {len(combinations):,} groups, and the "
+            f"limit is {MAX_GROUPS}. Use fewer attributes, or rules such as 'age>25'."
+        )
+    spelt = [
+        [name if target.relation else f"{target.column}={name}" for name in part.names]
+        for target, part in zip(targets, parts, strict=True)
+    ]
+    names = tuple(" & ".join(words[i] for words, i in zip(spelt, row, strict=True)) for row in combinations)
+    every = np.full(len(table), MISSING)
+    every[known] = codes.ravel()
+    return Categories(every, names)
+
+
+def read_labels(table: Table, target: Target, positive: str | None, has_sides: bool = True) -> Categories:
+    """A task's classes. Of two, the positive one is the second, if it `has_sides`."""
+    labels = read_target(table, target)
+    if len(labels.names) < 2:
+        raise UserError(f"The label {target.name!r} has one class or none in {table.origin}. Choose another.")
+    return orient(labels, target.name, positive) if target.relation is None and (has_sides or positive) else labels
+
+
+def orient(labels: Categories, name: str, positive: str | None) -> Categories:
+    """Put the positive class second. Naming one of several classes sets it against the rest."""
+    keys = category_keys(labels.names)
+    if positive is not None:
+        (wanted,) = category_keys([positive], keys)
+        if wanted not in keys:  # true may stand for 1, and 1 for true
+            keys, wanted = [truth_key(key) for key in keys], truth_key(positive)
+        if wanted not in keys:
+            raise UserError(f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}")
+        chosen = keys.index(wanted)
+    elif len(keys) != 2:
+        return labels
+    elif _are_no_and_yes(*keys):
+        chosen = 1
+    elif _are_no_and_yes(*reversed(keys)):
+        chosen = 0
+    else:
+        chosen = 1 - int(labels.sizes()[::-1].argmin())
+        log.warning(
+            "[rarer-class] Taking the rarer class, %r, as the positive one of %r. "
+            "Equal opportunity depends on this; to choose, "
+            "name the positive class: data.positive in a config.",
+            labels.names[chosen],
+            name,
+        )
+    rest = labels.names[1 - chosen] if len(keys) == 2 else f"not {labels.names[chosen]}"
+    return _binary(labels.codes == chosen, labels.codes == MISSING, (rest, labels.names[chosen]))
+
+
+def _are_no_and_yes(first: str, second: str) -> bool:
+    return (first, second) in NO_AND_YES or first == f"not {second}"
+
+
+def read_target(table: Table, target: Target, noun: str = "class", limit: int = MAX_CLASSES) -> Categories:
+    """The target's values, each of which is a `noun`. A rule has two, and the second is where it holds."""
+    column, relation = target.column, target.relation
+    if relation is not None:
+        names = (f"{column}{_OPPOSITES[relation]}{target.value}", f"{column}{relation}{target.value}")
+        return _binary(*_apply_rule(table, target, relation), names)
+    distinct = count_spellings(table, column)
+    is_named = cell_type(table[column]) is CellType.CATEGORY
+    if (
+        distinct > MAX_NUMERIC_VALUES
+        and not is_named
+        and (numbers := read_numbers(table, column)).unreadable.mean() < 0.2
+    ):
+        values = np.unique(numbers.values[~np.isnan(numbers.values)])
+        if len(values) > MAX_NUMERIC_VALUES and not _are_codes(values, noun):
+            raise UserError(
+                f"Column {column!r} of {table.origin} has {len(values):,} different numbers, too many for a {noun} "
+                f"each. Give a rule, such as '{column}>{np.nanmedian(numbers.values):g}' (quoted in a shell)."
+            )
+    if distinct <= 10 * limit:
+        categories = read_categories(table, column, strict=True)
+        if len(categories.names) <= limit:
+            return categories
+    raise UserError(
+        f"Column {column!r} of {table.origin} has over {limit:,} values, too many for a {noun} each. Merge some, "
+        f"or give a rule such as '{column}==VALUE'."
+    )
+
+
+def _are_codes(values: NDArray[np.float64], noun: str) -> bool:
+    """Whether many distinct numbers, which are sorted, each name a `noun` and measure nothing."""
+    if (values != values.round()).any():
+        return False
+    if noun == "class":  # they are counted off, though a few may not occur
+        return bool(0 <= values[0] <= 2 and len(values) > 0.8 * values[-1])
+    return noun == "prediction" or len(values) <= MAX_GROUP_CODES
+
+
+def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Where the rule holds, and where the column is missing."""
+    if relation in _COMPARISONS:
+        threshold = target.threshold
+        values = require_numbers(table, target.column, "Correct it, or add it to data.missing.")
+        return _COMPARISONS[relation](values, threshold), np.isnan(values)
+    categories = read_categories(table, target.column, strict=True)
+    equal = orient(categories, target.column, target.value).codes
+    return equal == (relation == "=="), equal == MISSING
+
+
+def _binary(holds: NDArray[np.bool_], missing: NDArray[np.bool_], names: tuple[str, str]) -> Categories:
+    return Categories(np.where(missing, MISSING, holds).astype(np.int64), names)

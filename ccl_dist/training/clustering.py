@@ -1,0 +1,92 @@
+"""The task type that ends in clusters."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.arrays import Ints
+from ccl_dist.core.config import ClusterConfig
+from ccl_dist.core.errors import UserError
+from ccl_dist.methods.objective import Objective
+from ccl_dist.metrics.clustering import cluster_warnings
+from ccl_dist.metrics.heads import ClusterHead, Layers
+from ccl_dist.metrics.intervals import as_dicts
+from ccl_dist.metrics.leakage import collapse_warnings
+from ccl_dist.metrics.rates import MAX_CELLS
+from ccl_dist.metrics.scored import CLUSTERING, Assessment, Assignments, Embeddings
+from ccl_dist.model.heads import Clusters
+from ccl_dist.model.model import Model
+from ccl_dist.model.stage import Stage
+from ccl_dist.nn.encoders import as_layers
+from ccl_dist.tables.dataset import Dataset, ImageInputs
+from ccl_dist.tables.splits import Split
+
+THUMBNAIL_SIZE = 32
+THUMBNAILS = 12  # for each cluster, shared out among the groups
+MAX_CLUSTERS_SHOWN = 40
+
+
+@dataclass
+class Clustering:
+    data: Dataset
+    settings: ClusterConfig
+    seed: int
+    clusters: Clusters | None = None
+    """A finished model's stay as they are, since they depend on no label."""
+
+    def __post_init__(self) -> None:
+        data, k = self.data, self.settings.k or 0
+        if len(data.tasks) > 1:
+            raise UserError("Clusters are scored against one label. Name just one in data.label.")
+        widest = max(len(each.names) for each in (data.groups, *data.tasks.values()))
+        if k > len(data.split) // 2 or k * widest > MAX_CELLS:
+            raise UserError(
+                f"cluster.k={k} needs twice as many rows, and at most {MAX_CELLS // k:,} groups or classes. There are "
+                f"{len(data.split):,} and {widest}. Lower it."
+            )
+
+    def rows(self) -> dict[Split, Ints]:
+        return {Split.TRAIN: self.data.rows(Split.TRAIN)}
+
+    def fit(self, embedded: Embeddings, objective: Objective | None) -> list[Stage]:
+        """The clusters lie in the projector's space if it can do without the group, and else in the encoder's."""
+        space, centres = Layers((), ()), None
+        if objective and objective.projector and not objective.group_inputs:
+            space = as_layers(objective.projector)
+            centres = objective.clusterer.placed_centres() if objective.clusterer else None
+        x, k, temperature = embedded[Split.TRAIN].x, self.settings.k or 0, self.settings.temperature
+        return [self.clusters or Clusters(ClusterHead.of(space, centres, x, k, temperature, self.seed))]
+
+    def assess(self, model: Model, embedded: Embeddings) -> Assessment:
+        head, (rows, x) = cast(Clusters, model.last).head, embedded[Split.TRAIN]
+        k, (clusters, confidence) = len(head.centres), model.last.answers(x)
+        thumbnails = _thumbnails(self.data, clusters, k)
+        assigned = Assignments(*Assignments.columns_of(self.data, rows, x), k, clusters, confidence, thumbnails)
+        flags = [*collapse_warnings(assigned.embeddings), *cluster_warnings(clusters, k)]
+        scores = as_dicts(assigned.metrics()[CLUSTERING])
+        scores["counts"] = dict(zip(self.data.groups.names, assigned.counts().T.tolist(), strict=True))
+        metrics = {CLUSTERING: scores, "tasks": {}, "validation": {}, "leakage": {}, "flags": flags}
+        return Assessment(metrics, replace(assigned, embeddings=head.directions(assigned.embeddings)))
+
+
+def _thumbnails(data: Dataset, clusters: Ints, k: int) -> NDArray[np.uint8]:
+    """Random members, not the most typical ones, with the groups taking turns."""
+    shown = min(k, MAX_CLUSTERS_SHOWN) if isinstance(data.inputs, ImageInputs) else 0
+    sheet = np.full((shown, THUMBNAILS, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), 255, np.uint8)
+    if not isinstance(data.inputs, ImageInputs):
+        return sheet
+    shuffled, groups = np.random.default_rng(0).permutation(len(clusters)), data.groups.codes
+    slots, rows = [], []
+    for cluster in range(shown):
+        members = shuffled[clusters[shuffled] == cluster]
+        turn = np.zeros(len(members), int)
+        for group in np.unique(groups[members]):
+            turn[groups[members] == group] = np.arange((groups[members] == group).sum())
+        chosen = members[np.argsort(turn, kind="stable")[:THUMBNAILS]]
+        rows += sorted(chosen, key=lambda row: groups[row])
+        slots += [(cluster, column) for column in range(len(chosen))]
+    for position, pixels in data.inputs.images.take(np.array(rows, int)).decoded(THUMBNAIL_SIZE):
+        sheet[slots[position]] = pixels
+    return sheet

@@ -1,0 +1,158 @@
+"""`FairEncoder`: a scikit-learn transformer."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ccl_dist.core import migrations
+from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.config import Config
+from ccl_dist.core.config_files import Request, flatten, refuse_unused
+from ccl_dist.core.console import shown_log
+from ccl_dist.core.errors import UserError, warning
+from ccl_dist.core.methods import METHODS
+from ccl_dist.model.export import origin_of, write_export
+from ccl_dist.tables.dataset import Dataset, Records, build_dataset
+from ccl_dist.tables.estimators import attributes_of, checked_table, seed_of
+from ccl_dist.tables.frames import holds_vectors, table_of, table_of_embeddings
+from ccl_dist.tables.summary import summarise
+from ccl_dist.tables.table import Table
+from ccl_dist.training.components import assemble
+from ccl_dist.training.fit import Fitted, fit
+from ccl_dist.training.loop import ProgressBar
+from ccl_dist.training.runtime import local_runtime
+
+EMBEDDING_WIDTH = 64
+_DATA_KEYS = """sensitive sensitive_as_input drop categorical missing not_missing decimal day_first on_missing_sensitive
+known_fraction min_group_size bins""".split()
+_SETTINGS = (*"views. model. loss. train. cluster. hide. eval.erase".split(), *(f"data.{key}" for key in _DATA_KEYS))
+
+
+class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Learns, without labels, an embedding that a sensitive attribute drives less. `transform` needs no attribute.
+
+    It writes no file, and leaves the caller's threads, seeds and signal handlers as they were.
+
+    Args:
+        method: Any `method` of a config that needs no label.
+        strength: How hard the attribute is hidden. More leaks less, and keeps less of everything else.
+        settings: Config keys, as in `{"train.epochs": 20}`.
+        random_state: Draws the initial weights, the batches and the views.
+        verbose: Whether to show the progress of training.
+
+    Attributes:
+        model_: The fitted stages, as `load` gives them.
+
+    Example:
+        >>> encoder = FairEncoder().fit(people, sensitive_features=people["sex"])  # doctest: +SKIP
+        >>> embeddings = encoder.transform(new_people)  # doctest: +SKIP
+    """
+
+    __metadata_request__fit = {"sensitive_features": True}  # noqa: RUF012 - scikit-learn's name for a default request
+
+    def __init__(
+        self,
+        method: str = "hide",
+        strength: float = 1.0,
+        settings: Mapping[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.method = method
+        self.strength = strength
+        self.settings = settings
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, *, sensitive_features: Any = None) -> Self:
+        """X [n, columns] is a DataFrame or an array. `y` is ignored.
+
+        `sensitive_features` [n] may have gaps, and several columns are several attributes. A column of X with the
+        name of one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X.
+        """
+        X = checked_table(self, X, reset=True)
+        takes_vectors = _are_embeddings(X)
+        table = table_of_embeddings(np.asarray(X)) if takes_vectors else table_of(X)
+        config = self._config(_holds_embeddings(table))
+        given = attributes_of(sensitive_features, X, len(X))
+        attributes = None if given is None else Table.of_frame(given, "sensitive_features")
+        names = config.data.sensitive or list(attributes.columns if attributes else ())
+        settings = config.data.model_copy(update={"sensitive": names})
+        data = build_dataset(Records(table, attributes=attributes), settings, hold_out=False)
+        data.findings.warn()
+        _warn_if_nothing_is_hidden(data, config)
+        with shown_log() if self.verbose else nullcontext(), local_runtime(config.train) as runtime:
+            fitted = fit(assemble(data, config), runtime, [ProgressBar()] if self.verbose else [])
+        self.model_ = cast(Fitted, fitted).model
+        self._origin = origin_of(config, names, summarise(data)) | {"name": "given in Python"}
+        self._takes_vectors = takes_vectors
+        self._n_features_out = self.model_.dim
+        return self
+
+    def transform(self, X: Any) -> Matrix:
+        """[n, dim]. A DataFrame needs the columns that are inputs, in any order."""
+        check_is_fitted(self)
+        X = checked_table(self, X, reset=False)
+        return self.model_.embed(X if isinstance(X, np.ndarray) or not self._takes_vectors else X.to_numpy(), 4096)
+
+    def save(self, path: str | os.PathLike[str], *, onnx: bool = False) -> None:
+        """Write an export, which `ccl_dist.load` opens. `onnx` adds model.onnx to it."""
+        check_is_fitted(self)
+        write_export(self.model_, self._origin, Path(path), onnx)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.encoder_state(state))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+    def _config(self, has_embeddings: bool) -> Config:
+        own = flatten(self.settings or {}, "settings")
+        for key in own:
+            if not key.startswith(_SETTINGS):
+                raise UserError(
+                    f"{key} is no setting of FairEncoder, which reads no file and sees no label. Remove it."
+                )
+        preset = "table"
+        if self.method in METHODS and METHODS[self.method].hides:
+            preset = "embeddings-hide" if has_embeddings else "table-hide"
+        arguments = {"method": self.method, "hide.strength": self.strength, "seed": seed_of(self.random_state)}
+        request = Request.of(preset).but({"data.on_missing_sensitive": "keep"} | arguments) | Request.typed_in(own)
+        refuse_unused([request])
+        config = request.config
+        if METHODS[config.method].uses_labels:
+            raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
+        return config
+
+
+def _are_embeddings(X: pd.DataFrame | np.ndarray) -> bool:
+    """A wide array of floats with no gaps and no column of codes. Any other array is a table of columns."""
+    if not isinstance(X, np.ndarray) or X.dtype.kind != "f" or X.shape[1] < EMBEDDING_WIDTH or np.isnan(X).any():
+        return False
+    sample, spreads = X[:1000], X[:1000].std(axis=0, dtype=float)
+    return bool((sample != sample.round()).any(axis=0).all() and spreads.max() < 100 * np.median(spreads))
+
+
+def _holds_embeddings(table: Table) -> bool:
+    return any(holds_vectors(table[column]) for column in table.columns)
+
+
+def _warn_if_nothing_is_hidden(data: Dataset, config: Config) -> None:
+    if METHODS[config.method].knows_groups and len(np.unique(data.conditions[data.conditions >= 0])) < 2:
+        text = (
+            f"FairEncoder has no two groups of {config.data.min_group_size} rows or more, so it hides nothing. Pass "
+            "sensitive_features to fit; in a Pipeline or a search, enable scikit-learn's metadata routing."
+        )
+        warnings.warn(warning("no-groups", text), stacklevel=3)

@@ -1,0 +1,68 @@
+"""The one `fit`: under the command line, on any number of ranks, and in `FairEncoder`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ccl_dist.core.errors import RunError, Stopped
+from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
+from ccl_dist.metrics.scored import Embedded, Embeddings
+from ccl_dist.model.model import Model
+from ccl_dist.nn import distributed
+from ccl_dist.nn.batch_norm import global_statistics
+from ccl_dist.training.components import Components, sampler_of
+from ccl_dist.training.loop import Callback
+from ccl_dist.training.runtime import Runtime
+
+RECALIBRATION_BATCHES = 50
+
+
+class Fitted(NamedTuple):
+    model: Model
+    embedded: Embeddings
+    """The encoder's output."""
+    loader: DataLoader
+
+
+def fit(components: Components, runtime: Runtime, callbacks: Sequence[Callback] = ()) -> Fitted | None:
+    """Train the encoder, embed the rows, and fit the stages after it. Every rank calls it; rank 0 gets the model."""
+
+    def stop_if_asked() -> None:
+        if any(distributed.all_objects(any(callback.wants_stop() for callback in callbacks))):
+            raise Stopped
+
+    loader, is_main = components.open_loader(runtime.device), distributed.is_main()
+    with ExitStack() as together:
+        for callback in callbacks:
+            together.enter_context(callback.fitting(loader))
+        if components.objective:
+            components.trainer(loader, runtime).train(callbacks)
+            _recalibrate(components, loader)
+        embedded = _embed(components, replace(loader, stop_if_asked=stop_if_asked))
+        runtime.leave()
+    if not is_main:
+        return None
+    stop_if_asked()
+    if not all(np.isfinite(part.x.sum(dtype=float)) for part in embedded.values()):
+        raise RunError("The encoder's output is not finite: training diverged. Lower train.lr, with a new `out`.")
+    model = Model([*components.stages(), *components.task.fit(embedded, components.objective)])
+    return Fitted(model, embedded, loader)
+
+
+def _recalibrate(components: Components, loader: DataLoader) -> None:
+    """After one-group batches, BatchNorm's running statistics describe only the last few groups."""
+    encoder, config = components.encoder, components.config
+    if config.train.batches == "one-group" and any(isinstance(module, _BatchNorm) for module in encoder.modules()):
+        mixed = loader.batches(sampler_of(components.data, config, mixed=True), 0, RECALIBRATION_BATCHES)
+        with global_statistics():
+            torch.optim.swa_utils.update_bn((batch.views.flatten(0, 1) for batch in mixed), encoder)
+
+
+def _embed(components: Components, loader: DataLoader) -> Embeddings:
+    network, size = components.network.to(loader.device), rows_at_a_time(components.config.train)
+    return {split: Embedded(rows, embed(network, loader, rows, size)) for split, rows in components.task.rows().items()}

@@ -1,0 +1,217 @@
+"""The task type that ends in a head for each label: a plain probe, or one within fairness constraints."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ccl_dist.constraints.bounds import Annotations, Constraints, is_within
+from ccl_dist.constraints.proxies import proxy_effects
+from ccl_dist.constraints.solver import Fold, Solution, crossed_folds, fit_within, refuse_hopeless
+from ccl_dist.core.arrays import Floats, Ints, Matrix
+from ccl_dist.core.config import EvalConfig
+from ccl_dist.core.errors import UserError, warning
+from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.methods.objective import Objective
+from ccl_dist.metrics.classification import Scores, score_probabilities
+from ccl_dist.metrics.heads import fit_eraser
+from ccl_dist.metrics.intervals import as_dicts
+from ccl_dist.metrics.leakage import collapse_warnings, leakage
+from ccl_dist.metrics.probes import Labelled, Probe, fit_probe, probe_of_shares
+from ccl_dist.metrics.rates import refuse_too_many_cells
+from ccl_dist.metrics.scored import Assessment, Embedded, Embeddings, HeldOut
+from ccl_dist.model.heads import EraserStage, Head, Heads
+from ccl_dist.model.model import Model
+from ccl_dist.model.stage import Stage
+from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.dataset import Dataset, TableInputs
+from ccl_dist.tables.splits import Split
+
+MIN_PROBE_ROWS = 12
+PROXY_ROWS = 4000
+
+
+@dataclass
+class Probing:
+    data: Dataset
+    settings: EvalConfig
+    seed: int
+    is_trained: bool
+
+    def __post_init__(self) -> None:
+        data, settings = self.data, self.settings
+        if (settings.every or settings.limits) and not data.tasks:
+            raise UserError("eval.every and fairness limits need a label to probe. Set data.label, or unset them.")
+        if settings.erase and len(data.groups.keep(data.rows(Split.TRAIN)).names) < 2:
+            raise UserError("eval.erase needs training rows of two known groups. Fill the attribute in, or unset it.")
+        for labels in data.tasks.values():
+            refuse_too_many_cells(data.groups, labels)
+        self.tasks = [Task(name, data, settings, self.seed, self.is_trained or settings.erase) for name in data.tasks]
+
+    def rows(self, limit: int | None = None) -> dict[Split, Ints]:
+        """Every test row, and up to `limit` training and validation rows, those with a usable label first.
+
+        Constraints get a random sample instead, since the rows with a label may not be like the others.
+        """
+        data = self.data
+        usable = np.zeros(len(data.split), bool)
+        for task in () if self.settings.limits else self.tasks:
+            usable |= task.labels.codes != MISSING
+        chosen = {Split.TEST: data.rows(Split.TEST)}
+        for split in (Split.TRAIN, Split.VAL):
+            rows = generator(self.seed, Stream.SAMPLE).permutation(data.rows(split))
+            chosen[split] = np.sort(rows[np.argsort(~usable[rows], kind="stable")[: limit or self.settings.max_rows]])
+        return chosen
+
+    def fit(self, embedded: Embeddings, objective: Objective | None) -> list[Stage]:
+        train, val, groups = embedded[Split.TRAIN], embedded[Split.VAL], self.data.groups
+        stages: list[Stage] = []
+        if self.settings.erase:
+            stages.append(eraser := EraserStage(fit_eraser(*train.known(groups).with_labels(groups))))
+            train, val = (Embedded(part.rows, eraser(part.x)) for part in (train, val))
+        heads = {task.name: task.fit(train, val) for task in self.tasks}
+        return [*stages, Heads({task.name: task.labels.names for task in self.tasks}, heads)]
+
+    def assess(self, model: Model, embedded: Embeddings) -> Assessment:
+        train, val, test = (Embedded(embedded[each].rows, model.after_encoder(embedded[each].x)) for each in Split)
+        scores = {task.name: task.head.answer(test.x)[0] for task in self.tasks}
+        plain = {task.name: task.plain.probabilities(test.x) for task in self.tasks if task.solution}
+        metrics = {
+            "tasks": {task.name: task.assess(model, test) for task in self.tasks},
+            "validation": {task.name: task.score(val.rows, task.validation_scores).to_dict() for task in self.tasks},
+            "leakage": measure_leakage(self.data, train, val, test) if self.settings.leakage else {},
+            "flags": collapse_warnings(test.x),
+        }
+        return Assessment(metrics, HeldOut(*HeldOut.columns_of(self.data, *test), scores, plain))
+
+
+def measure_leakage(data: Dataset, train: Embedded, val: Embedded, test: Embedded) -> dict[str, Any]:
+    by_group = train.with_labels(data.groups), val.with_labels(data.groups), test.with_labels(data.groups)
+    return as_dicts(leakage(*by_group, data.groups.names, data.ids[test.rows]))
+
+
+@dataclass
+class Task:
+    """One label. Building it refuses limits that its rows could never show."""
+
+    name: str
+    data: Dataset
+    settings: EvalConfig
+    seed: int
+    groups_were_seen: bool
+    """Whether the embedding was fitted to the training rows. They then say nothing about new rows' gaps."""
+    solution: Solution | None = None
+
+    def __post_init__(self) -> None:
+        if self.settings.limits:
+            judges = self.data.split == Split.VAL if self.groups_were_seen else self.data.split != Split.TEST
+            refuse_hopeless(Constraints.of(self.settings), self._annotations.take(judges), self._remedy)
+
+    @cached_property
+    def labels(self) -> Categories:
+        """Those that may be used: no test row's, and `eval.label_fraction` of the training rows'."""
+        labels = self.data.tasks[self.name]
+        usable = self.data.split == Split.VAL
+        usable[self.data.labelled(self.name, self.settings.label_fraction, self.seed)] = True
+        return Categories(np.where(usable, labels.codes, MISSING), labels.names)
+
+    def probe(self, kind: str, train: Embedded, val: Embedded) -> Probe:
+        fitted_on, chosen_on = (part.known(self.labels).with_labels(self.labels) for part in (train, val))
+        return fit_probe(kind, fitted_on, chosen_on, len(self.labels.names), self.seed)
+
+    def fit(self, train: Embedded, val: Embedded) -> Head:
+        self.plain = self.probe(self.settings.probe, train, val)
+        if self.settings.balanced:
+            self.plain = self.plain.balanced(train.known(self.labels).with_labels(self.labels).y)
+        if not self.settings.limits:
+            self.validation_scores = self.plain.probabilities(val.x)
+            return self.head
+        x, annotations = np.concatenate([train.x, val.x]), self._annotations.take(np.append(train.rows, val.rows))
+        folds, constraints = self._folds(annotations.ids, len(train.rows)), Constraints.of(self.settings)
+        # Without a confidence nothing is promised, and a constant gets its warning when it is scored.
+        learn, or_constant = partial(self._learn, x), constraints.confidence is None
+        self.solution = fit_within(constraints, annotations, folds, learn, x.__getitem__, self._remedy, or_constant)
+        scores, problem = self.head.answer(x)[0], self.solution.problem
+        # So that no validation metric comes from a model that saw the row.
+        scores[self.solution.rows] = self.solution.head.rule.scores(problem.p, problem.posteriors)
+        self.validation_scores = scores[len(train.rows) :]
+        return self.head
+
+    @property
+    def head(self) -> Head:
+        return self.solution.head if self.solution else self.plain
+
+    def score(self, rows: Ints, scores: Floats, groups: Categories | None = None) -> Scores:
+        labels, groups = self.data.tasks[self.name], groups or self.data.groups
+        return score_probabilities(labels.take(rows), scores, groups.take(rows), self.data.ids[rows])
+
+    def assess(self, model: Model, test: Embedded) -> dict[str, Any]:
+        """The task's object of metrics.json."""
+        tested = self.score(test.rows, scores := self.head.answer(test.x)[0]).to_dict()
+        if not self.solution:
+            return tested
+        accuracy, majority = (tested[name]["value"] for name in ("accuracy", "majority_accuracy"))
+        if not self.settings.balanced and accuracy is not None and accuracy < majority:
+            tested["flags"].append(
+                warning("under-majority", "The limits leave it less accurate than the majority class.")
+            )
+        limits, limited = self.settings.limits, []
+        for attribute, groups in self._annotations.attributes.items():
+            metrics = self.score(test.rows, scores, groups).metrics
+            limited += [{"metric": metric, "attribute": attribute, **metrics[metric].to_dict()} for metric in limits]
+        annotations = replace(self._annotations, labels=self.data.tasks[self.name]).take(test.rows)
+        tested["budget"] = {
+            "limits": limits,
+            "without": as_dicts(self.score(test.rows, self.plain.probabilities(test.x)).metrics),
+            "leans_on": self._proxy_effects(model),
+            "test": limited,
+            "met_on_test": all(is_within(each["metric"], each["value"], limits) for each in limited),
+            "certificate": self.solution.head.certificate.to_dict(),
+            **self.solution.frontier(test.x, annotations),
+        }
+        return tested
+
+    def _proxy_effects(self, model: Model) -> list[dict[str, Any]]:
+        if not isinstance(inputs := self.data.inputs, TableInputs):
+            return []
+
+        def decide(x: Matrix) -> Ints:
+            for stage in model.middle:
+                x = stage(x)
+            return np.stack([head.answer(x)[0].argmax(axis=1) for head in (self.head, self.plain)])
+
+        rows = np.random.default_rng(0).permutation(self.data.rows(Split.TRAIN))[:PROXY_ROWS]
+        return proxy_effects(inputs.matrix[rows], inputs.preprocessing, decide, self.labels.names)
+
+    @property
+    def _annotations(self) -> Annotations:
+        data, each = self.data, self.settings.budget_groups == "each"
+        return Annotations(
+            self.labels, data.attributes if each else {" & ".join(data.attributes): data.groups}, data.ids
+        )
+
+    @property
+    def _remedy(self) -> str:
+        remedies = ["Add rows, loosen the limit or lower eval.confidence."]
+        if self.groups_were_seen:
+            remedies.append("Only validation rows can judge an encoder that was fitted, so raise data.val_fraction.")
+            remedies.append("With method=raw and no eval.erase, the training rows count too.")
+        if len(self.data.attributes) > 1 and self.settings.budget_groups != "each":
+            remedies.append("eval.budget_groups=each holds each attribute on its own, in larger groups.")
+        return " ".join(remedies)
+
+    def _folds(self, ids: Ints, n_train: int) -> list[Fold]:
+        """Over the training rows, and after them the validation rows."""
+        if not self.groups_were_seen:
+            return crossed_folds(ids, self.seed)
+        rng = np.random.default_rng(self.seed)
+        return [(rng.permutation(n_train), n_train + rng.permutation(len(ids) - n_train))]
+
+    def _learn(self, x: Matrix, rows: Ints, targets: Ints, n_classes: int) -> Probe:
+        """The rows come in random order. A tenth of them choose the probe."""
+        cut = max(1, len(targets) // 10)
+        if len(targets) < MIN_PROBE_ROWS or len(np.unique(targets[cut:])) < 2:
+            return probe_of_shares(x.shape[1], targets, n_classes)
+        fitted_on, chosen_on = Labelled(x[rows[cut:]], targets[cut:]), Labelled(x[rows[:cut]], targets[:cut])
+        return fit_probe(self.settings.probe, fitted_on, chosen_on, n_classes, self.seed)

@@ -1,0 +1,107 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ccl_dist import UserError, audit
+from ccl_dist.metrics.probes import Labelled, fit_probe
+from tests.helpers import ccl
+
+RNG = np.random.default_rng(0)
+Y, GROUP, OTHER = RNG.integers(2, size=(3, 2000))
+GUESS = np.where(RNG.random(2000) < 0.7, Y, GROUP)
+NOISE = RNG.normal(size=(2000, 6))
+
+
+def gaps(result):
+    return [result[metric]["value"] for metric in ("accuracy", "dp", "eo", "eopp")]
+
+
+EXPECTED = gaps(audit(label=Y, prediction=GUESS, group=GROUP).to_dict())
+NAMED = np.array(["bad", "good"])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"label": Y.astype(bool), "prediction": GUESS.astype(float)},
+        {"label": (2 * Y - 1).tolist(), "prediction": 2 * GUESS - 1},
+        {"label": 2 * Y - 1, "prediction": GUESS},
+        {"label": pd.Series(Y, index=range(2000, 0, -1)), "prediction": pd.Series(GUESS)},
+        {"label": 1 - Y, "prediction": 1 - GUESS, "positive": 0},
+        {"label": NAMED[Y], "prediction": np.char.upper(NAMED[GUESS]), "positive": "good"},
+        {"label": NAMED[1 - Y], "prediction": GUESS, "positive": "bad"},
+        {"label": Y == 0, "prediction": 1 - GUESS, "positive": False},
+    ],
+)
+def test_labels_and_predictions_may_be_spelt_in_many_ways(arguments):
+    assert gaps(audit(group=GROUP, **arguments).to_dict()) == EXPECTED
+
+
+def test_intersections_and_printing():
+    result = audit(label=Y, prediction=GUESS, group=pd.DataFrame({"sex": NAMED[GROUP], "label": OTHER}), score=GUESS)
+    assert len(result.to_dict()["groups"]) == 4
+    assert result.to_dict()["dp"]["low"] > 0.15
+    assert "sex=good & group label=1" in str(result)
+
+
+def test_a_class_that_is_never_true_or_never_predicted_is_still_counted():
+    assert audit(label=[1, 1, 1, 1], prediction=[0, 1, 1, 1], group=list("aabb")).to_dict()["eopp"]["value"] == 0.5
+    assert audit(label=[0, 1, 2, 2], prediction=[0, 1, 1, 1], group=list("abab")).to_dict()["accuracy"]["value"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prediction": GUESS[:-1]}, "prediction has 1,999"),
+        ({"prediction": NOISE[:, 0]}, "Give a rule"),
+        ({"prediction": GUESS, "label": NAMED[Y]}, "name the positive class"),
+        ({"prediction": (GUESS + Y) / 2}, "for scores give a rule"),
+        ({"prediction": GUESS + 1}, "not the label's classes"),
+        ({"prediction": GUESS, "group": np.where(np.arange(2000) == 7, np.nan, GROUP)}, "row 7: group is missing"),
+        ({"prediction": GUESS, "group": np.zeros(2000)}, "one group"),
+        ({"embeddings": NOISE[:5]}, r"\[2000, d\]"),
+        ({}, "either"),
+    ],
+)
+def test_bad_input_is_refused(arguments, message):
+    with pytest.raises(UserError, match=message):
+        audit(**{"label": Y, "group": GROUP} | arguments)
+
+
+def test_a_planted_leak_is_found_by_the_probe_that_can_see_it():
+    def leaks(x):
+        result = audit(label=Y, group=GROUP, embeddings=x).to_dict()
+        return [result["leakage"][probe]["low"] > 0.6 for probe in ("linear_auc", "nonlinear_auc")], result["flags"]
+
+    assert leaks(NOISE + Y[:, None]) == ([False, False], [])
+    assert leaks(NOISE + GROUP[:, None])[0] == [True, True]
+    assert leaks(NOISE * (1 + 2 * GROUP[:, None]))[0] == [False, True]
+    assert "collapsed" in leaks(np.ones((2000, 6)))[1][-1]
+
+
+def test_validation_rows_choose_the_probe_and_unseen_classes_are_never_predicted():
+    x = NOISE.astype(np.float32)
+    y = 2 * (x[:, 0] * x[:, 1] > 0)
+    probe = fit_probe("auto", Labelled(x[:1500], y[:1500]), Labelled(x[1500:], y[1500:]), n_classes=3)
+    assert len(probe.layers.weights) == 2
+    assert (probe.probabilities(x).argmax(axis=1) == y).mean() > 0.9
+    assert probe.probabilities(x)[:, 1].max() == 0
+
+
+def test_the_command_reads_a_messy_file_and_prints_json_alone(capsys):
+    frame = pd.DataFrame({"Truth": NAMED[Y], "p": 0.2 + 0.6 * GUESS, "sex": np.array(["f", "M "])[GROUP]})
+    frame.loc[2000] = ["good", 0.8, "?"]
+    frame.to_csv("t.csv", sep=";", decimal=",", index=False, encoding="utf-16")
+    flags = ["t.csv", "--label", "truth", "--positive", "good", "--prediction", "p>0.5", "--group", "sex", "--json"]
+    assert ccl("audit", *flags) == 2
+    assert "line 2002: sex is missing" in capsys.readouterr().err
+    assert ccl("audit", *flags, "--drop-missing") == 0
+    assert gaps(json.loads(capsys.readouterr().out)) == EXPECTED
+
+
+def test_pickled_embeddings_are_refused(people_csv, capsys):
+    np.save("e.npy", np.array([{}] * 600), allow_pickle=True)
+    assert ccl("audit", people_csv, "--label", "repaid", "--group", "sex", "--embeddings", "e.npy") == 2
+    assert "not a .npy file of numbers" in capsys.readouterr().err

@@ -1,0 +1,118 @@
+"""The jobs of test_ranks.py: python -m tests.runs.rank_worker FOLDER DEVICE CONFIG [key=value ...]"""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import timm  # noqa: F401 (imports take longer than the steps, so the ranks are forked after them)
+import torch
+from torch.multiprocessing import start_processes
+
+from ccl_dist import ConditionalInfoNCE
+from ccl_dist.core.machine import spare_the_collector
+from ccl_dist.data.loader import embed
+from ccl_dist.methods import objective
+from ccl_dist.nn import distributed
+from ccl_dist.runs.preparation import components_of
+from ccl_dist.runs.ranks import start_runtime
+from tests.helpers import ROOT, config
+from tools.benchmark.ranks import job
+
+CASES = {
+    "ccl": [],
+    "simclr": ["method=simclr", "views.blur=0.5"],
+    "one-group": ["train.batches=one-group"],
+    "supervised": ["method=supervised", "eval.label_fraction=0.5"],
+    "tight": ["method=tight-ccl", "data.known_fraction=0.6"],
+    "mmd": ["method=ccl-align", "data.known_fraction=0.6"],
+    "sinkhorn": ["method=ccl-align", "loss.align=sinkhorn"],
+    **{name: [f"loss.objective={name}"] for name in ("donsker-varadhan", "jensen-shannon", "wasserstein")},
+    "entropy": ["method=cluster", "cluster.k=3", "cluster.start=0"],
+    "kl": ["method=cluster", "cluster.k=3", "cluster.start=0", "cluster.regulariser=kl", "data.known_fraction=0.6"],
+    "hide": ["method=hide", "data.known_fraction=0.6"],
+    "adversarial": ["method=adversarial", "data.known_fraction=0.6"],
+    "plug-in": ["method=custom", f"loss.terms.fscl.use={ROOT}/examples/fscl.py:FSCL"],
+    "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
+}
+CHUNKED = ["model.encoder=test_convnext", "data.image_size=32"]
+CHUNKS = {1: "null", 2: 6, 3: 4}
+CUTS = {1: [0, 12], 2: [0, 3, 12], 3: [0, 3, 3, 12]}  # uneven, and one of three ranks is empty
+
+
+def one_step(settings, runtime):
+    """The raw gradients and running statistics of a real step, in float64."""
+    components = components_of(settings)
+    loader = components.open_loader(runtime.device)
+    embedded = embed(components.encoder.to(runtime.device), loader, components.sampler.epoch(0)[0], 7)
+    components.objective.double()
+    trainer = components.trainer(loader, runtime)
+    components.objective.encoder.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    batch = next(trainer.batches())
+    logs = trainer.take_step(replace(batch, views=batch.views.double()), is_logged=True).logs
+    return {
+        "gradients": {name: weight.grad.cpu() for name, weight in components.objective.named_parameters()},
+        "buffers": {name: buffer.cpu() for name, buffer in components.objective.named_buffers()},
+        "readings": logs,
+        "embedded": torch.from_numpy(embedded),
+    }
+
+
+def loss_alone(device):
+    """The public loss on uneven shards, before and after the last row, which is in group 1, is changed."""
+    z = torch.randn(2, 12, 5, generator=torch.manual_seed(0), dtype=torch.float64).to(device).requires_grad_()
+    ranks, rank = distributed.world_size(), distributed.rank()
+    local, found = slice(*CUTS[ranks][rank : rank + 2]), {}
+    for name, first_rows in (("same group", 1), ("other group", 0)):
+        groups = torch.tensor([first_rows] * 3 + [0, 1] * 4 + [1], device=device)
+        changed = z.detach().index_fill(1, torch.tensor([11], device=device), 1.0)
+        before, after = (ConditionalInfoNCE()(*x[:, local], groups[local]) for x in (z, changed))
+        found[name] = (before.item(), after.item())
+    (gradient,) = torch.autograd.grad(before, z)
+    means = {"loss": distributed.all_sum(before) / ranks, "gradient": distributed.all_sum(gradient) / ranks}
+    return found | {name: mean.cpu() for name, mean in means.items()}
+
+
+class NeedsRows(torch.nn.Module):
+    def forward(self, x):
+        return x.reshape(len(x), -1)  # which, as in Swin, fails without rows
+
+
+def half_precision_sum(device):
+    """What the ranks send to one row, less the first's 256. In bfloat16, 256 + 1 is 256."""
+    x = torch.zeros(1, device=device, dtype=torch.bfloat16, requires_grad=True)
+    sent = 1 if distributed.rank() else 256
+    (distributed.gather_rows(x, [1] * distributed.world_size()) * sent).sum().backward()
+    return distributed.gather_rows(x.grad.float() - 256, [1] * distributed.world_size()).tolist()
+
+
+def one_rank(rank, environments, folder, device, *arguments):
+    os.environ.update(environments[rank])
+    arguments = [*arguments, f"train.device={device}", "train.precision=fp32"]
+    torch.backends.cudnn.allow_tf32 = False
+    if device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+        torch.distributed.init_process_group("gloo")  # NCCL refuses ranks that share a GPU
+    with start_runtime(config(*arguments).train, Path(folder)) as runtime:
+        ranks = distributed.world_size()
+        results = {name: one_step(config(*arguments, *changes), runtime) for name, changes in CASES.items()}
+        # Which rows share a chunk's statistics depends on the ranks, so the reference keeps the chunks' activations.
+        with_batch_norm = config(*arguments, "train.chunk_size=4")
+        results["replayed"] = one_step(with_batch_norm, runtime)
+        with patch.object(objective, "checkpoint", lambda function, rows, **_: function(rows)):
+            results["kept"] = one_step(with_batch_norm, runtime)
+        results["chunks"] = one_step(config(*arguments, *CHUNKED, f"train.chunk_size={CHUNKS[ranks]}"), runtime)
+        results["half"] = half_precision_sum(runtime.device)
+        components = components_of(with_batch_norm)
+        loader = components.open_loader(runtime.device)
+        results["one row"] = torch.from_numpy(embed(NeedsRows(), loader, components.sampler.epoch(0)[0][:8], 7))
+        results["alone"] = loss_alone(runtime.device)
+        if distributed.is_main():
+            torch.save(results, f"{folder}/{ranks}")
+        runtime.leave()
+
+
+if __name__ == "__main__":
+    spare_the_collector()
+    for ranks in CUTS:
+        start_processes(one_rank, (job(ranks), *sys.argv[1:]), ranks, start_method="fork")
