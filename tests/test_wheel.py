@@ -14,9 +14,9 @@ import sys
 sys.modules["ffcv"] = None
 import ccl_dist
 from ccl_dist.cli import app
-from ccl_dist.machine import spare_the_collector
+from ccl_dist.core.machine import spare_the_collector
 spare_the_collector()
-from ccl_dist.config import presets
+from ccl_dist.core.config_files import presets
 print("from", ccl_dist.__file__, *presets())
 for command in ("export run --out model", "sweep cluster-ablation config=demo-cluster seeds=1 --dry-run"):
     app(command.split(), standalone_mode=False)

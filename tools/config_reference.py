@@ -13,7 +13,7 @@ INTRODUCTION = """# Config reference
 A config is a preset's name or a YAML file, followed by `key=value` overrides. A file may name a preset or
 another file in `extends`, or a list of them, of which the later win. Without it, it extends `table`, or `images` if
 it has a `data.sheet`. Keys may be nested or dotted. Relative paths start at the current folder.
-`key=null` unsets a key. A `loss`, `hide` or `cluster` key that you type is refused unless a method of the command uses it.
+`key=null` unsets a key. A method's key that you type is refused unless a method of the command uses it.
 
 ```yaml
 # mine.yaml

@@ -103,7 +103,7 @@ def messy(n, seed):
 @pytest.mark.parametrize(
     "settings",
     [
-        "eval.max_eo=0.1 eval.probe=mlp",
+        "eval.max_eo=0.1 eval.confidence=null eval.probe=mlp",
         "method=raw eval.confidence=0.9 eval.max_dp=0.15 eval.max_eopp=0.3",
         "data.label=[repaid,band] data.drop=[] eval.erase=true",
         "method=cluster cluster.k=3 data.purpose=cluster",

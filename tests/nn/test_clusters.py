@@ -14,7 +14,7 @@ def test_the_stored_head_assigns_as_training_did(prepare):
     network, x, centres = projector(6, 9, 4), torch.randn(50, 6), torch.randn(3, 4)
     network(3 * x + 1)  # moves BatchNorm's statistics
     head = ClusterHead.from_arrays(
-        ClusterHead.of(as_layers(prepare)(network), centres.numpy(), x.numpy(), 3, 0.2, 0).to_arrays()
+        ClusterHead.of(as_layers(prepare(network)), centres.numpy(), x.numpy(), 3, 0.2, 0).to_arrays()
     )
     expected = log_assignments(network.eval()(x), centres, 0.2).exp().detach()
     np.testing.assert_allclose(head.probabilities(x.numpy()), expected, atol=1e-5)

@@ -158,5 +158,5 @@ def test_a_budgeted_runs_page_answers_first(table_run):
     assert re.findall('<img alt="([^"]*)', page)[:2] == ["repaid gaps", "repaid selection rate by group"]
 
     (study,) = experiments([RunFolder(run)])
-    chosen = plots.frontier(study.configurations[0], "repaid", "dp").axes[0].collections[-2].get_offsets()[0]
+    chosen = plots.frontier(study.configurations[0], "repaid", "dp").axes[0].collections[-1].get_offsets()[0]
     assert chosen.tolist() == pytest.approx([task["dp"]["value"], 100 * task["accuracy"]["value"]])

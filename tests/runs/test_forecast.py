@@ -37,7 +37,10 @@ def test_steps_and_disk_are_those_of_the_run_and_nothing_is_left_behind(image_ru
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["raw", "hide", "cluster"])
 def test_every_kind_of_run_gets_a_forecast(method, table_run, capsys):
-    assert ccl("check", *table_run, f"method={method}", "cluster.k=2", "--time", "--ranks", 4) == 0
+    assert (
+        ccl("check", *table_run, f"method={method}", *["cluster.k=2"] * (method == "cluster"), "--time", "--ranks", 4)
+        == 0
+    )
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("on 4 x", "Time", "Memory", "Disk", "the ranks' traffic"))
     assert bool(re.search("Time .* training", printed)) == (method != "raw")

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from ccl_dist import UserError
+from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.ranks import refuse_empty_ranks
-from ccl_dist.training.components import assemble
 from tests.helpers import ROOT, TRAIN, config, curve, execute, launcher, read, train, weights
 from tests.runs.rank_worker import CASES
 from tools.fake_gpu import rank_among
@@ -65,7 +65,7 @@ def test_a_last_batch_may_leave_ranks_without_rows(results):
 
 SIGNALLING = """
 import os, signal, torch
-from ccl_dist import distributed
+from ccl_dist.nn import distributed
 
 class Encoder(torch.nn.Linear):
     def __init__(self, input_shape):
@@ -117,7 +117,7 @@ def test_a_signal_to_one_rank_at_the_start_stops_all_of_them_in_order(table_run)
 
 def test_an_encoder_that_needs_rows_is_refused_if_a_rank_would_get_none(image_run):
     Path("mine.py").write_text("from tests.runs.rank_worker import NeedsRows")
-    parts = assemble(config(*image_run, "model.encoder=mine.py:NeedsRows", "train.batch_size=4"))
+    parts = components_of(config(*image_run, "model.encoder=mine.py:NeedsRows", "train.batch_size=4"))
     with rank_among(3):
         refuse_empty_ranks(parts)
     with rank_among(5), pytest.raises(UserError, match="leaves a rank without any"):

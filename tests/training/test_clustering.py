@@ -64,7 +64,7 @@ def test_baselines_and_ablations_are_compared_as_clusterings(blobs):
     assert ccl("cluster", *short, "out=runs/on") == 0
     assert sum(map(sum, read("runs/on")["clustering"]["counts"].values())) == 480, "hidden groups are still scored"
     (study,) = experiments(find_runs(Path("runs")))
-    compared = [(arm.label, other.label) for arm, other, _ in study.contrasts(CLUSTERING)]
+    compared = [(arm.label, other.label) for arm, other, *_ in study.contrasts(CLUSTERING, [])]
     assert compared == [("raw", "cluster"), ("cluster cluster.sinkhorn_weight=0.0", "cluster")]
 
 

@@ -53,7 +53,9 @@ def bytes_of_terms(settings: list[str], rows: int) -> int:
         features = torch.randn(2, rows, objective.encoder.dim, device=device, requires_grad=True)
         projections = objective.projector and objective.projector(features.flatten(0, 1)).unflatten(0, (2, rows))
         step = Step(batch, features, projections, objective.groups[batch.rows], {}, objective.clusterer)
-        terms = [term for name, term in objective.terms.items() if objective.weights[name].clustering]
+        terms = [
+            term for name, term in objective.terms.items() if objective.weights[name].get(objective.schedule[-1][1])
+        ]
         return added_bytes(lambda: sum(term(step) for term in terms).backward(), device.type)
 
 

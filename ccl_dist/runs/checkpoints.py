@@ -1,0 +1,124 @@
+"""Checkpoints: safetensors files with a checksum, written atomically. The two newest are kept."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from ccl_dist.core import migrations
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import RunError, UserError
+from ccl_dist.core.storage import FORMAT, check_format, fingerprint, write_bytes
+from ccl_dist.nn.weights import storable
+
+KEPT = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    tensors: dict[str, Tensor]
+    extras: dict[str, Any]
+    """Whatever else the loop needs, as JSON."""
+    format: int = FORMAT
+
+    @classmethod
+    def capture(cls, step: int, module: nn.Module, optimizer: torch.optim.Optimizer, **extras: Any) -> "Checkpoint":
+        tensors = {f"model.{key}": value for key, value in module.state_dict().items()}
+        names = _optimised_names(module, optimizer)
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer.{names[index]}.{key}": value for key, value in state.items()}
+        return cls(step, {key: storable(value) for key, value in tensors.items()}, extras)
+
+    def restore(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        names, weights = _optimised_names(module, optimizer), dict(module.named_parameters())
+        tensors = migrations.checkpoint(self.format, self.tensors, names)
+        model: dict[str, Tensor] = {}
+        state: dict[int, dict[str, Tensor]] = {}
+        for stored_name, value in tensors.items():
+            owner, name = stored_name.split(".", 1)
+            if owner == "model":
+                model[name] = value
+            elif (name := name.rpartition(".")[0]) in weights:
+                # A fused optimiser walks a weight and its state in memory order, so their layouts must agree.
+                laid_out = torch.empty_like(weights[name]).copy_(value) if value.shape == weights[name].shape else value
+                state.setdefault(names.index(name), {})[stored_name.rpartition(".")[2]] = laid_out
+        module.load_state_dict(model)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    def checksum(self) -> str:
+        names = sorted(self.tensors)
+        contents = (self.tensors[name].reshape(-1).view(torch.uint8).numpy() for name in names)
+        return fingerprint(self.step, self.extras, names, *contents)
+
+
+class Writer(ThreadPoolExecutor):
+    """Sums and writes checkpoints on a thread, one at a time, while training goes on."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(1)
+        self._folder, self._pending = folder, self.submit(lambda: None)
+
+    def start(self, checkpoint: Checkpoint) -> None:
+        self.wait()
+        self._pending = self.submit(write_checkpoint, self._folder, checkpoint)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on disk. If that failed, this raises."""
+        self._pending.result()
+
+
+def _optimised_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+    """The parameters' names, in the order in which the optimiser numbers them."""
+    names = {weight: name for name, weight in module.named_parameters()}
+    return [names[weight] for group in optimizer.param_groups for weight in group["params"]]
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    header = {"format": FORMAT, "step": checkpoint.step, "extras": checkpoint.extras, "checksum": checkpoint.checksum()}
+    path = folder / f"step-{checkpoint.step:09d}.safetensors"
+    try:
+        write_bytes(path, save(checkpoint.tensors, {"ccl_dist": json.dumps(header)}))
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path} ({error.strerror}). Earlier checkpoints are intact: make room, and run the "
+            "same command again."
+        ) from error
+    for old in _newest_first(folder)[KEPT:]:
+        old.unlink()
+
+
+def newest_intact(folder: Path) -> Path | None:
+    """Broken newer checkpoints are set aside, so that they never push a good one out."""
+    for path in _newest_first(folder):
+        try:
+            read_checkpoint(path)
+        except UserError:
+            raise
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+            log.warning("%s is broken (%s); falling back to the checkpoint before it, or to the start.", path, error)
+            path.replace(path.with_suffix(".broken"))
+        else:
+            return path
+    return None
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["ccl_dist"])
+        check_format(header["format"], path)
+        tensors = {key: file.get_tensor(key).clone() for key in file.offset_keys()}
+    checkpoint = Checkpoint(header["step"], tensors, header["extras"], header["format"])
+    if checkpoint.checksum() != header["checksum"]:
+        raise ValueError("its checksum does not match")
+    return checkpoint
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.safetensors"), reverse=True)

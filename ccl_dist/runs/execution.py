@@ -1,0 +1,108 @@
+"""`fit` on any number of ranks, around a run folder."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from ccl_dist.core.config import Config
+from ccl_dist.core.config_files import RUNTIME_ONLY, dump_config, flat_settings
+from ccl_dist.core.console import log, log_to
+from ccl_dist.core.errors import Stopped, UserError
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.model.files import is_intact
+from ccl_dist.nn import distributed
+from ccl_dist.runs.callbacks import Checkpoints, OnlineProbe, Provenance, Signals, Status
+from ccl_dist.runs.finishing import finish, present
+from ccl_dist.runs.preparation import components_of
+from ccl_dist.runs.ranks import refuse_empty_ranks, start_runtime
+from ccl_dist.runs.stopping import StopRequest
+from ccl_dist.runs.trackers import TensorBoard, Trackers, tracking
+from ccl_dist.tables.summary import short_form, summarise
+from ccl_dist.training.components import Components
+from ccl_dist.training.fit import fit
+from ccl_dist.training.loop import Callback, ProgressBar
+
+
+def execute(config: Config, stop: StopRequest) -> None:
+    folder = RunFolder(config.folder)
+    with start_runtime(config.train, folder.path) as runtime, ExitStack() as held:
+        is_main = distributed.is_main()
+        distributed.on_main(lambda: folder.check(config))
+        components = distributed.together(lambda: components_of(config))
+        distributed.together(lambda: _refuse_unlike_ranks(config, components))
+        distributed.together(lambda: refuse_empty_ranks(components))
+        distributed.together(lambda: components.precision(runtime.device))
+        if distributed.on_main(lambda: held.enter_context(_claim(folder, config, components))):
+            log.info("%s is already finished.", folder.path)
+            runtime.leave()
+        else:
+            trackers = distributed.together(lambda: held.enter_context(tracking(config)) if is_main else Trackers())
+            provenance = Provenance(components, runtime)
+            if fitted := fit(components, runtime, [provenance, *_callbacks(components, stop, trackers)]):
+                finish(components, fitted, components.steps, provenance.made, trackers)
+        if is_main:
+            present(folder, config)
+
+
+def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) -> list[Callback]:
+    """Checkpoints come last, so that they cover what the others have written at their step."""
+    folder = RunFolder(components.config.folder)
+    board = TensorBoard(folder.path / "tensorboard", dump_config(components.config), trackers)
+    callbacks: list[Callback] = [Signals(stop)]
+    if distributed.is_main():
+        callbacks += [board, ProgressBar(), Status(folder)]
+    if components.config.eval.every:
+        callbacks.append(OnlineProbe(components, board))
+    return [*callbacks, Checkpoints(folder, board, stop)]
+
+
+def _refuse_unlike_ranks(config: Config, components: Components) -> None:
+    own = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY or key == "out"}
+    first, *others = distributed.all_objects(own | components.fingerprints)
+    if unlike := sorted({key for other in others for key in first | other if other.get(key) != first.get(key)}):
+        raise UserError(
+            f"The processes of this job differ in {', '.join(unlike)}, so they cannot be ranks of one run. Give them "
+            "one command and the same files, or start separate runs as separate jobs."
+        )
+
+
+@contextmanager
+def _claim(folder: RunFolder, config: Config, components: Components) -> Iterator[bool]:
+    """Hold the folder, and record how the run ends. Yields whether it is finished already."""
+    with folder.locked():
+        folder.check(config, components.fingerprints)
+        if folder.is_done(config):
+            if is_intact(folder.path):
+                yield True
+                return
+            log.warning(
+                "The model in %s is damaged. It is made again, from the checkpoint if there is one.", folder.path
+            )
+        if (saved := folder.saved_step()) > components.steps:
+            raise UserError(
+                f"{folder.path} is already at step {saved:,}, past {components.steps:,}. Choose another `out`."
+            )
+        folder.begin(config, step=saved, total=components.steps, fingerprints=components.fingerprints)
+        with log_to(folder.path / "log.txt"):
+            try:
+                folder.write("data.json", summary := summarise(components.data))
+                log.info("%s", short_form(summary))
+                for line in summary["warnings"]:
+                    log.warning("%s", line)
+                yield False
+            except BaseException as error:
+                _record_failure(folder, error)
+                raise
+
+
+def _record_failure(folder: RunFolder, error: BaseException) -> None:
+    with suppress(OSError):  # a full disk must not hide the first error
+        if folder.is_finished():
+            return
+        if isinstance(error, Stopped):
+            folder.update(state="stopped")
+            return
+        line = f"{type(error).__name__}: {error}".splitlines()[0]
+        folder.update(state="failed", error=line)
+        with (folder.path / "log.txt").open("a", encoding="utf-8") as file:
+            traceback.print_exception(error, file=file)

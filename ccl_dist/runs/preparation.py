@@ -1,0 +1,53 @@
+"""From configs to checked components and filled caches, before any long work starts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ccl_dist.core.config import Config, DataConfig
+from ccl_dist.core.console import log
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.sources import load_dataset
+from ccl_dist.runs.trackers import refuse_absent_trackers
+from ccl_dist.tables.dataset import ImageInputs
+from ccl_dist.training.components import Components, assemble
+
+
+def checked(configs: Sequence[Config]) -> Iterator[Components]:
+    """Refuse whatever would stop any of these runs from starting. Runs on the same data read it once."""
+    by_data: dict[str, list[Config]] = defaultdict(list)
+    for config in configs:
+        refuse_absent_trackers(config)
+        RunFolder(config.folder).check(config)
+        by_data[_data_of(config).model_dump_json()].append(config)
+    for alike in by_data.values():
+        data = load_dataset(_data_of(alike[0]))
+        for config in alike:
+            components = assemble(data, config)
+            RunFolder(config.folder).check(config, components.fingerprints)
+            yield components
+
+
+def prefetch(configs: Sequence[Config]) -> None:
+    """Check the runs, and only then fill the caches, so that they need no network and start at once."""
+    needs, warnings = {}, dict[str, None]()
+    for each in checked(configs):
+        warnings |= dict.fromkeys(each.data.findings.warnings)
+        if isinstance(each.data.inputs, ImageInputs):
+            features = each.backbone and each.weights_checksum
+            needs[each.config.data.model_dump_json(), features, each.config.model.fine_tune] = each
+    for line in warnings:
+        log.warning("%s", line)
+    for each in needs.values():
+        has_gpu = each.config.train.device != "cpu" and torch.cuda.is_available()  # a login node may have none
+        each.open_loader(torch.device("cuda" if has_gpu else "cpu"))
+
+
+def components_of(config: Config) -> Components:
+    refuse_absent_trackers(config)
+    return assemble(load_dataset(_data_of(config)), config)
+
+
+def _data_of(config: Config) -> DataConfig:
+    return RunFolder(config.folder).data_as_read(config.data)

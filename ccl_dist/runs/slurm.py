@@ -1,0 +1,98 @@
+"""Submit points as SLURM arrays through submitit, and ask SLURM about them."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from ccl_dist.core.errors import RunError, UserError
+from ccl_dist.core.storage import fingerprint
+from ccl_dist.runs.grid import Sweep
+from ccl_dist.runs.run import run_point
+
+DEFAULT_MAX_ARRAY = 1001
+
+
+def job_name(folder: Path) -> str:
+    """Names all jobs of one sweep."""
+    return f"ccl-{re.sub(r'[^A-Za-z0-9_.-]', '_', folder.name)}-{fingerprint(str(folder.resolve()))[:6]}"
+
+
+def batch_script(sweep: Sweep, n_points: int) -> str:
+    """The script that `submit` would hand to sbatch."""
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    logs = sweep.folder / "slurm"
+    command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(logs)])
+    return _make_sbatch_string(command, logs, map_count=max(n_points, 1), **_parameters(sweep))
+
+
+def submit(sweep: Sweep, configs: list[Path]) -> list[str]:
+    """Submit one array, and return each point's job id."""
+    executor = submitit.SlurmExecutor(sweep.folder / "slurm", python=shlex.quote(sys.executable))
+    executor.update_parameters(**_parameters(sweep))
+    try:
+        return [job.job_id for job in executor.map_array(run_point, list(map(str, configs)))]
+    except FailedJobError as error:
+        raise UserError(f"SLURM refused the jobs: {str(error).strip()} Check the sweep's slurm section.") from error
+
+
+def max_array_size() -> int:
+    stated = re.search(r"MaxArraySize\s*=\s*(\d+)", ask("scontrol", "show", "config"))
+    return max(1, int(stated[1])) if stated else DEFAULT_MAX_ARRAY
+
+
+def queued(folder: Path) -> dict[str, str]:
+    """The state of each of the sweep's jobs that SLURM still holds. This needs no accounting database."""
+    lines = ask("squeue", "--noheader", "--array", "--all", f"--name={job_name(folder)}", "--format=%i %T")
+    return dict(line.split() for line in lines.splitlines())
+
+
+def is_available() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+def ask(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        # Taking silence for an empty queue would submit everything twice.
+        detail = (getattr(error, "stderr", None) or str(error)).strip()
+        raise RunError(
+            f"{command[0]} does not answer ({detail}), so the jobs' states are unknown. Try again."
+        ) from error
+
+
+def _parameters(sweep: Sweep) -> dict[str, Any]:
+    slurm = sweep.slurm
+    # NCCL fails between the tasks of one node if each sees only its own GPU.
+    unbound = ["--gpu-bind=none"] if slurm.gpus_per_task else []
+    parameters = {
+        "job_name": job_name(sweep.folder),
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "qos": slurm.qos,
+        "constraint": slurm.constraint,
+        "nodes": slurm.nodes,
+        "ntasks_per_node": slurm.tasks_per_node or slurm.gpus_per_node or 1,
+        "cpus_per_task": slurm.cpus_per_task,
+        "gpus_per_node": slurm.gpus_per_node or None,
+        "gpus_per_task": slurm.gpus_per_task or None,
+        "time": slurm.time,
+        "mem": slurm.memory,
+        "signal_delay_s": slurm.warning_seconds,
+        "array_parallelism": slurm.max_parallel,
+        "setup": slurm.setup,
+        "stderr_to_stdout": True,
+        "additional_parameters": {"requeue": True}
+        | {key: value == "true" or value for key, value in slurm.extra.items()},
+        # Since SLURM 22.05 srun does not inherit the job's CPUs per task.
+        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={slurm.cpus_per_task}", *unbound],
+    }
+    return {key: value for key, value in parameters.items() if value is not None}

@@ -1,0 +1,150 @@
+"""What a sweep's folder records, and the state of each point, from its run folder and from SLURM's queue.
+
+sweep.json has the points that were asked for, and the SLURM job that each was last given to. selection.json has the
+rule for selecting among them, if the sweep states one.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from ccl_dist.core import migrations
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.core.run_folder import RunFolder, find_runs
+from ccl_dist.core.storage import read_json, write_json
+from ccl_dist.runs import slurm
+from ccl_dist.runs.stopping import STOPPED_MESSAGE
+
+RULE_FILE = "selection.json"
+WAITING_IN_SLURM = ("PENDING", "CONFIGURING", "REQUEUED")
+ATTEMPT_BEGINS = "Starting with JobEnvironment"  # submitit logs this; a requeued job appends to its log
+PYTHONS_ERROR = re.compile(r"^(?:error: |[\w.]+(?:Error|Exception)\b).*", re.MULTILINE)
+ANY_COMPLAINT = re.compile(r"^.*(?:error|killed|not found|no such).*", re.MULTILINE | re.IGNORECASE)
+
+
+@dataclass
+class JobRegistry:
+    folder: Path
+    jobs: dict[str, str | None]
+
+    @classmethod
+    def read(cls, folder: Path) -> "JobRegistry":
+        path = folder / "sweep.json"
+        return cls(folder, read_json(path)["jobs"] if path.exists() else {})
+
+    def write(self) -> None:
+        write_json(self.folder / "sweep.json", {"jobs": self.jobs})
+
+    def config_path(self, name: str) -> Path:
+        return self.folder / "configs" / f"{name}.yaml"
+
+    def log_path(self, name: str) -> Path:
+        """Where the point's output goes: rank 0's under SLURM, else that of the local process."""
+        job = self.jobs.get(name)
+        return self.folder / "slurm" / f"{job}_0_log.out" if job else self.folder / "local" / f"{name}.log"
+
+
+def state_rule(folder: Path, rule: str | None) -> None:
+    if rule:
+        write_json(folder / RULE_FILE, {"rule": rule})
+    else:
+        (folder / RULE_FILE).unlink(missing_ok=True)
+
+
+def stated_rule(folders: Iterable[Path]) -> str | None:
+    """Of the sweeps at or below these folders."""
+    rules = sorted(
+        {migrations.selection_rule(read_json(path)["rule"]) for folder in folders for path in folder.rglob(RULE_FILE)}
+    )
+    if len(rules) > 1:
+        raise UserError(f"These sweeps select by different rules: {some(rules)}. Give one with --select.")
+    return rules[0] if rules else None
+
+
+class PointState(StrEnum):
+    MISSING = "missing"
+    QUEUED = "queued"
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    FINISHED = "finished"
+    OUTDATED = "outdated"
+    """Finished, but the sweep now asks for more epochs, say, or another probe."""
+
+    @property
+    def is_active(self) -> bool:
+        return self in (PointState.QUEUED, PointState.RUNNING)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether running the sweep again starts such a point."""
+        return not self.is_active and self is not PointState.FINISHED
+
+
+@dataclass(frozen=True)
+class PointStatus:
+    name: str
+    state: PointState
+    step: int
+    total: int | None
+    job: str | None
+    error: str | None
+    log: str | None
+
+
+def read_status(folder: Path, names: list[str] | None = None) -> list[PointStatus]:
+    """For a sweep, or for any run or folder of runs: of the points with these `names`, or else of all."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the `out` of a run, a comparison or a sweep.")
+    registry = JobRegistry.read(folder)
+    # The queue is read first: a job that ends in between then shows as finished, not as vanished.
+    queue = slurm.queued(folder) if any(registry.jobs.values()) and slurm.is_available() else {}
+    found = (str(run.path.relative_to(folder)) for run in ([] if names else find_runs(folder)))
+    names = names or list(dict.fromkeys([*registry.jobs, *found]))
+    return [_point(name, registry, queue) for name in names]
+
+
+def _point(name: str, registry: JobRegistry, queue: dict[str, str]) -> PointStatus:
+    run, job = RunFolder(registry.folder / name), registry.jobs.get(name)
+    is_held = run.exists() and run.is_locked()  # asked first: a run that ends in between then shows as finished
+    status = run.status()
+    log = next((path for path in (registry.log_path(name), run.path / "log.txt") if path.exists()), None)
+    error = None
+    if job in queue:
+        state = PointState.QUEUED if queue[job] in WAITING_IN_SLURM else PointState.RUNNING
+    elif run.is_finished():
+        state = PointState.FINISHED
+    elif is_held:
+        state = PointState.RUNNING
+    elif status or log or job:
+        error = _why_it_failed(status, log if log == registry.log_path(name) else None, has_started=log is not None)
+        state = PointState.FAILED if error else PointState.STOPPED
+    else:
+        state = PointState.MISSING
+    return PointStatus(name, state, status.get("step", 0), status.get("total"), job, error, str(log) if log else None)
+
+
+def _why_it_failed(status: dict[str, Any], sweep_log: Path | None, has_started: bool) -> str | None:
+    """Of an unfinished run that is not going on. None if it did not fail, but stopped when it was asked to."""
+    # A sweep's log also covers an attempt that died before it could open the run folder.
+    if error := _last_error(sweep_log) if sweep_log else status.get("error"):
+        return None if STOPPED_MESSAGE in error else error
+    if status.get("state") == PointState.STOPPED:
+        return None
+    if has_started:
+        return "the process was killed, perhaps for lack of memory"
+    return "the job was cancelled before it started"
+
+
+def _last_error(log: Path) -> str | None:
+    """Of the last attempt: the run's own last words on any rank, else what the shell or SLURM said."""
+    logs = sorted(log.parent.glob(log.name.replace("_0_log", "_*_log"))) if log.suffix == ".out" else [log]
+    attempts = [path.read_text(errors="replace").rpartition(ATTEMPT_BEGINS)[2] for path in logs]
+    for pattern in (PYTHONS_ERROR, ANY_COMPLAINT):
+        for attempt in attempts:
+            if found := pattern.findall(attempt):
+                return found[-1].strip()
+    return None

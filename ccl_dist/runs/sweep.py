@@ -1,0 +1,145 @@
+"""The one sweep runner: start what a sweep still lacks, on SLURM or here."""
+
+import multiprocessing
+import os
+import sys
+from collections import Counter
+from multiprocessing import forkserver
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from filelock import FileLock
+
+from ccl_dist.core.config_files import dump_config
+from ccl_dist.core.console import TextTable, log, progress
+from ccl_dist.core.errors import RunError, Stopped, UserError, some
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.storage import write_text
+from ccl_dist.runs import slurm
+from ccl_dist.runs.callbacks import SECONDS_BETWEEN_UPDATES
+from ccl_dist.runs.grid import Sweep
+from ccl_dist.runs.preparation import checked, prefetch
+from ccl_dist.runs.run import run_point
+from ccl_dist.runs.status import JobRegistry, PointState, read_status, state_rule
+from ccl_dist.runs.stopping import StopRequest
+
+PRELOADED = """ccl_dist.runs.execution torch._dynamo torch.utils.tensorboard sklearn.ensemble sklearn.linear_model
+sklearn.neural_network""".split()
+
+
+def dry_run(sweep: Sweep) -> str:
+    """The points and the batch script. Every point is checked, and nothing is written but the data's cache."""
+    for _ in checked(list(sweep.points.values())):
+        pass
+    due = _due(states := _states(sweep))
+    rows = [[name, state, "would start" * (name in due)] for name, state in states.items()]
+    script = f"{len(due)} of {len(states)} points would start, with:\n\n{slurm.batch_script(sweep, len(due))}"
+    return f"{TextTable('', ['point', 'state', ''], rows)}\n\n{script}"
+
+
+def submit(sweep: Sweep) -> None:
+    if not slurm.is_available():
+        raise UserError("There is no sbatch on this machine. Run the sweep on a login node, or add --local.")
+    prefetch(list(sweep.points.values()))
+    with _lock(sweep):
+        registry = JobRegistry.read(sweep.folder)
+        if strays := sorted(slurm.queued(sweep.folder).keys() - set(registry.jobs.values())):
+            raise UserError(
+                f"Jobs {some(strays)} are this sweep's, but not in its sweep.json: a submission was cut short. "
+                "Wait for them or scancel them, then run this again."
+            )
+        due, size = _register(sweep, registry), slurm.max_array_size()
+        for names in (due[start : start + size] for start in range(0, len(due), size)):
+            jobs = slurm.submit(sweep, [registry.config_path(name) for name in names])
+            registry.jobs |= zip(names, jobs, strict=True)
+            registry.write()
+            log.info("Submitted %d point(s) as job %s", len(names), jobs[0].partition("_")[0])
+
+
+def run_locally(sweep: Sweep) -> None:
+    """One point after another, each in a process of its own, so that one failure does not end the rest.
+
+    The processes are forks of one that has imported torch and done nothing with it.
+    """
+    if _due(_states(sweep)):
+        forkserver.set_forkserver_preload(PRELOADED)
+        forkserver.ensure_running()  # it imports while this process checks
+    prefetch(list(sweep.points.values()))
+    with _lock(sweep):
+        due = _register(sweep, registry := JobRegistry.read(sweep.folder))
+    for number, name in enumerate(due, start=1):
+        if _states(sweep, [name])[name].is_due:  # or another runner has taken it
+            log.info("[%d/%d] %s", number, len(due), name)
+            _run_here(registry, name)
+
+
+def refuse_failures(sweep: Sweep) -> None:
+    if failed := [point for point in read_status(sweep.folder, list(sweep.points)) if point.state.is_due]:
+        lines = "".join(f"\n  {point.name}: {point.error or point.state}" for point in failed[:5])
+        raise RunError(f"{len(failed)} point(s) did not finish. See `ccl status {sweep.folder}`.{lines}")
+
+
+def _run_here(registry: JobRegistry, name: str) -> None:
+    arguments = registry.config_path(name), registry.log_path(name), dict(os.environ)
+    process = multiprocessing.get_context("forkserver").Process(target=_point, args=arguments)
+    try:
+        with StopRequest().listening():
+            process.start()
+            _show_progress(process, RunFolder(registry.folder / name))
+    except Stopped:
+        process.terminate()
+        process.join()
+        raise RunError(f"The sweep was stopped in {name}. The same command resumes it.") from None
+
+
+def _point(config_path: Path, log_path: Path, environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    log_path.parent.mkdir(exist_ok=True)
+    with log_path.open("w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    run_point(str(config_path))
+
+
+def _show_progress(process: BaseProcess, run: RunFolder) -> None:
+    process.join(SECONDS_BETWEEN_UPDATES)
+    done = run.status().get("step", 0)
+    with progress("Training", run.status().get("total"), done) as advance:
+        while process.is_alive():
+            process.join(1)
+            advance(count=(step := run.status().get("step", 0)) - done)
+            done = step
+
+
+def _lock(sweep: Sweep) -> FileLock:
+    sweep.folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(sweep.folder / ".sweep.lock")
+
+
+def _register(sweep: Sweep, registry: JobRegistry) -> list[str]:
+    """Record the points, and write the configs of those that are due."""
+    states = _states(sweep)
+    for name in (due := _due(states)):
+        write_text(registry.config_path(name), dump_config(sweep.points[name]))
+    registry.jobs = dict.fromkeys(sweep.points) | registry.jobs | dict.fromkeys(due)
+    registry.write()
+    if sweep.select is not None:
+        state_rule(sweep.folder, sweep.select)
+    tally = ", ".join(f"{count} {state}" for state, count in Counter(states.values()).items())
+    log.info("%d point(s): %s. Starting %d.", len(states), tally, len(due))
+    return due
+
+
+def _states(sweep: Sweep, names: list[str] | None = None) -> dict[str, PointState]:
+    known = {point.name: point.state for point in read_status(sweep.folder, names)} if sweep.folder.is_dir() else {}
+    states = {name: known.get(name, PointState.MISSING) for name in names or sweep.points}
+    for name in states:
+        config = sweep.points[name]
+        if states[name] is PointState.FINISHED and not RunFolder(config.folder).is_done(config):
+            states[name] = PointState.OUTDATED
+    return states
+
+
+def _due(states: dict[str, PointState]) -> list[str]:
+    return [name for name, state in states.items() if state.is_due]

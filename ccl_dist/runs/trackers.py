@@ -1,0 +1,195 @@
+"""Where a run's curves and final metrics go: TensorBoard and, through accelerate, Weights & Biases and MLflow."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.tracking import MLflowTracker, WandBTracker
+
+from ccl_dist.core.config import Config
+from ccl_dist.core.config_files import RUNTIME_ONLY, flat_settings
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import Stopped, UserError
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.storage import slug
+from ccl_dist.methods.term import Logs
+from ccl_dist.metrics.scored import Assignments, HeldOut
+from ccl_dist.training.loop import Callback, StepOutput, Trainer
+
+GRID_IMAGES = 8
+SUFFIX = ".final"
+MAX_PROJECTED_NUMBERS = 200_000  # they are stored as text
+
+
+class Trackers:
+    """For rank 0. A service that fails in the middle of a run is dropped, and the run goes on."""
+
+    def __init__(self) -> None:
+        self.open: dict[str, Any] = {}
+
+    def write(self, step: int, logs: Logs) -> None:
+        # MLflow takes few characters in a name, and a task or group may have any.
+        named = {"/".join(map(_plain, name.split("/"))): float(value) for name, value in logs.items()}
+        for name, tracker in list(self.open.items()):
+            try:
+                tracker.log(named, step=step)
+            except Exception as error:  # each client has its own
+                log.warning("%s failed at step %s, and gets no more of this run: %s", name, step, error)
+                del self.open[name]
+
+
+@contextmanager
+def tracking(config: Config) -> Iterator[Trackers]:
+    """A run that resumes with the same settings continues its entry in each service."""
+    folder, trackers = RunFolder(config.folder), Trackers()
+    settings = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY}
+    ids = folder.status().get("trackers", {})
+    ending = "FINISHED"
+    try:
+        for name in dict.fromkeys(config.train.trackers):
+            trackers.open[name], ids[name] = _start(name, config, ids.get(name), settings)
+            folder.update(trackers=ids)
+        yield trackers
+    except BaseException as error:
+        ending = "KILLED" if isinstance(error, Stopped) else "FAILED"
+        raise
+    finally:
+        for service, tracker in trackers.open.items():
+            with suppress(Exception):
+                _finish(service, tracker, ending)
+
+
+def refuse_absent_trackers(config: Config) -> None:
+    for name in config.train.trackers:
+        if not find_spec(name):
+            raise UserError(f"train.trackers names {name}, which is not installed. Run: pip install {name}")
+
+
+def _start(name: str, config: Config, run_id: str | None, settings: dict[str, Any]) -> tuple[Any, str]:
+    project, title = _plain(config.name), config.folder.name
+    if name == "wandb":
+        place = {} if "WANDB_DIR" in os.environ else {"dir": config.folder}
+        project = os.environ.get("WANDB_PROJECT", project)
+        tracker = WandBTracker(project, name=title, id=run_id, resume="allow", **place)
+    else:
+        tracker = MLflowTracker(project, run_id=run_id, run_name=title)
+    try:
+        tracker.start()
+        tracker.store_init_configuration(settings)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise UserError(f"{name} could not start ({reason}). Set it up, or set train.trackers=null.") from error
+    return tracker, tracker.tracker.id if name == "wandb" else tracker.tracker.info.run_id
+
+
+def _finish(name: str, tracker: Any, ending: str) -> None:
+    """accelerate's own `finish` would call every run a success."""
+    if name == "wandb":
+        tracker.tracker.finish(exit_code=int(ending != "FINISHED"))
+    else:
+        import mlflow
+
+        mlflow.end_run(ending)
+
+
+def _plain(text: str) -> str:
+    return slug(text).replace("=", "_").replace(",", "_")
+
+
+class TensorBoard(Callback):
+    """For rank 0. The `trackers` get the same logs."""
+
+    def __init__(self, folder: Path, config_text: str, trackers: Trackers) -> None:
+        self._folder, self._config_text, self._trackers = folder, config_text, trackers
+        self.kept_bytes: dict[str, int] = {}
+        """How much of each event file was written up to the checkpoint that training starts from."""
+
+    @contextmanager
+    def attached(self, trainer: Trainer) -> Iterator[None]:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Steps after the checkpoint will be taken again, so forget them. `purge_step` tells an open TensorBoard.
+        for path in self._folder.glob("events.out.*"):
+            os.truncate(path, min(path.stat().st_size, self.kept_bytes.get(path.name, 0)))
+        with SummaryWriter(str(self._folder), purge_step=trainer.step + 1) as self._writer:
+            if trainer.step == 0:
+                self._writer.add_text("config", indent(self._config_text, "    "), 1)
+            self._start_timing(trainer)
+            yield
+
+    def after_step(self, trainer: Trainer, output: StepOutput) -> None:
+        batch = output.batch
+        self._rows += len(batch.rows)
+        if trainer.step == 1 and batch.unit == "images":
+            grid = torch.cat([torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views], dim=1)
+            self._writer.add_image("views", grid.cpu(), 1)
+        if output.logs:
+            elapsed, waited = time.perf_counter() - self._since, trainer.seconds_waited - self._waited_before
+            speed = {f"speed/{batch.unit}_per_second": self._rows / elapsed, "speed/data_wait_share": waited / elapsed}
+            self.write(trainer.step, output.logs | speed)
+            self._start_timing(trainer)
+
+    def write(self, step: int, logs: Logs) -> None:
+        for name, value in logs.items():
+            self._writer.add_scalar(name, value, step)
+        self._trackers.write(step, logs)
+
+    def flush(self) -> dict[str, int]:
+        """Write out all events so far, and return the size of each event file."""
+        self._writer.flush()
+        return {path.name: path.stat().st_size for path in self._folder.glob("events.out.*")}
+
+    def _start_timing(self, trainer: Trainer) -> None:
+        self._since, self._rows, self._waited_before = time.perf_counter(), 0, trainer.seconds_waited
+
+
+def final_logs(metrics: dict[str, Any]) -> Logs:
+    """The defined values of metrics.json. Validation's are there so that nobody has to choose by the test rows."""
+    parts = {f"test/{task}": estimates for task, estimates in metrics["tasks"].items()}
+    parts |= {f"final_validation/{task}": estimates for task, estimates in metrics["validation"].items()}
+    parts |= {name: metrics.get(name, {}) for name in ("leakage", "clustering")}
+    return {
+        f"{part}/{name}": estimate["value"]
+        for part, estimates in parts.items()
+        for name, estimate in estimates.items()
+        if isinstance(estimate, dict) and isinstance(estimate.get("value"), float)
+    }
+
+
+def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | Assignments) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+    from torch.utils.tensorboard.summary import hparams
+
+    folder = config.folder / "tensorboard"
+    _forget_an_earlier_end(folder)
+    settings = {
+        key: value if isinstance(value, bool | int | float | str) else str(value)
+        for key, value in flat_settings(config).items()
+        if key not in RUNTIME_ONLY
+    }
+    with SummaryWriter(str(folder), filename_suffix=SUFFIX) as writer:
+        for summary in hparams(settings, logs):  # `add_hparams` would start another run, in a folder of its own
+            writer.file_writer.add_summary(summary)
+        for name, value in logs.items():
+            writer.add_scalar(name, value, steps)
+        shown = rows.sample[: max(1, MAX_PROJECTED_NUMBERS // rows.embeddings.shape[1])]
+        columns = {"group": rows.groups} | {f"label {task}": labels for task, labels in rows.labels.items()}
+        cells = [np.array([*each.names, "unknown"])[each.codes[shown]] for each in columns.values()]
+        metadata = list(zip(*cells, rows.source_rows[shown], strict=True))
+        writer.add_embedding(
+            rows.embeddings[: len(shown)], metadata, tag="embedding", metadata_header=[*columns, "row"]
+        )
+
+
+def _forget_an_earlier_end(folder: Path) -> None:
+    shutil.rmtree(folder / "00000", ignore_errors=True)  # the projector's files
+    for path in folder.glob(f"events.out.*{SUFFIX}"):
+        path.unlink()
