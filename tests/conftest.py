@@ -62,6 +62,7 @@ def table_run(people_csv):
     """The arguments of a quick run on a table: 7 steps an epoch."""
     data = [f"data.path={people_csv}", "data.sensitive=sex", "data.label=repaid"]
     quick = "train.epochs=3 train.batch_size=64 train.device=cpu model.width=16 eval.report=false eval.leakage=false"
+    quick += " eval.every=0"
     return ["table", *data, *quick.split()]
 
 
@@ -71,7 +72,7 @@ def image_run(tmp_path_factory):
     sheet = synthetic.image_folder(tmp_path_factory.mktemp("images"), 150)
     data = [f"data.path={sheet.parent}", f"data.sheet={sheet}", "data.sensitive=site", "data.label=bright"]
     quick = """data.image_size=16 data.loader=memmap model.width=8 model.depth=2 train.epochs=2 train.batch_size=32
-    train.device=cpu eval.report=false eval.leakage=false"""
+    train.device=cpu eval.report=false eval.leakage=false eval.every=0"""
     return ["images", *data, *quick.split()]
 
 
@@ -85,3 +86,10 @@ def on_a_backbone(image_run, tmp_path_factory):
     Dinov2Model(Dinov2Config(**sizes)).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.4] * 3, "image_std": [0.2] * 3}))
     return ["images-hide", *image_run[1:], f"model.backbone={folder}", "hide.dim=4"]
+
+
+@pytest.fixture(scope="session")
+def taught(image_run, on_a_backbone):
+    """What turns `image_run` into a distillation."""
+    teacher = on_a_backbone[-2].replace("model.backbone", "distill.teacher")
+    return ["method=distill", teacher, "distill.teacher_size=32", "hide.dim=4"]

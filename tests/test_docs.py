@@ -24,7 +24,7 @@ from tests.helpers import ROOT, ccl, execute
 from tools import synthetic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHORT = ["train.max_steps=2", "data.loader=memmap", "eval.leakage=false"]
+SHORT = ["train.max_steps=2", "data.loader=memmap", "eval.leakage=false", "eval.every=0"]
 SHORTER = {
     "train": [*SHORT, "eval.report=false"],
     "cluster": [*SHORT, "eval.report=false"],

@@ -33,7 +33,7 @@ def test_a_benchmark_gives_a_figure_for_each_contender(case, tmp_path, monkeypat
 
 def test_every_planned_experiment_loads_and_has_folders_of_its_own():
     experiments = [each for study in plan.STUDIES.values() for each in study]
-    assert len({each.config(0).folder for each in experiments}) == len(experiments)
+    assert len({each.folders()[0] for each in experiments}) == len(experiments)
     page = (CONFIGS.parent / "docs" / "results.md").read_text()
     assert all(page.count(f"<!-- {study} -->") == 1 for study in plan.STUDIES)
 

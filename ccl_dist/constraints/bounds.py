@@ -41,7 +41,7 @@ class Constraints:
 
     @classmethod
     def of(cls, settings: EvalConfig) -> "Constraints":
-        return cls(settings.limits, settings.confidence, settings.balanced)
+        return cls(settings.limits, settings.confidence, bool(settings.balanced))
 
     @property
     def rates(self) -> list[str]:

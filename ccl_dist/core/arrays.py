@@ -36,14 +36,19 @@ def unit(x: Array) -> Array:
     return x / namespace(x).linalg.norm(x, axis=1, keepdims=True).clip(min=1e-12)
 
 
-def in_parts(x: Matrix) -> Iterator[Matrix]:
-    return (x[start : start + ROWS_AT_A_TIME] for start in range(0, len(x), ROWS_AT_A_TIME))
+def kth_largest(x: Array, k: int) -> Array:
+    """[n, m] -> [n, 1]."""
+    return np.partition(x, -k)[:, -k, None] if isinstance(x, np.ndarray) else x.topk(k).values[:, -1:]
 
 
-def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
+def in_parts(x: Matrix, size: int = ROWS_AT_A_TIME) -> Iterator[Matrix]:
+    return (x[start : start + size] for start in range(0, len(x), size))
+
+
+def by_parts(function: Callable[[Array], Array], x: Array, size: int = ROWS_AT_A_TIME) -> Array:
     """`function(x)`, without holding a wide hidden layer for all rows. A traced tensor has no length to cut."""
-    is_long = isinstance(x, np.ndarray) and len(x) > ROWS_AT_A_TIME
-    return np.concatenate([function(part) for part in in_parts(x)]) if is_long else function(x)
+    is_long = isinstance(x, np.ndarray) and len(x) > size
+    return np.concatenate([function(part) for part in in_parts(x, size)]) if is_long else function(x)
 
 
 def prefixed(prefix: str, arrays: Arrays) -> Arrays:

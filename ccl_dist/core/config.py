@@ -47,13 +47,15 @@ class DataConfig(Section):
     path: Location | None = None
     """A file, or a dataset's folder as downloaded, or its parent. Default: `$CCL_DATA`, else the cache."""
     sheet: Location | None = None
-    """For `images`, the table with a file-name column; for a .npy file of `embeddings`, that of its rows."""
+    """For `images`, a table with a file-name column, else folders name the columns; for .npy `embeddings`, its rows."""
     file_column: str | None = None
     """The sheet's file-name column. Default: the one whose cells name the images."""
     worksheet: str | None = None
     """Which worksheet of an Excel file to read, where several hold data."""
     sensitive: Names = Field(default=[])
-    """A column, a rule such as `age>25`, or a list of them, whose combinations are the groups."""
+    """A column, a rule such as `age>25`, or a list of them, whose combinations are the groups. It may be none."""
+    continuous: bool = False
+    """Whether the sensitive columns are amounts, such as age. Gaps are then reported over their quantile bins."""
     sensitive_as_input: bool = False
     """Whether a table's sensitive columns are also features."""
     label: Names = Field(default=[])
@@ -84,6 +86,8 @@ class DataConfig(Section):
     """What to do with a row whose image is absent or cannot be decoded."""
     purpose: Literal["probe", "cluster"] = "probe"
     """`cluster` holds no rows out and ends in clusters, not probes. Methods other than `cluster` then get k-means."""
+    skew: Annotated[float, Field(ge=1)] | None = None
+    """For experiments: train where label and group agree this many times as often as not, and test on equal cells."""
     split_seed: Seed = 0
     """Draws the split, which `seed` never changes."""
     split_column: str | None = None
@@ -173,7 +177,11 @@ class ModelConfig(Section):
     options: Options = Field(default={})
     """The arguments of your own encoder, as in `model.options.heads=4`."""
     weights: str | None = None
-    """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, or a local `.safetensors` file."""
+    """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, a `.safetensors` file, a run or an export."""
+    mean: tuple[float, float, float] | None = None
+    """Images: what the network wants taken from each colour in [0, 1]. Default: what its weights were made with."""
+    std: tuple[Positive, Positive, Positive] | None = None
+    """Images: what each colour is then divided by."""
     backbone: str | None = None
     """A frozen model whose features the encoder takes, such as `facebook/dinov2-small` or `resnet50.a1_in1k`."""
     fine_tune: bool = False
@@ -237,9 +245,21 @@ class ClusterConfig(Section):
 
 class HideConfig(Section):
     strength: NonNegative = 1.0
-    """How hard `hide` and `adversarial` hide the attribute. More leaks less, and keeps less of everything else."""
+    """How hard `hide`, `adversarial` and `distill` hide the attribute. More leaks less, and keeps less of the rest."""
     dim: Annotated[Count, Field(le=256)] = 16
     """The size of their embedding. A wider one keeps more, and leaks more."""
+
+    @property
+    def beyond_transport(self) -> float:
+        """Up to a strength of 1, `distill` moves its targets. The rest weighs a penalty on the student."""
+        return max(0.0, self.strength - 1)
+
+
+class DistillConfig(Section):
+    teacher: str = "facebook/dinov2-small"
+    """The frozen model that `distill` learns from: anything that `model.backbone` takes."""
+    teacher_size: Side = 112
+    """The side of the images that the teacher sees."""
 
 
 class TrainConfig(Section):
@@ -261,6 +281,8 @@ class TrainConfig(Section):
     """LARS exempts biases and normalisation weights."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """For `sgd` and `lars`."""
+    clip_norm: Positive | None = None
+    """A gradient that is longer than this is scaled down to it."""
     schedule: Literal["constant", "cosine"] = "constant"
     """The learning rate after the warm-up."""
     warmup_epochs: NonNegative = 0.0
@@ -286,14 +308,14 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
-    probe: Literal["linear", "mlp", "auto"] = "linear"
-    """The head on the frozen encoder: `mlp` has 512 hidden units, and `auto` picks on validation rows."""
+    probe: Literal["linear", "mlp", "auto", "knn"] = "linear"
+    """The head on the frozen encoder: `mlp` has 512 hidden units, `auto` picks one of those two, `knn` votes."""
     label_fraction: Share = 1.0
     """The share of labelled training rows that probes and `supervised` may use."""
     max_rows: Annotated[Count, Field(ge=100)] = 200_000
     """The most training rows that a probe is fitted on; a larger set is sampled."""
-    balanced: bool = False
-    """Whether heads aim at balanced accuracy instead of accuracy."""
+    balanced: bool | Literal["cells"] = False
+    """Whether heads aim at balanced accuracy. With `cells`, every cell of label and group counts the same."""
     erase: bool = False
     """Whether to erase the attribute linearly (LEACE) from the embedding, before probes and in exports."""
     max_dp: Probability | None = None
@@ -308,8 +330,8 @@ class EvalConfig(Section):
     """With which the limits hold in the population. `null` only meets them on the given rows."""
     budget_groups: Literal["intersections", "each"] = "intersections"
     """For several attributes: whether the limits hold for their combinations, or for each on its own."""
-    every: Count | None = None
-    """Steps between cheap probes during training, whose validation metrics go to TensorBoard."""
+    every: Natural | None = None
+    """Steps between probes for TensorBoard's curves. Default: as often as 5% of the time allows. 0 is never."""
     leakage: bool = True
     """Whether attackers try to recover the attribute from the embedding, and from the inputs."""
     report: bool = True
@@ -338,6 +360,7 @@ class Config(Section):
     loss: LossConfig = LossConfig()
     cluster: ClusterConfig = ClusterConfig()
     hide: HideConfig = HideConfig()
+    distill: DistillConfig = DistillConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
 
@@ -353,6 +376,12 @@ class Config(Section):
     def may_see_labels(self) -> bool:
         terms = [term.use or name for name, term in self.loss.terms.items() if term.weight]
         return METHODS[self.method].uses_labels or any(each not in TERMS or TERMS[each].uses_labels for each in terms)
+
+    @property
+    def import_paths(self) -> list[str]:
+        """Of the user's own encoder and terms."""
+        names = [self.model.encoder, *(term.use or "" for term in self.loss.terms.values() if term.weight)]
+        return [name for name in names if is_import_path(name)]
 
     def value(self, key: str) -> Any:
         """That of a dotted key."""
@@ -384,10 +413,16 @@ class Config(Section):
             raise ValueError("data.pack_size is smaller than data.image_size. Raise it, or leave it unset.")
         if self.model.fine_tune and (not self.model.backbone or train.batches != "mixed" or self.method == "cluster"):
             raise ValueError("model.fine_tune needs model.backbone, mixed batches and a method other than cluster.")
+        if METHODS[self.method].distils and self.model.backbone:
+            raise ValueError("A student sees the images themselves. Unset model.backbone, and set distill.teacher.")
         if train.epochs and train.warmup_epochs > train.epochs:
             raise ValueError("train.warmup_epochs is more than train.epochs. Shorten the warm-up.")
         if (data.fold + 1) * data.test_fraction > 1 + 1e-9:
             raise ValueError("data.fold lies past the last fold. Lower it, or data.test_fraction.")
+        if data.continuous and self.loss.objective != "infonce":
+            raise ValueError("data.continuous weighs the negatives of InfoNCE. Set loss.objective=infonce.")
+        if self.eval.probe == "knn" and self.eval.limits:
+            raise ValueError("Fairness limits need a probe that gives probabilities. Set eval.probe=linear or mlp.")
         if self.clusters:
             self._refuse_impossible_clustering()
         if both := set(data.missing) & set(data.not_missing):
@@ -409,5 +444,7 @@ class Config(Section):
             raise ValueError("cluster.self_labelling is part of pre-training. Raise cluster.start above 0.")
         if METHODS[self.method].uses_labels:
             raise ValueError(f"method={self.method} would see the labels that score the clusters. Choose another.")
+        if self.data.skew:
+            raise ValueError("data.skew is for runs that hold rows out, and a clustering holds none. Unset it.")
         if self.eval.limits or self.eval.erase or self.eval.every:
             raise ValueError("A clustering has no probe. Unset any fairness limit, eval.erase and eval.every.")

@@ -47,6 +47,8 @@ class Method:
     """Whether the encoder ends in a bottleneck of `hide.dim` outputs."""
     moves_groups: bool = False
     """Whether a `transport` encoder starts by moving the groups onto one another."""
+    distils: bool = False
+    """Whether the encoder ends in a head of `hide.dim` outputs, and a batch's `inputs` are the teacher's targets."""
     clusters: bool = False
     """Whether it learns centres, which implies `data.purpose=cluster`."""
 
@@ -69,6 +71,10 @@ TERMS = {
     "content": BuiltInTerm("reconstruction:ConditionalReconstruction"),
     "dependence": BuiltInTerm("hiding:Dependence"),
     "adversary": BuiltInTerm("hiding:Adversary"),
+    "distillation": BuiltInTerm("distillation:Distillation"),
+    "byol": BuiltInTerm("noncontrastive:Byol"),
+    "vicreg": BuiltInTerm("noncontrastive:VicReg"),
+    "fscl": BuiltInTerm("supervised:Fscl", {"temperature": "loss.temperature"}, uses_labels=True),
     "supervised": BuiltInTerm("supervised:Supervised", uses_labels=True),
     "self-labels": BuiltInTerm("clustering:SelfLabels"),
     "equal-assignments": BuiltInTerm("clustering:EqualAssignments"),
@@ -90,6 +96,11 @@ METHODS = {
         moves_groups=True,
     ),
     "adversarial": Method([Weighted("content"), Weighted("adversary", [3, "hide.strength"])], ["hide.dim"], hides=True),
+    "distill": Method(
+        [Weighted("distillation"), Weighted("dependence", [0.1, "hide.beyond_transport"])],
+        ["distill.teacher", "distill.teacher_size", "hide.dim", "hide.strength"],
+        distils=True,
+    ),
     "cluster": Method(
         [
             Weighted("ccl", during=~PhaseKind.CLUSTERING),
@@ -103,6 +114,9 @@ METHODS = {
         keys=["cluster.k", "cluster.temperature", "cluster.start", "cluster.self_labelling", "cluster.pair_groups"],
         clusters=True,
     ),
+    "byol": Method([Weighted("byol")], knows_groups=False),
+    "vicreg": Method([Weighted("vicreg")], knows_groups=False),
+    "fscl": Method([Weighted("fscl")]),
     "supervised": Method([Weighted("supervised")], knows_groups=False),
     "custom": Method(),
     "random": Method(trains=False),

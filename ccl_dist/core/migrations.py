@@ -32,10 +32,26 @@ def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
     if name == "metrics.json":
         for task in (*content["tasks"].values(), *content["validation"].values()):
             task.pop("tpr_gap", None)  # it repeated eopp
+            task["worst_group_accuracy"] = _worst_cell(task)
             if "frontier" in task.get("budget", {}):
                 task["flags"] += _search_warnings(task["budget"])
                 _trim_frontier(task["budget"])
     return content
+
+
+def _worst_cell(task: dict[str, Any]) -> dict[str, Any]:
+    """It was the worst group's accuracy. The rates by group hold that of each cell of label and group."""
+    cells = []
+    for group in task["groups"].values():
+        cells += [each["tpr"] for each in group.get("classes", {"": group}).values()]
+        if (fpr := group.get("fpr", {})).get("value") is not None:
+            cells.append({"value": 1 - fpr["value"], "low": 1 - fpr["high"], "high": 1 - fpr["low"]})
+    cells = [cell for cell in cells if cell["value"] is not None]
+    return (
+        {end: min(cell[end] for cell in cells) for end in ("value", "low", "high")}
+        if cells
+        else task["worst_group_accuracy"]
+    )
 
 
 def _search_warnings(budget: dict[str, Any]) -> list[str]:

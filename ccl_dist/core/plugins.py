@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -90,3 +90,9 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def checksum(names: Sequence[str]) -> str | None:
+    """Of the files in which the code at these import paths stands."""
+    files = (getattr(inspect.getmodule(resolve(name, "use")), "__file__", None) for name in names)
+    return fingerprint(*(Path(file).read_bytes() for file in files if file)) if names else None

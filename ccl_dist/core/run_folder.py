@@ -18,6 +18,8 @@ from ccl_dist.core.storage import read_json, remove_partials, write_bytes, write
 CONTENTS = """config.yaml data.json metrics.json model.json predictions.csv report.html log.txt encoder.safetensors
 probes.safetensors test.safetensors clusters.safetensors backbone.safetensors
 assignments.csv tensorboard checkpoints""".split()
+PLUGIN_CODE = "code of a plug-in"
+"""Among a run's fingerprints."""
 
 
 @dataclass(frozen=True)
@@ -163,9 +165,8 @@ class RunFolder:
         differences = self.conflicts(config)
         stored = self.status()["fingerprints"]
         if not differences and fingerprints is not None:
-            differences = [
-                f"the {part} changed" for part in stored | fingerprints if stored.get(part) != fingerprints.get(part)
-            ]
+            parts = (part for part in stored | fingerprints if part in stored or part != PLUGIN_CODE)  # not always kept
+            differences = [f"the {part} changed" for part in parts if stored.get(part) != fingerprints.get(part)]
         if differences:
             raise UserError(
                 f"{self.path} holds a run with other settings or data:\n  " + "\n  ".join(differences) + "\n"

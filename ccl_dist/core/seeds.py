@@ -17,6 +17,7 @@ class Stream(IntEnum):
     SAMPLE = 6
     KNOWN = 7
     KERNEL = 8
+    SKEW = 9
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

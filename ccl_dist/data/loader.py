@@ -67,7 +67,7 @@ class Batch:
     views: Tensor
     """[2, local rows, ...]."""
     inputs: Tensor
-    """[local rows, ...]: as they are stored or, under a backbone, its frozen features."""
+    """[local rows, ...]: as they are stored, or else a fine-tuned backbone's frozen features or a teacher's targets."""
     rows: Ints
     """The dataset rows of the whole global batch."""
     counts: list[int]
@@ -95,7 +95,7 @@ class DataLoader:
     seed: int
     device: torch.device
     frozen_features: Tensor | None = None
-    """[rows, dim]: what a backbone that is being fine-tuned gave at the start."""
+    """[rows, dim]: what a backbone that is being fine-tuned gave at the start, or a teacher's targets."""
     stop_if_asked: Callable[[], None] = lambda: None
     """All ranks call it together between the batches of long work that is not training."""
 

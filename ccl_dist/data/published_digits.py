@@ -30,6 +30,7 @@ Digits = tuple[Pixels, Pixels]
 
 TINTS = {"blue": (40, 130, 255), "orange": (255, 140, 20)}
 AGREEMENT = 0.9
+COLOUR_NOISE = 40
 
 
 def read_demo(data: DataConfig) -> Records:
@@ -61,6 +62,18 @@ def read_reverse_mnist(data: DataConfig) -> Records:
     """MNIST's training images, and the same ones inverted. The group is which of the two an image is."""
     images, digits = _mnist(data)
     return _records("Reverse MNIST", {"original": (images, digits), "inverted": (~images, digits)})
+
+
+def read_color_mnist(data: DataConfig) -> Records:
+    """After CCL-K (Tsai et al., 2022): black digits on a ground whose colour is drawn at random."""
+    from matplotlib import colormaps
+
+    (images, digits), rng = _mnist(data), generator(data.split_seed, Stream.SAMPLE)
+    palette = 255 * colormaps["tab10"](range(10))[:, :3]
+    colours = rng.normal(rng.choice(palette, len(images)), COLOUR_NOISE).clip(0, 255).round().astype(np.uint16)
+    pixels = (~images[..., None] * colours[:, None, None] // 255).astype(np.uint8)
+    frame = pd.DataFrame(colours, columns=["red", "green", "blue"]).assign(digit=digits)
+    return Records(Table.of_frame(frame, "ColorMNIST"), ImageArrays(pixels))
 
 
 def _mnist(data: DataConfig) -> Digits:

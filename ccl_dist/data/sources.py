@@ -13,13 +13,14 @@ from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, did_you_mean, some
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.data import published_digits, published_photos, published_tables
-from ccl_dist.data.image_names import FileIndex, list_images, match_rows, path_parts
+from ccl_dist.data.image_names import FileIndex, left_out, list_images, match_rows, path_parts
 from ccl_dist.data.images import ImageArrays, ImageFiles, scan
 from ccl_dist.tables.dataset import Dataset, Records, build_dataset
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.files import File
 from ccl_dist.tables.frames import EMBEDDING, column_of_vectors, holds_vectors, open_array
 from ccl_dist.tables.reading import read_table
+from ccl_dist.tables.splits import SPLIT_WORDS
 from ccl_dist.tables.table import Table
 
 
@@ -37,8 +38,10 @@ def _table(path: Path, data: DataConfig) -> Table:
 
 def read_own_images(data: DataConfig) -> Records:
     """The user's own folder of images, with a sheet that names each file and its attributes."""
-    if data.path is None or data.sheet is None:
-        raise UserError("Set data.path to the folder of images, and data.sheet to the table that lists them.")
+    if data.path is None:
+        raise UserError("Set data.path to the folder of images, and data.sheet to any table that lists them.")
+    if data.sheet is None:
+        return _by_folder(data.path, data)
     # A bare name may mean the sheet inside the folder.
     inside = data.path / data.sheet.name
     table = _table(inside if not data.sheet.exists() and inside.is_file() else data.sheet, data)
@@ -82,6 +85,27 @@ def read_own_images(data: DataConfig) -> Records:
     if unlisted := len(set(pictures) - set(files.values())):
         table = replace(table, notes=(*table.notes, f"{unlisted:,} image(s) in {data.path} are not in the sheet"))
     return Records(table, images, dict(sorted(faults.items())), not_inputs={column: "names the image"})
+
+
+def _by_folder(root: Path, data: DataConfig) -> Records:
+    """One level of folders is the column `folder`, and more are `folder1`, `folder2` and so on.
+
+    A first level of train, val and test is the split. Folders that all images share do not count.
+    """
+    pictures, others = list_images(root)
+    paths = [file.name.split("/")[:-1] for file in pictures]
+    if (
+        odd := next((file for file, path in zip(pictures, paths, strict=True) if len(path) != len(paths[0])), None)
+    ) and data.sensitive + data.label:
+        raise UserError(f"{odd} and {pictures[0]} lie at different depths. Move one, or give a data.sheet.")
+    levels, split = [level for level in zip(*paths, strict=False) if len(set(level)) > 1], None
+    if levels and {name.lower() for name in levels[0]} <= SPLIT_WORDS.keys():
+        split = np.array([SPLIT_WORDS[name.lower()] for name in levels.pop(0)], np.int8)
+    names = ["folder"] if len(levels) == 1 else [f"folder{number}" for number in range(1, len(levels) + 1)]
+    frame = pd.DataFrame({"file": [file.name for file in pictures]} | dict(zip(names, levels, strict=True)))
+    table = Table.of_frame(frame, f"{root}, which has no data.sheet,")
+    table = replace(table, notes=(left_out(others, root),) if others else ())
+    return Records(table, *scan(pictures, data.cache), split, not_inputs={"file": "names the image"})
 
 
 def read_own_embeddings(data: DataConfig) -> Records:
@@ -154,6 +178,7 @@ def _with_images(table: Table, images: list[Any], cache: Path) -> Records:
 SOURCES = {
     "adult": published_tables.read_adult,
     "celeba": published_photos.read_celeba,
+    "color-mnist": published_digits.read_color_mnist,
     "compas": published_tables.read_compas,
     "crime": published_tables.read_crime,
     "demo": published_digits.read_demo,
@@ -172,8 +197,6 @@ SOURCES = {
 
 def load_dataset(data: DataConfig, preprocessing: Preprocessing | None = None) -> Dataset:
     """A finished run passes its `preprocessing`, which is then not fitted again."""
-    if not data.sensitive:
-        raise UserError("data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.")
     if not is_import_path(data.source) and data.source not in SOURCES:
         raise UserError(f"Unknown data.source {data.source!r}. {did_you_mean(data.source, SOURCES)}")
     records = SOURCES.get(data.source, read_plugin)(data)

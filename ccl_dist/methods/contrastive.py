@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ccl_dist.core.fields import Bound, Temperature
+from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.fields import Bound, Positive, Temperature
 from ccl_dist.methods.term import Setup, Step, Term
 from ccl_dist.nn import bounds, distributed
 from ccl_dist.nn.contrastive import anchor_losses, info_nce, mutual_information
@@ -17,6 +18,8 @@ BOUNDS = {
     "jensen-shannon": bounds.jensen_shannon,
     "wasserstein": bounds.wasserstein,
 }
+NEIGHBOURHOOD = 0.02
+"""The share of a batch that counts as an anchor's negatives, at the default bandwidth."""
 
 
 class Contrastive(Term):
@@ -24,14 +27,21 @@ class Contrastive(Term):
 
     is_conditional = True
 
-    def __init__(self, setup: Setup, temperature: Temperature, objective: Bound) -> None:
+    def __init__(
+        self, setup: Setup, temperature: Temperature, objective: Bound, bandwidth: Positive | None = None
+    ) -> None:
+        """The `bandwidth` is for a continuous attribute, in its standard deviations."""
         super().__init__()
         self.bound, self.temperature = BOUNDS[objective], temperature
-        self.groups = setup.groups
+        self.groups, values = setup.groups, setup.sensitive_values if self.is_conditional else None
+        self.places = None if values is None else values / np.float32(bandwidth or default_bandwidth(values))
 
     def forward(self, step: Step) -> Tensor:
         conditions = step.host_groups if self.is_conditional else np.zeros_like(step.host_groups)
-        layout = Layout.of(conditions, step.batch.local, unknown=MISSING)
+        if self.places is None:
+            layout = Layout.of(conditions, step.batch.local, unknown=MISSING)
+        else:
+            layout = Layout.of_continuous(step.send(self.places[step.batch.rows]), step.batch.local)
         pairs = step.projections.transpose(0, 1)
         if step.is_logged:
             self._record(step, layout.arrange(pairs.detach()), layout)
@@ -56,3 +66,11 @@ class Contrastive(Term):
 
 class Unconditional(Contrastive):
     is_conditional = False
+
+
+def default_bandwidth(values: Matrix) -> float:
+    """The one at which the kernel between two random rows has the mean `NEIGHBOURHOOD`. values [n, k]."""
+    known = values[~np.isnan(values).any(axis=1)]
+    first, second = np.random.default_rng(0).choice(known, (2, 20_000))
+    squares, tried = np.square(first - second).sum(axis=1), np.geomspace(1e-3, 10, 200)
+    return float(min(tried, key=lambda h: abs(np.exp(-squares / (2 * h**2)).mean() - NEIGHBOURHOOD)))

@@ -65,7 +65,7 @@ def dependence(z: Tensor, c: Tensor, waves: Tensor, n: int, n_known: int) -> Ten
 class Dependence(Term):
     """What a kernel regression could learn of the group: D, above."""
 
-    uses_projector = False
+    uses_projector = uses_second_view = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()

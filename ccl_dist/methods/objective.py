@@ -16,7 +16,7 @@ from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import METHODS, TERMS, PhaseKind
 from ccl_dist.data.loader import Batch, DataLoader, embed, rows_at_a_time
-from ccl_dist.methods.term import Logs, Setup, Step
+from ccl_dist.methods.term import Logs, Setup, Step, Term
 from ccl_dist.metrics.leakage import effective_rank, spread
 from ccl_dist.nn import distributed
 from ccl_dist.nn.backbone import Backbone
@@ -84,12 +84,24 @@ class Objective(nn.Module):
             build = lipschitz_projector if config.loss.objective == "wasserstein" else projector
             model = config.model
             self.projector = build(encoder.dim + self.group_inputs, model.projector_hidden, model.projector_dim)
+        uses_both = self.projector or any(getattr(builder, "uses_second_view", True) for builder in builders.values())
+        self.n_views = 2 if uses_both else 1
         self.clusterer = None
         if method.clusters:
             self.clusterer = Clusterer(config.cluster, config.model.projector_dim, data.conditions, config.seed)
 
         classes = {task: len(data.tasks[task].names) for task in self.labels}
-        setup = Setup(encoder.spec.input_shape, encoder.dim, data.groups, classes, steps, config)
+        setup = Setup(
+            encoder.spec.input_shape,
+            encoder.dim,
+            data.groups,
+            data.sensitive_values,
+            classes,
+            steps,
+            config,
+            self._network,
+        )
+        self.has_plugins = bool(config.import_paths)
         self.terms = nn.ModuleDict()
         for name, builder in builders.items():
             self.terms[name] = plugins.call(builder, specs[name].arguments, f"loss.terms.{name}", setup=setup)
@@ -134,12 +146,21 @@ class Objective(nn.Module):
                 self.phase, self.encoder, self.projector, lambda network, rows: embed(network, loader, rows, size)
             )
 
+    @torch.no_grad()
+    def after_step(self, step: int) -> None:
+        for term in self.terms.values():
+            if isinstance(term, Term):
+                term.after_step(step)
+
+    def _network(self) -> nn.Module:
+        return nn.Sequential(*(each for each in (self.backbone, self.encoder, self.projector) if each is not None))
+
     def _features(self, batch: Batch) -> Tensor:
-        """[2, local rows, dim]."""
-        x, chunk_size = batch.views.flatten(0, 1), self.train_settings.chunk_size or len(batch.rows)
+        """[views, local rows, dim]."""
+        x, chunk_size = batch.views[: self.n_views].flatten(0, 1), self.train_settings.chunk_size or len(batch.rows)
         chunks = -(-max(batch.counts) // chunk_size)  # equal on all ranks, for BatchNorm
         encoded = encode_in_chunks(self._encode, self.encoder, x, chunks) if chunks > 1 else self._encode(x)
-        return encoded.unflatten(0, batch.views.shape[:2])
+        return encoded.unflatten(0, (self.n_views, batch.views.shape[1]))
 
     def _projections(self, features: Tensor, groups: np.ndarray) -> Tensor | None:
         if self.projector is None:

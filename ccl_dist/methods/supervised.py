@@ -1,11 +1,17 @@
-"""The term of the supervised baseline."""
+"""The terms of the baselines that see labels."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.fields import Temperature
 from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.nn.tiles import unit_length
 from ccl_dist.tables.categories import MISSING
 
 
@@ -28,3 +34,39 @@ class Supervised(Term):
         ]
         known = sum(int((labels != MISSING).sum()) for labels in step.host_labels.values())
         return torch.stack(losses).sum() * step.ranks / max(1, 2 * known)
+
+
+class Fscl(Term):
+    """FSCL+ (Park et al., 2022): a view is drawn to its class, and pushed only from other classes in its own group.
+
+    Every cell of label and group counts the same: as anchors, and as an anchor's positives.
+    """
+
+    def __init__(self, setup: Setup, temperature: Temperature) -> None:
+        super().__init__()
+        if not setup.classes:
+            raise UserError("FSCL needs labels. Set data.label.")
+        setup.require_mixed_batches("FSCL")
+        self.temperature = temperature
+
+    def forward(self, step: Step) -> Tensor:
+        u = unit_length(step.projections.transpose(0, 1).flatten(0, 1))  # [2n, d], a row's views side by side
+        local = slice(2 * step.batch.local.start, 2 * step.batch.local.stop)
+        logits, groups = u[local] @ u.T / self.temperature, step.host_groups.repeat(2)
+        shares = [self._share(step, logits, labels.repeat(2), groups, local) for labels in step.host_labels.values()]
+        return torch.stack(shares).mean() * step.ranks
+
+    def _share(self, step: Step, logits: Tensor, labels: Ints, groups: Ints, local: slice) -> Tensor:
+        """Of this rank's anchors. logits [local views, 2n]; labels and groups [2n]."""
+        cells, cell, sizes = np.unique([labels, groups], axis=1, return_inverse=True, return_counts=True)
+        is_known = cells[0] != MISSING
+        same_class, same_group = ((each[:, None] == each) & is_known[:, None] & is_known for each in cells)
+        has_negatives = (repels := same_group & ~same_class).any(axis=1)
+        attracts = same_class / same_class.sum(axis=1, keepdims=True).clip(1) / (sizes - np.eye(len(sizes)))
+        weights = has_negatives / sizes / max(1, has_negatives.sum())
+        of_anchor, of_view = step.send(cell.ravel()[local]), step.send(cell.ravel())
+        positives = step.send(attracts).to(logits)[of_anchor][:, of_view]
+        positives.diagonal(local.start).zero_()
+        is_negative = step.send(repels | ~has_negatives[:, None])[of_anchor][:, of_view]  # an empty row would give NaN
+        losses = logits.masked_fill(~is_negative, -math.inf).logsumexp(dim=1) - (positives * logits).sum(dim=1)
+        return losses @ step.send(weights).to(logits)[of_anchor]

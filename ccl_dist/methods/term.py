@@ -1,5 +1,6 @@
 """What a term is built from, and what it is given at each step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
 from ccl_dist.data.loader import Batch
@@ -29,11 +31,15 @@ class Setup:
     """Of the encoder's output."""
     groups: Categories
     """Of all rows."""
+    sensitive_values: Matrix | None
+    """[rows, columns]: a continuous attribute, standardised. NaN is unknown."""
     classes: dict[str, int]
     """Each task's number of classes."""
     steps: int
     """Of the whole schedule."""
     config: Config
+    network: Callable[[], nn.Module]
+    """Gives the modules that turn views into projections, such as a momentum teacher copies."""
 
     def require_mixed_batches(self, term: str) -> None:
         if self.config.train.batches != "mixed":
@@ -121,10 +127,15 @@ class Term(nn.Module):
 
     uses_projector: ClassVar[bool] = True
     """An objective has a projector if any of its terms says so."""
+    uses_second_view: ClassVar[bool] = True
+    """If none of them does, only the first views are encoded, and the leading 2 of a step's features is 1."""
 
     def forward(self, step: Step) -> Tensor:
         """A scalar. Autocast is off."""
         raise NotImplementedError
+
+    def after_step(self, step: int) -> None:
+        """Called on every rank after each update, without gradients. `step` counts the updates so far."""
 
 
 def full_precision(x: Tensor) -> Tensor:

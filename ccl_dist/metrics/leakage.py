@@ -25,7 +25,8 @@ MIN_SPREAD = 1e-3
 MIN_RANK = 1.5
 WORST = "worst_auc"
 ABOUT_LEAKAGE = (
-    "Leakage is the AUC with which attackers recover the attribute; 0.5 is chance. A low one is evidence, not proof: "
+    "Leakage is the AUC with which attackers recover the attribute, where 0.5 is chance, or for a continuous one their "
+    "R2. A low one is evidence, not proof: "
     "more rows or another attacker may find more. Hiding costs accuracy, and can widen eo, where the label is tied to "
     "the attribute."
 )
@@ -121,13 +122,12 @@ def effective_rank(x: NDArray[np.floating]) -> float:
     return float(np.exp(-(share * np.log(share)).sum()))
 
 
-def describe_leakage(worst: Any, of_inputs: Any = None, columns: Sequence[str] = ()) -> str:
+def describe_leakage(worst: Any, of_inputs: Any = None, columns: Sequence[str] = (), metric: str = WORST) -> str:
     """From the worst attacker's estimates."""
-    line = f"The worst attacker recovers the attribute at AUC {METRICS[WORST].interval(worst)}"
+    interval, unit = METRICS[metric].interval, "AUC" if metric == WORST else "R2"
+    line = f"The worst attacker recovers the attribute at {unit} {interval(worst)}"
     if of_inputs:
-        line += f", against {METRICS[WORST].interval(of_inputs)} from the inputs" + f" ({some(columns)})" * bool(
-            columns
-        )
+        line += f", against {interval(of_inputs)} from the inputs" + f" ({some(columns)})" * bool(columns)
     return line + "."
 
 

@@ -51,6 +51,7 @@ class Rates:
         selected = predicted if has_label.all() else bootstrap.totals(first_cell + predictions, shape)
         self.class_rows, self.class_hits = actual.sum(-2), hits.sum(-2)
         """[1, classes], over all groups."""
+        by_cell = hits[:-1, :], actual[:-1, :]
 
         # From here on: known groups only, and of two classes only the positive one.
         size, labelled, right = (x.sum(-1)[:-1, :] for x in (selected, actual, hits))
@@ -65,10 +66,14 @@ class Rates:
         }
         self.by_group = {name: bootstrap.rate(part, whole) for name, (part, whole, _) in fractions.items()}
         """Each [groups, classes], and NaN where a group has no such rows. The accuracy is [groups, 1]."""
+        self.by_cell = bootstrap.rate(*by_cell)
+        """[groups, classes]: the accuracy, for all classes."""
         self._wholes = {name: (whole.value, what) for name, (_, whole, what) in fractions.items()}
 
     def __getitem__(self, name: str) -> Resampled:
         """A rate that every group has the rows for."""
+        if name != "accuracy" and len(self.groups.names) < 2:
+            raise Undefined("there is only one group")
         for each in ["selection_rate"] if name == "selection_rate" else ["selection_rate", "accuracy", name]:
             counts, what = self._wholes[each]
             for group, label in np.argwhere(counts < 1e-9):
@@ -98,11 +103,11 @@ def majority_accuracy(rates: Rates) -> Estimate:
 
 
 def worst_group_accuracy(rates: Rates) -> Estimate:
-    """A minimum is biased low, so its upper end holds for all groups at once."""
-    by_group = rates["accuracy"]
-    worst = by_group.map(lambda values: values.min(axis=(-2, -1))).estimate()
-    high = np.quantile(by_group.draws, 1 - 0.025 / len(by_group.value), axis=0).min()
-    return replace(worst, high=max(float(high), by_group.value.min()))
+    """Of the worst cell of label and group. A minimum is biased low, so its upper end holds for all cells at once."""
+    rates["accuracy"]  # every group must have labelled rows
+    cells = rates.by_cell[~np.isnan(rates.by_cell.value)]
+    high = np.quantile(cells.draws, 1 - 0.025 / len(cells.value), axis=0).min()
+    return replace(cells.map(lambda x: x.min(axis=-1)).estimate(), high=max(float(high), cells.value.min()))
 
 
 def impact_ratio(rates: Rates) -> Estimate:

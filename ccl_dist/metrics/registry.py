@@ -63,7 +63,7 @@ METRICS = {
     "accuracy": Metric("accuracy", accuracy, in_per_cent=True),
     "balanced_accuracy": Metric("balanced accuracy", balanced_accuracy, in_per_cent=True),
     "auc": Metric("AUC", task_auc),
-    "worst_group_accuracy": Metric("worst-group accuracy", worst_group_accuracy, in_per_cent=True),
+    "worst_group_accuracy": Metric("worst-cell accuracy", worst_group_accuracy, in_per_cent=True),
     "majority_accuracy": Metric("majority-class accuracy", majority_accuracy, in_per_cent=True),
     "dp": _gap(
         "dp",
@@ -83,6 +83,9 @@ METRICS = {
     "worst_auc": _leakage("worst attacker"),
     **{f"{kind}_auc": _leakage(title) for kind, title in _ATTACKERS.items()},
     **{f"{kind}_unseen_auc": _leakage(f"{title} on unseen rows") for kind, title in _ATTACKERS.items()},
+    "worst_r2": _leakage("worst attacker's R2"),
+    **{f"{kind}_r2": _leakage(f"{title} R2") for kind, title in _ATTACKERS.items()},
+    **{f"{kind}_unseen_r2": _leakage(f"{title} R2 on unseen rows") for kind, title in _ATTACKERS.items()},
     **{name: Metric(name, kind="clustering", in_per_cent=True) for name in ("acc", "nmi")},
     **{name: Metric(name, kind="clustering") for name in ("balance", "mnce")},
     **{name: Metric(name, kind="clustering", lower_is_better=True) for name in ("di", "conf_diff", "eod")},

@@ -10,6 +10,7 @@ from ccl_dist.constraints.bounds import describe_limits
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
+from ccl_dist.core.methods import METHODS
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import write_bytes, write_json, write_text
@@ -25,6 +26,9 @@ ONNX_FILE = "model.onnx"
 def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any]) -> dict[str, Any]:
     """What the model card says besides the stages, as plain data. `data` is as in data.json."""
     start = config.model.weights or config.model.backbone
+    start = (
+        f"{start or 'random weights'}, taught by {config.distill.teacher}" if METHODS[config.method].distils else start
+    )
     origin = {"name": config.name, "method": config.method, "seed": config.seed, "start": start, "data": data}
     origin |= {"attributes": list(attributes), "limits": config.eval.limits, "version": versions().get("ccl-dist", "")}
     return origin | {"metrics": None, "hardware": ""}
@@ -33,6 +37,11 @@ def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any]) -
 def export_run(run_path: Path, out: Path, trust_code: bool = False, onnx: bool = False) -> None:
     run = RunFolder.finished_at(run_path)
     config, made = run.config(), run.status()["provenance"]
+    if config.eval.probe == "knn" and config.data.label:
+        remedy = f"Run `ccl eval {run_path} eval.probe=linear`, and export that."
+        raise UserError(
+            f"A k-NN probe holds the training rows' embeddings and labels, and an export holds no row. {remedy}"
+        )
     origin = origin_of(config, config.data.sensitive, run.read("data.json"))
     origin |= {
         "metrics": run.read("metrics.json"),

@@ -12,7 +12,7 @@ from ccl_dist.constraints.head import ConstrainedHead
 from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Array, Arrays, Matrix, below, namespace, prefixed
 from ccl_dist.metrics.heads import ClusterHead, Eraser
-from ccl_dist.metrics.probes import Probe
+from ccl_dist.metrics.probes import Neighbours, Probe
 from ccl_dist.model.stage import Predictor, State, Transform
 
 
@@ -100,7 +100,7 @@ class Heads(Predictor):
 
     def describe(self) -> str:
         lines = [f"Probe for {task}: {', '.join(classes)}" for task, classes in self.classes.items()]
-        if not all(isinstance(head, Probe) for head in self.heads.values()):
+        if not all(isinstance(head, Probe | Neighbours) for head in self.heads.values()):
             lines.append("Constrained heads act on their own guess of the group. Their scores are no probabilities.")
         return "\n".join(lines)
 
@@ -122,6 +122,8 @@ class Heads(Predictor):
 def _head(arrays: Arrays, certificate: dict[str, Any] | None) -> Head:
     if certificate:
         return ConstrainedHead.from_arrays(arrays, Certificate.from_dict(certificate))
+    if "votes" in arrays:
+        return Neighbours(**arrays)
     searched = migrations.SearchedHead.stored_in(arrays, lambda prefix: Probe.from_arrays(below(prefix, arrays)))
     return searched or Probe.from_arrays(arrays)
 

@@ -14,7 +14,7 @@ from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.storage import fingerprint, sha256
 from ccl_dist.nn.encoders import BUILT_IN, FOR_ROWS, Encoder, EncoderSpec, encoder_spec
-from ccl_dist.nn.weights import Weights, fetch_from_hub, fetch_weights, is_hub_name, storable
+from ccl_dist.nn.weights import Weights, fetch_from_hub, fetch_weights, hub_normalisation, is_hub_name, seeded, storable
 
 
 class Backbone(nn.Module):
@@ -59,28 +59,34 @@ def pretrained_backbone(model: ModelConfig, input_shape: tuple[int, ...]) -> tup
     """`model.backbone`, and the checksum of its weights."""
     name = model.backbone or ""
     if len(input_shape) == 1 or name in BUILT_IN:
-        raise UserError("model.backbone is a pretrained model for images, such as facebook/dinov2-small. Unset it.")
+        raise UserError("A backbone or teacher is a pretrained model for images, like facebook/dinov2-small. Unset it.")
     if model.encoder not in FOR_ROWS and not is_import_path(model.encoder):
         raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
-    if not is_hub_name(name):
-        return _from_timm(name.removeprefix("timm/"), model.weights, input_shape)
-    if model.weights:
-        raise UserError(f"model.backbone={name} brings its own weights. Unset model.weights.")
-    return _from_transformers(name, input_shape)
+    with seeded():
+        backbone, checksum = (_from_transformers if is_hub_name(name) else _from_timm)(model, name, input_shape)
+        image = torch.rand(1, *input_shape)
+        if not torch.allclose(backbone(image), backbone(image), rtol=1e-3, atol=1e-4):
+            raise UserError(f"{name} gives one image other features at each call. Choose another backbone.")
+    return backbone, checksum
 
 
-def _from_timm(name: str, weights: str | None, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
-    weights = weights or f"timm/{name}"
-    backbone = Backbone(encoder_spec(ModelConfig(encoder=name, weights=weights), input_shape))
-    load_weights(backbone.encoder, path := fetch_weights(weights))
+def _from_timm(model: ModelConfig, name: str, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
+    name = name.removeprefix("timm/")
+    settings = ModelConfig(encoder=name, weights=model.weights or f"timm/{name}", mean=model.mean, std=model.std)
+    backbone = Backbone(encoder_spec(settings, input_shape))
+    load_weights(backbone.encoder, path := fetch_weights(settings.weights or ""))
     return backbone, sha256(path)
 
 
-def _from_transformers(name: str, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
-    config, weights, preprocessor = fetch_from_hub(name)
-    mean, std = (tuple(preprocessor.get(key, [0.5] * 3)) for key in ("image_mean", "image_std"))
-    backbone = Backbone(EncoderSpec(config["model_type"], input_shape, 0, 0, mean, std, hub_config=config))
-    backbone.encoder.network.get_submodule("model").load_state_dict(weights)
+def _from_transformers(model: ModelConfig, name: str, input_shape: tuple[int, ...]) -> tuple[Backbone, str]:
+    if model.weights:
+        raise UserError(f"model.backbone={name} brings its own weights. Unset model.weights.")
+    config, weights = fetch_from_hub(name)
+    mean, std = (model.mean, model.std) if model.mean and model.std else hub_normalisation(name)
+    registers = config.get("num_register_tokens", 0) + (config["model_type"] == "deit")  # its second is for distilling
+    normalisation = model.mean or mean, model.std or std
+    spec = EncoderSpec(config["model_type"], input_shape, 0, 0, *normalisation, hub_config=config, registers=registers)
+    (backbone := Backbone(spec)).encoder.network.get_submodule("model").load_state_dict(weights)
     return backbone, fingerprint(*(storable(weight).float().numpy() for weight in weights.values()))
 
 
@@ -90,7 +96,11 @@ def load_weights(encoder: Encoder, path: Path) -> None:
         stored = load_file(path)
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}). Fetch or export it again.") from error
-    network, spec = encoder.body, encoder.spec
+    stored = _within("model.encoder.network.", stored)  # a checkpoint
+    if not _misfits(stored, encoder.network):  # our own, with whatever follows the body
+        encoder.network.load_state_dict(stored)
+        return
+    network, spec, stored = encoder.body, encoder.spec, _within("body.", stored)
     published = getattr(network, "pretrained_cfg", {})
     if _misfits(_without_extras(stored, network), network):
         stored = _adapted(stored, network)
@@ -103,6 +113,11 @@ def load_weights(encoder: Encoder, path: Path) -> None:
         )
         raise UserError(f"{path} does not fit a {spec.name}: see {some(misfits, 3)}. {remedy}")
     network.load_state_dict(stored)
+
+
+def _within(prefix: str, stored: Weights) -> Weights:
+    """Those below `prefix`, if there are any."""
+    return {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)} or stored
 
 
 def _adapted(stored: Weights, network: nn.Module) -> Weights:

@@ -4,7 +4,8 @@ With s_ij = cos(u_i, u_j) / temperature, z the group and i+ the other view of i,
 
     L_i = -s_{i,i+} + log sum_{j != i, z_j = z_i} exp(s_ij)
 
-and the loss is the mean of L_i over the anchors that have a negative.
+and the loss is the mean of L_i over the anchors that have a negative. For a continuous z the sum is over all j != i,
+and s_ij - |z_i - z_j|^2 / (2 h^2) takes the place of s_ij. A small bandwidth h gives the above, and a large one SimCLR.
 """
 
 import math
@@ -31,39 +32,63 @@ class ConditionalInfoNCE(nn.Module):
             scaled so that DDP's mean over ranks gives the loss and gradient of one process on the whole
             batch. Ranks may hold different numbers of rows, but all of them must call the loss.
         unknown: The group number, if any, that means "not known". Such rows are contrasted with everyone.
+        bandwidth: For a continuous attribute, in its own unit. A negative then counts by a Gaussian kernel of this
+            standard deviation, and NaN means "not known".
 
     Example:
         >>> z1, z2, groups = torch.randn(8, 16), torch.randn(8, 16), torch.arange(8) % 2
         >>> loss = ConditionalInfoNCE(temperature=0.25)(z1, z2, groups)
     """
 
-    def __init__(self, temperature: float = 0.25, *, gather: bool = True, unknown: int | None = None) -> None:
+    def __init__(
+        self,
+        temperature: float = 0.25,
+        *,
+        gather: bool = True,
+        unknown: int | None = None,
+        bandwidth: float | None = None,
+    ) -> None:
         super().__init__()
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature must be a positive number, not {temperature}")
+        if bandwidth is not None and not 0 < bandwidth < math.inf:
+            raise ValueError(f"bandwidth must be a positive number, not {bandwidth}")
         self.temperature = temperature
+        self.bandwidth = bandwidth
         self.gather = gather
         self.unknown = unknown
 
     def forward(self, z1: Tensor, z2: Tensor, groups: Tensor) -> Tensor:
-        """z1, z2 [n, d]: two views' embeddings, of any length. groups [n]: integers. Returns a scalar."""
-        if z1.ndim != 2 or z1.shape != z2.shape or groups.shape != z1.shape[:1]:
+        """z1, z2 [n, d]: two views' embeddings, of any length. Returns a scalar.
+
+        groups [n] are integers or, with a bandwidth, [n] or [n, k] floats.
+        """
+        if z1.ndim != 2 or z1.shape != z2.shape or groups.shape[: 1 if self.bandwidth else None] != z1.shape[:1]:
             shapes = ", ".join(str(list(x.shape)) for x in (z1, z2, groups))
             raise ValueError(f"expected z1 [n, d], z2 [n, d] and groups [n], not {shapes}")
-        if groups.is_floating_point():
-            raise ValueError("groups must be integers; bin a continuous attribute first")
-        pairs, groups = torch.stack([z1, z2], dim=1), groups.long()
+        if groups.is_floating_point() and not self.bandwidth:
+            raise ValueError("groups must be integers; for a continuous attribute, give a bandwidth")
+        pairs, groups = torch.stack([z1, z2], dim=1), groups.detach().double() if self.bandwidth else groups.long()
         counts, local = [len(pairs)], slice(0, len(pairs))
         if self.gather:
             counts = distributed.row_counts(pairs)
             local = distributed.local_rows(counts)
             pairs = distributed.gather_rows(pairs, counts)
             groups = distributed.gather_rows(groups.to(pairs.device), counts)
-        layout = Layout.of(groups.cpu().numpy(), local, self.unknown)
+        if self.bandwidth:
+            places = groups[:, None] if groups.ndim == 1 else groups.flatten(1)
+            places = (places - places.nanmean(dim=0)) / self.bandwidth  # centred, since float32 would round a date
+            layout = Layout.of_continuous(
+                places.to(pairs.device, torch.promote_types(pairs.dtype, torch.float32)), local
+            )
+        else:
+            layout = Layout.of(groups.cpu().numpy(), local, self.unknown)
         return info_nce(pairs, layout, self.temperature) * len(counts)
 
     def extra_repr(self) -> str:
-        return f"temperature={self.temperature}, gather={self.gather}, unknown={self.unknown}"
+        return (
+            f"temperature={self.temperature}, gather={self.gather}, unknown={self.unknown}, bandwidth={self.bandwidth}"
+        )
 
 
 def info_nce(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
@@ -79,18 +104,18 @@ def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | 
     """
     losses = u.new_zeros(len(u))
     for block in layout.blocks:
-        if block.anchors == block.candidates and temperature >= MIN_SYMMETRIC_TEMPERATURE:
+        if block.anchors == block.candidates and temperature >= MIN_SYMMETRIC_TEMPERATURE and layout.places is None:
             block_grad = None if grad is None else grad[block.anchors]
             losses[block.anchors] = _symmetric_losses(u[block.anchors], temperature, block_grad)
         else:
             for tile in block.tiles(u.device):
-                losses[tile.anchors] = _tile_losses(u, tile, temperature, grad)
+                losses[tile.anchors] = _tile_losses(u, layout, tile, temperature, grad)
     return losses
 
 
-def _tile_losses(u: Tensor, tile: Block, temperature: float, grad: Tensor | None) -> Tensor:
+def _tile_losses(u: Tensor, layout: Layout, tile: Block, temperature: float, grad: Tensor | None) -> Tensor:
     anchors, candidates = u[tile.anchors] / temperature, u[tile.candidates]
-    logits = anchors @ candidates.T
+    logits = layout.logits(anchors, candidates, *tile)
     logits.diagonal(tile.diagonal).fill_(-math.inf)
     partners = tile.partners(u.device)
     p = logits.softmax(dim=1)
@@ -156,7 +181,7 @@ def mutual_information(u: Tensor, layout: Layout, temperature: float) -> Tensor:
     """
     total = u.new_zeros(())
     for tile in layout.tiles(u.device):
-        logits = (u[tile.anchors] / temperature) @ u[tile.candidates].T
+        logits = layout.logits(u[tile.anchors] / temperature, u[tile.candidates], *tile)
         partners = tile.partners(u.device)
         same_view = torch.arange(logits.shape[1], device=u.device) % 2 != partners % 2
         log_p = logits.masked_fill_(same_view, -math.inf).log_softmax(dim=1)

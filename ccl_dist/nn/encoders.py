@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ccl_dist.core.config import ModelConfig
 from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.metrics.heads import Layers
 from ccl_dist.nn.transport import COMPONENTS, Transport
-from ccl_dist.nn.weights import HubNetwork
+from ccl_dist.nn.weights import HubNetwork, fetch_weights, stored_normalisation
 
 FOR_ROWS = ("mlp", "residual", "transport")
 GRID = 0.75  # in standard deviations
@@ -39,6 +40,10 @@ class EncoderSpec:
     """The outputs of a `Bottleneck` that follows the network."""
     groups: int = 0
     """How many a `transport` tells apart."""
+    registers: int = 0
+    """Of a model from transformers: its tokens that are neither the first nor a patch."""
+    head: tuple[int, int] | None = None
+    """The hidden units and the outputs of a projector that follows the network, and is handed on with it."""
 
 
 class Encoder(nn.Module):
@@ -70,12 +75,15 @@ class Encoder(nn.Module):
             bottleneck = Bottleneck(self.dim, spec.bottleneck, keeps_leading=isinstance(self.network, Transport))
             self.network = nn.Sequential(OrderedDict(body=self.network, bottleneck=bottleneck))
             self.dim = spec.bottleneck
+        elif spec.head:
+            self.network = nn.Sequential(OrderedDict(body=self.network, head=projector(self.dim, *spec.head)))
+            self.dim = spec.head[1]
         self.train()
 
     @property
     def body(self) -> nn.Module:
         """The part that pretrained weights are for."""
-        return self.network.get_submodule("body") if self.spec.bottleneck else self.network
+        return self.network.get_submodule("body") if self.spec.bottleneck or self.spec.head else self.network
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 4:
@@ -87,7 +95,7 @@ def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpe
     """Check the configured encoder against the data, and look up how it wants its input normalised."""
     name, is_table = model.encoder, len(input_shape) == 1
     if plugins.is_import_path(name):
-        return EncoderSpec(name, input_shape, model.width, model.depth, options=model.options)
+        return _normalised(EncoderSpec(name, input_shape, model.width, model.depth, options=model.options), model)
     if model.options and name != "identity":
         raise UserError(f"model.options are for your own encoder, and {name} takes none. Set model.options=null.")
     if name != "identity" and is_table != (name in FOR_ROWS):
@@ -102,16 +110,23 @@ def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpe
         if not timm.is_model(name):
             raise UserError(f"Unknown model.encoder {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}")
         tagged = (model.weights or "").removeprefix("timm/")
-        known = tagged if tagged in timm.list_pretrained() else name.partition(".")[0]
+        known = next((each for each in (tagged, name) if each in timm.list_pretrained()), name.partition(".")[0])
         if published := timm.models.get_pretrained_cfg(known):
             mean, std = list(published.mean), list(published.std)
-    return EncoderSpec(name, input_shape, model.width, model.depth, tuple(mean), tuple(std))
+    return _normalised(EncoderSpec(name, input_shape, model.width, model.depth, tuple(mean), tuple(std)), model)
+
+
+def _normalised(spec: EncoderSpec, model: ModelConfig) -> EncoderSpec:
+    """The user's own mean and deviation come first, and then those of a run whose weights it starts from."""
+    is_stored = model.weights and Path(model.weights).expanduser().exists()
+    mean, std = (is_stored and stored_normalisation(fetch_weights(model.weights or ""))) or (spec.mean, spec.std)
+    return replace(spec, mean=model.mean or mean, std=model.std or std)
 
 
 def _build(spec: EncoderSpec) -> nn.Module:
     if plugins.is_import_path(spec.name):
         return _users(spec)
-    return HubNetwork(spec.hub_config) if spec.hub_config else BUILT_IN.get(spec.name, _timm)(spec)
+    return HubNetwork(spec.hub_config, spec.registers) if spec.hub_config else BUILT_IN.get(spec.name, _timm)(spec)
 
 
 def _mlp(spec: EncoderSpec) -> nn.Module:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from ccl_dist.nn.distributed import send
 MIN_TILE_ROWS = 128
 CPU_TILE_LOGITS = 1 << 18
 GPU_TILE_LOGITS = 1 << 23
+MAX_PENALTY = 55  # on a far row's logit. More would make denormal numbers, on which a CPU is very slow.
 KEPT_LOGITS = 1 << 24  # between two passes; the rest are computed again
 
 
@@ -58,6 +59,8 @@ class Layout:
     """One for each group that has negatives. The anchors are this rank's, and may be none."""
     spans: list[slice]
     """Each block's anchors on all ranks together."""
+    places: Tensor | None = None
+    """[2n, k]: each view's continuous attribute, in bandwidths. NaN is unknown."""
 
     @property
     def n_anchors(self) -> int:
@@ -76,6 +79,21 @@ class Layout:
                 blocks.append(Block(slice(2 * int(low), 2 * int(high)), slice(2 * first, 2 * last)))
                 spans.append(slice(2 * int(start), 2 * int(start + size)))
         return cls(order, blocks, spans)
+
+    @classmethod
+    def of_continuous(cls, places: Tensor, local: slice) -> "Layout":
+        """All rows are candidates, and count by their nearness. places [n, k] are in bandwidths."""
+        return replace(cls.of(np.zeros(len(places), np.int64), local), places=places.repeat_interleave(2, dim=0))
+
+    def logits(self, anchors: Tensor, candidates: Tensor, rows: slice, columns: slice) -> Tensor:
+        """The products of those two, plus the logarithm of a Gaussian kernel on the `places` of these views."""
+        logits = anchors @ candidates.T
+        if self.places is not None:
+            distances = torch.cdist(
+                self.places[rows], self.places[columns], compute_mode="donot_use_mm_for_euclid_dist"
+            )
+            logits.sub_(distances.nan_to_num_(0).square_().clamp_(max=2 * MAX_PENALTY).to(logits), alpha=0.5)
+        return logits
 
     def arrange(self, pairs: Tensor) -> Tensor:
         """[n, 2, d] -> [2n, d] unit vectors in the layout's order, in float32 at least."""

@@ -52,20 +52,31 @@ class Transport(nn.Module):
 def fit_transport(transport: Transport, x: Matrix, groups: Ints) -> None:
     """x [n, fan_in] and groups [n] are training rows in random order. Without two known groups nothing is moved."""
     n_groups, components = len(transport.maps), transport.basis.shape[1]
-    basis = _principal_axes(x)[:, :components].astype(np.float32)
+    basis = principal_axes(x)[:, :components].astype(np.float32)
     reduced, known = (x @ basis).astype(float), groups >= 0
     guess = np.zeros((x.shape[1] + 1, n_groups), np.float32)
     maps = np.tile(np.vstack([np.eye(components), -reduced.mean(axis=0)]), (n_groups, 1, 1))
     if known.sum() >= MIN_ROWS and len(np.unique(groups[known][known.sum() // 10 :])) > 1:
         guess = _linear_guess(x[known], groups[known], n_groups)
         maps = _onto_one_gaussian(reduced[known], groups[known], n_groups)
-        maps = _without_linear_trace(maps, _moved(x, reduced, guess, maps)[known], groups[known])
-    moved = _moved(x, reduced, guess, maps)
+        maps = _without_linear_trace(maps, _moved(reduced, _chances(x, guess), maps)[known], groups[known])
+    moved = _moved(reduced, _chances(x, guess), maps)
     scale = np.sqrt(moved.var(axis=0).mean()).clip(1e-12)
-    transport.fill(basis, guess, maps @ _principal_axes(moved) / scale)
+    transport.fill(basis, guess, maps @ principal_axes(moved) / scale)
 
 
-def _principal_axes(x: Matrix | Floats) -> Floats:
+def transported(x: Floats, groups: Ints, train: Ints) -> Floats:
+    """x [n, dim], with each row moved by its true group's map, or by a guess where that is not known."""
+    known, n_groups = train[groups[train] >= 0], int(groups.max()) + 1
+    if len(known) < MIN_ROWS or len(np.unique(groups[known][len(known) // 10 :])) < 2:
+        return x
+    chances = np.eye(n_groups)[groups]
+    if (unknown := groups < 0).any():
+        chances[unknown] = _chances(x[unknown], _linear_guess(x[known].astype(np.float32), groups[known], n_groups))
+    return _moved(x, chances, _onto_one_gaussian(x[known], groups[known], n_groups))
+
+
+def principal_axes(x: Matrix | Floats) -> Floats:
     """[dim, dim]: as columns, in falling order of variance."""
     centred = x - x.mean(axis=0)
     return np.linalg.eigh((centred.T @ centred).astype(float)).eigenvectors[:, ::-1]
@@ -104,11 +115,15 @@ def _without_linear_trace(maps: Floats, moved: Floats, groups: Ints) -> Floats:
     return erased
 
 
-def _moved(x: Matrix, reduced: Floats, guess: Matrix, maps: Floats) -> Floats:
-    chances = softmax((x @ guess[:-1] + guess[-1]).astype(float))
-    moved = np.zeros_like(reduced)
+def _chances(x: Matrix | Floats, guess: Matrix) -> Floats:
+    return softmax((x @ guess[:-1] + guess[-1]).astype(float))
+
+
+def _moved(x: Floats, chances: Floats, maps: Floats) -> Floats:
+    """Each row goes through all groups' maps, mixed by its `chances` [n, groups]."""
+    moved = np.zeros_like(x)
     for chance, own in zip(chances.T, maps, strict=True):
-        moved += chance[:, None] * (reduced @ own[:-1] + own[-1])
+        moved += chance[:, None] * (x @ own[:-1] + own[-1])
     return moved
 
 

@@ -2,17 +2,25 @@
 
 import inspect
 import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-from ccl_dist.core.errors import UserError
+from ccl_dist.core import migrations
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.core.storage import read_json
 
 Weights = dict[str, torch.Tensor]
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
+"""The mean and the standard deviation of each colour, for pixels in [0, 1]."""
+_OPTIONAL = re.compile(r"pooler|mask_token|^text_|_projection|^logit_")  # no image's features depend on these
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
@@ -23,6 +31,8 @@ def storable(tensor: torch.Tensor) -> torch.Tensor:
 def fetch_weights(weights: str) -> Path:
     """The local file for `model.weights`, downloaded into the hub's cache if it is a hub name."""
     path = Path(weights).expanduser()
+    if path.is_dir():  # a run or an export
+        path /= "encoder.safetensors"
     if path.suffix in _PICKLES:
         raise UserError(
             f"model.weights={weights} is a pickle, which can run code. If you trust it, convert it with "
@@ -53,29 +63,68 @@ def is_hub_name(name: str) -> bool:
     return ("/" in name and not name.startswith("timm/")) or Path(name, "config.json").is_file()
 
 
-def fetch_from_hub(name: str) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Any]]:
-    """The model's config, its weights, and the settings of its preprocessor."""
+def fetch_from_hub(name: str) -> tuple[dict[str, Any], Weights]:
+    """The model's config and its weights, all of which came from its files."""
     from transformers import AutoModel
-    from transformers.utils import cached_file, logging
 
-    had_bars = logging.is_progress_bar_enabled()
+    with _asking_transformers(name, "It must be an image model with safetensors weights."):
+        model, loading = AutoModel.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, use_kernels=False, output_loading_info=True
+        )
+    if missing := sorted(key for key in loading["missing_keys"] if not _OPTIONAL.search(key)):
+        found = some(sorted(loading["unexpected_keys"]), 2) or "no others"
+        raise UserError(
+            f"{name} lacks {len(missing)} of its network's weights, such as {missing[0]}, and has {found}. Save it "
+            "again with save_pretrained, or take the prefix off its keys."
+        )
+    config = _plain(json.loads(model.config.to_json_string(use_diff=False)))
+    unmasked = {"mask_ratio": 0.0} if "mask_ratio" in config else {}  # or an autoencoder drops patches even at rest
+    return config | unmasked, _image_tower(model).state_dict()
+
+
+def hub_normalisation(name: str) -> Normalisation:
+    """What the model's own processor does to pixels, as read off its answers for black, white and red."""
+    from transformers import AutoImageProcessor
+
+    colours = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+    with _asking_transformers(name, "Give it a preprocessor_config.json, or set model.mean and model.std."):
+        pixels = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)(colours, return_tensors="pt")
+    black, white, red = pixels["pixel_values"].flatten(2).median(dim=2).values.double()
+    if not torch.allclose(red[0], white[0], atol=1e-3):
+        raise UserError(f"{name} takes its colours in another order than RGB, which is not supported. Choose another.")
+    mean, std = (tuple(each.round(decimals=5).tolist()) for each in (black / (black - white), 1 / (white - black)))
+    return mean, std
+
+
+def stored_normalisation(weights: Path) -> Normalisation | None:
+    """That of the run or export which the weights belong to, if they do."""
+    for folder in weights.parents[:2] if weights.name.startswith(("encoder.", "step-")) else ():
+        if (folder / "model.json").is_file():
+            stages, _ = migrations.model(read_json(folder / "model.json"), {})
+            spec = next(stage["settings"] for stage in stages if stage["kind"] == "encoder")
+            return tuple(spec["mean"]), tuple(spec["std"])
+    return None
+
+
+@contextmanager
+def _asking_transformers(name: str, remedy: str) -> Iterator[None]:
+    from transformers.utils import logging
+
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or it opens a request on the hub in the user's name
+    had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     try:
-        model = AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False, use_kernels=False)
-        preprocessor = json.loads(Path(cached_file(name, "preprocessor_config.json") or "").read_bytes())
+        yield
     except Exception as error:  # the hub's client raises those of its HTTP library too
         raise UserError(
-            f"Could not load model.backbone={name} ({str(error).splitlines()[0][:200]}). It must be an image model "
-            "with safetensors weights. For a node without a network, run `ccl pack` on one that has it."
+            f"Could not load {name} ({str(error).strip().splitlines()[0][:200]}). {remedy} For a node without a "
+            "network, run `ccl pack` on one that has it."
         ) from error
     finally:
+        logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
-    return (
-        _plain(json.loads(model.config.to_json_string(use_diff=False))),
-        _image_tower(model).state_dict(),
-        preprocessor,
-    )
 
 
 @contextmanager
@@ -101,12 +150,14 @@ def seeded(seed: int = 0) -> Iterator[None]:
 
 
 class HubNetwork(nn.Module):
-    """Normalised images [n, 3, size, size] -> [n, dim]: the first token beside the mean of the others."""
+    """Normalised images [n, 3, size, size] -> [n, dim]: the first token beside the mean of the patches."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], registers: int) -> None:
+        """The `registers` are tokens that stand between the first one and the patches."""
         from transformers import AutoConfig, AutoModel
 
         super().__init__()
+        self._first_patch = 1 + registers
         settings = AutoConfig.for_model(**_plain(config))
         self.model = _image_tower(AutoModel.from_config(settings, trust_remote_code=False)).float()
         must_be_told = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
@@ -116,7 +167,7 @@ class HubNetwork(nn.Module):
         hidden = self.model(pixel_values=images, **self._any_size).last_hidden_state
         if hidden.ndim == 4:  # a convolutional network's map
             return hidden.mean(dim=(2, 3))
-        return torch.cat([hidden[:, 0], hidden[:, 1:].mean(dim=1)], dim=1)
+        return torch.cat([hidden[:, 0], hidden[:, self._first_patch :].mean(dim=1)], dim=1)
 
 
 def _image_tower(model: Any) -> Any:

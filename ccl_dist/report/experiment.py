@@ -1,8 +1,9 @@
 """Finished runs, grouped into configurations (one setting over seeds) and experiments (those on the same test rows)."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +12,26 @@ import numpy as np
 from ccl_dist.core.config_files import Settings, presets
 from ccl_dist.core.errors import UserError, did_you_mean, warning
 from ccl_dist.core.methods import REFERENCE
-from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.run_folder import PLUGIN_CODE, RunFolder
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.metrics.comparison import Difference, Selection, difference, mean_over_seeds
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.metrics.leakage import WORST
 from ccl_dist.metrics.registry import METRICS, metrics_of
+from ccl_dist.metrics.regressors import WORST_R2
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report.results import NOT_MEASURED, Key, Part, Run, grouped, run_warnings, tally, with_folds_pooled
+
+CONDITIONS = ("data.skew", "eval.label_fraction", "data.known_fraction")
+"""What an experiment is run under. These stand side by side, and no rule selects among them."""
+_CONTENTS = {
+    "inputs": ("inputs", ("data.",)),
+    "pretrained weights": ("weights", ("model.weights", "model.backbone", "method")),
+    "teacher": ("teacher", ("distill.", "method")),
+    PLUGIN_CODE: ("code", ("loss.terms.", "model.encoder", "method")),
+}
+"""By fingerprint: what a label calls it, and the settings that already tell one content from another."""
+_FOLDERS = re.compile(r"(?<![\w.])/\S*/")
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,7 @@ class ReportOptions:
     def parse(cls, metrics: str, reference: str | None, selection: str | None = None) -> "ReportOptions":
         names, known = (
             [name.strip() for name in metrics.split(",") if name.strip()],
-            (*metrics_of("task", "clustering"), WORST),
+            (*metrics_of("task", "clustering"), WORST, WORST_R2),
         )
         if unknown := next((name for name in names if name not in known), None):
             raise UserError(f"--metrics: there is no {unknown!r}. {did_you_mean(unknown, known)}")
@@ -51,7 +64,7 @@ class ReportOptions:
                 raise UserError(f"--metrics: these runs have no {name!r}. They have {', '.join(offered)}.")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Configuration:
     label: str
     runs: list[Run]
@@ -64,6 +77,15 @@ class Configuration:
     @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
+
+    @property
+    def conditions(self) -> list[object]:
+        return [self.settings[key] for key in CONDITIONS]
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """Equal for configurations among which one is selected."""
+        return self.method, self.settings.get("name"), *self.conditions
 
     @property
     def aim(self) -> str:
@@ -113,11 +135,18 @@ class Experiment:
     def tasks(self) -> list[str]:
         return list(self.first.metrics["tasks"])
 
+    @property
+    def leakage(self) -> str:
+        """The metric of the worst attacker."""
+        return WORST_R2 if self.first.config.data.continuous else WORST
+
     @cached_property
     def varied(self) -> list[str]:
         """The settings, other than the method, in which the configurations differ."""
         return [
-            key for key in _varied([configuration.settings for configuration in self.configurations]) if key != "method"
+            key
+            for key in _varied([configuration.settings for configuration in self.configurations])
+            if key not in ("method", "name")
         ]
 
     @property
@@ -132,7 +161,7 @@ class Experiment:
     @property
     def is_sweep(self) -> bool:
         """Whether some method has several settings."""
-        return len({configuration.method for configuration in self.configurations}) < len(self.configurations)
+        return len({each.family for each in self.configurations}) < len(self.configurations)
 
     @property
     def folds(self) -> int:
@@ -140,7 +169,7 @@ class Experiment:
 
     def selected(self, task: str) -> list[Configuration]:
         """For each method, the configuration that the rule takes on validation rows, or without those the plainest."""
-        by_method = grouped(self.configurations, lambda configuration: configuration.method)
+        by_method = grouped(self.configurations, lambda each: each.family)
         if not self.tasks:
             return [
                 min(configurations, key=lambda configuration: len(configuration.label)) for configurations in by_method
@@ -158,11 +187,12 @@ class Experiment:
             for configurations in sound
         ]
 
-    def reference(self, task: str) -> Configuration:
-        """The one that the user named, or the selected one of the method that they named, or SimCLR's, or the first."""
-        chosen = {configuration.method: configuration for configuration in self.selected(task)}
-        named = {configuration.label: configuration for configuration in self.configurations} | chosen
-        return named.get(self.options.reference or REFERENCE) or chosen.get(REFERENCE, next(iter(chosen.values())))
+    def reference(self, task: str, beside: Configuration | None = None) -> Configuration:
+        """The one that the user named, or SimCLR, or the first: if it can be, under the conditions of `beside`."""
+        selected = self.selected(task)
+        selected = [each for each in selected if beside and each.conditions == beside.conditions] or selected
+        named = {each.label: each for each in self.configurations} | {each.method: each for each in reversed(selected)}
+        return named.get(self.options.reference or REFERENCE) or selected[0]
 
     def highlighted(self) -> list[Configuration]:
         """The configurations that get a plot of their own."""
@@ -189,14 +219,16 @@ class Experiment:
 
         A clustering's other configurations are ablations, and go against their own method's.
         """
-        chosen = {each.method: each for each in self.selected(task)}
-        pairs = [(each, self.reference(task)) for each in chosen.values()]
-        pairs += [(each, chosen[each.method]) for each in self.configurations if task == CLUSTERING]
+        chosen = {each.family: each for each in self.selected(task)}
+        pairs = [(each, self.reference(task, each)) for each in chosen.values()]
+        pairs += [(each, chosen[each.family]) for each in self.configurations if task == CLUSTERING]
         for ours, reference in pairs:
             sides = [{run.config.seed: run for run in side.runs} for side in (ours, reference)]
             if ours is not reference and (seeds := sorted(sides[0].keys() & sides[1].keys())):
                 differences, degenerate = {}, ours.is_degenerate(task) or reference.is_degenerate(task)
-                for metric in (metric for metric in metrics if metric != WORST):  # an attacker's draws are not stored
+                for metric in (
+                    metric for metric in metrics if METRICS[metric].kind != "leakage"
+                ):  # an attacker's draws are not stored
                     a, b = ([side[seed].resampled[task][metric] for seed in seeds] for side in sides)
                     differences[metric] = difference(metric, a, b, degenerate)
                 yield Contrast(ours, reference, len(seeds), differences)
@@ -205,7 +237,7 @@ class Experiment:
 def experiments(folders: Iterable[RunFolder], options: ReportOptions | None = None) -> list[Experiment]:
     everything = []
     for runs in grouped(with_folds_pooled([*map(Run, folders)]), lambda run: run.test_set):
-        _tell_files_apart(runs)
+        _tell_apart(runs)
         by_setting = grouped(runs, lambda run: fingerprint(run.settings))
         settings, found = [alike[0].settings for alike in by_setting], []
         for alike in by_setting:
@@ -213,6 +245,9 @@ def experiments(folders: Iterable[RunFolder], options: ReportOptions | None = No
             found.append(
                 Configuration(_label(alike[0].settings, settings), [by_seed[seed] for seed in sorted(by_seed)])
             )
+        for same in grouped(found, lambda each: each.label):
+            for number, each in enumerate(same[1:], start=2):
+                each.label += f" ({number})"
         varied = _varied(settings)
         found.sort(
             key=lambda each: (each.method != REFERENCE, each.method, [_order(each.settings.get(key)) for key in varied])
@@ -222,10 +257,15 @@ def experiments(folders: Iterable[RunFolder], options: ReportOptions | None = No
 
 
 def _label(own: Settings, everyone: list[Settings]) -> str:
-    """A method, and the settings that tell this configuration apart. What most others share goes without saying."""
-    values = {key: _values(key, everyone) for key in _varied(everyone) if key in own and key != "method"}
-    telling = [key for key, each in values.items() if 2 * each.count(str(own[key])) <= len(each)]
-    return " ".join([own["method"], *(f"{key}={own[key]}" for key in telling)])
+    """Its name or method, and the settings that tell it apart. What most others share goes without saying."""
+    namesakes = [each for each in everyone if each.get("name") == own.get("name")]
+    words = [own.get("name") or own["method"]]
+    words += [own["method"]] if own.get("name") and "method" in _varied(namesakes) else []
+    for key in (key for key in _varied(namesakes) if key in own and key != "method"):
+        values = _values(key, namesakes)
+        if key in CONDITIONS or 2 * values.count(str(own[key])) <= len(values):
+            words.append(f"{key}={_FOLDERS.sub('', str(own[key]))}")
+    return " ".join(words)
 
 
 def _varied(settings: list[Settings]) -> list[str]:
@@ -238,17 +278,24 @@ def _values(key: str, settings: list[Settings]) -> list[str]:
     return [str(each.get(key)) for each in settings if key in each or key.count(".") > 1]
 
 
-def _tell_files_apart(runs: list[Run]) -> None:
-    """A path is no setting, since files move. Other inputs under the same data settings are one, though."""
-    for alike in grouped(
-        runs, lambda run: run.config.data.model_dump_json(exclude={"path", "sheet", "cache_dir", "loader"})
-    ):
-        versions = grouped(alike, lambda run: run.folder.status()["fingerprints"]["inputs"])
-        for number, same in enumerate(versions, start=1):
-            for run in same:
-                run.settings["inputs"] = (
-                    f"{number}:{Path(same[0].config.data.path or '').name}" if len(versions) > 1 else None
-                )
+def _tell_apart(runs: list[Run]) -> None:
+    """Add to the settings what else differs between runs: the user's name for them, and the content of their files.
+
+    A path is no setting, since files move. Other content under the same settings is one.
+    """
+    for run in runs if len({run.config.name for run in runs}) > 1 else ():
+        run.settings["name"] = None if run.config.name in (*presets(), "run") else run.config.name
+    for part, (key, sections) in _CONTENTS.items():
+        for alike in grouped(runs, partial(_settings_below, sections)):
+            versions = grouped(alike, lambda run: run.folder.status()["fingerprints"].get(part))  # noqa: B023 - used at once
+            for number, same in enumerate(versions, start=1) if len(versions) > 1 else ():
+                file = f":{Path(same[0].config.data.path or '').name}" * (part == "inputs")
+                for run in same:
+                    run.settings[key] = f"{number}{file}"
+
+
+def _settings_below(sections: tuple[str, ...], run: Run) -> str:
+    return fingerprint({key: value for key, value in run.settings.items() if key.startswith(sections)})
 
 
 def _validation(configuration: Configuration, task: str) -> dict[str, Estimate]:

@@ -44,7 +44,7 @@ def trade_off(experiment: Experiment, task: str, gap: str) -> Figure:
     marks: dict[str, Any] = {}
     for chosen, style in zip(experiment.selected(task), styles(), strict=False):
         for configuration in (
-            configuration for configuration in experiment.configurations if configuration.method == chosen.method
+            configuration for configuration in experiment.configurations if configuration.family == chosen.family
         ):
             (x, x_error), (y, y_error) = (
                 bars([configuration.mean(task, gap)]),
@@ -54,7 +54,7 @@ def trade_off(experiment: Experiment, task: str, gap: str) -> Figure:
             drawn = axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=1, alpha=alpha, **style)
             marks |= mark_seeds(axes, configuration, task, point, style["color"])
             if configuration is chosen:
-                series[configuration.method] = drawn
+                series[configuration.label] = drawn
             else:
                 marks["not selected on validation"] = Line2D([], [], marker="o", color="grey", alpha=0.3)
     majority = experiment.configurations[0].mean(task, "majority_accuracy").value or 0
@@ -96,7 +96,8 @@ def response(experiment: Experiment, task: str, key: str, metric: str) -> Figure
     axes, series, ticks = new_axes(key, METRICS[metric].heading), {}, set()
     marks: dict[str, Any] = {}
     others = [other for other in experiment.varied if other != key]
-    for chosen, style in zip(experiment.selected(task), styles(), strict=False):
+    by_method = {each.method: each for each in experiment.selected(task)}
+    for chosen, style in zip(by_method.values(), styles(), strict=False):
         lines: dict[str, list[Configuration]] = {}
         for configuration in experiment.configurations:
             if configuration.method == chosen.method and type(configuration.settings.get(key)) in (int, float):
@@ -135,7 +136,7 @@ def group_rates(experiment: Experiment, task: str, rate: str) -> Figure:
     for i, (configuration, style) in enumerate(zip(configurations, styles(), strict=False)):
         x, error = rates(configuration)
         y = np.arange(len(groups)) + (i - (len(configurations) - 1) / 2) * 0.6 / len(configurations)
-        series[configuration.method] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, **style)
+        series[configuration.label] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, **style)
         marks |= mark_seeds(axes, configuration, task, lambda seed: (rates(seed)[0], y), style["color"])  # noqa: B023 - used at once
     axes.set_yticks(range(len(groups)), [short(group) for group in groups])
     axes.set_ylim(len(groups) - 0.5, -0.5)
@@ -146,7 +147,7 @@ def loss_curves(configurations: Sequence[Configuration]) -> Figure | None:
     axes, series = new_axes("step", "training loss"), {}
     for configuration, style in zip(configurations, styles(), strict=False):
         for steps, losses in filter(None, map(_losses, configuration.runs)):
-            (series[configuration.method],) = axes.plot(steps, losses, lw=1, markevery=0.2, ms=4, **style)
+            (series[configuration.label],) = axes.plot(steps, losses, lw=1, markevery=0.2, ms=4, **style)
     return with_legend(axes, series) if series else None
 
 

@@ -18,8 +18,9 @@ from ccl_dist.core.errors import warning
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.metrics.intervals import Estimate, as_dicts
-from ccl_dist.metrics.leakage import ABOUT_LEAKAGE, OWN_ROWS, WORST, describe_leakage
+from ccl_dist.metrics.leakage import ABOUT_LEAKAGE, WORST, describe_leakage
 from ccl_dist.metrics.registry import HEADLINE, METRICS
+from ccl_dist.metrics.regressors import WORST_R2
 from ccl_dist.metrics.scored import CLUSTERING, Assignments, HeldOut
 from ccl_dist.tables.categories import Categories
 
@@ -77,7 +78,7 @@ def _task_warnings(tested: dict[str, Any]) -> Iterator[str]:
         if not constraints["met_on_test"]:
             noise = "They are a sample too: see whether their interval reaches the limit."
             yield warning("missed-on-test", f"The limits ({limits}) were missed on the test rows. {noise}")
-    for metric in HEADLINE:
+    for metric in HEADLINE if len(tested["groups"]) > 1 else ():
         if tested[metric]["value"] is None:
             yield warning("undefined", f"{metric} is undefined: {tested[metric]['reason']}.")
 
@@ -239,8 +240,9 @@ def _of_clusters(metrics: dict[str, Any], results: Results) -> Iterator[object]:
 
 def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
     yield f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"
-    if worst := results.get(Key("", WORST)):
-        yield describe_leakage(worst, results.get(Key("", WORST, "inputs")))
+    names = [key.metric for key in results if not key.task and key.part == "test" and "unseen" not in key.metric]
+    for name in (name for name in names if name in (WORST, WORST_R2)):
+        yield describe_leakage(results[Key("", name)], results.get(Key("", name, "inputs")), metric=name)
     rows = []
     for task, tested in metrics["tasks"].items():
         majority = METRICS["accuracy"].number(tested["majority_accuracy"]["value"])
@@ -252,7 +254,7 @@ def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
     for task, tested in metrics["tasks"].items():
         tables, statement = constraint_tables(task, tested.get("budget", {}))
         yield from filter(None, [*tables[:1], statement, *tables[1:]])
-    if attackers := [name for name in OWN_ROWS.values() if Key("", name) in results]:
+    if attackers := [name for name in names if name not in (WORST, WORST_R2)]:
         yield "; ".join(
             f"{METRICS[name].title}: {METRICS[name].interval(results[Key('', name)])}" for name in attackers
         )

@@ -12,15 +12,16 @@ from ccl_dist.core.console import TextTable
 from ccl_dist.core.errors import without_code
 from ccl_dist.metrics.comparison import mean_over_seeds
 from ccl_dist.metrics.intervals import Estimate
-from ccl_dist.metrics.leakage import ATTACKERS, OWN_ROWS, UNSEEN_ROWS, WORST
+from ccl_dist.metrics.leakage import ATTACKERS, OWN_ROWS, WORST
 from ccl_dist.metrics.registry import HEADLINE, METRICS, metrics_of
+from ccl_dist.metrics.regressors import WORST_R2
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report import latex
 from ccl_dist.report.experiment import Configuration, Experiment
 from ccl_dist.report.results import Key, Part
 
 MARKS = {"better": r"^{\ast}", "worse": r"^{\dagger}"}
-SHORT_HEADINGS = {WORST: "leakage", "tpr": "TPR", "fpr": "FPR"}
+SHORT_HEADINGS = {WORST: "leakage", WORST_R2: "leakage", "tpr": "TPR", "fpr": "FPR"}
 
 
 class Line(NamedTuple):
@@ -59,7 +60,11 @@ class ResultTable:
         """Mean and sd, the best in bold, and every warning as a footnote."""
         experiment, reference = self.experiment, self.experiment.reference(self.task)
         contrasts = () if self.is_by_group else experiment.contrasts(self.task, self.metrics)
-        differences = {each.ours: each.differences for each in contrasts if each.reference is reference}
+        differences = {
+            each.ours: each.differences
+            for each in contrasts
+            if each.reference is experiment.reference(self.task, each.ours)
+        }
         best, rows = {metric: self._best(metric) for metric in self.metrics}, []
         for line in self.lines:
             found = differences.get(line.configuration, {}) if line.configuration else {}
@@ -129,7 +134,7 @@ def selection_note(experiment: Experiment) -> list[str]:
 def main_metrics(experiment: Experiment, task: str, default: Sequence[str] = ()) -> tuple[str, ...]:
     """Those that the user chose, or else the headline ones."""
     if task != CLUSTERING:
-        return experiment.options.metrics_among([*metrics_of("task"), WORST], HEADLINE)
+        return experiment.options.metrics_among([*metrics_of("task"), experiment.leakage], HEADLINE)
     defined = [name for name in metrics_of("clustering") if experiment.first.results[Key("", name)].value is not None]
     return experiment.options.metrics_among(defined, [name for name in default or defined if name in defined])
 
@@ -193,15 +198,17 @@ def differences(experiment: Experiment, task: str, metrics: Sequence[str]) -> Te
 
 
 def attackers(experiment: Experiment) -> TextTable:
+    unit = (worst := experiment.leakage).removeprefix("worst_")
+
     def row(label: str, configuration: Configuration, part: Part) -> list[str]:
-        cells = [label, METRICS[WORST].interval(configuration.mean("", WORST, part))]
+        cells = [label, METRICS[worst].interval(configuration.mean("", worst, part))]
         for kind in ATTACKERS:
-            areas = (configuration.mean("", names[kind], part).value for names in (OWN_ROWS, UNSEEN_ROWS))
+            areas = (configuration.mean("", f"{kind}{rows}_{unit}", part).value for rows in ("", "_unseen"))
             cells.append(" / ".join("-" if area is None else f"{area:.2f}" for area in areas))
         return cells
 
     rows = [row(each.label, each, "test") for each in experiment.configurations if each.runs[0].metrics["leakage"]]
-    rows += [row("the inputs", each, "inputs") for each in experiment.configurations if each.has("", WORST, "inputs")][
+    rows += [row("the inputs", each, "inputs") for each in experiment.configurations if each.has("", worst, "inputs")][
         :1
     ]
     header = [
@@ -209,7 +216,9 @@ def attackers(experiment: Experiment) -> TextTable:
         "worst attacker",
         *(METRICS[name].title.removeprefix("leakage, ") for name in OWN_ROWS.values()),
     ]
-    caption = f"{experiment.title}: test AUC of attackers that learnt on the encoder's own rows / on other rows"
+    caption = (
+        f"{experiment.title}: test {unit.upper()} of attackers that learnt on the encoder's own rows / on other rows"
+    )
     return TextTable(caption, header, rows)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from ccl_dist.constraints.bounds import describe_limits
 from ccl_dist.core.methods import METHODS
 from ccl_dist.metrics.comparison import NO_DIFFERENCE, difference
-from ccl_dist.metrics.leakage import WORST, describe_leakage
+from ccl_dist.metrics.leakage import describe_leakage
 from ccl_dist.metrics.registry import HEADLINE, METRICS
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report.experiment import Configuration, Contrast, Experiment
@@ -48,9 +48,11 @@ def _of_probes(experiment: Experiment) -> list[str]:
         "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
     ]
     for each in [] if DIAL in experiment.varied else experiment.highlighted():
-        worst, inputs = each.mean("", WORST), each.mean("", WORST, "inputs")
+        worst, inputs = each.mean("", experiment.leakage), each.mean("", experiment.leakage, "inputs")
         if worst.value is not None:
-            leaks.append(f"{each.label}: {describe_leakage(worst, inputs if inputs.value else None)}")
+            leaks.append(
+                f"{each.label}: {describe_leakage(worst, inputs if inputs.value else None, metric=experiment.leakage)}"
+            )
     return leaks + lines if tried_hiding(experiment) else lines + leaks
 
 
@@ -68,7 +70,9 @@ def _alone(only: Configuration, task: str) -> str:
     beats = "beats" if (accuracy.low or 0) > majority else "does not clearly beat"
     gaps = ", ".join(metric for metric in HEADLINE[1:] if only.mean(task, metric).low)
     finding = f"The groups differ detectably in {gaps}." if gaps else "No gap between the groups is detectable."
-    if only.is_degenerate(task) or any(only.mean(task, metric).value is None for metric in HEADLINE):
+    if not only.runs[0].config.data.sensitive:
+        finding = "No attribute was given, so there are no gaps."
+    elif only.is_degenerate(task) or any(only.mean(task, metric).value is None for metric in HEADLINE):
         finding = "Its gaps cannot be trusted; see the warnings."
     return (
         f"{task}: {only.label} is {accuracy.value or 0:.1%} accurate, which {beats} the majority class "

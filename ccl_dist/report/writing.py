@@ -160,7 +160,9 @@ def csv_rows(experiment: Experiment) -> Iterator[list[object]]:
             run, is_one = each.runs[0], len(each.runs) == 1
             seed, name = (run.config.seed, run.folder.path.name) if is_one else (None, None)
             warnings = {task: " ".join(experiment.warnings(each, task)) for task in ("", *experiment.tasks)}
-            for key in (key for key in run.results if key.part == "test" or key == Key("", WORST, "inputs")):
+            for key in (
+                key for key in run.results if key.part == "test" or key == Key("", experiment.leakage, "inputs")
+            ):
                 mean, metric = each.mean(*key), "input_" * (key.part == "inputs") + key.metric
                 where = experiment.name, key.task, each.label, key.group, metric, len(each.runs)
                 yield [*where, mean.value, mean.low, mean.high, seed, warnings[key.task], name]

@@ -1,11 +1,12 @@
 """What a run attaches to the training loop, so that it can be watched, stopped and resumed."""
 
 import datetime
+import math
 import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -17,8 +18,6 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.data.loader import ArrayReader, DataLoader, embed, rows_at_a_time
-from ccl_dist.methods.term import Logs
-from ccl_dist.metrics.registry import HEADLINE
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.nn import distributed
 from ccl_dist.runs import checkpoints
@@ -32,39 +31,59 @@ from ccl_dist.training.runtime import Runtime
 
 SECONDS_BETWEEN_UPDATES = 5
 PROBED_ROWS = 2000
+PROBED_BYTES = 128 << 20
+PROBED_SHARE = 0.05  # of the time
+MAX_POINTS = 100
 
 
 @dataclass
 class OnlineProbe(Callback):
-    """The cheap probe of `eval.every`. Every rank embeds, and rank 0 scores."""
+    """The curves of the run's own head, on a sample of the rows. Every rank embeds, and rank 0 scores."""
 
     components: Components
     board: TensorBoard
 
     @contextmanager
-    def fitting(self, loader: DataLoader) -> Iterator[None]:
-        self._probing = cast(Probing, self.components.task)  # a clustering refuses eval.every
-        chosen = self._probing.rows(PROBED_ROWS)
+    def attached(self, trainer: Trainer) -> Iterator[None]:
+        self._probing = replace(cast(Probing, self.components.task))  # its heads are not the run's
+        (row,) = trainer.loader.reader.batches([np.zeros(1, np.int64)])
+        chosen = self._probing.rows(min(PROBED_ROWS, PROBED_BYTES // (2 * row.nbytes)))
         self._rows = [chosen[Split.TRAIN], chosen[Split.VAL]]
         # Kept in memory, since the reader will be in the middle of an epoch.
-        self._loader = replace(loader, reader=ArrayReader(torch.cat(list(loader.reader.batches(self._rows))).numpy()))
+        kept = ArrayReader(torch.cat(list(trainer.loader.reader.batches(self._rows))).numpy())
+        self._loader, self._due = replace(trainer.loader, reader=kept), trainer.step + 1
+        self._spent, self._points, self._start = 0.0, 0, (time.monotonic(), trainer.step)
+        if trainer.step == 0:
+            self._probe(trainer)
         yield
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
-        if trainer.is_due(self._probing.settings.every or 1):
-            (train, val), size = self._rows, rows_at_a_time(trainer.settings)
-            x = embed(self.components.network, self._loader, np.arange(len(train) + len(val)), size)
-            if distributed.is_main():
-                self.board.write(
-                    trainer.step, self._logs(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
-                )
+        """The last step's point is the final result's."""
+        if trainer.step == trainer.total:
+            return
+        if every := self._probing.settings.every:
+            if trainer.step % every == 0:
+                self._probe(trainer)
+        elif trainer.step >= self._due:
+            if not (wait := distributed.on_main(lambda: self._steps_to_wait(trainer))):  # clocks differ
+                self._probe(trainer)
+            self._due = trainer.step + max(wait, trainer.scheduled // MAX_POINTS, 1)
 
-    def _logs(self, train: Embedded, val: Embedded) -> Logs:
-        logs: dict[str, float | None] = {}
-        for task in self._probing.tasks:
-            metrics = task.score(val.rows, task.probe("linear", train, val).probabilities(val.x)).metrics
-            logs |= {f"validation/{task.name}/{name}": metrics[name].value for name in HEADLINE}
-        return {name: value for name, value in logs.items() if value is not None}
+    def _steps_to_wait(self, trainer: Trainer) -> int:
+        """Until one more probe keeps them all within their share of the time. It looks again before it is sure."""
+        trained, steps = time.monotonic() - self._start[0] - self._spent, trainer.step - self._start[1]
+        needed = self._spent * (1 + 1 / max(1, self._points)) / PROBED_SHARE
+        return max(0, min(steps, math.ceil((needed - trained) * steps / trained)))
+
+    def _probe(self, trainer: Trainer) -> None:
+        (train, val), size, started = self._rows, rows_at_a_time(trainer.settings), time.monotonic()
+        x = embed(self.components.network, self._loader, np.arange(len(train) + len(val)), size)
+        if distributed.is_main() and np.isfinite(x).all():
+            with suppress(UserError):  # so few rows may not show the limits
+                self.board.write(
+                    trainer.step, self._probing.curves(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
+                )
+        self._spent, self._points = self._spent + time.monotonic() - started, self._points + 1
 
 
 @dataclass

@@ -51,7 +51,7 @@ def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) ->
     callbacks: list[Callback] = [Signals(stop)]
     if distributed.is_main():
         callbacks += [board, ProgressBar(), Status(folder)]
-    if components.config.eval.every:
+    if components.config.eval.every != 0 and not components.config.clusters:
         callbacks.append(OnlineProbe(components, board))
     return [*callbacks, Checkpoints(folder, board, stop)]
 

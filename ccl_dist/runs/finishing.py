@@ -30,7 +30,7 @@ def finish(components: Components, fitted: Fitted, steps: int, made: dict[str, A
     """Score the model and write the results. The run counts as finished only once all of them are on disk."""
     config, objective, folder = components.config, components.objective, RunFolder(components.config.folder)
     metrics, scored = components.task.assess(fitted.model, fitted.embedded)
-    if config.eval.leakage and config.data.holds_rows_out:
+    if metrics["leakage"]:
         metrics["input_leakage"] = _input_leakage(components, fitted.loader)
     if objective and objective.phase < len(objective.schedule) - 1:
         text = "train.max_steps ended the run before its last phase, so these are not the method's own results."

@@ -65,7 +65,7 @@ class Forecast:
 
 
 def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast:
-    """This process takes one rank's share of each batch. It trains `components` a little, so do not use them afterwards."""
+    """This process takes one rank's share of each batch. It trains the `components`, so do not use them afterwards."""
     keep_freed_memory()
     store, rows = _Sample(config.data), np.concatenate(list(components.task.rows().values()))
     with local_runtime(config.train) as runtime, torch.backends.cudnn.flags(True, benchmark=True):

@@ -7,6 +7,8 @@ import torch
 
 from ccl_dist.core.config import Config, DataConfig
 from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.methods import METHODS
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.runs.trackers import refuse_absent_trackers
@@ -18,7 +20,7 @@ def checked(configs: Sequence[Config]) -> Iterator[Components]:
     """Refuse whatever would stop any of these runs from starting. Runs on the same data read it once."""
     by_data: dict[str, list[Config]] = defaultdict(list)
     for config in configs:
-        refuse_absent_trackers(config)
+        _refuse_early(config)
         RunFolder(config.folder).check(config)
         by_data[_data_of(config).model_dump_json()].append(config)
     for alike in by_data.values():
@@ -35,7 +37,7 @@ def prefetch(configs: Sequence[Config]) -> None:
     for each in checked(configs):
         warnings |= dict.fromkeys(each.data.findings.warnings)
         if isinstance(each.data.inputs, ImageInputs):
-            features = each.backbone and each.weights_checksum
+            features = each.backbone and each.weights_checksum, each.teacher and each.config.distill
             needs[each.config.data.model_dump_json(), features, each.config.model.fine_tune] = each
     for line in warnings:
         log.warning("%s", line)
@@ -45,8 +47,14 @@ def prefetch(configs: Sequence[Config]) -> None:
 
 
 def components_of(config: Config) -> Components:
-    refuse_absent_trackers(config)
+    _refuse_early(config)
     return assemble(load_dataset(_data_of(config)), config)
+
+
+def _refuse_early(config: Config) -> None:
+    refuse_absent_trackers(config)
+    if not config.data.sensitive and (METHODS[config.method].hides or config.clusters):
+        raise UserError("data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.")
 
 
 def _data_of(config: Config) -> DataConfig:

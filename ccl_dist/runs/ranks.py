@@ -84,6 +84,8 @@ def refuse_empty_ranks(components: Components) -> None:
 
 
 def _replicate(accelerator: Accelerator, module: nn.Module) -> nn.Module:
+    # DDP waits for the gradient of every weight, unless it looks for unused ones at each step. Ours leave none.
+    accelerator.ddp_handler.find_unused_parameters = getattr(module, "has_plugins", False)
     replica = accelerator.prepare_model(module)
     if distributed.world_size() > 2 and accelerator.device.type == "cpu":
         replica.register_comm_hook(None, distributed.mean_in_rank_order)

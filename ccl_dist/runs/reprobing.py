@@ -21,7 +21,7 @@ from ccl_dist.tables.summary import short_form, summarise
 from ccl_dist.training.components import WEIGHTS, reassemble
 from ccl_dist.training.fit import Fitted, fit
 
-_DATA_KEYS = "label positive sensitive on_missing_sensitive missing not_missing".split()
+_DATA_KEYS = "label positive sensitive continuous skew on_missing_sensitive missing not_missing".split()
 CHANGEABLE = ("eval.", *(f"data.{key}" for key in _DATA_KEYS))
 
 

@@ -31,7 +31,7 @@ def run(config: Config) -> RunFolder:
 
 
 def run_point(config_path: str) -> None:
-    """Train one point of a sweep. It installs its own signal handlers, since submitit's would save in the middle of a step."""
+    """One point of a sweep. It has its own signal handlers, since submitit's would save in the middle of a step."""
     spare_the_collector()
     show_log()
     with exit_on_error():

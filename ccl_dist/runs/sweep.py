@@ -108,8 +108,9 @@ def _show_progress(process: BaseProcess, run: RunFolder) -> None:
     with progress("Training", run.status().get("total"), done) as advance:
         while process.is_alive():
             process.join(1)
-            advance(count=(step := run.status().get("step", 0)) - done)
-            done = step
+            if (step := run.status().get("step", 0)) > done:
+                advance(count=step - done)
+                done = step
 
 
 def _lock(sweep: Sweep) -> FileLock:

@@ -21,6 +21,7 @@ from ccl_dist.core.errors import Stopped, UserError
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import slug
 from ccl_dist.methods.term import Logs
+from ccl_dist.metrics.registry import HEADLINE
 from ccl_dist.metrics.scored import Assignments, HeldOut
 from ccl_dist.training.loop import Callback, StepOutput, Trainer
 
@@ -119,7 +120,7 @@ class TensorBoard(Callback):
         # Steps after the checkpoint will be taken again, so forget them. `purge_step` tells an open TensorBoard.
         for path in self._folder.glob("events.out.*"):
             os.truncate(path, min(path.stat().st_size, self.kept_bytes.get(path.name, 0)))
-        with SummaryWriter(str(self._folder), purge_step=trainer.step + 1) as self._writer:
+        with SummaryWriter(str(self._folder), purge_step=trainer.step + 1 if trainer.step else 0) as self._writer:
             if trainer.step == 0:
                 self._writer.add_text("config", indent(self._config_text, "    "), 1)
             self._start_timing(trainer)
@@ -155,6 +156,9 @@ def final_logs(metrics: dict[str, Any]) -> Logs:
     """The defined values of metrics.json. Validation's are there so that nobody has to choose by the test rows."""
     parts = {f"test/{task}": estimates for task, estimates in metrics["tasks"].items()}
     parts |= {f"final_validation/{task}": estimates for task, estimates in metrics["validation"].items()}
+    parts |= {
+        f"validation/{task}": {name: each[name] for name in HEADLINE} for task, each in metrics["validation"].items()
+    }
     parts |= {name: metrics.get(name, {}) for name in ("leakage", "clustering")}
     return {
         f"{part}/{name}": estimate["value"]

@@ -43,9 +43,9 @@ class Findings:
     warnings: list[str]
 
     def warn(self) -> None:
-        """For an estimator's `fit`. Every table has proxies, so those are no news."""
+        """For an estimator's `fit`. Every table has proxies, and it has its own word for a missing attribute."""
         for line in self.warnings:
-            if code_of(line) != "proxies":
+            if code_of(line) not in ("proxies", "no-attribute"):
                 warnings.warn(line, stacklevel=3)
 
 
@@ -78,6 +78,10 @@ class DataChecks:
         return Findings(proxies, copies, found)
 
     def _about_groups(self) -> Iterator[str]:
+        if self.data and not self.attributes:
+            yield warning(
+                "no-attribute", "data.sensitive is not set, so no group is trained for and no gap is measured."
+            )
         scored = self.groups.take(self.split == self.split.max())  # the test rows, if there are any
         sizes = zip(scored.names, scored.sizes(), strict=True)
         if self.attributes and (tiny := [f"{name!r} ({size})" for name, size in sizes if size < TINY_ROWS]):

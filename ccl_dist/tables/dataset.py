@@ -18,9 +18,9 @@ from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import DataChecks, Findings
 from ccl_dist.tables.columns import ColumnUse, InputColumns, read_columns, refuse_unknown_columns, reserved_columns
 from ccl_dist.tables.features import Preprocessing
-from ccl_dist.tables.splits import Split, draw_split, join_ids, read_ids, read_split, refuse_straddling
+from ccl_dist.tables.splits import UNUSED, Split, draw_split, join_ids, read_ids, read_split, refuse_straddling, skewed
 from ccl_dist.tables.table import Table
-from ccl_dist.tables.targets import Target, parse_targets, read_attributes, read_groups, read_labels
+from ccl_dist.tables.targets import Target, parse_targets, read_amounts, read_attributes, read_groups, read_labels
 
 FULL_DEPTH = 16
 
@@ -130,6 +130,8 @@ class Dataset:
     dropped: list[Dropped]
     notes: tuple[str, ...]
     findings: Findings
+    sensitive_values: Matrix | None = None
+    """[rows, columns]: a continuous attribute, standardised, and NaN where unknown. The groups are then its bins."""
 
     def rows(self, split: Split) -> Ints:
         return np.flatnonzero(self.split == split)
@@ -148,7 +150,9 @@ class Dataset:
         return {
             "inputs": fingerprint(inputs.matrix if isinstance(inputs, TableInputs) else identity(inputs.images)),
             "split": fingerprint(self.split),
-            "groups": fingerprint(self.groups.codes),
+            "groups": fingerprint(
+                self.groups.codes, *([] if self.sensitive_values is None else [self.sensitive_values])
+            ),
             "labels": fingerprint(*(labels.codes for labels in self.tasks.values())),
         }
 
@@ -166,12 +170,21 @@ def build_dataset(
     # The split comes before any row is dropped, so that another attribute or label leaves it as it is.
     ids, given = _ids_and_given_split(records, table, data)
     split = draw_split(ids, given, data) if hold_out else np.full(len(table), Split.TRAIN, np.int8)
+    values = None
+    if data.continuous:
+        values, source = read_amounts(source, sensitive, split == Split.TRAIN)
     groups = read_groups(source, sensitive)
     keep, dropped = _usable_rows(records, source, groups, data)
     table, source, ids, split, groups = table.keep(keep), source.keep(keep), ids[keep], split[keep], groups.keep(keep)
     if sensitive and len(groups.names) < 2:
         raise UserError(f"All rows of {source.origin} are in one group, {some(groups.names)}. Check the attribute.")
     tasks = {each.name: read_labels(table, each, _positive(data, each, labels), hold_out) for each in labels}
+    if data.skew:
+        if len(tasks) != 1:
+            raise UserError("data.skew ties one label to the groups. Name just one in data.label.")
+        split = skewed(split, next(iter(tasks.values())), groups, data)
+        unused = np.flatnonzero(split == UNUSED)
+        dropped.append(Dropped("data.skew leaves it out", len(unused), [table.line(i) for i in unused[:10]]))
     if hold_out:
         _refuse_unprobeable(table, split, tasks)
     known = _partly_hidden(groups, split, data)
@@ -191,7 +204,9 @@ def build_dataset(
         inputs = ImageInputs(records.images.take(np.flatnonzero(keep)), data.image_size, data.stored_size)
     findings = DataChecks(columns, split, groups, attributes, tasks, conditions, data).run()
     annotations = table.rows, split, ids, groups, attributes, conditions, tasks
-    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, findings)
+    if values is not None:
+        values = np.where(known.codes[:, None] == MISSING, np.nan, values[keep])
+    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, findings, values)
 
 
 def _with_conventions(table: Table, data: DataConfig) -> Table:
@@ -264,7 +279,7 @@ def _positive(data: DataConfig, label: Target, labels: list[Target]) -> str | No
 
 
 def _refuse_unprobeable(table: Table, split: NDArray[np.int8], tasks: dict[str, Categories]) -> None:
-    train, val, test = np.bincount(split, minlength=3)
+    train, val, test = (int((split == part).sum()) for part in Split)
     if train < 4 or not val or not test:
         raise UserError(
             f"{table.origin} leaves {train} training, {val} validation and {test} test rows, which is too few. Add "

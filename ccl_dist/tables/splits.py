@@ -11,6 +11,7 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.tables.categories import Categories
 from ccl_dist.tables.table import Table, is_missing
 
 
@@ -20,7 +21,9 @@ class Split(IntEnum):
     TEST = 2
 
 
-_WORDS = {
+UNUSED = -1
+"""The split of a row that `data.skew` has left out."""
+SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], Split.TRAIN),
     **dict.fromkeys(["val", "valid", "validation", "dev"], Split.VAL),
     **dict.fromkeys(["test", "testing", "holdout"], Split.TEST),
@@ -28,7 +31,7 @@ _WORDS = {
 
 
 def read_split(table: Table, column: str) -> NDArray[np.int8]:
-    split = table.text(column).to_pandas().str.lower().map(_WORDS)
+    split = table.text(column).to_pandas().str.lower().map(SPLIT_WORDS)
     if split.isna().any():
         first = int(split.isna().argmax())
         raise UserError(
@@ -83,3 +86,22 @@ def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.in
             f"{table.where(strays[0])}: {column} {table.cell(column, strays[0])!r} is in two splits. Move its rows "
             "into one, or unset data.split_column or data.id_column."
         )
+
+
+def skewed(split: NDArray[np.int8], labels: Categories, groups: Categories, data: DataConfig) -> NDArray[np.int8]:
+    """FSCL's bias protocol (Park et al., 2022), on as many rows as it allows. The nth class goes with the nth group."""
+    k, result = len(labels.names), np.full_like(split, UNUSED)
+    if len(groups.names) != k:
+        raise UserError(f"data.skew pairs classes with groups, and there are {k} and {len(groups.names)}. Use rules.")
+    order = generator(data.split_seed, Stream.SKEW).permutation(len(split))
+    for part in Split:
+        rows = order[split[order] == part]
+        cells = [rows[(labels.codes[rows] == y) & (groups.codes[rows] == g)] for y, g in np.ndindex(k, k)]
+        shares = np.where(np.eye(k).ravel(), (data.skew or 1) * (k - 1) if part is Split.TRAIN else 1, 1)
+        if not (unit := int(min(len(cell) / share for cell, share in zip(cells, shares, strict=True)))):
+            raise UserError(
+                f"The {part.name.lower()} rows are too few in some cell of label and group. Lower data.skew."
+            )
+        for cell, share in zip(cells, shares, strict=True):
+            result[cell[: round(unit * share)]] = part
+    return result

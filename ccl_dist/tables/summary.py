@@ -9,13 +9,13 @@ from ccl_dist.core.errors import some
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.columns import Role
 from ccl_dist.tables.dataset import FULL_DEPTH, Dataset, TableInputs
-from ccl_dist.tables.splits import Split
+from ccl_dist.tables.splits import UNUSED, Split
 
 NO_LABEL = "(no label)"
 
 
 def summarise(dataset: Dataset) -> dict[str, Any]:
-    groups, inputs = dataset.groups, dataset.inputs
+    groups, inputs = dataset.groups.take(dataset.split != UNUSED), dataset.inputs
     return {
         "rows": {split.name.lower(): len(dataset.rows(split)) for split in Split},
         "groups": dict(zip(groups.names, groups.sizes().tolist(), strict=True)),
@@ -72,7 +72,7 @@ def _counts(dataset: Dataset, labels: Categories) -> dict[str, dict[str, dict[st
     """By split, group and class."""
     classes = [*labels.names, *([NO_LABEL] if (labels.codes == MISSING).any() else [])]
     counts = np.zeros((len(Split), len(dataset.groups.names), len(classes)), int)
-    known = dataset.groups.codes != MISSING
+    known = (dataset.groups.codes != MISSING) & (dataset.split != UNUSED)
     np.add.at(counts, (dataset.split[known], dataset.groups.codes[known], labels.codes[known]), 1)
     return {
         split.name.lower(): {

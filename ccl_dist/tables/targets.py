@@ -4,10 +4,13 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Mask, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean, some
 from ccl_dist.tables.categories import MISSING, Categories, category_keys, count_spellings, read_categories, truth_key
@@ -18,6 +21,7 @@ MAX_NUMERIC_VALUES = 20
 MAX_GROUP_CODES = 50
 MAX_GROUPS = 200
 MAX_CLASSES = 1000
+MAX_AMOUNTS = 7  # two bins each must stay within MAX_GROUPS
 
 _RULE = re.compile(r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+)")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
@@ -184,3 +188,25 @@ def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np
 
 def _binary(holds: NDArray[np.bool_], missing: NDArray[np.bool_], names: tuple[str, str]) -> Categories:
     return Categories(np.where(missing, MISSING, holds).astype(np.int64), names)
+
+
+def read_amounts(table: Table, targets: Sequence[Target], train: Mask) -> tuple[Matrix, Table]:
+    """Continuous attributes: [rows, targets], standardised by the `train` rows, and a table of their quantile bins."""
+    if not 0 < len(targets) <= MAX_AMOUNTS or any(target.relation for target in targets):
+        raise UserError(
+            f"data.continuous needs 1 to {MAX_AMOUNTS} plain columns of numbers in data.sensitive. Name them."
+        )
+    amounts, bins = [], {}
+    for column in (target.column for target in targets):
+        values = require_numbers(table, column, "Correct it, or unset data.continuous.")
+        if len(np.unique(known := values[train & ~np.isnan(values)])) < 2:
+            raise UserError(f"{column!r} is the same in all training rows of {table.origin}. Check the attribute.")
+        amounts.append((values - known.mean()) / known.std())
+        quantiles = np.quantile(known, [0.25, 0.5, 0.75] if len(targets) == 1 else [0.5], method="lower")
+        edges = np.unique(quantiles.clip(max=known[known < known.max()].max()))
+        ends = [f"{edge:.6g}" for edge in edges]
+        names = [f"up to {ends[0]}", *(f"{low} to {high}" for low, high in pairwise(ends)), f"over {ends[-1]}"]
+        bins[column] = pd.Series(pd.cut(values, [-np.inf, *edges, np.inf], labels=names, ordered=False))
+    rows = np.arange(len(table))
+    binned = Table(table.origin, tuple(bins), bins.__getitem__, table.lines[table.rows], rows, unit=table.unit)
+    return np.stack(amounts, axis=1).astype(np.float32), binned

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from ccl_dist.core import plugins
 from ccl_dist.core.arrays import Ints, Matrix
-from ccl_dist.core.config import Config
+from ccl_dist.core.config import Config, DistillConfig, ModelConfig
+from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import METHODS
+from ccl_dist.core.run_folder import PLUGIN_CODE
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.core.storage import sha256
 from ccl_dist.data.image_views import ImageViews
@@ -17,6 +20,7 @@ from ccl_dist.data.loader import ArrayReader, DataLoader
 from ccl_dist.data.sampler import BatchSampler
 from ccl_dist.data.store import ImageStore
 from ccl_dist.data.table_views import TableViews
+from ccl_dist.methods.distillation import distillation_targets
 from ccl_dist.methods.objective import Objective
 from ccl_dist.model.heads import Clusters
 from ccl_dist.model.inputs import CentreSquares, TableColumns
@@ -29,7 +33,7 @@ from ccl_dist.nn.encoders import Encoder, encoder_spec
 from ccl_dist.nn.transport import TRANSPORT_ROWS, Transport, fit_transport
 from ccl_dist.nn.weights import fetch_weights, seeded
 from ccl_dist.tables.categories import MISSING
-from ccl_dist.tables.dataset import Dataset, TableInputs
+from ccl_dist.tables.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.clustering import Clustering
 from ccl_dist.training.loop import Trainer, total_steps
@@ -55,6 +59,8 @@ class Components:
     objective: Objective | None
     """None if nothing is to be trained."""
     weights_checksum: str | None = None
+    teacher: tuple[Backbone, str] | None = None
+    """With the checksum of its weights."""
 
     @property
     def sampler(self) -> BatchSampler:
@@ -82,7 +88,9 @@ class Components:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return self.data.fingerprints | ({WEIGHTS: self.weights_checksum} if self.weights_checksum else {})
+        others = {WEIGHTS: self.weights_checksum, "teacher": self.teacher and self.teacher[1]}
+        others[PLUGIN_CODE] = plugins.checksum(self.config.import_paths) if self.objective else None
+        return self.data.fingerprints | {part: each for part, each in others.items() if each}
 
     def precision(self, device: torch.device) -> str:
         return choose_precision(self.config.train.precision, device, self.input_shape)
@@ -116,6 +124,15 @@ class Components:
             self._start_transport(features.numpy())
             if self.has_frozen_backbone:
                 return self._loader_of_rows(features.numpy(), [1] * features.shape[1], device)
+        if self.teacher:
+            taught, rows, hide = (
+                store.features(*self.teacher, inputs.images, device),
+                self._shuffled_rows(),
+                config.hide,
+            )
+            features = torch.from_numpy(
+                distillation_targets(taught, self.data.conditions, rows, hide.dim, hide.strength)
+            )
         reader = distributed.together(lambda: store.reader(inputs))
         fused = config.train.compile and device.type != "cpu"  # a CPU's own kernels beat the compiler's
         return DataLoader(reader, ImageViews(config.views, inputs.size, fused), config.seed, device, features)
@@ -145,20 +162,32 @@ def assemble(data: Dataset, config: Config) -> Components:
     settings = config.model.model_copy(update={"encoder": method.encoder or config.model.encoder})
     backbone, checksum, input_shape = None, None, data.inputs.shape
     if settings.backbone:
-        with seeded():
-            backbone, checksum = pretrained_backbone(config.model, input_shape)
+        backbone, checksum = pretrained_backbone(config.model, input_shape)
         input_shape = (backbone.encoder.dim,)
     if tuned := backbone if settings.fine_tune and method.trains else None:
         tuned.unfreeze()
+    if settings.backbone:  # the weights and the normalisation are then the backbone's
+        settings = settings.model_copy(update={"weights": None, "mean": None, "std": None})
+    bottleneck = config.hide.dim if method.hides else None
+    head = (settings.projector_hidden, config.hide.dim) if method.distils else None
+    spec = replace(encoder_spec(settings, input_shape), bottleneck=bottleneck, head=head, groups=len(data.groups.names))
     with seeded(config.seed):
-        spec, bottleneck = encoder_spec(settings, input_shape), config.hide.dim if method.hides else None
-        encoder = Encoder(replace(spec, bottleneck=bottleneck, groups=len(data.groups.names)))
+        encoder = Encoder(spec)
+        if settings.weights and not method.encoder:
+            load_weights(encoder, path := fetch_weights(settings.weights))
+            checksum = sha256(path)
         steps = scheduled_steps(config.train, sampler_of(data, config).steps_per_epoch)
         objective = Objective(encoder, data, config, steps, tuned) if method.trains else None
-    if settings.weights and not (method.encoder or backbone):
-        load_weights(encoder, path := fetch_weights(settings.weights))
-        checksum = sha256(path)
-    return Components(data, config, task, backbone, encoder, objective, checksum)
+    teacher = _teacher(data, config.distill) if method.distils else None
+    return Components(data, config, task, backbone, encoder, objective, checksum, teacher)
+
+
+def _teacher(data: Dataset, settings: DistillConfig) -> tuple[Backbone, str]:
+    if not isinstance(data.inputs, ImageInputs):
+        raise UserError("method=distill is for images. For a table or embeddings, use method=hide.")
+    return pretrained_backbone(
+        ModelConfig(backbone=settings.teacher), (3, settings.teacher_size, settings.teacher_size)
+    )
 
 
 def reassemble(data: Dataset, config: Config, model: Model, checksum: str | None) -> Components:

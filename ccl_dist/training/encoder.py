@@ -32,8 +32,8 @@ from ccl_dist.training.loop import ProgressBar
 from ccl_dist.training.runtime import local_runtime
 
 EMBEDDING_WIDTH = 64
-_DATA_KEYS = """sensitive sensitive_as_input drop categorical missing not_missing decimal day_first on_missing_sensitive
-known_fraction min_group_size bins""".split()
+_DATA_KEYS = """sensitive continuous sensitive_as_input drop categorical missing not_missing decimal day_first
+on_missing_sensitive known_fraction min_group_size bins""".split()
 _SETTINGS = (*"views. model. loss. train. cluster. hide. eval.erase".split(), *(f"data.{key}" for key in _DATA_KEYS))
 
 

@@ -100,9 +100,12 @@ class Trainer:
                 f"The loss or its gradient is not finite at step {self.step + 1}, so the run stopped before that "
                 "update. Lower train.lr or raise loss.temperature, with a new `out`."
             )
+        if self.settings.clip_norm:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.settings.clip_norm, local_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.step += 1
+        self.objective.after_step(self.step)
         if is_logged:
             logs |= {"train/loss": loss, "train/learning_rate": lr, "train/gradient_norm": norm}
         return StepOutput(batch, logs, stopping=stops > 0)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.methods.objective import Objective
 from ccl_dist.metrics.classification import Scores, score_probabilities
 from ccl_dist.metrics.heads import fit_eraser
-from ccl_dist.metrics.intervals import as_dicts
+from ccl_dist.metrics.intervals import Bootstrap, Estimate, as_dicts
 from ccl_dist.metrics.leakage import collapse_warnings, leakage
-from ccl_dist.metrics.probes import Labelled, Probe, fit_probe, probe_of_shares
-from ccl_dist.metrics.rates import refuse_too_many_cells
+from ccl_dist.metrics.probes import Labelled, Neighbours, Probe, equal_weights, fit_probe, probe_of_shares
+from ccl_dist.metrics.rates import auc, refuse_too_many_cells
+from ccl_dist.metrics.registry import HEADLINE
+from ccl_dist.metrics.regressors import Measured, leakage_r2, r_squared, regress
 from ccl_dist.metrics.scored import Assessment, Embedded, Embeddings, HeldOut
 from ccl_dist.model.heads import EraserStage, Head, Heads
 from ccl_dist.model.model import Model
@@ -41,10 +43,12 @@ class Probing:
 
     def __post_init__(self) -> None:
         data, settings = self.data, self.settings
-        if (settings.every or settings.limits) and not data.tasks:
-            raise UserError("eval.every and fairness limits need a label to probe. Set data.label, or unset them.")
+        if settings.limits and not data.tasks:
+            raise UserError("Fairness limits need a label to probe. Set data.label, or unset them.")
         if settings.erase and len(data.groups.keep(data.rows(Split.TRAIN)).names) < 2:
             raise UserError("eval.erase needs training rows of two known groups. Fill the attribute in, or unset it.")
+        if settings.limits and len(data.groups.names) < 2:
+            raise UserError("Fairness limits need groups. Set data.sensitive.")
         for labels in data.tasks.values():
             refuse_too_many_cells(data.groups, labels)
         self.tasks = [Task(name, data, settings, self.seed, self.is_trained or settings.erase) for name in data.tasks]
@@ -73,6 +77,17 @@ class Probing:
         heads = {task.name: task.fit(train, val) for task in self.tasks}
         return [*stages, Heads({task.name: task.labels.names for task in self.tasks}, heads)]
 
+    def curves(self, train: Embedded, val: Embedded) -> dict[str, float]:
+        """The validation metrics of heads that are fitted as the final ones are, and a linear attacker's leakage."""
+        *erasers, _ = self.fit({Split.TRAIN: train, Split.VAL: val}, None)
+        for eraser in cast(list[EraserStage], erasers):
+            train, val = (Embedded(part.rows, eraser(part.x)) for part in (train, val))
+        found = {f"validation/leakage/{name}": each for name, each in _linear_leakage(self.data, train, val).items()}
+        for task in self.tasks:
+            metrics = task.score(val.rows, task.validation_scores).metrics
+            found |= {f"validation/{task.name}/{name}": metrics[name] for name in HEADLINE}
+        return {name: each.value for name, each in found.items() if each.value is not None}
+
     def assess(self, model: Model, embedded: Embeddings) -> Assessment:
         train, val, test = (Embedded(embedded[each].rows, model.after_encoder(embedded[each].x)) for each in Split)
         scores = {task.name: task.head.answer(test.x)[0] for task in self.tasks}
@@ -86,7 +101,28 @@ class Probing:
         return Assessment(metrics, HeldOut(*HeldOut.columns_of(self.data, *test), scores, plain))
 
 
+def _linear_leakage(data: Dataset, train: Embedded, val: Embedded) -> dict[str, Estimate]:
+    """By least squares, which takes no time."""
+    train, val = train.known(data.groups), val.known(data.groups)
+    groups, values = data.groups.keep(val.rows), data.sensitive_values
+    if len(groups.names) < 2 or len(train.rows) < MIN_PROBE_ROWS:
+        return {}
+    present, bootstrap = np.unique(data.groups.codes[val.rows]), Bootstrap(data.ids[val.rows])
+    targets = (
+        (data.groups.codes[train.rows, None] == present).astype(np.float32) if values is None else values[train.rows]
+    )
+    guesses = regress("linear", Measured(train.x, targets), val.x)
+    if values is None:
+        return {"linear_auc": auc(groups, guesses, bootstrap)}
+    return {"linear_r2": max(r_squared(values[val.rows], guesses, bootstrap), key=lambda each: each.value or 0)}
+
+
 def measure_leakage(data: Dataset, train: Embedded, val: Embedded, test: Embedded) -> dict[str, Any]:
+    if (values := data.sensitive_values) is not None:
+        first, second, third = (Measured(part.x, values[part.rows]) for part in (train, val, test))
+        return as_dicts(leakage_r2(first, second, third, data.ids[test.rows]))
+    if len(data.groups.names) < 2:
+        return {}
     by_group = train.with_labels(data.groups), val.with_labels(data.groups), test.with_labels(data.groups)
     return as_dicts(leakage(*by_group, data.groups.names, data.ids[test.rows]))
 
@@ -105,7 +141,11 @@ class Task:
 
     def __post_init__(self) -> None:
         if self.settings.limits:
-            judges = self.data.split == Split.VAL if self.groups_were_seen else self.data.split != Split.TEST
+            judges = (
+                self.data.split == Split.VAL
+                if self.groups_were_seen
+                else np.isin(self.data.split, [Split.TRAIN, Split.VAL])
+            )
             refuse_hopeless(Constraints.of(self.settings), self._annotations.take(judges), self._remedy)
 
     @cached_property
@@ -116,14 +156,24 @@ class Task:
         usable[self.data.labelled(self.name, self.settings.label_fraction, self.seed)] = True
         return Categories(np.where(usable, labels.codes, MISSING), labels.names)
 
-    def probe(self, kind: str, train: Embedded, val: Embedded) -> Probe:
-        fitted_on, chosen_on = (part.known(self.labels).with_labels(self.labels) for part in (train, val))
-        return fit_probe(kind, fitted_on, chosen_on, len(self.labels.names), self.seed)
+    def _probe(self, train: Embedded, val: Embedded) -> Probe | Neighbours:
+        settings, n_classes, parts = (
+            self.settings,
+            len(self.labels.names),
+            (train.known(self.labels), val.known(self.labels)),
+        )
+        fitted_on, chosen_on = (part.with_labels(self.labels) for part in parts)
+        cells = self.labels.codes + n_classes * self.data.groups.codes * (settings.balanced == "cells")
+        weights = [equal_weights(cells[part.rows]) if settings.balanced else None for part in parts]
+        if settings.probe == "knn":
+            return Neighbours.of(fitted_on, n_classes, weights[0])
+        if settings.balanced == "cells":
+            return fit_probe(settings.probe, fitted_on, chosen_on, n_classes, self.seed, weights)
+        probe = fit_probe(settings.probe, fitted_on, chosen_on, n_classes, self.seed)
+        return probe.balanced(fitted_on.y) if settings.balanced else probe
 
     def fit(self, train: Embedded, val: Embedded) -> Head:
-        self.plain = self.probe(self.settings.probe, train, val)
-        if self.settings.balanced:
-            self.plain = self.plain.balanced(train.known(self.labels).with_labels(self.labels).y)
+        self.plain = self._probe(train, val)
         if not self.settings.limits:
             self.validation_scores = self.plain.probabilities(val.x)
             return self.head

@@ -9,6 +9,7 @@ import tarfile
 import threading
 import zipfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -300,3 +301,30 @@ def test_the_published_faces_are_read():
     celeba = dataset("celeba")
     assert len(celeba.split) + sum(dropped.rows for dropped in celeba.dropped) == 202_599
     assert all(len(celeba.rows(split)) for split in Split)
+
+
+@pytest.mark.parametrize("top", ["", "all/"])
+def test_folders_stand_in_for_a_sheet(top):
+    rng = np.random.default_rng(0)
+    for number, (part, site, kind) in enumerate(product(["train"] * 5 + ["val", "Test"], "ab", ["cat", "dog"])):
+        (folder := Path(f"in/{top}{part}/{site}/{kind}")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(folder / f"{number}.png")
+    arguments = ["images", "data.path=in", "data.sensitive=folder1", "data.label=folder2", "data.positive=dog"]
+    data = dataset(*arguments)
+    assert np.bincount(data.split).tolist() == [20, 4, 4]
+    for file, group, label in zip(
+        data.inputs.images.files, data.groups.codes, data.tasks["folder2"].codes, strict=True
+    ):
+        assert file.name.split("/")[-3:-1] == ["ab"[group], ["cat", "dog"][label]]
+    assert dataset("images", f"data.path=in/{top}train/a", "data.label=folder").tasks["folder"].names
+    next(Path("in").rglob("*.png")).rename("in/stray.png")
+    with pytest.raises(UserError, match=r"stray\.png.*different depths"):
+        dataset(*arguments)
+
+
+@pytest.mark.real_data
+def test_color_mnists_colour_is_its_ground_and_says_nothing_of_the_digit():
+    data = dataset("color-mnist")
+    grounds = np.array([pixels[0, 0] for pixels in data.inputs.images.pixels], float)
+    np.testing.assert_allclose((grounds - grounds.mean(axis=0)) / grounds.std(axis=0), data.sensitive_values, atol=0.02)
+    assert np.abs(pd.DataFrame(data.sensitive_values).groupby(data.tasks["digit"].codes).mean()).max(axis=None) < 0.06

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from fairlearn import metrics as fairlearn
 from hypothesis import assume, given
@@ -50,7 +51,7 @@ def test_rates_and_gaps_equal_fairlearns(seed, n_groups, n_classes):
         "accuracy": accuracy_score(y, guess),
         "balanced_accuracy": balanced_accuracy_score(y, guess),
         "majority_accuracy": np.bincount(y).max() / 150,
-        "worst_group_accuracy": min((y == guess)[group == code].mean() for code in range(n_groups)),
+        "worst_group_accuracy": pd.Series(y == guess).groupby([y, group]).mean().min(),
         "auc": np.mean([roc_auc_score(y == label, p[:, label]) for label in range(n_classes == 2, n_classes)]),
     }
     assert {name: ours[name]["value"] for name in expected} == pytest.approx(expected)

@@ -100,3 +100,25 @@ def test_bad_arguments_are_refused():
         ConditionalInfoNCE()(*z, torch.arange(3))
     with pytest.raises(ValueError, match="integers"):
         ConditionalInfoNCE()(*z, torch.rand(4))
+
+
+@pytest.mark.parametrize("shape", [(40,), (40, 3)])
+def test_a_continuous_attribute_weighs_the_negatives_by_a_kernel(shape, monkeypatch):
+    monkeypatch.setattr(tiles, "MIN_TILE_ROWS", 7)
+    monkeypatch.setattr(tiles, "CPU_TILE_LOGITS", 1)
+    z = torch.randn(2, 40, 6, dtype=torch.float64, generator=torch.manual_seed(0)).requires_grad_()
+    values = 1e6 + torch.randn(shape, dtype=torch.float64)
+    values[3] = torch.nan
+    places = values.view(40, -1).repeat(2, 1)
+    s = reference.similarities(*z, 0.2) - (places[:, None] - places).square().sum(dim=2).nan_to_num() / (2 * 0.7**2)
+    expected = torch.nn.functional.cross_entropy(s - 1e9 * torch.eye(80), torch.arange(80).roll(40))
+    ours = ConditionalInfoNCE(0.2, bandwidth=0.7)(*z, values)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, z) for each in (ours, expected)))
+
+
+def test_a_narrow_kernel_is_the_mask_and_a_wide_one_is_simclr():
+    z, groups = torch.randn(2, 30, 6, generator=torch.manual_seed(0)), torch.arange(30) % 3
+    for bandwidth, conditions in ((0.01, groups), (1e5, 0 * groups)):
+        kernel = ConditionalInfoNCE(bandwidth=bandwidth)(*z, groups.float())
+        torch.testing.assert_close(kernel, ConditionalInfoNCE()(*z, conditions))

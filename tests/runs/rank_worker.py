@@ -34,6 +34,9 @@ CASES = {
     "hide": ["method=hide", "data.known_fraction=0.6"],
     "adversarial": ["method=adversarial", "data.known_fraction=0.6"],
     "plug-in": ["method=custom", f"loss.terms.fscl.use={ROOT}/examples/fscl.py:FSCL"],
+    **{name: [f"method={name}"] for name in ("byol", "vicreg", "fscl")},
+    "distill": ["method=distill", "hide.strength=3"],
+    "continuous": ["data.sensitive=bright", "data.continuous=true", "loss.terms.ccl.bandwidth=1"],
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
 }
 CHUNKED = ["model.encoder=test_convnext", "data.image_size=32"]
@@ -52,7 +55,9 @@ def one_step(settings, runtime):
     batch = next(trainer.batches())
     logs = trainer.take_step(replace(batch, views=batch.views.double()), is_logged=True).logs
     return {
-        "gradients": {name: weight.grad.cpu() for name, weight in components.objective.named_parameters()},
+        "gradients": {
+            name: weight.grad.cpu() for name, weight in components.objective.named_parameters() if weight.requires_grad
+        },
         "buffers": {name: buffer.cpu() for name, buffer in components.objective.named_buffers()},
         "readings": logs,
         "embedded": torch.from_numpy(embedded),

@@ -21,9 +21,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def results(request, image_run, tmp_path_factory):
+def results(request, image_run, taught, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    execute(sys.executable, "-m", "tests.runs.rank_worker", folder, request.param, *image_run, cwd=ROOT)
+    execute(sys.executable, "-m", "tests.runs.rank_worker", folder, request.param, *image_run, *taught[1:], cwd=ROOT)
     return {ranks: torch.load(folder / str(ranks), weights_only=True) for ranks in (1, 2, 3)}
 
 
@@ -103,8 +103,31 @@ def test_three_ranks_resume_exactly_and_one_process_continues_closely(image_run)
     )
 
 
-def test_a_table_trains_under_torchrun_which_would_start_independent_copies(table_run):
-    execute(*TORCHRUN, "--nproc-per-node=2", "-m", "ccl_dist.train", *table_run, "out=run", "eval.every=7")
+SPARE_HEAD = """
+import torch
+
+class Encoder(torch.nn.Module):
+    def __init__(self, input_shape):
+        super().__init__()
+        self.used, self.spare = torch.nn.Linear(input_shape[0], 8), torch.nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.used(x)
+"""
+
+
+def test_a_table_trains_under_torchrun_even_with_weights_that_get_no_gradient(table_run):
+    Path("mine.py").write_text(SPARE_HEAD)
+    execute(
+        *TORCHRUN,
+        "--nproc-per-node=2",
+        "-m",
+        "ccl_dist.train",
+        *table_run,
+        "model.encoder=mine.py:Encoder",
+        "out=run",
+        "eval.every=null",
+    )
     assert read("run")["world_size"] == 2
     assert read("run")["tasks"]["repaid"]["accuracy"]["value"] > 0.7
 

@@ -167,7 +167,7 @@ def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
 
 
 def test_embedding_leaves_the_encoder_alone_and_ignores_batch_mates(image_run):
-    components = components_of(settings := config(*image_run))
+    components = components_of(config(*image_run))
     loader, rows = components.open_loader(torch.device("cpu")), np.arange(20)
     before = {key: value.clone() for key, value in components.encoder.state_dict().items()}
     np.testing.assert_allclose(

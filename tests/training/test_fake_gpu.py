@@ -22,6 +22,11 @@ CASES = {
     "method=simclr views.blur=0.5 views.rotation=10 views.erase=0.5": 2,
     "method=tight-ccl data.known_fraction=0.6": 2,
     "method=supervised": 0,
+    "method=byol": -3,  # its teacher's three BatchNorm layers have no backward pass
+    "method=vicreg": 2,
+    "method=fscl train.clip_norm=1": 2,
+    "method=distill": 0,
+    "method=ccl data.sensitive=bright data.continuous=true": 2,
     "method=ccl-align": 2 + 2 + 2,
     "method=ccl-align loss.align=sinkhorn": 2 + 2 + 2 * (SINKHORN + 2),
     "method=hide": 4,
@@ -48,7 +53,7 @@ def watched_step(arguments, ranks, rows_each=8, phase=-1):
         plan = plan_of(components.sampler, ranks * rows_each - 1)  # one rank has a row less
         with Watch() as watch:
             trainer.take_step(next(trainer.loader.batches(plan, 0, 1)))
-    assert all(weight.grad is not None for weight in trainer.parameters)
+    assert all(weight.grad is not None for weight in trainer.parameters if weight.requires_grad)
     return watch, sum("BatchNorm" in type(module).__name__ for module in trainer.objective.modules())
 
 
@@ -60,8 +65,8 @@ def test_every_method_that_trains_is_covered():
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 256])
 @pytest.mark.parametrize("case", CASES)
-def test_a_step_waits_once_and_makes_few_collectives(case, ranks, image_run):
-    watch, layers = watched_step([*image_run, *case.split()], ranks)
+def test_a_step_waits_once_and_makes_few_collectives(case, ranks, image_run, taught):
+    watch, layers = watched_step([*image_run, *taught[1:], *case.split()], ranks)
     assert watch.waits == 1
     assert watch.collectives.total() == (CASES[case] + 2 * layers + 1 if ranks > 1 else 0), watch.collectives
 

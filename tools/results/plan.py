@@ -11,7 +11,7 @@ from ccl_dist.core.storage import slug
 
 ROOT = Path("runs/results").absolute()
 DATA = Path(os.environ.get("CCL_DATA", "data"))
-COMMON = ("eval.report=false", "train.threads=1", "data.loader=memmap")  # FFCV would compile anew for each short run
+COMMON = ("eval.report=false", "eval.every=0", "train.threads=1", "data.loader=memmap")  # FFCV compiles for each run
 FRESH = 10  # the first seed that played no part in choosing any setting
 
 
@@ -25,6 +25,8 @@ class Experiment:
     pooled: bool = False
     """Whether run i is tested on fold i, so that five runs test every row once."""
     title: str = ""
+    again: tuple[str, ...] = ()
+    """What `ccl eval` then asks of each run. Its answers count instead of the run's own."""
 
     def config(self, number: int) -> Config:
         seed = self.first_seed + number
@@ -39,10 +41,15 @@ class Experiment:
         changes = [change.replace(f"={DATA}/", "=$CCL_DATA/") for change in (*self.changes, *COMMON)]
         settings = [f'"{change}"' if set(change) & set(" []$") else change for change in changes]
         count = f"--{'folds' if self.pooled else 'seeds'} {self.seeds}"
-        return f"ccl compare {self.preset} --methods {self.method} {count} seed={self.first_seed} {' '.join(settings)}"
+        runs = f"ccl compare {self.preset} --methods {self.method} {count} seed={self.first_seed} {' '.join(settings)}"
+        return runs + f"; ccl eval RUN {' '.join(self.again)}" * bool(self.again)
 
     def folders(self) -> list[RunFolder]:
-        return [RunFolder(self.config(number).folder) for number in range(self.seeds)]
+        return [RunFolder(self.config(number).folder / self._answers) for number in range(self.seeds)]
+
+    @property
+    def _answers(self) -> str:
+        return f"evals/{slug(','.join(self.again))}" if self.again else ""
 
     @property
     def has_peer(self) -> bool:
@@ -88,6 +95,26 @@ def clustering(preset: str, first_seed: int = FRESH) -> list[Experiment]:
     return [fair, fair.but(method="raw")]
 
 
+def on_views(preset: str, method: str) -> Experiment:
+    """A student's network under a method that needs strong views. It encodes as many images, two of each row."""
+    recipe = "views.crop_scale=[0.5,1] views.jitter=0.8 views.hue=0.05 views.greyscale=0.1 train.lr=2e-3 train.epochs=5"
+    temperature = ["loss.temperature=0.1"] * (method in ("simclr", "ccl", "fscl"))
+    return Experiment(preset, method, (*recipe.split(), *temperature, NO_ATTACKERS), title=method)
+
+
+def student(preset: str, strength: float, *changes: str) -> Experiment:
+    return Experiment(preset, "distill", (f"hide.strength={strength}", *changes), title=f"distill, strength {strength}")
+
+
+def untrained(preset: str, *changes: str) -> Experiment:
+    return Experiment(preset, "random", (NO_ATTACKERS, *changes), seeds=1, title="untrained")
+
+
+def pixels(preset: str) -> Experiment:
+    return Experiment(preset, "raw", (NO_ATTACKERS, "eval.max_rows=10000"), seeds=1, title="pixels")
+
+
+SKEWED = ("data.label=gender", "data.positive=female", "data.skew=4", NO_ATTACKERS)
 PAPER = {
     "adult": as_published("adult"),
     "compas": as_published("compas", pooled=True),
@@ -98,6 +125,34 @@ PAPER = {
     "celeba": as_published("celeba-fair", seeds=3),
 }
 STUDIES = {
+    "distill": [
+        on_views("utkface-distill", "simclr"),
+        student("utkface-distill", 0, NO_ATTACKERS),
+        student("utkface-distill", 1),
+        student("utkface-distill", 3),
+        untrained("utkface-distill"),
+        pixels("utkface-distill"),
+    ],
+    "skewed": [
+        on_views("utkface-skewed", "simclr"),
+        student("utkface-skewed", 1, NO_ATTACKERS),
+        student("utkface-distill", 1).but(again=SKEWED, title="the same, pre-trained on unskewed rows"),
+        *(on_views("utkface-skewed", method) for method in ("ccl", "byol", "vicreg", "fscl")),
+        on_views("utkface-skewed", "simclr").but(
+            again=("eval.balanced=cells",), title="simclr, probe weighted by cell"
+        ),
+        untrained("utkface-skewed"),
+        pixels("utkface-skewed"),
+    ],
+    "colour": [
+        *(Experiment("color-mnist", method, title=method) for method in ("simclr", "ccl", "ccl-align")),
+        untrained("color-mnist"),
+        pixels("color-mnist"),
+    ],
+    "celeba": [
+        *(student("celeba-distill", strength, NO_ATTACKERS) for strength in (0, 1)),
+        untrained("celeba-distill"),
+    ],
     "hiding": [
         *hiding("UTKFace, race", "utkface-hide"),
         *hiding("CelebA, sex", "celeba-hide"),

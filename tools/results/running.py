@@ -1,7 +1,9 @@
 """Do the runs that an experiment still lacks. Several processes may share the work."""
 
+from ccl_dist.core.config_files import parse_overrides
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.runs.grid import Slurm, Sweep
+from ccl_dist.runs.reprobing import probe_again
 from ccl_dist.runs.sweep import run_locally
 from tools.results.peer import Peer
 from tools.results.plan import Experiment
@@ -9,7 +11,11 @@ from tools.results.plan import Experiment
 
 def run(experiment: Experiment) -> None:
     configs = [experiment.config(number) for number in range(experiment.seeds)]
-    run_locally(Sweep(configs[0].folder.parent, Slurm(), {config.folder.name: config for config in configs}))
+    if not all(RunFolder(config.folder).is_done(config) for config in configs):
+        run_locally(Sweep(configs[0].folder.parent, Slurm(), {config.folder.name: config for config in configs}))
+    for config, answer in zip(configs, experiment.folders(), strict=True):
+        if experiment.again and not answer.is_finished():
+            probe_again(config.folder, parse_overrides([*experiment.again, f"out={answer.path}"]))
     for number in range(experiment.seeds) if experiment.has_peer else ():
         Peer(experiment).run(number)
 

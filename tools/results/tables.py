@@ -11,6 +11,7 @@ from tools.results.peer import Peer
 from tools.results.plan import PAPER, STUDIES, Experiment
 
 Table = tuple[list[str], list[list[str]]]
+SHORT = {"worst_group_accuracy": "worst cell"}
 NAMES = {"raw": "the inputs", "random": "untrained"}
 
 
@@ -34,6 +35,25 @@ def scratch(experiments: list[Experiment]) -> Table:
     names = NAMES | {"raw": "pixels"}
     rows = [[_titled(each), names.get(each.method, each.method), _by_task(each, "accuracy")] for each in experiments]
     return ["data", "encoder", "accuracy %"], rows
+
+
+def pretraining(experiments: list[Experiment]) -> Table:
+    """Each is set against the first, if they have the same seeds."""
+    rows, first, metrics = [], experiments[0], ("accuracy", "worst_group_accuracy", "dp", "eo")
+    worst = "worst_r2" if first.config(0).data.continuous else "worst_auc"
+    for each in experiments:
+        leak, changes = figures.recorded(each, worst), []
+        for task in figures.tasks(first) if each is not first and each.seeds == first.seeds else ():
+            verdicts = {metric: figures.change(each, first, metric, task).verdict for metric in metrics}
+            found = (
+                f"{verdict} {SHORT.get(m, m)}" for m, verdict in verdicts.items() if verdict in ("better", "worse")
+            )
+            changes.append(", ".join(found) or "none")
+        cells = [_by_task(each, metric, interval=metric != "dp") for metric in metrics]
+        rows.append([each.title, *cells, "" if leak.value is None else _cell(worst, leak), "; ".join(changes)])
+    majority = ["majority class", _by_task(first, "majority_accuracy"), *[""] * 5]
+    header = ["method", "accuracy %", "worst cell %", "dp", "eo", "worst attacker", f"against {first.title}"]
+    return header, [*rows, majority]
 
 
 def budgets(experiments: list[Experiment]) -> Table:
@@ -102,6 +122,7 @@ def _cell(metric: str, estimate: Estimate) -> str:
 
 
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
+    **dict.fromkeys(["distill", "skewed", "colour", "celeba"], pretraining),
     "hiding": hiding,
     "budgets": budgets,
     "scratch": scratch,

@@ -1,0 +1,55 @@
+"""The self-supervised baselines that have no negatives."""
+
+import math
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ccl_dist.core.fields import NonNegative, Probability
+from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.nn.encoders import projector
+from ccl_dist.nn.tiles import unit_length
+
+
+class Byol(Term):
+    """BYOL (Grill et al., 2020): predict the other view's projection under a moving average of the network."""
+
+    def __init__(self, setup: Setup, momentum: Probability = 0.99) -> None:
+        super().__init__()
+        model = setup.config.model
+        self.predictor = projector(model.projector_dim, model.projector_hidden, model.projector_dim)
+        self.teacher = deepcopy(setup.network()).requires_grad_(False)
+        self._student, self._momentum, self._steps = setup.network, momentum, setup.steps
+
+    def forward(self, step: Step) -> Tensor:
+        assert step.own_projections is not None
+        predicted = self.predictor(full_precision(step.own_projections).flatten(0, 1))
+        with torch.no_grad():
+            targets = self.teacher(step.batch.views.flip(0).flatten(0, 1).to(predicted))
+        distances = 2 - 2 * torch.linalg.vecdot(unit_length(predicted), unit_length(targets))
+        return distances.sum() * step.ranks / (2 * len(step.batch.rows))
+
+    def after_step(self, step: int) -> None:
+        """The momentum rises to 1 along a cosine."""
+        share = (1 - self._momentum) * (1 + math.cos(math.pi * step / self._steps)) / 2
+        for average, weight in zip(self.teacher.parameters(), self._student().parameters(), strict=True):
+            average.lerp_(weight, share)
+
+
+class VicReg(Term):
+    """VICReg (Bardes et al., 2022): the views agree, and each output varies over the batch, apart from the others."""
+
+    def __init__(self, invariance: NonNegative = 25, variance: NonNegative = 25, covariance: NonNegative = 1) -> None:
+        super().__init__()
+        self.invariance, self.variance, self.covariance = invariance, variance, covariance
+
+    def forward(self, step: Step) -> Tensor:
+        z = step.projections  # [2, n, d]
+        centred = z - z.mean(dim=1, keepdim=True)
+        covariances = centred.mT @ centred / max(1, z.shape[1] - 1)
+        variances = covariances.diagonal(dim1=1, dim2=2)
+        too_flat = F.relu(1 - (variances + 1e-4).sqrt()).mean()
+        redundant = (covariances.square().sum() - variances.square().sum()) / z.shape[2]
+        return self.invariance * F.mse_loss(z[0], z[1]) + self.variance * too_flat + self.covariance * redundant

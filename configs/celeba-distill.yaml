@@ -1,0 +1,4 @@
+# CelebA, in an encoder of under a million weights that sex drives less.
+extends: images-distill
+data: {source: celeba, sensitive: Male, label: [Attractive, Wavy_Hair, Smiling]}
+train: {epochs: 25}
