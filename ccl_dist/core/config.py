@@ -202,7 +202,17 @@ class TermConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     use: NameOrImportPath | None = None
-    weight: NonNegative = 1.0
+    weight: NonNegative | None = None
+    """With neither of the two, the entry only sets arguments of a term that the method has."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _weigh_what_is_added(cls, entry: Any) -> Any:
+        return (
+            entry | {"weight": 1.0}
+            if isinstance(entry, dict) and entry.get("use") and entry.get("weight") is None
+            else entry
+        )
 
 
 class LossConfig(Section):
@@ -395,8 +405,9 @@ class Config(Section):
         if key in ("cluster.k", "cluster.temperature"):  # any method may end in k-means
             return not self.clusters
         if key.startswith("loss.terms"):
-            return not method.trains
-        added = (TERMS.get(term.use or name) for name, term in self.loss.terms.items() if method.trains)
+            entry = self.loss.terms.get(name := key.removeprefix("loss.terms.").partition(".")[0])
+            return not method.trains or bool(entry and entry.weight is None and not method.has(name))
+        added = (TERMS.get(term.use or name) for name, term in self.loss.terms.items() if method.trains and term.weight)
         return key in _METHOD_KEYS - method.used_keys - {key for term in added if term for key in term.keys.values()}
 
     @model_validator(mode="before")
@@ -421,6 +432,8 @@ class Config(Section):
             raise ValueError("data.fold lies past the last fold. Lower it, or data.test_fraction.")
         if data.continuous and self.loss.objective != "infonce":
             raise ValueError("data.continuous weighs the negatives of InfoNCE. Set loss.objective=infonce.")
+        if self.eval.balanced == "cells" and self.eval.limits:
+            raise ValueError("Fairness limits cannot aim at equal cells. Set eval.balanced=true, or unset them.")
         if self.eval.probe == "knn" and self.eval.limits:
             raise ValueError("Fairness limits need a probe that gives probabilities. Set eval.probe=linear or mlp.")
         if self.clusters:

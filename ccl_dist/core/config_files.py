@@ -78,7 +78,8 @@ def refuse_unused(requests: Sequence[Request]) -> None:
     for key in sorted({key for request in requests for key in request.typed if not key.startswith("eval.")}):
         if all(request.config.ignores(key) for request in requests):
             methods = " or ".join(dict.fromkeys(request.config.method for request in requests))
-            users = [name for name, each in METHODS.items() if key in each.used_keys]
+            term = key.removeprefix("loss.terms.").partition(".")[0] if key.startswith("loss.terms.") else ""
+            users = [name for name, each in METHODS.items() if key in each.used_keys or each.has(term)]
             users = users or [name for name, each in METHODS.items() if each.trains]
             raise UserError(f"{key} has no effect on method={methods}. Remove it, or use one of: {', '.join(users)}.")
 

@@ -56,6 +56,9 @@ class Method:
     def uses_labels(self) -> bool:
         return any(TERMS[each.term].uses_labels for each in self.terms)
 
+    def has(self, term: str) -> bool:
+        return any(each.term == term for each in self.terms)
+
     @property
     def used_keys(self) -> set[str]:
         of_weights = {factor for each in self.terms for factor in each.factors if isinstance(factor, str)}

@@ -27,6 +27,9 @@ class Byol(Term):
         assert step.own_projections is not None
         predicted = self.predictor(full_precision(step.own_projections).flatten(0, 1))
         with torch.no_grad():
+            if step.batch.step == 0:  # some are fitted to the data after the teacher was copied
+                for copied, buffer in zip(self.teacher.buffers(), self._student().buffers(), strict=True):
+                    copied.copy_(buffer)
             targets = self.teacher(step.batch.views.flip(0).flatten(0, 1).to(predicted))
         distances = 2 - 2 * torch.linalg.vecdot(unit_length(predicted), unit_length(targets))
         return distances.sum() * step.ranks / (2 * len(step.batch.rows))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -48,15 +48,18 @@ class TermSpec:
 
 
 def choose_terms(config: Config) -> dict[str, TermSpec]:
-    """The method's terms, and then those of `loss.terms`, which replace any of the same name."""
+    """The method's terms, and then those of `loss.terms`, which replace or amend any of the same name."""
     specs: dict[str, TermSpec] = {}
     for name, factors, during in METHODS[config.method].terms:
         weight = math.prod(config.value(factor) if isinstance(factor, str) else factor for factor in factors)
         specs.setdefault(name, TermSpec.of(name, config)).weights |= dict.fromkeys(during, weight)
     for name, term in config.loss.terms.items():
-        specs[name] = TermSpec.of(term.use or name, config)
-        specs[name].arguments |= term.model_extra or {}
-        specs[name].weights = dict.fromkeys(PhaseKind.ANY, term.weight)
+        if term.weight is not None:
+            specs[name] = replace(
+                TermSpec.of(term.use or name, config), weights=dict.fromkeys(PhaseKind.ANY, term.weight)
+            )
+        if name in specs:
+            specs[name].arguments |= term.model_extra or {}
     if not (chosen := {name: spec for name, spec in specs.items() if any(spec.weights.values())}):
         raise UserError(f"method={config.method} has no term with a weight. Add one, as in loss.terms.ccl.weight=1.")
     return chosen

@@ -87,7 +87,8 @@ def _from_transformers(model: ModelConfig, name: str, input_shape: tuple[int, ..
     normalisation = model.mean or mean, model.std or std
     spec = EncoderSpec(config["model_type"], input_shape, 0, 0, *normalisation, hub_config=config, registers=registers)
     (backbone := Backbone(spec)).encoder.network.get_submodule("model").load_state_dict(weights)
-    return backbone, fingerprint(*(storable(weight).float().numpy() for weight in weights.values()))
+    tokens = [[registers, config.get("mask_ratio")]] if registers or "mask_ratio" in config else []
+    return backbone, fingerprint(*(storable(weight).float().numpy() for weight in weights.values()), *tokens)
 
 
 def load_weights(encoder: Encoder, path: Path) -> None:

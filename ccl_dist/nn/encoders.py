@@ -14,6 +14,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from ccl_dist.core import plugins
 from ccl_dist.core.config import ModelConfig
 from ccl_dist.core.errors import UserError, did_you_mean
+from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.metrics.heads import Layers
 from ccl_dist.nn.transport import COMPONENTS, Transport
 from ccl_dist.nn.weights import HubNetwork, fetch_weights, stored_normalisation
@@ -118,8 +119,13 @@ def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpe
 
 def _normalised(spec: EncoderSpec, model: ModelConfig) -> EncoderSpec:
     """The user's own mean and deviation come first, and then those of a run whose weights it starts from."""
-    is_stored = model.weights and Path(model.weights).expanduser().exists()
-    mean, std = (is_stored and stored_normalisation(fetch_weights(model.weights or ""))) or (spec.mean, spec.std)
+    mean, std = spec.mean, spec.std
+    if model.weights and (path := Path(model.weights).expanduser()).exists():
+        if path.parent.name == "checkpoints" and (run := RunFolder(path.parents[1])).exists():
+            earlier = encoder_spec(run.config().model, spec.input_shape)
+            mean, std = stored_normalisation(run.path) or (earlier.mean, earlier.std)
+        elif (file := fetch_weights(model.weights)).name == "encoder.safetensors":
+            mean, std = stored_normalisation(file.parent) or (mean, std)
     return replace(spec, mean=model.mean or mean, std=model.std or std)
 
 

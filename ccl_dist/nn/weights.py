@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,13 +96,12 @@ def hub_normalisation(name: str) -> Normalisation:
     return mean, std
 
 
-def stored_normalisation(weights: Path) -> Normalisation | None:
-    """That of the run or export which the weights belong to, if they do."""
-    for folder in weights.parents[:2] if weights.name.startswith(("encoder.", "step-")) else ():
-        if (folder / "model.json").is_file():
-            stages, _ = migrations.model(read_json(folder / "model.json"), {})
-            spec = next(stage["settings"] for stage in stages if stage["kind"] == "encoder")
-            return tuple(spec["mean"]), tuple(spec["std"])
+def stored_normalisation(folder: Path, kind: str = "encoder") -> Normalisation | None:
+    """That of a stage of the model in this folder, if there is one."""
+    with suppress(UserError):
+        for stage in migrations.model(read_json(folder / "model.json"), {})[0]:
+            if stage["kind"] == kind:
+                return tuple(stage["settings"]["mean"]), tuple(stage["settings"]["std"])
     return None
 
 

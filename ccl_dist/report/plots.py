@@ -180,9 +180,10 @@ def frontier(configuration: Configuration, task: str, gap: str) -> Figure:
 
 def cost_of_hiding(experiment: Experiment, tasks: list[str]) -> Figure:
     """A panel for each task. Points that differ only in the dial are joined, and each names its strength."""
+    unit = "AUC (0.5 is chance)" if experiment.leakage == WORST else "R2"
     whole = Figure(figsize=(SIZE[0] * len(tasks), SIZE[1] + 0.3), layout="constrained")
     for position, task in enumerate(tasks, start=1):
-        axes = whole.add_subplot(1, len(tasks), position, xlabel="worst attacker's AUC (0.5 is chance)")
+        axes = whole.add_subplot(1, len(tasks), position, xlabel=f"worst attacker's {unit}")
         axes.set(ylabel=f"{short(task)}: accuracy %")
         series = _draw(axes, experiment, task)
     return with_legend(axes, series)
@@ -190,10 +191,14 @@ def cost_of_hiding(experiment: Experiment, tasks: list[str]) -> Figure:
 
 def _draw(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
     def point(configuration: Configuration) -> Point:
-        return bars([configuration.mean("", WORST)])[0], bars([configuration.mean(task, "accuracy")], 100)[0]
+        return bars([configuration.mean("", experiment.leakage)])[0], bars([configuration.mean(task, "accuracy")], 100)[
+            0
+        ]
 
     measured = [
-        configuration for configuration in experiment.configurations if configuration.mean("", WORST).value is not None
+        configuration
+        for configuration in experiment.configurations
+        if configuration.mean("", experiment.leakage).value is not None
     ]
     lines: dict[str, list[Configuration]] = {}
     marks: dict[str, object] = {}
@@ -202,7 +207,7 @@ def _draw(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
     series: dict[str, object] = {}
     for name, style in zip(sorted(lines, key=lambda name: name != "hide"), styles(), strict=False):
         configurations = lines[name]
-        x, x_error = bars([configuration.mean("", WORST) for configuration in configurations])
+        x, x_error = bars([configuration.mean("", experiment.leakage) for configuration in configurations])
         y, y_error = bars([configuration.mean(task, "accuracy") for configuration in configurations], 100)
         axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=0.8, alpha=0.3, color=style["color"])
         (series[name],) = axes.plot(x, y, lw=1.2, ls="-" if len(configurations) > 1 else "", **style)
@@ -216,7 +221,7 @@ def _draw(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
     majority = 100 * (experiment.configurations[0].mean(task, "majority_accuracy").value or 0)
     if majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
         series["majority class"] = axes.axhline(majority, color="grey", ls=":")
-    axes.set_xlim(0.5, 1.01)
+    axes.set_xlim(0.5 if experiment.leakage == WORST else 0, 1.01)
     return series | marks
 
 

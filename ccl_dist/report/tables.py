@@ -1,6 +1,7 @@
 """Views of the long table. Each is built once, and then set as text or as LaTeX."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -17,7 +18,7 @@ from ccl_dist.metrics.registry import HEADLINE, METRICS, metrics_of
 from ccl_dist.metrics.regressors import WORST_R2
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report import latex
-from ccl_dist.report.experiment import Configuration, Experiment
+from ccl_dist.report.experiment import CONDITIONS, Configuration, Experiment
 from ccl_dist.report.results import Key, Part
 
 MARKS = {"better": r"^{\ast}", "worse": r"^{\dagger}"}
@@ -76,9 +77,9 @@ class ResultTable:
         if any(best.values()):
             legend.append("Bold is the best mean, apart from constant or collapsed models.")
         if differences:
-            legend.append(
-                rf"${MARKS['better']}$ is better and ${MARKS['worse']}$ worse than {latex.text(reference.label)}"
-            )
+            is_conditional = set(CONDITIONS) & set(experiment.varied)
+            against = f"{reference.method} under the same conditions" if is_conditional else reference.label
+            legend.append(rf"${MARKS['better']}$ is better and ${MARKS['worse']}$ worse than {latex.text(against)}")
             legend.append(r"by a paired 95\% interval over rows and seeds.")
         legend += [latex.text(f"{name} is {METRICS[name].meaning}.") for name in self.metrics if METRICS[name].meaning]
         return latex.table(
@@ -108,13 +109,14 @@ class ResultTable:
         return [f"{self._rows}; {seeds}.", *notices, *selection_note(self.experiment)]
 
     def _best(self, metric: str) -> list[str]:
-        """The names of the lines that tie as printed. Among fewer than two, there is no best."""
-        sign, shown = -1 if METRICS[metric].lower_is_better else 1, {}
+        """The names of the lines that tie as printed, under each of the conditions. A lone one is not best."""
+        sign, shown = -1 if METRICS[metric].lower_is_better else 1, defaultdict[str, dict[str, float]](dict)
         for name, cells, configuration, _ in [] if self.is_by_group else self.lines:
-            competes = configuration and not configuration.is_degenerate(self.task)
-            if competes and (mean := mean_over_seeds(cells[metric], metric).value) is not None:
-                shown[name] = sign * float(METRICS[metric].number(mean))
-        return [name for name, value in shown.items() if value == max(shown.values()) and len(shown) > 1]
+            mean = mean_over_seeds(cells[metric], metric).value if configuration else None
+            if configuration and mean is not None and not configuration.is_degenerate(self.task):
+                shown[str(configuration.conditions)][name] = sign * float(METRICS[metric].number(mean))
+        rivals = (each for each in shown.values() if len(each) > 1)
+        return [name for each in rivals for name, value in each.items() if value == max(each.values())]
 
 
 def _cell(metric: str, by_seed: Sequence[Estimate] | None, is_best: bool, mark: str) -> str:

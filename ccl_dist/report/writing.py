@@ -14,7 +14,7 @@ from ccl_dist.core.console import TextTable, markdown_text
 from ccl_dist.core.methods import METHODS
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import slug, write_bytes, write_csv, write_text
-from ccl_dist.metrics.leakage import ABOUT_LEAKAGE, WORST
+from ccl_dist.metrics.leakage import ABOUT_LEAKAGE
 from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS, METRICS, metrics_of
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report import embedding_plots, latex, plots, tables
@@ -91,7 +91,7 @@ def _of_constraints(experiment: Experiment, task: str) -> Iterator[Section]:
 
 def _of_leakage(experiment: Experiment) -> Section:
     drawn: dict[str, Plot] = {}
-    if sum(each.has("", WORST) for each in experiment.configurations) > 1:
+    if sum(each.has("", experiment.leakage) for each in experiment.configurations) > 1:
         for task in experiment.tasks:
             drawn[f"{task} accuracy against leakage"] = partial(plots.cost_of_hiding, experiment, [task])
     drawn |= _for_each(experiment, "t-SNE", embedding_plots.embedding_map)

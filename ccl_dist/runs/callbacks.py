@@ -79,7 +79,7 @@ class OnlineProbe(Callback):
         (train, val), size, started = self._rows, rows_at_a_time(trainer.settings), time.monotonic()
         x = embed(self.components.network, self._loader, np.arange(len(train) + len(val)), size)
         if distributed.is_main() and np.isfinite(x).all():
-            with suppress(UserError):  # so few rows may not show the limits
+            with suppress(ValueError):  # so few rows may not show the limits, or lack a group
                 self.board.write(
                     trainer.step, self._probing.curves(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
                 )

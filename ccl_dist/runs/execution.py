@@ -13,7 +13,7 @@ from ccl_dist.model.files import is_intact
 from ccl_dist.nn import distributed
 from ccl_dist.runs.callbacks import Checkpoints, OnlineProbe, Provenance, Signals, Status
 from ccl_dist.runs.finishing import finish, present
-from ccl_dist.runs.preparation import components_of
+from ccl_dist.runs.preparation import components_of, refuse_unless_continuable
 from ccl_dist.runs.ranks import refuse_empty_ranks, start_runtime
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.runs.trackers import TensorBoard, Trackers, tracking
@@ -78,11 +78,8 @@ def _claim(folder: RunFolder, config: Config, components: Components) -> Iterato
             log.warning(
                 "The model in %s is damaged. It is made again, from the checkpoint if there is one.", folder.path
             )
-        if (saved := folder.saved_step()) > components.steps:
-            raise UserError(
-                f"{folder.path} is already at step {saved:,}, past {components.steps:,}. Choose another `out`."
-            )
-        folder.begin(config, step=saved, total=components.steps, fingerprints=components.fingerprints)
+        refuse_unless_continuable(components)
+        folder.begin(config, step=folder.saved_step(), total=components.steps, fingerprints=components.fingerprints)
         with log_to(folder.path / "log.txt"):
             try:
                 folder.write("data.json", summary := summarise(components.data))

@@ -1,6 +1,7 @@
 """From a fitted model to the files of a finished run."""
 
 import shlex
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,8 @@ def _input_leakage(components: Components, loader: DataLoader) -> dict[str, Any]
         rows = rows if split is Split.TEST else np.sort(np.random.default_rng(0).permutation(rows)[:ATTACKED_ROWS])
         return Embedded(rows, embed(_Flattened(), loader, rows, rows_at_a_time(config.train)))
 
-    features = components.weights_checksum if components.has_frozen_backbone else None
+    backbone = components.backbone if components.has_frozen_backbone else None
+    features = backbone and (components.weights_checksum, asdict(backbone.encoder.spec))
     key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, features)
     return remembered(config.data.cache / "leakage" / f"{key}.json", lambda: measure_leakage(data, *map(inputs, Split)))
 

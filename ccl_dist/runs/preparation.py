@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
 from ccl_dist.core.config import Config, DataConfig
@@ -11,6 +12,7 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import METHODS
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.data.sources import load_dataset
+from ccl_dist.nn.weights import stored_normalisation
 from ccl_dist.runs.trackers import refuse_absent_trackers
 from ccl_dist.tables.dataset import ImageInputs
 from ccl_dist.training.components import Components, assemble
@@ -28,6 +30,8 @@ def checked(configs: Sequence[Config]) -> Iterator[Components]:
         for config in alike:
             components = assemble(data, config)
             RunFolder(config.folder).check(config, components.fingerprints)
+            if not RunFolder(config.folder).is_done(config):
+                refuse_unless_continuable(components)
             yield components
 
 
@@ -49,6 +53,20 @@ def prefetch(configs: Sequence[Config]) -> None:
 def components_of(config: Config) -> Components:
     _refuse_early(config)
     return assemble(load_dataset(_data_of(config)), config)
+
+
+def refuse_unless_continuable(components: Components) -> None:
+    """For a run that has more to do. Its saved steps must lie on the way, and have seen what it would see."""
+    folder = RunFolder(components.config.folder)
+    if (saved := folder.saved_step()) > components.steps:
+        raise UserError(f"{folder.path} is already at step {saved:,}, past {components.steps:,}. Choose another `out`.")
+    spec = (components.backbone.encoder if components.backbone else components.encoder).spec
+    stored = stored_normalisation(folder.path, "backbone" if components.backbone else "encoder") if saved else None
+    if stored and not np.allclose(stored, (spec.mean, spec.std), atol=1e-4):
+        raise UserError(
+            f"{folder.path} was trained on images that were normalised otherwise. Choose another `out`, or ask it "
+            "another question with `ccl eval`."
+        )
 
 
 def _refuse_early(config: Config) -> None:

@@ -37,16 +37,20 @@ def probe_again(path: Path, settings: dict[str, Any], trust_code: bool = False) 
     if not folder.exists():
         folder.check(config)
 
+    if folder.is_finished() and "eval.confidence" not in settings and (earlier := folder.config().eval).limits:
+        config = with_overrides(config, {"eval.confidence": earlier.confidence})
     data = _read_data(source, model, config, settings)
     known = status["fingerprints"] | data.fingerprints
     components = reassemble(data, config, model, known.get(WEIGHTS))
-    with start_runtime(config.train, folder.path) as runtime, folder.locked(), log_to(folder.path / "log.txt"):
-        folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=known)
-        folder.write("data.json", summary := summarise(data))
-        log.info("%s", short_form(summary))
-        with tracking(config) as trackers:
-            finish(components, cast(Fitted, fit(components, runtime)), status["total"], status["provenance"], trackers)
-        present(folder, config)
+    with start_runtime(config.train, folder.path) as runtime:
+        fitted = cast(Fitted, fit(components, runtime))  # first, so that a refusal leaves earlier answers alone
+        with folder.locked(), log_to(folder.path / "log.txt"):
+            folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=known)
+            folder.write("data.json", summary := summarise(data))
+            log.info("%s", short_form(summary))
+            with tracking(config) as trackers:
+                finish(components, fitted, status["total"], status["provenance"], trackers)
+            present(folder, config)
     return folder
 
 

@@ -74,8 +74,8 @@ def run_locally(sweep: Sweep) -> None:
 
 
 def refuse_failures(sweep: Sweep) -> None:
-    if failed := [point for point in read_status(sweep.folder, list(sweep.points)) if point.state.is_due]:
-        lines = "".join(f"\n  {point.name}: {point.error or point.state}" for point in failed[:5])
+    if failed := read_status(sweep.folder, due) if (due := _due(_states(sweep))) else []:
+        lines = "".join(f"\n  {point.name}: {point.error or f'see {point.log}'}" for point in failed[:5])
         raise RunError(f"{len(failed)} point(s) did not finish. See `ccl status {sweep.folder}`.{lines}")
 
 

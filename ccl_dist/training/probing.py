@@ -79,6 +79,7 @@ class Probing:
 
     def curves(self, train: Embedded, val: Embedded) -> dict[str, float]:
         """The validation metrics of heads that are fitted as the final ones are, and a linear attacker's leakage."""
+        self.tasks = [task for task in self.tasks if task.can_learn(train, val)]  # a sample may lack a rare class
         *erasers, _ = self.fit({Split.TRAIN: train, Split.VAL: val}, None)
         for eraser in cast(list[EraserStage], erasers):
             train, val = (Embedded(part.rows, eraser(part.x)) for part in (train, val))
@@ -155,6 +156,9 @@ class Task:
         usable = self.data.split == Split.VAL
         usable[self.data.labelled(self.name, self.settings.label_fraction, self.seed)] = True
         return Categories(np.where(usable, labels.codes, MISSING), labels.names)
+
+    def can_learn(self, train: Embedded, val: Embedded) -> bool:
+        return len(self.labels.keep(train.rows).names) > 1 and bool(self.labels.keep(val.rows).names)
 
     def _probe(self, train: Embedded, val: Embedded) -> Probe | Neighbours:
         settings, n_classes, parts = (

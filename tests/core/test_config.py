@@ -4,6 +4,7 @@ import pytest
 
 from ccl_dist import FairClassifier, UserError
 from ccl_dist.core.config_files import Request, dump_config, load_config, presets
+from ccl_dist.methods.objective import choose_terms
 from ccl_dist.runs.grid import Slurm, plan_comparison
 
 
@@ -113,3 +114,17 @@ def test_a_key_may_serve_any_method_of_the_command_and_a_preset_any_method():
 
 def test_limits_have_a_confidence_by_default_as_in_python():
     assert load_config("table", ["eval.max_dp=0.1"]).eval.confidence == FairClassifier().confidence == 0.95
+
+
+def test_a_terms_argument_changes_neither_its_weight_nor_another_method():
+    request = Request.of("table", ["loss.terms.alignment.distance=sinkhorn", "loss.align_weight=20"])
+    plain, aligned = map(
+        choose_terms, plan_comparison(request, ["simclr", "ccl-align"], 1, None, Slurm()).points.values()
+    )
+    assert list(plain) == ["simclr"]
+    assert (aligned["alignment"].arguments, set(aligned["alignment"].weights.values())) == (
+        {"distance": "sinkhorn"},
+        {20},
+    )
+    with pytest.raises(UserError, match="one of: byol"):
+        load_config("table", ["loss.terms.byol.momentum=0.9"])

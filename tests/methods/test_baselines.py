@@ -72,3 +72,9 @@ def test_a_run_needs_no_attribute_and_then_claims_no_gap(table_run):
     for needs_groups in ("method=hide", "eval.max_dp=0.1"):
         with pytest.raises(UserError, match=r"data\.sensitive"):
             train(*table_run, "data.sensitive=null", needs_groups, "out=refused")
+
+
+def test_byols_teacher_has_what_was_fitted_to_the_data(table_run):
+    with trainer_of(*table_run, "method=byol", "model.encoder=transport") as trainer:
+        trainer.take_step(next(trainer.batches()))
+    assert trainer.objective.terms["byol"].teacher[0].body.basis.any()

@@ -1,6 +1,7 @@
 """A pretrained network is what it claims to be."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,8 @@ def test_a_run_an_export_or_a_checkpoint_is_a_start(method, image_run):
     run = train(*image_run, f"method={method}", "model.mean=[0.1,0.2,0.3]")
     assert ccl("export", run, "--out", "export") == 0
     trained = load(run).encoder
-    for start in (run, "export", max(run.glob("checkpoints/*"))):
+    shutil.copytree(run, "unfinished", ignore=shutil.ignore_patterns("model.json"))
+    for start in (run, "export", max(Path("unfinished").glob("checkpoints/*"))):
         encoder = components_of(config(*image_run, f"method={method}", f"model.weights={start}", "out=new")).encoder
         torch.testing.assert_close(encoder.state_dict(), trained.state_dict())
         assert encoder.spec.mean == (0.1, 0.2, 0.3)

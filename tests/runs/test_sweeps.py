@@ -9,7 +9,7 @@ from ccl_dist import UserError
 from ccl_dist.core.run_folder import find_runs
 from ccl_dist.report.experiment import experiments
 from ccl_dist.runs.grid import load_sweep, shipped_sweeps
-from tests.helpers import CCL, ccl, execute, read
+from tests.helpers import CCL, ccl, execute, read, train
 
 
 def sweep(text, *overrides):
@@ -138,3 +138,9 @@ def test_a_comparison_outlives_a_failed_point_and_reports_the_rest(table_run, ca
     assert re.search("ccl-seed0: .*not finite", capsys.readouterr().err)
     assert set(pd.read_csv("runs/results.csv").run) == {"raw-seed0"}
     assert ccl("compare", *diverging, "slurm.time=5") == 2
+
+
+def test_a_comparison_refuses_to_go_back(table_run, capsys):
+    train(*table_run, "out=runs/ccl-seed0")
+    assert ccl("compare", *table_run, "train.epochs=1", "out=runs", "--methods", "ccl", "--seeds", "1") == 2
+    assert "already at step 21" in capsys.readouterr().err

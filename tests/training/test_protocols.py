@@ -106,3 +106,21 @@ def test_the_default_probes_keep_to_their_share_of_the_time(table_run, monkeypat
         trainer = components.trainer(components.open_loader(runtime.device), runtime)
         trainer.train([callbacks.OnlineProbe(components, SimpleNamespace(write=lambda *_: None))])
     assert 0.03 < 2 * len(probes) / trainer.step <= 0.05
+
+
+def test_a_sample_without_the_rare_class_costs_only_its_curve(table_run, monkeypatch):
+    monkeypatch.setattr(callbacks, "PROBED_ROWS", 20)
+    people(600).assign(repaid=np.arange(600) % 100 == 0).to_csv("t.csv", index=False)
+    run = train(*table_run, "data.path=t.csv", "eval.every=10", "seed=1")
+    assert [step for step, _ in curve(run, "validation/repaid/accuracy")] == [21]
+    assert len(curve(run, "validation/leakage/linear_auc")) == 3
+
+
+def test_limits_that_are_refused_leave_an_earlier_answer_alone(table_run):
+    run = train(*table_run, "data.val_fraction=0.4")
+    assert ccl("eval", run, "eval.max_dp=0.5", "eval.confidence=null", "out=answer") == 0
+    before = read("answer")
+    assert ccl("eval", run, "eval.max_dp=0.5", "out=answer") == 0
+    assert read("answer") == before, "it keeps its own confidence"
+    assert ccl("eval", run, "eval.max_dp=0.001", "eval.confidence=0.95", "out=answer") == 2
+    assert read("answer") == before

@@ -137,7 +137,7 @@ STUDIES = {
         on_views("utkface-skewed", "simclr"),
         student("utkface-skewed", 1, NO_ATTACKERS),
         student("utkface-distill", 1).but(again=SKEWED, title="the same, pre-trained on unskewed rows"),
-        *(on_views("utkface-skewed", method) for method in ("ccl", "byol", "vicreg", "fscl")),
+        *(on_views("utkface-skewed", method) for method in ("fscl", "byol", "vicreg")),
         on_views("utkface-skewed", "simclr").but(
             again=("eval.balanced=cells",), title="simclr, probe weighted by cell"
         ),
@@ -148,10 +148,6 @@ STUDIES = {
         *(Experiment("color-mnist", method, title=method) for method in ("simclr", "ccl", "ccl-align")),
         untrained("color-mnist"),
         pixels("color-mnist"),
-    ],
-    "celeba": [
-        *(student("celeba-distill", strength, NO_ATTACKERS) for strength in (0, 1)),
-        untrained("celeba-distill"),
     ],
     "hiding": [
         *hiding("UTKFace, race", "utkface-hide"),
