@@ -21,7 +21,7 @@ train: {epochs: 3, batch_size: 64, threads: 1, device: cpu, precision: fp32}
 """
 PEOPLE = "data: {path: people.csv, sensitive: sex, label: repaid, bins: 2, val_fraction: 0.3}\n"
 CONFIGS = {
-    "table": PEOPLE + "method: ccl-align\neval: {max_dp: 0.2, erase: true, report: false}\n",
+    "table": PEOPLE + "method: ccl-align\neval: {max_dp: 0.2, confidence: null, erase: true, report: false}\n",
     "clusters": PEOPLE + "method: cluster\ncluster: {k: 2, self_labelling: 1}\neval: {report: false}\n",
     "certified": PEOPLE + "method: hide\nhide: {dim: 4}\neval: {max_dp: 0.9, confidence: 0.6, report: false}\n",
     "images": "extends: demo\ndata: {image_size: 8, test_fraction: 0.05, loader: memmap}\neval: {report: false}\n",

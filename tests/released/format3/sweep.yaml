@@ -1,0 +1,3 @@
+config: table.yaml
+grid: {method: [raw]}
+out: sweep
