@@ -74,15 +74,13 @@ class Heads(Predictor):
 
     def __call__(self, x: Array) -> dict[str, Array]:
         """`prediction` is the position of a class, since a tensor cannot hold its name."""
-        answers, xp = {}, namespace(x)
+        answers = {}
         for task, head in self.heads.items():
             scores, chances = head.answer(x)
             answers[f"{self.prefix(task)}prediction"] = winners = scores.argmax(axis=1)
-            is_winner = winners[:, None] == xp.arange(scores.shape[1], device=x.device)
             for name, values in (("score", scores), ("probability", chances)):
                 if values is not None:
-                    reported = values[:, 1] if scores.shape[1] == 2 else (values * is_winner).sum(axis=1)
-                    answers[self.prefix(task) + name] = reported
+                    answers[self.prefix(task) + name] = _reported(values, winners)
         return answers
 
     def answers(self, x: Matrix) -> list[NDArray[Any]]:
@@ -117,6 +115,13 @@ class Heads(Predictor):
         certificates = [state.settings["certificates"].get(task) for task in classes]
         heads = [_head(below(f"{number}.", state.arrays), each) for number, each in enumerate(certificates)]
         return cls(classes, dict(zip(classes, heads, strict=True)))
+
+
+def _reported(values: Array, winners: Array) -> Array:
+    """[n, classes] -> [n]: of two classes the positive one's, and of more the winner's."""
+    if values.shape[1] == 2:
+        return values[:, 1]
+    return (values * (winners[:, None] == namespace(values).arange(values.shape[1], device=values.device))).sum(axis=1)
 
 
 def _head(arrays: Arrays, certificate: dict[str, Any] | None) -> Head:

@@ -16,7 +16,6 @@ from ccl_dist.core.errors import RunError, Stopped, UserError, some
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import write_text
 from ccl_dist.runs import slurm
-from ccl_dist.runs.callbacks import SECONDS_BETWEEN_UPDATES
 from ccl_dist.runs.grid import Sweep
 from ccl_dist.runs.preparation import checked, prefetch
 from ccl_dist.runs.run import run_point
@@ -103,7 +102,8 @@ def _point(config_path: Path, log_path: Path, environment: dict[str, str]) -> No
 
 
 def _show_progress(process: BaseProcess, run: RunFolder) -> None:
-    process.join(SECONDS_BETWEEN_UPDATES)
+    while process.is_alive() and run.status().get("state") != "running":
+        process.join(1)
     done = run.status().get("step", 0)
     with progress("Training", run.status().get("total"), done) as advance:
         while process.is_alive():
