@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccl_dist.core.config_files import Settings, presets
+from ccl_dist.core.config import Config
+from ccl_dist.core.config_files import Settings, flat_settings, presets
 from ccl_dist.core.errors import UserError, did_you_mean, warning
 from ccl_dist.core.methods import REFERENCE
 from ccl_dist.core.run_folder import PLUGIN_CODE, RunFolder
@@ -31,6 +32,7 @@ _CONTENTS = {
     PLUGIN_CODE: ("code", ("loss.terms.", "model.encoder", "method")),
 }
 """By fingerprint: what a label calls it, and the settings that already tell one content from another."""
+_DEFAULTS = flat_settings(Config())
 _FOLDERS = re.compile(r"(?<![\w.])/\S*/")
 
 
@@ -263,6 +265,7 @@ def _label(own: Settings, everyone: list[Settings]) -> str:
     words += [own["method"]] if own.get("name") and "method" in _varied(namesakes) else []
     for key in (key for key in _varied(namesakes) if key in own and key != "method"):
         values = _values(key, namesakes)
+        values += [str(_DEFAULTS.get(key))] * (len(namesakes) - len(values))  # a method that ignores it has the default
         if key in CONDITIONS or 2 * values.count(str(own[key])) <= len(values):
             words.append(f"{key}={_FOLDERS.sub('', str(own[key]))}")
     return " ".join(words)
