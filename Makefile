@@ -30,7 +30,7 @@ lint: setup
 
 test: lint
 	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium texlive-latex-recommended || true
-	$(BIN)/pytest -n 3 --dist loadgroup -m "not cuda" --durations 8
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
 
 # What runs within one process, on small made-up data.
 test-quick: setup
