@@ -84,11 +84,15 @@ def fetch_from_hub(name: str) -> tuple[dict[str, Any], Weights]:
 
 def hub_normalisation(name: str) -> Normalisation:
     """What the model's own processor does to pixels, as read off its answers for black, white and red."""
-    from transformers import AutoImageProcessor
+    from transformers import AutoImageProcessor, ViTImageProcessor
 
     colours = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
     with _asking_transformers(name, "Give it a preprocessor_config.json, or set model.mean and model.std."):
-        pixels = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)(colours, return_tensors="pt")
+        try:
+            processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        except ValueError:  # its file names no class, so the plainest one applies the file's settings
+            processor = ViTImageProcessor.from_pretrained(name)
+        pixels = processor(colours, return_tensors="pt")
     black, white, red = pixels["pixel_values"].flatten(2).median(dim=2).values.double()
     if not torch.allclose(red[0], white[0], atol=1e-3):
         raise UserError(f"{name} takes its colours in another order than RGB, which is not supported. Choose another.")

@@ -55,8 +55,7 @@ def test_a_masked_autoencoder_sees_every_patch():
 
 
 def test_register_tokens_are_no_patches():
-    processor = {"image_processor_type": "BitImageProcessor", "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    tokens = stored("Dinov2WithRegisters", processor, num_register_tokens=4)(2 * IMAGES - 1).last_hidden_state
+    tokens = stored("Dinov2WithRegisters", num_register_tokens=4)(2 * IMAGES - 1).last_hidden_state
     torch.testing.assert_close(backbone()(IMAGES)[:, 12:], tokens[:, 5:].mean(dim=1))
 
 
