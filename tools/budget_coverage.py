@@ -1,106 +1,111 @@
-"""How often FairClassifier's budgets hold: python -m tools.budget_coverage [CASE ...] [--share 0.2] [--first-seed 0]
+"""How often FairClassifier's certificates hold: python -m tools.budget_coverage [ESTIMATOR ...] [--trials 200]
 
-Each trial fits on rows drawn with replacement from a real table, and is judged on the whole table, which is then the
-population. It needs Adult and ACSIncome in $CCL_DATA.
+Each trial fits on people drawn from Adult, and is judged on all of Adult, which is then the population. The trials take
+the limits in turn. It needs Adult in $CCL_DATA.
 """
 
 import argparse
-import os
-from dataclasses import dataclass
+import logging
+import warnings
 from functools import cache
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.tree import DecisionTreeClassifier
 from threadpoolctl import threadpool_limits
 
 from ccl_dist import FairClassifier, UserError
-from ccl_dist.constraints.bounds import describe_limits, is_within
 from ccl_dist.core.config import DataConfig
+from ccl_dist.core.console import log
 from ccl_dist.data.published_tables import read_adult
 
-ARGUMENTS = {"dp": "max_dp", "eo": "max_eo", "impact_ratio": "min_impact_ratio"}
-Population = tuple[pd.DataFrame, np.ndarray, np.ndarray]
-"""Inputs, labels and groups."""
-
-
-@dataclass(frozen=True)
-class Case:
-    data: str
-    metric: str
-    limit: float
-    rows: int
-    trials: int
-
-
-CASES = {
-    "dp-small": Case("Adult", "dp", 0.05, 2000, 200),
-    "eo-small": Case("Adult", "eo", 0.2, 2000, 200),
-    "ratio-small": Case("ACSIncome", "impact_ratio", 0.6, 2000, 200),
-    "dp-large": Case("Adult", "dp", 0.05, 16_000, 50),
-    "eo-large": Case("Adult", "eo", 0.1, 16_000, 50),
-    "ratio-large": Case("ACSIncome", "impact_ratio", 0.8, 16_000, 50),
+PEOPLE = 4000
+ESTIMATORS = {
+    "boosted trees": None,
+    "logistic regression": LogisticRegression(solver="newton-cholesky"),
+    "a tree": DecisionTreeClassifier(),
+    "a forest": RandomForestClassifier(25),
+    "k-NN": KNeighborsClassifier(algorithm="brute"),
 }
+FORMS = ("plain", "oversampled", "weighted", "three rows a person")
+LIMITS = ({"max_dp": 0.08}, {"min_impact_ratio": 0.6}, {"max_eo": 0.2}, {"max_dp": 0.12, "min_recall": 0.4})
 
 
 @cache
-def population(name: str) -> Population:
-    """The attributes are no inputs. ACSIncome's four groups are sex by white or not."""
-    if name == "Adult":
-        table = read_adult(DataConfig()).table
-        frame = pd.DataFrame({column: table[column].to_numpy() for column in table.columns})
-        numbers = ["age", "fnlwgt", "education-num", "capital-gain", "capital-loss", "hours-per-week"]
-        inputs = frame.drop(columns=["sex", "income"]).astype("category").astype(dict.fromkeys(numbers, float))
-        return inputs, (frame["income"] == ">50K").to_numpy(), frame["sex"].to_numpy(str)
-    frame = pd.read_parquet(next(Path(os.environ["CCL_DATA"], "acs").glob("ACSIncome*.parquet")))
-    groups = 2 * (frame["SEX"] == 1) + (frame["RAC1P"] == 1)
-    return frame.drop(columns=["SEX", "RAC1P", "PINCP"]), frame["PINCP"].to_numpy() == 1, groups.to_numpy()
+def population() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Inputs, labels and sex. The inputs are few, so that many people are alike by chance."""
+    table = read_adult(DataConfig()).table
+    frame = pd.DataFrame({column: table[column].to_numpy() for column in table.columns})
+    numbers = frame[["age", "education-num", "hours-per-week", "capital-gain"]].astype(float)
+    x = np.hstack([(numbers - numbers.mean()) / numbers.std(), pd.get_dummies(frame["relationship"], dtype=float)])
+    return x.astype(np.float32), (frame["income"] == ">50K").to_numpy(), (frame["sex"] == "Male").to_numpy()
 
 
-def true_value(metric: str, decisions: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> float:
-    def rates(rows: np.ndarray | slice) -> pd.Series:
-        return pd.Series(decisions[rows]).groupby(groups[rows]).mean()
-
-    if metric == "eo":
-        return np.ptp(rates(labels)) + np.ptp(rates(~labels))
-    selected = rates(slice(None))
-    return np.ptp(selected) if metric == "dp" else selected.min() / selected.max()
+@cache
+def distinct_inputs() -> tuple[np.ndarray, np.ndarray]:
+    return np.unique(population()[0], axis=0, return_inverse=True)
 
 
-def trial(case: Case, seed: int, judged_rows: int | None = None) -> tuple[float, float] | None:
-    """The metric and the accuracy in the population, or None for a refusal."""
-    inputs, labels, groups = population(case.data)
-    rng = np.random.default_rng(seed)
-    rows = rng.integers(len(labels), size=case.rows)
-    model = FairClassifier(random_state=seed, **{ARGUMENTS[case.metric]: case.limit})
+def sample(form: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+    """The arguments of `fit`."""
+    x, y, sex = population()
+    chances = np.where(y, 2.0, 1.0) * np.where(x[:, 0] > 0, 1.5, 1.0) if form == "weighted" else np.ones(len(y))
+    rows, others = rng.choice(len(y), PEOPLE, p=chances / chances.sum()), dict[str, Any]()
+    if form == "oversampled":
+        rows = np.append(rows, rng.choice(rows[y[rows]], PEOPLE - 2 * y[rows].sum()))
+    if form == "weighted":
+        others["sample_weight"] = 1 / chances[rows]
+    if form == "three rows a person":
+        rows, others["groups"] = rows.repeat(3), np.arange(PEOPLE).repeat(3)
+    inputs = x[rows]
+    if "groups" in others:  # so that they are no copies
+        inputs[:, 2] += rng.normal(0, 0.01, len(rows))
+    return inputs, y[rows], others | {"sensitive_features": sex[rows]}
+
+
+def holds(limits: dict[str, float], decisions: np.ndarray) -> bool:
+    _, y, sex = population()
+    selected, tpr, fpr = (pd.Series(decisions[rows]).groupby(sex[rows]).mean() for rows in (slice(None), y, ~y))
+    values = {"max_dp": np.ptp(selected), "max_eo": np.ptp(tpr) + np.ptp(fpr), "min_recall": tpr.min()}
+    values["min_impact_ratio"] = selected.min() / selected.max()
+    return all(values[key] <= limit if key.startswith("max") else values[key] >= limit for key, limit in limits.items())
+
+
+def trial(estimator: str, form: str, seed: int) -> tuple[bool, float] | None:
+    """Whether the certificate holds, and the accuracy in the population. None is a refusal."""
+    x, y, others = sample(form, np.random.default_rng(seed))
+    model = FairClassifier(ESTIMATORS[estimator], random_state=seed, **(limits := LIMITS[seed % len(LIMITS)]))
     try:
-        model.fit(inputs.iloc[rows].reset_index(drop=True), labels[rows], sensitive_features=groups[rows])
+        with warnings.catch_warnings(action="ignore"):
+            model.fit(x, y, **others)
     except UserError:
         return None
-    judged = rng.permutation(len(labels))[:judged_rows]
-    decisions = model.predict(inputs.iloc[judged])
-    return true_value(case.metric, decisions, labels[judged], groups[judged]), (decisions == labels[judged]).mean()
+    distinct, position = distinct_inputs()
+    decisions = model.predict(distinct)[position]
+    return holds(limits, decisions), (decisions == population()[1]).mean()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.budget_coverage", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
-    parser.add_argument("--share", type=float, default=1, help="of each case's trials")
+    parser.add_argument("estimators", nargs="*", metavar="ESTIMATOR", help=f"any of {', '.join(ESTIMATORS)}")
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=1000, help="seeds under 1000 served in development")
-    parser.add_argument("--judged", type=int, help="judge on at most so many random rows, which is faster and noisier")
     arguments = parser.parse_args()
-    print("| Data | Budget | Rows | Trials | Refused | Held | Mean value | Accuracy % |\n" + "|---" * 8 + "|")
-    for case in (CASES[name] for name in arguments.cases or CASES):
-        count = round(case.trials * arguments.share)
-        with threadpool_limits(1):
-            fitted = [
-                each for seed in range(count) if (each := trial(case, arguments.first_seed + seed, arguments.judged))
-            ]
-        held = sum(is_within(case.metric, value, case.limit) for value, _ in fitted)
-        value, accuracy = np.mean(fitted or [(np.nan, np.nan)], axis=0)
-        cells = [case.data, describe_limits({case.metric: case.limit}), f"{case.rows:,}", count, count - len(fitted)]
-        cells += [f"{held} of {len(fitted)}", f"{value:.3f}", f"{100 * accuracy:.1f}"]
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    log.setLevel(logging.ERROR)  # the distinct inputs are spread unlike any sample, which would count as drift
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.trials)
+    print(f"| Held / not refused (accuracy %) | {' | '.join(FORMS)} |\n" + "|---" * (1 + len(FORMS)) + "|")
+    for estimator in arguments.estimators or ESTIMATORS:
+        cells = []
+        for form in FORMS:
+            with threadpool_limits(1):
+                fitted = [each for seed in seeds if (each := trial(estimator, form, seed))]
+            held, accuracy = np.array(fitted or [(0, np.nan)]).T
+            cells.append(f"{held.sum():.0f} / {len(fitted)} ({100 * accuracy.mean():.1f})")
+        print(f"| {estimator} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,9 @@ class World(NamedTuple):
     tpr: list[float]
     fpr: list[float]
     rows_per_unit: int = 1
+    weights: list[float] | None = None
+    """Each group's. A unit's own is that times a log-normal factor with this `spread`."""
+    spread: float = 0.0
 
 
 FIVE = [900, 400, 200, 100, 50]
@@ -32,6 +35,11 @@ WORLDS = {
     "two groups, large gap": World([300, 200], [0.85, 0.55], [0.35, 0.1]),
     "two groups, one of 40 rows": World([160, 40], [0.9, 0.8], [0.1, 0.1]),
     "two groups, ids of 5 rows": World([150, 100], [0.8, 0.6], [0.2, 0.2], 5),
+    "two groups of 30": World([30, 30], [0.8, 0.6], [0.3, 0.1]),
+    "weights by group": World([1000, 100], [0.8, 0.6], [0.3, 0.1], weights=[100, 1]),
+    "uneven weights": World([300, 200], [0.8, 0.6], [0.3, 0.1], weights=[1, 5], spread=1),
+    "uneven weights, groups of 30": World([30, 30], [0.8, 0.6], [0.3, 0.1], weights=[1, 5], spread=0.7),
+    "uneven weights, ids, groups of 30": World([30, 30], [0.8, 0.6], [0.3, 0.1], 3, [1, 5], 0.7),
     "five unequal groups, no gap": World(FIVE, [0.7] * 5, [0.2] * 5),
     "five, the smallest apart": World(FIVE, [0.7] * 4 + [0.5], [0.2] * 4 + [0.1]),
     "five, the largest apart": World(FIVE, [0.9] + [0.6] * 4, [0.4] + [0.15] * 4),
@@ -58,7 +66,9 @@ def simulate(world: World, trials: int, seed: int = 0) -> tuple[np.ndarray, np.n
     for _ in range(trials):
         label = (rng.random(len(group)) < BASE_RATE).astype(int)
         guess = (rng.random(len(group)) < rates[group, label]).astype(int)
-        scores = score_predictions(Categories(label[ids], ("0", "1")), guess[ids], Categories(group[ids], names), ids)
+        weights = world.weights and (np.take(world.weights, group) * rng.lognormal(0, world.spread, len(group)))[ids]
+        labels, groups = Categories(label[ids], ("0", "1")), Categories(group[ids], names)
+        scores = score_predictions(labels, guess[ids], groups, ids, weights=weights)
         ours.append([(scores.metrics[gap].low, scores.metrics[gap].high) for gap in GAPS])
         cells = np.bincount(4 * group + 2 * label + guess, minlength=4 * len(names))
         resampled = rng.multinomial(len(group), cells / len(group), 1000).reshape(1000, -1, 2, 2)

@@ -5,6 +5,7 @@ A rate is the share of a cell's rows that get one decision. Every limit is a set
     dp, eopp        rate_i - rate_j <= limit                         for each ordered pair of groups
     eo              (tpr_i - tpr_j) + (fpr_k - fpr_l) <= limit       for each two such pairs
     impact_ratio    limit * rate_i - rate_j <= 0
+    worst_recall    -tpr_i <= -limit
 
 A comparison's bound adds the rates' Wilson margins in squares (Newcombe, 1998; Zou and Donner, 2008). The risk is
 split evenly over all comparisons, since a search can push each of them to its limit.
@@ -21,20 +22,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Floats, Ints
+from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.config import EvalConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.metrics.registry import METRICS
 from ccl_dist.tables.categories import MISSING, Categories
 
 MAX_COMPARISONS = 20_000
-RATIO = "impact_ratio"
+RATIO, RECALL = FLOORS = "impact_ratio", "worst_recall"
 
 
 @dataclass(frozen=True)
 class Constraints:
     limits: dict[str, float]
-    """The most that dp, eo or eopp may be, and the least that the impact ratio may."""
+    """The most that dp, eo or eopp may be, and the least that the impact ratio and the worst recall may."""
     confidence: float | None
     balanced: bool = False
     """Whether to aim at balanced accuracy."""
@@ -56,11 +57,37 @@ class Annotations:
     attributes: dict[str, Categories]
     """The limits hold for each on its own. For intersections there is one, whose groups are the combinations."""
     ids: Ints
-    """Equal for rows that share an id."""
+    """Equal for one person's rows."""
+    weights: Floats | None = None
+    is_copy: Mask | None = None
+    positive: int | None = None
+    """The favourable class. By default the second of two, and of more each in turn."""
+
+    @property
+    def counts(self) -> Mask:
+        """Whether a row is evidence."""
+        is_first = np.ones(len(self.ids), bool) if self.is_copy is None else ~self.is_copy
+        return is_first & (self.row_weights > 0)
+
+    @cached_property
+    def row_weights(self) -> Floats:
+        return np.ones(len(self.ids)) if self.weights is None else self.weights
+
+    @property
+    def favoured(self) -> list[int]:
+        """The decisions whose rates are limited."""
+        n_classes = len(self.labels.names)
+        return [self.positive] if self.positive is not None else [1] if n_classes == 2 else list(range(n_classes))
+
+    def label_totals(self, among: Mask | bool = True) -> Floats:
+        """[classes]: the weight of the rows that have each."""
+        known = among & (self.labels.codes != MISSING)
+        return np.bincount(self.labels.codes[known], self.row_weights[known], len(self.labels.names)).astype(float)
 
     def take(self, rows: NDArray[Any]) -> "Annotations":
         attributes = {name: groups.take(rows) for name, groups in self.attributes.items()}
-        return Annotations(self.labels.take(rows), attributes, self.ids[rows])
+        weights, is_copy = (None if each is None else each[rows] for each in (self.weights, self.is_copy))
+        return Annotations(self.labels.take(rows), attributes, self.ids[rows], weights, is_copy, self.positive)
 
 
 class Cell(NamedTuple):
@@ -91,7 +118,7 @@ class Bounds:
 
     def __init__(self, constraints: Constraints, annotations: Annotations) -> None:
         self.constraints, self.annotations, self.n_classes = constraints, annotations, len(annotations.labels.names)
-        self._decisions = range(1 if self.n_classes == 2 else 0, self.n_classes)
+        self._decisions = annotations.favoured
         self._refuse_too_many_comparisons()
         self.cells = [
             Cell(attribute, group, rate, decision)
@@ -99,16 +126,18 @@ class Bounds:
             for rate, decision, group in product(constraints.rates, self._decisions, range(len(groups.names)))
         ]
         self.members = [np.flatnonzero(self._holds(cell)) for cell in self.cells]
-        self.sizes = np.array([_independent_rows(annotations.ids[rows]) for rows in self.members])
+        self._weights = [annotations.row_weights[rows] for rows in self.members]
+        self.sizes = np.array(
+            [*map(_independent_rows, (annotations.ids[rows] for rows in self.members), self._weights)]
+        )
         self.comparisons = list(self._comparisons())
         self.matrix = np.zeros((len(self.comparisons), len(self.cells)))
         """[comparisons, cells]."""
         for row, each in zip(self.matrix, self.comparisons, strict=True):
             row[list(each.higher)] = constraints.limits[RATIO] if each.limit == RATIO else 1
             row[list(each.lower)] = -1
-        self.most = np.array(
-            [0 if each.limit == RATIO else constraints.limits[each.limit] for each in self.comparisons]
-        )
+        signs = {RATIO: 0, RECALL: -1}
+        self.most = np.array([signs.get(each.limit, 1) * constraints.limits[each.limit] for each in self.comparisons])
 
     @cached_property
     def z(self) -> float:
@@ -120,7 +149,7 @@ class Bounds:
     def rates(self, decisions: Ints) -> Floats:
         """[cells], for decisions [rows]. An empty cell has 0.5, and the widest margins."""
         hits = (decisions[rows] == cell.decision for cell, rows in zip(self.cells, self.members, strict=True))
-        return np.array([each.mean() if len(each) else 0.5 for each in hits])
+        return np.array([w @ hit / w.sum() if len(w) else 0.5 for hit, w in zip(hits, self._weights, strict=True)])
 
     def margins(self, rates: Floats) -> tuple[Floats, Floats]:
         """[cells] each: how far Wilson's interval reaches below and above the rates."""
@@ -152,6 +181,9 @@ class Bounds:
         for limit, attribute, decision in product(
             self.constraints.limits, self.annotations.attributes, self._decisions
         ):
+            if limit == RECALL:
+                yield from (Comparison(limit, attribute, (), (i,)) for i in alike.get((attribute, "tpr", decision), []))
+                continue
             pairs = (permutations(alike.get((attribute, rate, decision), []), 2) for rate in METRICS[limit].rates)
             for chosen in product(*pairs):
                 yield Comparison(limit, attribute, *zip(*chosen, strict=True))
@@ -169,15 +201,17 @@ class Bounds:
 
 
 def describe_limits(limits: dict[str, float]) -> str:
-    return " and ".join(f"{name} at {'least' if name == RATIO else 'most'} {limit:g}" for name, limit in limits.items())
+    return " and ".join(
+        f"{name} at {'least' if name in FLOORS else 'most'} {limit:g}" for name, limit in limits.items()
+    )
 
 
 def is_within(name: str, value: float | None, limits: dict[str, float]) -> bool:
     """An undefined metric breaks no limit."""
-    return value is None or (value >= limits[name] if name == RATIO else value <= limits[name])
+    return value is None or (value >= limits[name] if name in FLOORS else value <= limits[name])
 
 
-def _independent_rows(ids: Ints) -> float:
+def _independent_rows(ids: Ints, weights: Floats) -> float:
     """Kish's effective number of rows, if those that share an id were all decided alike. That is the worst case."""
-    counts = np.unique(ids, return_counts=True)[1]
-    return float(len(ids) ** 2 / max(1, (counts**2).sum()))
+    totals = np.bincount(ids, weights)
+    return float(totals.sum() ** 2 / (totals @ totals)) if len(ids) else 0.0

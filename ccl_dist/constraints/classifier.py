@@ -1,42 +1,46 @@
 """`FairClassifier`: a scikit-learn classifier that keeps to fairness limits. It imports no torch."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import ValidationError
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, _safe_indexing, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
+from ccl_dist.constraints import inputs as own
+from ccl_dist.constraints import learners
 from ccl_dist.constraints.bounds import Annotations, Constraints
-from ccl_dist.constraints.solver import crossed_folds, fit_within, refuse_hopeless
-from ccl_dist.core.arrays import Floats, Ints, Matrix, softmax
+from ccl_dist.constraints.favourable import favourable_class
+from ccl_dist.constraints.holdout import hold_out, refuse_hopeless
+from ccl_dist.constraints.solver import fit_within
+from ccl_dist.core import migrations
+from ccl_dist.core.arrays import Floats
 from ccl_dist.core.config import DataConfig, EvalConfig
-from ccl_dist.core.errors import UserError, warning
+from ccl_dist.core.errors import UserError, did_you_mean, some, warning
 from ccl_dist.core.fields import explain
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import DataChecks
-from ccl_dist.tables.columns import ColumnUse, InputColumns, Role, read_columns
-from ccl_dist.tables.estimators import attributes_of, checked_table, seed_of
-from ccl_dist.tables.features import Category, Columns, Preprocessing, Vector, warn_of_drift
-from ccl_dist.tables.frames import frame_of, refuse_other_orders, table_of
-from ccl_dist.tables.inference import Inference
-from ccl_dist.tables.splits import Split, read_ids
+from ccl_dist.tables.columns import COPY_OF_ATTRIBUTE, ColumnUse, Role, identifying_columns, read_columns
+from ccl_dist.tables.drift import warn_of_drift
+from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, seed_of, weights_of
+from ccl_dist.tables.features import Preprocessing
+from ccl_dist.tables.frames import refuse_other_orders, table_of
+from ccl_dist.tables.people import People, find_people
+from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import Table
-from ccl_dist.tables.targets import Target, read_attributes, read_groups
+from ccl_dist.tables.targets import MAX_CLASSES, Target, read_attributes, read_groups
 
 REMEDY = "Add rows, merge small groups, loosen the limit or lower the confidence."
+FROZEN = "It also assumes that the frozen estimator was fitted on other rows."
 Attributes = dict[str, Categories]
-MAX_TREE_CATEGORIES = 254
-TREE_SIZES = {8000: (6, 50), 25_000: (12, 60), np.inf: (31, 80)}
-"""For fewer than so many rows: the leaves of a tree, and the rounds."""
 
 
 class FairClassifier(ClassifierMixin, BaseEstimator):
@@ -46,17 +50,21 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         estimator: Any classifier with `predict_proba` or `decision_function`. Copies of it learn the label and the
-            group. By default boosted trees, which take frames with text, dates and gaps.
+            group. A `FrozenEstimator` keeps what it knows of the label, and must have learnt that from other rows. By
+            default boosted trees, which take frames with text, dates and gaps.
         max_dp: The largest difference between groups in the share of positive decisions.
         max_eo: That in the true-positive rate **plus** that in the false-positive rate.
         max_eopp: That in the true-positive rate alone.
         min_impact_ratio: The lowest group's share of positive decisions over the highest's.
         confidence: With which all limits hold together. None only meets them on the given rows.
         budget_groups: For several attributes: limit their `intersections`, or `each` on its own.
-        random_state: Draws the folds, and seeds the estimator.
+        random_state: Draws the rows that are held out to judge the limits, and seeds the estimator.
+        pos_label: The favourable class. By default 1, true or yes; of more than two classes, each against the rest.
+        min_recall: The least true-positive rate that any group may have.
+        keep: Columns that are inputs, though they look like a person's id, a copy of the attribute or an outcome.
 
     Attributes:
-        classes_: Sorted. Of two, the second is the positive one. Of more, each is taken against the rest.
+        classes_: Sorted.
         certificate_: Each limit, its bound and the rows behind it. It prints as a table, and has `to_dict()`.
     """
 
@@ -72,6 +80,9 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         confidence: float | None = 0.95,
         budget_groups: Literal["intersections", "each"] = "intersections",
         random_state: int | np.random.RandomState | None = 0,
+        pos_label: Any = None,
+        min_recall: float | None = None,
+        keep: Sequence[str | int] | None = None,
     ) -> None:
         self.estimator = estimator
         self.max_dp = max_dp
@@ -81,28 +92,44 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         self.confidence = confidence
         self.budget_groups = budget_groups
         self.random_state = random_state
+        self.pos_label = pos_label
+        self.min_recall = min_recall
+        self.keep = keep
 
-    def fit(self, X: Any, y: Any, *, sensitive_features: Any = None, ids: Any = None) -> Self:
-        """Raises `UserError` if the rows are too few to show the limits, or only a constant keeps to them.
+    def fit(
+        self, X: Any, y: Any, *, sensitive_features: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Raises `UserError` if the rows cannot show the limits, or only a constant keeps to them.
 
         A row whose label is None or pandas.NA still counts towards dp and the impact ratio. One of unknown group counts
-        towards no gap. Rows that share one of `ids` are one piece of evidence. With the default estimator, a
-        column of X that has an attribute's name is no input. What `ccl check` would question is a warning.
+        towards no gap. `sample_weight` says how many of the population a row stands for. `groups` is a person's id:
+        their rows stay together, and are one piece of evidence. A column of X that repeats an attribute, or that
+        identifies people, is no input. What else `ccl check` would question is a warning.
         """
         constraints, seed = self._constraints(), seed_of(self.random_state)
-        labels = self._labels(X, y)
-        given = attributes_of(sensitive_features, X, n_rows := len(labels.codes))
-        estimator, inputs, columns = self._prepare(X, [] if given is None else list(given), seed)
-        check_consistent_length(inputs, labels.codes)
+        labels, name = self._labels(X, y), each if isinstance(each := getattr(y, "name", None), str) else "y"
+        positive, n_rows = self._positive(name, labels, constraints), len(labels.codes)
+        given = attributes_of(sensitive_features, X, n_rows)
         attributes, limited = self._groups(given, constraints)
-        annotations = Annotations(labels, limited, _cluster_ids(ids, X, n_rows))
-        groups = next(iter(limited.values()), Categories(np.zeros(n_rows, np.int64), ("all",)))
-        DataChecks(columns, np.full(n_rows, Split.TRAIN, np.int8), groups, attributes, {"y": labels}).run().warn()
+        weights, ids = weights_of(sample_weight, X, n_rows), ids_of(groups, X, n_rows)
+        inputs, people, outcomes = self._screened(X, {name: labels}, attributes, ids)
+        if constraints.limits and outcomes:
+            raise UserError(outcomes[name])
 
-        refuse_hopeless(constraints, annotations, REMEDY)
-        learner, folds = partial(learn, estimator, inputs), crossed_folds(annotations.ids, seed)
-        self.head_ = fit_within(constraints, annotations, folds, learner, partial(_safe_indexing, inputs), REMEDY).head
+        annotations = Annotations(labels, limited, people.ids, weights, people.is_copy, positive)
+        learnt, judged = rows = hold_out(constraints, annotations, seed)
+        refuse_hopeless(constraints, annotations.take(judged), REMEDY)
+        learn, frozen = partial(learners.learn, self._learner(len(learnt), seed), inputs, weights), None
+        if learners.is_frozen(self.estimator):
+            frozen, known = learners.as_scorer(self.estimator, self.classes_), learnt[labels.codes[learnt] != MISSING]
+            if constraints.limits:
+                twin = learn(known, labels.codes[known], len(labels.names))
+                learners.refuse_seen_rows(frozen, twin, inputs, labels.codes, learnt, judged)
+        inputs_of = partial(_safe_indexing, inputs)
+        self.head_ = fit_within(constraints, annotations, rows, learn, inputs_of, REMEDY, label_scorer=frozen).head
         self.certificate_ = self.head_.certificate
+        if frozen:
+            self.certificate_ = replace(self.certificate_, proviso=f"{self.certificate_.proviso} {FROZEN}".strip())
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -122,16 +149,28 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
             tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.classifier_state(state))
+
     def _answer(self, X: Any) -> tuple[Floats, Floats]:
         check_is_fitted(self)
+        is_certified = bool(self.certificate_.claims)
         if self.preprocessing_ is not None:
             columns = self.preprocessing_.read(table_of(checked_table(self, X, reset=False)))
-            warn_of_drift(self.preprocessing_, columns)
-            X = tree_inputs(columns)
-        return self.head_.answer(X)
+            warn_of_drift(self.preprocessing_, columns, is_certified)
+            return self.head_.answer(learners.tree_inputs(columns))
+        X = own.indexable(X)
+        if self._constants:  # they go by position
+            validate_data(self, X, skip_check_array=True, reset=False)
+        answer = self.head_.answer(own.blanked(X, self._constants))
+        if is_certified and self._checked:
+            with suppress(UserError):  # the estimator took them, and may read more than we can
+                table = own.readable_table(X, [feature.column for feature in self._checked.features])
+                warn_of_drift(self._checked, self._checked.read(table), is_certified)
+        return answer
 
     def _constraints(self) -> Constraints:
-        keys = ("max_dp", "max_eo", "max_eopp", "min_impact_ratio", "confidence", "budget_groups")
+        keys = ("max_dp", "max_eo", "max_eopp", "min_impact_ratio", "min_recall", "confidence", "budget_groups")
         try:
             settings = EvalConfig(**{key: getattr(self, key) for key in keys})
         except ValidationError as error:
@@ -142,6 +181,7 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         if y is None:
             raise UserError("FairClassifier requires y to be passed, but the target y is None.")
         refuse_other_orders({"X": X, "y": y})
+        y = y.to_pandas() if hasattr(y, "to_pandas") else y
         values = column_or_1d(y.astype(object) if isinstance(y, pd.Series) and y.hasnans else y, warn=True)
         known = ~pd.isna(values) if values.dtype == object else np.ones(len(values), bool)
         given = np.array(values[known].tolist()) if values.dtype == object and not known.all() else values[known]
@@ -149,23 +189,65 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, codes = np.unique(given, return_inverse=True)
         if len(self.classes_) < 2:
             raise UserError(f"y has one class or none in its {len(values)} sample(s). Give rows of two at least.")
+        if len(self.classes_) > MAX_CLASSES:
+            raise UserError(f"y has {len(self.classes_):,} classes, and the limit is {MAX_CLASSES:,}. Merge some.")
         every = np.full(len(values), MISSING)
         every[known] = codes
         return Categories(every, tuple(map(str, self.classes_)))
 
-    def _prepare(self, X: Any, attributes: list[str], seed: int) -> tuple[Any, Any, InputColumns]:
-        """The estimator to copy, the inputs as it takes them, and their columns as the data checks take them."""
-        if self.estimator is not None:
-            self.preprocessing_ = None
-            validate_data(self, X, skip_check_array=True)
-            is_indexable = hasattr(X, "shape") or isinstance(X, list)
-            X = X.tocsr() if hasattr(X, "tocsr") else X if is_indexable else np.asarray(X)
-            return with_seed(self.estimator, seed), X, _readable_columns(X)
-        table = table_of(checked_table(self, X, reset=True))
-        hidden = {name: ColumnUse(name, Role.SENSITIVE, "an attribute") for name in map(table.find, attributes) if name}
-        columns = read_columns(table, DataConfig(), hidden, [], np.ones(len(table), bool))
-        self.preprocessing_ = columns.preprocessing
-        return boosted_trees(columns.preprocessing, len(table), seed), tree_inputs(columns.values), columns
+    def _positive(self, name: str, labels: Categories, constraints: Constraints) -> int | None:
+        classes = self.classes_.tolist()
+        if self.pos_label is None:
+            return favourable_class(name, labels.names, constraints.limits, "pos_label") if len(classes) == 2 else None
+        if self.pos_label not in classes:
+            raise UserError(f"pos_label={self.pos_label!r} is not among the classes, {some([*map(repr, classes)])}.")
+        return classes.index(self.pos_label)
+
+    def _screened(
+        self, X: Any, tasks: dict[str, Categories], attributes: Attributes, ids: np.ndarray | None
+    ) -> tuple[Any, People, Mapping[str, str]]:
+        """The inputs as the estimator takes them, who the rows are, and any reason against a certificate."""
+        is_default, (labels,) = self.estimator is None, tasks.values()
+        if not is_default:
+            validate_data(self, X := own.indexable(X), skip_check_array=True)
+        table = table_of(checked_table(self, X, reset=True)) if is_default else own.readable_table(X)
+        check_consistent_length(table.rows, labels.codes)
+        kept = self._kept(table)
+        named = [column for column in map(table.find, attributes) if column and column not in kept]
+        others = [column for column in table.columns if column not in named]
+        groups = _combinations(attributes, len(table))
+        is_whole = is_default or (table.columns and not hasattr(X, "tocsr"))
+        people = find_people(table, others, groups, [labels], ids, None if is_whole else own.row_keys(X))
+
+        hidden = {column: ColumnUse(column, Role.SENSITIVE, "an attribute") for column in named}
+        reserved = identifying_columns(people, kept) | hidden
+        if is_default:
+            columns = read_columns(table, DataConfig(), reserved, [], np.ones(len(table), bool), ids=people.ids)
+        else:
+            candidates = replace(table, columns=tuple(column for column in others if column not in reserved))
+            columns = replace(own.readable_columns(candidates, people.ids), uses=list(reserved.values()))
+        split = np.full(len(table), Split.TRAIN, np.int8)
+        (findings := DataChecks(columns, split, groups, attributes, tasks, people, kept).run()).warn(stacklevel=4)
+        if findings.left_out:
+            columns = columns.without(findings.left_out, COPY_OF_ATTRIBUTE)
+
+        self.preprocessing_: Preprocessing | None = columns.preprocessing if is_default else None
+        self._checked = None if is_default else columns.preprocessing
+        self._constants = {} if is_default else own.constants_for(X, table, [*reserved, *findings.left_out])
+        inputs = learners.tree_inputs(columns.values) if is_default else own.blanked(X, self._constants)
+        return inputs, people, findings.outcomes
+
+    def _kept(self, table: Table) -> list[str]:
+        names = [self.keep] if isinstance(self.keep, str | int) else self.keep or ()
+        found = {name: table.find(name if isinstance(name, str) else f"x{name}") for name in names}
+        for name in (name for name, column in found.items() if column is None):
+            raise UserError(f"X has no column {name!r} to keep. {did_you_mean(str(name), table.columns)}")
+        return [column for column in found.values() if column]
+
+    def _learner(self, n_rows: int, seed: int) -> Any:
+        if self.preprocessing_ is not None:
+            return learners.boosted_trees(self.preprocessing_, n_rows, seed)
+        return learners.with_seed(learners.thawed(self.estimator), seed)
 
     def _groups(self, given: pd.DataFrame | None, constraints: Constraints) -> tuple[Attributes, Attributes]:
         """Each attribute on its own, and those that the limits hold for."""
@@ -189,88 +271,14 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         return attributes, limited
 
 
-def _readable_columns(X: Any) -> InputColumns:
-    """The user's own estimator may take what we cannot read, and leaves nothing out. We check what we can."""
-    verdicts = []
-    with suppress(UserError):
-        frame = X.to_pandas() if hasattr(X, "to_pandas") else X
-        table = table_of(frame if isinstance(frame, pd.DataFrame | np.ndarray) else pd.DataFrame())
-        inference = Inference(table, np.ones(len(table), bool))
-        for column in table.columns:
-            with suppress(UserError):
-                verdicts.append(inference.verdict(column))
-    preprocessing = Preprocessing(features=tuple(each.feature for each in verdicts if each.feature))
-    return InputColumns([], preprocessing, [each.values for each in verdicts if each.feature])
-
-
-def _cluster_ids(ids: Any, X: Any, n_rows: int) -> np.ndarray:
-    if ids is None:
-        return np.arange(n_rows)
-    refuse_other_orders({"X": X, "ids": ids})
-    ids = read_ids(Table.of_frame(frame_of({"ids": ids}), "ids"), "ids")
-    if len(ids) != n_rows or len(np.unique(ids)) < 2:
-        raise UserError(f"ids must have one value for each of the {n_rows:,} rows, and not all the same.")
-    return ids
-
-
-@dataclass(frozen=True)
-class Shares:
-    """For rows that are all of one class, from which a classifier cannot learn."""
-
-    shares: Floats
-
-    def probabilities(self, x: Any) -> Floats:
-        return np.tile(self.shares, (x.shape[0] if hasattr(x, "shape") else len(x), 1))
-
-
-@dataclass(frozen=True)
-class Classifier:
-    estimator: Any
-    n_classes: int
-
-    def probabilities(self, x: Any) -> Floats:
-        if hasattr(self.estimator, "predict_proba"):
-            seen = self.estimator.predict_proba(x)
-        else:  # margins, which are calibrated later
-            margins = self.estimator.decision_function(x)
-            seen = softmax(np.stack([0 * margins, margins], axis=1) if margins.ndim == 1 else margins)
-        chances = np.zeros((len(seen), self.n_classes))
-        chances[:, self.estimator.classes_] = seen
-        return chances
-
-
-def learn(estimator: Any, inputs: Any, rows: Ints, targets: Ints, n_classes: int) -> Shares | Classifier:
-    if len(np.unique(targets)) < 2:
-        return Shares(np.eye(n_classes)[targets[0]] if len(targets) else np.full(n_classes, 1 / n_classes))
-    return Classifier(clone(estimator).fit(_safe_indexing(inputs, rows), targets), n_classes)
-
-
-def with_seed(estimator: Any, seed: int) -> Any:
-    """A copy in which every random_state that was left open is fixed."""
-    open_keys = [key for key, value in estimator.get_params().items() if key.endswith("random_state") and value is None]
-    return clone(estimator).set_params(**dict.fromkeys(open_keys, seed))
-
-
-def boosted_trees(preprocessing: Preprocessing, n_rows: int, seed: int) -> HistGradientBoostingClassifier:
-    """For `tree_inputs`. On few rows, scikit-learn's own size of tree learns them by heart."""
-    are_categories = []
-    for feature in preprocessing.features:
-        is_category = isinstance(feature, Category) and feature.width <= MAX_TREE_CATEGORIES
-        are_categories += [is_category] * (feature.width if isinstance(feature, Vector) else 1)
-    leaves, rounds = next(size for rows, size in TREE_SIZES.items() if n_rows < rows)
-    return HistGradientBoostingClassifier(
-        learning_rate=0.15,
-        max_iter=rounds,
-        max_leaf_nodes=leaves,
-        min_samples_leaf=5,
-        l2_regularization=1.0,
-        max_features=0.4,
-        categorical_features=are_categories,
-        early_stopping=False,
-        random_state=seed,
+def _combinations(attributes: Attributes, n_rows: int) -> Categories:
+    """For the data checks. The limits may hold for more of them than could be named."""
+    if len(attributes) < 2:
+        return next(iter(attributes.values()), Categories(np.zeros(n_rows, np.int64), ("all",)))
+    parts = np.stack([each.codes for each in attributes.values()], axis=1)
+    distinct, codes = np.unique(parts, axis=0, return_inverse=True)
+    names = (
+        " & ".join(each.names[code] for each, code in zip(attributes.values(), row, strict=True)) for row in distinct
     )
-
-
-def tree_inputs(columns: Columns) -> Matrix:
-    """Trees need no one-hot features and no filled gaps. They take a negative category as unknown."""
-    return np.column_stack(columns).astype(np.float32, copy=False)
+    is_known = (parts != MISSING).all(axis=1)
+    return Categories(np.where(is_known, codes.ravel(), MISSING), tuple(names)).keep(np.ones(n_rows, bool))

@@ -43,6 +43,10 @@ class Posteriors:
         return namespace(p).concatenate(parts, axis=1)
 
 
+def mean_posteriors(models: list[Posteriors], x: Any) -> Array:
+    return sum(model(x) for model in models) / len(models)
+
+
 def questions(constraints: Constraints, annotations: Annotations) -> list[tuple[str, int]]:
     """What must be estimated: an attribute's groups, among the rows of one label or of any."""
     labels = [MISSING] if "selection_rate" in constraints.rates else []
@@ -51,8 +55,10 @@ def questions(constraints: Constraints, annotations: Annotations) -> list[tuple[
     return [(attribute, label) for attribute in annotations.attributes for label in labels]
 
 
-def fit_posteriors(learn: Learner, rows: Ints, constraints: Constraints, annotations: Annotations) -> Posteriors:
-    """`rows` are in random order."""
+def fit_posteriors(
+    learn: Learner, rows: Ints, constraints: Constraints, annotations: Annotations, label_scorer: Scorer | None = None
+) -> Posteriors:
+    """`rows` are in random order. A `label_scorer` is fitted already."""
     labels, asked = annotations.labels, questions(constraints, annotations)
     labelled, groups = rows[labels.codes[rows] != MISSING], []
     for attribute, label in asked:
@@ -60,7 +66,8 @@ def fit_posteriors(learn: Learner, rows: Ints, constraints: Constraints, annotat
         usable = (values.codes[rows] != MISSING) & ((labels.codes[rows] == label) | (label == MISSING))
         chosen = rows[usable][:MAX_GROUP_ROWS]
         groups.append(learn(chosen, values.codes[chosen], len(values.names)))
-    return Posteriors(learn(labelled, labels.codes[labelled], len(labels.names)), groups, [label for _, label in asked])
+    label_scorer = label_scorer or learn(labelled, labels.codes[labelled], len(labels.names))
+    return Posteriors(label_scorer, groups, [label for _, label in asked])
 
 
 def membership(cells: list[Cell], constraints: Constraints, annotations: Annotations) -> Floats:
@@ -88,18 +95,20 @@ class Calibration:
         return softmax(float(self.slope) * namespace(p).log(p.clip(min=1e-9)) + self.shift)
 
     @classmethod
-    def fit(cls, p: Floats, labels: Ints) -> "Calibration":
+    def fit(cls, p: Floats, labels: Ints, weights: Floats) -> "Calibration":
         """p [n, classes] came from models that never saw these rows."""
         from scipy.optimize import minimize
 
         log_p, truth = np.log(p.clip(1e-9)), np.eye(p.shape[1])[labels]
+        weights = weights[:, None] * len(weights) / max(weights.sum(), 1e-12)
 
         def loss(change: Floats) -> tuple[float, Floats]:
             """The log-loss, and a pull towards no change that only a handful of rows would notice."""
             q = softmax((1 + change[0]) * log_p + change[1:])
-            value = -(truth * np.log(q.clip(1e-300))).sum() + change @ change
-            gradient = np.append(((q - truth) * log_p).sum(), (q - truth).sum(axis=0)) + 2 * change
-            return value / len(p), gradient / len(p)
+            value = -(weights * truth * np.log(q.clip(1e-300))).sum() + change @ change
+            errors = weights * (q - truth)
+            gradient = np.append((errors * log_p).sum(), errors.sum(axis=0)) + 2 * change
+            return value / max(1, len(p)), gradient / max(1, len(p))
 
         bounds = [(-0.99, None), *[(None, None)] * p.shape[1]]
         change = minimize(loss, np.zeros(1 + p.shape[1]), jac=True, method="L-BFGS-B", bounds=bounds).x
@@ -115,7 +124,10 @@ class Rule:
 
     def scores(self, p: Array, posteriors: Array) -> Array:
         """[n, classes], of which the highest is the decision. p [n, classes] is the calibrated P(label | x)."""
-        return softmax(2 * (p * self.gains - posteriors @ self.prices))  # near a tie, it rises as a probability would
+        return softmax(2 * self.net_gains(p, posteriors))  # near a tie, it rises as a probability would
+
+    def net_gains(self, p: Array, posteriors: Array) -> Array:
+        return p * self.gains - posteriors @ self.prices
 
 
 @dataclass(frozen=True)
@@ -123,13 +135,14 @@ class ConstrainedHead:
     """It never takes the attribute, but it does act on its own guess of it."""
 
     folds: list[Posteriors]
+    """Their mean is taken. There are several where one's chances are too coarse to steer by."""
     calibration: Calibration
     rule: Rule
     certificate: Certificate
 
     def posteriors(self, x: Any) -> tuple[Array, Array]:
         """The calibrated chance of each label [n, classes], and the folds' mean posteriors."""
-        posteriors: Array = sum(fold(x) for fold in self.folds) / len(self.folds)
+        posteriors = mean_posteriors(self.folds, x)
         return self.calibration(posteriors[:, : len(self.rule.gains)]), posteriors
 
     def answer(self, x: Any) -> tuple[Array, Array]:

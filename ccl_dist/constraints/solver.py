@@ -6,23 +6,31 @@ convex problem in the posteriors. Posteriors err, so we measure the true rates, 
 error, and solve again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ccl_dist.constraints.bounds import RATIO, Annotations, Bounds, Constraints, describe_limits
+from ccl_dist.constraints.bounds import FLOORS, Annotations, Bounds, Constraints, describe_limits
 from ccl_dist.constraints.certificate import certify, shortage
-from ccl_dist.constraints.head import Calibration, ConstrainedHead, Learner, Rule, fit_posteriors, membership
+from ccl_dist.constraints.head import (
+    Calibration,
+    ConstrainedHead,
+    Learner,
+    Posteriors,
+    Rule,
+    Scorer,
+    fit_posteriors,
+    mean_posteriors,
+    membership,
+)
 from ccl_dist.core.arrays import Floats, Ints, softmax
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
-from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.categories import MISSING
 
-FOLDS = 5
-MAX_CROSS_FITTED_ROWS = 100_000  # of more, one fold is plenty to judge by
 SOLVER_ROWS = 10_000
 SMOOTHING = 0.02  # the temperature of the decisions that the solver sees
 STIFFNESS = 1e3  # keeps the multipliers finite where the targets cannot be met
@@ -31,73 +39,57 @@ MAX_ROUNDS = 24
 DAMPING = 0.7
 TIGHTENING = 4e-4  # of each further round
 FRONTIER_POINTS = 16
-
-Fold = tuple[Ints, Ints]
-"""The rows that models learn from, and those that they score."""
-
-
-def crossed_folds(ids: Ints, seed: int) -> list[Fold]:
-    """Each row is scored once, and rows that share an id stay together."""
-    rng = np.random.default_rng(seed)
-    distinct, unit_of_row = np.unique(ids, return_inverse=True)
-    rows = rng.permutation(len(ids))
-    fold_of_row = (rng.permutation(len(distinct)) % FOLDS)[unit_of_row][rows]
-    count = min(FOLDS, len(distinct)) if len(rows) <= MAX_CROSS_FITTED_ROWS else 1
-    return [(rows[fold_of_row != fold], rows[fold_of_row == fold]) for fold in range(count)]
-
-
-def refuse_hopeless(constraints: Constraints, annotations: Annotations, remedy: str) -> None:
-    """Before any training: whether the rows that will judge are too few even at the most favourable rates."""
-    bounds = Bounds(constraints, annotations)
-    shares = annotations.labels.sizes() / max(1, annotations.labels.sizes().sum())
-    selected = np.maximum(shares, 0.5) if RATIO in constraints.limits else np.minimum(shares, 1 - shares) / 2
-    hoped = [selected[cell.decision] if cell.rate == "selection_rate" else 0.05 for cell in bounds.cells]
-    if shortage(bounds, np.array(hoped), remedy, tolerated=1):
-        likely = [shares[cell.decision] if cell.rate == "selection_rate" else 0.25 for cell in bounds.cells]
-        raise shortage(bounds, np.array(likely), remedy) or shortage(bounds, np.array(hoped), remedy) or AssertionError
+SHIFTS = 2 ** (np.arange(1, 41) / 8)  # of the odds at which the decision turns
+SCALES = np.arange(1, 61) / 30
+COARSE = 0.1  # of the rows, with the very same posteriors
+BAGS = 8
 
 
 def fit_within(
     constraints: Constraints,
     annotations: Annotations,
-    folds: list[Fold],
+    rows: tuple[Ints, Ints],
     learn: Learner,
     inputs_of: Callable[[Ints], Any],
     remedy: str,
     or_constant: bool = False,
+    label_scorer: Scorer | None = None,
 ) -> "Solution":
-    """`inputs_of` gives what a scorer takes for some rows. `remedy` ends the message if the rows are too few.
+    """`rows` are those to learn from and those that judge. `inputs_of` gives what a scorer takes for some of them.
 
-    If only a constant keeps to the limits, that is an error, unless the caller takes it `or_constant`.
+    `remedy` ends the message if they are too few. If only a constant keeps to the limits, that is an error too, unless
+    the caller takes it `or_constant`.
     """
-    rows = np.concatenate([scored for _, scored in folds])
-    bounds = Bounds(constraints, annotations.take(rows))
-    models = [fit_posteriors(learn, learnt, constraints, annotations) for learnt, _ in folds]
-    posteriors = np.vstack([model(inputs_of(scored)) for model, (_, scored) in zip(models, folds, strict=True)])
+    learnt, judged = rows
+    bounds, x = Bounds(constraints, annotations.take(judged)), inputs_of(judged)
+    models: list[Posteriors] = [fit_posteriors(learn, learnt, constraints, annotations, label_scorer)]
+    if constraints.limits and _are_coarse(models[0](inputs_of(judged[:1000]))):
+        halves = (np.random.default_rng(bag).permutation(learnt)[: (len(learnt) + 1) // 2] for bag in range(BAGS))
+        models = [fit_posteriors(learn, half, constraints, annotations, label_scorer) for half in halves]
+    posteriors = mean_posteriors(models, x)
 
-    labels, known = bounds.annotations.labels, bounds.annotations.labels.codes != MISSING
-    calibration = Calibration.fit(posteriors[known, : bounds.n_classes], labels.codes[known])
-    problem = Problem(calibration(posteriors[:, : bounds.n_classes]), posteriors, bounds)
-    constant = replace(problem.plain, gains=np.eye(bounds.n_classes)[labels.sizes().argmax()])
-    for rule in chain(problem.candidates(), [constant]):
-        rates = bounds.rates(decisions := problem.decide(rule))
-        if (bounds.upper(rates) <= bounds.most).all():
-            if constraints.limits and not or_constant and _is_all_but_constant(decisions, labels.sizes()):
-                break
-            _warn_if_useless(decisions, labels, constraints)
-            head = ConstrainedHead(models, calibration, rule, certify(bounds, rates, len(folds) > 1))
-            return Solution(head, rows, problem)
-    raise shortage(bounds, _pooled_rates(bounds, problem.decide(problem.plain)), remedy) or UserError(
-        f"Nothing but an all but constant prediction was found that keeps to {describe_limits(constraints.limits)}. "
-        "Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy."
-    )
+    labels, weights = bounds.annotations.labels.codes, bounds.annotations.row_weights
+    p, known = posteriors[:, : bounds.n_classes], labels != MISSING
+    calibration = Calibration.fit(p[known], labels[known], weights[known])
+    problem = Problem(calibration(p), posteriors, bounds)
+    if (rule := problem.best(or_constant)) is None:
+        raise shortage(bounds, _pooled_rates(bounds, problem.decide(problem.plain)), remedy) or UserError(
+            f"Nothing but an all but constant prediction was found that keeps to {describe_limits(constraints.limits)}"
+            ". Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy."
+        )
+    _warn_if_useless(decisions := problem.decide(rule), bounds)
+    certificate = certify(bounds, bounds.rates(decisions))
+    return Solution(ConstrainedHead(models, calibration, rule, certificate), problem)
+
+
+def _are_coarse(posteriors: Floats) -> bool:
+    """A tree or a few neighbours give many rows one answer, and no rule can then part them."""
+    return bool(np.unique(posteriors, axis=0, return_counts=True)[1].max() > COARSE * len(posteriors))
 
 
 @dataclass(frozen=True)
 class Solution:
     head: ConstrainedHead
-    rows: Ints
-    """Those of the `problem`, each scored by models that had not seen it."""
     problem: "Problem"
 
     def frontier(self, test_x: Any, test: Annotations) -> dict[str, Any]:
@@ -120,22 +112,47 @@ class Problem:
     def __init__(self, p: Floats, posteriors: Floats, bounds: Bounds) -> None:
         """p [n, classes] is the calibrated P(label | x), and posteriors [n, classes + groups] are as they came."""
         self.p, self.posteriors, self.bounds = p, posteriors, bounds
-        sizes, cells = (
-            bounds.annotations.labels.sizes(),
-            membership(bounds.cells, bounds.constraints, bounds.annotations),
-        )
-        gains = sizes.sum() / (len(sizes) * sizes.clip(1)) if bounds.constraints.balanced else np.ones(len(sizes))
+        annotations, self._row_weights = bounds.annotations, bounds.annotations.row_weights
+        sizes, cells = annotations.label_totals(), membership(bounds.cells, bounds.constraints, annotations)
+        gains = sizes.sum() / (len(sizes) * sizes.clip(1e-9)) if bounds.constraints.balanced else np.ones(len(sizes))
         self.plain = Rule(gains, np.zeros((posteriors.shape[1], len(gains))))
-        self._readers = cells / (posteriors.mean(axis=0) @ cells).clip(1e-9)
+        self._readers = cells / (np.average(posteriors, axis=0, weights=self._row_weights) @ cells).clip(1e-9)
         self._weights = posteriors[:SOLVER_ROWS] @ self._readers  # a rate is the mean of these times the decision
         self._decides = np.eye(len(gains))[[cell.decision for cell in bounds.cells]]
 
     def decide(self, rule: Rule) -> Ints:
-        return rule.scores(self.p, self.posteriors).argmax(axis=1)
+        return rule.net_gains(self.p, self.posteriors).argmax(axis=1)
 
-    def candidates(self) -> Iterator[Rule]:
-        """The plain rule, and then rules that lie at the limits and ever further inside. Take the first that passes."""
-        yield self.plain
+    def best(self, or_constant: bool) -> Rule | None:
+        """Along each path from the plain rule the first that passes, and of those the one that gains most."""
+        if not self.bounds.constraints.limits or self._first([self.plain], or_constant):
+            return self.plain
+        # Where many rows tie, the rounds jump over the limit, and a share of their prices would have done.
+        settled = next(tightened := self._tightened())
+        scaled = [replace(settled, prices=scale * settled.prices) for scale in SCALES]
+        paths = [chain([settled], tightened), scaled, *self._shifted()]
+        if or_constant:
+            paths += [[replace(self.plain, gains=gains)] for gains in np.eye(self.bounds.n_classes)]
+        return max(filter(None, (self._first(path, or_constant) for path in paths)), key=self._gain, default=None)
+
+    def _first(self, path: Iterable[Rule], or_constant: bool) -> Rule | None:
+        bounds = self.bounds
+        for rule in path:
+            if (bounds.upper(bounds.rates(decisions := self.decide(rule))) <= bounds.most).all():
+                return rule if or_constant or not _is_all_but_constant(decisions, bounds.annotations) else None
+        return None
+
+    def _gain(self, rule: Rule) -> float:
+        """As expected, and not as the labels have it, so that the choice does not follow their noise."""
+        return float(self._row_weights @ (self.p * self.plain.gains)[np.arange(len(self.p)), self.decide(rule)])
+
+    def _shifted(self) -> Iterator[Iterable[Rule]]:
+        """One threshold for all, moved up or down. Where the inputs hide the group, there is little else to do."""
+        for favoured in np.eye(2) if self.bounds.n_classes == 2 else ():
+            yield [replace(self.plain, gains=self.plain.gains / shift ** (1 - favoured)) for shift in SHIFTS]
+
+    def _tightened(self) -> Iterator[Rule]:
+        """Rules that lie at the limits, and then ever further inside."""
         bounds = self.bounds
         multipliers, error = np.zeros(len(bounds.most)), np.zeros(len(bounds.most))
         for number in range(MAX_ROUNDS):
@@ -151,8 +168,8 @@ class Problem:
         """The best rules from the plain one to one whose expected gaps are nil."""
         multipliers = np.zeros(len(self.bounds.most))
         loosest = (self.bounds.matrix @ self._respond(multipliers)[1] - self.bounds.most).max()
-        for slack in np.linspace(loosest, -self.bounds.most.max(), FRONTIER_POINTS):
-            multipliers = self._solve((self.bounds.most + slack).clip(min=0), multipliers)
+        for slack in np.linspace(loosest, -max(0, self.bounds.most.max()), FRONTIER_POINTS):
+            multipliers = self._solve(np.maximum(self.bounds.most + slack, self.bounds.most.clip(max=0)), multipliers)
             yield self._rule(multipliers)
 
     def _rule(self, multipliers: Floats) -> Rule:
@@ -177,24 +194,27 @@ class Problem:
         """The mean gain less the charges, and the rates [cells], of the best smooth decisions at these multipliers."""
         scores = self.p[:SOLVER_ROWS] * self.plain.gains - self._weights @ self._charges(multipliers)
         chances = softmax(scores / SMOOTHING)
-        gain = (scores.max(axis=1) - SMOOTHING * np.log(chances.max(axis=1))).mean()
-        return gain, (self._weights.T @ chances * self._decides).sum(axis=1) / len(scores)
+        shares = self._row_weights[:SOLVER_ROWS] / self._row_weights[:SOLVER_ROWS].sum()
+        gain = shares @ (scores.max(axis=1) - SMOOTHING * np.log(chances.max(axis=1)))
+        return float(gain), (self._weights.T @ (shares[:, None] * chances) * self._decides).sum(axis=1)
 
 
 def _measure(bounds: Bounds, decisions: Ints) -> dict[str, float]:
-    labels = bounds.annotations.labels
-    hits, sizes = labels.take(decisions == labels.codes).sizes(), labels.sizes()
+    annotations = bounds.annotations
+    hits, sizes = annotations.label_totals(decisions == annotations.labels.codes), annotations.label_totals()
     point = {"accuracy": hits.sum() / sizes.sum(), "balanced_accuracy": (hits[sizes > 0] / sizes[sizes > 0]).mean()}
-    claims = certify(bounds, bounds.rates(decisions), cross_fitted=False).claims
+    claims = certify(bounds, bounds.rates(decisions)).claims
     for metric in bounds.constraints.limits:
         found = [claim.estimate for claim in claims if claim.metric == metric]
-        point[metric] = min(found, default=1.0) if metric == RATIO else max(found, default=0.0)
+        point[metric] = min(found, default=1.0) if metric in FLOORS else max(found, default=0.0)
     return point
 
 
-def _warn_if_useless(decisions: Ints, labels: Categories, constraints: Constraints) -> None:
+def _warn_if_useless(decisions: Ints, bounds: Bounds) -> None:
     """Where the inputs hardly show the group, the cheapest way within the limits may be close to guessing."""
-    accuracy, majority = np.divide([(decisions == labels.codes).sum(), labels.sizes().max()], labels.sizes().sum())
+    constraints, annotations, sizes = bounds.constraints, bounds.annotations, bounds.annotations.label_totals()
+    hits = annotations.label_totals(decisions == annotations.labels.codes).sum()
+    accuracy, majority = np.divide([hits, sizes.max()], max(sizes.sum(), 1e-9))
     if constraints.limits and not constraints.balanced and accuracy < majority:
         log.warning(
             "[under-majority] Within %s, the accuracy is %.1f%%, under the %.1f%% of always predicting the commonest "
@@ -203,10 +223,10 @@ def _warn_if_useless(decisions: Ints, labels: Categories, constraints: Constrain
         )
 
 
-def _is_all_but_constant(decisions: Ints, class_sizes: Ints) -> bool:
+def _is_all_but_constant(decisions: Ints, annotations: Annotations) -> bool:
     """Under a tenth as many rows get another decision as have another label."""
-    counts = np.bincount(decisions)
-    return 1 - counts.max() / len(decisions) <= 0.1 * (1 - class_sizes.max() / class_sizes.sum())
+    counts, sizes = np.bincount(decisions, annotations.row_weights), annotations.label_totals()
+    return 1 - counts.max() / counts.sum() <= 0.1 * (1 - sizes.max() / sizes.sum())
 
 
 def _pooled_rates(bounds: Bounds, decisions: Ints) -> Floats:

@@ -64,6 +64,10 @@ class DataConfig(Section):
     """The positive class, or a map from task to class."""
     drop: Names = Field(default=[])
     """Columns that are no input."""
+    keep: Names = Field(default=[])
+    """Columns that are inputs, though they look like a person's id, a copy of the attribute or an outcome."""
+    screen: bool = True
+    """Whether to [screen](own-data.md#screening) your own data for people, copies and values that few people share."""
     categorical: Names = Field(default=[])
     """Columns to take as categories, though they look like numbers."""
     missing: Names = Field(default=[])
@@ -93,7 +97,7 @@ class DataConfig(Section):
     split_column: str | None = None
     """Your own split: a column of `train`, `val` and `test`."""
     id_column: str | None = None
-    """Rows that share this column's value stay in one split and are resampled together."""
+    """A person's id. Their rows stay in one split and are resampled together. Default: any that screening finds."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of rows held out for the test, where no split is given."""
     fold: Natural = 0
@@ -336,6 +340,8 @@ class EvalConfig(Section):
     """The same for eopp (equal opportunity)."""
     min_impact_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The least that the lowest group's selection rate may be, as a share of the highest's."""
+    min_recall: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The least true-positive rate that any group may have."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = 0.95
     """With which the limits hold in the population. `null` only meets them on the given rows."""
     budget_groups: Literal["intersections", "each"] = "intersections"
@@ -350,6 +356,7 @@ class EvalConfig(Section):
     @property
     def limits(self) -> dict[str, float]:
         limits = {"dp": self.max_dp, "eo": self.max_eo, "eopp": self.max_eopp, "impact_ratio": self.min_impact_ratio}
+        limits["worst_recall"] = self.min_recall
         return {metric: limit for metric, limit in limits.items() if limit is not None}
 
 

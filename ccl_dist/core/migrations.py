@@ -28,7 +28,7 @@ def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] > 2:
         return content
     if name == "data.json":
-        return {"copies": [], "image_bits": 16} | content
+        return {"copies": [], "image_bits": 16, "screened": False} | content
     if name == "metrics.json":
         for task in (*content["tasks"].values(), *content["validation"].values()):
             task.pop("tpr_gap", None)  # it repeated eopp
@@ -76,13 +76,17 @@ def _trim_frontier(budget: dict[str, Any]) -> None:
 def reading(not_missing: list[str], summary: dict[str, Any]) -> dict[str, Any]:
     """The data settings under which a run's files are read again, from its data.json.
 
-    Format 1 took all 16 bits of an image, and `NA` as a category where it stood among the codes of regions.
+    Neither format screened the data. Format 1 took all 16 bits of an image, and `NA` as a category where it stood
+    among the codes of regions.
     """
+    settled = {"image_bits": summary["image_bits"], "screen": summary["screened"]}
+    if summary["screened"]:
+        return settled
     names = [*summary["groups"], *(name for classes in summary["tasks"].values() for name in classes)]
     na_is_real = any(re.search(r"(^|[^=]=)NA( &|$)", name) for name in names)
     na_is_real |= any("'NA' is one of them" in column["why"] for column in summary["columns"])
     added = ["NA"] if na_is_real and "NA" not in not_missing else []
-    return {"not_missing": not_missing + added, "image_bits": summary["image_bits"]}
+    return settled | {"not_missing": not_missing + added}
 
 
 def selection_rule(rule: str) -> str:
@@ -171,6 +175,23 @@ def encoder_state(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def classifier_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A `FairClassifier` had fewer arguments, and neither checked nor blanked the columns of a user's estimator."""
+    fitted: dict[str, Any] = {"_checked": None, "_constants": {}} if "head_" in state else {}
+    return dict.fromkeys(["pos_label", "min_recall", "keep"]) | fitted | state
+
+
+def preprocessing_state(state: dict[Any, Any]) -> dict[Any, Any]:
+    """It had no histograms."""
+    return state | {"__dict__": {"histograms": ()} | state["__dict__"]}
+
+
+def certificate(content: dict[str, Any]) -> dict[str, Any]:
+    """It named no class. A cross-fitted one judged five models, of which the mean was served."""
+    proviso = "It judged five models, of which the mean is served, and that may not keep to it. Fit again."
+    return {"positive": None, "proviso": proviso if content.get("cross_fitted") else ""} | content
+
+
 _GONE = "core.migrations:_Record"
 _SECTIONS = "Recipe ViewsConfig ModelConfig LossConfig TermConfig ClusterConfig HideConfig TrainConfig EvalConfig"
 _PICKLED = {
@@ -184,7 +205,7 @@ _PICKLED = {
     },
     "estimators.classifier": {"FairClassifier": "constraints.classifier:FairClassifier"},
     "estimators.encoder": {"FairEncoder": "training.encoder:FairEncoder"},
-    "estimators.learners": {name: f"constraints.classifier:{name}" for name in ("Shares", "Classifier")},
+    "estimators.learners": {name: f"constraints.learners:{name}" for name in ("Shares", "Classifier")},
     "export.writing": {"Origin": _GONE},
     "stages.model": {"_unpickle": "model.model:_unpickle"},
 }

@@ -179,7 +179,8 @@ def _may_change(key: str, config: Config) -> bool:
     """Whether a setting that changes the results still lets the saved steps stand."""
     if key == "train.epochs":
         return config.train.schedule == "constant" and not config.clusters
-    return key == "train.max_steps" or (_is_eval(key) and key != "eval.label_fraction")
+    # Where the positive class really changes, so does the fingerprint of the labels.
+    return key in ("train.max_steps", "data.positive") or (_is_eval(key) and key != "eval.label_fraction")
 
 
 def _is_eval(key: str) -> bool:

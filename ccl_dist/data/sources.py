@@ -195,11 +195,19 @@ SOURCES = {
 }
 
 
-def load_dataset(data: DataConfig, preprocessing: Preprocessing | None = None) -> Dataset:
-    """A finished run passes its `preprocessing`, which is then not fitted again."""
+def load_dataset(
+    data: DataConfig, preprocessing: Preprocessing | None = None, trained_as: DataConfig | None = None
+) -> Dataset:
+    """A finished run passes what `build_dataset` needs of it."""
     if not is_import_path(data.source) and data.source not in SOURCES:
         raise UserError(f"Unknown data.source {data.source!r}. {did_you_mean(data.source, SOURCES)}")
     records = SOURCES.get(data.source, read_plugin)(data)
     if data.image_bits and isinstance(records.images, ImageFiles):
         records = replace(records, images=replace(records.images, bits=data.image_bits))
-    return build_dataset(records, data, preprocessing)
+    return build_dataset(records, _as_published(data), preprocessing, trained_as and _as_published(trained_as))
+
+
+def _as_published(data: DataConfig) -> DataConfig:
+    """A benchmark keeps the rows, columns and split that others report on."""
+    is_published = data.source in SOURCES.keys() - {"table", "images", "embeddings"}
+    return data.model_copy(update={"screen": False}) if is_published else data

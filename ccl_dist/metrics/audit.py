@@ -88,6 +88,8 @@ def audit(
         """The names that the columns got. A name that is taken gets the role in front."""
         given = {} if values is None else attribute_columns(values, role) if several else {role: values}
         named = {f"{role} {name}" if name in columns else name: each for name, each in given.items()}
+        if len(named) < len(given) or named.keys() & columns.keys():
+            raise UserError(f"Two columns of the {role} have one name. Rename one.")
         columns.update(named)
         return list(named)
 
@@ -125,7 +127,7 @@ def audit_table(table: Table, spec: AuditSpec, embeddings: Any = None, inputs: T
     targets = parse_targets(table, spec.groups, "the group")
     groups, attributes = read_groups(table, targets), read_attributes(table, targets)
     if spec.reference:
-        find_reference(spec.reference, [groups, *attributes.values()])
+        spec = replace(spec, reference=find_reference(spec.reference, [groups, *attributes.values()]))
     guesses = {name: _column(table, name, "prediction") for name in spec.predictions}
     label = _column(table, spec.label, "label") if spec.label else None
 
@@ -282,7 +284,8 @@ def audit_inputs(inputs: Table, keep: Any, groups: Categories, ids: Ints) -> dic
     is_training = draw_split(ids, None, DataConfig()) == Split.TRAIN
     try:
         columns = read_columns(table := inputs.keep(keep), DataConfig(), {}, [], is_training)
-        matrix = columns.encoded(table)
+        columns.refuse_too_many_features(table)
+        matrix = columns.preprocessing.encode(columns.values)
     except UserError as error:  # the embeddings' own metrics stand without them
         log.warning("The leakage of the inputs is not measured: %s", error)
         return {}

@@ -1,5 +1,6 @@
 """The metrics of one model's predictions, and the differences between two models'."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from ccl_dist.metrics.classification import Scores, score_predictions
 from ccl_dist.metrics.comparison import difference
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled
 from ccl_dist.metrics.registry import METRICS
-from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories
+from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories, truth_key
 
 COMPARED = ("accuracy", "dp", "impact_ratio", "eo", "eopp")
 CALIBRATION_BINS = 10
@@ -62,10 +63,16 @@ def by_groups(predicted: Predicted, groups: Categories, reference: str | None) -
     return content
 
 
-def find_reference(name: str, candidates: list[Categories]) -> None:
+def find_reference(name: str, candidates: list[Categories]) -> str:
+    """The group's own name, however a cell or the user spelt it."""
+
+    def key(text: str) -> list[str]:
+        return [truth_key(part) for part in re.split("[=&]", text)]
+
     names = [each for groups in candidates for each in groups.names]
-    if name not in names:
-        raise UserError(f"There is no group {name!r} to serve as the reference. {did_you_mean(name, names)}")
+    if found := [name] * (name in names) or [each for each in names if key(each) == key(name)]:
+        return found[0]
+    raise UserError(f"There is no group {name!r} to serve as the reference. {did_you_mean(name, names)}")
 
 
 def paired(ours: Predicted, theirs: Predicted, groups: Categories) -> dict[str, Any]:

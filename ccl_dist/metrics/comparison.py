@@ -38,7 +38,9 @@ def mean_over_seeds(estimates: Sequence[Estimate], metric: str) -> Estimate:
     # Every run saw the same rows, so that part of the uncertainty does not shrink with more seeds.
     below, above = (_margin((reach / 1.96) ** 2, values[:, 0]) for reach in (value - low, high - value))
     # Verdicts ask whether the lower end is above 0, so rounding must leave no trace there.
-    return Estimate(value, max(0.0, round(value - below, 12)), min(value + above, METRICS[metric].greatest))
+    low, high = max(0.0, round(value - below, 12)), min(value + above, METRICS[metric].greatest)
+    group = estimates[0].group if len({each.group for each in estimates}) == 1 else None
+    return Estimate(value, low, high, group=group, rows=estimates[0].rows)
 
 
 def difference(

@@ -29,11 +29,13 @@ class Estimate:
     reason: str | None = None
     draws: Floats | None = field(default=None, repr=False, compare=False)
     """[DRAWS]: draws for the same test rows are paired, whatever model made the predictions."""
+    group: str | None = None
+    """For the worst attacker: the group that it reads best, of more than two, and the most rows that any had."""
+    rows: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"value": self.value, "low": self.low, "high": self.high} | (
-            {"reason": self.reason} if self.reason else {}
-        )
+        remarks = {key: remark for key in ("reason", "group", "rows") if (remark := getattr(self, key))}
+        return {"value": self.value, "low": self.low, "high": self.high} | remarks
 
 
 def as_dicts(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
@@ -46,10 +48,13 @@ class Resampled:
 
     value: Floats
     draws: Floats
+    squares: Floats | None = None
+    """[...]: for a total of weighted rows, that of their squared weights."""
 
-    def map(self, function: Callable[[Floats], Floats]) -> "Resampled":
+    def map(self, function: Callable[..., Floats], *others: "Resampled") -> "Resampled":
         """Apply a function of the trailing axes."""
-        return Resampled(function(self.value), function(self.draws))
+        parts = zip(*((each.value, each.draws, each.squares) for each in (self, *others)), strict=True)
+        return Resampled(*(function(*part) for part in parts if all(each is not None for each in part)))
 
     def __getitem__(self, index: Any) -> "Resampled":
         return self.map(lambda x: x[(..., *np.index_exp[index])])
@@ -59,10 +64,10 @@ class Resampled:
         return self.map(lambda x: x.sum(axis=axis, keepdims=True))
 
     def __add__(self, other: "Resampled") -> "Resampled":
-        return Resampled(self.value + other.value, self.draws + other.draws)
+        return self.map(np.add, other)
 
     def __sub__(self, other: "Resampled") -> "Resampled":
-        return Resampled(self.value - other.value, self.draws - other.draws)
+        return self.map(np.subtract, other)
 
     def estimate(self) -> Estimate:
         """The percentile interval of a fraction."""
@@ -77,8 +82,7 @@ class Bootstrap:
         Many units go at random into bundles, which are as independent as the units were. The cost of
         the draws then does not grow with the rows.
         """
-        # Scaled to sum to Kish's effective number of rows, beside which half a success means what it should.
-        self.row_weights = None if weights is None else weights * weights.sum() / (weights**2).sum()
+        self.row_weights = None if weights is None else weights / weights.mean()
         self._rng = np.random.default_rng(seed)
         distinct, inverse = np.unique(ids, return_inverse=True)
         self._units = len(distinct)
@@ -88,17 +92,19 @@ class Bootstrap:
 
     def totals(self, cells: Ints, shape: tuple[int, ...], amounts: NDArray[Any] | None = None) -> Resampled:
         """The sum of `amounts` [n], by default ones, in each cell of an array of `shape`. cells [n]: flat indices."""
-        size = int(np.prod(shape))
+        size, squares = int(np.prod(shape)), None
         if self.row_weights is not None:
             amounts = self.row_weights if amounts is None else amounts * self.row_weights
+            squares = np.bincount(cells, amounts * self.row_weights, size).reshape(shape).astype(float)
         sums = np.bincount(self._bundles * size + cells, amounts, self._count * size).reshape(-1, size).astype(float)
-        return Resampled(sums.sum(axis=0).reshape(shape), (self._weights @ sums).reshape(DRAWS, *shape))
+        return Resampled(sums.sum(axis=0).reshape(shape), (self._weights @ sums).reshape(DRAWS, *shape), squares)
 
     def rate(self, part: Resampled, whole: Resampled) -> Resampled:
         """part / whole, which is NaN where the whole is empty."""
         success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2  # Gamma(1/2)
         # They are half a unit each, not half a row, or two large units that happen to agree would seem certain.
-        unit = np.maximum(1, whole.value / self._units)
+        row = 1 if whole.squares is None else whole.squares.clip(1e-24) / whole.value.clip(1e-12)  # its typical weight
+        unit = np.maximum(row, whole.value / self._units)
         success, failure = success * unit, failure * unit
         with np.errstate(invalid="ignore"):
             return Resampled(part.value / whole.value, (part.draws + success) / (whole.draws + success + failure))

@@ -4,7 +4,9 @@ Attackers try to recover the group from it. Each kind finds what the others miss
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,11 @@ from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix, in_parts
 from ccl_dist.core.errors import some, warning
-from ccl_dist.metrics.intervals import Bootstrap, Estimate
+from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled
 from ccl_dist.metrics.probes import Labelled, fit_probe, standardisation
-from ccl_dist.metrics.rates import auc
+from ccl_dist.metrics.rates import areas_by_class
 from ccl_dist.metrics.registry import METRICS
-from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories
 
 ATTACKED_ROWS = 20_000
 MAX_VALIDATION_ROWS = 4000
@@ -36,12 +38,15 @@ LANDMARKS = 600
 BANDWIDTHS = (2.0, 0.5, 0.125)  # times the mean squared distance between rows
 RIDGES = (1e-2, 1e-3, 1e-4, 1e-5)  # times the total variance
 TREE_FEATURES = 128
+FOREST_TREES = 100
 
 
 def leakage(
     train: Labelled, val: Labelled, test: Labelled, names: tuple[str, ...], ids: Ints, also_unseen: bool = True
 ) -> dict[str, Estimate]:
     """The test AUC with which each attacker recovers the group, the worst first: 0.5 is chance, 1 is certainty.
+
+    Of more than two groups, it is that of the group which the attacker tells best from the rest.
 
     An encoder may hide the attribute on its own rows alone, or give it away there alone. So each attacker learns once
     from `train`, and once from rows that the encoder never saw: `val`, and the half of `test` that it is not scored on.
@@ -57,20 +62,29 @@ def leakage(
     for kind, attack in ATTACKERS.items() if also_unseen else ():
         guesses[UNSEEN_ROWS[kind]] = _cross_fitted(attack, val, test, ids, len(names))
     groups, bootstrap = Categories(codes, tuple(names[code] for code in present)), Bootstrap(ids)
-    areas = {name: auc(groups, guess[:, present], bootstrap) for name, guess in guesses.items()}
-    return {WORST: worst(list(areas.values()))} | areas
+    by_group = {name: areas_by_class(groups, guess[:, present], bootstrap) for name, guess in guesses.items()}
+    sizes = groups.sizes() if len(present) > 2 else [groups.sizes().min()]
+    areas = {name: worst(each, sizes)[0] if each[1:] else each[0].estimate() for name, each in by_group.items()}
+    found, position = worst([area for each in by_group.values() for area in each], np.tile(sizes, len(by_group)))
+    group = groups.names[position % len(present)] if len(present) > 2 else None
+    rows = max(len(train.y), also_unseen * min(ATTACKED_ROWS, len(val.y) + len(test.y) // 2))
+    return {WORST: replace(found, group=group, rows=rows)} | areas
 
 
-def worst(areas: list[Estimate]) -> Estimate:
-    """The AUC furthest from chance. One under 0.5 counts as its mirror image, since an attacker can turn it round."""
-    values = np.array([area.value for area in areas], dtype=float)
-    draws = np.array([area.draws for area in areas])
-    draws = np.where(values[:, None] < 0.5, 1 - draws, draws)
-    value = float(np.maximum(values, 1 - values).max())
+def worst(areas: list[Resampled], sizes: Any) -> tuple[Estimate, int]:
+    """The AUC furthest from chance, and its position. `sizes` are those of the groups that they single out.
+
+    One under 0.5 counts as its mirror image, since an attacker can turn it round. That of a tiny group is mostly noise,
+    so it wins only by its lower end.
+    """
+    values, draws = np.array([area.value for area in areas]), np.array([area.draws for area in areas])
+    values, draws = np.maximum(values, 1 - values), np.where(values[:, None] < 0.5, 1 - draws, draws)
     # The greatest of several noisy estimates lies too high, so the lower end must hold for all of them at once.
-    low = np.quantile(draws, 0.025 / (2 * len(areas)), axis=1).max()
-    high = np.quantile(draws, 0.975, axis=1).max()
-    return Estimate(value, float(np.clip(low, 0.5, value)), float(np.clip(high, value, 1)), draws=draws.max(axis=0))
+    lows = values - NormalDist().inv_cdf(1 - 0.025 / (2 * len(areas))) * draws.std(axis=1)
+    counted = np.where(np.less(sizes, min(TINY_ROWS, max(sizes))), lows, values)
+    value, high = float(values[counted.argmax()]), np.quantile(draws, 0.975, axis=1).max()
+    ends = float(np.clip(lows.max(), 0.5, value)), float(np.clip(high, value, 1))
+    return Estimate(value, *ends, draws=draws.max(axis=0)), int(counted.argmax())
 
 
 def collapse_warnings(x: Matrix) -> list[str]:
@@ -126,9 +140,25 @@ def describe_leakage(worst: Any, of_inputs: Any = None, columns: Sequence[str] =
     """From the worst attacker's estimates."""
     interval, unit = METRICS[metric].interval, "AUC" if metric == WORST else "R2"
     line = f"The worst attacker recovers the attribute at {unit} {interval(worst)}"
+    remarks = worst if isinstance(worst, dict) else worst.to_dict()
+    line += f" for the group {remarks['group']!r}" if "group" in remarks else ""
+    line += f", from {remarks['rows']:,} rows" if "rows" in remarks else ""
     if of_inputs:
-        line += f", against {interval(of_inputs)} from the inputs" + f" ({some(columns)})" * bool(columns)
+        line += f", against {interval(of_inputs)} in the inputs" + f" ({some(columns)})" * bool(columns)
     return line + "."
+
+
+class Leakage(dict[str, Any]):
+    """Each attacker's estimate, as in metrics.json. It prints as a sentence."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __repr__(self) -> str:
+        metric, worst = next(iter(self.items()))
+        if worst["value"] is None:
+            return f"Leakage was not measured: {worst['reason']}."
+        return describe_leakage(worst, metric=metric)
 
 
 def _probe(kind: str, train: Labelled, val: Labelled, n_groups: int) -> Guess:
@@ -183,6 +213,15 @@ def _trees(train: Labelled, val: Labelled, n_groups: int) -> Guess:
     return guess
 
 
+def _forest(train: Labelled, val: Labelled, n_groups: int) -> Guess:
+    """Extremely randomised trees, grown deep. They find rows that are all but repeated."""
+    from sklearn.ensemble import ExtraTreesClassifier
+
+    narrowed = _narrowing(train)
+    forest = ExtraTreesClassifier(FOREST_TREES, min_samples_leaf=2, random_state=0).fit(narrowed(train.x), train.y)
+    return lambda x: forest.predict_proba(narrowed(x)) @ np.eye(n_groups)[forest.classes_]
+
+
 def _narrowing(train: Labelled) -> Callable[[Matrix], Matrix]:
     """Trees are slow on wide rows, so they get the leading components and the features in which groups differ most."""
     if train.x.shape[1] <= TREE_FEATURES:
@@ -203,6 +242,7 @@ ATTACKERS: dict[str, Callable[[Labelled, Labelled, int], Guess]] = {
     "nonlinear": partial(_probe, "mlp"),
     "kernel": _kernel,
     "trees": _trees,
+    "forest": _forest,
 }
 
 

@@ -103,9 +103,17 @@ def majority_accuracy(rates: Rates) -> Estimate:
 
 
 def worst_group_accuracy(rates: Rates) -> Estimate:
-    """Of the worst cell of label and group. A minimum is biased low, so its upper end holds for all cells at once."""
+    """Of the worst cell of label and group."""
     rates["accuracy"]  # every group must have labelled rows
-    cells = rates.by_cell[~np.isnan(rates.by_cell.value)]
+    return _lowest(rates.by_cell[~np.isnan(rates.by_cell.value)])
+
+
+def worst_recall(rates: Rates) -> Estimate:
+    return _lowest(rates["tpr"].map(lambda x: x.reshape(*x.shape[:-2], -1)))
+
+
+def _lowest(cells: Resampled) -> Estimate:
+    """A minimum is biased low, so its upper end holds for all cells at once."""
     high = np.quantile(cells.draws, 1 - 0.025 / len(cells.value), axis=0).min()
     return replace(cells.map(lambda x: x.min(axis=-1)).estimate(), high=max(float(high), cells.value.min()))
 
@@ -122,12 +130,19 @@ def task_auc(rates: Rates) -> Estimate:
 
 def auc(labels: Categories, probabilities: Floats, bootstrap: Bootstrap) -> Estimate:
     """The area under the ROC curve; with more than two classes, its mean over each class against the rest."""
+    if not (areas := areas_by_class(labels, probabilities, bootstrap)):
+        return Estimate(None, reason="some class has no row, or every row")
+    return sum(areas[1:], areas[0]).map(lambda total: total / len(areas)).estimate()
+
+
+def areas_by_class(labels: Categories, probabilities: Floats, bootstrap: Bootstrap) -> list[Resampled]:
+    """Each against the rest, but of two classes only the second. It is empty if any is undefined."""
     areas, known = [], labels.codes != MISSING
     weights = known * (1.0 if bootstrap.row_weights is None else bootstrap.row_weights)
     for label in range(1 if len(labels.names) == 2 else 0, len(labels.names)):
         positive = (labels.codes == label).astype(np.int64)
         if not weights[positive == 1].sum() > 0 or not weights[positive == 0].sum() > 0:
-            return Estimate(None, reason=f"no row, or every row, is {labels.names[label]!r}")
+            return []
         # Each row's share of correctly ordered pairs. The AUC is the mean of these on either side (DeLong).
         _, level = np.unique(probabilities[:, label], return_inverse=True)
         tied = np.bincount(2 * level + positive, weights, minlength=2 * level.max() + 2).reshape(-1, 2)
@@ -135,4 +150,4 @@ def auc(labels: Categories, probabilities: Floats, bootstrap: Bootstrap) -> Esti
         share = np.where(positive, below[level, 0], 1 - below[level, 1])
         sides = bootstrap.rate(bootstrap.totals(positive, (2,), share * known), bootstrap.totals(positive, (2,), known))
         areas.append(Resampled(sides.value[0], sides.draws.sum(axis=1) - sides.value[0]))
-    return sum(areas[1:], areas[0]).map(lambda total: total / len(areas)).estimate()
+    return areas

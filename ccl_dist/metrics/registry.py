@@ -13,6 +13,7 @@ from ccl_dist.metrics.rates import (
     majority_accuracy,
     task_auc,
     worst_group_accuracy,
+    worst_recall,
 )
 
 Kind = Literal["task", "group", "leakage", "clustering"]
@@ -58,7 +59,7 @@ def _leakage(attacker: str) -> Metric:
     return Metric(f"leakage, {attacker}", kind="leakage", lower_is_better=True)
 
 
-_ATTACKERS = {"linear": "linear", "nonlinear": "MLP", "kernel": "kernel", "trees": "trees"}
+_ATTACKERS = {"linear": "linear", "nonlinear": "MLP", "kernel": "kernel", "trees": "trees", "forest": "forest"}
 METRICS = {
     "accuracy": Metric("accuracy", accuracy, in_per_cent=True),
     "balanced_accuracy": Metric("balanced accuracy", balanced_accuracy, in_per_cent=True),
@@ -76,6 +77,7 @@ METRICS = {
     ),
     "eopp": _gap("eopp", ("tpr",), "the gap in the true-positive rate (equal opportunity)"),
     "fpr_gap": _gap("false-positive gap", ("fpr",)),
+    "worst_recall": Metric("worst group's recall", worst_recall, rates=("tpr",)),
     "selection_rate": Metric("selection rate", kind="group"),
     "tpr": Metric("true-positive rate", kind="group"),
     "fpr": Metric("false-positive rate", kind="group"),

@@ -1,6 +1,7 @@
 """How much of a continuous attribute an embedding holds: the share of its variance that attackers explain."""
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled
-from ccl_dist.metrics.leakage import ATTACKED_ROWS, ATTACKERS, LANDMARKS
+from ccl_dist.metrics.leakage import ATTACKED_ROWS, ATTACKERS, FOREST_TREES, LANDMARKS
 from ccl_dist.metrics.probes import standardisation
 from ccl_dist.tables.categories import TINY_ROWS
 
@@ -39,12 +40,13 @@ def leakage_r2(train: Measured, val: Measured, test: Measured, ids: Ints) -> dic
             found[f"{kind}_{suffix}"] = _highest(r_squared(values, regress(kind, rows, x), bootstrap))
     if not found:
         return {WORST_R2: Estimate(None, reason="too few rows with a known attribute")}
-    return {WORST_R2: _highest(list(found.values()))} | found
+    most = max(len(part.known(ATTACKED_ROWS).x) for part in (train, val))
+    return {WORST_R2: replace(_highest(list(found.values())), rows=most)} | found
 
 
 def regress(kind: str, rows: Measured, x: Matrix) -> Floats:
     """[len(x), columns]: the guesses of an attacker that has learnt from `rows`."""
-    from sklearn.ensemble import HistGradientBoostingRegressor
+    from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor
     from sklearn.kernel_approximation import Nystroem
     from sklearn.linear_model import RidgeCV
     from sklearn.multioutput import MultiOutputRegressor
@@ -61,6 +63,7 @@ def regress(kind: str, rows: Measured, x: Matrix) -> Floats:
         "trees": MultiOutputRegressor(
             HistGradientBoostingRegressor(early_stopping=True, max_features=0.2, random_state=0)
         ),
+        "forest": ExtraTreesRegressor(FOREST_TREES, min_samples_leaf=2, max_features="sqrt", random_state=0),
     }[kind]
     mean, scale = standardisation(rows.x)
     with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):  # one that stops early still counts

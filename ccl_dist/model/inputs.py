@@ -20,7 +20,8 @@ from ccl_dist.model.given_images import Absent, Listed, detached, list_inputs, s
 from ccl_dist.model.modules import Resize
 from ccl_dist.model.stage import BatchStream, Preprocess, Reading, State
 from ccl_dist.tables.dataset import FULL_DEPTH
-from ccl_dist.tables.features import Preprocessing, Vector, warn_of_drift
+from ccl_dist.tables.drift import warn_of_drift
+from ccl_dist.tables.features import Preprocessing, Vector
 from ccl_dist.tables.files import File, read_each
 from ccl_dist.tables.frames import open_array, table_of, table_of_embeddings
 from ccl_dist.tables.reading import read_table
@@ -44,7 +45,7 @@ class TableColumns(Preprocess):
         conventions, batch_size = reading.conventions, reading.batch_size
         table = self._open(inputs).read_with(decimal=conventions.decimal, day_first=conventions.day_first)
         columns = self.preprocessing.read(table)
-        warn_of_drift(self.preprocessing, columns)
+        warn_of_drift(self.preprocessing, columns, reading.is_certified)
         parts = (slice(start, start + batch_size) for start in range(0, len(table), batch_size))
         batches = ((part, self.preprocessing.encode(columns, part)) for part in parts)
         return BatchStream(range(len(table)), len(table), batches, table)

@@ -114,7 +114,7 @@ class Model:
         """`embed`, a batch at a time."""
         stages: list[Callable[[Matrix], Matrix]] = [self.first, *self._middle_on(device or self.device)]
         with with_settings_named(lambda key: key):
-            stream = self.first.stream(inputs, reading)
+            stream = self.first.stream(inputs, replace(reading, is_certified=bool(self.certificates)))
         batches = _with_progress(stream) if progress else stream.batches
         return replace(stream, batches=((positions, _through(stages, x)) for positions, x in batches))
 
@@ -128,6 +128,10 @@ class Model:
     def prepare(self, inputs: Inputs) -> torch.Tensor:
         """The input of `to_torch`: encoded rows [n, features], or centre squares [n, 3, side, side] in [0, 1]."""
         return torch.from_numpy(in_order(self.first.stream(inputs, Reading()), self.first.shape))
+
+    def encode(self, x: Matrix) -> Matrix:
+        """The embeddings that `embed` gives, from the first stage's output."""
+        return _through(self.middle, x)
 
     def after_encoder(self, x: Matrix) -> Matrix:
         """The embeddings that `embed` gives, from the encoder's output [n, dim]."""

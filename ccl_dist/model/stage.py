@@ -55,6 +55,8 @@ class Reading:
     skip_bad: bool = False
     folder: Path | None = None
     file_column: str | None = None
+    is_certified: bool = False
+    """Of the model, whose warnings then say what the certificate does not cover."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:

@@ -263,9 +263,8 @@ def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
 
 def constraint_tables(whose: str, constraints: dict[str, Any]) -> tuple[list[TextTable], str]:
     """The certificate and the proxy features, as far as there are any, and the certificate's statement."""
-    tables, certificate = [], constraints.get("certificate", {})
-    if certificate:
-        tables.append(Certificate.from_dict(certificate).table(f"{whose}: the certificate"))
+    certificate = Certificate.from_dict(constraints["certificate"]) if "certificate" in constraints else None
+    tables = [certificate.table(f"{whose}: the certificate")] if certificate else []
     if effects := [[describe_effect(effect)] for effect in constraints.get("leans_on", ())]:
         tables.append(TextTable(f"{whose}: the proxy features that the constraints use most", ["effect"], effects))
-    return tables, certificate.get("statement", "")
+    return tables, certificate.statement if certificate else ""

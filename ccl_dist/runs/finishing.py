@@ -23,7 +23,7 @@ from ccl_dist.training.components import Components
 from ccl_dist.training.fit import Fitted
 from ccl_dist.training.probing import measure_leakage
 
-ATTACKERS_VERSION = 1  # part of the cache's key; raise it when an attacker changes
+ATTACKERS_VERSION = 2  # part of the cache's key; raise it when an attacker changes
 ATTACKED_SIDE = 16
 
 
@@ -77,7 +77,7 @@ def _input_leakage(components: Components, loader: DataLoader) -> dict[str, Any]
 
 
 class _Flattened(nn.Module):
-    """Rows as they are, and images averaged down to a size at which eight attackers are affordable."""
+    """Rows as they are, and images averaged down to a size at which ten attackers are affordable."""
 
     def forward(self, x: Tensor) -> Tensor:
         return (F.adaptive_avg_pool2d(x, min(ATTACKED_SIDE, x.shape[-1])) if x.ndim == 4 else x).flatten(1)

@@ -21,7 +21,7 @@ from ccl_dist.tables.summary import short_form, summarise
 from ccl_dist.training.components import WEIGHTS, reassemble
 from ccl_dist.training.fit import Fitted, fit
 
-_DATA_KEYS = "label positive sensitive continuous skew on_missing_sensitive missing not_missing".split()
+_DATA_KEYS = "label positive keep sensitive continuous skew on_missing_sensitive missing not_missing".split()
 CHANGEABLE = ("eval.", *(f"data.{key}" for key in _DATA_KEYS))
 
 
@@ -81,4 +81,6 @@ def _read_data(source: RunFolder, model: Model, config: Config, settings: dict[s
         raise UserError(
             f"The data is not what {source.path} was trained on, so test rows may have been seen. Restore it."
         )
-    return data if config.data == moved.data else load_dataset(source.data_as_read(config.data), preprocessing)
+    if config.data == moved.data:
+        return data
+    return load_dataset(source.data_as_read(config.data), preprocessing, source.data_as_read(moved.data))

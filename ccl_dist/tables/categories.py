@@ -15,6 +15,7 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.tables.table import DOUBTFUL, Table, fold, is_missing, tidy
 
 MISSING = -1
+FEW_PEOPLE = 5  # a value that fewer share is never stored
 TINY_ROWS = 30  # a rate over fewer is uncertain by about 0.18 either way
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?(e[+-]\d\d)?")  # 1E+00 is a spreadsheet's number; 1E5 may be a code
 _FRACTION = re.compile(r"\d+\.\d*[1-9]\d*")
@@ -42,6 +43,16 @@ class Categories:
         renumbered = np.full(len(self.names) + 1, MISSING)
         renumbered[used] = np.arange(len(used))
         return Categories(renumbered[kept.codes], tuple(self.names[i] for i in used))
+
+
+def without_rare_names(groups: Categories, ids: NDArray[np.int64]) -> Categories:
+    """A group of a few people among many may be a name typed into the wrong column, and reports list every group."""
+    known = groups.codes != MISSING
+    pairs = np.unique(ids[known] * len(groups.names) + groups.codes[known])
+    people = np.bincount(pairs % max(1, len(groups.names)), minlength=len(groups.names))
+    is_rare = (people < FEW_PEOPLE) & (people < 0.01 * people.sum())
+    numbered = zip(groups.names, is_rare, is_rare.cumsum(), strict=True)
+    return Categories(groups.codes, tuple(f"(rare {number})" if rare else name for name, rare, number in numbered))
 
 
 def category_key(text: str) -> str:

@@ -2,10 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,24 +12,21 @@ from numpy.typing import NDArray
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import code_of, setting, some, warning
-from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories
 from ccl_dist.tables.columns import InputColumns
-from ccl_dist.tables.features import Category, Number, Vector
+from ccl_dist.tables.features import Number
+from ccl_dist.tables.leaks import COPY, GIVEAWAY, Leaks
+from ccl_dist.tables.people import People
 from ccl_dist.tables.splits import Split
-from ccl_dist.tables.table import column_of
 
-SAMPLE_ROWS = 4000
 CODE_SAMPLE_ROWS = 30_000
 STRAY_CLASS = 2
-GIVEAWAY = 0.85
-COPY = 0.95
 PROXY = 0.1
 _CODE_NAME = re.compile(r"(^|[\W_])(zip|zipcode|postcode|code)$", re.IGNORECASE)
 _WITHOUT_SETTINGS = {
     "drop": "leave {} out of X.",
+    "keep": "name {} in `keep`.",
     "categorical": "give {} the dtype category.",
-    "id_column": "pass {} as ids, and leave it out of X.",
 }
 
 
@@ -40,13 +36,17 @@ class Findings:
     """The three other columns that say most about the groups."""
     copies: list[str]
     """The inputs that repeat an attribute which is meant to be none."""
+    left_out: list[str]
+    """Those that did, and so are no input."""
+    outcomes: dict[str, str]
+    """For each label that an input gives away, why nothing can be certified."""
     warnings: list[str]
 
-    def warn(self) -> None:
+    def warn(self, stacklevel: int = 3) -> None:
         """For an estimator's `fit`. Every table has proxies, and it has its own word for a missing attribute."""
         for line in self.warnings:
             if code_of(line) not in ("proxies", "no-attribute"):
-                warnings.warn(line, stacklevel=3)
+                warnings.warn(line, stacklevel=stacklevel)
 
 
 @dataclass(frozen=True)
@@ -56,26 +56,51 @@ class DataChecks:
     groups: Categories
     attributes: dict[str, Categories]
     tasks: dict[str, Categories]
+    people: People
+    kept: Sequence[str]
+    """The columns that the user vouches for."""
+    leaves_out: bool = True
+    """Whether the inputs can still change."""
     conditions: Ints | None = None
     data: DataConfig | None = None
     """The settings that the remedies add to. `FairClassifier` has none."""
 
     def run(self) -> Findings:
         sensitive = {use.name for use in self.columns.uses if use.is_sensitive}
-        strengths = {column: each for column, each in self._strengths(self.groups).items() if column not in sensitive}
-        proxies = dict([(column, strength) for column, strength in strengths.items() if strength >= PROXY][:3])
-        copies = [] if self.data and self.data.sensitive_as_input else self._copies(strengths)
+        strengths = {key: each for key, each in self._leaks.strengths(self.groups).items() if key not in sensitive}
+        exact, close = ([], []) if self.data and self.data.sensitive_as_input else self._copies(strengths)
+        left_out = [column for column in exact if self.leaves_out and column not in self.kept]
+        copies = [column for column in dict.fromkeys(exact + close) if column not in left_out]
+        proxies = dict([item for item in strengths.items() if item[1] >= PROXY and item[0] not in left_out][:3])
+
         found = [*self._about_groups(), *(use.warning for use in self.columns.uses if use.warning)]
-        found += self._about_columns(sensitive)
+        found += self._about_people()
+        if codes := [column for column in self._likely_codes() if column not in left_out]:
+            text = f"Read as amounts, though they behave like codes: {_quoted(codes)}. If so, "
+            found.append(warning("codes", text + self._remedy("categorical", codes)))
+        outcomes = {}
         for task, labels in self.tasks.items():
-            found += self._about_label(task, labels)
-        if copies:
-            text = f"The attribute is an input after all, as {_quoted(copies)}: {self._remedy('drop', copies)}"
+            lines, outcomes[task] = self._about_label(task, labels, [*left_out, *self.kept])
+            found += lines
+        if left_out:
+            text = f"No input, since they repeat the attribute: {_quoted(left_out)}. To use them all the same, "
+            found.append(warning("copy-of-attribute", text + self._remedy("keep", left_out)))
+        if unasked := [column for column in copies if column not in self.kept]:
+            text = f"The attribute is an input after all, as {_quoted(unasked)}: {self._remedy('drop', unasked)}"
             found.append(warning("copy-of-attribute", text))
         if proxies:
             named = some([f"{column!r} ({strength:.2f})" for column, strength in proxies.items()])
             found.append(warning("proxies", f"The attribute's strongest proxies (0 is chance, 1 is certain): {named}."))
-        return Findings(proxies, copies, found)
+        return Findings(proxies, copies, left_out, {task: why for task, why in outcomes.items() if why}, found)
+
+    def _copies(self, of_groups: dict[str, float]) -> tuple[list[str], list[str]]:
+        """The columns that repeat an attribute, and those that only come close."""
+        exact, close, several = [], [], len(self.attributes) > 1
+        for name, groups in (self.attributes | ({"": self.groups} if several else {})).items():
+            strengths = self._leaks.strengths(groups) if several else of_groups
+            exact += self._leaks.copies_of(name, groups, strengths)
+            close += [column for column, strength in strengths.items() if strength >= COPY]
+        return list(dict.fromkeys(exact)), close
 
     def _about_groups(self) -> Iterator[str]:
         if self.data and not self.attributes:
@@ -100,133 +125,61 @@ class DataChecks:
                     text = f"{letter!r} and {word!r} are two groups of {name!r}. If they are one, spell them alike."
                     yield warning("initial", text)
 
-    def _about_columns(self, sensitive: set[str]) -> Iterator[str]:
-        has_ids = not self.attributes or (self.data and self.data.id_column)
-        ids = [] if has_ids else [column for column in self._likely_ids() if column not in sensitive]
-        for column in ids:
-            yield warning(
-                "person",
-                f"{column!r} may name a person: each value has a few rows, all of one group. If so it is no input, and "
-                f"a person's rows belong in one split: {self._remedy('id_column', [column])}",
+    def _about_people(self) -> Iterator[str]:
+        ids = "set data.screen=false" if self.data else "pass each one's id as `groups`"
+        if column := self.people.tied_by:
+            text = f"Rows that share a value of {column!r} count as one person's, and stay together."
+            confirm = (
+                f"set {setting('data.id_column', [column], is_list=False)}" if self.data else "pass it as `groups`."
             )
-        if codes := [column for column in self._likely_codes() if column not in ids]:
-            remedy = self._remedy("categorical", codes)
-            yield warning("codes", f"Read as amounts, though they behave like codes: {_quoted(codes)}. If so, {remedy}")
+            yield warning("person", f"{text} If they are different people, {ids}. To confirm it, {confirm}")
+        if count := int(self.people.is_copy.sum()):
+            text = f"{count:,} row(s) repeat another. They stay with it, and are no further evidence for a limit."
+            yield warning("copies", f"{text} If they are different people, {ids}.")
 
-    def _about_label(self, task: str, labels: Categories) -> Iterator[str]:
-        sizes = zip(labels.names, labels.sizes(), strict=True)
-        if strays := [repr(name) for name, size in sizes if size <= STRAY_CLASS]:
+    def _about_label(self, task: str, labels: Categories, exempt: Sequence[str]) -> tuple[list[str], str]:
+        """The warnings, and any reason against a certificate."""
+        found, strengths = [], self._leaks.strengths(labels)
+        if strays := [repr(labels.names[code]) for code in np.flatnonzero(labels.sizes() <= STRAY_CLASS)]:
             text = f"The label {task!r} has classes of a row or two: {some(strays)}. If mistyped, mark them as missing."
-            yield warning("stray-class", text)
-        giveaways = [column for column, strength in self._strengths(labels).items() if strength >= GIVEAWAY]
-        for column in giveaways:
-            remedy = self._remedy("drop", giveaways)
-            yield warning(
-                "label-leak", f"{column!r} alone gives the label {task!r} away. If it is an outcome, {remedy}"
-            )
-        if set(siblings := self._one_hot_siblings(task, labels)) - set(giveaways):
-            yield warning(
-                "label-leak",
-                f"{_quoted(siblings)} and the label {task!r} are never set together, like the one-hot form of one "
-                f"column. That gives the label away: {self._remedy('drop', [*giveaways, *siblings])}",
-            )
+            found.append(warning("stray-class", text))
+        outcomes = [column for column in self._leaks.outcomes_of(task, labels, strengths) if column not in exempt]
+        close = [column for column, strength in strengths.items() if strength >= GIVEAWAY and column not in exempt]
+        if not (suspects := list(dict.fromkeys(close + outcomes))):
+            return found, ""
+        text = f"The label {task!r} is given away by {_quoted(suspects)}. If that is an outcome, which is not known "
+        text += f"when a decision is made, {self._remedy('drop', suspects)}"
+        refusal = f"{text}\nA limit that was shown with it would not hold then. If it is known, "
+        return [*found, warning("label-leak", text)], refusal + self._remedy("keep", outcomes) if outcomes else ""
 
     def _remedy(self, key: str, columns: list[str]) -> str:
         if self.data is None:
             return _WITHOUT_SETTINGS[key].format(_quoted(columns))
         columns = list(dict.fromkeys([*(getattr(self.data, key) or []), *columns]))
-        return f"set {setting(f'data.{key}', columns, is_list=key != 'id_column')}"
-
-    def _copies(self, of_groups: dict[str, float]) -> list[str]:
-        found = []
-        for name, groups in self.attributes.items():
-            strengths = of_groups if len(self.attributes) == 1 else self._strengths(groups)
-            found += [column for column, strength in strengths.items() if strength >= COPY]
-            found += self._one_hot_siblings(name, groups)
-        return list(dict.fromkeys(found))
-
-    def _strengths(self, target: Categories) -> dict[str, float]:
-        """How well each input column alone predicts `target`, strongest first.
-
-        This is the balanced accuracy of a small tree on training rows that it was not fitted on, rescaled so that
-        chance is 0.
-        """
-        rows = self._sample(target, SAMPLE_ROWS)
-        known, truth, strengths = target.codes[rows[::2]], target.codes[rows[1::2]], {}
-        if not self._columns or (n_classes := len(np.unique(truth))) < 2:
-            return {}
-        from sklearn.tree import DecisionTreeClassifier  # seconds of start-up, which only tables have to pay
-
-        weights = 1 / np.bincount(known)[known]  # each class counts the same
-        for feature, values in self._columns:
-            feature.encode(values[rows], x := np.zeros((len(rows), feature.width), np.float32))
-            tree = DecisionTreeClassifier(max_leaf_nodes=max(8, 2 * n_classes, feature.width), random_state=0)
-            right = tree.fit(x[::2], known, weights, check_input=False).predict(x[1::2], check_input=False) == truth
-            recall = np.mean([right[truth == label].mean() for label in np.unique(truth)])
-            strengths[feature.column] = round(float((n_classes * recall - 1) / (n_classes - 1)), 3)
-        return dict(sorted(strengths.items(), key=lambda item: -item[1]))
-
-    def _one_hot_siblings(self, name: str, target: Categories) -> list[str]:
-        """The yes-or-no columns that, with the two-class `target`, are the one-hot form of one column.
-
-        No two of them are set together. They leave few rows with none set, or share the start of the target's `name`.
-        """
-        if len(target.names) != 2:
-            return []
-        rows = self._sample(target, SAMPLE_ROWS)
-        taken, siblings = target.codes[rows] == 1, list[str]()
-        stem = "".join(column_of(name).rpartition("_")[:2])  # grade_ for grade_A
-        flags = {each.column: x == x.max() for each, x in self._discrete(rows) if len(np.unique(x)) == 2}
-        for column in sorted(flags, key=lambda column: (not column.startswith(stem), -flags[column].sum())):
-            is_named_alike = bool(stem) and column.startswith(stem)
-            by_chance = flags[column].sum() * taken.mean()
-            if not (flags[column] & taken).any() and (by_chance > 10 or is_named_alike):
-                taken, siblings = taken | flags[column], [*siblings, column]
-        covered = taken[target.codes[rows] == 0].mean() if siblings else 0
-        return siblings if covered > 0.85 else [column for column in siblings if stem and column.startswith(stem)]
+        return f"set {setting(f'data.{key}', columns)}"
 
     def _likely_codes(self) -> list[str]:
         """Columns of whole numbers whose neighbouring values have little in common, or that are called codes."""
         found = set()
         for target in [*self.tasks.values()][:3] or [self.groups]:
-            rows = self._sample(target, CODE_SAMPLE_ROWS)
+            rows = self._leaks.sample(target, CODE_SAMPLE_ROWS)
             outcome = (target.codes[rows] == target.sizes().argmax()).astype(float)
-            for feature, values in self._discrete(rows):
-                is_possible = isinstance(feature, Number) and _could_be_codes(feature, values)
-                if is_possible and (_CODE_NAME.search(feature.column) or _is_jagged(values, outcome)):
+            for feature, values in self._whole_numbers(rows):
+                if _could_be_codes(feature, values) and (
+                    _CODE_NAME.search(feature.column) or _is_jagged(values, outcome)
+                ):
                     found.add(feature.column)
-        return [feature.column for feature, _ in self._columns if feature.column in found]
+        return [column for column in self._leaks.columns if column in found]
 
-    def _likely_ids(self) -> Iterator[str]:
-        """Columns in which each value has a few rows, all of one group."""
-        rows = np.flatnonzero(self.groups.codes != MISSING)
-        groups = self.groups.codes[rows]
-        by_chance = 1 - ((np.bincount(groups) / len(groups)) ** 2).sum()
-        for feature, values in self._discrete(rows):
-            filled = np.flatnonzero(values != MISSING) if isinstance(feature, Category) else np.arange(len(values))
-            _, first, level = np.unique(values[filled], return_index=True, return_inverse=True)
-            if len(first) >= 20 and 1.2 < len(filled) / len(first) < 50:
-                strays = (groups[filled] != groups[filled[first[level]]]).sum() / (len(filled) - len(first))
-                if strays < 0.02 * by_chance:
-                    yield feature.column
+    def _whole_numbers(self, rows: Ints) -> Iterator[tuple[Number, Matrix]]:
+        """They are standardised."""
+        for feature, values, _ in self._leaks.columns.values() if len(rows) else ():
+            if isinstance(feature, Number) and feature.kind == "number" and _are_whole(feature, values[rows[:100]]):
+                yield feature, np.nan_to_num(values[rows])
 
     @cached_property
-    def _columns(self) -> list[tuple[Number | Category, Any]]:
-        """An embedding is no single column: the run's attackers judge it."""
-        read = zip(self.columns.preprocessing.features, self.columns.values, strict=True)
-        return [(feature, values) for feature, values in read if not isinstance(feature, Vector)]
-
-    def _sample(self, target: Categories, size: int) -> Ints:
-        rows = generator(0, Stream.SAMPLE).permutation(np.flatnonzero(self.split == Split.TRAIN))
-        return rows[target.codes[rows] != MISSING][:size]
-
-    def _discrete(self, rows: Ints) -> Iterator[tuple[Number | Category, Any]]:
-        """For a column of whole numbers, those, standardised; for one of categories, their positions: [rows]."""
-        for feature, values in self._columns if len(rows) else ():
-            if isinstance(feature, Category):
-                yield feature, np.where(values[rows] < len(feature.values), values[rows], MISSING)
-            elif feature.kind == "number" and _are_whole(feature, np.nan_to_num(values[rows[:100]])):
-                yield feature, np.nan_to_num(values[rows])
+    def _leaks(self) -> Leaks:
+        return Leaks(self.columns, np.flatnonzero(self.split == Split.TRAIN))
 
 
 def _quoted(columns: list[str]) -> str:
@@ -234,8 +187,8 @@ def _quoted(columns: list[str]) -> str:
 
 
 def _are_whole(feature: Number, standardised: Matrix) -> bool:
-    """As far as float32 can tell. A standardised 0 is a missing value."""
-    numbers = standardised[standardised != 0].astype(float) * feature.scale + feature.mean
+    """As far as float32 can tell."""
+    numbers = standardised[~np.isnan(standardised)].astype(float) * feature.scale + feature.mean
     return bool(np.allclose(numbers, numbers.round(), rtol=0, atol=1e-3 + 1e-6 * feature.scale))
 
 

@@ -1,21 +1,23 @@
 """Give each column of a source its role, and encode those that are inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
 import psutil
 
-from ccl_dist.core.arrays import Mask, Matrix
+from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.core.config import DataConfig
-from ccl_dist.core.errors import UserError, for_all
-from ccl_dist.tables.features import Columns, Preprocessing
+from ccl_dist.core.errors import UserError, for_all, warning
+from ccl_dist.tables.features import Columns, Histogram, Preprocessing
 from ccl_dist.tables.inference import Inference, Verdict
+from ccl_dist.tables.people import People
 from ccl_dist.tables.table import Table
 from ccl_dist.tables.targets import Target, parse_targets
 
 MAX_FEATURES = 50_000
+COPY_OF_ATTRIBUTE = "a copy of the attribute"
 
 
 class Role(StrEnum):
@@ -52,7 +54,15 @@ class InputColumns:
     preprocessing: Preprocessing = field(default_factory=lambda: Preprocessing(features=()))
     values: Columns = ()
 
-    def encoded(self, table: Table) -> Matrix:
+    def without(self, columns: Sequence[str], why: str) -> "InputColumns":
+        features, histograms = self.preprocessing.features, self.preprocessing.histograms
+        if not (kept := [position for position, each in enumerate(features) if each.column not in columns]):
+            raise UserError(f"No input is left, since each is {why}. Add other columns.")
+        left = {"features": tuple(features[i] for i in kept), "histograms": tuple(histograms[i] for i in kept)}
+        uses = [ColumnUse(use.name, Role.LEFT_OUT, why) if use.name in columns else use for use in self.uses]
+        return InputColumns(uses, self.preprocessing.model_copy(update=left), [self.values[i] for i in kept])
+
+    def refuse_too_many_features(self, table: Table) -> None:
         width = self.preprocessing.width
         needed, memory = 4 * width * len(table), psutil.virtual_memory().total
         if width > MAX_FEATURES or needed > memory:
@@ -61,7 +71,6 @@ class InputColumns:
                 f"{MAX_FEATURES:,} and this machine's {memory / 1e9:.0f} GB. Add columns with many categories to "
                 "data.drop."
             )
-        return self.preprocessing.encode(self.values)
 
 
 def refuse_unknown_columns(table: Table, data: DataConfig) -> None:
@@ -69,7 +78,7 @@ def refuse_unknown_columns(table: Table, data: DataConfig) -> None:
     checks: list[Callable[[], object]] = []
     for key in ("sensitive", "label"):
         checks += [partial(parse_targets, table, [name], f"data.{key}") for name in getattr(data, key)]
-    for key in ("drop", "categorical"):
+    for key in ("drop", "keep", "categorical"):
         checks += [partial(columns_named, table, [name], f"data.{key}") for name in getattr(data, key)]
     for key in ("split_column", "id_column"):
         checks += [partial(table.require, name, f"data.{key}") for name in [getattr(data, key)] if name]
@@ -91,6 +100,14 @@ def reserved_columns(
     return {use.name: use for use in uses}  # of a column's several roles, the last counts
 
 
+def identifying_columns(people: People, kept: Sequence[str]) -> dict[str, ColumnUse]:
+    def use(column: str) -> ColumnUse:
+        text = f"{column!r} is an identifier, of people or of rows, so it is no input."
+        return ColumnUse(column, Role.LEFT_OUT, "an identifier", warning=warning("identifier", text))
+
+    return {column: use(column) for column in people.named_by if column not in kept}
+
+
 def read_columns(
     table: Table,
     data: DataConfig,
@@ -98,26 +115,36 @@ def read_columns(
     sensitive: Sequence[Target],
     train: Mask,
     known: Preprocessing | None = None,
+    ids: Ints | None = None,
 ) -> InputColumns:
     """Learn from the `train` rows how to encode every column that is not `reserved`, unless that is `known`."""
     candidates = [column for column in table.columns if column not in reserved]
     if known:
         verdicts = dict.fromkeys(candidates, Verdict("as in training")) | _as_in_training(table, known, reserved)
     else:
-        inference = Inference(table, train, columns_named(table, data.categorical, "data.categorical"), data.bins)
+        categorical = columns_named(table, data.categorical, "data.categorical")
+        inference = Inference(table, train, categorical, data.bins, ids)
         verdicts = dict(zip(candidates, for_all(inference.verdict, candidates), strict=True))
-    if not (features := tuple(verdict.feature for verdict in verdicts.values() if verdict.feature)):
+    if not any(verdict.feature for verdict in verdicts.values()):
         raise UserError(f"No column of {table.origin} is left as an input. Check data.drop and the separator.")
 
     uses, attributes = dict(reserved), {target.column for target in sensitive}
     for column, verdict in verdicts.items():
         role, kind = (Role.INPUT, verdict.feature.kind) if verdict.feature else (Role.LEFT_OUT, None)
         uses[column] = ColumnUse(column, role, verdict.why, kind, column in attributes, verdict.warning)
-    preprocessing = known or Preprocessing(
-        features=features, missing=tuple(data.missing), not_missing=tuple(data.not_missing)
-    )
+    preprocessing = known or preprocessing_of(verdicts.values(), train, data)
     values = [verdicts[feature.column].values for feature in preprocessing.features]
     return InputColumns([uses[column] for column in table.columns], preprocessing, values)
+
+
+def preprocessing_of(verdicts: Iterable[Verdict], train: Mask, data: DataConfig) -> Preprocessing:
+    inputs = [(each.feature, each.values) for each in verdicts if each.feature]
+    return Preprocessing(
+        features=tuple(feature for feature, _ in inputs),
+        missing=tuple(data.missing),
+        not_missing=tuple(data.not_missing),
+        histograms=tuple(Histogram.of(feature, values[train]) for feature, values in inputs),
+    )
 
 
 def _as_in_training(table: Table, known: Preprocessing, reserved: Mapping[str, ColumnUse]) -> dict[str, Verdict]:

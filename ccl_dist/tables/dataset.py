@@ -9,18 +9,36 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.arrays import Ints, Mask, Matrix
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.core.storage import fingerprint
-from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.categories import MISSING, Categories, without_rare_names
 from ccl_dist.tables.checks import DataChecks, Findings
-from ccl_dist.tables.columns import ColumnUse, InputColumns, read_columns, refuse_unknown_columns, reserved_columns
-from ccl_dist.tables.features import Preprocessing
+from ccl_dist.tables.columns import (
+    COPY_OF_ATTRIBUTE,
+    ColumnUse,
+    InputColumns,
+    columns_named,
+    identifying_columns,
+    read_columns,
+    refuse_unknown_columns,
+    reserved_columns,
+)
+from ccl_dist.tables.features import Columns, Preprocessing
+from ccl_dist.tables.people import People, find_people
 from ccl_dist.tables.splits import UNUSED, Split, draw_split, join_ids, read_ids, read_split, refuse_straddling, skewed
 from ccl_dist.tables.table import Table
-from ccl_dist.tables.targets import Target, parse_targets, read_amounts, read_attributes, read_groups, read_labels
+from ccl_dist.tables.targets import (
+    Target,
+    parse_targets,
+    read_amounts,
+    read_attributes,
+    read_groups,
+    read_labels,
+    read_target,
+)
 
 FULL_DEPTH = 16
 
@@ -69,6 +87,8 @@ class Records:
     """Columns that must not be features, each with the reason."""
     attributes: Table | None = None
     """The sensitive columns of the same rows, if they stand apart from the table."""
+    ids: Ints | None = None
+    """Likewise the people's ids."""
 
     def keep(self, mask: Any, reason: str, names: Any = None) -> "Records":
         """Drop the other rows, on the record. Call it before attaching images."""
@@ -87,14 +107,18 @@ class Records:
 
 @dataclass(frozen=True)
 class TableInputs:
-    matrix: Matrix
-    """[rows, features]."""
     preprocessing: Preprocessing
+    columns: Columns
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        """[rows, features]."""
+        return self.preprocessing.encode(self.columns)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one row, as a network sees it."""
-        return self.matrix.shape[1:]
+        return (self.preprocessing.width,)
 
 
 @dataclass(frozen=True)
@@ -119,7 +143,9 @@ class Dataset:
     """Counted from zero, before any row was dropped."""
     split: NDArray[np.int8]
     ids: Ints
-    """Equal for rows that share an id or an image."""
+    """Equal for one person's rows, and for those that share an image."""
+    is_copy: Mask
+    """Whether it repeats an earlier row."""
     groups: Categories
     attributes: dict[str, Categories]
     """Each on its own. The groups are their combinations."""
@@ -130,6 +156,8 @@ class Dataset:
     dropped: list[Dropped]
     notes: tuple[str, ...]
     findings: Findings
+    settings: DataConfig
+    """Under which it was read."""
     sensitive_values: Matrix | None = None
     """[rows, columns]: a continuous attribute, standardised, and NaN where unknown. The groups are then its bins."""
 
@@ -158,24 +186,26 @@ class Dataset:
 
 
 def build_dataset(
-    records: Records, data: DataConfig, preprocessing: Preprocessing | None = None, hold_out: bool = True
+    records: Records, data: DataConfig, preprocessing: Preprocessing | None = None, trained_as: DataConfig | None = None
 ) -> Dataset:
-    """A finished model passes its `preprocessing`, which is not fitted again. Without `hold_out` all rows train."""
-    table, hold_out = _with_conventions(records.table, data), hold_out and data.holds_rows_out
+    """A finished model passes its `preprocessing`, which is not fitted again, and the settings that drew its split."""
+    table, hold_out = _with_conventions(records.table, data), data.holds_rows_out
     refuse_unknown_columns(table, data.model_copy(update={"sensitive": []}) if records.attributes else data)
     source = _with_conventions(records.attributes, data) if records.attributes else table
     sensitive = parse_targets(source, data.sensitive, "data.sensitive")
     labels = parse_targets(table, data.label, "data.label")
 
     # The split comes before any row is dropped, so that another attribute or label leaves it as it is.
-    ids, given = _ids_and_given_split(records, table, data)
-    split = draw_split(ids, given, data) if hold_out else np.full(len(table), Split.TRAIN, np.int8)
+    people, given = _people_and_given_split(records, trained_as or data)
+    split = draw_split(people.ids, given, data)
     values = None
     if data.continuous:
         values, source = read_amounts(source, sensitive, split == Split.TRAIN)
     groups = read_groups(source, sensitive)
     keep, dropped = _usable_rows(records, source, groups, data)
-    table, source, ids, split, groups = table.keep(keep), source.keep(keep), ids[keep], split[keep], groups.keep(keep)
+    table, source, split, groups = table.keep(keep), source.keep(keep), split[keep], groups.keep(keep)
+    people = replace(people, ids=people.ids[keep], is_copy=people.is_copy[keep])
+    groups = without_rare_names(groups, people.ids) if data.screen else groups
     if sensitive and len(groups.names) < 2:
         raise UserError(f"All rows of {source.origin} are in one group, {some(groups.names)}. Check the attribute.")
     tasks = {each.name: read_labels(table, each, _positive(data, each, labels), hold_out) for each in labels}
@@ -191,42 +221,69 @@ def build_dataset(
     groups = known if hold_out else groups  # a clustering is scored on all rows, each with its true group
     conditions = _conditions(known, split, data)
     attributes = {name: _partly_hidden(each, split, data) for name, each in read_attributes(source, sensitive).items()}
+    if data.screen:
+        attributes = {name: without_rare_names(each, people.ids) for name, each in attributes.items()}
 
     in_table = [replace(each, column=column) for each in sensitive if (column := table.find(each.column))]
     hidden = [] if data.sensitive_as_input and records.images is None else in_table
     reserved = reserved_columns(table, data, records.not_inputs, hidden, labels)
-    inputs: TableInputs | ImageInputs
+    kept = columns_named(table, data.keep, "data.keep")
     if records.images is None:
-        columns = read_columns(table, data, reserved, in_table, split == Split.TRAIN, preprocessing)
-        inputs = TableInputs(columns.encoded(table), columns.preprocessing)
+        reserved = identifying_columns(people, kept) | reserved
+        ids = people.ids if data.screen else None
+        columns = read_columns(table, data, reserved, in_table, split == Split.TRAIN, preprocessing, ids)
     else:
         columns = InputColumns(uses=[reserved[column] for column in table.columns if column in reserved])
+    leaves_out = data.screen and hold_out and not preprocessing  # a clustering decides nothing about anyone
+    findings = DataChecks(columns, split, groups, attributes, tasks, people, kept, leaves_out, conditions, data).run()
+
+    inputs: TableInputs | ImageInputs
+    if records.images is None:
+        columns = columns.without(findings.left_out, COPY_OF_ATTRIBUTE) if findings.left_out else columns
+        columns.refuse_too_many_features(table)
+        inputs = TableInputs(columns.preprocessing, columns.values)
+    else:
         inputs = ImageInputs(records.images.take(np.flatnonzero(keep)), data.image_size, data.stored_size)
-    findings = DataChecks(columns, split, groups, attributes, tasks, conditions, data).run()
-    annotations = table.rows, split, ids, groups, attributes, conditions, tasks
+    annotations = table.rows, split, people.ids, people.is_copy, groups, attributes, conditions, tasks
     if values is not None:
         values = np.where(known.codes[:, None] == MISSING, np.nan, values[keep])
-    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, findings, values)
+    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, findings, data, values)
 
 
 def _with_conventions(table: Table, data: DataConfig) -> Table:
-    return table.read_with(
-        decimal=data.decimal, day_first=data.day_first, missing=data.missing, not_missing=data.not_missing
-    )
+    table = table.read_with(decimal=data.decimal, day_first=data.day_first, na_is_no_group=not data.screen)
+    return table.read_with(missing=data.missing, not_missing=data.not_missing)
 
 
-def _ids_and_given_split(records: Records, table: Table, data: DataConfig) -> tuple[Ints, NDArray[np.int8] | None]:
-    given, keys = records.split, []
+def _people_and_given_split(records: Records, data: DataConfig) -> tuple[People, NDArray[np.int8] | None]:
+    table, given, ids = _with_conventions(records.table, data), records.split, records.ids
     if data.split_column:
         given = read_split(table, table.require(data.split_column, "data.split_column"))
     if data.id_column:
         column = table.require(data.id_column, "data.id_column")
-        keys.append(read_ids(table, column))
+        ids = read_ids(table, column)
         if given is not None:
-            refuse_straddling(table, column, keys[0], given)
+            refuse_straddling(table, column, ids, given)
+    people = People(join_ids([] if ids is None else [ids], len(table)), np.zeros(len(table), bool))
+    if data.screen:
+        people = _found_people(records, table, data, ids)
     if records.images is not None:
-        keys.append(pd.factorize(np.array(records.images.digests, dtype=object))[0])
-    return join_ids(keys, len(table)), given
+        images = pd.factorize(np.array(records.images.digests, dtype=object))[0]
+        people = replace(people, ids=join_ids([people.ids, images], len(table)))
+    return people, given
+
+
+def _found_people(records: Records, table: Table, data: DataConfig, ids: Ints | None) -> People:
+    source = _with_conventions(records.attributes, data) if records.attributes else table
+    sensitive, labels = parse_targets(source, data.sensitive, "data.sensitive"), parse_targets(table, data.label, "")
+    if data.continuous:
+        source = read_amounts(source, sensitive, np.ones(len(table), bool))[1]
+    taken = {table.find(name) for name in (data.id_column, data.split_column) if name}
+    taken |= {table.find(each.column) for each in (*sensitive, *labels)}
+    columns = [column for column in table.columns if column not in taken]
+    images = None if records.images is None else [np.array(records.images.digests, dtype=object)]
+    classes = [read_target(table, each) for each in labels]
+    return find_people(table, columns, read_groups(source, sensitive), classes, ids, images)
 
 
 def _usable_rows(

@@ -9,6 +9,10 @@ from sklearn.utils.validation import validate_data
 
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.frames import attribute_columns, frame_of, refuse_other_orders
+from ccl_dist.tables.splits import read_ids
+from ccl_dist.tables.table import Table
+
+MIN_IDS = 10
 
 
 def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndarray:
@@ -48,3 +52,26 @@ def seed_of(random_state: int | np.random.RandomState | None) -> int:
     if isinstance(random_state, int | np.integer):
         return int(random_state)
     return int((np.random.RandomState() if random_state is None else check_random_state(random_state)).randint(2**31))
+
+
+def ids_of(groups: Any, X: Any, n_rows: int) -> np.ndarray | None:
+    if groups is None:
+        return None
+    refuse_other_orders({"X": X, "groups": groups})
+    ids = read_ids(Table.of_frame(frame_of({"groups": groups}), "groups"), "groups")
+    if len(ids) != n_rows or len(np.unique(ids)) < MIN_IDS <= n_rows / 10:
+        raise UserError(
+            f"groups must hold a person's id for each of the {n_rows:,} rows, and has {len(np.unique(ids)):,} values "
+            f"in {len(ids):,}. The attribute goes into sensitive_features."
+        )
+    return ids
+
+
+def weights_of(sample_weight: Any, X: Any, n_rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    refuse_other_orders({"X": X, "sample_weight": sample_weight})
+    weights = np.asarray(sample_weight, float)
+    if weights.shape != (n_rows,) or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
+        raise UserError(f"sample_weight must be {n_rows:,} numbers of 0 or more, and not all weights can be zero.")
+    return weights / weights.mean()

@@ -13,17 +13,17 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from ccl_dist.core.arrays import Matrix
-from ccl_dist.core.console import log
+from ccl_dist.core import migrations
+from ccl_dist.core.arrays import Floats, Matrix
 from ccl_dist.core.errors import UserError, for_all
-from ccl_dist.tables.categories import MISSING, Categories, category_keys, read_spellings
+from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, category_keys, read_spellings
 from ccl_dist.tables.dates import read_dates
 from ccl_dist.tables.frames import read_vectors
 from ccl_dist.tables.numbers import read_known_numbers
 from ccl_dist.tables.table import CellType, Table, cell_type
 
-MIN_DRIFT_ROWS = 20
-"""For the signs that a few ordinary rows can show by chance."""
+HISTOGRAM_BINS = 8
+HISTOGRAM_ROWS = 20_000
 
 
 class Number(BaseModel, frozen=True):
@@ -129,12 +129,44 @@ Columns = Sequence[NDArray[Any]]
 """For each feature, what its `read` gives. They are far smaller than the one-hot matrix."""
 
 
+class Histogram(BaseModel, frozen=True):
+    """How a column was spread in training. The first bin holds the missing numbers, or the unknown categories."""
+
+    edges: tuple[float, ...] = ()
+    counts: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, feature: Feature, values: NDArray[Any]) -> "Histogram":
+        values, edges = values[:: max(1, len(values) // HISTOGRAM_ROWS)], tuple[float, ...]()
+        if not isinstance(feature, Category):
+            known = (amounts := _amounts(feature, values))[~np.isnan(amounts)]
+            edges = tuple(bin_edges(known, HISTOGRAM_BINS, FEW_PEOPLE) if len(np.unique(known)) > 2 else [0])
+        return cls(edges=edges, counts=tuple(cls(edges=edges).count(feature, values)))
+
+    def count(self, feature: Feature, values: NDArray[Any]) -> Floats:
+        if isinstance(feature, Category):
+            return np.bincount(values - MISSING, minlength=1 + feature.width).astype(float)
+        amounts = _amounts(feature, values)
+        bins = np.where(np.isnan(amounts), 0, 1 + np.searchsorted(self.edges, amounts))
+        return np.bincount(bins, minlength=2 + len(self.edges)).astype(float)
+
+
+def _amounts(feature: Number | Vector, values: Matrix) -> Matrix:
+    """An embedding counts by its distance from the mean."""
+    return np.linalg.norm(values - feature.mean, axis=1) if isinstance(feature, Vector) else values
+
+
 class Preprocessing(BaseModel, frozen=True):
     """How a table becomes a matrix. It is stored as JSON."""
 
     features: tuple[Feature, ...]
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
+    histograms: tuple[Histogram, ...] = ()
+    """One for each feature, or none."""
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(migrations.preprocessing_state(state))
 
     @property
     def width(self) -> int:
@@ -167,27 +199,19 @@ def read_seconds(table: Table, column: str) -> NDArray[np.float64]:
     return pd.to_timedelta(cells).dt.total_seconds().to_numpy(float, na_value=np.nan)
 
 
-def warn_of_drift(preprocessing: Preprocessing, columns: Columns) -> None:
-    """Of new rows that are plainly unlike those that a model was fitted on."""
-    for feature, values in zip(preprocessing.features, columns, strict=True):
-        if not len(values):
-            return
-        if isinstance(feature, Number) and (found := _odd_numbers(feature, values)):
-            log.warning("[drift] In %s. Check its unit and its source: results for those rows may be far off.", found)
-        if isinstance(feature, Category) and (share := (values == MISSING).mean()) > 0.2:
-            seen = ", ".join(map(repr, feature.values[:3]))
-            text = "[drift] In %.0f%% of the rows, %r has a value that training never saw. Spell it as it was, like %s."
-            log.warning(text, 100 * share, feature.column, seen)
+def bin_edges(values: NDArray[Any], bins: int, least: int = 1) -> NDArray[np.float64]:
+    """Quantiles in which no value counts for more than one bin, or a column of mostly zeros would get none.
 
-
-def _odd_numbers(feature: Number, standardised: NDArray[np.float32]) -> str | None:
-    """Of the training rows at most 1% lay 10 deviations out, and 11% lay 3 (Chebyshev)."""
-    distance, is_many = np.abs(standardised), len(standardised) >= MIN_DRIFT_ROWS
-    if (distance <= 3).all():
-        return None
-    for deviations, most in ((10, 0.05), (3, 0.5 if is_many else 1)):
-        if (share := (distance > deviations).mean()) > most:
-            return f"{share:.0%} of the rows, {feature.column!r} is over {deviations} deviations from its trained mean"
-    if is_many and not feature.flags_missing and (share := np.isnan(distance).mean()) > 0.2:
-        return f"{share:.0%} of the rows, {feature.column!r} is missing, which in training it never was"
-    return None
+    An edge that fewer than `least` rows share would be somebody's value, so its neighbours' mean stands for it.
+    """
+    distinct, counts = np.unique(values if bins else values[:0], return_counts=True)
+    if len(distinct) < 3:
+        return distinct[:0]
+    weights = counts.astype(float)
+    for _ in range(20):
+        weights = np.minimum(weights, max(weights.sum() / bins, weights.min()))
+    inner = np.searchsorted(weights.cumsum() / weights.sum(), np.arange(1, bins) / bins)
+    chosen = np.unique([0, *inner, len(distinct) - 1])
+    ordered, before = np.sort(values).astype(float), counts.cumsum() - counts
+    around = (ordered[max(0, start - least) : start + least + 1].mean() for start in before[chosen])
+    return np.unique(np.where(counts[chosen] >= least, distinct[chosen], list(around)))

@@ -31,7 +31,11 @@ def table_of_embeddings(array: np.ndarray, column: str = EMBEDDING, origin: str 
 
 def attribute_columns(values: Any, name: str) -> dict[str, Any]:
     """One attribute [n], or several: a DataFrame, a dict or an array [n, k]."""
+    values = values.to_pandas() if hasattr(values, "to_pandas") else values  # Arrow's and Polars's
     if isinstance(values, pd.DataFrame | dict):
+        names = [str(label) for label, _ in values.items()]
+        if twice := [each for each in names if names.count(each) > 1]:
+            raise UserError(f"{name} has two columns named {twice[0]!r}. Rename one.")
         return {str(label): column for label, column in values.items()}
     if np.ndim(values) == 2:
         return {f"{name}{number}": column for number, column in enumerate(np.asarray(values, dtype=object).T, start=1)}

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.tables.table import Table, check_shape, column_of, fold, header_advice, tidy
+from ccl_dist.tables.table import Table, check_shape, fold, header_advice, readings_of, tidy
 
 SAMPLE_ROWS = 200
 MAX_TITLES = 50
@@ -63,7 +63,7 @@ def find_header(sample: Sequence[Line], origin: str, expected: Sequence[str]) ->
 def count_expected(cells: list[str], expected: Sequence[str]) -> int:
     """How many of the `expected` columns, or rules on columns, a would-be header names."""
     names = set(map(fold, cells)) - {""}
-    return sum(fold(spec) in names or fold(column_of(spec)) in names for spec in expected)
+    return sum(any(fold(name) in names for name, *_ in [(spec,), *readings_of(spec)]) for spec in expected)
 
 
 def named_width(header: list[str]) -> int:

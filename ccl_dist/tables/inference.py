@@ -7,20 +7,20 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError, setting, warning
-from ccl_dist.tables.categories import MISSING, count_spellings, read_categories
+from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, count_spellings, read_categories
 from ccl_dist.tables.dates import looks_like_dates, read_dates
-from ccl_dist.tables.features import Category, Feature, Number, Vector, read_seconds
+from ccl_dist.tables.features import Category, Feature, Number, Vector, bin_edges, read_seconds
 from ccl_dist.tables.frames import holds_vectors, read_vectors
-from ccl_dist.tables.grid import UNNAMED
 from ccl_dist.tables.numbers import Numbers, marks_in_file, read_numbers
+from ccl_dist.tables.people import is_called_an_id
 from ccl_dist.tables.table import CellType, Table, cell_type, matches
 
 MAX_CATEGORIES = 1000
 MAX_DOTTED_CODES = 150
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|index|no|nr))$|[a-z]I[dD]$")
 
 
 class Verdict(NamedTuple):
@@ -45,6 +45,8 @@ class Inference:
     train: NDArray[np.bool_]
     categorical: Sequence[str] = ()
     bins: int = 0
+    ids: NDArray[np.int64] | None = None
+    """[rows]: equal for one person's. With them, no value that only a few people share is kept."""
 
     def verdict(self, column: str) -> Verdict:
         if column in self.categorical:
@@ -99,7 +101,7 @@ class Inference:
             text += setting("data.categorical", [*self.categorical, column])
             return verdict._replace(warning=warning("two-spellings", text))
         if len(known) > 20 and (known == known.round()).all() and len(np.unique(known)) == len(known):
-            if column.startswith(UNNAMED) or _ID_NAME.search(column):
+            if is_called_an_id(column):
                 return _identifier(column)
             if (np.diff(known) > 0).all() or np.ptp(known) == len(known) - 1:
                 text = f"{column!r} may be an identifier. If so, leave it out."
@@ -125,7 +127,7 @@ class Inference:
                 f"{self.table.where(first)}: {words[0].as_py()!r} is not a number, though {column!r} holds many. "
                 "Correct it, add it to data.missing, or name the column in data.categorical."
             )
-        return self._category(column, f"text, such as {words[0].as_py()[:30]!r}")
+        return self._category(column, "text")
 
     def _scaled(
         self,
@@ -140,7 +142,7 @@ class Inference:
         if not len(known) or (not absent and np.ptp(known) == 0):
             return CONSTANT
         mean, scale = known.mean(), float(known.std()) if np.ptp(known) else 1.0
-        edges = tuple((_bin_edges(known, self.bins) - mean) / scale)
+        edges = tuple((bin_edges(known, self.bins, 1 if self.ids is None else FEW_PEOPLE) - mean) / scale)
         feature = Number(
             kind=kind, column=column, mean=mean, scale=scale, flags_missing=absent > 0, edges=edges, **form
         )
@@ -162,31 +164,31 @@ class Inference:
         seen = categories.keep(self.train)
         if len(seen.names) > MAX_CATEGORIES:
             raise too_many
-        feature = Category(column=column, values=seen.names, flags_missing=bool((seen.codes == MISSING).any()))
-        if feature.width < 2:
+        common = self._common(seen)
+        feature = Category(column=column, values=common, flags_missing=bool((seen.codes == MISSING).any()))
+        if len(seen.names) + feature.flags_missing < 2:
             return CONSTANT
-        why += f"; {len(seen.names)} categories"
+        if not common:
+            return Verdict(f"none of its values is shared by {FEW_PEOPLE} people")
+        why += f"; {len(common)} categories"
+        why += f", and {rare} that under {FEW_PEOPLE} people share" if (rare := len(seen.names) - len(common)) else ""
         why += " and missing" if feature.flags_missing else ""
         why += "; 'NA' is one of them" if "NA" in seen.names else ""
         return Verdict(why, feature, feature.slots_of(categories), self._na_warning(column, seen.names))
+
+    def _common(self, seen: Categories) -> tuple[str, ...]:
+        if self.ids is None:
+            return seen.names
+        known = seen.codes != MISSING
+        pairs = pd.unique(self.ids[self.train][known] * len(seen.names) + seen.codes[known])
+        people = np.bincount(pairs % max(1, len(seen.names)), minlength=len(seen.names))
+        return tuple(name for name, count in zip(seen.names, people, strict=True) if count >= FEW_PEOPLE)
 
     def _na_warning(self, column: str, names: Sequence[str]) -> str | None:
         are_codes = any(re.fullmatch("[A-Z]{2}", name) for name in names) and "NA" not in names
         if are_codes and "NA" not in self.table.conventions.missing and matches(self.table.text(column), "NA").any():
             return warning("na", f"'NA' in {column!r} is taken as missing. If it is a code, set data.not_missing=NA")
         return None
-
-
-def _bin_edges(values: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
-    """Quantiles in which no value counts for more than one bin, or a column of mostly zeros would get none."""
-    distinct, counts = np.unique(values if bins else values[:0], return_counts=True)
-    if len(distinct) < 3:
-        return distinct[:0]
-    weights = counts.astype(float)
-    for _ in range(20):
-        weights = np.minimum(weights, max(weights.sum() / bins, weights.min()))
-    inner = np.searchsorted(weights.cumsum() / weights.sum(), np.arange(1, bins) / bins)
-    return distinct[np.unique([0, *inner, len(distinct) - 1])]
 
 
 def _identifier(column: str) -> Verdict:

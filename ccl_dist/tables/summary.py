@@ -24,6 +24,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "sensitive_is_input": any(use.is_sensitive and use.role is Role.INPUT for use in dataset.columns),
         "tasks": {name: list(labels.names) for name, labels in dataset.tasks.items()},
         "columns": [{"name": use.name, "role": use.taken_as, "why": use.why} for use in dataset.columns],
+        "screened": dataset.settings.screen,
         "dropped": [dropped._asdict() for dropped in dataset.dropped],
         "notes": list(dataset.notes),
         "counts": {name: _counts(dataset, labels) for name, labels in dataset.tasks.items()},

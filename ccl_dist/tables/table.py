@@ -60,6 +60,7 @@ class Conventions:
     day_first: bool | None = None
     missing: Sequence[str] = ()
     not_missing: Sequence[str] = ()
+    na_is_no_group: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Table:
     notes: tuple[str, ...] = ()
     """What the reader skipped or repaired."""
     unit: str = "line"
+    is_in_memory: bool = False
+    """Whether a caller in Python passed it."""
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None) -> "Table":
@@ -87,7 +90,7 @@ class Table:
                 raise UserError(f"{origin} has two columns named {name!r}. Rename one.")
         rows = np.arange(len(frame))
         if lines is None:
-            return cls(origin, tuple(columns), columns.__getitem__, rows, rows, unit="row")
+            return cls(origin, tuple(columns), columns.__getitem__, rows, rows, unit="row", is_in_memory=True)
         return cls(origin, tuple(columns), columns.__getitem__, np.asarray(lines), rows)
 
     def __len__(self) -> int:
@@ -188,6 +191,12 @@ def fold(text: str) -> str:
 def column_of(rule: str) -> str:
     """`age` for `age>25`."""
     return re.split("[<>=!]", rule)[0]
+
+
+def readings_of(rule: str) -> list[tuple[str, str, str]]:
+    """Each way to cut it into a column, a relation and a value."""
+    cuts = ((rule[: sign.start()], sign[0], rule[sign.end() :]) for sign in re.finditer(">=|<=|==|!=|>|<|=", rule))
+    return [(column.strip(), sign, value.strip()) for column, sign, value in cuts if column.strip() and value.strip()]
 
 
 def is_missing(text: pa.Array, conventions: Conventions, *, in_numbers: bool = False) -> NDArray[np.bool_]:

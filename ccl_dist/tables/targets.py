@@ -1,7 +1,6 @@
 """From columns and rules such as `age>25` to sensitive groups and task labels."""
 
 import operator
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,7 +14,7 @@ from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean, some
 from ccl_dist.tables.categories import MISSING, Categories, category_keys, count_spellings, read_categories, truth_key
 from ccl_dist.tables.numbers import read_numbers, require_numbers
-from ccl_dist.tables.table import CellType, Table, cell_type, column_of
+from ccl_dist.tables.table import CellType, Table, cell_type, column_of, readings_of
 
 MAX_NUMERIC_VALUES = 20
 MAX_GROUP_CODES = 50
@@ -23,7 +22,6 @@ MAX_GROUPS = 200
 MAX_CLASSES = 1000
 MAX_AMOUNTS = 7  # two bins each must stay within MAX_GROUPS
 
-_RULE = re.compile(r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+)")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "==": "!=", "!=": "=="}
 NO_AND_YES = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
@@ -56,17 +54,23 @@ def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Targ
     """An exact column name wins over a comma-separated list, and that over a rule."""
     targets = []
     for spec in specs:
-        rule = _RULE.fullmatch(spec.strip())
+        rule = _as_rule(spec.strip(), table)
         if column := table.find(spec):
             targets.append(Target(spec, column))
         elif "," in spec and all(table.find(column_of(part)) for part in spec.split(",")):
             targets += parse_targets(table, [part.strip() for part in spec.split(",")], setting)
         elif rule:
-            relation = "==" if rule[2] == "=" else rule[2]
-            targets.append(Target(spec, table.require(rule[1], setting), relation, rule[3].strip("'\"")))
+            relation = "==" if rule[1] == "=" else rule[1]
+            targets.append(Target(spec, table.require(rule[0], setting), relation, rule[2].strip("'\"")))
         else:
             table.require(spec, setting)
     return targets
+
+
+def _as_rule(spec: str, table: Table) -> tuple[str, str, str] | None:
+    """A column's name may hold a sign itself, and so may a value. The longest name that is a column wins."""
+    readings = readings_of(spec)
+    return next((each for each in reversed(readings) if table.find(each[0])), readings[0] if readings else None)
 
 
 def read_attributes(table: Table, targets: Sequence[Target]) -> dict[str, Categories]:
@@ -116,9 +120,9 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
         chosen = keys.index(wanted)
     elif len(keys) != 2:
         return labels
-    elif _are_no_and_yes(*keys):
+    elif are_no_and_yes(*keys):
         chosen = 1
-    elif _are_no_and_yes(*reversed(keys)):
+    elif are_no_and_yes(*reversed(keys)):
         chosen = 0
     else:
         chosen = 1 - int(labels.sizes()[::-1].argmin())
@@ -133,7 +137,7 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
     return _binary(labels.codes == chosen, labels.codes == MISSING, (rest, labels.names[chosen]))
 
 
-def _are_no_and_yes(first: str, second: str) -> bool:
+def are_no_and_yes(first: str, second: str) -> bool:
     return (first, second) in NO_AND_YES or first == f"not {second}"
 
 
@@ -157,13 +161,22 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
                 f"each. Give a rule, such as '{column}>{np.nanmedian(numbers.values):g}' (quoted in a shell)."
             )
     if distinct <= 10 * limit:
-        categories = read_categories(table, column, strict=True)
+        categories = read_categories(_with_na_settled(table, column) if noun == "group" else table, column, strict=True)
         if len(categories.names) <= limit:
             return categories
     raise UserError(
         f"Column {column!r} of {table.origin} has over {limit:,} values, too many for a {noun} each. Merge some, "
         f"or give a rule such as '{column}==VALUE'."
     )
+
+
+def _with_na_settled(table: Table, column: str) -> Table:
+    """NA is a group beside other codes, such as EU, and in Python, which has None for a missing value."""
+    conventions, cells = table.conventions, table.text(column).unique().to_pylist()
+    has_codes = any(cell != "NA" and len(cell) > 1 and cell.isalpha() and cell.isupper() for cell in cells)
+    if "NA" in cells and (has_codes or table.is_in_memory) and not conventions.na_is_no_group:
+        return table.read_with(not_missing=[*conventions.not_missing, "NA"])
+    return table
 
 
 def _are_codes(values: NDArray[np.float64], noun: str) -> bool:

@@ -14,26 +14,33 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ccl_dist.core import migrations
-from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.arrays import Matrix, by_parts
 from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import Request, flatten, refuse_unused
 from ccl_dist.core.console import shown_log
 from ccl_dist.core.errors import UserError, warning
 from ccl_dist.core.methods import METHODS
+from ccl_dist.metrics.leakage import WORST, Leakage
+from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.export import origin_of, write_export
-from ccl_dist.tables.dataset import Dataset, Records, build_dataset
-from ccl_dist.tables.estimators import attributes_of, checked_table, seed_of
+from ccl_dist.model.model import Model
+from ccl_dist.tables.dataset import Dataset, Records, TableInputs, build_dataset
+from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, seed_of
 from ccl_dist.tables.frames import holds_vectors, table_of, table_of_embeddings
+from ccl_dist.tables.splits import Split
 from ccl_dist.tables.summary import summarise
 from ccl_dist.tables.table import Table
 from ccl_dist.training.components import assemble
 from ccl_dist.training.fit import Fitted, fit
 from ccl_dist.training.loop import ProgressBar
+from ccl_dist.training.probing import measure_leakage
 from ccl_dist.training.runtime import local_runtime
 
 EMBEDDING_WIDTH = 64
-_DATA_KEYS = """sensitive continuous sensitive_as_input drop categorical missing not_missing decimal day_first
-on_missing_sensitive known_fraction min_group_size bins""".split()
+MIN_ROWS_TO_HOLD_OUT = 100
+LEAKY = 0.7  # an AUC
+_DATA_KEYS = """sensitive continuous sensitive_as_input drop keep screen categorical missing not_missing decimal
+day_first on_missing_sensitive known_fraction min_group_size bins""".split()
 _SETTINGS = (*"views. model. loss. train. cluster. hide. eval.erase".split(), *(f"data.{key}" for key in _DATA_KEYS))
 
 
@@ -51,6 +58,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
 
     Attributes:
         model_: The fitted stages, as `load` gives them.
+        leakage_: What attackers find in the rows that were held out, as in metrics.json. It prints as a sentence.
 
     Example:
         >>> encoder = FairEncoder().fit(people, sensitive_features=people["sex"])  # doctest: +SKIP
@@ -73,11 +81,12 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, *, sensitive_features: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, sensitive_features: Any = None, groups: Any = None) -> Self:
         """X [n, columns] is a DataFrame or an array. `y` is ignored.
 
-        `sensitive_features` [n] may have gaps, and several columns are several attributes. A column of X with the
-        name of one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X.
+        `sensitive_features` [n] may have gaps, and several columns are several attributes. A column of X that repeats
+        one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X. `groups` is
+        a person's id. A fifth of the rows is held out of training, for the attackers.
         """
         X = checked_table(self, X, reset=True)
         takes_vectors = _are_embeddings(X)
@@ -86,14 +95,17 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         given = attributes_of(sensitive_features, X, len(X))
         attributes = None if given is None else Table.of_frame(given, "sensitive_features")
         names = config.data.sensitive or list(attributes.columns if attributes else ())
-        settings = config.data.model_copy(update={"sensitive": names})
-        data = build_dataset(Records(table, attributes=attributes), settings, hold_out=False)
+        purpose = "probe" if names and len(X) >= MIN_ROWS_TO_HOLD_OUT else "cluster"
+        settings = config.data.model_copy(update={"sensitive": names, "purpose": purpose})
+        data = build_dataset(Records(table, attributes=attributes, ids=ids_of(groups, X, len(X))), settings)
         data.findings.warn()
         _warn_if_nothing_is_hidden(data, config)
         with shown_log() if self.verbose else nullcontext(), local_runtime(config.train) as runtime:
             fitted = fit(assemble(data, config), runtime, [ProgressBar()] if self.verbose else [])
-        self.model_ = cast(Fitted, fitted).model
+            self.model_ = cast(Fitted, fitted).model
+            self.leakage_ = _leakage(self.model_, data, METHODS[config.method].hides and config.hide.strength > 0)
         self._origin = origin_of(config, names, summarise(data)) | {"name": "given in Python"}
+        self._origin["leakage"] = repr(self.leakage_)
         self._takes_vectors = takes_vectors
         self._n_features_out = self.model_.dim
         return self
@@ -129,12 +141,24 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         if self.method in METHODS and METHODS[self.method].hides:
             preset = "embeddings-hide" if has_embeddings else "table-hide"
         arguments = {"method": self.method, "hide.strength": self.strength, "seed": seed_of(self.random_state)}
-        request = Request.of(preset).but({"data.on_missing_sensitive": "keep"} | arguments) | Request.typed_in(own)
+        arguments |= {"data.on_missing_sensitive": "keep", "data.test_fraction": 0.16, "data.val_fraction": 0.05}
+        request = Request.of(preset).but(arguments) | Request.typed_in(own)
         refuse_unused([request])
         config = request.config
         if METHODS[config.method].uses_labels:
             raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
         return config
+
+
+def _leakage(model: Model, data: Dataset, should_hide: bool) -> Leakage:
+    if not len(data.rows(Split.TEST)):
+        reason = f"that takes an attribute and {MIN_ROWS_TO_HOLD_OUT} rows"
+        return Leakage({WORST: {"value": None, "low": None, "high": None, "reason": reason}})
+    x = by_parts(model.encode, cast(TableInputs, data.inputs).matrix)
+    found = Leakage(measure_leakage(data, *(Embedded(data.rows(each), x[data.rows(each)]) for each in Split)))
+    if should_hide and (found.get(WORST, {}).get("low") or 0) > LEAKY:
+        warnings.warn(warning("leaks", f"{found} Add rows, or raise `strength`."), stacklevel=3)
+    return found
 
 
 def _are_embeddings(X: pd.DataFrame | np.ndarray) -> bool:

@@ -7,8 +7,10 @@ from typing import Any, cast
 import numpy as np
 
 from ccl_dist.constraints.bounds import Annotations, Constraints, is_within
+from ccl_dist.constraints.favourable import favourable_class
+from ccl_dist.constraints.holdout import hold_out, refuse_hopeless
 from ccl_dist.constraints.proxies import proxy_effects
-from ccl_dist.constraints.solver import Fold, Solution, crossed_folds, fit_within, refuse_hopeless
+from ccl_dist.constraints.solver import Solution, fit_within
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.config import EvalConfig
 from ccl_dist.core.errors import UserError, warning
@@ -29,6 +31,7 @@ from ccl_dist.model.stage import Stage
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
+from ccl_dist.tables.table import readings_of
 
 MIN_PROBE_ROWS = 12
 PROXY_ROWS = 4000
@@ -141,13 +144,19 @@ class Task:
     solution: Solution | None = None
 
     def __post_init__(self) -> None:
-        if self.settings.limits:
-            judges = (
-                self.data.split == Split.VAL
-                if self.groups_were_seen
-                else np.isin(self.data.split, [Split.TRAIN, Split.VAL])
-            )
-            refuse_hopeless(Constraints.of(self.settings), self._annotations.take(judges), self._remedy)
+        if not self.settings.limits:
+            return
+        if reason := self.data.findings.outcomes.get(self.name):
+            raise UserError(reason)
+        positive, classes = self.data.settings.positive, self.labels.names
+        is_named = positive is not None and (not isinstance(positive, dict) or self.name in positive)
+        is_rule = readings_of(self.name) and readings_of(classes[-1])
+        if len(classes) == 2 and not is_named and not is_rule:
+            favourable_class(self.name, classes, self.settings.limits, "data.positive")
+        train, val = self.data.rows(Split.TRAIN), self.data.rows(Split.VAL)
+        annotations = self._annotations.take(np.append(train, val))
+        judges = annotations.take(self._held_out(annotations, len(train))[1])
+        refuse_hopeless(Constraints.of(self.settings), judges, self._remedy)
 
     @cached_property
     def labels(self) -> Categories:
@@ -182,14 +191,11 @@ class Task:
             self.validation_scores = self.plain.probabilities(val.x)
             return self.head
         x, annotations = np.concatenate([train.x, val.x]), self._annotations.take(np.append(train.rows, val.rows))
-        folds, constraints = self._folds(annotations.ids, len(train.rows)), Constraints.of(self.settings)
+        rows, constraints = self._held_out(annotations, len(train.rows)), Constraints.of(self.settings)
         # Without a confidence nothing is promised, and a constant gets its warning when it is scored.
         learn, or_constant = partial(self._learn, x), constraints.confidence is None
-        self.solution = fit_within(constraints, annotations, folds, learn, x.__getitem__, self._remedy, or_constant)
-        scores, problem = self.head.answer(x)[0], self.solution.problem
-        # So that no validation metric comes from a model that saw the row.
-        scores[self.solution.rows] = self.solution.head.rule.scores(problem.p, problem.posteriors)
-        self.validation_scores = scores[len(train.rows) :]
+        self.solution = fit_within(constraints, annotations, rows, learn, x.__getitem__, self._remedy, or_constant)
+        self.validation_scores = self.head.answer(val.x)[0]
         return self.head
 
     @property
@@ -231,8 +237,7 @@ class Task:
             return []
 
         def decide(x: Matrix) -> Ints:
-            for stage in model.middle:
-                x = stage(x)
+            x = model.encode(x)
             return np.stack([head.answer(x)[0].argmax(axis=1) for head in (self.head, self.plain)])
 
         rows = np.random.default_rng(0).permutation(self.data.rows(Split.TRAIN))[:PROXY_ROWS]
@@ -241,26 +246,26 @@ class Task:
     @property
     def _annotations(self) -> Annotations:
         data, each = self.data, self.settings.budget_groups == "each"
-        return Annotations(
-            self.labels, data.attributes if each else {" & ".join(data.attributes): data.groups}, data.ids
-        )
+        attributes = data.attributes if each else {" & ".join(data.attributes): data.groups}
+        return Annotations(self.labels, attributes, data.ids, is_copy=data.is_copy)
 
     @property
     def _remedy(self) -> str:
         remedies = ["Add rows, loosen the limit or lower eval.confidence."]
         if self.groups_were_seen:
             remedies.append("Only validation rows can judge an encoder that was fitted, so raise data.val_fraction.")
-            remedies.append("With method=raw and no eval.erase, the training rows count too.")
+            remedies.append("With method=raw and no eval.erase, training rows are held out too.")
         if len(self.data.attributes) > 1 and self.settings.budget_groups != "each":
             remedies.append("eval.budget_groups=each holds each attribute on its own, in larger groups.")
         return " ".join(remedies)
 
-    def _folds(self, ids: Ints, n_train: int) -> list[Fold]:
-        """Over the training rows, and after them the validation rows."""
-        if not self.groups_were_seen:
-            return crossed_folds(ids, self.seed)
-        rng = np.random.default_rng(self.seed)
-        return [(rng.permutation(n_train), n_train + rng.permutation(len(ids) - n_train))]
+    def _held_out(self, annotations: Annotations, n_train: int) -> tuple[Ints, Ints]:
+        """The rows to learn from and those that judge, among the training rows and after them the validation rows."""
+        is_val, rng = np.arange(len(annotations.ids)) >= n_train, np.random.default_rng(self.seed)
+        if self.groups_were_seen:
+            return rng.permutation(n_train), rng.permutation(np.flatnonzero(is_val & annotations.counts))
+        must_judge = np.isin(annotations.ids, annotations.ids[is_val])
+        return hold_out(Constraints.of(self.settings), annotations, self.seed, must_judge)
 
     def _learn(self, x: Matrix, rows: Ints, targets: Ints, n_classes: int) -> Probe:
         """The rows come in random order. A tenth of them choose the probe."""

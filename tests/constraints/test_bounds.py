@@ -19,7 +19,7 @@ def people(labels, groups, ids=None):
 
 def claims(limits, confidence, who, decisions):
     held = Bounds(Constraints(limits, confidence), who)
-    return {claim.metric: claim for claim in certify(held, held.rates(decisions), False).claims}
+    return {claim.metric: claim for claim in certify(held, held.rates(decisions)).claims}
 
 
 @given(st.integers(0, 999), st.integers(2, 3), st.integers(2, 3))

@@ -29,7 +29,8 @@ def lender(table_run, tmp_path_factory):
 def test_a_run_carries_its_certificate_into_the_page_the_card_and_the_predictions(lender):
     run = train(*lender, "eval.report=true")
     certificate = read(run)["tasks"]["repaid"]["budget"]["certificate"]
-    assert (certificate["rows"], certificate["cross_fitted"]) == (4800, True)
+    assert read(run)["rows"]["val"] < certificate["rows"] < 3000
+    assert certificate["positive"] == "yes"
     assert "the certificate" in (run / "report.html").read_text()
     assert ccl("export", run, "--out", "model") == 0
     assert load("model").certificates["repaid"].to_dict() == certificate
@@ -56,7 +57,7 @@ def test_a_run_carries_its_certificate_into_the_page_the_card_and_the_prediction
 def test_rows_that_an_embedding_was_fitted_to_do_not_judge_it(fitted, lender):
     run = train(*lender, fitted, "train.epochs=1", "data.val_fraction=0.4")
     certificate = read(run)["tasks"]["repaid"]["budget"]["certificate"]
-    assert (certificate["rows"], certificate["cross_fitted"]) == (read(run)["rows"]["val"], False)
+    assert certificate["rows"] == read(run)["rows"]["val"]
     with pytest.raises(UserError, match=r"too few rows.*raise data.val_fraction"):
         train(*lender, fitted, "data.val_fraction=0.02", "out=few")
     assert not Path("few").exists(), "it is refused before training"

@@ -105,3 +105,35 @@ def test_pickled_embeddings_are_refused(people_csv, capsys):
     np.save("e.npy", np.array([{}] * 600), allow_pickle=True)
     assert ccl("audit", people_csv, "--label", "repaid", "--group", "sex", "--embeddings", "e.npy") == 2
     assert "not a .npy file of numbers" in capsys.readouterr().err
+
+
+def test_a_weight_that_is_constant_in_each_group_leaves_their_intervals_alone():
+    group, chosen = np.repeat(["big", "small"], [2000, 200]), np.arange(2200) % 10 < np.repeat([3, 1], [2000, 200])
+    weighted, plain = (
+        audit(prediction=chosen, group=group, weight=weight).to_dict() for weight in (1 + 99 * (group == "big"), None)
+    )
+    assert weighted["dp"] == pytest.approx(plain["dp"], abs=1e-3)
+    rates = (each["groups"]["small"]["selection_rate"] for each in (weighted, plain))
+    assert next(rates) == pytest.approx(next(rates), abs=1e-3)
+
+
+@pytest.mark.parametrize("role", ["group", "prediction"])
+def test_two_columns_of_one_name_are_refused(role):
+    arguments = {"group": ["a", "b"], "prediction": [0, 1], role: pd.DataFrame([[0, 1], [1, 0]], columns=["x", "x"])}
+    with pytest.raises(UserError, match="two columns named 'x'"):
+        audit(**arguments)
+
+
+def test_groups_are_found_as_the_file_spells_them(capsys):
+    columns = {"code": [0.0, 1.0] * 50, "Age >= 62": [0, 0, 1, 1] * 25, "region": ["EU", "NA", "NA", "APAC"] * 25}
+    pd.DataFrame(columns | {"guess": [0, 1, 1, 1] * 25}).to_csv("t.csv", index=False)
+
+    def found(*flags):
+        assert ccl("audit", "t.csv", "--prediction", "guess", "--json", *flags) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert found("--group", "code", "--reference", "1.0")["groups"]["0"]["impact_ratio"]["value"] == 0.5
+    assert found("--group", "Age >= 62==1")["groups"]["Age >= 62==1"]["selection_rate"]["value"] == 1
+    assert found("--group", "region", "--drop-missing")["groups"]["NA"]["rows"] == 50
+    assert "NA" not in found("--group", "region", "--drop-missing", "--missing", "NA")["groups"]
+    assert audit(prediction=[0, 1], group=["Europe", "NA"]).to_dict()["dp"]["value"] == 1

@@ -43,7 +43,7 @@ def test_ordinary_columns_raise_no_warning():
         ({"zip code": RNG.integers(10_000, 10_050, 3000)}, 'data.categorical=["zip code"]'),
         ({"closed": (REPAID ^ (RNG.random(3000) < 0.03)) * 1}, "data.drop=closed"),
         ({f"g{i}": (~REPAID & (i == OTHER_GRADE)) * 1 for i in range(3)}, "data.drop=["),
-        ({"is_female": 1 - IS_MALE}, "data.drop=is_female"),
+        ({"is_female": 1 - IS_MALE}, "data.keep=is_female"),
         ({"person": 2 * RNG.integers(500, size=3000) + IS_MALE}, "data.id_column=person"),
         ({"state": RNG.choice(["NY", "CA", "NA"], 3000)}, "data.not_missing=NA"),
         ({"section": RNG.choice(["1.1", "1.10", "1.2"], 3000)}, "data.categorical=section"),
@@ -57,8 +57,10 @@ def test_each_warning_ends_in_the_setting_that_answers_it(columns, expected):
 
 
 def test_an_offered_list_keeps_what_was_set_and_a_copy_is_owned_up_to():
-    summary = check(PEOPLE.assign(is_male=IS_MALE), "data.drop=region")
-    assert warnings_of(summary)[0].endswith("""'data.drop=["region", "is_male"]'""")
+    summary = check(PEOPLE.assign(is_male=IS_MALE), "data.keep=region")
+    assert warnings_of(summary)[0].endswith("""'data.keep=["region", "is_male"]'""")
+    assert "the sensitive attribute is not among them" in short_form(summary)
+    summary = check(PEOPLE.assign(is_male=IS_MALE), "data.keep=is_male")
     assert "the sensitive attribute is among them, as 'is_male'" in short_form(summary)
 
 

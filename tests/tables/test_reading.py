@@ -230,10 +230,10 @@ def test_check_warns_of_what_would_spoil_a_run():
     frame.to_csv("t.csv")
     summary = summarise(dataset(*OWN))
     warnings = "\n".join(summary["warnings"])
-    for expected in ("Tiny groups", "'Other'", "'customer_id' is an identifier", "'verdict' alone gives the label"):
+    for expected in ("Tiny groups", "'Other'", "'customer_id' is an identifier", "given away by 'verdict'."):
         assert expected in warnings
-    assert "'income' alone" not in warnings
-    assert summary["proxies"][0]["column"] == "title"
+    assert "repeat the attribute: 'title'" in warnings
+    assert summary["proxies"][0]["column"] != "title"
     roles = {column["name"]: column["role"] for column in summary["columns"]}
     assert (
         roles.items()

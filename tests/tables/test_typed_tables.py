@@ -18,7 +18,7 @@ from tests.helpers import encoded
 
 def learnt(table, **settings):
     table = Table.of_frame(table, "") if isinstance(table, pd.DataFrame) else table
-    return build_dataset(Records(table), DataConfig(**settings), hold_out=False).inputs.preprocessing
+    return build_dataset(Records(table), DataConfig(purpose="cluster", screen=False, **settings)).inputs.preprocessing
 
 
 def file(text):

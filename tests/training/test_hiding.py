@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from ccl_dist import FairEncoder, UserError, audit, load
-from ccl_dist.metrics.intervals import Estimate
+from ccl_dist.metrics.intervals import Resampled
 from ccl_dist.metrics.leakage import WORST, leakage, worst
 from ccl_dist.metrics.probes import Labelled
 from tests.helpers import TRAIN, ccl, config, execute, launcher, read, train, weights
@@ -111,7 +111,7 @@ def test_an_encoder_that_hides_only_on_its_own_rows_is_caught():
 
 def test_an_auc_under_a_half_is_leakage():
     noise = RNG.normal(0, 0.01, 2000)
-    found = worst([Estimate(value, draws=value + noise) for value in (0.55, 0.2)])
+    found, _ = worst([Resampled(value, value + noise) for value in (0.55, 0.2)], [100, 100])
     assert (found.value, found.low, found.high) == pytest.approx((0.8, 0.775, 0.82), abs=0.005)
 
 

@@ -97,9 +97,10 @@ def clustering(preset: str, first_seed: int = FRESH) -> list[Experiment]:
 
 def on_views(preset: str, method: str) -> Experiment:
     """A student's network under a method that needs strong views. It encodes as many images, two of each row."""
-    recipe = "views.crop_scale=[0.5,1] views.jitter=0.8 views.hue=0.05 views.greyscale=0.1 train.lr=2e-3 train.epochs=5"
+    recipe = "views.crop_scale=[0.5,1] views.jitter=0.8 views.hue=0.05 views.greyscale=0.1 train.lr=2e-3"
     temperature = ["loss.temperature=0.1"] * (method in ("simclr", "ccl", "fscl"))
-    return Experiment(preset, method, (*recipe.split(), *temperature, NO_ATTACKERS), title=method)
+    epochs = f"train.epochs={load_config(preset).train.epochs // 2}"
+    return Experiment(preset, method, (*recipe.split(), epochs, *temperature, NO_ATTACKERS), title=method)
 
 
 def student(preset: str, strength: float, *changes: str) -> Experiment:
@@ -133,10 +134,18 @@ STUDIES = {
         untrained("utkface-distill"),
         pixels("utkface-distill"),
     ],
+    "celeba": [
+        student("celeba-distill", 0, NO_ATTACKERS),
+        student("celeba-distill", 1, NO_ATTACKERS),
+        untrained("celeba-distill"),
+        pixels("celeba-distill"),
+    ],
     "skewed": [
         on_views("utkface-skewed", "simclr"),
         student("utkface-skewed", 1, NO_ATTACKERS),
-        student("utkface-distill", 1).but(again=SKEWED, title="the same, pre-trained on unskewed rows"),
+        student("utkface-distill", 1, "train.epochs=10").but(
+            again=SKEWED, title="the same, pre-trained on unskewed rows"
+        ),
         *(on_views("utkface-skewed", method) for method in ("fscl", "byol", "vicreg")),
         on_views("utkface-skewed", "simclr").but(
             again=("eval.balanced=cells",), title="simclr, probe weighted by cell"

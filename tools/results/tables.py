@@ -122,7 +122,7 @@ def _cell(metric: str, estimate: Estimate) -> str:
 
 
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
-    **dict.fromkeys(["distill", "skewed", "colour"], pretraining),
+    **dict.fromkeys(["distill", "celeba", "skewed", "colour"], pretraining),
     "hiding": hiding,
     "budgets": budgets,
     "scratch": scratch,

@@ -18,6 +18,8 @@ data:
   - repaid
   positive: null
   drop: []
+  keep: []
+  screen: true
   categorical: []
   missing: []
   not_missing: []
@@ -142,6 +144,7 @@ eval:
   max_eo: null
   max_eopp: null
   min_impact_ratio: null
+  min_recall: null
   confidence: 0.95
   budget_groups: intersections
   every: null

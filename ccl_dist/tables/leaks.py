@@ -1,0 +1,140 @@
+"""Which input columns give a target away: an attribute that is meant to be no input, or a label."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.columns import InputColumns
+from ccl_dist.tables.features import Category, Number, Vector
+from ccl_dist.tables.table import column_of
+
+SAMPLE_ROWS = 4000
+FEW_VALUES = 20
+GIVEAWAY = 0.85
+COPY = 0.95
+EXACT = 0.995
+"""An amount may follow a target closely and still be a measurement of its own, so it has the next higher threshold."""
+
+
+class Column(NamedTuple):
+    feature: Number | Category
+    values: Any
+    """[rows]: standardised numbers, or the positions of categories."""
+    levels: Ints | None
+    """[rows]: for a column of categories or of a few numbers, a code for each value, and MISSING for none."""
+
+
+@dataclass(frozen=True)
+class Leaks:
+    inputs: InputColumns
+    train: Ints
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        """An embedding is no single column: the run's attackers judge it."""
+        read = zip(self.inputs.preprocessing.features, self.inputs.values, strict=True)
+        return {each.column: Column(each, x, _levels(each, x)) for each, x in read if not isinstance(each, Vector)}
+
+    def sample(self, target: Categories, size: int) -> Ints:
+        return self._shuffled[target.codes[self._shuffled] != MISSING][:size]
+
+    @cached_property
+    def _shuffled(self) -> Ints:
+        return generator(0, Stream.SAMPLE).permutation(self.train)
+
+    def strengths(self, target: Categories) -> dict[str, float]:
+        """How well each column alone predicts `target`, strongest first.
+
+        This is the balanced accuracy on training rows that the guess was not fitted on, rescaled so that chance is 0.
+        """
+        rows = self.sample(target, SAMPLE_ROWS)
+        known, truth, strengths = target.codes[rows[::2]], target.codes[rows[1::2]], {}
+        if (n_classes := len(np.unique(truth))) < 2:
+            return {}
+        weights = 1 / np.bincount(truth)[truth] / n_classes
+        for name, column in self.columns.items():
+            bins = _cut(column.values[rows], known) if column.levels is None else column.levels[rows] + 1
+            shares = _counts(bins[::2], known, bins.max() + 1) / np.bincount(known).clip(1)
+            recall = weights @ (shares.argmax(axis=1)[bins[1::2]] == truth)
+            strengths[name] = round(float((n_classes * recall - 1) / (n_classes - 1)), 3)
+        return dict(sorted(strengths.items(), key=lambda item: -item[1]))
+
+    def copies_of(self, name: str, groups: Categories, strengths: dict[str, float]) -> list[str]:
+        """The columns that tell the group, that the group tells, or that are its one-hot form together with it."""
+        found = self._above(strengths, COPY, EXACT)
+        found += [each for each, column in self.columns.items() if _follows_from(column.levels, groups)]
+        return list(dict.fromkeys(found + self.one_hot_siblings(name, groups)))
+
+    def outcomes_of(self, name: str, labels: Categories, strengths: dict[str, float]) -> list[str]:
+        return list(dict.fromkeys(self._above(strengths, GIVEAWAY, COPY) + self.one_hot_siblings(name, labels)))
+
+    def _above(self, strengths: dict[str, float], of_levels: float, of_amounts: float) -> list[str]:
+        least = {name: of_amounts if each.levels is None else of_levels for name, each in self.columns.items()}
+        return [name for name, strength in strengths.items() if strength >= least[name]]
+
+    def one_hot_siblings(self, name: str, target: Categories) -> list[str]:
+        """The yes-or-no columns that, with one side of the two-class `target`, are the one-hot form of one column.
+
+        No two of them are set together. They leave few rows with none set, or share the start of the target's `name`.
+        """
+        if len(target.names) != 2:
+            return []
+        rows = self.sample(target, SAMPLE_ROWS)
+        discrete = {key: each.levels[rows] for key, each in self.columns.items() if each.levels is not None}
+        flags = {key: levels == 1 for key, levels in discrete.items() if levels.max(initial=0) == 1}
+        stem = "".join(column_of(name).rpartition("_")[:2])  # grade_ for grade_A
+        for side in (target.codes[rows] == 1, target.codes[rows] == 0):
+            taken, siblings = side, list[str]()
+            for column in sorted(flags, key=lambda column: (not column.startswith(stem), -flags[column].sum())):
+                is_named_alike = bool(stem) and column.startswith(stem)
+                by_chance = flags[column].sum() * taken.mean()
+                if not (flags[column] & taken).any() and (by_chance > 10 or is_named_alike):
+                    taken, siblings = taken | flags[column], [*siblings, column]
+            if siblings and taken[~side].mean() <= 0.85:
+                siblings = [column for column in siblings if stem and column.startswith(stem)]
+            if siblings:
+                return siblings
+        return []
+
+
+def _levels(feature: Number | Category, values: Any) -> Ints | None:
+    if isinstance(feature, Category):
+        return np.where(values < len(feature.values), values, MISSING).astype(np.int64)
+    if len(pd.unique(values[:SAMPLE_ROWS])) > FEW_VALUES:
+        return None
+    levels, distinct = pd.factorize(values, sort=True)
+    return levels if len(distinct) <= FEW_VALUES else None
+
+
+def _counts(levels: Ints, targets: Ints, n_levels: int) -> Ints:
+    """[levels, classes]."""
+    width = targets.max() + 1
+    return np.bincount(levels * width + targets, minlength=n_levels * width).reshape(n_levels, width)
+
+
+def _cut(values: Matrix, known: Ints) -> Ints:
+    """[rows]: bins between quantiles, and at each class's least and greatest value. Every other row has a `known`."""
+    fitted = pd.Series(values[::2], dtype=float).groupby(known)
+    ends = [np.nextafter(fitted.min(), -np.inf), fitted.max()]
+    ordered = np.sort(values[::2])
+    quantiles = ordered[:: max(10, len(ordered) // 24)]
+    edges = np.unique(np.concatenate([quantiles, *ends]))
+    return np.where(np.isnan(values), len(edges) + 1, np.searchsorted(edges, values))
+
+
+def _follows_from(levels: Ints | None, groups: Categories) -> bool:
+    """Whether the column is a recoding of the groups, or a dummy of some of them."""
+    if levels is None or levels.max() >= len(groups.names):
+        return False
+    known = (levels != MISSING) & (groups.codes != MISSING)
+    if known.sum() < 2 * FEW_VALUES:
+        return False
+    counts = _counts(groups.codes[known], levels[known], len(groups.names))
+    strays = counts.sum() - counts.max(axis=1).sum()
+    return bool(strays < (1 - COPY) * (counts.sum() - counts.sum(axis=0).max()))
