@@ -1,4 +1,5 @@
 # CelebA, in an encoder of under a million weights that sex drives less.
 extends: images-distill
-data: {source: celeba, sensitive: Male, label: [Attractive, Wavy_Hair, Smiling]}
-train: {epochs: 25}
+data: {source: celeba, sensitive: Male, label: [Attractive, Wavy_Hair, Smiling], image_size: 48}
+model: {depth: 4}
+train: {epochs: 30}

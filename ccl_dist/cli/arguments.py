@@ -9,8 +9,7 @@ from typer import Argument, Option
 
 from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import Request, refuse_unused
-from ccl_dist.core.errors import UserError, with_settings_named
-from ccl_dist.core.run_folder import CONTENTS, RunFolder
+from ccl_dist.core.errors import with_settings_named
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.epochs=10.")]
@@ -18,6 +17,7 @@ Run = Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Allow the import of any code that the run or model names.")]
 Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")]
+Encoding = Annotated[str | None, Option(help="Of a text file, such as cp1252. Default: a guess.")]
 DayFirst = Annotated[Literal["true", "false"] | None, Option(help="Whether 01/02/2024 is in February.")]
 
 
@@ -40,12 +40,3 @@ def print_json(content: Any) -> None:
 
 def keys_as_flags() -> AbstractContextManager[None]:
     return with_settings_named(lambda key: f"--{key.replace('_', '-')}")
-
-
-def refuse_overwriting(inputs: Path, out: Path) -> None:
-    if out.is_dir() or out.resolve() == inputs.resolve():
-        raise UserError(f"--out {out} is a folder or the input itself. Name a new file.")
-    target = out.resolve()
-    is_ours = RunFolder(target.parent).exists() or (target.parent / "model.json").is_file()
-    if is_ours and target.name in (*CONTENTS, "run.json"):
-        raise UserError(f"--out {out} is one of that run's or model's own files. Name a new file.")

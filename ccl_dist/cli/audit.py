@@ -7,9 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from ccl_dist.cli.arguments import AsJson, Decimal, keys_as_flags, print_json, refuse_overwriting
+from ccl_dist.cli.arguments import AsJson, Decimal, Encoding, keys_as_flags, print_json
 from ccl_dist.core.console import log, show_log
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.outputs import refuse_overwriting
 
 commands = Typer()
 UNMET = 3
@@ -18,7 +19,7 @@ UNMET = 3
 
 @commands.command()
 def audit(
-    table: Annotated[Path, Argument(help="A CSV, TSV, Excel or Parquet file.")],
+    table: Annotated[Path, Argument(help="A table, such as a CSV, Excel or Parquet file.")],
     group: Annotated[list[str], Option(help="A column or a rule such as 'age>25'. Repeat it for intersections.")],
     label: Annotated[str | None, Option(help="The column of true classes, or a rule.")] = None,
     prediction: Annotated[
@@ -38,6 +39,7 @@ def audit(
     missing: Annotated[list[str] | None, Option(help="A value that means missing.")] = None,
     not_missing: Annotated[list[str] | None, Option(help="A value, such as NA, that is real.")] = None,
     decimal: Decimal = None,
+    encoding: Encoding = None,
     worksheet: Annotated[str | None, Option(help="The worksheet of an Excel file.")] = None,
     file_column: Annotated[str | None, Option(help="For the embeddings of images: the column of names.")] = None,
     as_json: AsJson = False,
@@ -55,13 +57,15 @@ def audit(
     if out and (out.suffix.lower() not in (".html", ".htm") or out.is_dir()):
         raise UserError(f"--out {out} must name a file that ends in .html.")
     if out:
-        refuse_overwriting(table, out)
+        from ccl_dist.report.style import is_our_page
+
+        refuse_overwriting(out, is_our_page, [table, embeddings])
     predictions = list(dict.fromkeys(prediction or ()))
     scores = (score or [])[-1:] if len(predictions) == 1 else score or []
     spec = AuditSpec(group, label, predictions, scores, ids, weight, positive, reference, drop_missing)
     reading = {"missing": missing, "not_missing": not_missing, "decimal": decimal}
     with keys_as_flags():
-        rows = read_table(table, spec.columns, worksheet).read_with(**reading)
+        rows = read_table(table, spec.columns, worksheet, encoding).read_with(**reading)
         for note in rows.notes:
             log.info("Note: %s", note)
         vectors = inputs = None
@@ -82,7 +86,7 @@ def audit(
     if out:
         from ccl_dist.report.audit import write_page
 
-        settings = asdict(spec) | reading | {"worksheet": worksheet}
+        settings = asdict(spec) | reading | {"worksheet": worksheet, "encoding": rows.encoding}
         write_page(result, checks, [table, *filter(None, [embeddings])], settings, out)
         log.info("Wrote %s", out)
     for check in checks:

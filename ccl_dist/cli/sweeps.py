@@ -12,6 +12,7 @@ from typer import Argument, Context, Exit, Option, Typer
 from ccl_dist.cli.arguments import AsJson, ConfigName, Overrides, print_json, request_of
 from ccl_dist.core.console import TextTable, log, show_log
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.outputs import refuse_overwriting
 from ccl_dist.core.run_folder import RunFolder, find_runs
 from ccl_dist.core.storage import write_bytes
 
@@ -69,9 +70,10 @@ def tradeoff(
 
     slurm, overrides = slurm_of(overrides or [], on_slurm)
     planned = plan_tradeoff(request_of(config, overrides), _listed(strengths), seeds, slurm)
+    refuse_overwriting(path := planned.folder / "tradeoff.png", lambda _: (planned.folder / "sweep.json").exists())
     for experiment in _run_and_report(planned, on_slurm)[:1]:
         with house_style():
-            write_bytes(path := planned.folder / "tradeoff.png", png(cost_of_hiding(experiment, experiment.tasks)))
+            write_bytes(path, png(cost_of_hiding(experiment, experiment.tasks)))
         print(f"Picture:   {path}")
 
 
@@ -164,8 +166,10 @@ def doctor() -> None:
 
 def _run_and_report(planned: "Sweep", on_slurm: bool, options: "ReportOptions | None" = None) -> list["Experiment"]:
     """What has finished is reported even if a point has failed."""
+    from ccl_dist.report.writing import refuse_foreign_files
     from ccl_dist.runs import sweep as runner
 
+    refuse_foreign_files(planned.folder, planned.points.values())
     (runner.submit if on_slurm else runner.run_locally)(planned)
     done = [run for each in planned.points.values() if (run := RunFolder(each.folder)).is_done(each)]
     if on_slurm and len(done) < len(planned.points):

@@ -87,7 +87,9 @@ def _spelt(feature: Number, standardised: float) -> str:
     value = feature.mean + feature.scale * float(standardised)
     if feature.kind == "date":
         return str(np.datetime64(round(value), "D"))
-    return f"{value:,.5g}" if abs(value) > 1e-5 * feature.scale else "0"  # the rest is float32's rounding
+    return (
+        f"{float(f'{value:.3g}'):,.12g}" if abs(value) > 1e-5 * feature.scale else "0"
+    )  # the rest is float32's rounding
 
 
 def _with(x: Matrix, span: slice, values: Matrix) -> Matrix:

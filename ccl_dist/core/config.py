@@ -52,6 +52,8 @@ class DataConfig(Section):
     """The sheet's file-name column. Default: the one whose cells name the images."""
     worksheet: str | None = None
     """Which worksheet of an Excel file to read, where several hold data."""
+    encoding: str | None = None
+    """Of a text file, such as `cp1252`. Default: a guess, which `ccl check` names."""
     sensitive: Names = Field(default=[])
     """A column, a rule such as `age>25`, or a list of them, whose combinations are the groups. It may be none."""
     continuous: bool = False
@@ -106,6 +108,8 @@ class DataConfig(Section):
     """The share of the remaining rows held out for validation, where no split names any."""
     image_size: Side = 64
     """The side of the images that the encoder sees."""
+    crop: bool | None = None
+    """Whether to cut images to their centre square. Default: only the built-in datasets'; yours are squeezed whole."""
     image_bits: Annotated[int, Field(ge=8, le=16)] | None = None
     """How many bits of 16-bit images are used, such as 12. Default: as many as the brightest pixel of all needs."""
     pack_size: Side | None = None

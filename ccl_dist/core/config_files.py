@@ -24,9 +24,9 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _SECTIONS = {name for name, value in Config().model_dump().items() if isinstance(value, dict)}
 _OPEN_MAPS = {"data.options": 1, "model.options": 1, "loss.terms": 2}
 """Keys below which the user chooses the names, and for how many levels."""
-RUNTIME_ONLY = """format name out model.weights data.path data.sheet data.cache_dir data.loader train.device
-train.threads train.compile train.checkpoint_every train.log_every train.timeout train.max_requeues train.trackers
-eval.every eval.report""".split()
+RUNTIME_ONLY = """format name out model.weights data.path data.sheet data.cache_dir data.loader data.encoding
+train.device train.threads train.compile train.checkpoint_every train.log_every train.timeout train.max_requeues
+train.trackers eval.every eval.report""".split()
 """These say where and how a run goes, and not what it learns. Fingerprints catch other data or weights at any path."""
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # aliases can blow a small file up into billions
@@ -224,7 +224,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Is it a data file?")
-    text = decode_text(path.read_bytes(), path)
+    text = decode_text(path.read_bytes(), path)[0]
     # Editors and web pages indent with tabs and no-break spaces, both of which YAML rejects.
     text = re.sub(r"(?m)^[ \t]+|\t+", lambda run: run[0].replace("\t", "  "), text.replace("\xa0", " "))
     content = parse_yaml(text, str(path))

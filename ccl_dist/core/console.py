@@ -1,5 +1,6 @@
 """What the user sees: log lines, tables, and progress as a bar on a terminal or plain lines in a log."""
 
+import io
 import logging
 import re
 import sys
@@ -65,6 +66,8 @@ def log_to(path: Path) -> Iterator[None]:
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn a failure that we understand into one message and its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # or an ASCII locale would fail on a user's text
     try:
         yield
     except (UserError, RunError, OSError) as error:

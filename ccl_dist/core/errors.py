@@ -54,7 +54,7 @@ def with_settings_named(name: Callable[[str], str]) -> Iterator[None]:
     except UserError as error:
         if not is_outermost:
             raise
-        keys = r"\bdata\.(missing|not_missing|drop_missing|decimal|day_first|worksheet|positive|file_column)\b"
+        keys = r"\bdata\.(missing|not_missing|drop_missing|decimal|day_first|encoding|worksheet|positive|file_column)\b"
         raise UserError(re.sub(keys, lambda key: name(key[1]), str(error))) from error
     finally:
         _HAS_NAMES.reset(token)

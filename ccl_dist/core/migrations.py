@@ -28,7 +28,7 @@ def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] > 2:
         return content
     if name == "data.json":
-        return {"copies": [], "image_bits": 16, "screened": False} | content
+        return {"copies": [], "image_bits": 16, "screened": False, "cropped": True} | content
     if name == "metrics.json":
         for task in (*content["tasks"].values(), *content["validation"].values()):
             task.pop("tpr_gap", None)  # it repeated eopp
@@ -76,10 +76,10 @@ def _trim_frontier(budget: dict[str, Any]) -> None:
 def reading(not_missing: list[str], summary: dict[str, Any]) -> dict[str, Any]:
     """The data settings under which a run's files are read again, from its data.json.
 
-    Neither format screened the data. Format 1 took all 16 bits of an image, and `NA` as a category where it stood
-    among the codes of regions.
+    Both formats cropped images and screened nothing. Format 1 took all 16 bits of an image, and `NA` as a category
+    where it stood among the codes of regions.
     """
-    settled = {"image_bits": summary["image_bits"], "screen": summary["screened"]}
+    settled = {"image_bits": summary["image_bits"], "screen": summary["screened"], "crop": summary["cropped"]}
     if summary["screened"]:
         return settled
     names = [*summary["groups"], *(name for classes in summary["tasks"].values() for name in classes)]
@@ -87,6 +87,15 @@ def reading(not_missing: list[str], summary: dict[str, Any]) -> dict[str, Any]:
     na_is_real |= any("'NA' is one of them" in column["why"] for column in summary["columns"])
     added = ["NA"] if na_is_real and "NA" not in not_missing else []
     return settled | {"not_missing": not_missing + added}
+
+
+def holds_people(summary: dict[str, Any]) -> bool:
+    """Whether an unscreened run, by its data.json, took a column as an input that seemed to name people."""
+    return not summary["screened"] and any("may name a person" in line for line in summary["warnings"])
+
+
+OLD_CSV_HEADER = b"study,task,method,group,metric,seeds,value,low,high,seed,caution\r"
+"""Of a report, whose results.md then has no mark of its own."""
 
 
 def selection_rule(rule: str) -> str:

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -24,12 +25,18 @@ _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?(e[+-]?\d+)?$)[=+\-@\t\r]")
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once the block has succeeded and the bytes are on disk."""
+    path = path.resolve() if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
+        if path.exists():  # first, so that a private file is never readable meanwhile
+            scratch.touch()
+            scratch.chmod(path.stat().st_mode | 0o600)
         yield scratch
         with scratch.open("rb") as written:
             os.fsync(written.fileno())
+        if path.exists():
+            shutil.copymode(path, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -65,16 +72,16 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
         return result
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a table whose text stays text in a spreadsheet: a would-be formula gets a leading apostrophe."""
-
-    def inert(row: Sequence[object]) -> list[object]:
-        return [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
-
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], separator: str = ",") -> None:
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
+        writer = csv.writer(file, delimiter=separator)
         writer.writerow(inert(header))
         writer.writerows(map(inert, rows))
+
+
+def inert(row: Sequence[object]) -> list[object]:
+    """Its text stays text in a spreadsheet: a would-be formula gets a leading apostrophe."""
+    return [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -126,15 +133,15 @@ def slug(text: str) -> str:
     return safe if safe == text else f"{safe}-{fingerprint(text)[:6]}"
 
 
-def decode_text(content: bytes, origin: object) -> str:
-    """A user's text file, with plain line feeds. It may be Unicode or, as Excel saves CSV, Windows-1252."""
-    encoding: str = json.detect_encoding(content)
-    if encoding == "utf-8" and not content.isascii() and content.decode(errors="ignore").isascii():
-        encoding = "cp1252"  # it has accents, and not one of them is UTF-8
+def decode_text(content: bytes, origin: object, encoding: str | None = None) -> tuple[str, str]:
+    """A user's text file, with plain line feeds, and its encoding."""
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB
+    encoding = encoding or chardet.detect(content, encoding_era=era, max_bytes=len(content) + 1)["encoding"]
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
-    except UnicodeDecodeError as error:
-        line = len((error.object[: error.start].decode(error.encoding, "ignore") + ".").splitlines())
-        raise UserError(
-            f"{origin}, line {line} holds a byte that is not text. Correct it, and save as UTF-8."
-        ) from error
+        return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8").read().removeprefix("\ufeff"), str(encoding)
+    except LookupError:
+        raise UserError(f"There is no encoding {encoding!r}. Set data.encoding to one such as cp1252.") from None
+    except UnicodeError as error:
+        raise UserError(f"{origin} is not {encoding} text ({error}). Set data.encoding, or save as UTF-8.") from error

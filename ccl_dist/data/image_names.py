@@ -1,6 +1,7 @@
 """Which image a sheet's row means."""
 
 import csv
+import io
 import os
 import re
 import unicodedata
@@ -18,6 +19,7 @@ from ccl_dist.data.images import SUFFIXES
 from ccl_dist.tables.files import File, list_files
 from ccl_dist.tables.table import Table, matches
 
+MAX_ALIKE = 100  # names that differ only in case or extension
 NOT_PICTURES = (".csv", ".tsv", ".txt", ".md", ".json", ".xml", ".yaml", ".xlsx", ".parquet", ".npy", ".db", ".ini")
 
 
@@ -45,11 +47,14 @@ class FileIndex:
     def __init__(self, files: Sequence[File], start: Path | None = None) -> None:
         """A name that is an image's path as it stands, absolute or from `start`, needs no entry in `files`."""
         self._start = start
-        self._by_base: dict[str, list[File]] = defaultdict(list)
+        self._by_path: dict[tuple[str, ...], list[File]] = defaultdict(list)
+        self._by_end: dict[tuple[str, ...], list[File]] = defaultdict(list)
         for file in files:
-            base = path_parts(file.base_name)[-1]
-            self._by_base[base].append(file)
-            self._by_base[base.rpartition(".")[0]].append(file)
+            *folders, base = path_parts(file.name)
+            for name in (base, base.rpartition(".")[0]):
+                self._by_path[*folders, name].append(file)
+                for start_at in range(1, len(folders) + 1):
+                    self._by_end[*folders[start_at:], name].append(file)
 
     def lookup(self, name: str) -> list[File]:
         """The images that fit `name` best."""
@@ -57,14 +62,13 @@ class FileIndex:
             return [File(name, self._start / name)]  # pathlib's test would raise for a cell too long to be a name
         *folders, base = path_parts(name)
         whole = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
-        fitting = []
-        for file in self._by_base.get(base) or self._by_base.get(whole, []):
-            own = path_parts(file.name)[:-1]
+        for last in (base, whole):
             # One path must end in the other: the sheet may leave folders out, or start above this one.
-            if all(a == b for a, b in zip(reversed(folders), reversed(own), strict=False)):
-                fitting.append(((file.name == name, own == folders, min(len(own), len(folders))), file))
-        best = max((fit for fit, _ in fitting), default=None)
-        return [file for fit, file in fitting if fit == best]
+            path = (*folders, last)
+            tails = (self._by_path.get(path[start_at:]) for start_at in range(1, len(path)))
+            if found := self._by_path.get(path) or self._by_end.get(path) or next(filter(None, tails), None):
+                return [file for file in found[:MAX_ALIKE] if file.name == name] or found
+        return []
 
     def column_in(self, table: Table, named: str | None) -> str | None:
         """The column that names the images, if there is one."""
@@ -101,7 +105,7 @@ def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) ->
     """Each sheet row's place among the `count` embeddings. None means in order."""
     if not (listing := listing_of(embeddings)).is_file():
         return None
-    rows = list(csv.reader(decode_text(listing.read_bytes(), listing).splitlines()))[1:]
+    rows = list(csv.reader(io.StringIO(decode_text(listing.read_bytes(), listing)[0])))[1:]
     if len(rows) != count or any(len(row) != 2 for row in rows):
         raise UserError(f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.")
     # As they were before they were made safe for spreadsheets.

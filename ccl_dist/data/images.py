@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +29,11 @@ Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 150_000_000
 JPEG_QUALITY = 90
+BITS_PER_SAMPLE = 258  # a TIFF tag
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
 DECODING_VERSION = 1  # part of every cache key; raise it when `decode` changes
+SCAN_VERSION = 2  # likewise for `_inspect`
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,17 @@ class ImageArrays:
     pixels: Sequence[Pixels] | Pixels
     """Each is [height, width] or [height, width, 3]."""
     bits: int = FULL_DEPTH
+    crop: bool = True
 
     @property
     def digests(self) -> list[str]:
         return [_digest(image.tobytes()) for image in self.pixels]
 
     def take(self, positions: Ints) -> "ImageArrays":
-        return ImageArrays([self.pixels[i] for i in positions])
+        return replace(self, pixels=[self.pixels[i] for i in positions])
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
-        return enumerate(square(Image.fromarray(image), size) for image in self.pixels)
+        return enumerate(square(Image.fromarray(image), size, crop=self.crop) for image in self.pixels)
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,19 @@ class ImageFiles:
     files: Sequence[File]
     digests: Sequence[str]
     bits: int = FULL_DEPTH
+    crop: bool = True
 
     def take(self, positions: Ints) -> "ImageFiles":
-        return ImageFiles([self.files[i] for i in positions], [self.digests[i] for i in positions], self.bits)
+        return replace(self, files=[self.files[i] for i in positions], digests=[self.digests[i] for i in positions])
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
-        return decode_files(self.files, size, self.bits)
+        def decode_one(file: File, content: bytes) -> Pixels:
+            try:
+                return decode(content, size, self.bits, self.crop)
+            except ValueError as error:
+                raise UserError(f"{file} cannot be read ({error}). Replace or remove it.") from error
+
+        return _map_contents(self.files, decode_one)
 
 
 class Inspection(NamedTuple):
@@ -78,7 +88,7 @@ def scan(files: Sequence[File], cache: Path) -> tuple[ImageFiles, dict[int, str]
     """
     stats = {path: path.stat() for path in {file.path for file in files}}
     stamps = [(str(file), (s := stats[file.path]).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-    memo = cache / "scans" / f"{fingerprint(DECODING_VERSION, Inspection._fields, stamps)}.json"
+    memo = cache / "scans" / f"{fingerprint(DECODING_VERSION, SCAN_VERSION, stamps)}.json"
     found = [Inspection(*each) for each in remembered(memo, lambda: _inspect_all(files))]
     faults = {position: f"{files[position]} ({each.fault})" for position, each in enumerate(found) if each.fault}
     bits = max((each.bits for each in found if each.bits), default=FULL_DEPTH)
@@ -94,31 +104,35 @@ def _inspect_all(files: Sequence[File]) -> list[Inspection]:
     return [by_position[position] for position in range(len(files))]
 
 
-def decode_files(files: Sequence[File], size: int, bits: int = FULL_DEPTH) -> Iterator[tuple[int, Pixels]]:
-    def decode_one(file: File, content: bytes) -> Pixels:
-        try:
-            return decode(content, size, bits)
-        except ValueError as error:
-            raise UserError(f"{file} cannot be read ({error}). Replace or remove it.") from error
-
-    return _map_contents(files, decode_one)
-
-
-def decode(content: bytes, size: int, bits: int = FULL_DEPTH) -> Pixels:
-    """The upright, opaque, 8-bit RGB centre square of an image file: [size, size, 3]."""
+def decode(content: bytes, size: int, bits: int = FULL_DEPTH, crop: bool = True) -> Pixels:
+    """An image file as an upright, opaque, 8-bit RGB square: [size, size, 3]."""
     with _opened(content, size) as image:
-        return square(image, size, bits)
+        if (deep := _deep_colour(image, content)) is not None:
+            image, exif = eight_bit(deep, bits), image.getexif()
+            image.info["exif"] = exif.tobytes()
+        ImageOps.exif_transpose(image, in_place=True)
+        return square(image, size, bits, crop)
 
 
 @contextmanager
 def _opened(content: bytes, size: int) -> Iterator[Image.Image]:
-    """The upright image, perhaps shrunk towards `size`."""
+    """The image, perhaps shrunk towards `size`."""
     with faults_as_value_errors(), Image.open(io.BytesIO(content), formats=FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
-        ImageOps.exif_transpose(image, in_place=True)
         yield image
+
+
+def _deep_colour(image: Any, content: bytes) -> NDArray[np.uint16] | None:
+    """[height, width, channels], if they have 16 bits each. Pillow would keep only the upper eight."""
+    is_deep_tiff = image.format == "TIFF" and image.tag_v2.get(BITS_PER_SAMPLE, (8,))[0] == FULL_DEPTH
+    if not image.mode.startswith("RGB") or not (is_deep_tiff or (image.format == "PNG" and content[24] == FULL_DEPTH)):
+        return None
+    import imagecodecs
+
+    pixels = imagecodecs.tiff_decode(content) if is_deep_tiff else imagecodecs.png_decode(content)
+    return pixels if pixels.shape[-1] <= 4 else np.moveaxis(pixels, 0, -1)  # a TIFF file may store plane after plane
 
 
 @contextmanager
@@ -136,32 +150,52 @@ def faults_as_value_errors() -> Iterator[None]:
         raise ValueError(str(error)) from error
 
 
-def _used_bits(image: Image.Image) -> int | None:
+def _deep_grey(image: Image.Image) -> NDArray[np.uint16] | None:
     if not image.mode.startswith(("I", "F")):
         return None
     if image.mode == "F" or ((pixels := np.asarray(image, np.int64)) >> FULL_DEPTH).any():
         raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
-    return max(8, int(pixels.max()).bit_length())
+    return pixels.astype(np.uint16)[:, :, None]
 
 
-def square(image: Image.Image, size: int, bits: int = FULL_DEPTH) -> Pixels:
+def _colours(pixels: NDArray[np.uint16]) -> NDArray[np.uint16]:
+    """Without any alpha channel, which always uses its whole range."""
+    return pixels[:, :, : 1 if pixels.shape[2] < 3 else 3]
+
+
+def _used_bits(pixels: NDArray[np.uint16]) -> int:
+    return max(8, int(_colours(pixels).max()).bit_length())
+
+
+def eight_bit(pixels: NDArray[np.uint16], bits: int) -> Image.Image:
+    """From [height, width, channels] that use so many `bits`. Pillow's `convert` would clip to white."""
+    if (used := _used_bits(pixels)) > bits:
+        raise ValueError(f"it uses {used} bits, and the model's data.image_bits is {bits}")
+    colours = _colours(pixels)
+    narrow = np.dstack([colours >> (bits - 8), pixels[:, :, colours.shape[2] :] >> 8]).astype(np.uint8)
+    return Image.fromarray(narrow[:, :, 0] if narrow.shape[2] == 1 else narrow)
+
+
+def square(image: Image.Image, size: int, bits: int = FULL_DEPTH, crop: bool = True) -> Pixels:
     """`decode` for an image that is open and upright."""
-    if used := _used_bits(image):
-        if used > bits:
-            raise ValueError(f"it uses {used} bits, and the model's data.image_bits is {bits}")
-        image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))  # `convert` would clip to white
+    if (deep := _deep_grey(image)) is not None:
+        image = eight_bit(deep, bits)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode == "RGB" and image.size == (size, size):
         return np.asarray(image)
-    return np.asarray(ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
+    resize = ImageOps.fit if crop else Image.Image.resize
+    return np.asarray(resize(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
 
 
 def _inspect(content: bytes) -> Inspection:
     try:
         with _opened(content, 8) as image:
-            square(image, 8)
-            return Inspection(_digest(content), bits=_used_bits(image))
+            if (deep := _deep_colour(image, content)) is None:
+                ImageOps.exif_transpose(image, in_place=True)
+                square(image, 8)
+                deep = _deep_grey(image)
+            return Inspection(_digest(content), bits=None if deep is None else _used_bits(deep))
     except ValueError as error:
         return Inspection(_digest(content), str(error))
 

@@ -98,7 +98,7 @@ def _celeba_list(files: list[File], stem: str, data: DataConfig, allowed: tuple[
     if file is None:
         raise CELEBA.not_found(data, f"there is no {stem}.txt or {stem}.csv in {CELEBA.root(data)}")
     with file.open() as stream:
-        content = decode_text(stream.read(), file).encode().replace(b",", b" ").replace(b";", b" ")
+        content = decode_text(stream.read(), file)[0].encode().replace(b",", b" ").replace(b";", b" ")
     refuse_web_page(content, file)
     first, _, rest = content.partition(b"\n")
     promised = int(first) if first.strip().isdigit() else None

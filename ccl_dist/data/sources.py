@@ -10,6 +10,7 @@ import pandas as pd
 
 from ccl_dist.core import plugins
 from ccl_dist.core.config import DataConfig
+from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean, some
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.data import published_digits, published_photos, published_tables
@@ -33,7 +34,7 @@ def read_own_table(data: DataConfig) -> Records:
 
 def _table(path: Path, data: DataConfig) -> Table:
     named = [*data.sensitive, *data.label, *data.drop, data.split_column, data.id_column, data.file_column]
-    return read_table(path, [name for name in named if name], data.worksheet)
+    return read_table(path, [name for name in named if name], data.worksheet, data.encoding)
 
 
 def read_own_images(data: DataConfig) -> Records:
@@ -104,7 +105,9 @@ def _by_folder(root: Path, data: DataConfig) -> Records:
     names = ["folder"] if len(levels) == 1 else [f"folder{number}" for number in range(1, len(levels) + 1)]
     frame = pd.DataFrame({"file": [file.name for file in pictures]} | dict(zip(names, levels, strict=True)))
     table = Table.of_frame(frame, f"{root}, which has no data.sheet,")
-    table = replace(table, notes=(left_out(others, root),) if others else ())
+    if others:
+        log.warning("%s", left_out(others, root))  # their names may be people's, so they are kept nowhere
+        table = replace(table, notes=(f"{len(others):,} file(s) that are no images are left out",))
     return Records(table, *scan(pictures, data.cache), split, not_inputs={"file": "names the image"})
 
 
@@ -193,6 +196,7 @@ SOURCES = {
     "table": read_own_table,
     "utkface": published_photos.read_utkface,
 }
+PUBLISHED = SOURCES.keys() - {"table", "images", "embeddings"}
 
 
 def load_dataset(
@@ -202,12 +206,12 @@ def load_dataset(
     if not is_import_path(data.source) and data.source not in SOURCES:
         raise UserError(f"Unknown data.source {data.source!r}. {did_you_mean(data.source, SOURCES)}")
     records = SOURCES.get(data.source, read_plugin)(data)
-    if data.image_bits and isinstance(records.images, ImageFiles):
-        records = replace(records, images=replace(records.images, bits=data.image_bits))
+    if isinstance(images := records.images, ImageFiles | ImageArrays):
+        crop = data.source in PUBLISHED if data.crop is None else data.crop
+        records = replace(records, images=replace(images, bits=data.image_bits or images.bits, crop=crop))
     return build_dataset(records, _as_published(data), preprocessing, trained_as and _as_published(trained_as))
 
 
 def _as_published(data: DataConfig) -> DataConfig:
     """A benchmark keeps the rows, columns and split that others report on."""
-    is_published = data.source in SOURCES.keys() - {"table", "images", "embeddings"}
-    return data.model_copy(update={"screen": False}) if is_published else data
+    return data.model_copy(update={"screen": False}) if data.source in PUBLISHED else data

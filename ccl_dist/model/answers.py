@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.lib.format import write_array_header_1_0
 from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.outputs import starts_with
 from ccl_dist.core.storage import atomic, write_csv
 from ccl_dist.data.image_names import listing_of
 from ccl_dist.model.stage import BatchStream, Predictor
 
 ERROR = "error"
+NPY_HEADER = 246  # numpy would pad it to 118 bytes, so by this length we know our own files
+NPY_START = b"\x93NUMPY\x01\x00" + NPY_HEADER.to_bytes(2, "little")
 
 
 def in_order(stream: BatchStream, shape: tuple[int, ...]) -> Matrix:
@@ -68,11 +70,31 @@ def _kept(stream: BatchStream, names: Sequence[str], own: Sequence[str]) -> dict
     return kept
 
 
+def are_answers(columns: list[str]) -> bool:
+    """Whether these are the columns of a table that `predict` or `embed` wrote."""
+    ends = {column.rpartition(".")[2] for column in columns}
+    kinds = {"prediction", "class", "score"}, {"cluster", "confidence"}, {"embedding0"}
+    return columns[0] in ("row", "file") and any(kind <= ends for kind in kinds)
+
+
+def frame_of_embeddings(stream: BatchStream, dim: int) -> pd.DataFrame:
+    frame = pd.DataFrame(in_order(stream, (dim,))).add_prefix("embedding")
+    return pd.concat([pd.Series(stream.names, name=stream.key), frame], axis=1)
+
+
+def companions(out: Path) -> dict[Path, Callable[[Path], bool]]:
+    """The files that may go with a .npy of images, and how to tell ours."""
+    return {
+        listing_of(out): starts_with(b"row,file\r"),
+        out.with_suffix(".skipped.csv"): starts_with(b"row,file,error\r"),
+    }
+
+
 def write_embeddings(stream: BatchStream, dim: int, out: Path) -> None:
     """Each batch goes straight to the disk. A skipped image keeps its row, as NaN."""
     with atomic(out) as scratch, scratch.open("wb") as file:
-        write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (stream.count, dim)})
-        start = file.tell()
+        header = repr({"descr": "<f4", "fortran_order": False, "shape": (stream.count, dim)})
+        start = file.write(NPY_START + header.ljust(NPY_HEADER - 1).encode() + b"\n")
 
         def put(position: int, values: np.ndarray) -> None:
             file.seek(start + 4 * dim * position)
@@ -86,11 +108,12 @@ def write_embeddings(stream: BatchStream, dim: int, out: Path) -> None:
                     put(position, row)
         for position in stream.skipped:
             put(position, np.full(dim, np.nan))
-    log.info("Wrote %s embeddings of size %d to %s", f"{len(stream.names) - len(stream.skipped):,}", dim, out)
+        file.flush()
+        for path, is_ours in companions(out).items():
+            if path.is_file() and is_ours(path):
+                path.unlink()  # before the array changes, or it might be taken for the new one's
 
-    listing, faults = listing_of(out), out.with_suffix(".skipped.csv")
-    for earlier in (listing, faults):
-        earlier.unlink(missing_ok=True)  # it would describe an earlier array
+    listing, faults = companions(out)
     if stream.key == "file":
         write_csv(listing, ["row", "file"], enumerate(stream.names))
         log.info("%s names the image of each row", listing)

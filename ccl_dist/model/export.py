@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ccl_dist.constraints.bounds import describe_limits
+from ccl_dist.core import migrations
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
@@ -15,12 +16,10 @@ from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import write_bytes, write_json, write_text
 from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS
-from ccl_dist.model.files import DESCRIPTION
+from ccl_dist.model.files import ONNX_FILE, new_export, write_stages
 from ccl_dist.model.heads import Clusters
 from ccl_dist.model.model import Model, load
 from ccl_dist.report.results import run_summary
-
-ONNX_FILE = "model.onnx"
 
 
 def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +41,11 @@ def export_run(run_path: Path, out: Path, trust_code: bool = False, onnx: bool =
         raise UserError(
             f"A k-NN probe holds the training rows' embeddings and labels, and an export holds no row. {remedy}"
         )
-    origin = origin_of(config, config.data.sensitive, run.read("data.json"))
+    if migrations.holds_people(data := run.read("data.json")):
+        raise UserError(
+            f"An input of {run_path} seems to name people, whom an export would list. Train again with a new `out`."
+        )
+    origin = origin_of(config, config.data.sensitive, data)
     origin |= {
         "metrics": run.read("metrics.json"),
         "hardware": made["hardware"],
@@ -52,18 +55,12 @@ def export_run(run_path: Path, out: Path, trust_code: bool = False, onnx: bool =
 
 
 def write_export(model: Model, origin: dict[str, Any], out: Path, onnx: bool = False) -> None:
-    is_export = (out / DESCRIPTION).is_file() and not RunFolder(out).exists()
-    if out.exists() and not is_export and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} is neither empty nor an earlier export. Choose another folder.")
-    signature = _write_onnx(model, out / ONNX_FILE) if onnx else []  # first, since it may fail
-    if not onnx:
-        (out / ONNX_FILE).unlink(missing_ok=True)  # an earlier export's is another model
-    model.save(out)
-    if origin["metrics"]:
-        write_json(out / "metrics.json", origin["metrics"])
-    else:
-        (out / "metrics.json").unlink(missing_ok=True)  # an earlier export's metrics are not this model's
-    write_text(out / "README.md", _model_card(model, origin, signature))
+    with new_export(out) as scratch:
+        signature = _write_onnx(model, scratch / ONNX_FILE) if onnx else []
+        write_stages(model.stages, scratch)
+        if origin["metrics"]:
+            write_json(scratch / "metrics.json", origin["metrics"])
+        write_text(scratch / "README.md", _model_card(model, origin, signature))
 
 
 def _write_onnx(model: Model, path: Path) -> list[str]:

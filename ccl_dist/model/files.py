@@ -1,7 +1,8 @@
 """Stages on disk: model.json lists them, and safetensors files hold their arrays."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,41 @@ from safetensors import SafetensorError
 from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Arrays, below, prefixed
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.outputs import atomic_folder
 from ccl_dist.core.storage import read_json, sha256, write_bytes, write_json
 from ccl_dist.model.heads import Clusters, EraserStage, Heads
-from ccl_dist.model.inputs import CentreSquares, TableColumns
+from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.networks import BackboneStage, EncoderStage
 from ccl_dist.model.stage import Stage, State
 
 STAGES: dict[str, type[Stage]] = {
-    stage.kind: stage
-    for stage in (TableColumns, CentreSquares, BackboneStage, EncoderStage, EraserStage, Heads, Clusters)
+    stage.kind: stage for stage in (TableColumns, Squares, BackboneStage, EncoderStage, EraserStage, Heads, Clusters)
 }
 DESCRIPTION = "model.json"
 OWN_FILES = {EncoderStage.kind: "encoder.safetensors", BackboneStage.kind: "backbone.safetensors"}
 SHARED_FILE = "probes.safetensors"
 """For the other stages. An array's name starts with its stage's position."""
 FILES = {*OWN_FILES.values(), SHARED_FILE}
+ONNX_FILE = "model.onnx"
+EXPORTED = {*FILES, DESCRIPTION, ONNX_FILE, "metrics.json", "README.md"}
+
+
+@contextmanager
+def new_export(folder: Path) -> Iterator[Path]:
+    """Yield a place to write to. It becomes `folder` once it is whole, and keeps any files that the user put there."""
+    is_export = _describes_a_model(folder / DESCRIPTION) and not (folder / "run.json").exists()
+    if folder.exists() and not is_export and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} is neither empty nor an earlier export. Choose another folder.")
+    with atomic_folder(folder, EXPORTED) as scratch:
+        yield scratch
+
+
+def _describes_a_model(path: Path) -> bool:
+    """TensorFlow.js, XGBoost and Keras write a model.json too."""
+    try:
+        return SHARED_FILE in json.loads(path.read_bytes())["sha256"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def restore(states: Sequence[State], trust_code: bool) -> list[Stage]:

@@ -43,7 +43,9 @@ class TableColumns(Preprocess):
         if reading.skip_bad or reading.folder or reading.file_column:
             raise UserError("Skipping, a folder and a file column are for images, and this model takes a table.")
         conventions, batch_size = reading.conventions, reading.batch_size
-        table = self._open(inputs).read_with(decimal=conventions.decimal, day_first=conventions.day_first)
+        table = self._open(inputs, reading.encoding).read_with(
+            decimal=conventions.decimal, day_first=conventions.day_first
+        )
         columns = self.preprocessing.read(table)
         warn_of_drift(self.preprocessing, columns, reading.is_certified)
         parts = (slice(start, start + batch_size) for start in range(0, len(table), batch_size))
@@ -67,7 +69,7 @@ class TableColumns(Preprocess):
     def _names(self) -> list[str]:
         return [feature.column for feature in self.preprocessing.features]
 
-    def _open(self, inputs: Any) -> Table:
+    def _open(self, inputs: Any, encoding: str | None) -> Table:
         is_path, origin = isinstance(inputs, str | os.PathLike), "the array"
         if isinstance(inputs, torch.Tensor):
             inputs = inputs.double().numpy(force=True)
@@ -81,7 +83,7 @@ class TableColumns(Preprocess):
             raise UserError(
                 "This model was trained on a table. Give it a DataFrame, an array or the path of a table file."
             )
-        table = read_table(Path(inputs), self._names)
+        table = read_table(Path(inputs), self._names, encoding=encoding)
         if table.notes or np.ptp(table.lines) >= len(table):
             skipped = "; ".join(["blank rows are skipped", *table.notes])
             log.warning("The output follows the %s data rows of %s, not its lines: %s.", len(table), inputs, skipped)
@@ -89,7 +91,7 @@ class TableColumns(Preprocess):
 
 
 @dataclass(frozen=True)
-class CentreSquares(Preprocess):
+class Squares(Preprocess):
     kind = "images"
     example = "images"
 
@@ -99,13 +101,15 @@ class CentreSquares(Preprocess):
     """The side that files are decoded to first, as they were for training."""
     bits: int = FULL_DEPTH
     """Those that the 16-bit images of training used."""
+    crop: bool = True
+    """Whether an image is cut to its centre square. If not, it is squeezed into one."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (3, self.decode_size, self.decode_size)
 
     def stream(self, inputs: Any, reading: Reading) -> BatchStream:
-        listed = list_inputs(inputs, reading.folder, reading.file_column)
+        listed = list_inputs(inputs, reading.folder, reading.file_column, reading.encoding)
         known = listed.images if isinstance(listed.images, list) else []
         if not reading.skip_bad and (absent := next((each for each in known if isinstance(each, Absent)), None)):
             raise UserError(absent.reason)
@@ -121,7 +125,9 @@ class CentreSquares(Preprocess):
         return Resize(self.decode_size, self.size)
 
     def describe(self) -> str:
-        return f"Input: the centre square in RGB at {self.size} px, scaled to [0, 1]"
+        return (
+            f"Input: the {'centre square' if self.crop else 'whole frame'} in RGB at {self.size} px, scaled to [0, 1]"
+        )
 
     def state(self) -> State:
         return State(self.kind, asdict(self))
@@ -140,7 +146,7 @@ class CentreSquares(Preprocess):
             if isinstance(image, Absent):
                 return position, image.reason
             try:
-                return position, square_of(image, self.decode_size, self.bits)
+                return position, square_of(image, self.decode_size, self.bits, self.crop)
             except ValueError as error:
                 name = names[position] if isinstance(names[position], str) else f"Image {position}"
                 return position, f"{name} cannot be read ({error}). Replace or remove it."

@@ -13,8 +13,9 @@ from ccl_dist.constraints.certificate import Certificate
 from ccl_dist.core import console
 from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.errors import UserError, with_settings_named
+from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.model.answers import frame_of_answers, in_order
-from ccl_dist.model.files import read_stages, restore, write_stages
+from ccl_dist.model.files import new_export, read_stages, restore, write_stages
 from ccl_dist.model.given_images import OneImage
 from ccl_dist.model.heads import Heads
 from ccl_dist.model.modules import WholeModel
@@ -36,6 +37,8 @@ def load(path: PathLike, *, trust_code: bool = False, device: Device = "cpu") ->
 
     A model with a user's own encoder names the code to import. That is refused unless you `trust_code`.
     """
+    if (run := RunFolder(Path(path))).exists():
+        RunFolder.finished_at(run.path)  # its files may be an earlier command's, under other settings
     return Model(read_stages(Path(path), trust_code), usable_device(device))
 
 
@@ -66,15 +69,17 @@ class Model:
         file_column: str | None = None,
         decimal: Mark = None,
         day_first: bool | None = None,
+        encoding: str | None = None,
     ) -> Matrix:
         """[n, dim], in input order: the output of all stages but the last.
 
         With `skip_bad`, an image that cannot be read is named in a warning, and its row is NaN. A sheet's images lie in
         `folder`, by default its own, and are named in `file_column`, by default the one that fits. Text such as `1.234`
-        or `01/02/2024` is read as it was in training, unless `decimal` or `day_first` is given.
+        or `01/02/2024` is read as it was in training, unless `decimal` or `day_first` is given. A text file's
+        `encoding` is guessed unless it is given.
         """
         conventions = Conventions(decimal=decimal, day_first=day_first)
-        reading = Reading(batch_size, conventions, skip_bad, Path(folder) if folder else None, file_column)
+        reading = Reading(batch_size, conventions, skip_bad, Path(folder) if folder else None, file_column, encoding)
         return in_order(self.stream(inputs, reading, device, progress), (self.dim,))
 
     def predict(
@@ -90,6 +95,7 @@ class Model:
         file_column: str | None = None,
         decimal: Mark = None,
         day_first: bool | None = None,
+        encoding: str | None = None,
     ) -> pd.DataFrame:
         """One row for each input: `prediction`, `class` and `score`, each prefixed `<task>.` if there are several.
 
@@ -101,7 +107,7 @@ class Model:
         if not self.last.columns:
             raise UserError("This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN")
         conventions = Conventions(decimal=decimal, day_first=day_first)
-        reading = Reading(batch_size, conventions, skip_bad, Path(folder) if folder else None, file_column)
+        reading = Reading(batch_size, conventions, skip_bad, Path(folder) if folder else None, file_column, encoding)
         stream = self.stream(inputs, reading, device, progress)
         frame = frame_of_answers(stream, self.last, [keep] if isinstance(keep, str) else keep, skip_bad)
         if isinstance(inputs, pd.DataFrame):
@@ -126,7 +132,7 @@ class Model:
         return WholeModel([stage.to_torch() for stage in self.stages]).eval().requires_grad_(False)
 
     def prepare(self, inputs: Inputs) -> torch.Tensor:
-        """The input of `to_torch`: encoded rows [n, features], or centre squares [n, 3, side, side] in [0, 1]."""
+        """The input of `to_torch`: encoded rows [n, features], or squares [n, 3, side, side] in [0, 1]."""
         return torch.from_numpy(in_order(self.first.stream(inputs, Reading()), self.first.shape))
 
     def encode(self, x: Matrix) -> Matrix:
@@ -139,7 +145,8 @@ class Model:
 
     def save(self, folder: PathLike) -> None:
         """Write the files that `load` reads."""
-        write_stages(self.stages, Path(folder))
+        with new_export(Path(folder)) as scratch:
+            write_stages(self.stages, scratch)
 
     def find(self, kind: type[S]) -> S | None:
         return next((stage for stage in self.stages if isinstance(stage, kind)), None)

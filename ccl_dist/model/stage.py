@@ -55,6 +55,7 @@ class Reading:
     skip_bad: bool = False
     folder: Path | None = None
     file_column: str | None = None
+    encoding: str | None = None
     is_certified: bool = False
     """Of the model, whose warnings then say what the certificate does not cover."""
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -79,3 +80,8 @@ def render_html(template: str, **values: Any) -> str:
     """Every value is escaped, so that users' text stays text."""
     environment = Environment(loader=PackageLoader("ccl_dist.report", "."), autoescape=True, undefined=StrictUndefined)
     return environment.get_template(template).render(inline_png=inline_png, **values)
+
+
+def is_our_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"default-src 'none'; img-src data:; style-src 'unsafe-inline'" in file.read(512)

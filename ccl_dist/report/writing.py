@@ -1,7 +1,7 @@
 """The one builder of reports: what they show, in order, and that as a page, as text and as files for a paper."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -9,9 +9,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from ccl_dist.core import migrations
+from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import dump_config
 from ccl_dist.core.console import TextTable, markdown_text
 from ccl_dist.core.methods import METHODS
+from ccl_dist.core.outputs import refuse_overwriting, starts_with
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import slug, write_bytes, write_csv, write_text
 from ccl_dist.metrics.leakage import ABOUT_LEAKAGE
@@ -20,12 +23,13 @@ from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report import embedding_plots, latex, plots, tables
 from ccl_dist.report.experiment import Configuration, Experiment, ReportOptions, experiments
 from ccl_dist.report.results import Key, constraint_tables
-from ccl_dist.report.style import house_style, render_html
+from ccl_dist.report.style import house_style, is_our_page, render_html
 from ccl_dist.report.tables import paper_tables, provenance
 from ccl_dist.report.verdicts import tried_hiding, verdicts
 from ccl_dist.tables.summary import details, short_form
 
 Plot = Callable[[], Figure | None]
+MARK = "<!-- Written by ccl-dist, and replaced by the next report. -->"
 CSV_HEADER = ("study", "task", "method", "group", "metric", "seeds", "value", "low", "high", "seed", "caution", "run")
 
 
@@ -134,6 +138,7 @@ def write_report(
     extras: bool = True,
 ) -> list[Experiment]:
     """Write `out`/report.html and, with `extras`, results.md, results.csv, results.tex and figures/*.pdf."""
+    refuse_foreign_files(out, [folder.config() for folder in folders], extras)
     found = experiments(folders, options)
     names = {name: None for each in found for one in each.configurations for name in (one.method, one.label)}
     found[0].options.refuse_unless_offered(names, {each.first.config.clusters for each in found})
@@ -145,6 +150,21 @@ def write_report(
         if extras:
             _write_extras(content, notices, out)
     return found
+
+
+def refuse_foreign_files(out: Path, configs: Iterable[Config], extras: bool = True) -> None:
+    """Where the report of these runs would go."""
+    sheet = out / "results.csv"
+    is_unmarked = sheet.is_file() and starts_with(migrations.OLD_CSV_HEADER)(sheet)
+    files = {
+        "report.html": is_our_page,
+        "results.csv": starts_with(",".join(CSV_HEADER).encode(), migrations.OLD_CSV_HEADER),
+        "results.tex": starts_with(latex.PREAMBLE.encode()),
+        "results.md": starts_with(b"# " if is_unmarked else MARK.encode()),
+    }
+    inputs = {path for config in configs for path in (config.data.path, config.data.sheet)}
+    for name in files if extras else ["report.html"]:
+        refuse_overwriting(out / name, files[name], inputs)
 
 
 def terminal_text(experiment: Experiment) -> str:
@@ -179,7 +199,7 @@ def _drawn(experiment: Experiment) -> Iterator[tuple[Section, dict[str, Figure]]
 def _write_extras(
     content: list[tuple[Experiment, list[tuple[Section, dict[str, Figure]]]]], notices: list[str], out: Path
 ) -> None:
-    markdown, tex = [], [latex.PREAMBLE]
+    markdown, tex = [MARK], [latex.PREAMBLE]
     for number, (experiment, drawn) in enumerate(content, start=1):
         findings = verdicts(experiment) + notices + experiment.all_warnings()
         markdown += [f"# {markdown_text(experiment.title)}", *map(markdown_text, findings)]

@@ -16,6 +16,7 @@ from ccl_dist.core.storage import fingerprint, remembered, write_csv
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
 from ccl_dist.metrics.leakage import ATTACKED_ROWS
 from ccl_dist.metrics.scored import Embedded
+from ccl_dist.model.files import write_stages
 from ccl_dist.report.results import run_summary
 from ccl_dist.runs.trackers import Trackers, final_logs, write_final_board
 from ccl_dist.tables.splits import Split
@@ -38,7 +39,7 @@ def finish(components: Components, fitted: Fitted, steps: int, made: dict[str, A
         metrics["flags"].append(warning("cut-short", text))
     folder.write_arrays(scored.arrays_file, scored.to_arrays())
     write_csv(folder.path / scored.lines_file, scored.header, scored.lines())
-    fitted.model.save(folder.path)
+    write_stages(fitted.model.stages, folder.path)
     header = {"method": config.method, "seed": config.seed, "steps": steps}
     header |= {key: made[key] for key in ("world_size", "loader")}
     rows = {split.name.lower(): len(components.data.rows(split)) for split in Split}

@@ -71,6 +71,10 @@ def ask(*command: str) -> str:
 
 def _parameters(sweep: Sweep) -> dict[str, Any]:
     slurm = sweep.slurm
+    if odd := re.search(r"[%\\\x00-\x1f]", str(sweep.folder)):
+        raise UserError(
+            f"SLURM cannot write logs below {str(sweep.folder)!r}, for its {odd[0]!r}. Choose another `out`."
+        )
     # NCCL fails between the tasks of one node if each sees only its own GPU.
     unbound = ["--gpu-bind=none"] if slurm.gpus_per_task else []
     parameters = {

@@ -39,6 +39,7 @@ def dry_run(sweep: Sweep) -> str:
 def submit(sweep: Sweep) -> None:
     if not slurm.is_available():
         raise UserError("There is no sbatch on this machine. Run the sweep on a login node, or add --local.")
+    slurm.batch_script(sweep, 1)  # which refuses what sbatch would misread
     prefetch(list(sweep.points.values()))
     with _lock(sweep):
         registry = JobRegistry.read(sweep.folder)

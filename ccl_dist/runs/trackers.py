@@ -19,7 +19,7 @@ from ccl_dist.core.config_files import RUNTIME_ONLY, flat_settings
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import Stopped, UserError
 from ccl_dist.core.run_folder import RunFolder
-from ccl_dist.core.storage import slug
+from ccl_dist.core.storage import inert, slug
 from ccl_dist.methods.term import Logs
 from ccl_dist.metrics.registry import HEADLINE
 from ccl_dist.metrics.scored import Assignments, HeldOut
@@ -187,10 +187,11 @@ def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | As
         shown = rows.sample[: max(1, MAX_PROJECTED_NUMBERS // rows.embeddings.shape[1])]
         columns = {"group": rows.groups} | {f"label {task}": labels for task, labels in rows.labels.items()}
         cells = [np.array([*each.names, "unknown"])[each.codes[shown]] for each in columns.values()]
-        metadata = list(zip(*cells, rows.source_rows[shown], strict=True))
-        writer.add_embedding(
-            rows.embeddings[: len(shown)], metadata, tag="embedding", metadata_header=[*columns, "row"]
-        )
+        lines = [[*columns, "row"], *zip(*cells, rows.source_rows[shown], strict=True)]
+        header, *metadata = (
+            inert([" ".join(str(cell).split()) for cell in line]) for line in lines
+        )  # it is a TSV file
+        writer.add_embedding(rows.embeddings[: len(shown)], metadata, tag="embedding", metadata_header=header)
 
 
 def _forget_an_earlier_end(folder: Path) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Ints, Mask, Matrix
 from ccl_dist.core.config import DataConfig
+from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.core.storage import fingerprint
@@ -54,6 +55,10 @@ class Images(Protocol):
     def bits(self) -> int:
         """How many of their bits the 16-bit images use. The brightest value that they can hold becomes white."""
 
+    @property
+    def crop(self) -> bool:
+        """Whether each is cut to its centre square. If not, it is squeezed into one."""
+
     def take(self, positions: Ints) -> "Images": ...
 
     def decoded(self, size: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
@@ -62,7 +67,7 @@ class Images(Protocol):
 
 def identity(images: Images) -> Sequence[str]:
     """Equal for sets that decode to the same pixels."""
-    return images.digests if images.bits == FULL_DEPTH else [*images.digests, f"{images.bits} bits"]
+    return [*images.digests, *[f"{images.bits} bits"] * (images.bits != FULL_DEPTH), *["whole"] * (not images.crop)]
 
 
 class Dropped(NamedTuple):
@@ -155,6 +160,7 @@ class Dataset:
     columns: list[ColumnUse]
     dropped: list[Dropped]
     notes: tuple[str, ...]
+    encoding: str | None
     findings: Findings
     settings: DataConfig
     """Under which it was read."""
@@ -247,7 +253,7 @@ def build_dataset(
     annotations = table.rows, split, people.ids, people.is_copy, groups, attributes, conditions, tasks
     if values is not None:
         values = np.where(known.codes[:, None] == MISSING, np.nan, values[keep])
-    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, findings, data, values)
+    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, table.encoding, findings, data, values)
 
 
 def _with_conventions(table: Table, data: DataConfig) -> Table:
@@ -297,7 +303,8 @@ def _usable_rows(
                 "data.on_bad_image=drop to leave their rows out."
             )
         keep[list(records.bad_images)] = False
-        dropped.append(Dropped("the image cannot be read", len(faults), faults[:10]))
+        log.warning("Left out: %s", some(faults, 10))  # a file's name may be a person's, so the record has only lines
+        dropped.append(Dropped("the image cannot be read", len(faults), [*map(table.line, records.bad_images)][:10]))
     if data.on_missing_sensitive != "keep" and (unknown := np.flatnonzero(keep & (groups.codes == MISSING))).size:
         if data.on_missing_sensitive == "refuse":
             raise UserError(

@@ -26,12 +26,14 @@ BLOCK_BYTES = 16 << 20
 def read_delimited(content: bytes, origin: str, expected: Sequence[str]) -> Table:
     """`content` is UTF-8, and its lines end in a line feed."""
     if b"\0" in content[: 1 << 16]:
-        raise UserError(f"{origin} is not a text, Excel or Parquet table. Save it as one of these.")
+        raise UserError(f"{origin} is no table of a kind that we read. Save it as CSV, Excel or Parquet.")
     if declared := re.match(rb'"?sep=(.)"?\s*\n', content):
         separator = declared[1].decode()
     else:
         head = [line.decode() for line in islice(io.BytesIO(content), SAMPLE_ROWS)]
         separator = max(SEPARATORS, key=lambda candidate: _regularity(head, candidate))
+        if _is_spaced(head, separator):
+            content, separator = _with_tabs(content, origin), "\t"
 
     lines = (line for line in _lines(content, separator, origin) if line.filled and not (declared and line.number == 1))
     sample = list(islice(lines, SAMPLE_ROWS))
@@ -46,6 +48,27 @@ def _regularity(head: list[str], separator: str) -> int:
     with suppress(csv.Error):
         widths.update(len(cells) for cells in csv.reader(head, delimiter=separator, skipinitialspace=True))
     return max((count for width, count in widths.items() if width > 1), default=0)
+
+
+def _is_spaced(head: list[str], separator: str) -> bool:
+    """Whether spaces part the cells. R writes a header that has no cell for its row names."""
+    if not (lines := [line.strip() for line in head if line.strip()]) or separator in lines[0]:
+        return False
+    with suppress(csv.Error):
+        header, *widths = map(len, csv.reader(lines, delimiter=" ", skipinitialspace=True))
+        usual = sum(width in (header, header + 1) for width in widths)
+        return header > 1 and usual > 0.9 * len(widths) and usual >= _regularity(head, separator)
+    return False
+
+
+def _with_tabs(content: bytes, origin: str) -> bytes:
+    """Arrow cannot take a run of spaces as one separator."""
+    stripped = b"\n".join(line.strip() for line in content.split(b"\n"))
+    rows = [line.cells for line in _lines(stripped, " ", origin)]
+    header, first = islice(filter(None, rows), 2)
+    header[:0] = [""] * (len(first) - len(header))
+    csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
 
 
 def _lines(content: bytes, separator: str, origin: str) -> Iterator[Line]:

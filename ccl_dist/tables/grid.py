@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +11,17 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.tables.table import Table, check_shape, fold, header_advice, readings_of, tidy
+from ccl_dist.tables.table import ALWAYS, Table, check_shape, fold, header_advice, readings_of, tidy
 
 SAMPLE_ROWS = 200
 MAX_TITLES = 50
 MAX_FOOTNOTES = 10
+MAX_LEGEND_ROWS = 100
+MIN_ROWS_BELOW_UNITS = 5
 UNNAMED = "unnamed column "
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
+_AMOUNT = re.compile(r"[-+($€£ ]*[\d.,]*\d[\d.,:/ '-]*([eE][+-]?\d+)?[ %)$€£]*")
+_NO_UNIT = re.compile(r"[-\u2013\u2014]*|[(\[].*[)\]]|text|category|\w+/\w+", re.IGNORECASE)
 _REMARK = re.compile(r"^[#*(]|:|\w \w+ \w|\d rows")
 
 
@@ -76,11 +80,16 @@ def no_rows(origin: str) -> UserError:
 
 
 def table_of_grid(grid: Grid, origin: str) -> Table:
+    aside = _columns_aside(grid)
+    header = ["" if position in aside else name for position, name in enumerate(grid.header)]
+    cells = [pd.Series("", each.index, each.dtype) if i in aside else each for i, each in enumerate(grid.columns)]
+    grid = replace(grid, header=header, columns=cells)
     named = named_width(grid.header)
     blank = _rows_that_read(grid.columns, [""] * len(grid.columns))
     repeats = _rows_that_read(grid.columns, grid.header[:named])
     rows = np.delete(np.arange(len(grid.lines)), np.concatenate([blank, repeats]))
     rows, footer = np.split(rows, [len(rows) - _count_footnotes(grid, rows)])
+    units, rows = np.split(rows, [int(_starts_with_units(grid, rows))])
     if not len(rows):
         raise no_rows(origin)
     for line in np.intersect1d(grid.lines[rows], list(grid.misfits)):
@@ -92,12 +101,46 @@ def table_of_grid(grid: Grid, origin: str) -> Table:
     skipped = {
         "title": [line.number for line in grid.titles],
         "repeated header": grid.lines[repeats].tolist(),
+        "units": grid.lines[units].tolist(),
         "footer": grid.lines[footer].tolist(),
     }
     notes = tuple(f"skipped {kind} line(s) {some(lines)}" for kind, lines in skipped.items() if lines)
+    notes += (f"skipped a legend in column(s) {some([position + 1 for position in aside])}",) * bool(aside)
     body = grid.columns if len(rows) == len(grid.lines) else [column.take(rows) for column in grid.columns]
     columns = _name_columns(grid.header, body, origin)
     return Table(origin, tuple(columns), columns.__getitem__, grid.lines[rows], np.arange(len(rows)), notes=notes)
+
+
+def _columns_aside(grid: Grid) -> list[int]:
+    """A legend: a few cells close together, which have no header or stand beyond an empty column."""
+    if all(name.strip() for name in grid.header):
+        return []
+    filled = [np.flatnonzero((column != "").to_numpy(bool)) for column in grid.columns]
+    block = np.cumsum([not name.strip() and not len(rows) for name, rows in zip(grid.header, filled, strict=True)])
+    most = max(map(len, filled))
+    tables = {block[position] for position, rows in enumerate(filled) if len(rows) > most / 2}
+    return [
+        position
+        for position, rows in enumerate(filled)
+        if 0 < len(rows) <= most / 2
+        and np.ptp(rows) < MAX_LEGEND_ROWS
+        and (block[position] not in tables or not grid.header[position].strip())
+    ]
+
+
+def _starts_with_units(grid: Grid, rows: NDArray[np.int64]) -> bool:
+    """Whether the first row has a word or a dash over the numbers, and nothing that a person could have elsewhere."""
+    has_unit = False
+    for column in grid.columns if len(rows) > MIN_ROWS_BELOW_UNITS else ():
+        first, *below = (str(cell) for cell in column.take(rows[:SAMPLE_ROWS]))
+        below = [cell for cell in below if cell.lower() not in ALWAYS]
+        if below and all(map(_AMOUNT.fullmatch, below)):
+            if _AMOUNT.fullmatch(first) or (first and first.lower() in ALWAYS):
+                return False
+            has_unit |= bool(first)
+        elif not _NO_UNIT.fullmatch(first):
+            return False
+    return has_unit
 
 
 def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> NDArray[np.int64]:

@@ -162,9 +162,8 @@ class Inference:
             raise too_many
         categories = read_categories(self.table, column)
         seen = categories.keep(self.train)
-        if len(seen.names) > MAX_CATEGORIES:
+        if len(common := self._common(seen)) > MAX_CATEGORIES:
             raise too_many
-        common = self._common(seen)
         feature = Category(column=column, values=common, flags_missing=bool((seen.codes == MISSING).any()))
         if len(seen.names) + feature.flags_missing < 2:
             return CONSTANT

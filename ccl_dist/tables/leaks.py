@@ -18,8 +18,6 @@ SAMPLE_ROWS = 4000
 FEW_VALUES = 20
 GIVEAWAY = 0.85
 COPY = 0.95
-EXACT = 0.995
-"""An amount may follow a target closely and still be a measurement of its own, so it has the next higher threshold."""
 
 
 class Column(NamedTuple):
@@ -67,16 +65,19 @@ class Leaks:
 
     def copies_of(self, name: str, groups: Categories, strengths: dict[str, float]) -> list[str]:
         """The columns that tell the group, that the group tells, or that are its one-hot form together with it."""
-        found = self._above(strengths, COPY, EXACT)
+        rows, found = self.sample(groups, SAMPLE_ROWS), []
+        for each in (each for each, strength in strengths.items() if strength >= GIVEAWAY):
+            _, values, levels = self.columns[each]
+            if _is_cut_from(values[rows], groups.codes[rows]) if levels is None else strengths[each] >= COPY:
+                found.append(each)
         found += [each for each, column in self.columns.items() if _follows_from(column.levels, groups)]
         return list(dict.fromkeys(found + self.one_hot_siblings(name, groups)))
 
     def outcomes_of(self, name: str, labels: Categories, strengths: dict[str, float]) -> list[str]:
-        return list(dict.fromkeys(self._above(strengths, GIVEAWAY, COPY) + self.one_hot_siblings(name, labels)))
-
-    def _above(self, strengths: dict[str, float], of_levels: float, of_amounts: float) -> list[str]:
-        least = {name: of_amounts if each.levels is None else of_levels for name, each in self.columns.items()}
-        return [name for name, strength in strengths.items() if strength >= least[name]]
+        """An amount may follow a label closely and still be a measurement of its own, so it must come closer."""
+        least = {key: COPY if each.levels is None else GIVEAWAY for key, each in self.columns.items()}
+        found = [key for key, strength in strengths.items() if strength >= least[key]]
+        return list(dict.fromkeys(found + self.one_hot_siblings(name, labels)))
 
     def one_hot_siblings(self, name: str, target: Categories) -> list[str]:
         """The yes-or-no columns that, with one side of the two-class `target`, are the one-hot form of one column.
@@ -126,6 +127,12 @@ def _cut(values: Matrix, known: Ints) -> Ints:
     quantiles = ordered[:: max(10, len(ordered) // 24)]
     edges = np.unique(np.concatenate([quantiles, *ends]))
     return np.where(np.isnan(values), len(edges) + 1, np.searchsorted(edges, values))
+
+
+def _is_cut_from(values: Matrix, groups: Ints) -> bool:
+    """Whether the groups are ranges of these amounts, as age>25 is of age."""
+    in_order = groups[np.argsort(values, kind="stable")[: (~np.isnan(values)).sum()]]
+    return np.count_nonzero(np.diff(in_order)) <= 2 * len(np.unique(groups))
 
 
 def _follows_from(levels: Ints | None, groups: Categories) -> bool:

@@ -52,8 +52,7 @@ def find_people(
     `rows_of` gives the columns of inputs that are no table.
     """
     cells = combined([each.codes for each in (groups, *labels)])
-    values = (_hashable(table, column) for column in columns if not _is_row_number(table, column))
-    original = _originals(values if rows_of is None else rows_of, cells, ids)
+    original = _originals(_readable(table, columns) if rows_of is None else rows_of, cells, ids)
     is_copy = original != np.arange(len(cells))
     distinct, groups, labels = table.keep(~is_copy), groups.take(~is_copy), [each.take(~is_copy) for each in labels]
 
@@ -120,9 +119,13 @@ def _hashable(table: Table, column: str) -> Any:
     return cells.astype(str) if cells.dtype == object else cells
 
 
-def _is_row_number(table: Table, column: str) -> bool:
-    """One that was added after the rows were copied would hide that."""
-    return is_called_an_id(column) and pd.Series(_hashable(table, column)).is_unique
+def _readable(table: Table, columns: Sequence[str]) -> Iterator[Any]:
+    """Without row numbers: one that was added after the rows were copied would hide that."""
+    for column in columns:
+        with suppress(UserError):
+            values = _hashable(table, column)
+            if not (is_called_an_id(column) and pd.Series(values).is_unique):
+                yield values
 
 
 @dataclass(frozen=True)
@@ -160,7 +163,7 @@ def _examine(
     is_most = is_pure or is_personal.mean() > 0.5 * present or is_called_an_id(column)
     names = is_most and _holds_names(personal, column, lambda: is_pure and _is_arbitrary(table, column, labels))
     # A survey's weight goes with the group too. A person's income also goes with their label, or with their age.
-    others = (pd.factorize(_hashable(table, other))[0] for other in columns if other != column)
+    others = (pd.factorize(each)[0] for each in _readable(table, [other for other in columns if other != column]))
     witnesses = chain((each.codes for each in labels), (each for each in others if each.max() >= MIN_PEOPLE))
     ties = names or (is_pure and any(_is_pure(codes[is_personal], each[is_personal]) for each in witnesses))
     return _Suspect(distinct, names, ties and distinct < filled)

@@ -24,6 +24,8 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "sensitive_is_input": any(use.is_sensitive and use.role is Role.INPUT for use in dataset.columns),
         "tasks": {name: list(labels.names) for name, labels in dataset.tasks.items()},
         "columns": [{"name": use.name, "role": use.taken_as, "why": use.why} for use in dataset.columns],
+        "encoding": dataset.encoding,
+        "cropped": not isinstance(inputs, TableInputs) and inputs.images.crop,
         "screened": dataset.settings.screen,
         "dropped": [dropped._asdict() for dropped in dataset.dropped],
         "notes": list(dataset.notes),
@@ -38,6 +40,7 @@ def short_form(summary: dict[str, Any]) -> str:
     rows = summary["rows"]
     held_out = f" train, {rows['val']:,} validation, {rows['test']:,} test" if rows["test"] else ", all clustered"
     lines = [f"Rows: {rows['train']:,}{held_out}"]
+    lines += [f"Encoding: {summary['encoding']}"] if summary.get("encoding") else []
     lines.append("Groups: " + some([f"{name} ({count:,})" for name, count in summary["groups"].items()], 12))
     if summary["features"]:
         attribute = "is among them" if summary["sensitive_is_input"] else "is not among them"

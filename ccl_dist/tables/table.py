@@ -78,11 +78,13 @@ class Table:
     notes: tuple[str, ...] = ()
     """What the reader skipped or repaired."""
     unit: str = "line"
+    encoding: str | None = None
+    """Of a text file."""
     is_in_memory: bool = False
     """Whether a caller in Python passed it."""
 
     @classmethod
-    def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None) -> "Table":
+    def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None, unit: str = "line") -> "Table":
         """Without `lines`, messages count the rows from zero."""
         columns: dict[str, pd.Series] = {}
         for label, cells in frame.items():
@@ -91,7 +93,7 @@ class Table:
         rows = np.arange(len(frame))
         if lines is None:
             return cls(origin, tuple(columns), columns.__getitem__, rows, rows, unit="row", is_in_memory=True)
-        return cls(origin, tuple(columns), columns.__getitem__, np.asarray(lines), rows)
+        return cls(origin, tuple(columns), columns.__getitem__, np.asarray(lines), rows, unit=unit)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -23,7 +23,7 @@ from ccl_dist.data.table_views import TableViews
 from ccl_dist.methods.distillation import distillation_targets
 from ccl_dist.methods.objective import Objective
 from ccl_dist.model.heads import Clusters
-from ccl_dist.model.inputs import CentreSquares, TableColumns
+from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.model import Model
 from ccl_dist.model.networks import BackboneStage, EncoderStage
 from ccl_dist.model.stage import Stage
@@ -105,7 +105,7 @@ class Components:
             first: Stage = TableColumns(inputs.preprocessing)
         else:
             decode_size = inputs.size if self.has_frozen_backbone else inputs.stored_size
-            first = CentreSquares(inputs.size, decode_size, inputs.images.bits)
+            first = Squares(inputs.size, decode_size, inputs.images.bits, inputs.images.crop)
         backbone = [BackboneStage(self.backbone.cpu().eval())] if self.backbone else []
         return [first, *backbone, EncoderStage(self.encoder.cpu().eval())]
 

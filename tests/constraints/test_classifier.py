@@ -157,10 +157,17 @@ def test_mistakes_are_named(arguments, groups, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("estimator", [None, LogisticRegression()])
 def test_scikit_learns_own_checks_pass(estimator):
-    check_estimator(FairClassifier(estimator))
+    why = "A weight stands for people who were not sampled, while copies of a row count once."
+    unlike = {f"check_sample_weight_equivalence_on_{kind}_data": why for kind in ("dense", "sparse")}
+    check_estimator(FairClassifier(estimator), expected_failed_checks=unlike)
 
 
 @pytest.mark.slow
 def test_it_imports_no_torch():
     script = "import sys, ccl_dist; ccl_dist.FairClassifier().fit([[0], [1]] * 9, [0, 1] * 9); print(*sys.modules)"
     assert "torch" not in execute(sys.executable, "-c", script).split()
+
+
+def test_too_many_classes_are_refused():
+    with pytest.raises(UserError, match="1,001 classes"):
+        linear().fit(X, np.arange(5000) % 1001)

@@ -10,6 +10,7 @@ data:
   sheet: null
   file_column: null
   worksheet: null
+  encoding: null
   sensitive:
   - sex
   continuous: false
@@ -39,6 +40,7 @@ data:
   fold: 0
   val_fraction: 0.3
   image_size: 64
+  crop: null
   image_bits: null
   pack_size: null
   pack_format: raw

@@ -1,0 +1,82 @@
+"""Where a command may write: never over an input, and over nothing but what an earlier command of ours wrote."""
+
+import ctypes
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from ccl_dist.core.errors import UserError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def refuse_overwriting(out: Path, is_ours: Callable[[Path], bool], inputs: Iterable[Path | None] = ()) -> None:
+    """Links are followed. An empty file holds nothing to lose."""
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Name a file.")
+    if not out.exists():
+        return
+    if any(each and each.exists() and out.samefile(each) for each in inputs):
+        raise UserError(f"{out} is an input of this command or of its model, and would be lost. Name a new file.")
+    if not out.is_file() or (out.stat().st_size and not is_ours(out)):
+        raise UserError(f"{out} is there already, and this command did not write it. Move it, or write elsewhere.")
+
+
+def starts_with(*starts: bytes) -> Callable[[Path], bool]:
+    def is_ours(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(max(map(len, starts))).startswith(starts)
+
+    return is_ours
+
+
+@contextmanager
+def atomic_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `folder` at one stroke, with its files but the `replaced` ones."""
+    folder = folder.resolve()
+    if folder.is_mount() or Path.cwd().is_relative_to(folder):
+        raise UserError(f"{folder} is a mount point or holds the working folder. Name a new folder inside it.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(folder)
+    scratch = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
+    try:
+        scratch.mkdir()
+        yield scratch
+        if folder.exists():
+            _carry_over(folder, scratch, replaced)
+            _exchange(scratch, folder)
+        else:
+            scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for path in folder.parent.iterdir():
+        pid = path.name.removeprefix(f".{folder.name}.").removesuffix(".partial")
+        is_scratch = path.name == f".{folder.name}.{pid}.partial" and pid.isdecimal()
+        if is_scratch and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _carry_over(old: Path, new: Path, replaced: Collection[str]) -> None:
+    def skipped(folder: str, names: list[str]) -> Collection[str]:
+        return replaced if Path(folder) == old else ()
+
+    for path in new.iterdir():
+        if (old / path.name).exists():
+            shutil.copymode(old / path.name, path)
+    shutil.copytree(old, new, symlinks=True, ignore=skipped, dirs_exist_ok=True)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """Linux swaps them in one step. Elsewhere, and on NFS, there is a moment in which the old one lies aside."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if not swap or swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE):
+        aside = old.rename(new.with_suffix(".old"))
+        new.rename(old)
+        aside.rename(new)

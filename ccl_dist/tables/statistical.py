@@ -1,0 +1,51 @@
+"""The files of Stata, SPSS and Weka."""
+
+import re
+from typing import IO, Any
+
+import pandas as pd
+
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.table import Table, check_shape
+
+STATA = (b"<stata_dta>", *(bytes([release, order, 1]) for release in range(104, 116) for order in (1, 2)))
+SPSS = (b"$FL2", b"$FL3")
+ARFF = re.compile(r"(\s*%.*\n)*+\s*@relation\s", re.IGNORECASE)
+
+
+def read_labelled(stream: IO[bytes], origin: str, is_stata: bool, encoding: str | None) -> Table:
+    """A code is read as its label, and one that the file declares missing as missing."""
+    import pyreadstat
+
+    read: Any = pyreadstat.read_dta if is_stata else pyreadstat.read_sav
+    try:
+        described = read(stream, metadataonly=True, encoding=encoding)[1]
+        check_shape(origin, described.number_rows or 0, described.number_columns)
+        stream.seek(0)
+        frame = pd.DataFrame(read(stream, encoding=encoding, output_format="dict")[0]).infer_objects()
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeDecodeError) as error:
+        raise UserError(f"{origin} cannot be read ({error}). Save it again, or set data.encoding.") from error
+    for column, labels in described.variable_value_labels.items():
+        if (is_labelled := frame[column].isin(labels)).any():
+            frame[column] = frame[column].astype(object).mask(is_labelled, frame[column].map(labels))
+    return _table(frame, origin)
+
+
+def read_arff(text: str, origin: str) -> Table:
+    import arff
+
+    text = re.sub(r"(?im)^(\s*@attribute\s+('.*?'|\".*?\"|\S+)\s+)date\b.*", r"\1string", text)  # it has no dates
+    try:
+        content = arff.loads(text)
+    except arff.ArffException as error:
+        raise UserError(f"{origin} is not a whole ARFF file ({error}). Correct that line.") from error
+    frame = pd.DataFrame(content["data"], columns=[name for name, _ in content["attributes"]])
+    nominal = [name for name, kind in content["attributes"] if isinstance(kind, list)]
+    return _table(frame.astype(dict.fromkeys(nominal, "category")), origin)
+
+
+def _table(frame: pd.DataFrame, origin: str) -> Table:
+    if not len(frame):
+        raise UserError(f"{origin} has no rows. Check that it was saved whole.")
+    check_shape(origin, *frame.shape)
+    return Table.of_frame(frame, origin, range(1, len(frame) + 1), unit="row")
