@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test test-quick lint test-gpu gpu-report format
+.PHONY: setup demo test test-quick test-lowest lint test-gpu gpu-report format
 
 setup: $(VENV)/.installed
 
@@ -33,8 +33,17 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
 
 # What runs within one process, on small made-up data.
+QUICK := -n 2 --dist worksteal -q -m "not (slow or cuda or ffcv or slurm or browser or tex or real_data)"
 test-quick: setup
-	$(BIN)/pytest -n 2 --dist worksteal -q -m "not (slow or cuda or ffcv or slurm or browser or tex or real_data)"
+	$(BIN)/pytest $(QUICK)
+
+# The same, on the lowest version of each dependency that pyproject.toml allows.
+LOWEST ?= .venv-lowest
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml >$(LOWEST)/floors.txt
+	$(LOWEST)/bin/pip install --constraint $(LOWEST)/floors.txt --editable '.[dev]'
+	$(LOWEST)/bin/pytest $(QUICK)
 
 # Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:

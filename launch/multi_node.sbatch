@@ -14,4 +14,5 @@
 #SBATCH --open-mode=append    # a requeued job keeps its log
 
 # The tasks find each other by themselves: no launcher, address or port is needed.
-srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m ccl_dist.train "$@"
+# Rank 0 evaluates after the others have left, so srun must wait for it, whatever the site's WaitTime.
+srun --kill-on-bad-exit=1 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m ccl_dist.train "$@"

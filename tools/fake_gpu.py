@@ -71,14 +71,15 @@ class Watch(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.waits, self.collectives, self.largest = 0, Counter[str](), 0
-        """`largest` is in bytes, among the tensors that any operation gave."""
+        self.waits, self.collectives, self.sent, self.largest = 0, Counter[str](), 0, 0
+        """In bytes: what the collectives `sent` and received, and the `largest` tensor that any operation gave."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         on_device = any(each.is_meta for each in tensors)
         if func.namespace == "c10d":
+            self.sent += sum(each.nbytes for each in tensors)
             self.collectives[func.__name__.partition(".")[0].strip("_")] += 1
         elif func is aten._local_scalar_dense.default and on_device:
             self.waits += 1

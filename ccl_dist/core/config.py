@@ -291,6 +291,8 @@ class TrainConfig(Section):
     """`mixed` masks the other groups' negatives; `one-group` fills each batch from one group."""
     chunk_size: Annotated[Count, Field(ge=2)] | None = None
     """Rows that each process encodes at a time, for batches too large for memory. The loss still sees all rows."""
+    norm_rows: Annotated[Count, Field(ge=16)] | None = None
+    """BatchNorm takes its statistics within blocks of about so many rows, and not from the whole batch on all ranks."""
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
     """`adam` adds weight decay to the gradient, as the paper does; `adamw` decouples it."""
     lr: Positive = 1e-3

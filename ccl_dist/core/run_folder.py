@@ -133,6 +133,8 @@ class RunFolder:
             return request.config
         if "eval.confidence" not in request.settings and (stored := self.config().eval).limits:
             request = request.but({"eval.confidence": stored.confidence})
+        if "train.norm_rows" in request.preset:
+            request = request.but({"train.norm_rows": self.config().train.norm_rows})
         config = request.config
         unasked = {key: pair for key, pair in self.changes(config).items() if key in request.preset}
         if self.is_finished() and not self.conflicts(config) and (keys := [*filter(_is_eval, unasked)]):

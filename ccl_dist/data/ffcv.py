@@ -3,6 +3,7 @@
 import queue
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -71,6 +72,8 @@ class FfcvReader:
         pipelines = {"image": [SimpleRGBImageDecoder()], "row": [IntDecoder()]}
         self._loader = Loader(str(path), 1, num_workers=workers, os_cache=True, seed=0, pipelines=pipelines)
         self._count = count
+        allocate = self._loader.graph.allocate_memory
+        self._loader.graph.allocate_memory = lambda batch_size, _: _never_reused(allocate(batch_size, 1))
 
     def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
         check_rows(batches, self._count)
@@ -88,11 +91,26 @@ class FfcvReader:
                 images, served = _next_batch(epoch)
                 if not np.array_equal(served[: len(rows), 0], rows):
                     raise RunError(f"FFCV served other rows than planned. Delete {loader.fname} and run again.")
-                yield torch.from_numpy(images[: len(rows)].copy())  # FFCV reuses its buffers
+                yield torch.from_numpy(images[: len(rows)])
         finally:
             epoch.close()
             with suppress(queue.Empty):  # wakes the thread if it waits for room
                 epoch.output_queue.get_nowait()
+
+
+def _never_reused(buffers: Any) -> Any:
+    """FFCV decodes into a ring of buffers, from which we would have to copy. This ring has a new one at every turn."""
+    if isinstance(buffers, dict):
+        return {key: _never_reused(each) for key, each in buffers.items()}
+    return _Fresh(buffers[0]) if isinstance(buffers, np.ndarray) else buffers
+
+
+@dataclass(frozen=True)
+class _Fresh:
+    like: np.ndarray
+
+    def __getitem__(self, slot: int) -> np.ndarray:
+        return np.empty_like(self.like)
 
 
 def _next_batch(epoch: Any) -> tuple[Any, Any]:

@@ -73,6 +73,8 @@ class Batch:
     counts: list[int]
     """How many of them each rank holds."""
     step: int
+    blocks: list[int] | None = None
+    """The sizes of those within which BatchNorm takes its statistics, unless it takes the whole batch's."""
 
     @property
     def local(self) -> slice:
@@ -104,19 +106,29 @@ class DataLoader:
         step = start
         while step < stop:
             epoch, offset = divmod(step, sampler.steps_per_epoch)
-            for rows, counts, inputs in self.slices(sampler.epoch(epoch)[offset : offset + stop - step]):
+            for rows, counts, inputs in self.slices(sampler.epoch(epoch)[offset : offset + stop - step], sampler):
                 rng = generator(self.seed, Stream.VIEWS, step)
                 views = self.views(inputs, rng, rows, local := distributed.local_rows(counts))
                 if self.frozen_features is not None:
                     inputs = send(self.frozen_features[rows[local]], self.device)
-                yield Batch(views, inputs, rows, counts, step)
+                yield Batch(views, inputs, rows, counts, step, sampler.blocks(len(rows)))
                 step += 1
 
-    def slices(self, batches: list[Ints]) -> Iterator[tuple[Ints, list[int], Tensor]]:
+    def slices(
+        self, batches: list[Ints], sampler: BatchSampler | None = None
+    ) -> Iterator[tuple[Ints, list[int], Tensor]]:
         """For each global batch: its rows, the ranks' shares, and this rank's stored inputs on the device."""
-        counts = [shares(len(rows), distributed.world_size()) for rows in batches]
+        counts = [_rank_shares(len(rows), sampler.blocks(len(rows)) if sampler else None) for rows in batches]
         local = [rows[distributed.local_rows(each)] for rows, each in zip(batches, counts, strict=True)]
         return zip(batches, counts, to_device(self.reader.batches(local), self.device), strict=True)
+
+
+def _rank_shares(n: int, blocks: list[int] | None) -> list[int]:
+    """Whole blocks, if every rank can get as many."""
+    ranks = distributed.world_size()
+    return (
+        np.reshape(blocks, (ranks, -1)).sum(axis=1).tolist() if blocks and not len(blocks) % ranks else shares(n, ranks)
+    )
 
 
 def to_device(batches: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:

@@ -20,8 +20,15 @@ class BatchSampler:
     """
 
     def __init__(
-        self, rows: Ints, groups: Ints, batch_size: int, seed: int, mode: Literal["mixed", "one-group"] = "mixed"
+        self,
+        rows: Ints,
+        groups: Ints,
+        batch_size: int,
+        seed: int,
+        mode: Literal["mixed", "one-group"] = "mixed",
+        norm_rows: int | None = None,
     ) -> None:
+        self._batch_size, self._norm_rows = batch_size, norm_rows
         self._pools = [rows] if mode == "mixed" else [rows[groups == group] for group in np.unique(groups)]
         self._cuts = [math.ceil(len(pool) / batch_size) for pool in self._pools]
         self._seed = seed
@@ -36,6 +43,18 @@ class BatchSampler:
             for batch in np.array_split(rng.permutation(pool), cuts)
         ]
         return [batches[i] for i in rng.permutation(len(batches))]
+
+    def blocks(self, n: int) -> list[int] | None:
+        """The sizes of the blocks, in a batch of `n` rows, within which BatchNorm takes its statistics.
+
+        A batch that falls short has as many as a full one, which the ranks then share out alike, until they get small.
+        """
+        if not self._norm_rows or n < 2:
+            return None
+        count = max(1, round(self._batch_size / self._norm_rows))
+        while count > 1 and n < count * self._norm_rows / 2:
+            count //= 2
+        return shares(n, count)
 
 
 def shares(n: int, world_size: int) -> list[int]:

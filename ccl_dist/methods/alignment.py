@@ -1,29 +1,41 @@
 """The term that makes the groups' embeddings alike."""
 
-from collections.abc import Callable
-
+import torch
 from torch import Tensor
 
-from ccl_dist.core.fields import Distance
+from ccl_dist.core.fields import Distance, Natural
+from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.methods.term import Setup, Step, Term
-from ccl_dist.nn.alignment import mmd, on_sphere, sinkhorn
-
-DISTANCES: dict[str, Callable[..., Tensor]] = {"mmd": mmd, "sinkhorn": sinkhorn}
+from ccl_dist.nn.alignment import draw_frequencies, fourier_mmd, mmd, on_sphere, sinkhorn
 
 
 class Alignment(Term):
     """The mean distance between each two groups' distributions of encoder outputs."""
 
     uses_projector = False
+    frequencies: Tensor
 
-    def __init__(self, setup: Setup, distance: Distance) -> None:
+    def __init__(self, setup: Setup, distance: Distance, exact_rows: Natural = 512) -> None:
+        """In a batch of more than `exact_rows`, random features cost less than the MMD's pairs, and gather no row."""
         super().__init__()
         setup.require_mixed_batches("Alignment")
-        self.distance = DISTANCES[distance]
+        self.distance, self.seed = mmd if distance == "mmd" else sinkhorn, setup.config.seed
+        self.is_estimated = distance == "mmd" and setup.config.train.batch_size > exact_rows
+        # No buffer, which DDP would send at every step.
+        self.frequencies = torch.from_numpy(
+            draw_frequencies(setup.dim * self.is_estimated, generator(self.seed, Stream.KERNEL))
+        )
 
     def forward(self, step: Step) -> Tensor:
         # A row's two views are not independent samples, so each view is a batch of its own.
         counts = step.batch.counts
-        share = self.distance(on_sphere(step.own_features, counts), step.host_groups, counts=counts).mean()
+        x = on_sphere(step.own_features, counts, fixed_centre=self.is_estimated)
+        if self.is_estimated:
+            # Turning axes round gives fresh frequencies, which the encoder cannot learn to dodge, at no cost.
+            signs = generator(self.seed, Stream.KERNEL, step.batch.step).choice([-1.0, 1.0], x.shape[-1])
+            self.frequencies = self.frequencies.to(x.device, non_blocking=True)
+            share = fourier_mmd(x * step.send(signs).to(x), step.host_groups, self.frequencies, counts=counts).mean()
+        else:
+            share = self.distance(x, step.host_groups, counts=counts).mean()
         step.record_sum("contrast/alignment", share)
         return share * step.ranks

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -24,6 +24,7 @@ from ccl_dist.nn.batch_norm import global_statistics
 from ccl_dist.nn.clusterer import Clusterer
 from ccl_dist.nn.distributed import send
 from ccl_dist.nn.encoders import Encoder, lipschitz_projector, projector
+from ccl_dist.nn.norm_groups import GroupBatchNorm
 from ccl_dist.nn.transport import Transport
 from ccl_dist.tables.categories import MISSING
 from ccl_dist.tables.dataset import Dataset
@@ -116,9 +117,10 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch, is_logged: bool = False) -> tuple[Tensor, Logs]:
         """This rank's loss, whose mean over ranks is the batch's, and the logs of a logged step."""
-        features = self._features(batch)
+        norm = self._group_norm(batch)
+        features = self._features(batch, norm)
         groups, labels = self.groups[batch.rows], {task: codes[batch.rows] for task, codes in self.labels.items()}
-        projections = self._projections(features, groups[batch.local])
+        projections = self._projections(features, groups[batch.local], norm)
         step = Step(batch, features, projections, groups, labels, self.clusterer, is_logged)
         with torch.autocast(features.device.type, enabled=False):
             loss = self._idle_parts(step) if self.clusterer or step.ranks > 1 else 0
@@ -158,20 +160,39 @@ class Objective(nn.Module):
     def _network(self) -> nn.Module:
         return nn.Sequential(*(each for each in (self.backbone, self.encoder, self.projector) if each is not None))
 
-    def _features(self, batch: Batch) -> Tensor:
+    def unshared_statistics(self, batch: Batch) -> list[Tensor]:
+        """The running statistics that this batch has left different on each rank. Their mean is the batch's."""
+        if len(batch.counts) == 1 or not (norm := self._group_norm(batch)) or not norm.is_local:
+            return []
+        layers = (each for each in self._network().modules() if isinstance(each, _BatchNorm) and each.training)
+        return [buffer for each in layers for buffer in (each.running_mean, each.running_var) if buffer is not None]
+
+    def _group_norm(self, batch: Batch) -> GroupBatchNorm | None:
+        if batch.blocks is None or self._chunks(batch) > 1:  # a chunk has statistics of its own
+            return None
+        return GroupBatchNorm(batch.blocks, batch.counts, batch.local, self.n_views)
+
+    def _chunks(self, batch: Batch) -> int:
+        """Equal on all ranks, for BatchNorm."""
+        return -(-max(batch.counts) // (self.train_settings.chunk_size or len(batch.rows)))
+
+    def _features(self, batch: Batch, norm: GroupBatchNorm | None) -> Tensor:
         """[views, local rows, dim]."""
-        x, chunk_size = batch.views[: self.n_views].flatten(0, 1), self.train_settings.chunk_size or len(batch.rows)
-        chunks = -(-max(batch.counts) // chunk_size)  # equal on all ranks, for BatchNorm
-        encoded = encode_in_chunks(self._encode, self.encoder, x, chunks) if chunks > 1 else self._encode(x)
+        x = batch.views[: self.n_views].flatten(0, 1)
+        if (chunks := self._chunks(batch)) > 1:
+            encoded = encode_in_chunks(self._encode, self.encoder, x, chunks)
+        else:
+            encoded = norm.apply(self._encode, x) if norm else self._encode(x)
         return encoded.unflatten(0, (self.n_views, batch.views.shape[1]))
 
-    def _projections(self, features: Tensor, groups: np.ndarray) -> Tensor | None:
+    def _projections(self, features: Tensor, groups: np.ndarray, norm: GroupBatchNorm | None) -> Tensor | None:
         if self.projector is None:
             return None
         if self.group_inputs:
             one_hot = send(groups[:, None] == np.arange(self.group_inputs), features.device, features.dtype)
             features = torch.cat([features, one_hot.expand(2, -1, -1)], dim=2)
-        return self.projector(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+        x = features.flatten(0, 1)
+        return (norm.apply(self.projector, x) if norm else self.projector(x)).unflatten(0, features.shape[:2])
 
     def _idle_parts(self, step: Step) -> Tensor | int:
         """Zero. DDP waits for a gradient of every weight, also of the shared parts that no term reads just now."""
@@ -212,12 +233,13 @@ def _usable_labels(data: Dataset, fraction: float, seed: int) -> dict[str, np.nd
 def encode_in_chunks(encode: Callable[[Tensor], Tensor], module: nn.Module, x: Tensor, chunks: int) -> Tensor:
     """`encode(x)` for x [n, ...], with the activations of one chunk in memory at a time. `module` owns the weights."""
     order = send(chunk_order(len(x)), x.device)
+    statistics = global_statistics()  # chosen here, since autograd's threads on a GPU do not see `distributed.alone`
     outputs = [
         checkpoint(
             lambda rows: encode(x[rows]),
             rows,
             use_reentrant=False,
-            context_fn=lambda: (nullcontext(), _replaying(module)),
+            context_fn=lambda: (nullcontext(), _replaying(module, statistics)),
         )
         for rows in order.tensor_split(chunks)
     ]
@@ -230,10 +252,10 @@ def chunk_order(n: int) -> Tensor:
 
 
 @contextmanager
-def _replaying(module: nn.Module) -> Iterator[None]:
+def _replaying(module: nn.Module, statistics: AbstractContextManager[object]) -> Iterator[None]:
     before = [buffer.clone() for buffer in module.buffers()]
     try:
-        with global_statistics():
+        with statistics:
             yield
     finally:
         for buffer, value in zip(module.buffers(), before, strict=True):

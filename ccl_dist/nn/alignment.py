@@ -24,15 +24,19 @@ from ccl_dist.nn.distributed import send
 from ccl_dist.nn.tiles import row_tiles, unit_length
 
 BANDWIDTHS = (0.25, 1.0, 4.0)
+FREQUENCIES = 1024
 SINKHORN_EPSILON = 0.1
 SINKHORN_ITERATIONS = 20
 
 
-def on_sphere(x: Tensor, counts: list[int] | None = None) -> Tensor:
-    """Centred on the batch's mean and of unit length, so that an encoder cannot shrink or shift its way out."""
+def on_sphere(x: Tensor, counts: list[int] | None = None, fixed_centre: bool = False) -> Tensor:
+    """Centred on the batch's mean and of unit length, so that an encoder cannot shrink or shift its way out.
+
+    A `fixed_centre` takes no gradient, and so no second collective.
+    """
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    total = x.sum(dim=-2, keepdim=True)
-    return unit_length(x - (distributed.shared_sum(total) / sum(counts) if counts else total / x.shape[-2]))
+    total, add_up = x.sum(dim=-2, keepdim=True), distributed.all_sum if fixed_centre else distributed.shared_sum
+    return unit_length(x - (add_up(total) / sum(counts) if counts else total / x.shape[-2]))
 
 
 def mmd(x: Tensor, groups: NDArray[np.int64], *, counts: list[int] | None = None) -> Tensor:
@@ -42,6 +46,32 @@ def mmd(x: Tensor, groups: NDArray[np.int64], *, counts: list[int] | None = None
     just for being small, and lets it fall below zero.
     """
     return _distance(_mmd, x, Groups.of(groups, counts or [len(groups)]))
+
+
+def draw_frequencies(dim: int, rng: np.random.Generator, count: int = FREQUENCIES) -> NDArray[np.float32]:
+    """[dim, count for each bandwidth]: for `fourier_mmd`."""
+    scales = np.sqrt(2 / np.repeat(BANDWIDTHS, count), dtype=np.float32)
+    return rng.standard_normal((dim, len(scales)), np.float32) * scales
+
+
+def fourier_mmd(
+    x: Tensor, groups: NDArray[np.int64], frequencies: Tensor, *, counts: list[int] | None = None
+) -> Tensor:
+    """An unbiased estimate of `mmd` from each group's sum of random Fourier features (Rahimi and Recht, 2007).
+
+    Only those sums cross the ranks, so the traffic does not grow with the batch.
+    """
+    taking_part = Groups.of(groups, counts or [len(groups)])
+    if (k := len(sizes := taking_part.sizes)) < 2:
+        return 0 * x.sum(dim=(-2, -1))
+    members = send(taking_part.local_codes == np.arange(k)[:, None], x.device, x.dtype)
+    angles = x @ frequencies.to(x)
+    own = members @ torch.cat([angles.cos(), angles.sin()], dim=-1) * math.sqrt(len(BANDWIDTHS) / angles.shape[-1])
+    sums = own + ((distributed.all_sum(own) if counts else own.detach()) - own.detach())  # with this rank's gradient
+    between = _pair_weights(sizes)
+    with_themselves = len(BANDWIDTHS) * float(between.diagonal() @ sizes)
+    value = (send(between, x.device, x.dtype) @ sums * sums).sum(dim=(-2, -1)) - with_themselves
+    return value.detach() / len(taking_part.counts) + (value - value.detach())
 
 
 def sinkhorn(
@@ -100,10 +130,15 @@ def _distance(measure: Measure, x: Tensor, groups: Groups) -> Tensor:
     return torch.stack(shares).view(x.shape[:-2])
 
 
+def _pair_weights(sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+    """[k, k]: the weight of a pair of rows, by their groups."""
+    k = len(sizes)
+    return 2 * (k * np.eye(k) - 1) / (k * (k - 1) * (np.outer(sizes, sizes) - np.diag(sizes)))
+
+
 def _mmd(x: Tensor, everyone: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
     """The sum over pairs of w_ij k(x_i, x_j), where w is positive within a group and negative across two."""
-    sizes, k = groups.sizes, len(groups.sizes)
-    between = 2 * (k * np.eye(k) - 1) / (k * (k - 1) * (np.outer(sizes, sizes) - np.diag(sizes)))
+    between = _pair_weights(groups.sizes)
     weights, codes, others = groups.local_weights(between, x), send(groups.codes, x.device), Cloud(everyone)
 
     with_themselves = len(BANDWIDTHS) * float(np.append(between.diagonal(), 0)[groups.local_codes].sum())

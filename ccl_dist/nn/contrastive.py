@@ -73,8 +73,7 @@ class ConditionalInfoNCE(nn.Module):
         if self.gather:
             counts = distributed.row_counts(pairs)
             local = distributed.local_rows(counts)
-            pairs = distributed.gather_rows(pairs, counts)
-            groups = distributed.gather_rows(groups.to(pairs.device), counts)
+            pairs, groups = _gathered(pairs, groups, counts) if len(counts) > 1 else (pairs, groups)
         if self.bandwidth:
             places = groups[:, None] if groups.ndim == 1 else groups.flatten(1)
             places = (places - places.nanmean(dim=0)) / self.bandwidth  # centred, since float32 would round a date
@@ -91,6 +90,14 @@ class ConditionalInfoNCE(nn.Module):
         )
 
 
+def _gathered(pairs: Tensor, groups: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    """In one collective: the groups' bytes travel as further columns, each a whole number that any float can hold."""
+    raw = groups.to(pairs.device).unsqueeze(-1).flatten(1).contiguous().view(torch.uint8)
+    both = distributed.gather_rows(torch.cat([pairs.flatten(1), raw.to(pairs.dtype)], dim=1), counts)
+    flat, raw = both.split([2 * pairs.shape[2], raw.shape[1]], dim=1)
+    return flat.unflatten(1, (2, -1)), raw.detach().to(torch.uint8).view(groups.dtype).view(-1, *groups.shape[1:])
+
+
 def info_nce(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
     """The share of the loss that falls on the layout's anchors. pairs [n, 2, d]: the global batch."""
     with torch.autocast(pairs.device.type, enabled=False):
@@ -104,9 +111,10 @@ def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | 
     """
     losses = u.new_zeros(len(u))
     for block in layout.blocks:
-        if block.anchors == block.candidates and temperature >= MIN_SYMMETRIC_TEMPERATURE and layout.places is None:
+        least = MIN_SYMMETRIC_TEMPERATURE * (1 if layout.places is None else 2)  # a far row's penalty needs room too
+        if block.anchors == block.candidates and temperature >= least:
             block_grad = None if grad is None else grad[block.anchors]
-            losses[block.anchors] = _symmetric_losses(u[block.anchors], temperature, block_grad)
+            losses[block.anchors] = _symmetric_losses(u[block.anchors], layout, temperature, block_grad)
         else:
             for tile in block.tiles(u.device):
                 losses[tile.anchors] = _tile_losses(u, layout, tile, temperature, grad)
@@ -128,7 +136,7 @@ def _tile_losses(u: Tensor, layout: Layout, tile: Block, temperature: float, gra
     return losses
 
 
-def _symmetric_losses(u: Tensor, temperature: float, grad: Tensor | None) -> Tensor:
+def _symmetric_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | None) -> Tensor:
     """For a group u [m, d] in which every view is an anchor. Since s_ij = s_ji, half of the products do.
 
     With e = exp(s) and its row sums t, the gradient at u_i is sum_j e_ij (1/t_i + 1/t_j) u_j - 2 u_i+, over the
@@ -137,7 +145,7 @@ def _symmetric_losses(u: Tensor, temperature: float, grad: Tensor | None) -> Ten
     scaled, (squares, kept) = u / temperature, upper_triangle(len(u), u.device)
 
     def odds(rows: slice, columns: slice) -> Tensor:
-        e = (u[rows] @ scaled[columns].T).exp_()
+        e = layout.logits(u[rows], scaled[columns], rows, columns).exp_()  # with places, u is the whole batch
         return e.fill_diagonal_(0) if rows == columns else e
 
     totals, saved = u.new_zeros(len(u)), list[Tensor]()

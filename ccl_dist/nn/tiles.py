@@ -89,10 +89,11 @@ class Layout:
         """The products of those two, plus the logarithm of a Gaussian kernel on the `places` of these views."""
         logits = anchors @ candidates.T
         if self.places is not None:
-            distances = torch.cdist(
-                self.places[rows], self.places[columns], compute_mode="donot_use_mm_for_euclid_dist"
-            )
-            logits.sub_(distances.nan_to_num_(0).square_().clamp_(max=2 * MAX_PENALTY).to(logits), alpha=0.5)
+            first, second = self.places[rows].to(logits), self.places[columns].to(logits)
+            squares = (first[:, :1] - second[:, 0]).square_()
+            for axis in range(1, first.shape[1]):
+                squares.addcmul_(difference := first[:, axis, None] - second[:, axis], difference)
+            logits.sub_(squares.nan_to_num_(0).clamp_(max=2 * MAX_PENALTY), alpha=0.5)
         return logits
 
     def arrange(self, pairs: Tensor) -> Tensor:

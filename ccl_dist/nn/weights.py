@@ -133,15 +133,19 @@ def _asking_transformers(name: str, remedy: str) -> Iterator[None]:
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """At rest, and in true float32 on a GPU too, so that an export gives the same answers on a CPU."""
-    training, tf32 = module.training, torch.backends.cudnn.allow_tf32
+    backends: Any = torch.backends
+    switches = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+    training, before = module.training, [each.fp32_precision for each in switches]
     module.eval()
-    torch.backends.cudnn.allow_tf32 = False
+    for each in switches:
+        each.fp32_precision = "ieee"
     try:
         with torch.no_grad():
             yield
     finally:
         module.train(training)
-        torch.backends.cudnn.allow_tf32 = tf32
+        for each, precision in zip(switches, before, strict=True):
+            each.fp32_precision = precision
 
 
 @contextmanager

@@ -135,8 +135,8 @@ def keep_freed_memory() -> None:
 
 
 def is_srun_task() -> bool:
-    """Whether srun started this process as one of several, with no other launcher in between."""
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "RANK" not in os.environ
+    """Whether srun started this process as one of several, with no launcher in between. Under `--pty` it is alone."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not {"RANK", "SLURM_PTY_PORT"} & os.environ.keys()
 
 
 def adopt_srun_ranks(run_folder: Path) -> str:

@@ -1,10 +1,13 @@
 """Submit points as SLURM arrays through submitit, and ask SLURM about them."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from ccl_dist.runs.grid import Sweep
 from ccl_dist.runs.run import run_point
 
 DEFAULT_MAX_ARRAY = 1001
+SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
 
 
 def job_name(folder: Path) -> str:
@@ -38,9 +42,23 @@ def submit(sweep: Sweep, configs: list[Path]) -> list[str]:
     executor = submitit.SlurmExecutor(sweep.folder / "slurm", python=shlex.quote(sys.executable))
     executor.update_parameters(**_parameters(sweep))
     try:
-        return [job.job_id for job in executor.map_array(run_point, list(map(str, configs)))]
+        with _outside_any_job():
+            return [job.job_id for job in executor.map_array(run_point, list(map(str, configs)))]
     except FailedJobError as error:
         raise UserError(f"SLURM refused the jobs: {str(error).strip()} Check the sweep's slurm section.") from error
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A job inherits the submitter's variables, and those of a job or a launcher would pass for its own."""
+    inherited = re.compile(
+        r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SUBMITIT_|TORCHELASTIC_)|(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
+    )
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if inherited.match(name)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def max_array_size() -> int:
@@ -77,6 +95,8 @@ def _parameters(sweep: Sweep) -> dict[str, Any]:
         )
     # NCCL fails between the tasks of one node if each sees only its own GPU.
     unbound = ["--gpu-bind=none"] if slurm.gpus_per_task else []
+    extra = {key.replace("_", "-"): SWITCHES.get(value.lower(), value) for key, value in slurm.extra.items()}
+    cpus = None if "cpus-per-gpu" in extra else slurm.cpus_per_task  # sbatch refuses the two together
     parameters = {
         "job_name": job_name(sweep.folder),
         "partition": slurm.partition,
@@ -85,7 +105,7 @@ def _parameters(sweep: Sweep) -> dict[str, Any]:
         "constraint": slurm.constraint,
         "nodes": slurm.nodes,
         "ntasks_per_node": slurm.tasks_per_node or slurm.gpus_per_node or 1,
-        "cpus_per_task": slurm.cpus_per_task,
+        "cpus_per_task": cpus,
         "gpus_per_node": slurm.gpus_per_node or None,
         "gpus_per_task": slurm.gpus_per_task or None,
         "time": slurm.time,
@@ -94,9 +114,8 @@ def _parameters(sweep: Sweep) -> dict[str, Any]:
         "array_parallelism": slurm.max_parallel,
         "setup": slurm.setup,
         "stderr_to_stdout": True,
-        "additional_parameters": {"requeue": True}
-        | {key: value == "true" or value for key, value in slurm.extra.items()},
-        # Since SLURM 22.05 srun does not inherit the job's CPUs per task.
-        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={slurm.cpus_per_task}", *unbound],
+        "additional_parameters": {key: value for key, value in ({"requeue": True} | extra).items() if value},
+        # Since SLURM 22.05 srun does not inherit the job's CPUs per task. It must wait while rank 0 evaluates alone.
+        "srun_args": ["--kill-on-bad-exit=1", "--wait=0", *[f"--cpus-per-task={cpus}"] * bool(cpus), *unbound],
     }
     return {key: value for key, value in parameters.items() if value is not None}

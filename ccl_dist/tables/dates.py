@@ -31,6 +31,8 @@ class Dates:
 
 def looks_like_dates(table: Table, column: str) -> bool:
     text = table.head(10_000).text(column)
+    if matches(text[:1000], r"-?\d+(\.\d+)?").all() and not table.conventions.missing:
+        return False
     text = pc.utf8_lower(text.filter(~is_missing(text, table.conventions, in_numbers=True)))
     if not len(text):
         return False

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError, setting, warning
@@ -64,7 +65,8 @@ class Inference:
             return self._vectors(column)
         if looks_like_dates(self.table, column):
             return self._dates(column)
-        if matches(self.table.text(column), r"0\d{3,}").mean() > 0.01:
+        text = self.table.text(column)
+        if matches(text.filter(pc.starts_with(text, "0")), r"0\d{3,}").sum() > 0.01 * len(text):
             return self._category(column, "codes with leading zeros")
         return self._numbers(column)
 

@@ -121,8 +121,10 @@ def _counts(levels: Ints, targets: Ints, n_levels: int) -> Ints:
 
 def _cut(values: Matrix, known: Ints) -> Ints:
     """[rows]: bins between quantiles, and at each class's least and greatest value. Every other row has a `known`."""
-    fitted = pd.Series(values[::2], dtype=float).groupby(known)
-    ends = [np.nextafter(fitted.min(), -np.inf), fitted.max()]
+    least, greatest = np.full((2, known.max() + 1), np.nan)
+    np.fmin.at(least, known, values[::2])
+    np.fmax.at(greatest, known, values[::2])
+    ends = [np.nextafter(least, -np.inf), greatest]
     ordered = np.sort(values[::2])
     quantiles = ordered[:: max(10, len(ordered) // 24)]
     edges = np.unique(np.concatenate([quantiles, *ends]))
@@ -132,7 +134,7 @@ def _cut(values: Matrix, known: Ints) -> Ints:
 def _is_cut_from(values: Matrix, groups: Ints) -> bool:
     """Whether the groups are ranges of these amounts, as age>25 is of age."""
     in_order = groups[np.argsort(values, kind="stable")[: (~np.isnan(values)).sum()]]
-    return np.count_nonzero(np.diff(in_order)) <= 2 * len(np.unique(groups))
+    return int(np.count_nonzero(np.diff(in_order))) <= 2 * len(np.unique(groups))
 
 
 def _follows_from(levels: Ints | None, groups: Categories) -> bool:

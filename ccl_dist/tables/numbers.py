@@ -169,6 +169,10 @@ def _floats(cells: pd.Series) -> NDArray[np.float64]:
 
 def _parse(table: Table, column: str, choose_mark: ChooseMark, is_point: bool) -> Numbers:
     cells, text = table[column], table.text(column)
+    if cells.dtype not in (object, "category") and not table.conventions.missing:
+        with suppress(pa.ArrowInvalid):  # most columns have no gap, and looking for one takes longer than parsing
+            if not np.isnan(values := text.cast(pa.float64()).to_numpy()).any():
+                return _with_mark(values, Marks(table, column, text), choose_mark, is_point)
     # A worksheet stores numbers beside words. No decimal mark applies to those.
     stored = np.zeros(len(cells), bool)
     if cells.dtype in (object, "category") and pd.api.types.infer_dtype(cells) != "string":
@@ -190,6 +194,11 @@ def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Number
         values = marks.text.cast(pa.float64()).to_numpy()
     except pa.ArrowInvalid:
         return _parse_written(marks, choose_mark)
+    return _with_mark(values, marks, choose_mark, is_point)
+
+
+def _with_mark(values: NDArray[np.float64], marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+    """Arrow has parsed the `values`, taking any point for a decimal one."""
     has_point = pc.any(pc.match_substring(marks.text, ".")).as_py()
     mark = None if not has_point else "point" if is_point else _choose_quickly(marks, choose_mark)
     return _parse_written(marks, choose_mark) if mark == "comma" else Numbers(values, np.isnan(values), mark)

@@ -24,6 +24,7 @@ MIN_PEOPLE = 20
 MIN_REPEATS = 10
 MAX_SHARE = 0.05  # of the rows. A commoner value is a placeholder or a category.
 SAMPLE_ROWS = 2000
+FIRST_ROWS = 20_000
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|index|no|nr|ssn))$|[a-z]I[dD]$")
 
 
@@ -141,8 +142,7 @@ def _examine(
     table: Table, column: str, columns: Sequence[str], groups: Categories, labels: Sequence[Categories]
 ) -> _Suspect | None:
     """A person's value is shared by few rows, and those are all of one group."""
-    cells = table[column]
-    if len(cells) <= MIN_PEOPLE or holds_vectors(cells):
+    if len(table) <= MIN_PEOPLE or holds_vectors(table[column]) or _mixes_groups(table, column, groups):
         return None
     codes, values = pd.factorize(_hashable(table, column))
     if len(values) < MIN_PEOPLE:
@@ -167,6 +167,15 @@ def _examine(
     witnesses = chain((each.codes for each in labels), (each for each in others if each.max() >= MIN_PEOPLE))
     ties = names or (is_pure and any(_is_pure(codes[is_personal], each[is_personal]) for each in witnesses))
     return _Suspect(distinct, names, ties and distinct < filled)
+
+
+def _mixes_groups(table: Table, column: str, groups: Categories) -> bool:
+    """Whether the first rows already show that many of its values recur across groups. It spares reading the rest."""
+    if len(table) <= FIRST_ROWS:
+        return False
+    codes, values = pd.factorize(_hashable(table.head(FIRST_ROWS), column))
+    pairs = pd.unique((codes * (len(groups.names) + 1) + groups.codes[:FIRST_ROWS] + 1)[codes >= 0])
+    return len(pairs) > 1.2 * len(values)
 
 
 def _sample(table: Table) -> Table:

@@ -199,7 +199,12 @@ def reassemble(data: Dataset, config: Config, model: Model, checksum: str | None
 def sampler_of(data: Dataset, config: Config, mixed: bool = False) -> BatchSampler:
     rows, train = data.rows(Split.TRAIN), config.train
     return BatchSampler(
-        rows, data.groups.codes[rows], train.batch_size, config.seed, "mixed" if mixed else train.batches
+        rows,
+        data.groups.codes[rows],
+        train.batch_size,
+        config.seed,
+        "mixed" if mixed else train.batches,
+        train.norm_rows,
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.console import progress
@@ -91,14 +92,14 @@ class Trainer:
         self.scaler.unscale_(self.optimizer)
         local_norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
 
-        # The step's one wait for the device. All ranks see the same sums, so they fail or stop together.
-        sums = distributed.all_sum(torch.stack([local_loss, local_norm, torch.full_like(local_loss, wants_stop)]))
-        loss, norm, stops = (value / len(batch.counts) for value in sums.tolist())
+        loss, norm, stops = self._share(
+            batch, [local_loss, local_norm, torch.full_like(local_loss, wants_stop)], is_logged
+        )
         # Under fp16 an overflowing gradient is routine, and the scaler skips that update.
         if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
             raise RunError(
-                f"The loss or its gradient is not finite at step {self.step + 1}, so the run stopped before that "
-                "update. Lower train.lr or raise loss.temperature, with a new `out`."
+                f"The loss or its gradient is not finite at step {self.step + 1}, so the run stopped before it saved "
+                "that. Lower train.lr or raise loss.temperature, with a new `out`."
             )
         if self.settings.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.settings.clip_norm, local_norm)
@@ -109,6 +110,20 @@ class Trainer:
         if is_logged:
             logs |= {"train/loss": loss, "train/learning_rate": lr, "train/gradient_norm": norm}
         return StepOutput(batch, logs, stopping=stops > 0)
+
+    def _share(self, batch: Batch, values: list[Tensor], is_logged: bool) -> list[float]:
+        """The ranks' means of `values`, so that all fail or stop together. BatchNorm's statistics travel with them.
+
+        Reading them would make the host wait for a GPU, so there they are 0 unless the step is logged or saved.
+        """
+        statistics = self.objective.unshared_statistics(batch)
+        is_read = is_logged or self.device.type == "cpu" or self.is_due(self.settings.checkpoint_every, self.step + 1)
+        if is_read or statistics:
+            means = distributed.all_sum(torch.cat([torch.stack(values), *statistics])) / len(batch.counts)
+            shared, *averaged = means.split([len(values), *map(len, statistics)])
+            for buffer, mean in zip(statistics, averaged, strict=True):
+                buffer.copy_(mean)
+        return shared.tolist() if is_read else [0.0] * len(values)
 
     def batches(self) -> Iterator[Batch]:
         """Those still to come, one phase at a time, so that the objective may use the loader in between."""

@@ -17,6 +17,8 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import cpu_info, cpu_name
 from ccl_dist.nn import distributed
 
+DEVICES = Path("/dev")
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -59,7 +61,7 @@ def uses_cuda(train: TrainConfig) -> bool:
         raise UserError(f"train.device=cuda, but torch sees no GPU. {advice}")
     if int(os.environ.get("SLURM_GPUS_ON_NODE") or 0):
         raise UserError(f"SLURM gave this job GPUs, but torch cannot use them. {advice}")
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0" if Path("/dev/nvidia0").exists() else "") not in ("", "-1"):
+    if any(DEVICES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         log.warning("There seems to be a GPU, but torch cannot use it, so this runs on the CPU. %s", advice)
     return False
 

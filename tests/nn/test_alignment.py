@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ccl_dist.nn.alignment import BANDWIDTHS, mmd, on_sphere, sinkhorn
+from ccl_dist.nn.alignment import BANDWIDTHS, draw_frequencies, fourier_mmd, mmd, on_sphere, sinkhorn
 
 GROUPS = np.array([0] * 20 + [1] * 12 + [4] * 7 + [-1] * 5 + [9])  # the unknown rows and the lone one take no part
 
@@ -49,3 +49,14 @@ def test_views_are_separate_batches_and_one_group_costs_nothing(distance, device
     x = cloud(device)
     torch.testing.assert_close(distance(torch.stack([x, x.flip(0)]), GROUPS)[1], distance(x.flip(0), GROUPS))
     assert (torch.autograd.grad(distance(x, 0 * GROUPS), x)[0] == 0).all()
+
+
+def test_random_features_estimate_the_mmd_and_its_gradient():
+    rng = np.random.default_rng(0)
+    groups = rng.integers(-1, 3, 90)
+    x = on_sphere(torch.from_numpy(rng.normal(size=(2, 90, 6)) + groups[:, None])).requires_grad_()
+    frequencies = torch.from_numpy(draw_frequencies(6, rng, 8000))
+    exact, estimate = mmd(x, groups), fourier_mmd(x, groups, frequencies)
+    torch.testing.assert_close(estimate, exact, rtol=0.03, atol=0)
+    (expected,), (found,) = (torch.autograd.grad(each.sum(), x) for each in (exact, estimate))
+    assert (found - expected).norm() < 0.08 * expected.norm()

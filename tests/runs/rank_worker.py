@@ -37,6 +37,8 @@ CASES = {
     **{name: [f"method={name}"] for name in ("byol", "vicreg", "fscl")},
     "distill": ["method=distill", "hide.strength=3"],
     "continuous": ["data.sensitive=bright", "data.continuous=true", "loss.terms.ccl.bandwidth=1"],
+    "norm groups": ["train.batch_size=64", "train.norm_rows=32"],  # whole on two ranks, and cut on three
+    "random features": ["method=ccl-align", "loss.terms.alignment.exact_rows=0", "data.known_fraction=0.6"],
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
 }
 CHUNKED = ["model.encoder=test_convnext", "data.image_size=32"]
@@ -95,7 +97,7 @@ def half_precision_sum(device):
 def one_rank(rank, environments, folder, device, *arguments):
     os.environ.update(environments[rank])
     arguments = [*arguments, f"train.device={device}", "train.precision=fp32"]
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
     if device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         torch.distributed.init_process_group("gloo")  # NCCL refuses ranks that share a GPU
     with start_runtime(config(*arguments).train, Path(folder)) as runtime:

@@ -20,6 +20,10 @@ def test_gpus_from_the_scheduler_must_be_usable_unless_the_cpu_is_asked_for(tabl
     assert ccl("train", *table_run, "train.max_steps=1") == 0
 
 
-def test_elsewhere_it_is_a_warning(table_run, capsys):
+def test_elsewhere_it_is_a_warning_if_the_machine_has_one(table_run, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("ccl_dist.training.runtime.DEVICES", tmp_path)
+    assert ccl("train", *table_run, "train.device=auto", "train.max_steps=1") == 0
+    assert "so this runs on the CPU" not in capsys.readouterr().err
+    (tmp_path / "nvidia3").touch()
     assert ccl("train", *table_run, "train.device=auto", "train.max_steps=1") == 0
     assert "so this runs on the CPU" in capsys.readouterr().err

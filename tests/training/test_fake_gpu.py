@@ -16,7 +16,7 @@ from tools.fake_gpu import GPU, Watch, fake_gpu, rank_among
 
 CLUSTER = "method=cluster cluster.k=3 cluster.start=0"
 SINKHORN = 22  # gathers of the potentials, and one more of the points
-# The collectives of the terms. Each BatchNorm layer adds two, and the step's sums one.
+# The collectives of the terms. Each BatchNorm layer over the whole batch adds two.
 CASES = {
     "method=ccl": 2,
     "method=simclr views.blur=0.5 views.rotation=10 views.erase=0.5": 2,
@@ -50,7 +50,9 @@ def watched_step(arguments, ranks, rows_each=8, phase=-1):
     with rank_among(ranks), fake_gpu():
         trainer = components.trainer(replace(loader, device=GPU, views=views), Runtime(GPU))
         trainer.objective.phase = phase
-        plan = plan_of(components.sampler, ranks * rows_each - 1)  # one rank has a row less
+        plan = plan_of(
+            components.sampler, ranks * rows_each - 1, 1, components.config.train.norm_rows
+        )  # one rank has a row less
         with Watch() as watch:
             trainer.take_step(next(trainer.loader.batches(plan, 0, 1)))
     assert all(weight.grad is not None for weight in trainer.parameters if weight.requires_grad)
@@ -65,10 +67,10 @@ def test_every_method_that_trains_is_covered():
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 256])
 @pytest.mark.parametrize("case", CASES)
-def test_a_step_waits_once_and_makes_few_collectives(case, ranks, image_run, taught):
+def test_a_step_never_waits_and_makes_few_collectives(case, ranks, image_run, taught):
     watch, layers = watched_step([*image_run, *taught[1:], *case.split()], ranks)
-    assert watch.waits == 1
-    assert watch.collectives.total() == (CASES[case] + 2 * layers + 1 if ranks > 1 else 0), watch.collectives
+    assert watch.waits == 0
+    assert watch.collectives.total() == (CASES[case] + 2 * layers if ranks > 1 else 0), watch.collectives
 
 
 @pytest.mark.slow
@@ -81,19 +83,33 @@ def test_a_step_waits_once_and_makes_few_collectives(case, ranks, image_run, tau
     ],
 )
 def test_deep_networks_chunks_and_self_labels_add_no_wait(case, image_run):
-    assert watched_step([*image_run, *case.split()], 256, phase=-2 if "self" in case else -1)[0].waits == 1
+    assert watched_step([*image_run, *case.split()], 256, phase=-2 if "self" in case else -1)[0].waits == 0
 
 
 @pytest.mark.parametrize("ranks", [1, 256])
 def test_a_tables_views_add_no_wait(ranks, table_run):
     views = ["views.corruption=0.3", "views.neighbours=3", "loss.reconstruction=1"]
-    assert watched_step([*table_run, *views], ranks)[0].waits == 1
+    assert watched_step([*table_run, *views], ranks)[0].waits == 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["method=ccl-align", "method=ccl-align loss.align=sinkhorn", "method=hide", CLUSTER])
 def test_no_tensor_is_rows_by_rows_at_a_batch_of_65536(case, table_run):
     assert watched_step([*table_run, *case.split()], 256, rows_each=256)[0].largest < 100e6
+
+
+@pytest.mark.slow
+def test_a_resnet_in_whole_groups_makes_a_handful_of_collectives_and_alignment_sends_little(image_run):
+    arguments = [
+        *image_run,
+        "model.encoder=resnet50",
+        "data.image_size=32",
+        "train.norm_rows=64",
+        "train.batch_size=16384",
+    ]
+    plain, aligned = (watched_step([*arguments, f"method={name}"], 256, 64)[0] for name in ("ccl", "ccl-align"))
+    assert (plain.collectives.total(), aligned.collectives.total(), aligned.waits) == (3, 5, 0)
+    assert 0 < aligned.sent - plain.sent < 200_000
 
 
 def test_the_watch_sees_each_kind_of_wait():

@@ -1,4 +1,4 @@
-"""Loading plus two views at 128 px (crop, flip, colour jitter, greyscale), in batches of 256."""
+"""Loading plus two views (crop, flip, colour jitter, greyscale), in batches of 256."""
 
 from collections import deque
 from functools import partial
@@ -9,20 +9,24 @@ from tools.benchmark.ours import image_settings, jpeg_folder, trainer_of
 from tools.benchmark.peers import lightly_loader
 from tools.benchmark.timing import Bench, Table
 
+CASES = {"128 px": (128, 0, "raw"), "128 px, half blurred": (128, 0.5, "raw"), "JPEG at 224 px": (224, 0, "jpeg")}
+
 
 def load_an_epoch(trainer: Trainer) -> None:
     deque(trainer.loader.batches(trainer.sampler, 0, trainer.sampler.steps_per_epoch), 0)
 
 
 def run(bench: Bench) -> Table:
-    count, size, rows = bench.size(1024, 32), bench.size(128, 16), []
-    loaders = ["ffcv"] * bool(find_spec("ffcv") and not bench.smoke) + ["memmap"]
-    for blur in (0, 0.5):
+    loaders, rows = ["ffcv"] * bool(find_spec("ffcv") and not bench.smoke) + ["memmap"], []
+    for name, (size, blur, encoding) in CASES.items():
+        count, size = bench.size(1024, 32), bench.size(size, 16)
         contenders = {"lightly": partial(deque, lightly_loader(jpeg_folder(bench, count, size), size, 256, blur), 0)}
         for loader in loaders:
-            settings = [f"data.loader={loader}", f"views.blur={blur}", "train.batch_size=256"]
-            with trainer_of("images", image_settings(bench, count, size) + settings) as trainer:
+            settings = [f"data.loader={loader}", f"data.pack_format={encoding}", f"views.blur={blur}"]
+            with trainer_of(
+                "images", [*image_settings(bench, count, size), *settings, "train.batch_size=256"]
+            ) as trainer:
                 contenders[f"ours, {loader}"] = partial(load_an_epoch, trainer)
         header, raced = bench.race(contenders, count)
-        rows += [[name + ", half of them blurred" * bool(blur), *cells] for name, *cells in raced]
+        rows += [[f"{name}: {contender}", *cells] for contender, *cells in raced]
     return header, rows

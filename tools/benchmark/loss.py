@@ -1,32 +1,48 @@
 """The loss alone, forward and backward, on n rows of d = 128 in two equal groups."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from lightly.loss import NTXentLoss
+from torch import Tensor
+from torch.nn import functional as F
 
 from ccl_dist import ConditionalInfoNCE
 from tools.benchmark.timing import Bench, Table, spread
 
+BANDWIDTH = 0.1
 
-def contenders(n: int, repeats: int, device: str) -> dict[str, Callable[[], None]]:
+
+def dense_continuous(z1: Tensor, z2: Tensor, places: Tensor) -> Tensor:
+    """The loss as one would first write it."""
+    u, places, n = F.normalize(torch.cat([z1, z2])), places.repeat(2), len(z1)
+    logits = u @ u.T / 0.25 - (places[:, None] - places).square() / (2 * BANDWIDTH**2)
+    return F.cross_entropy(logits.fill_diagonal_(-torch.inf), torch.arange(2 * n, device=u.device).roll(n))
+
+
+def contenders(n: int, repeats: int, device: str, is_continuous: bool) -> dict[str, Callable[[], None]]:
     z1, z2 = (torch.randn(n, 128, device=device, requires_grad=True) for _ in range(2))
     groups, ours, theirs = torch.arange(n) % 2, ConditionalInfoNCE(0.25), NTXentLoss(0.25)
+    if is_continuous:
+        groups, ours = torch.rand(n, device=device), ConditionalInfoNCE(0.25, bandwidth=BANDWIDTH)
+        theirs = partial(dense_continuous, places=groups)
 
-    def repeated(loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
+    def repeated(loss: Callable[[], Tensor]) -> Callable[[], None]:
         def call() -> None:
             for _ in range(repeats):
                 torch.autograd.grad(loss(), (z1, z2))
 
         return call
 
-    return {"lightly": repeated(lambda: theirs(z1, z2)), "ours": repeated(lambda: ours(z1, z2, groups))}
+    return {"peer": repeated(lambda: theirs(z1, z2)), "ours": repeated(lambda: ours(z1, z2, groups))}
 
 
 def run(bench: Bench) -> Table:
-    rows = []
-    for n, repeats in ((256, bench.size(100, 1)), (bench.size(4096, 64), 1 if bench.device == "cpu" else 20)):
-        theirs, ours = bench.interleaved(contenders(n, repeats, bench.device)).values()
+    rows, large = [], (bench.size(4096, 64), 1 if bench.device == "cpu" else 20)
+    for (n, repeats), is_continuous in (((256, bench.size(100, 1)), False), (large, False), (large, True)):
+        theirs, ours = bench.interleaved(contenders(n, repeats, bench.device, is_continuous)).values()
         times = (spread(1000 * seconds / repeats, ",.1f") for seconds in (theirs, ours))
-        rows.append([f"{n:,}", *times, spread(theirs / ours, ".1f")])
-    return ["n", "lightly's NTXentLoss, ms", "ours, ms", "ratio"], rows
+        peer = "a dense version, for a continuous attribute" if is_continuous else "lightly's NTXentLoss"
+        rows.append([f"{n:,}", peer, *times, spread(theirs / ours, ".1f")])
+    return ["n", "peer", "theirs, ms", "ours, ms", "ratio"], rows

@@ -53,7 +53,7 @@ def job(ranks: int) -> list[dict[str, str]]:
 def measure(bench: Bench, encoder: str, size: int, steps: int) -> list[str]:
     batch = bench.size(128, 4)
     settings = [*image_settings(bench, 8 * batch, size), f"model.encoder={encoder}", "train.threads=1"]
-    settings += ["train.device=cpu", "data.loader=memmap"]
+    settings += ["train.device=cpu", "data.loader=memmap", f"train.norm_rows={max(batch, 16)}"]
     with ExitStack() as stack:
         apart = stack.enter_context(processes([*settings, f"train.batch_size={batch}"], [{}, {}]))
         joined = stack.enter_context(processes([*settings, f"train.batch_size={2 * batch}"], job(2)))

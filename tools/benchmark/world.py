@@ -19,10 +19,10 @@ from tools.fake_gpu import rank_among
 METHODS = ("ccl", "ccl-align", "hide", "cluster")
 
 
-def plan_of(real: BatchSampler, batch_size: int, steps: int = 1) -> BatchSampler:
+def plan_of(real: BatchSampler, batch_size: int, steps: int = 1, norm_rows: int | None = None) -> BatchSampler:
     """A plan of `steps` larger batches an epoch, in which the rows repeat."""
     rows = np.resize(np.concatenate(real.epoch(0)), steps * batch_size)
-    return BatchSampler(rows, rows, batch_size, seed=0)
+    return BatchSampler(rows, rows, batch_size, seed=0, norm_rows=norm_rows)
 
 
 def plan_and_views(loader: DataLoader, plan: BatchSampler, ranks: int) -> None:
@@ -64,6 +64,10 @@ def run(bench: Bench) -> Table:
     settings = [*image_settings(bench, rows, 32), "data.loader=memmap", f"model.encoder=resnet{bench.size(50, 18)}"]
     methods = METHODS[-bench.size(4, 1) :]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
-        peaks = fresh.map(bytes_of_terms, [[*settings, f"method={name}"] for name in methods], [rows] * len(methods))
+        peaks = fresh.map(
+            bytes_of_terms,
+            [[*settings, f"method={name}", f"train.batch_size={256 * rows}"] for name in methods],
+            [rows] * len(methods),
+        )
         memory = [[f"the terms of {name}, MB", f"{peak / 1e6:,.0f}"] for name, peak in zip(methods, peaks, strict=True)]
     return ["on one rank", ""], [*host_times(bench, rows), *memory]
