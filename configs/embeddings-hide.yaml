@@ -4,4 +4,4 @@ extends: table-hide
 data: {source: embeddings}
 views: {noise: 0.05}
 model: {encoder: transport}
-hide: {dim: 32}
+hide: {dim: 32, codes: null} # several tasks need more values than a codebook has

@@ -60,18 +60,23 @@ def tradeoff(
     config: ConfigName,
     overrides: Overrides = None,
     strengths: Annotated[str, Option(help="Comma-separated values of hide.strength.")] = "0.1,0.3,1,3",
+    limits: Annotated[str, Option(help="Comma-separated values of hide.max_dp.")] = "0.05,0.1,0.2",
     seeds: Annotated[int, Option(min=1, help="How many, counting up from `seed`.")] = 1,
     on_slurm: OnSlurm = False,
 ) -> None:
-    """Draw accuracy against leakage as hide.strength turns, beside the inputs, LEACE and an adversary."""
+    """Draw accuracy against leakage as hide.strength turns, beside the inputs, LEACE and an adversary.
+
+    Also draw it against each certified limit that the rows are enough for.
+    """
     from ccl_dist.report.plots import cost_of_hiding
     from ccl_dist.report.style import house_style, png
     from ccl_dist.runs.grid import plan_tradeoff, slurm_of
+    from ccl_dist.runs.sweep import without_uncertifiable
 
     slurm, overrides = slurm_of(overrides or [], on_slurm)
-    planned = plan_tradeoff(request_of(config, overrides), _listed(strengths), seeds, slurm)
+    planned = plan_tradeoff(request_of(config, overrides), _listed(strengths), _listed(limits), seeds, slurm)
     refuse_overwriting(path := planned.folder / "tradeoff.png", lambda _: (planned.folder / "sweep.json").exists())
-    for experiment in _run_and_report(planned, on_slurm)[:1]:
+    for experiment in _run_and_report(without_uncertifiable(planned), on_slurm)[:1]:
         with house_style():
             write_bytes(path, png(cost_of_hiding(experiment, experiment.tasks)))
         print(f"Picture:   {path}")

@@ -105,7 +105,7 @@ class DataConfig(Section):
     fold: Natural = 0
     """Which share of the rows is the test set. At `test_fraction` 0.2, folds 0 to 4 test each row once."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The share of the remaining rows held out for validation, where no split names any."""
+    """The share of the remaining rows held out for validation, where no split names any. With `hide.max_dp`, 0.5."""
     image_size: Side = 64
     """The side of the images that the encoder sees."""
     crop: bool | None = None
@@ -266,6 +266,10 @@ class HideConfig(Section):
     """How hard `hide`, `adversarial` and `distill` hide the attribute. More leaks less, and keeps less of the rest."""
     dim: Annotated[Count, Field(le=256)] = 16
     """The size of their embedding. A wider one keeps more, and leaks more."""
+    codes: Annotated[Count, Field(ge=2, le=8192)] | None = None
+    """The most distinct values that the embedding takes, so that an attacker cannot recognise single rows."""
+    max_dp: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Certify that no classifier on the embedding has a larger dp. It then has as many codes as that allows."""
 
     @property
     def beyond_transport(self) -> float:
@@ -396,6 +400,10 @@ class Config(Section):
         return self.data.purpose == "cluster"
 
     @property
+    def quantises(self) -> bool:
+        return "hide.max_dp" in METHODS[self.method].used_keys and bool(self.hide.codes or self.hide.max_dp)
+
+    @property
     def may_see_labels(self) -> bool:
         terms = [term.use or name for name, term in self.loss.terms.items() if term.weight]
         return METHODS[self.method].uses_labels or any(each not in TERMS or TERMS[each].uses_labels for each in terms)
@@ -414,7 +422,7 @@ class Config(Section):
         """Whether `key` belongs to other methods, or qualifies a fairness constraint that is not set."""
         method = METHODS[self.method]
         if key in ("eval.confidence", "eval.budget_groups"):
-            return not self.eval.limits
+            return not self.eval.limits and not (key == "eval.confidence" and self.quantises and self.hide.max_dp)
         if key in ("cluster.k", "cluster.temperature"):  # any method may end in k-means
             return not self.clusters
         if key.startswith("loss.terms"):
@@ -428,6 +436,13 @@ class Config(Section):
     def _imply_the_purpose(cls, settings: Any) -> Any:
         if isinstance(settings, dict) and implies_clusters(settings.get("method")):
             return settings | {"data": dict(settings.get("data", {})) | {"purpose": "cluster"}}
+        return settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hold_rows_out_to_judge(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and dict(settings.get("hide", {})).get("max_dp"):
+            return settings | {"data": {"val_fraction": 0.5} | dict(settings.get("data", {}))}
         return settings
 
     @model_validator(mode="after")
@@ -449,6 +464,8 @@ class Config(Section):
             raise ValueError("Fairness limits cannot aim at equal cells. Set eval.balanced=true, or unset them.")
         if self.eval.probe == "knn" and self.eval.limits:
             raise ValueError("Fairness limits need a probe that gives probabilities. Set eval.probe=linear or mlp.")
+        if self.quantises and self.hide.max_dp and (self.clusters or self.eval.confidence is None):
+            raise ValueError("hide.max_dp needs a confidence, and rows that are held out. Unset it, or set those.")
         if self.clusters:
             self._refuse_impossible_clustering()
         if both := set(data.missing) & set(data.not_missing):

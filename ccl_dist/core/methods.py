@@ -86,6 +86,7 @@ TERMS = {
 
 _RECONSTRUCTION = Weighted("reconstruction", ["loss.reconstruction"])
 _CCL = [Weighted("ccl"), _RECONSTRUCTION]
+_HIDING = ["hide.dim", "hide.codes", "hide.max_dp"]
 METHODS = {
     "ccl": Method(_CCL),
     "simclr": Method([Weighted("simclr"), _RECONSTRUCTION], knows_groups=False),
@@ -94,14 +95,14 @@ METHODS = {
     "ccl-align": Method([Weighted("alignment", ["loss.align_weight"]), *_CCL]),
     "hide": Method(
         [Weighted("content"), Weighted("dependence", [0.7, "hide.strength"]), Weighted("adversary", ["hide.strength"])],
-        keys=["hide.dim"],
+        keys=_HIDING,
         hides=True,
         moves_groups=True,
     ),
-    "adversarial": Method([Weighted("content"), Weighted("adversary", [3, "hide.strength"])], ["hide.dim"], hides=True),
+    "adversarial": Method([Weighted("content"), Weighted("adversary", [3, "hide.strength"])], _HIDING, hides=True),
     "distill": Method(
         [Weighted("distillation"), Weighted("dependence", [0.1, "hide.beyond_transport"])],
-        ["distill.teacher", "distill.teacher_size", "hide.dim", "hide.strength"],
+        ["distill.teacher", "distill.teacher_size", "hide.strength", *_HIDING],
         distils=True,
     ),
     "cluster": Method(

@@ -181,7 +181,7 @@ def encoder_state(state: dict[str, Any]) -> dict[str, Any]:
         recipe = origin.pop("recipe")
         start = recipe.model.weights or recipe.model.backbone
         state["_origin"] = origin | {"method": recipe.method, "seed": recipe.seed, "start": start, "limits": {}}
-    return state
+    return {"max_dp": None, "confidence": 0.95} | state
 
 
 def classifier_state(state: dict[str, Any]) -> dict[str, Any]:

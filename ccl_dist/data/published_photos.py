@@ -139,8 +139,17 @@ def read_mtfl(data: DataConfig) -> Records:
     frame = frame[present].reset_index(drop=True)
     shuffled = frame["glasses"].iloc[generator(data.split_seed, Stream.SAMPLE).permutation(len(frame))]
     drawn = shuffled.groupby(shuffled).cumcount().sort_index() < min(MTFL_PER_GROUP, shuffled.value_counts().min())
+    if share := data.options.get("share_of_women"):
+        drawn = _with_equal_shares(frame.loc[shuffled.index], float(str(share))).sort_index()
     records = records.keep(drawn, "it is not in the sample of equal groups", frame["file"])
     return _with_images(records, [files[name] for name in records.table["file"]], data)
+
+
+def _with_equal_shares(shuffled: pd.DataFrame, share: float) -> pd.Series:
+    """As many faces as leave both groups this share of women. In the published sample it is 0.346."""
+    shares, cells = pd.Series({"female": share, "male": 1 - share}), shuffled.groupby(["glasses", "gender"])
+    size = min(MTFL_PER_GROUP, (cells.size().groupby("gender").min() / shares).min())
+    return cells.cumcount() < shuffled["gender"].map((size * shares).round())
 
 
 def _mtfl_list(file: File) -> pd.DataFrame:

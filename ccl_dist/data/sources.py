@@ -142,11 +142,7 @@ def _beside_its_sheet(data: DataConfig) -> Table:
         )
     if EMBEDDING in sheet.columns:
         raise UserError(f"{data.sheet} has a column {EMBEDDING!r}, which is the name that the array gets. Rename it.")
-
-    def fetch(column: str) -> pd.Series:
-        return vectors if column == EMBEDDING else sheet.fetch(column)
-
-    return replace(sheet, columns=(*sheet.columns, EMBEDDING), fetch=fetch)
+    return sheet.with_column(EMBEDDING, vectors)
 
 
 def read_plugin(data: DataConfig) -> Records:

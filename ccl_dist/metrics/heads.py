@@ -71,6 +71,25 @@ def fit_eraser(x: Matrix, groups: Ints) -> Eraser:
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """Replaces an embedding by one of a few."""
+
+    read: Matrix
+    """[dim, codes]."""
+    offsets: Matrix
+    """[codes]."""
+    values: Matrix
+    """[codes, dim]."""
+
+    def codes(self, x: Array) -> Array:
+        """[n, dim] -> [n]."""
+        return by_parts(lambda part: (part @ self.read + self.offsets).argmax(axis=1), x)
+
+    def __call__(self, x: Array) -> Array:
+        return self.values[self.codes(x)]
+
+
+@dataclass(frozen=True)
 class ClusterHead:
     """Layers, then a softmax over the cosines to the centres."""
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ccl_dist.constraints.certificate import Certificate
 from ccl_dist.constraints.head import ConstrainedHead
+from ccl_dist.constraints.variation import EncoderCertificate
 from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Array, Arrays, Matrix, below, namespace, prefixed
-from ccl_dist.metrics.heads import ClusterHead, Eraser
+from ccl_dist.metrics.heads import ClusterHead, Codebook, Eraser
 from ccl_dist.metrics.probes import Neighbours, Probe
 from ccl_dist.model.stage import Predictor, State, Transform
 
@@ -48,6 +49,32 @@ class EraserStage(Transform):
     @classmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
         return cls(Eraser(**state.arrays))
+
+
+@dataclass(frozen=True)
+class Codes(Transform):
+    kind = "codes"
+
+    codebook: Codebook
+    certificate: EncoderCertificate | None = None
+
+    @property
+    def dim(self) -> int:
+        return self.codebook.values.shape[1]
+
+    def __call__(self, x: Array) -> Array:
+        return self.codebook(x)
+
+    def describe(self) -> str:
+        line = f"Codebook: {len(self.codebook.values)} codes. `embed` applies it; the bare encoder does not."
+        return f"{line}\n{self.certificate}" if self.certificate else line
+
+    def state(self) -> State:
+        return State(self.kind, asdict(self.certificate) if self.certificate else {}, asdict(self.codebook))
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        return cls(Codebook(**state.arrays), EncoderCertificate(**state.settings) if state.settings else None)
 
 
 @dataclass(frozen=True)

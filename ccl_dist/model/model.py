@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from ccl_dist.constraints.certificate import Certificate
+from ccl_dist.constraints.variation import EncoderCertificate
 from ccl_dist.core import console
 from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.errors import UserError, with_settings_named
@@ -17,7 +18,7 @@ from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.model.answers import frame_of_answers, in_order
 from ccl_dist.model.files import new_export, read_stages, restore, write_stages
 from ccl_dist.model.given_images import OneImage
-from ccl_dist.model.heads import Heads
+from ccl_dist.model.heads import Codes, Heads
 from ccl_dist.model.modules import WholeModel
 from ccl_dist.model.networks import BackboneStage, EncoderStage, usable_device
 from ccl_dist.model.stage import BatchStream, Predictor, Preprocess, Reading, Stage, State, Transform
@@ -120,7 +121,9 @@ class Model:
         """`embed`, a batch at a time."""
         stages: list[Callable[[Matrix], Matrix]] = [self.first, *self._middle_on(device or self.device)]
         with with_settings_named(lambda key: key):
-            stream = self.first.stream(inputs, replace(reading, is_certified=bool(self.certificates)))
+            stream = self.first.stream(
+                inputs, replace(reading, is_certified=bool(self.certificates or self.certificate))
+            )
         batches = _with_progress(stream) if progress else stream.batches
         return replace(stream, batches=((positions, _through(stages, x)) for positions, x in batches))
 
@@ -174,6 +177,11 @@ class Model:
     def certificates(self) -> dict[str, Certificate]:
         """Of the tasks whose heads have one."""
         return heads.certificates if (heads := self.find(Heads)) else {}
+
+    @property
+    def certificate(self) -> EncoderCertificate | None:
+        """For every classifier on the embeddings, if `hide.max_dp` was set."""
+        return codes.certificate if (codes := self.find(Codes)) else None
 
     def _middle_on(self, device: Device) -> list[Transform]:
         """The networks are copied to each other device once, so `encoder` and `backbone` stay on the CPU."""

@@ -179,14 +179,35 @@ def frontier(configuration: Configuration, task: str, gap: str) -> Figure:
 
 
 def cost_of_hiding(experiment: Experiment, tasks: list[str]) -> Figure:
-    """A panel for each task. Points that differ only in the dial are joined, and each names its strength."""
+    """A panel for each task. Points that differ only in the dial are joined, and each names its strength.
+
+    Below each, any certified encoders stand against their limits.
+    """
     unit = "AUC (0.5 is chance)" if experiment.leakage == WORST else "R2"
-    whole = Figure(figsize=(SIZE[0] * len(tasks), SIZE[1] + 0.3), layout="constrained")
+    certified = sorted(filter(_limit, experiment.configurations), key=_limit)
+    rows = 2 if certified else 1
+    whole = Figure(figsize=(SIZE[0] * len(tasks), rows * SIZE[1] + 0.3), layout="constrained")
     for position, task in enumerate(tasks, start=1):
-        axes = whole.add_subplot(1, len(tasks), position, xlabel=f"worst attacker's {unit}")
+        axes = whole.add_subplot(rows, len(tasks), position, xlabel=f"worst attacker's {unit}")
         axes.set(ylabel=f"{short(task)}: accuracy %")
         series = _draw(axes, experiment, task)
+        if certified:
+            below = whole.add_subplot(rows, len(tasks), len(tasks) + position, ylabel=axes.get_ylabel())
+            y, error = bars([each.mean(task, "accuracy") for each in certified], 100)
+            series["hide, certified"] = below.errorbar(
+                [*map(_limit, certified)], y, error, color="black", marker="o", lw=1
+            )
+            series["majority class"] = below.axhline(_majority(experiment, task), color="grey", ls=":")
+            below.set(xlabel="certified limit on every classifier's dp", xlim=(0, 1.1 * _limit(certified[-1])))
     return with_legend(axes, series)
+
+
+def _limit(configuration: Configuration) -> float:
+    return configuration.runs[0].metrics.get("certificate", {}).get("limit", 0)
+
+
+def _majority(experiment: Experiment, task: str) -> float:
+    return 100 * (experiment.configurations[0].mean(task, "majority_accuracy").value or 0)
 
 
 def _draw(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
@@ -198,7 +219,7 @@ def _draw(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
     measured = [
         configuration
         for configuration in experiment.configurations
-        if configuration.mean("", experiment.leakage).value is not None
+        if configuration.mean("", experiment.leakage).value is not None and not _limit(configuration)
     ]
     lines: dict[str, list[Configuration]] = {}
     marks: dict[str, object] = {}
@@ -218,8 +239,7 @@ def _draw(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
         ):
             offset, text = (4, 4 if name == "hide" else -10), f"{configuration.settings[DIAL]:g}"
             axes.annotate(text, place, offset, textcoords="offset points", fontsize=7, color=style["color"])
-    majority = 100 * (experiment.configurations[0].mean(task, "majority_accuracy").value or 0)
-    if majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
+    if (majority := _majority(experiment, task)) > axes.get_ylim()[0] - 8:  # or the line would squash the points
         series["majority class"] = axes.axhline(majority, color="grey", ls=":")
     axes.set_xlim(0.5 if experiment.leakage == WORST else 0, 1.01)
     return series | marks

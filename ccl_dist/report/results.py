@@ -240,6 +240,7 @@ def _of_clusters(metrics: dict[str, Any], results: Results) -> Iterator[object]:
 
 def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
     yield f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"
+    yield from [metrics["certificate"]["statement"]] if "certificate" in metrics else ()
     names = [key.metric for key in results if not key.task and key.part == "test" and "unseen" not in key.metric]
     for name in (name for name in names if name in (WORST, WORST_R2)):
         yield describe_leakage(results[Key("", name)], results.get(Key("", name, "inputs")), metric=name)

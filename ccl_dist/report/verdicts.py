@@ -49,6 +49,8 @@ def _of_probes(experiment: Experiment) -> list[str]:
     ]
     for each in [] if DIAL in experiment.varied else experiment.highlighted():
         worst, inputs = each.mean("", experiment.leakage), each.mean("", experiment.leakage, "inputs")
+        if certificate := each.runs[0].metrics.get("certificate"):
+            leaks.append(f"{each.label}, first seed: {certificate['statement']}")
         if worst.value is not None:
             leaks.append(
                 f"{each.label}: {describe_leakage(worst, inputs if inputs.value else None, metric=experiment.leakage)}"

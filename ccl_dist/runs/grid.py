@@ -32,6 +32,8 @@ from ccl_dist.core.storage import FORMAT, slug
 from ccl_dist.metrics.comparison import Selection
 
 MAX_POINTS = 10_000
+CERTIFIED = "certified-"
+"""Starts the names of a trade-off's points that have a limit."""
 
 
 def _minutes(value: Any) -> Any:
@@ -262,8 +264,8 @@ def plan_comparison(request: Request, methods: list[str], seeds: int, folds: int
     return Sweep.of(config.out or config.folder.parent, points, slurm)
 
 
-def plan_tradeoff(request: Request, strengths: list[str], seeds: int, slurm: Slurm) -> Sweep:
-    """The inputs, LEACE on them, and each hiding method at each strength."""
+def plan_tradeoff(request: Request, strengths: list[str], limits: list[str], seeds: int, slurm: Slurm) -> Sweep:
+    """The inputs, LEACE on them, each hiding method at each strength, and `hide` at each certified limit."""
     config = request.config
     if not config.data.label or config.clusters:
         raise UserError("A trade-off needs a task to score. Set data.label, and a method other than cluster.")
@@ -271,7 +273,10 @@ def plan_tradeoff(request: Request, strengths: list[str], seeds: int, slurm: Slu
     for method, given in itertools.product(("hide", "adversarial"), strengths):
         strength = request.but({"hide.strength": given}).config.hide.strength
         lines[f"{method}-{strength:g}"] = {"method": method, "hide.strength": strength}
-    common = request.but({"eval.erase": False, "eval.leakage": True, "eval.report": False})
+    common = request.but({"eval.erase": False, "eval.leakage": True, "eval.report": False, "hide.max_dp": None})
+    for given in [*limits, *map(str, filter(None, [config.hide.max_dp]))]:
+        limit = common.but(settings := {"method": "hide", "hide.max_dp": given}).config.hide.max_dp
+        lines[f"{CERTIFIED}{limit:g}"] = settings
     points = {
         f"{name}-seed{seed}": common.but(settings | {"seed": seed})
         for seed in range(config.seed, config.seed + seeds)

@@ -4,19 +4,21 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
+from dataclasses import replace
 from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from filelock import FileLock
 
+from ccl_dist.constraints.variation import Uncertifiable
 from ccl_dist.core.config_files import dump_config
 from ccl_dist.core.console import TextTable, log, progress
 from ccl_dist.core.errors import RunError, Stopped, UserError, some
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import write_text
 from ccl_dist.runs import slurm
-from ccl_dist.runs.grid import Sweep
+from ccl_dist.runs.grid import CERTIFIED, Sweep
 from ccl_dist.runs.preparation import checked, prefetch
 from ccl_dist.runs.run import run_point
 from ccl_dist.runs.status import JobRegistry, PointState, read_status, state_rule
@@ -71,6 +73,18 @@ def run_locally(sweep: Sweep) -> None:
         if _states(sweep, [name])[name].is_due:  # or another runner has taken it
             log.info("[%d/%d] %s", number, len(due), name)
             _run_here(registry, name)
+
+
+def without_uncertifiable(sweep: Sweep) -> Sweep:
+    """A trade-off goes on without the limits that its rows are too few for."""
+    points = dict(sweep.points)
+    for name in [name for name in points if name.startswith(CERTIFIED)]:
+        try:
+            next(checked([points[name]]))
+        except Uncertifiable as reason:
+            log.warning("%s is left out. %s", name, reason)
+            del points[name]
+    return replace(sweep, points=points)
 
 
 def refuse_failures(sweep: Sweep) -> None:

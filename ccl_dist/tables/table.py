@@ -136,6 +136,12 @@ class Table:
     def keep(self, mask: Any) -> "Table":
         return replace(self, rows=self.rows[np.asarray(mask, dtype=bool)])
 
+    def with_column(self, name: str, cells: pd.Series) -> "Table":
+        """`cells` are of all source rows."""
+        return replace(
+            self, columns=(*self.columns, name), fetch=lambda each: cells if each == name else self.fetch(each)
+        )
+
     def head(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count])
 

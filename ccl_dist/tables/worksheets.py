@@ -30,9 +30,9 @@ def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], work
     sample = list(islice(_filled_lines(sheet), SAMPLE_ROWS))
     top = find_header(sample, origin, expected)
     first = sample[top].number + 1
-    cells = pd.DataFrame([sample[top].cells, *islice(_rows(sheet), first - 1, None)], dtype=object)
-    check_shape(origin, *cells.shape)
-    values = cells.where(cells.notna(), "").to_numpy(copy=True)  # a row ends at its last filled cell
+    rows = [sample[top].cells, *islice(_rows(sheet), first - 1, None)]
+    check_shape(origin, len(rows), width := max(map(len, rows)))
+    values = np.array([row + [""] * (width - len(row)) for row in rows], object)  # a row ends at its last filled cell
     body = values[1:]
     if re.search(rb"<(\w+:)?f[ >/]", markup):
         formulas = _workbook(stream, origin, data_only=False)[worksheet]
@@ -99,12 +99,12 @@ def _uncomputed(values: Any, formulas: Any, awaits_calculation: bool) -> list[tu
 
 def _rows(sheet: Any) -> Iterator[list[Any]]:
     for values in sheet.iter_rows(values_only=True):
-        yield [value.strip() if isinstance(value, str) else value for value in values]
+        yield [value.strip() if isinstance(value, str) else "" if value is None else value for value in values]
 
 
 def _filled_lines(sheet: Any) -> Iterator[Line]:
     for number, values in enumerate(_rows(sheet), start=1):
-        line = Line(number, ["" if value is None else str(value) for value in values])
+        line = Line(number, [*map(str, values)])
         if line.filled:
             yield line
 

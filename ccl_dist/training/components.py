@@ -22,7 +22,7 @@ from ccl_dist.data.store import ImageStore
 from ccl_dist.data.table_views import TableViews
 from ccl_dist.methods.distillation import distillation_targets
 from ccl_dist.methods.objective import Objective
-from ccl_dist.model.heads import Clusters
+from ccl_dist.model.heads import Clusters, Codes
 from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.model import Model
 from ccl_dist.model.networks import BackboneStage, EncoderStage
@@ -39,6 +39,7 @@ from ccl_dist.training.clustering import Clustering
 from ccl_dist.training.loop import Trainer, total_steps
 from ccl_dist.training.optimizers import scheduled_steps
 from ccl_dist.training.probing import Probing
+from ccl_dist.training.quantising import Quantising
 from ccl_dist.training.runtime import Runtime, choose_precision
 
 WEIGHTS = "pretrained weights"
@@ -192,7 +193,7 @@ def _teacher(data: Dataset, settings: DistillConfig) -> tuple[Backbone, str]:
 
 def reassemble(data: Dataset, config: Config, model: Model, checksum: str | None) -> Components:
     """Those of a finished model, of which only the last stages are to be fitted again."""
-    task = _task_type(data, config, model.find(Clusters))
+    task = _task_type(data, config, model)
     return Components(data, config, task, model.backbone, model.encoder, None, checksum)
 
 
@@ -208,7 +209,9 @@ def sampler_of(data: Dataset, config: Config, mixed: bool = False) -> BatchSampl
     )
 
 
-def _task_type(data: Dataset, config: Config, clusters: Clusters | None = None) -> TaskType:
+def _task_type(data: Dataset, config: Config, finished: Model | None = None) -> TaskType:
+    clusters, codes = (finished.find(Clusters), finished.find(Codes)) if finished else (None, None)
     if config.clusters:
         return Clustering(data, config.cluster, config.seed, clusters)
-    return Probing(data, config.eval, config.seed, METHODS[config.method].trains)
+    quantising = Quantising(data, config) if config.quantises and not finished else None
+    return Probing(data, config.eval, config.seed, METHODS[config.method].trains, quantising, codes)

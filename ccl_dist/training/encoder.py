@@ -23,13 +23,15 @@ from ccl_dist.core.methods import METHODS
 from ccl_dist.metrics.leakage import WORST, Leakage
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.export import origin_of, write_export
+from ccl_dist.model.heads import Heads
 from ccl_dist.model.model import Model
 from ccl_dist.tables.dataset import Dataset, Records, TableInputs, build_dataset
 from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, seed_of
-from ccl_dist.tables.frames import holds_vectors, table_of, table_of_embeddings
+from ccl_dist.tables.frames import frame_of, holds_vectors, refuse_other_orders, table_of, table_of_embeddings
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.summary import summarise
 from ccl_dist.tables.table import Table
+from ccl_dist.tables.targets import MAX_NUMERIC_VALUES
 from ccl_dist.training.components import assemble
 from ccl_dist.training.fit import Fitted, fit
 from ccl_dist.training.loop import ProgressBar
@@ -38,6 +40,9 @@ from ccl_dist.training.runtime import local_runtime
 
 EMBEDDING_WIDTH = 64
 MIN_ROWS_TO_HOLD_OUT = 100
+LABEL = "the label y"
+LABEL_WEIGHT = 3.0
+AGAINST_LABEL = 5.0  # times the strength, since a label pulls the attribute back in
 LEAKY = 0.7  # an AUC
 _DATA_KEYS = """sensitive continuous sensitive_as_input drop keep screen categorical missing not_missing decimal
 day_first on_missing_sensitive known_fraction min_group_size bins""".split()
@@ -55,9 +60,12 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         settings: Config keys, as in `{"train.epochs": 20}`.
         random_state: Draws the initial weights, the batches and the views.
         verbose: Whether to show the progress of training.
+        max_dp: Certify that no classifier on the embeddings has a larger dp. They then take few distinct values.
+        confidence: With which that holds.
 
     Attributes:
         model_: The fitted stages, as `load` gives them.
+        certificate_: With `max_dp`, its bound and what that covers. It prints as a sentence, and has `to_dict()`.
         leakage_: What attackers find in the rows that were held out, as in metrics.json. It prints as a sentence.
 
     Example:
@@ -74,36 +82,45 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         settings: Mapping[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = 0,
         verbose: bool = False,
+        max_dp: float | None = None,
+        confidence: float = 0.95,
     ) -> None:
         self.method = method
         self.strength = strength
         self.settings = settings
         self.random_state = random_state
         self.verbose = verbose
+        self.max_dp = max_dp
+        self.confidence = confidence
 
     def fit(self, X: Any, y: Any = None, *, sensitive_features: Any = None, groups: Any = None) -> Self:
-        """X [n, columns] is a DataFrame or an array. `y` is ignored.
+        """X [n, columns] is a DataFrame or an array. Under `max_dp` the codes keep the classes `y`; else it is ignored.
 
         `sensitive_features` [n] may have gaps, and several columns are several attributes. A column of X that repeats
         one of them is no input. Instead, `settings={"data.sensitive": "sex"}` takes the attribute from X. `groups` is
-        a person's id. A fifth of the rows is held out of training, for the attackers.
+        a person's id. A fifth of the rows is held out of training, for the attackers, and under `max_dp` over half.
         """
         X = checked_table(self, X, reset=True)
         takes_vectors = _are_embeddings(X)
         table = table_of_embeddings(np.asarray(X)) if takes_vectors else table_of(X)
-        config = self._config(_holds_embeddings(table))
+        labels = None if y is None or self.max_dp is None else _labels(y, X)
+        config = self._config(_holds_embeddings(table), labels is not None)
         given = attributes_of(sensitive_features, X, len(X))
         attributes = None if given is None else Table.of_frame(given, "sensitive_features")
         names = config.data.sensitive or list(attributes.columns if attributes else ())
-        purpose = "probe" if names and len(X) >= MIN_ROWS_TO_HOLD_OUT else "cluster"
+        purpose = "probe" if config.hide.max_dp or (names and len(X) >= MIN_ROWS_TO_HOLD_OUT) else "cluster"
         settings = config.data.model_copy(update={"sensitive": names, "purpose": purpose})
+        if labels is not None:
+            table, settings = table.with_column(LABEL, labels), settings.model_copy(update={"label": [LABEL]})
         data = build_dataset(Records(table, attributes=attributes, ids=ids_of(groups, X, len(X))), settings)
         data.findings.warn()
         _warn_if_nothing_is_hidden(data, config)
         with shown_log() if self.verbose else nullcontext(), local_runtime(config.train) as runtime:
             fitted = fit(assemble(data, config), runtime, [ProgressBar()] if self.verbose else [])
-            self.model_ = cast(Fitted, fitted).model
+            *stages, last = cast(Fitted, fitted).model.stages
+            self.model_ = Model([*stages, last if labels is None else Heads({}, {})])
             self.leakage_ = _leakage(self.model_, data, METHODS[config.method].hides and config.hide.strength > 0)
+        self.certificate_ = self.model_.certificate
         self._origin = origin_of(config, names, summarise(data)) | {"name": "given in Python"}
         self._origin["leakage"] = repr(self.leakage_)
         self._takes_vectors = takes_vectors
@@ -130,7 +147,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
-    def _config(self, has_embeddings: bool) -> Config:
+    def _config(self, has_embeddings: bool, has_labels: bool) -> Config:
         own = flatten(self.settings or {}, "settings")
         for key in own:
             if not key.startswith(_SETTINGS):
@@ -142,12 +159,27 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
             preset = "embeddings-hide" if has_embeddings else "table-hide"
         arguments = {"method": self.method, "hide.strength": self.strength, "seed": seed_of(self.random_state)}
         arguments |= {"data.on_missing_sensitive": "keep", "data.test_fraction": 0.16, "data.val_fraction": 0.05}
+        if self.max_dp is not None:
+            arguments |= {"data.test_fraction": 0.06, "data.val_fraction": 0.53, "eval.probe": "linear"}
+            own = {"hide.max_dp": self.max_dp, "eval.confidence": self.confidence} | own
+        if has_labels:
+            arguments |= {"loss.terms.supervised.weight": LABEL_WEIGHT, "hide.strength": AGAINST_LABEL * self.strength}
         request = Request.of(preset).but(arguments) | Request.typed_in(own)
         refuse_unused([request])
         config = request.config
         if METHODS[config.method].uses_labels:
             raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
         return config
+
+
+def _labels(y: Any, X: Any) -> pd.Series:
+    """As numbered classes, so that none is stored by name. A real-valued target counts by its quartiles."""
+    refuse_other_orders({"X": X, "y": y})
+    if len(values := frame_of({"y": y})["y"]) != len(X):
+        raise UserError(f"X has {len(X):,} rows, and y has {len(values):,}. Give one for each.")
+    is_amount = values.dtype.kind in "fiu" and values.nunique() > MAX_NUMERIC_VALUES
+    codes = pd.Series(pd.factorize(pd.qcut(values, 4, duplicates="drop") if is_amount else values, sort=True)[0])
+    return codes.where(codes >= 0).astype("Int64")
 
 
 def _leakage(model: Model, data: Dataset, should_hide: bool) -> Leakage:

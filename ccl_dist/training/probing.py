@@ -25,13 +25,14 @@ from ccl_dist.metrics.rates import auc, refuse_too_many_cells
 from ccl_dist.metrics.registry import HEADLINE
 from ccl_dist.metrics.regressors import Measured, leakage_r2, r_squared, regress
 from ccl_dist.metrics.scored import Assessment, Embedded, Embeddings, HeldOut
-from ccl_dist.model.heads import EraserStage, Head, Heads
+from ccl_dist.model.heads import Codes, EraserStage, Head, Heads
 from ccl_dist.model.model import Model
-from ccl_dist.model.stage import Stage
+from ccl_dist.model.stage import Stage, Transform
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import readings_of
+from ccl_dist.training.quantising import Quantising
 
 MIN_PROBE_ROWS = 12
 PROXY_ROWS = 4000
@@ -43,6 +44,9 @@ class Probing:
     settings: EvalConfig
     seed: int
     is_trained: bool
+    quantising: Quantising | None = None
+    codes: Codes | None = None
+    """A finished model's stay as they are, and with them their certificate."""
 
     def __post_init__(self) -> None:
         data, settings = self.data, self.settings
@@ -59,11 +63,11 @@ class Probing:
     def rows(self, limit: int | None = None) -> dict[Split, Ints]:
         """Every test row, and up to `limit` training and validation rows, those with a usable label first.
 
-        Constraints get a random sample instead, since the rows with a label may not be like the others.
+        Limits get a random sample instead, since the rows with a label may not be like the others.
         """
         data = self.data
         usable = np.zeros(len(data.split), bool)
-        for task in () if self.settings.limits else self.tasks:
+        for task in () if self.settings.limits or self.quantising else self.tasks:
             usable |= task.labels.codes != MISSING
         chosen = {Split.TEST: data.rows(Split.TEST)}
         for split in (Split.TRAIN, Split.VAL):
@@ -74,6 +78,9 @@ class Probing:
     def fit(self, embedded: Embeddings, objective: Objective | None) -> list[Stage]:
         train, val, groups = embedded[Split.TRAIN], embedded[Split.VAL], self.data.groups
         stages: list[Stage] = []
+        if codes := self.codes or (self.quantising and self.quantising.fit(train, val)):
+            stages.append(codes)
+            train, val = (Embedded(part.rows, codes(part.x)) for part in (train, val))
         if self.settings.erase:
             stages.append(eraser := EraserStage(fit_eraser(*train.known(groups).with_labels(groups))))
             train, val = (Embedded(part.rows, eraser(part.x)) for part in (train, val))
@@ -83,9 +90,9 @@ class Probing:
     def curves(self, train: Embedded, val: Embedded) -> dict[str, float]:
         """The validation metrics of heads that are fitted as the final ones are, and a linear attacker's leakage."""
         self.tasks = [task for task in self.tasks if task.can_learn(train, val)]  # a sample may lack a rare class
-        *erasers, _ = self.fit({Split.TRAIN: train, Split.VAL: val}, None)
-        for eraser in cast(list[EraserStage], erasers):
-            train, val = (Embedded(part.rows, eraser(part.x)) for part in (train, val))
+        *transforms, _ = self.fit({Split.TRAIN: train, Split.VAL: val}, None)
+        for stage in cast(list[Transform], transforms):
+            train, val = (Embedded(part.rows, stage(part.x)) for part in (train, val))
         found = {f"validation/leakage/{name}": each for name, each in _linear_leakage(self.data, train, val).items()}
         for task in self.tasks:
             metrics = task.score(val.rows, task.validation_scores).metrics
@@ -102,6 +109,7 @@ class Probing:
             "leakage": measure_leakage(self.data, train, val, test) if self.settings.leakage else {},
             "flags": collapse_warnings(test.x),
         }
+        metrics |= {"certificate": model.certificate.to_dict()} if model.certificate else {}
         return Assessment(metrics, HeldOut(*HeldOut.columns_of(self.data, *test), scores, plain))
 
 

@@ -251,11 +251,13 @@ def test_mtfl_draws_equal_groups_from_both_lists():
     lines = [f" lfw\\{i}.jpg {'1.5 ' * 10}{1 + i % 2} 1 {1 if i % 5 == 0 else 2} 3\r\n" for i in range(20)]
     Path("MTFL/training.txt").write_text("".join(lines[:14]) + " \r\n")
     Path("MTFL/testing.txt").write_text("".join(lines[14:]))
-    built = dataset("mtfl", "data.path=MTFL")
+    built = dataset("mtfl", "data.path=MTFL", "data.options=null")
     assert summarise(built)["groups"] == {"glasses": 4, "no glasses": 4}
     assert built.source_rows[built.groups.codes == 0].tolist() == [0, 5, 10, 15]
     genders = np.array(built.tasks["gender"].names)[built.tasks["gender"].codes]
     np.testing.assert_array_equal(genders == "male", built.source_rows % 2 == 0)
+    alike = dataset("mtfl", "data.path=MTFL", "data.options.share_of_women=0.333")
+    assert summarise(alike)["counts"]["gender"]["train"] == dict.fromkeys(alike.groups.names, {"female": 1, "male": 2})  # noqa: RUF024
 
 
 @pytest.mark.real_data
@@ -264,7 +266,7 @@ def test_mtfl_draws_equal_groups_from_both_lists():
     [
         ("mnist-usps", {"MNIST": 60_000, "USPS": 7291}),
         ("office31", {"amazon": 2817, "webcam": 795}),
-        ("mtfl", {"glasses": 1000, "no glasses": 1000}),
+        ("mtfl", {"glasses": 561, "no glasses": 561}),
     ],
 )
 def test_the_published_clustering_data_is_read(preset, groups):

@@ -126,9 +126,9 @@ def test_an_audit_leads_with_the_worst_attacker_beside_the_inputs(capsys):
 
 @pytest.mark.slow
 def test_one_command_draws_the_trade_off(embeddings):
-    assert ccl("tradeoff", *embeddings, "train.epochs=2", "out=runs", "--strengths", "0,1") == 0
+    assert ccl("tradeoff", *embeddings, "train.epochs=2", "out=runs", "--strengths", "0,1", "--limits", "0.01,0.4") == 0
     results = pd.read_csv("runs/results.csv").query("metric == 'worst_auc'")
-    assert len(results) == 2 + 2 * 2
+    assert len(results) == 2 + 2 * 2 + 1, "the rows are too few for one of the limits"
     assert (results.query("method.str.startswith('raw')").value > 0.6).all(), "LEACE leaves the spread"
     assert Path("runs/tradeoff.png").read_bytes().startswith(b"\x89PNG")
     assert 'alt="y accuracy against leakage"' in Path("runs/report.html").read_text()

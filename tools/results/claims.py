@@ -40,6 +40,6 @@ BEST_CLUSTERING = {
     "mnist-usps": "96.7 / 91.8",
     "reverse-mnist": "88.4 / 86.4",
     "office31": "71.4 / 72.3, on larger images",
-    "mtfl": "72.8 / 20.2, on another sample",
+    "mtfl": "72.8 / 20.2, on a larger sample",
 }
 """The best published ACC and NMI, in per cent."""

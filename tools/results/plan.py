@@ -69,11 +69,18 @@ ACS_INCOME = (
     "data.label=PINCP",
     "eval.max_rows=50000",
 )
+ACS_BY_SEX = (*ACS_INCOME, "data.sensitive=SEX", "data.categorical=[COW, MAR, RELP, RAC1P]", "eval.max_rows=100000")
+WITH_LABELS = ("loss.terms.supervised.weight=3", "hide.strength=5")
 
 
 def hiding(title: str, preset: str, *changes: str) -> list[Experiment]:
     hide = Experiment(preset, "hide", changes, title=title)
     return [hide, hide.but(method="raw", seeds=1), hide.but("eval.erase=true", method="raw", seeds=1)]
+
+
+def certified(title: str, preset: str, limit: float, *changes: str) -> list[Experiment]:
+    blind = Experiment(preset, "hide", (f"hide.max_dp={limit}", *changes, NO_ATTACKERS), title=title)
+    return [blind, blind.but(*WITH_LABELS), Experiment(preset, "raw", (*changes, NO_ATTACKERS), seeds=1)]
 
 
 def from_scratch(title: str, preset: str) -> list[Experiment]:
@@ -161,8 +168,12 @@ STUDIES = {
     "hiding": [
         *hiding("UTKFace, race", "utkface-hide"),
         *hiding("CelebA, sex", "celeba-hide"),
-        *hiding("Adult, sex", "adult-hide"),
+        *hiding("Adult without fnlwgt, sex", "adult-hide", "data.drop=fnlwgt"),
         *hiding("ACSIncome, sex and race", "table-hide", *ACS_INCOME),
+    ],
+    "certified": [
+        *certified("Adult without fnlwgt", "adult-hide", 0.1, "data.drop=fnlwgt"),
+        *certified("ACSIncome by sex", "table-hide", 0.05, *ACS_BY_SEX)[1:],
     ],
     "budgets": [
         budgeted("Adult", "adult-fair"),
@@ -175,7 +186,8 @@ STUDIES = {
     ],
     "scratch": [*from_scratch("CelebA", "celeba-scratch"), *from_scratch("UTKFace", "utkface-scratch")],
     "paper": [each for pair in PAPER.values() for each in pair],
-    "clustering": [*clustering("mnist-usps"), *clustering("mtfl")],
+    "clustering": clustering("mnist-usps"),
+    "mtfl": clustering("mtfl"),
     "clustering-chosen": [*clustering("reverse-mnist", first_seed=0), *clustering("office31", first_seed=0)],
 }
 """Each is one table of the page."""

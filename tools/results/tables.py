@@ -31,6 +31,16 @@ def hiding(experiments: list[Experiment]) -> Table:
     return ["data", "embedding", "worst attacker", "accuracy %", "dp", "eo"], rows
 
 
+def certified(experiments: list[Experiment]) -> Table:
+    rows = []
+    for each in experiments:
+        found = [run.read("metrics.json").get("certificate") for run in each.folders()]
+        name = NAMES.get(each.method) or ("with labels" if each.config(0).may_see_labels else "no labels")
+        by_seed = [", ".join(f"{one[key]:.3g}" for one in found if one) for key in ("bound", "codes")]
+        rows.append([_titled(each), name, *by_seed, _by_task(each, "accuracy"), _by_task(each, "dp", interval=False)])
+    return ["data", "embedding", "bound on every dp", "codes", "accuracy %", "the probe's dp"], rows
+
+
 def scratch(experiments: list[Experiment]) -> Table:
     names = NAMES | {"raw": "pixels"}
     rows = [[_titled(each), names.get(each.method, each.method), _by_task(each, "accuracy")] for each in experiments]
@@ -124,9 +134,9 @@ def _cell(metric: str, estimate: Estimate) -> str:
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
     **dict.fromkeys(["distill", "celeba", "skewed", "colour"], pretraining),
     "hiding": hiding,
+    "certified": certified,
     "budgets": budgets,
     "scratch": scratch,
     "paper": paper,
-    "clustering": clustering,
-    "clustering-chosen": clustering,
+    **dict.fromkeys(["clustering", "mtfl", "clustering-chosen"], clustering),
 }

@@ -1,0 +1,87 @@
+"""The stage that gives an embedding few distinct values: `hide.codes` of them, or as many as `hide.max_dp` allows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ccl_dist.constraints.variation import FEWEST_CODES, Judges, Uncertifiable
+from ccl_dist.core.arrays import Mask, Matrix
+from ccl_dist.core.config import Config
+from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.metrics.heads import Codebook
+from ccl_dist.metrics.scored import Embedded
+from ccl_dist.model.heads import Codes
+from ccl_dist.nn.codebook import MAX_ROWS, fit_codebook
+from ccl_dist.tables.dataset import Dataset
+from ccl_dist.tables.splits import Split
+
+CHOOSING_SHARE = 0.25  # of the validation rows. The others judge.
+SIZES = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+USED_ROOM = 0.75  # of the variation that noise leaves, since new rows show more than those that were fitted to
+ROOM = 0.97  # of the limit, for the forecast of the chosen codebook
+SPARE_ROOM = 0.83  # and for that of the one in reserve
+
+
+@dataclass
+class Quantising:
+    """Building it refuses a limit that the rows could never show."""
+
+    data: Dataset
+    config: Config
+
+    def __post_init__(self) -> None:
+        if (limit := self.config.hide.max_dp) is None:
+            return
+        if len(self.data.groups.names) < 2 or self.data.sensitive_values is not None:
+            raise Uncertifiable("max_dp needs an attribute with two groups or more. Give one that is not continuous.")
+        rows = self.data.rows(Split.VAL)[: self.config.eval.max_rows]
+        self._judges(rows[self._parts(rows)[1]]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
+
+    def fit(self, train: Embedded, val: Embedded) -> Codes:
+        order = generator(self.config.seed, Stream.SAMPLE).permutation(len(train.rows))
+        z, groups, seed = train.x[order], self.data.conditions[train.rows[order]], self.config.seed
+        if (limit := self.config.hide.max_dp) is None:
+            return Codes(fit_codebook(z, self.config.hide.codes or len(z), seed, groups))
+        choosing, judging = (val.where(part) for part in self._parts(val.rows))
+        learners, choosers, judges = map(self._judges, (train.rows[order[:MAX_ROWS]], choosing.rows, judging.rows))
+        labels = self._labels(train.rows[order])
+
+        tried: list[tuple[Codebook, float]] = []
+        for k in SIZES:
+            room = judges.room(learners, k, limit)
+            if tried and (room < 0 or min(forecast for _, forecast in tried[-3:]) > 1.2 * limit):
+                break
+            codebook = fit_codebook(z, k, seed, groups, USED_ROOM * max(room, 0), labels)
+            tried.append((codebook, judges.forecast(learners, choosers, codebook.codes(choosing.x))))
+        safest = min(tried, key=lambda each: each[1])[0]
+        within = ([book for book, forecast in tried if forecast <= share * limit] for share in (ROOM, SPARE_ROOM))
+        for codebook in (books[-1] if books else safest for books in within):
+            certificate = judges.certify(codebook.codes(judging.x), len(codebook.values), limit)
+            if certificate.bound <= limit and certificate.codes >= FEWEST_CODES:
+                return Codes(codebook, certificate)
+        raise Uncertifiable(
+            f"No codebook could be certified at a dp of {limit:g}: the bound for {certificate.codes} code(s) is "
+            f"{certificate.bound:.3f}. Loosen the limit, raise the strength, or give about twice as many rows."
+        )
+
+    def _parts(self, rows: np.ndarray) -> tuple[Mask, Mask]:
+        """Which of these validation rows choose, and which judge. A person's rows stay together."""
+        draws = generator(self.config.seed, Stream.SPLIT).random(self.data.ids.max() + 1)[self.data.ids[rows]]
+        counts = ~self.data.is_copy[rows] & ~np.isin(self.data.ids[rows], self.data.ids[self.data.rows(Split.TRAIN)])
+        return counts & (draws < CHOOSING_SHARE), counts & (draws >= CHOOSING_SHARE)
+
+    def _judges(self, rows: np.ndarray) -> Judges:
+        return Judges(
+            " & ".join(self.data.attributes),
+            self.data.groups.take(rows),
+            self.data.ids[rows],
+            self.config.eval.confidence or 0.95,
+        )
+
+    def _labels(self, rows: np.ndarray) -> Matrix | None:
+        """[rows, all tasks' classes], if the encoder may see labels."""
+        parts = []
+        for name, labels in self.data.tasks.items() if self.config.may_see_labels else ():
+            is_usable = np.isin(rows, self.data.labelled(name, self.config.eval.label_fraction, self.config.seed))
+            parts.append(is_usable[:, None] & (labels.codes[rows, None] == np.arange(len(labels.names))))
+        return np.hstack(parts).astype(np.float32) if parts else None

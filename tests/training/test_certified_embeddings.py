@@ -1,0 +1,100 @@
+"""Embeddings on which no classifier can have a large dp."""
+
+import pickle
+import re
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+
+from ccl_dist import FairEncoder, UserError, load
+from ccl_dist.constraints.variation import Judges
+from ccl_dist.tables.categories import Categories
+from tests.helpers import ccl, read, train
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:\[")
+QUICK = {"train.max_steps": 40, "model.width": 16, "train.batch_size": 128}
+
+
+def world(n, seed):
+    rng = np.random.default_rng(seed)
+    group = rng.integers(3, size=n)
+    x = pd.DataFrame(rng.normal(size=(n, 5)) + np.outer(group, [1, 0.5, 0, 0, 0]), columns=list("abcde"))
+    return x, (x.c + 0.3 * x.a > 0.3).to_numpy(), group
+
+
+X, Y, GROUP = world(5000, 0)
+NEW_X, NEW_Y, NEW_GROUP = world(40_000, 1)
+
+
+def codes_of(embeddings):
+    return np.unique(embeddings, axis=0, return_inverse=True)[1].ravel()
+
+
+def worst_dp(embeddings):
+    shares = pd.crosstab(codes_of(embeddings), NEW_GROUP, normalize="columns").to_numpy()
+    return (shares[:, :, None] - shares[:, None]).clip(0).sum(axis=0).max()
+
+
+@pytest.fixture(scope="module")
+def encoders():
+    return [FairEncoder(max_dp=0.25, settings=QUICK).fit(X, y, sensitive_features=GROUP) for y in (None, Y)]
+
+
+def test_the_worst_classifier_keeps_to_the_bound_where_the_plain_embedding_breaks_it(encoders):
+    for encoder in encoders:
+        z, certificate = encoder.transform(NEW_X), encoder.certificate_
+        assert worst_dp(z) <= certificate.bound <= 0.25
+        assert 2 < codes_of(z).max() + 1 == certificate.codes
+        assert all(word in str(certificate) for word in ("95%", "eo", "another population", "other columns"))
+    assert worst_dp(FairEncoder(settings=QUICK).fit(X[:1500], sensitive_features=GROUP[:1500]).transform(NEW_X)) > 0.3
+
+
+def test_a_label_is_kept_if_it_is_given(encoders):
+    def accuracy(encoder):
+        return pd.crosstab(codes_of(encoder.transform(NEW_X)), NEW_Y).max(axis=1).sum() / len(NEW_Y)
+
+    assert accuracy(encoders[1]) > max(accuracy(encoders[0]) + 0.03, 0.8)
+
+
+@pytest.mark.slow
+def test_the_certificate_and_the_codes_travel_with_the_model(encoders):
+    (encoder := encoders[1]).save("saved", onnx=True)
+    assert str(encoder.certificate_) in Path("saved/README.md").read_text()
+    model, expected = load("saved"), encoder.transform(NEW_X[:500])
+    assert model.certificate == pickle.loads(pickle.dumps(encoder)).certificate_ == encoder.certificate_
+    feeds = {name: NEW_X[name][:500].to_numpy() for name in NEW_X}
+    (in_onnx,) = onnxruntime.InferenceSession("saved/model.onnx").run(["embedding"], feeds)
+    for found in (model.embed(NEW_X[:500]), model.to_torch()(model.prepare(NEW_X[:500]))["embedding"], in_onnx):
+        assert (np.asarray(found) == expected).all(axis=1).mean() > 0.99
+
+
+def test_too_few_rows_are_refused_with_a_number_that_then_suffices():
+    def fit(n):
+        return FairEncoder(max_dp=0.3, settings=QUICK).fit(X[:n], sensitive_features=GROUP[:n] > 0)
+
+    with pytest.raises(UserError, match="too few rows") as refusal:
+        fit(200)
+    assert fit(int(re.search(r"about ([\d,]+) rows", str(refusal.value))[1].replace(",", ""))).certificate_.bound <= 0.3
+
+
+@pytest.mark.parametrize("rows_each", [1, 4])
+def test_the_bound_holds_as_often_as_it_says_and_a_persons_rows_count_once(rows_each):
+    rng, shares = np.random.default_rng(0), np.array([[0.6, 0.4], [0.4, 0.6]])
+    ids, groups = np.arange(400).repeat(rows_each), np.repeat([0, 1], 200)
+    judges = Judges("g", Categories(groups[ids], ("a", "b")), ids, confidence=0.6)
+    assert judges.margins == pytest.approx(np.sqrt(np.log(2 / 0.4) * (1 / 200 + 1 / 200) / 2))
+    bounds = [judges.certify((rng.random(400) < shares[groups, 1]).astype(int)[ids], 2, 1).bound for _ in range(300)]
+    assert 0.8 <= np.mean(np.array(bounds) >= 0.2) < 1
+
+
+def test_a_run_certifies_and_another_question_leaves_its_codes_alone(table_run):
+    X.assign(sex=GROUP > 0, repaid=Y).to_csv("t.csv", index=False)
+    quick = [f"{key}={value}" for key, value in QUICK.items()]
+    run = train("table-hide", *table_run[1:], "data.path=t.csv", "hide.max_dp=0.2", *quick)
+    assert read(run)["certificate"] == load(run).certificate.to_dict()
+    assert read(run)["certificate"]["rows"] < read(run)["rows"]["val"] == 2000
+    assert ccl("eval", run, "eval.balanced=true", "out=again") == 0
+    np.testing.assert_array_equal(load("again").embed(X), load(run).embed(X))
