@@ -60,7 +60,7 @@ CRIME_OUTCOMES = [*(crime + end for crime in _CRIMES for end in ("", "PerPop")),
 
 
 def read_adult(data: DataConfig) -> Records:
-    """UCI Adult (Becker and Kohavi, 1996): the official split, less the rows with a missing value."""
+    """UCI Adult (Becker and Kohavi, 1996): the official split, less rows with a missing value: 30,162 and 15,060."""
     names = "adult.data", "adult.test"
     if data.path and data.path.name in names:
         data = data.model_copy(update={"path": data.path.parent})  # the other half lies beside it
@@ -77,7 +77,7 @@ def read_adult(data: DataConfig) -> Records:
 
 
 def read_compas(data: DataConfig) -> Records:
-    """COMPAS (Angwin, Larson, Mattu and Kirchner, 2016), with ProPublica's filter and its two largest groups."""
+    """COMPAS (Angwin, Larson, Mattu and Kirchner, 2016): 5,278 rows of two groups, after ProPublica's filter."""
     table = read_table(COMPAS.fetched(data, PROPUBLICA + COMPAS.layout, CHECKSUMS[COMPAS.layout]), COMPAS_INPUTS)
     for column in COMPAS_INPUTS + COMPAS_FILTERS:
         table.require(column, "which ProPublica's file has")
@@ -89,7 +89,7 @@ def read_compas(data: DataConfig) -> Records:
 
 
 def read_crime(data: DataConfig) -> Records:
-    """Communities and Crime (Redmond), the unnormalised release, whose shares are real percentages."""
+    """Communities and Crime (Redmond): 1,994 labelled rows of the unnormalised release, which has real shares."""
     file = CRIME.fetched(data, CRIME.home + CRIME.layout, CHECKSUMS[CRIME.layout])
     hint = "The normalised release, with 128, has lost the percentages that define the groups. "
     frame = read_headless(file, CRIME_IDENTIFIERS + CRIME_FEATURES + CRIME_OUTCOMES, ",", hint)
@@ -122,7 +122,7 @@ def read_german(data: DataConfig) -> Records:
 
 
 def read_law_school(data: DataConfig) -> Records:
-    """The LSAC bar passage study (Wightman, 1998), in the extract of Le Quy et al. (2022)."""
+    """The LSAC bar passage study (Wightman, 1998): the 20,798 rows of Le Quy et al. (2022), not the paper's file."""
     file = LAW_SCHOOL.file(data, LAW_SCHOOL.layout)
     if file is None:
         raise LAW_SCHOOL.not_found(data)

@@ -111,6 +111,8 @@ cluster:
 hide:
   strength: 1.0
   dim: 16
+  codes: null
+  max_dp: null
 distill:
   teacher: facebook/dinov2-small
   teacher_size: 112
@@ -120,6 +122,7 @@ train:
   batch_size: 64
   batches: mixed
   chunk_size: null
+  norm_rows: null
   optimizer: adam
   lr: 0.001
   weight_decay: 0.01
