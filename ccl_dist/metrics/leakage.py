@@ -6,11 +6,11 @@ Attackers try to recover the group from it. Each kind finds what the others miss
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix, in_parts
@@ -80,7 +80,7 @@ def worst(areas: list[Resampled], sizes: Any) -> tuple[Estimate, int]:
     values, draws = np.array([area.value for area in areas]), np.array([area.draws for area in areas])
     values, draws = np.maximum(values, 1 - values), np.where(values[:, None] < 0.5, 1 - draws, draws)
     # The greatest of several noisy estimates lies too high, so the lower end must hold for all of them at once.
-    lows = values - NormalDist().inv_cdf(1 - 0.025 / (2 * len(areas))) * draws.std(axis=1)
+    lows = values - stdtrit(np.maximum(sizes, 2) - 1, 1 - 0.025 / (2 * len(areas))) * draws.std(axis=1)
     counted = np.where(np.less(sizes, min(TINY_ROWS, max(sizes))), lows, values)
     value, high = float(values[counted.argmax()]), np.quantile(draws, 0.975, axis=1).max()
     ends = float(np.clip(lows.max(), 0.5, value)), float(np.clip(high, value, 1))

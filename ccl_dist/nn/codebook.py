@@ -19,7 +19,8 @@ from ccl_dist.tables.categories import FEW_PEOPLE
 MAX_ROWS = 20_000
 STEPS = 100
 LEARNING_RATE = 0.3
-SOFTNESS = 0.1  # of the mean squared distance to the nearest centre
+SOFTNESS = (0.1, 1.0, 10.0)  # temperatures, in mean squared distances to the nearest centre
+TOLERATED = 0.02  # of total variation, over what is allowed
 PENALTY = 6.0
 LABEL_WEIGHT = 10.0  # against the whole embedding
 
@@ -52,7 +53,12 @@ def fit_codebook(
         )
     offsets = -np.square(centres).sum(axis=1) / 2
     if allowed is not None:
-        centres, offsets = _balanced(u, targets.astype(np.float32), centres, groups, allowed)
+        tried = []
+        for softness in SOFTNESS[: 1 if labels is None else None]:  # labels part clusters too far for sharp borders
+            tried.append(_balanced(u, targets.astype(np.float32), centres, groups, allowed, softness))
+            if tried[-1][0] <= TOLERATED:
+                break
+        _, centres, offsets = min(tried, key=lambda each: each[0])
 
     read = basis @ centres.T
     codes = (z @ read + (offsets := offsets - origin @ read)).argmax(axis=1)
@@ -66,11 +72,16 @@ def _spread(x: Matrix) -> float:
     return max(float(np.sqrt(x.var(axis=0).sum())), 1e-12)
 
 
-def _balanced(points: Matrix, targets: Matrix, start: Matrix, groups: Ints, allowed: float) -> tuple[Matrix, Matrix]:
-    """Borders [k, d] and offsets [k]: a point goes where its product with the one plus the other is greatest."""
+def _balanced(
+    points: Matrix, targets: Matrix, start: Matrix, groups: Ints, allowed: float, softness: float
+) -> tuple[float, Matrix, Matrix]:
+    """The variation left over `allowed`, borders [k, d] and offsets [k].
+
+    A point goes where its product with the border, plus the offset, is greatest.
+    """
     u, t, centres = map(torch.from_numpy, (points, targets, start))
     members = F.normalize(torch.from_numpy(np.unique(groups[groups >= 0])[:, None] == groups).float(), p=1, dim=1)
-    temperature = SOFTNESS * torch.cdist(u, centres).amin(dim=1).square().mean().clamp(min=1e-6)
+    temperature = softness * torch.cdist(u, centres).amin(dim=1).square().mean().clamp(min=1e-6)
     # On whitened points, so that a border can turn towards a quiet direction that tells the groups apart.
     variances, axes = torch.linalg.eigh(u.T @ u / len(u))
     whitening = axes * (variances + 1e-4 * variances.max()).clamp(min=1e-12).rsqrt()
@@ -93,7 +104,7 @@ def _balanced(points: Matrix, targets: Matrix, start: Matrix, groups: Ints, allo
         centres + temperature * turns @ whitening.T,
         temperature * shifts - centres.square().sum(dim=1) / 2,
     )
-    return borders.detach().numpy(), offsets.detach().numpy()
+    return excess.item(), borders.detach().numpy(), offsets.detach().numpy()
 
 
 def _total_variation(shares: Tensor) -> Tensor:

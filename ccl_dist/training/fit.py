@@ -65,4 +65,6 @@ def _recalibrate(components: Components, loader: DataLoader) -> None:
 
 def _embed(components: Components, loader: DataLoader) -> Embeddings:
     network, size = components.network.to(loader.device), rows_at_a_time(components.config.train)
-    return {split: Embedded(rows, embed(network, loader, rows, size)) for split, rows in components.task.rows().items()}
+    parts = {split: (rows, embed(network, loader, rows, size)) for split, rows in components.task.rows().items()}
+    dim = max(x.shape[1] for _, x in parts.values())  # a split without rows does not know it
+    return {split: Embedded(rows, x.reshape(len(x), dim)) for split, (rows, x) in parts.items()}

@@ -79,7 +79,7 @@ def test_conditioning_narrows_the_gap_where_the_group_is_the_loudest_signal(seed
     frame = pd.DataFrame(signals + rng.normal(0, 0.1, signals.shape)).add_prefix("x")
     frame.assign(sex=male, repaid=repaid, part=part).to_csv("t.csv", index=False)
     narrow = ["data.path=t.csv", "data.split_column=part", "model.width=2", "model.depth=1", f"seed={seed}"]
-    narrow += ["train.epochs=15", "train.lr=0.02", "views.noise=0.5"]
+    narrow += ["train.epochs=15", "train.lr=0.02", "views.noise=0.5", "data.keep=[x4, x5, x6, x7]"]
     ccl, simclr = (read(train(*table_run, *narrow, f"method={m}"))["tasks"]["repaid"] for m in ("ccl", "simclr"))
     assert ccl["dp"]["high"] < simclr["dp"]["low"]
 

@@ -11,6 +11,7 @@ import pytest
 
 from ccl_dist import FairEncoder, UserError, load
 from ccl_dist.constraints.variation import Judges
+from ccl_dist.nn.codebook import fit_codebook
 from ccl_dist.tables.categories import Categories
 from tests.helpers import ccl, read, train
 
@@ -98,3 +99,13 @@ def test_a_run_certifies_and_another_question_leaves_its_codes_alone(table_run):
     assert read(run)["certificate"]["rows"] < read(run)["rows"]["val"] == 2000
     assert ccl("eval", run, "eval.balanced=true", "out=again") == 0
     np.testing.assert_array_equal(load("again").embed(X), load(run).embed(X))
+
+
+@pytest.mark.parametrize("k", [2, 4, 6])
+def test_codes_are_evened_out_where_the_label_sets_them_far_apart(k):
+    rng = np.random.default_rng(0)
+    group = rng.integers(2, size=2000)
+    label = (rng.random(2000) < 0.15 + 0.3 * group).astype(int)
+    z = (rng.normal(size=(2000, 3)) * [0.15, 1, 1] + np.c_[label, group, 0 * group]).astype(np.float32)
+    codes = fit_codebook(z, k, 0, group, 0.04, np.eye(2, dtype=np.float32)[label]).codes(z)
+    assert pd.crosstab(codes, group, normalize="columns").diff(axis=1).abs().sum().max() / 2 < 0.07
