@@ -53,9 +53,10 @@ class Quantising:
                 break
             codebook = fit_codebook(z, k, seed, groups, USED_ROOM * max(room, 0), labels)
             tried.append((codebook, judges.forecast(learners, choosers, codebook.codes(choosing.x))))
-        safest = min(tried, key=lambda each: each[1])[0]
-        within = ([book for book, forecast in tried if forecast <= share * limit] for share in (ROOM, SPARE_ROOM))
-        for codebook in (books[-1] if books else safest for books in within):
+        chosen = _largest(tried, ROOM * limit)
+        # The choosers' noise is alike for codebooks of like size, so the one in reserve is much smaller.
+        smaller = [each for each in tried if 2 * len(each[0].values) <= len(chosen.values)]
+        for codebook in chosen, _largest(smaller or tried, SPARE_ROOM * limit):
             certificate = judges.certify(codebook.codes(judging.x), len(codebook.values), limit)
             if certificate.bound <= limit and certificate.codes >= FEWEST_CODES:
                 return Codes(codebook, certificate)
@@ -85,3 +86,9 @@ class Quantising:
             is_usable = np.isin(rows, self.data.labelled(name, self.config.eval.label_fraction, self.config.seed))
             parts.append(is_usable[:, None] & (labels.codes[rows, None] == np.arange(len(labels.names))))
         return np.hstack(parts).astype(np.float32) if parts else None
+
+
+def _largest(tried: list[tuple[Codebook, float]], limit: float) -> Codebook:
+    """The last codebook whose forecast is within the limit, or else the safest."""
+    within = [codebook for codebook, forecast in tried if forecast <= limit]
+    return within[-1] if within else min(tried, key=lambda each: each[1])[0]
