@@ -32,8 +32,9 @@ def hold_out(
     judges = judges | np.isin(np.arange(len(ids)), free[((place * step + 0.5) % 1 + step >= 1)[person]])
     if not judges.any():
         judges = ids == ids[-1]
-    learnt = ~judges & (annotations.weights > 0 if annotations.weights is not None else True)
-    return rng.permutation(np.flatnonzero(learnt)), rng.permutation(np.flatnonzero(judges & annotations.counts))
+    # Copies would make a model recite its rows, and treat people like them otherwise than it treats the judges.
+    learnt, judged = (rng.permutation(np.flatnonzero(part & annotations.counts)) for part in (~judges, judges))
+    return learnt, judged
 
 
 def refuse_hopeless(constraints: Constraints, judges: Annotations, remedy: str) -> None:

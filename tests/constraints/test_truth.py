@@ -142,6 +142,14 @@ def test_oversampled_rows_are_no_further_evidence_and_do_not_change_the_populati
     assert model.predict_proba((3 * NEW_X).round(digits))[:, 1].mean() == pytest.approx(NEW_Y.mean(), abs=0.05)
 
 
+def test_an_estimator_learns_from_no_copy():
+    rows = np.append(np.arange(4000), np.random.default_rng(0).choice(np.flatnonzero(Y), 3000))
+    plain, oversampled = (
+        linear(max_dp=0.1).fit(X.iloc[each], Y[each], sensitive_features=GROUP[each]) for each in (rows[:4000], rows)
+    )
+    np.testing.assert_allclose(oversampled.predict_proba(NEW_X), plain.predict_proba(NEW_X))
+
+
 @pytest.mark.parametrize("how", ["groups", "a column", "a constant amount"])
 def test_a_persons_rows_are_one_piece_of_evidence(how):
     rows, rng = np.arange(1500).repeat(3), np.random.default_rng(0)

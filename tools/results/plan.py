@@ -141,12 +141,6 @@ STUDIES = {
         untrained("utkface-distill"),
         pixels("utkface-distill"),
     ],
-    "celeba": [
-        student("celeba-distill", 0, NO_ATTACKERS),
-        student("celeba-distill", 1, NO_ATTACKERS),
-        untrained("celeba-distill"),
-        pixels("celeba-distill"),
-    ],
     "skewed": [
         on_views("utkface-skewed", "simclr"),
         student("utkface-skewed", 1, NO_ATTACKERS),

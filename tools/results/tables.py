@@ -132,7 +132,7 @@ def _cell(metric: str, estimate: Estimate) -> str:
 
 
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
-    **dict.fromkeys(["distill", "celeba", "skewed", "colour"], pretraining),
+    **dict.fromkeys(["distill", "skewed", "colour"], pretraining),
     "hiding": hiding,
     "certified": certified,
     "budgets": budgets,
