@@ -6,7 +6,8 @@ their share of their group. So by McDiarmid's inequality, with probability 1 - d
 
     true <= measured + sqrt(ln(1 / delta) * (the sum of those shares' squares) / 2)
 
-The risk is split over the pairs of groups, and over the codebooks that are tried.
+The risk is split over the pairs of groups. The chosen codebook gets half of it. If that one misses the limit, the next
+smaller gets a quarter, and so on, so all their bounds hold together.
 """
 
 import math
@@ -21,7 +22,6 @@ from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.categories import MISSING, Categories
 
-TRIES = 2  # the codebook that was chosen, and a smaller one in case that misses
 FEWEST_CODES = 2
 NOT_COVERED = (
     "It does not cover eo or any other gap, rows from another population, or a model that also sees other columns."
@@ -77,7 +77,11 @@ class Judges:
             + 2 * products[self.first, self.second]
         )
         """[pairs]: 1 / n + 1 / m, if each row is a person of their own."""
-        self.margins = np.sqrt(math.log(TRIES * len(self.first) / (1 - confidence)) * self.spread / 2)
+        self.margins = self._margins(misses=0)
+
+    def _margins(self, misses: int) -> Floats:
+        risk = (1 - self.confidence) / len(self.first) / 2 ** (1 + misses)
+        return np.sqrt(-math.log(risk) * self.spread / 2)
 
     def shares(self, codes: Ints) -> Floats:
         """[groups, codes]."""
@@ -109,9 +113,9 @@ class Judges:
         signal = np.maximum(choosers.variation(codes) ** 2 - choosers.noise(shares) ** 2, learners.noise(shares) ** 2)
         return float((np.sqrt(signal + self.noise(shares) ** 2) + self.margins).max())
 
-    def certify(self, codes: Ints, n_codes: int, limit: float) -> EncoderCertificate:
-        """Its bound may be over the limit."""
-        worst = int((bounds := (variation := self.variation(codes)) + self.margins).argmax())
+    def certify(self, codes: Ints, n_codes: int, limit: float, misses: int = 0) -> EncoderCertificate:
+        """Its bound may be over the limit, as were those of `misses` codebooks before it."""
+        worst = int((bounds := (variation := self.variation(codes)) + self._margins(misses)).argmax())
         pair = [self.groups.names[each[worst]] for each in (self.first, self.second)]
         rows = int(self._known.sum())
         return EncoderCertificate(

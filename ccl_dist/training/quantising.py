@@ -19,7 +19,6 @@ CHOOSING_SHARE = 0.25  # of the validation rows. The others judge.
 SIZES = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 USED_ROOM = 0.75  # of the variation that noise leaves, since new rows show more than those that were fitted to
 ROOM = 0.97  # of the limit, for the forecast of the chosen codebook
-SPARE_ROOM = 0.83  # and for that of the one in reserve
 
 
 @dataclass
@@ -53,11 +52,10 @@ class Quantising:
                 break
             codebook = fit_codebook(z, k, seed, groups, USED_ROOM * max(room, 0), labels)
             tried.append((codebook, judges.forecast(learners, choosers, codebook.codes(choosing.x))))
-        chosen = _largest(tried, ROOM * limit)
-        # The choosers' noise is alike for codebooks of like size, so the one in reserve is much smaller.
-        smaller = [each for each in tried if 2 * len(each[0].values) <= len(chosen.values)]
-        for codebook in chosen, _largest(smaller or tried, SPARE_ROOM * limit):
-            certificate = judges.certify(codebook.codes(judging.x), len(codebook.values), limit)
+        forecasts = np.array([forecast for _, forecast in tried])
+        chosen = np.flatnonzero(forecasts <= max(ROOM * limit, forecasts.min()))[-1]
+        for misses, (codebook, _) in enumerate(tried[chosen::-1]):
+            certificate = judges.certify(codebook.codes(judging.x), len(codebook.values), limit, misses)
             if certificate.bound <= limit and certificate.codes >= FEWEST_CODES:
                 return Codes(codebook, certificate)
         raise Uncertifiable(
@@ -86,9 +84,3 @@ class Quantising:
             is_usable = np.isin(rows, self.data.labelled(name, self.config.eval.label_fraction, self.config.seed))
             parts.append(is_usable[:, None] & (labels.codes[rows, None] == np.arange(len(labels.names))))
         return np.hstack(parts).astype(np.float32) if parts else None
-
-
-def _largest(tried: list[tuple[Codebook, float]], limit: float) -> Codebook:
-    """The last codebook whose forecast is within the limit, or else the safest."""
-    within = [codebook for codebook, forecast in tried if forecast <= limit]
-    return within[-1] if within else min(tried, key=lambda each: each[1])[0]

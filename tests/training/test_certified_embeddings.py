@@ -109,3 +109,10 @@ def test_codes_are_evened_out_where_the_label_sets_them_far_apart(k):
     z = (rng.normal(size=(2000, 3)) * [0.15, 1, 1] + np.c_[label, group, 0 * group]).astype(np.float32)
     codes = fit_codebook(z, k, 0, group, 0.04, np.eye(2, dtype=np.float32)[label]).codes(z)
     assert pd.crosstab(codes, group, normalize="columns").diff(axis=1).abs().sum().max() / 2 < 0.07
+
+
+def test_each_codebook_that_misses_halves_the_risk_left_for_the_next():
+    judges = Judges("g", Categories(np.arange(2000) % 2, ("a", "b")), np.arange(2000), 0.95)
+    margins = np.array([judges.certify(np.zeros(2000, int), 1, 0.1, misses).bound for misses in range(12)])
+    risks = np.exp(-2 * margins**2 / (1 / 1000 + 1 / 1000))
+    assert 0.0499 < risks.sum() < 0.05
