@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -16,7 +17,7 @@ from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.dates import looks_like_dates
 from ccl_dist.tables.frames import holds_vectors, read_vectors
 from ccl_dist.tables.grid import UNNAMED
-from ccl_dist.tables.numbers import read_numbers
+from ccl_dist.tables.numbers import marks_in_file, read_numbers
 from ccl_dist.tables.splits import join_ids, read_ids
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches
 
@@ -57,10 +58,10 @@ def find_people(
     is_copy = original != np.arange(len(cells))
     distinct, groups, labels = table.keep(~is_copy), groups.take(~is_copy), [each.take(~is_copy) for each in labels]
 
-    found = {}
+    found, file_mark = {}, cache(partial(marks_in_file, distinct))
     for column in columns:
         with suppress(UserError):  # what cannot be read is refused, with its cause, where the inputs are read
-            if suspect := _examine(distinct, column, columns, groups, labels):
+            if suspect := _examine(distinct, column, columns, groups, labels, file_mark):
                 found[column] = suspect
     tying = [column for column in found if found[column].ties] if ids is None else []
     tied_by = max(tying, key=lambda column: found[column].distinct, default=None)
@@ -139,7 +140,12 @@ class _Suspect:
 
 
 def _examine(
-    table: Table, column: str, columns: Sequence[str], groups: Categories, labels: Sequence[Categories]
+    table: Table,
+    column: str,
+    columns: Sequence[str],
+    groups: Categories,
+    labels: Sequence[Categories],
+    file_mark: Callable[[], set[str]],
 ) -> _Suspect | None:
     """A person's value is shared by few rows, and those are all of one group."""
     if len(table) <= MIN_PEOPLE or holds_vectors(table[column]) or _mixes_groups(table, column, groups):
@@ -161,7 +167,9 @@ def _examine(
     # A long tail of rare categories beside a few common ones is all but unique too.
     present = (~is_missing(sample.text(column), table.conventions)).mean()
     is_most = is_pure or is_personal.mean() > 0.5 * present or is_called_an_id(column)
-    names = is_most and _holds_names(personal, column, lambda: is_pure and _is_arbitrary(table, column, labels))
+    names = is_most and _holds_names(
+        personal, column, file_mark, lambda: is_pure and _is_arbitrary(table, column, labels)
+    )
     # A survey's weight goes with the group too. A person's income also goes with their label, or with their age.
     others = (pd.factorize(each)[0] for each in _readable(table, [other for other in columns if other != column]))
     witnesses = chain((each.codes for each in labels), (each for each in others if each.max() >= MIN_PEOPLE))
@@ -191,14 +199,16 @@ def _is_pure(codes: Ints, groups: Ints) -> bool:
     return bool(repeats >= MIN_REPEATS and by_chance > 3 and (groups != group_of[codes]).sum() < 0.1 * by_chance)
 
 
-def _holds_names(sample: Table, column: str, is_arbitrary: Callable[[], bool]) -> bool:
+def _holds_names(
+    sample: Table, column: str, file_mark: Callable[[], set[str]], is_arbitrary: Callable[[], bool]
+) -> bool:
     """Words and codes do, and sentences and dates do not. Whole numbers do if they are spelt or spread like codes."""
     kind, text = cell_type(sample[column]), sample.text(column)
     if kind is CellType.CATEGORY:
         return True
     if kind in (CellType.DATE, CellType.DURATION) or (kind is CellType.TEXT and looks_like_dates(sample, column)):
         return False
-    if (numbers := read_numbers(sample, column)).unreadable.mean() > 0.2:
+    if (numbers := read_numbers(sample, column, file_mark)).unreadable.mean() > 0.2:
         return bool(matches(text, r"(?s)(\S+\s+){4}.*").mean() < 0.5)
     known = numbers.values[~np.isnan(numbers.values)]
     if not len(known) or (known != known.round()).any():
