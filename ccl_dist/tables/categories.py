@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -45,11 +46,16 @@ class Categories:
         return Categories(renumbered[kept.codes], tuple(self.names[i] for i in used))
 
 
+def count_people(categories: Categories, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    """[categories]: how many different `ids` [rows] have each."""
+    known, count = categories.codes != MISSING, len(categories.names)
+    pairs = pd.unique(ids[known] * count + categories.codes[known])
+    return np.bincount(pairs % max(1, count), minlength=count)
+
+
 def without_rare_names(groups: Categories, ids: NDArray[np.int64]) -> Categories:
     """A group of a few people among many may be a name typed into the wrong column, and reports list every group."""
-    known = groups.codes != MISSING
-    pairs = np.unique(ids[known] * len(groups.names) + groups.codes[known])
-    people = np.bincount(pairs % max(1, len(groups.names)), minlength=len(groups.names))
+    people = count_people(groups, ids)
     is_rare = (people < FEW_PEOPLE) & (people < 0.01 * people.sum())
     numbered = zip(groups.names, is_rare, is_rare.cumsum(), strict=True)
     return Categories(groups.codes, tuple(f"(rare {number})" if rare else name for name, rare, number in numbered))

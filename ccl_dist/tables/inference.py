@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError, setting, warning
-from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, count_spellings, read_categories
+from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, count_people, count_spellings, read_categories
 from ccl_dist.tables.dates import looks_like_dates, read_dates
 from ccl_dist.tables.features import Category, Feature, Number, Vector, bin_edges, read_seconds
 from ccl_dist.tables.frames import holds_vectors, read_vectors
@@ -180,9 +179,7 @@ class Inference:
     def _common(self, seen: Categories) -> tuple[str, ...]:
         if self.ids is None:
             return seen.names
-        known = seen.codes != MISSING
-        pairs = pd.unique(self.ids[self.train][known] * len(seen.names) + seen.codes[known])
-        people = np.bincount(pairs % max(1, len(seen.names)), minlength=len(seen.names))
+        people = count_people(seen, self.ids[self.train])
         return tuple(name for name, count in zip(seen.names, people, strict=True) if count >= FEW_PEOPLE)
 
     def _na_warning(self, column: str, names: Sequence[str]) -> str | None:
