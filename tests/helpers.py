@@ -20,6 +20,11 @@ CCL = [sys.executable, "-m", "ccl_dist"]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 
 
+def released(name):
+    """The archive of what a release stored, such as `format2`."""
+    return ROOT / "tests" / "released" / f"{name}.tar.xz"
+
+
 def config(*arguments):
     """Tests share their arguments between methods, so unused keys are let through."""
     return Request.of(arguments[0], arguments[1:]).config

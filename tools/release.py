@@ -1,18 +1,25 @@
-"""Write a sample of everything that a release stores, for later releases to open: python -m tools.release FOLDER
+"""Write a sample of everything that a release stores, for later releases to open.
 
-It adds what the folder lacks, and never touches a sample that is there.
+python -m tools.release tests/released/formatN.tar.xz
+
+It adds what the archive lacks, and never touches a sample that is there.
 """
 
-import os
+import contextlib
 import shutil
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
 
 import joblib
+import numpy as np
 import pandas as pd
+import torch
+import transformers
 from sklearn.linear_model import LogisticRegression
 
-from ccl_dist import FairClassifier, FairEncoder
+from ccl_dist import FairClassifier, FairEncoder, load
 from ccl_dist.cli import app
 from tools import synthetic
 
@@ -25,6 +32,23 @@ CONFIGS = {
     "clusters": PEOPLE + "method: cluster\ncluster: {k: 2, self_labelling: 1}\neval: {report: false}\n",
     "certified": PEOPLE + "method: hide\nhide: {dim: 4}\neval: {max_dp: 0.9, confidence: 0.6, report: false}\n",
     "images": "extends: demo\ndata: {image_size: 8, test_fraction: 0.05, loader: memmap}\neval: {report: false}\n",
+}
+# Patches of 8 px do not divide these images of 20, and the files are large enough to be shrunk while decoding.
+PHOTOS = """extends: images
+data: {path: photos, sheet: photos/sheet.csv, sensitive: site, label: bright, image_size: 20, loader: memmap}
+eval: {report: false, leakage: false}
+train: {epochs: 3, batch_size: 32, threads: 1, device: cpu, precision: fp32}
+model.width: 4
+model.depth: 2
+model.projector_hidden: 4
+model.projector_dim: 4
+"""
+ON_NETWORKS = {
+    "frozen-backbone": "model.backbone: ./siglip\nmodel.encoder: mlp\n",
+    "tuned-backbone": "model.backbone: ./vit\nmodel.encoder: mlp\nmodel.fine_tune: true\n",
+    "student": "method: distill\ndistill: {teacher: ./siglip, teacher_size: 20}\nhide.dim: 4\n",
+    "norm-rows": "train.norm_rows: 16\n",
+    "from-weights": "model.weights: norm-rows\n",
 }
 SWEEPS = {
     "sweep": "config: table.yaml\ngrid: {method: [raw]}\n",
@@ -47,6 +71,30 @@ def write_runs() -> None:
     for run, name in (("table", "export"), ("certified", "certified-export"), ("images", "images-export")):
         if _lacks(name):
             _ccl("export", run, "--out", name)
+
+
+def write_runs_on_networks() -> None:
+    """Beside each lie its embeddings of the photos, and beside the half-finished one the weights that it ends on."""
+    if _lacks("photos"):
+        synthetic.image_folder(Path("photos"), 90, size=48, suffix="jpg")
+        _write_networks()
+    for name, text in ON_NETWORKS.items():
+        if _lacks(name):
+            Path(f"{name}.yaml").write_text(PHOTOS + text)
+            _ccl("train", f"{name}.yaml", f"out={name}", "train.max_steps=4")
+            np.save(f"{name}.npy", load(name).embed("photos"))
+            _write_halfway(name)
+
+
+def _write_networks() -> None:
+    """SigLIP has no class token, and a ViT classifier's checkpoint lacks the pooler."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    sizes |= {"patch_size": 8, "image_size": 32}
+    transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**sizes)).save_pretrained("siglip")
+    transformers.ViTForImageClassification(transformers.ViTConfig(**sizes)).save_pretrained("vit")
+    for folder in ("siglip", "vit"):
+        transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
 
 
 def _write_halfway(name: str) -> None:
@@ -109,13 +157,32 @@ def _ccl(*arguments: str) -> None:
     app(list(arguments), standalone_mode=False)
 
 
-if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir(exist_ok=True)
-    os.chdir(sys.argv[1])
+def write_samples() -> None:
     if _lacks("people.csv"):
         synthetic.people(200).to_csv("people.csv", index=False)
     synthetic.image_folder(Path("pictures"), 3)
     write_runs()
+    write_runs_on_networks()
     write_sweeps()
     write_estimators()
     tidy()
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+def pack(archive: Path) -> None:
+    """Put all that is in the working folder into `archive`."""
+    with tarfile.open(archive, "w:xz") as tar:
+        for path in sorted(Path().iterdir()):
+            tar.add(path, filter=_without_owner)
+
+
+if __name__ == "__main__":
+    archive = Path(sys.argv[1]).absolute()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        if archive.exists():
+            shutil.unpack_archive(archive, filter="data")
+        write_samples()
+        pack(archive)

@@ -1,9 +1,10 @@
 import json
+import shutil
 import sys
 
 import pytest
 
-from tests.helpers import ACCELERATE, ROOT, TRAIN, ccl, execute, read
+from tests.helpers import ACCELERATE, ROOT, TRAIN, ccl, execute, read, released
 
 IMPORTED = """
 import sys
@@ -20,8 +21,8 @@ def test_help_audit_and_report_import_no_torch(people_csv):
     assert execute(sys.executable, "-c", IMPORTED, "--help").endswith("heavy:\n")
     flags = ["--label", "repaid", "--group", "sex", "--prediction", "income>45000", "--out", "audit.html"]
     assert execute(sys.executable, "-c", IMPORTED, "audit", people_csv, *flags).endswith("heavy:\n")
-    stored = ROOT / "tests" / "released" / "format2" / "clusters"
-    assert execute(sys.executable, "-c", IMPORTED, "report", stored, "--out", "report").endswith("heavy:\n")
+    shutil.unpack_archive(released("format2"), filter="data")
+    assert execute(sys.executable, "-c", IMPORTED, "report", "clusters", "--out", "report").endswith("heavy:\n")
 
 
 @pytest.mark.slow

@@ -4,6 +4,8 @@ import json
 import pickle
 import re
 import shutil
+import tarfile
+from functools import cache
 from pathlib import Path
 
 import joblib
@@ -19,24 +21,31 @@ from ccl_dist.core import config_files
 from ccl_dist.core.config_files import Request
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.runs.grid import Slurm, load_sweep, plan_comparison
-from tests.helpers import ROOT, ccl, read, train
+from tests.helpers import ROOT, ccl, read, released, train
 from tools import synthetic
 
-RELEASES = sorted((ROOT / "tests" / "released").glob("format*"))
+RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in (ROOT / "tests" / "released").iterdir())
+ON_NETWORKS = ["frozen-backbone", "tuned-backbone", "student", "norm-rows", "from-weights"]
 RUNS = ["table", "clusters", "images"]
 EXPORTS = {"export": "table", "certified-export": "certified", "images-export": "images"}
 
 
+@cache
+def members(release):
+    with tarfile.open(released(release)) as archive:
+        return archive.getnames()
+
+
 def every(*patterns):
     """Each release that has a sample of this name, and the name."""
-    found = [(each, path.relative_to(each)) for each in RELEASES for pattern in patterns for path in each.glob(pattern)]
-    cases = [pytest.param(each, str(name), id=f"{each.name}-{name}") for each, name in sorted(found)]
+    found = [(each, name) for each in RELEASES for name in members(each) if re.fullmatch("|".join(patterns), name)]
+    cases = [pytest.param(each, name, id=f"{each}-{name}") for each, name in sorted(found)]
     return pytest.mark.parametrize(("stored", "name"), cases, indirect=["stored"])
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def stored(request, tmp_path):
-    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+@pytest.fixture(params=RELEASES)
+def stored(request):
+    shutil.unpack_archive(released(request.param), filter="data")
     synthetic.image_folder(Path("pictures"), 3)
 
 
@@ -59,6 +68,26 @@ def test_stored_models_predict_as_they_did_also_once_saved_again(stored, name):
     )
 
 
+@every(*ON_NETWORKS)
+def test_a_run_on_a_network_keeps_its_features_split_and_weights(stored, name, capsys):
+    np.testing.assert_allclose(load(name).embed("photos"), np.load(f"{name}.npy"), atol=1e-4)
+    assert ccl("train", f"{name}.yaml", f"out={name}", "train.max_steps=4") == 0
+    assert "already finished" in capsys.readouterr().out
+    assert ccl("eval", name, "out=again") == 0
+    pd.testing.assert_frame_equal(
+        pd.read_csv("again/predictions.csv"), pd.read_csv(f"{name}/predictions.csv"), atol=1e-2
+    )
+
+
+@every(*(f"halfway/{name}" for name in ON_NETWORKS))
+def test_its_own_command_continues_a_run_on_a_network_more_than_once(stored, name):
+    """The first stop writes today's format over the run's files."""
+    for steps in (4, 6):
+        assert ccl("train", f"{Path(name).name}.yaml", f"out={name}", f"train.max_steps={steps}") == 0
+    expected, found = load_file(f"{name}.safetensors"), load_file(f"{name}/encoder.safetensors")
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
 @every("trees.joblib", "linear.joblib")
 def test_a_saved_classifier_opens_whole(stored, name):
     model = joblib.load(name)
@@ -78,7 +107,7 @@ def test_a_saved_encoder_opens_whole(stored, name):
     assert b"migrations" not in pickle.dumps(encoder)
 
 
-@every("halfway/*/")
+@every("halfway/[a-z-]+")
 def test_a_half_finished_run_ends_on_the_same_weights(stored, name, capsys):
     assert ccl("train", f"{name}/config.yaml") == 0
     assert "Resuming from step 3" in capsys.readouterr().out

@@ -1,3 +1,0 @@
-config: table.yaml
-out: sweep
-grid: {method: [raw]}

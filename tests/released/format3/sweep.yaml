@@ -1,3 +1,0 @@
-config: table.yaml
-grid: {method: [raw]}
-out: sweep
