@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.helpers import train
 from tools import local_slurm, synthetic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -93,3 +94,24 @@ def taught(image_run, on_a_backbone):
     """What turns `image_run` into a distillation."""
     teacher = on_a_backbone[-2].replace("model.backbone", "distill.teacher")
     return ["method=distill", teacher, "distill.teacher_size=32", "hide.dim=4"]
+
+
+@pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    """The folder of a tiny one, with three blocks."""
+    synthetic.tiny_dinov2(folder := tmp_path_factory.mktemp("dinov2"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def adapting(image_run, dinov2):
+    """The arguments of a quick run of `adapt`."""
+    own = [f"model.encoder={dinov2}", "model.train_blocks=1", "train.lr=1e-2", "data.val_fraction=0.2"]
+    return ["images-adapt", *image_run[1:], *own]
+
+
+@pytest.fixture(scope="session")
+def adapted(adapting, tmp_path_factory, _private_cache):
+    """Such a run, finished, with its report and its curves. Tests only read it."""
+    out = tmp_path_factory.mktemp("adapted") / "run"
+    return train(*adapting, "train.epochs=12", "eval.report=true", "eval.every=15", f"out={out}")

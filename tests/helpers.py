@@ -13,6 +13,7 @@ from ccl_dist.data.sources import load_dataset
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.run import run as run_config
 from ccl_dist.training.runtime import local_runtime
+from ccl_dist.training.startup import start
 
 ROOT = Path(__file__).parents[1]
 TRAIN = str(ROOT / "ccl_dist" / "train.py")
@@ -43,7 +44,7 @@ def trainer_of(*arguments):
     settings = config(*arguments)
     with local_runtime(settings.train) as runtime:
         components = components_of(settings)
-        yield components.trainer(components.open_loader(runtime.device), runtime)
+        yield components.trainer(start(components, runtime.device)[0], runtime)
 
 
 def ccl(*arguments):

@@ -39,6 +39,19 @@ def image_folder(folder: Path, n: int, size: int = 24, suffix: str = "png", seed
     return folder / "sheet.csv"
 
 
+def tiny_dinov2(folder: Path) -> None:
+    """Save a DINOv2 of three small blocks with random weights, as transformers saves a released one."""
+    import torch
+    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+
+    sizes = {"hidden_size": 12, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        Dinov2Model(Dinov2Config(**sizes, initializer_range=0.2)).save_pretrained(folder)
+    BitImageProcessor(image_mean=[0.4] * 3, image_std=[0.2] * 3).save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlicense: mit\n---\nMade up, for examples and tests.\n")
+
+
 def write_the_manuals_files() -> None:
     if taken := [name for name in ("loans.csv", "new.csv", "scores.csv", "x.npy", "photos") if Path(name).exists()]:
         raise SystemExit(f"{', '.join(taken)} would be overwritten, so nothing was written. Move them first.")

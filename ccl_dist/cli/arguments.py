@@ -13,7 +13,7 @@ from ccl_dist.core.errors import with_settings_named
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in train.epochs=10.")]
-Run = Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, finished or stopped, or one of its checkpoints.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Allow the import of any code that the run or model names.")]
 Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")]

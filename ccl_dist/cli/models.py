@@ -1,7 +1,7 @@
 """Commands that hand a model over and apply it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -24,13 +24,17 @@ FileColumn = Annotated[str | None, Option(help="The column of a sheet that names
 def export(
     run: Run,
     out: Annotated[Path, Option(help="The folder to write.")],
+    library: Annotated[
+        Literal["transformers", "timm"] | None,
+        Option("--format", help="Write the network as its own library opens it. Default: ccl-dist's format."),
+    ] = None,
     trust_code: TrustCode = False,
     onnx: Annotated[bool, Option("--onnx", help="Add model.onnx, which needs neither torch nor ccl-dist.")] = False,
 ) -> None:
     """Write a run's weights, preprocessing and model card to a folder of their own."""
-    from ccl_dist.model.export import export_run
+    from ccl_dist.runs.exporting import export_run
 
-    export_run(run, out, trust_code, onnx)
+    export_run(run, out, library, trust_code, onnx)
     log.info("Exported to %s; see its README.md", out)
 
 

@@ -41,7 +41,7 @@ def compare(
 ) -> None:
     """Run methods over seeds on the same splits, reusing finished runs, and say what differs.
 
-    The default methods are simclr, the config's own, and random. `out` is the folder that holds the runs.
+    The default methods are simclr, the config's own, and random or frozen. `out` is the folder that holds the runs.
     """
     from ccl_dist.report.experiment import ReportOptions
     from ccl_dist.runs.grid import plan_comparison, slurm_of

@@ -48,9 +48,9 @@ def check(
     if not as_json:
         print(long_form(summary), flush=True)
 
-    from ccl_dist.training.components import assemble
+    from ccl_dist.runs.preparation import components_for
 
-    components = assemble(data, settings)  # refuses whatever `train` would
+    components = components_for(data, settings)  # refuses whatever `train` would
     if time:
         from ccl_dist.runs.forecast import forecast
 
@@ -72,7 +72,7 @@ def pack(config: ConfigName, overrides: Overrides = None) -> None:
 
 @commands.command("eval")
 def evaluate(run: Run, overrides: Overrides = None, trust_code: TrustCode = False) -> None:
-    """Probe a finished run again: for another data.label or data.sensitive, or with other eval.* settings."""
+    """Probe a run again: for another data.label or data.sensitive, with other eval.*, or on another data.path."""
     from ccl_dist.runs.reprobing import probe_again
 
     probe_again(run, parse_overrides(overrides or []), trust_code)

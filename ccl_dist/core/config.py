@@ -10,20 +10,25 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from ccl_dist.core.errors import did_you_mean
 from ccl_dist.core.fields import (
+    AfterTraining,
     Bound,
     Count,
     Distance,
+    Evaluable,
+    Free,
     Location,
     MethodName,
     NameOrImportPath,
     Names,
     Natural,
+    NetworkName,
     NonNegative,
     Options,
     Positive,
     Probability,
     Range,
     Regulariser,
+    Resumable,
     Section,
     Seed,
     Share,
@@ -32,7 +37,7 @@ from ccl_dist.core.fields import (
     Temperature,
     listed,
 )
-from ccl_dist.core.methods import METHODS, TERMS, implies_clusters
+from ccl_dist.core.methods import METHODS, TERMS, Method, implies_clusters
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.storage import FORMAT
 
@@ -44,43 +49,43 @@ class DataConfig(Section):
     """The reader: `table`, `images`, `embeddings`, a built-in dataset, or [your own](extending.md)."""
     options: Options = Field(default={})
     """The arguments of your own reader, as in `data.options.year=2020`."""
-    path: Location | None = None
+    path: Free[Location | None] = None
     """A file, or a dataset's folder as downloaded, or its parent. Default: `$CCL_DATA`, else the cache."""
-    sheet: Location | None = None
+    sheet: Free[Location | None] = None
     """For `images`, a table with a file-name column, else folders name the columns; for .npy `embeddings`, its rows."""
     file_column: str | None = None
     """The sheet's file-name column. Default: the one whose cells name the images."""
     worksheet: str | None = None
     """Which worksheet of an Excel file to read, where several hold data."""
-    encoding: str | None = None
+    encoding: Free[str | None] = None
     """Of a text file, such as `cp1252`. Default: a guess, which `ccl check` names."""
-    sensitive: Names = Field(default=[])
+    sensitive: Evaluable[Names] = Field(default=[])
     """A column, a rule such as `age>25`, or a list of them, whose combinations are the groups. It may be none."""
-    continuous: bool = False
+    continuous: Evaluable[bool] = False
     """Whether the sensitive columns are amounts, such as age. Gaps are then reported over their quantile bins."""
     sensitive_as_input: bool = False
     """Whether a table's sensitive columns are also features."""
-    label: Names = Field(default=[])
+    label: Evaluable[Names] = Field(default=[])
     """Task columns or rules. Only probes and the `supervised` baseline see them."""
-    positive: str | dict[str, str] | None = None
+    positive: AfterTraining[str | dict[str, str] | None] = None
     """The positive class, or a map from task to class."""
     drop: Names = Field(default=[])
     """Columns that are no input."""
-    keep: Names = Field(default=[])
+    keep: Evaluable[Names] = Field(default=[])
     """Columns that are inputs, though they look like a person's id, a copy of the attribute or an outcome."""
     screen: bool = True
     """Whether to [screen](own-data.md#screening) your own data for people, copies and values that few people share."""
     categorical: Names = Field(default=[])
     """Columns to take as categories, though they look like numbers."""
-    missing: Names = Field(default=[])
+    missing: Evaluable[Names] = Field(default=[])
     """More cell values that mean "missing", such as `-999`."""
-    not_missing: Names = Field(default=[])
+    not_missing: Evaluable[Names] = Field(default=[])
     """Cell values that are real categories, such as `NA` or `None`."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark, where the file leaves it open (`1,234`)."""
     day_first: bool | None = None
     """Whether `01/02/2024` is in February, where the file leaves it open."""
-    on_missing_sensitive: Literal["refuse", "drop", "keep"] = "refuse"
+    on_missing_sensitive: Evaluable[Literal["refuse", "drop", "keep"]] = "refuse"
     """What to do with a row whose sensitive value is missing. A kept one is contrasted with everyone."""
     known_fraction: Share = 1.0
     """For experiments: the share of training and validation rows that keep their sensitive value."""
@@ -92,7 +97,7 @@ class DataConfig(Section):
     """What to do with a row whose image is absent or cannot be decoded."""
     purpose: Literal["probe", "cluster"] = "probe"
     """`cluster` holds no rows out and ends in clusters, not probes. Methods other than `cluster` then get k-means."""
-    skew: Annotated[float, Field(ge=1)] | None = None
+    skew: Evaluable[Annotated[float, Field(ge=1)] | None] = None
     """For experiments: train where label and group agree this many times as often as not, and test on equal cells."""
     split_seed: Seed = 0
     """Draws the split, which `seed` never changes."""
@@ -116,9 +121,9 @@ class DataConfig(Section):
     """The side of the stored images. Default: `image_size`."""
     pack_format: Literal["raw", "jpeg"] = "raw"
     """`raw` is exact and fastest; `jpeg` (quality 90) is several times smaller."""
-    loader: Literal["auto", "ffcv", "memmap"] = "auto"
+    loader: Free[Literal["auto", "ffcv", "memmap"]] = "auto"
     """`auto` takes FFCV where it is installed."""
-    cache_dir: Location | None = None
+    cache_dir: Free[Location | None] = None
     """Where the image cache and downloads go. Default: `$CCL_CACHE`, else the user's cache folder."""
 
     @property
@@ -180,20 +185,24 @@ class ViewsConfig(Section):
 
 
 class ModelConfig(Section):
-    encoder: NameOrImportPath = "mlp"
-    """A [built-in one](methods.md#views-and-encoders), any timm model, or [your own](extending.md)."""
+    encoder: NetworkName = "mlp"
+    """A [pretrained network](adapting.md#naming-a-network), a built-in or timm architecture, or your own."""
     options: Options = Field(default={})
     """The arguments of your own encoder, as in `model.options.heads=4`."""
-    weights: str | None = None
+    weights: Free[str | None] = None
     """Pretrained weights: a hub name such as `timm/resnet50.a1_in1k`, a `.safetensors` file, a run or an export."""
     mean: tuple[float, float, float] | None = None
     """Images: what the network wants taken from each colour in [0, 1]. Default: what its weights were made with."""
     std: tuple[Positive, Positive, Positive] | None = None
     """Images: what each colour is then divided by."""
-    backbone: str | None = None
+    backbone: NetworkName | None = None
     """A frozen model whose features the encoder takes, such as `facebook/dinov2-small` or `resnet50.a1_in1k`."""
     fine_tune: bool = False
     """Whether the backbone trains too, on image views, at a hundredth of `train.lr`. It wants a GPU."""
+    train_blocks: Natural | None = None
+    """How many of a pretrained network's last blocks train, with all that follows them. Default: the whole network."""
+    lora_rank: Annotated[Count, Field(le=1024)] | None = None
+    """The rank of LoRA adapters on every block that does not train itself. On its own, only the adapters train."""
     width: Count = 100
     """The units of each `mlp` layer, or the channels of the first convolution."""
     depth: Annotated[Count, Field(le=12)] = 3
@@ -202,6 +211,19 @@ class ModelConfig(Section):
     """The units of the projector's hidden layer."""
     projector_dim: Count = 128
     """The size of the projector's output, which the loss sees."""
+
+    @property
+    def has_pretrained_encoder(self) -> bool:
+        """Whether the encoder's name or `weights` point to stored weights. It loads none to find out."""
+        if self.backbone or is_import_path(self.encoder):
+            return bool(self.weights) and not self.backbone
+        is_tag_or_path = "." in self.encoder or "/" in self.encoder
+        is_folder = any(Path(self.encoder, file).is_file() for file in ("config.json", "model.json"))
+        return bool(self.weights) or is_tag_or_path or is_folder
+
+    @property
+    def trains_a_part(self) -> bool:
+        return self.train_blocks is not None or self.lora_rank is not None
 
 
 class TermConfig(Section):
@@ -263,9 +285,9 @@ class ClusterConfig(Section):
 
 class HideConfig(Section):
     strength: NonNegative = 1.0
-    """How hard `hide`, `adversarial` and `distill` hide the attribute. More leaks less, and keeps less of the rest."""
+    """How hard `adapt`, `distill`, `hide` and `adversarial` hide the attribute. More keeps less of the rest too."""
     dim: Annotated[Count, Field(le=256)] = 16
-    """The size of their embedding. A wider one keeps more, and leaks more."""
+    """The size of the embedding, for all of them but `adapt`. A wider one keeps more, and leaks more."""
     codes: Annotated[Count, Field(ge=2, le=8192)] | None = None
     """The most distinct values that the embedding takes, so that an attacker cannot recognise single rows."""
     max_dp: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -278,7 +300,7 @@ class HideConfig(Section):
 
 
 class DistillConfig(Section):
-    teacher: str = "facebook/dinov2-small"
+    teacher: NetworkName = "facebook/dinov2-small"
     """The frozen model that `distill` learns from: anything that `model.backbone` takes."""
     teacher_size: Side = 112
     """The side of the images that the teacher sees."""
@@ -287,7 +309,7 @@ class DistillConfig(Section):
 class TrainConfig(Section):
     epochs: Count | None = 100
     """Passes over the training rows. The schedule spans them. Unset, it spans 1,500 steps, however many rows."""
-    max_steps: Count | None = None
+    max_steps: Resumable[Count | None] = None
     """Stop after this many steps. The schedule stays as it is, so the run can be continued later."""
     batch_size: Annotated[Count, Field(ge=2)] = 256
     """Rows in the global batch, whatever the number of processes."""
@@ -301,6 +323,8 @@ class TrainConfig(Section):
     """`adam` adds weight decay to the gradient, as the paper does; `adamw` decouples it."""
     lr: Positive = 1e-3
     """The peak learning rate."""
+    pretrained_lr: Positive | None = None
+    """That of pretrained weights. Default: your own `lr`, or else [a safe one](adapting.md#learning-rates)."""
     weight_decay: NonNegative = 1e-6
     """LARS exempts biases and normalisation weights."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
@@ -311,56 +335,56 @@ class TrainConfig(Section):
     """The learning rate after the warm-up."""
     warmup_epochs: NonNegative = 0.0
     """Epochs over which the learning rate rises linearly."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Free[Literal["auto", "cpu", "cuda"]] = "auto"
     """`auto` takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 or else fp16 on a GPU. On a CPU, bf16 if it is native and images have 32 px, else fp32."""
-    compile: bool = False
+    compile: Free[bool] = False
     """Whether training compiles the encoder, and on a GPU the views too. The first steps then take minutes."""
-    threads: Count | None = None
+    threads: Free[Count | None] = None
     """CPU threads for each process. Default: its share of the cores."""
-    checkpoint_every: Count = 1000
+    checkpoint_every: Free[Count] = 1000
     """Steps between checkpoints. A run also saves when it ends or is asked to stop."""
-    log_every: Count = 50
+    log_every: Free[Count] = 50
     """Steps between TensorBoard points. A short run still gets twenty."""
-    trackers: Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(listed)] = Field(default=[])
+    trackers: Free[Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(listed)]] = Field(default=[])
     """Which of Weights & Biases and MLflow get the settings, the curves and the final metrics, besides TensorBoard."""
-    timeout: Annotated[float, Field(ge=1)] = 600.0
+    timeout: Free[Annotated[float, Field(ge=1)]] = 600.0
     """Seconds that a rank waits for a dead or stuck one before it ends the job."""
-    max_requeues: Natural = 20
+    max_requeues: Free[Natural] = 20
     """How often a SLURM job may put itself back in the queue."""
 
 
 class EvalConfig(Section):
-    probe: Literal["linear", "mlp", "auto", "knn"] = "linear"
+    probe: AfterTraining[Literal["linear", "mlp", "auto", "knn"]] = "linear"
     """The head on the frozen encoder: `mlp` has 512 hidden units, `auto` picks one of those two, `knn` votes."""
-    label_fraction: Share = 1.0
+    label_fraction: Evaluable[Share] = 1.0
     """The share of labelled training rows that probes and `supervised` may use."""
-    max_rows: Annotated[Count, Field(ge=100)] = 200_000
+    max_rows: AfterTraining[Annotated[Count, Field(ge=100)]] = 200_000
     """The most training rows that a probe is fitted on; a larger set is sampled."""
-    balanced: bool | Literal["cells"] = False
+    balanced: AfterTraining[bool | Literal["cells"]] = False
     """Whether heads aim at balanced accuracy. With `cells`, every cell of label and group counts the same."""
-    erase: bool = False
+    erase: AfterTraining[bool] = False
     """Whether to erase the attribute linearly (LEACE) from the embedding, before probes and in exports."""
-    max_dp: Probability | None = None
+    max_dp: AfterTraining[Probability | None] = None
     """A fairness constraint: take the most accurate head whose dp (demographic parity gap) is at most this."""
-    max_eo: Annotated[float, Field(ge=0, le=2)] | None = None
+    max_eo: AfterTraining[Annotated[float, Field(ge=0, le=2)] | None] = None
     """The same for eo (equalised odds). Every limit that is set must hold."""
-    max_eopp: Probability | None = None
+    max_eopp: AfterTraining[Probability | None] = None
     """The same for eopp (equal opportunity)."""
-    min_impact_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
+    min_impact_ratio: AfterTraining[Annotated[float, Field(gt=0, lt=1)] | None] = None
     """The least that the lowest group's selection rate may be, as a share of the highest's."""
-    min_recall: Annotated[float, Field(gt=0, lt=1)] | None = None
+    min_recall: AfterTraining[Annotated[float, Field(gt=0, lt=1)] | None] = None
     """The least true-positive rate that any group may have."""
-    confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = 0.95
+    confidence: AfterTraining[Annotated[float, Field(ge=0.5, lt=1)] | None] = 0.95
     """With which the limits hold in the population. `null` only meets them on the given rows."""
-    budget_groups: Literal["intersections", "each"] = "intersections"
+    budget_groups: AfterTraining[Literal["intersections", "each"]] = "intersections"
     """For several attributes: whether the limits hold for their combinations, or for each on its own."""
-    every: Natural | None = None
+    every: Free[Natural | None] = None
     """Steps between probes for TensorBoard's curves. Default: as often as 5% of the time allows. 0 is never."""
-    leakage: bool = True
+    leakage: AfterTraining[bool] = True
     """Whether attackers try to recover the attribute from the embedding, and from the inputs."""
-    report: bool = True
+    report: Free[bool] = True
     """Whether to write report.html at the end. `ccl report` can write it later."""
 
     @property
@@ -371,15 +395,15 @@ class EvalConfig(Section):
 
 
 class Config(Section):
-    format: Natural = FORMAT
+    format: Free[Natural] = FORMAT
     """The version of the config format."""
-    name: str = "run"
+    name: Free[str] = "run"
     """Names the experiment in reports and in the default `out`. Default: the preset's or file's name."""
     method: MethodName = "ccl"
     """What to train, or a baseline: see [methods.md](methods.md)."""
     seed: Seed = 0
     """Draws the initial weights, the batches and the views."""
-    out: Location | None = None
+    out: Free[Location | None] = None
     """The run folder. Default: `runs/<name>/<method>-seed<seed>`. The same command again resumes it."""
     data: DataConfig = DataConfig()
     views: ViewsConfig = ViewsConfig()
@@ -396,17 +420,27 @@ class Config(Section):
         return self.out or Path("runs", self.name, f"{self.method}-seed{self.seed}").absolute()
 
     @property
+    def recipe(self) -> Method:
+        """What `method` names."""
+        return METHODS[self.method]
+
+    @property
+    def untrained_method(self) -> str:
+        """The baseline that leaves this config's network as it starts."""
+        return "frozen" if self.model.backbone or self.model.has_pretrained_encoder else "random"
+
+    @property
     def clusters(self) -> bool:
         return self.data.purpose == "cluster"
 
     @property
     def quantises(self) -> bool:
-        return "hide.max_dp" in METHODS[self.method].used_keys and bool(self.hide.codes or self.hide.max_dp)
+        return "hide.max_dp" in self.recipe.used_keys and bool(self.hide.codes or self.hide.max_dp)
 
     @property
     def may_see_labels(self) -> bool:
         terms = [term.use or name for name, term in self.loss.terms.items() if term.weight]
-        return METHODS[self.method].uses_labels or any(each not in TERMS or TERMS[each].uses_labels for each in terms)
+        return self.recipe.uses_labels or any(each not in TERMS or TERMS[each].uses_labels for each in terms)
 
     @property
     def import_paths(self) -> list[str]:
@@ -420,7 +454,7 @@ class Config(Section):
 
     def ignores(self, key: str) -> bool:
         """Whether `key` belongs to other methods, or qualifies a fairness constraint that is not set."""
-        method = METHODS[self.method]
+        method = self.recipe
         if key in ("eval.confidence", "eval.budget_groups"):
             return not self.eval.limits and not (key == "eval.confidence" and self.quantises and self.hide.max_dp)
         if key in ("cluster.k", "cluster.temperature"):  # any method may end in k-means
@@ -452,8 +486,12 @@ class Config(Section):
             raise ValueError("data.pack_size is smaller than data.image_size. Raise it, or leave it unset.")
         if self.model.fine_tune and (not self.model.backbone or train.batches != "mixed" or self.method == "cluster"):
             raise ValueError("model.fine_tune needs model.backbone, mixed batches and a method other than cluster.")
-        if METHODS[self.method].distils and self.model.backbone:
+        if self.recipe.has("distillation") and self.model.backbone:
             raise ValueError("A student sees the images themselves. Unset model.backbone, and set distill.teacher.")
+        if self.method == "adapt" and self.model.backbone:
+            raise ValueError("method=adapt trains the encoder itself. Move model.backbone's name to model.encoder.")
+        if self.model.train_blocks == 0 and not self.model.lora_rank:
+            raise ValueError("With model.train_blocks=0 nothing would train. Raise it, or set model.lora_rank.")
         if train.epochs and train.warmup_epochs > train.epochs:
             raise ValueError("train.warmup_epochs is more than train.epochs. Shorten the warm-up.")
         if (data.fold + 1) * data.test_fraction > 1 + 1e-9:
@@ -485,7 +523,7 @@ class Config(Section):
             raise ValueError("cluster.pair_groups needs cluster.k up to 20, and cluster.self_labelling. Set both.")
         if self.cluster.self_labelling and not self.cluster.start:
             raise ValueError("cluster.self_labelling is part of pre-training. Raise cluster.start above 0.")
-        if METHODS[self.method].uses_labels:
+        if self.recipe.uses_labels:
             raise ValueError(f"method={self.method} would see the labels that score the clusters. Choose another.")
         if self.data.skew:
             raise ValueError("data.skew is for runs that hold rows out, and a clustering holds none. Unset it.")

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from ccl_dist.core import migrations
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError, did_you_mean
-from ccl_dist.core.fields import explain
+from ccl_dist.core.fields import MayChange, Section, explain
 from ccl_dist.core.methods import METHODS, Method, implies_clusters
 from ccl_dist.core.storage import FORMAT, check_format, decode_text, slug
 
@@ -24,10 +24,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _SECTIONS = {name for name, value in Config().model_dump().items() if isinstance(value, dict)}
 _OPEN_MAPS = {"data.options": 1, "model.options": 1, "loss.terms": 2}
 """Keys below which the user chooses the names, and for how many levels."""
-RUNTIME_ONLY = """format name out model.weights data.path data.sheet data.cache_dir data.loader data.encoding
-train.device train.threads train.compile train.checkpoint_every train.log_every train.timeout train.max_requeues
-train.trackers eval.every eval.report""".split()
-"""These say where and how a run goes, and not what it learns. Fingerprints catch other data or weights at any path."""
+PRETRAINED_LR = 2e-5
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # aliases can blow a small file up into billions
 
@@ -65,7 +62,12 @@ class Request:
 
     @cached_property
     def config(self) -> Config:
-        return build_config(self.settings)
+        config = build_config(self.settings)
+        has_own_rate = "train.pretrained_lr" in self.settings or "train.lr" in self.settings.keys() - self.preset
+        if config.model.has_pretrained_encoder and not has_own_rate:
+            # A preset's rate is meant for random weights, and would undo the pretraining within a few steps.
+            return with_overrides(config, {"train.pretrained_lr": min(PRETRAINED_LR, config.train.lr)})
+        return config
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
@@ -272,4 +274,17 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise UserError(f"{origin} is not a YAML config ({error}).") from error
 
 
+def keys_that_may_change(when: MayChange, section: Section | None = None, prefix: str = "") -> set[str]:
+    """The dotted keys whose fields carry any of the marks in `when`."""
+    section, keys = section or Config(), set()
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(value, Section):
+            keys |= keys_that_may_change(when, value, f"{name}.")
+        elif any(isinstance(mark, MayChange) and mark & when for mark in field.metadata):
+            keys.add(prefix + name)
+    return keys
+
+
+RUNTIME_ONLY = keys_that_may_change(MayChange.FREELY)
 _KEYS = [*flat_settings(Config()), *_OPEN_MAPS]

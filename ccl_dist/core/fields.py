@@ -2,14 +2,34 @@
 
 import os
 import re
+from enum import Flag, auto
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
 
 from ccl_dist.core.errors import did_you_mean
 from ccl_dist.core.methods import METHODS
 from ccl_dist.core.plugins import anchored
+
+T = TypeVar("T")
+
+
+class MayChange(Flag):
+    """When a stored run takes another value for a setting. A field without such a mark is fixed once the run begins."""
+
+    ON_RESUMING = auto()
+    """The results change, but the saved steps stand."""
+    IN_EVAL = auto()
+    """`ccl eval` takes it, since the encoder does not depend on it."""
+    FREELY = auto()
+    """It says where or how a run goes, and not what it learns. Fingerprints catch other content at any path."""
+
+
+Free = Annotated[T, MayChange.FREELY]
+Resumable = Annotated[T, MayChange.ON_RESUMING]
+Evaluable = Annotated[T, MayChange.IN_EVAL]
+AfterTraining = Annotated[T, MayChange.ON_RESUMING | MayChange.IN_EVAL]
 
 
 class Section(BaseModel):
@@ -43,6 +63,13 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.expandvars(path)).expanduser().absolute()
 
 
+def _network_name(name: str) -> str:
+    """A folder's path is made absolute, so that a command in another folder finds it. timm's prefixes are dropped."""
+    name = re.sub(r"^(hf[-_]hub|local-dir):", "", name)
+    path = _absolute(Path(name))
+    return str(path) if "/" in name and path.is_dir() else anchored(name)
+
+
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Seed = Annotated[Natural, Field(lt=2**32)]
@@ -56,6 +83,7 @@ Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ordered)]
 Location = Annotated[Path, AfterValidator(_absolute)]
 NameOrImportPath = Annotated[str, AfterValidator(anchored)]
+NetworkName = Annotated[str, AfterValidator(_network_name)]
 Options = dict[str, JsonValue]
 
 # Of terms' arguments that have a config key too.

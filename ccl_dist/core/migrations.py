@@ -1,4 +1,4 @@
-"""All that is known of formats 1 and 2. Each function takes what was stored, and gives it in today's form."""
+"""All that is known of formats 1 to 3. Each function takes what was stored, and gives it in today's form."""
 
 import re
 import sys
@@ -25,6 +25,8 @@ def config(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    if name == "run.json":
+        return {"first_format": content["format"]} | content
     if content["format"] > 2:
         return content
     if name == "data.json":
@@ -98,17 +100,30 @@ OLD_CSV_HEADER = b"study,task,method,group,metric,seeds,value,low,high,seed,caut
 """Of a report, whose results.md then has no mark of its own."""
 
 
+def reads_networks_as_published(first_format: int) -> bool:
+    """Whether a run that was begun in this format reads a network as its makers do. An older run keeps its own way.
+
+    There, the features of any model from transformers were its first token and the mean of the others, and their
+    checksum covered weights that were drawn at random. Images were decoded alike for all networks, at a size that
+    the patches need not divide. A timm tag in `model.encoder` named no weights.
+    """
+    return first_format > 3
+
+
 def selection_rule(rule: str) -> str:
     return rule.replace("tpr_gap", "eopp")
 
 
 def checkpoint(stored_format: int, tensors: dict[str, Any], optimised: list[str]) -> dict[str, Any]:
-    """Format 1 had no terms, and numbered the state of the `optimised` parameters, with any centres first."""
+    """Up to format 3, the clusterer was no part of the phases.
+
+    Format 1 had no terms, and numbered the state of the `optimised` parameters, with any centres first.
+    """
     if stored_format > 1:
-        return tensors
+        return {re.sub(r"^(\w+)\.clusterer\.", r"\1.phases.clusterer.", name): each for name, each in tensors.items()}
     homes = {"decoder": "terms.reconstruction.", "heads": "terms.supervised."}
-    homes |= {"centres": "clusterer.", "targets": "clusterer."}
-    by_number = sorted(optimised, key=lambda name: name != "clusterer.centres")
+    homes |= {"centres": "phases.clusterer.", "targets": "phases.clusterer."}
+    by_number = sorted(optimised, key=lambda name: name != "phases.clusterer.centres")
     renamed = {}
     for stored_name, value in tensors.items():
         owner, first, *rest = stored_name.split(".")

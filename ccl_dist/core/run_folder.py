@@ -11,15 +11,18 @@ from filelock import FileLock, Timeout
 
 from ccl_dist.core import migrations
 from ccl_dist.core.config import Config, DataConfig
-from ccl_dist.core.config_files import Request, dump_config, result_settings
+from ccl_dist.core.config_files import Request, dump_config, keys_that_may_change, result_settings
 from ccl_dist.core.errors import UserError
-from ccl_dist.core.storage import read_json, remove_partials, write_bytes, write_json, write_text
+from ccl_dist.core.fields import MayChange
+from ccl_dist.core.storage import FORMAT, read_json, remove_partials, write_bytes, write_json, write_text
 
 CONTENTS = """config.yaml data.json metrics.json model.json predictions.csv report.html log.txt encoder.safetensors
-probes.safetensors test.safetensors clusters.safetensors backbone.safetensors
-assignments.csv tensorboard checkpoints""".split()
+probes.safetensors test.safetensors clusters.safetensors backbone.safetensors leace.safetensors seen.safetensors
+assignments.csv split.csv tensorboard checkpoints""".split()
 PLUGIN_CODE = "code of a plug-in"
-"""Among a run's fingerprints."""
+WEIGHTS = "pretrained weights"
+"""These two are among a run's fingerprints."""
+_NETWORKS = ("model.encoder", "model.backbone", "distill.teacher")
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class RunFolder:
         """Mark the run as under way, so that earlier results are not taken for this config's."""
         if (self.path / "config.yaml").is_file() and self.changes(config):
             fields["trackers"] = {}  # other settings are another entry
-        self.update(state="running", error=None, **fields)
+        self.update(**{"first_format": self.first_format()} | fields, state="running", error=None)
         write_text(self.path / "config.yaml", dump_config(config.model_copy(update={"out": self.path})))
         for stale in ("metrics.json", "predictions.csv", "assignments.csv", "report.html"):
             (self.path / stale).unlink(missing_ok=True)
@@ -116,6 +119,16 @@ class RunFolder:
         """Whether there are results or saved steps to keep."""
         return self.is_finished() or self.saved_step() > 0
 
+    def method_title(self) -> str:
+        """What reports call the run's method. An untrained encoder with pretrained weights is not random."""
+        config = self.config()
+        is_pretrained = WEIGHTS in self.status()["fingerprints"] and not config.model.backbone
+        return "frozen" if config.method == "random" and is_pretrained else config.method
+
+    def first_format(self) -> int:
+        """The format of the release that began this run's work, which decides how the run reads its networks."""
+        return self.status()["first_format"] if self.exists() and self.has_work() else FORMAT
+
     def data_as_read(self, data: DataConfig) -> DataConfig:
         """`data`, with what this run settled about its files, if it has any work to keep."""
         if not (self.path / "data.json").is_file() or not self.has_work():
@@ -125,7 +138,8 @@ class RunFolder:
     def changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The settings that would change this run's results, each with its old and new value."""
         old, new = result_settings(self.config()), result_settings(config)
-        return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+        pairs = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+        return {key: pair for key, pair in pairs.items() if not _has_only_moved(key, *pair)}
 
     def settle(self, request: Request) -> Config:
         """The config for `request` in this folder. Neither a new default nor a changed preset alters a stored run."""
@@ -135,6 +149,8 @@ class RunFolder:
             request = request.but({"eval.confidence": stored.confidence})
         if "train.norm_rows" in request.preset:
             request = request.but({"train.norm_rows": self.config().train.norm_rows})
+        if "train.pretrained_lr" not in request.settings:
+            request = request.but({"train.pretrained_lr": self.config().train.pretrained_lr})
         config = request.config
         unasked = {key: pair for key, pair in self.changes(config).items() if key in request.preset}
         if self.is_finished() and not self.conflicts(config) and (keys := [*filter(_is_eval, unasked)]):
@@ -181,8 +197,12 @@ def _may_change(key: str, config: Config) -> bool:
     """Whether a setting that changes the results still lets the saved steps stand."""
     if key == "train.epochs":
         return config.train.schedule == "constant" and not config.clusters
-    # Where the positive class really changes, so does the fingerprint of the labels.
-    return key in ("train.max_steps", "data.positive") or (_is_eval(key) and key != "eval.label_fraction")
+    return key in keys_that_may_change(MayChange.ON_RESUMING)
+
+
+def _has_only_moved(key: str, old: Any, new: Any) -> bool:
+    """Whether a network's folder is named by another path. The fingerprint of its weights catches other content."""
+    return key in _NETWORKS and bool(old and new) and "/" in old and Path(new).is_absolute() and Path(new).is_dir()
 
 
 def _is_eval(key: str) -> bool:

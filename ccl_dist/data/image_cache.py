@@ -81,12 +81,13 @@ def choose_backend(wanted: str) -> str:
     return "memmap" if fault else "ffcv"
 
 
-def cached_images(images: Images, data: DataConfig) -> ImageCache:
+def cached_images(images: Images, data: DataConfig, size: int | None = None) -> ImageCache:
     """The intact cache of `images`, which is written first if need be. Any number of processes may call it."""
+    size = size or data.stored_size
     backend, digests = choose_backend(data.loader), images.digests
-    key = fingerprint(VERSION, DECODING_VERSION, identity(images))
-    folder = data.cache / "packs" / f"{key}-{data.stored_size}px-{data.pack_format}-{backend}"
-    cache = ImageCache(folder, backend, len(digests), data.stored_size, data.pack_format)
+    key = fingerprint(VERSION, DECODING_VERSION, identity(images), *filter(None, [images.library]))
+    folder = data.cache / "packs" / f"{key}-{size}px-{data.pack_format}-{backend}"
+    cache = ImageCache(folder, backend, len(digests), size, data.pack_format)
     with one_at_a_time(folder / "lock"):  # the first process hashes or writes, and the others find that done
         if not cache.is_intact():
             if cache.seal.exists():

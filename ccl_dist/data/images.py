@@ -20,7 +20,7 @@ from ccl_dist.core.console import progress
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import usable_cores
 from ccl_dist.core.storage import fingerprint, remembered
-from ccl_dist.tables.dataset import FULL_DEPTH
+from ccl_dist.tables.dataset import FULL_DEPTH, Library
 from ccl_dist.tables.files import File, read_each
 
 T = TypeVar("T")
@@ -42,16 +42,22 @@ class ImageArrays:
     """Each is [height, width] or [height, width, 3]."""
     bits: int = FULL_DEPTH
     crop: bool = True
+    library: Library = None
 
     @property
     def digests(self) -> list[str]:
         return [_digest(image.tobytes()) for image in self.pixels]
 
+    def read_as(self, library: Library) -> "ImageArrays":
+        return replace(self, library=library)
+
     def take(self, positions: Ints) -> "ImageArrays":
         return replace(self, pixels=[self.pixels[i] for i in positions])
 
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
-        return enumerate(square(Image.fromarray(image), size, crop=self.crop) for image in self.pixels)
+        return enumerate(
+            square(Image.fromarray(image), size, self.bits, self.crop, self.library) for image in self.pixels
+        )
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ class ImageFiles:
     digests: Sequence[str]
     bits: int = FULL_DEPTH
     crop: bool = True
+    library: Library = None
+
+    def read_as(self, library: Library) -> "ImageFiles":
+        return replace(self, library=library)
 
     def take(self, positions: Ints) -> "ImageFiles":
         return replace(self, files=[self.files[i] for i in positions], digests=[self.digests[i] for i in positions])
@@ -67,7 +77,7 @@ class ImageFiles:
     def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
         def decode_one(file: File, content: bytes) -> Pixels:
             try:
-                return decode(content, size, self.bits, self.crop)
+                return decode(content, size, self.bits, self.crop, self.library)
             except ValueError as error:
                 raise UserError(f"{file} cannot be read ({error}). Replace or remove it.") from error
 
@@ -104,23 +114,24 @@ def _inspect_all(files: Sequence[File]) -> list[Inspection]:
     return [by_position[position] for position in range(len(files))]
 
 
-def decode(content: bytes, size: int, bits: int = FULL_DEPTH, crop: bool = True) -> Pixels:
+def decode(content: bytes, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
     """An image file as an upright, opaque, 8-bit RGB square: [size, size, 3]."""
-    with _opened(content, size) as image:
+    with _opened(content, None if library else size) as image:
         if (deep := _deep_colour(image, content)) is not None:
             image, exif = eight_bit(deep, bits), image.getexif()
             image.info["exif"] = exif.tobytes()
         ImageOps.exif_transpose(image, in_place=True)
-        return square(image, size, bits, crop)
+        return square(image, size, bits, crop, library)
 
 
 @contextmanager
-def _opened(content: bytes, size: int) -> Iterator[Image.Image]:
-    """The image, perhaps shrunk towards `size`."""
+def _opened(content: bytes, size: int | None) -> Iterator[Image.Image]:
+    """The image, perhaps shrunk towards any `size`."""
     with faults_as_value_errors(), Image.open(io.BytesIO(content), formats=FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
+        if size:
+            image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
         yield image
 
 
@@ -176,16 +187,30 @@ def eight_bit(pixels: NDArray[np.uint16], bits: int) -> Image.Image:
     return Image.fromarray(narrow[:, :, 0] if narrow.shape[2] == 1 else narrow)
 
 
-def square(image: Image.Image, size: int, bits: int = FULL_DEPTH, crop: bool = True) -> Pixels:
+def square(image: Image.Image, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
     """`decode` for an image that is open and upright."""
     if (deep := _deep_grey(image)) is not None:
         image = eight_bit(deep, bits)
+    if library:
+        return _square_as(library, image.convert("RGB"), size, crop)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode == "RGB" and image.size == (size, size):
         return np.asarray(image)
     resize = ImageOps.fit if crop else Image.Image.resize
     return np.asarray(resize(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
+
+
+def _square_as(library: Library, image: Image.Image, size: int, crop: bool) -> Pixels:
+    """The pixels that the library's own preprocessing gives. Each of the two rounds in its own way."""
+    from torchvision.transforms.v2 import functional as transforms
+
+    sides = [size] if crop else [size, size]  # one number is that of the shorter side
+    if library == "timm":
+        return np.asarray(transforms.center_crop(transforms.resize(image, sides), [size, size]))
+    pixels = transforms.resize(transforms.pil_to_tensor(image), sides)
+    top, left = ((side - size) // 2 for side in pixels.shape[1:])
+    return transforms.crop(pixels, top, left, size, size).permute(1, 2, 0).contiguous().numpy()
 
 
 def _inspect(content: bytes) -> Inspection:

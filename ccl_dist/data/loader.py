@@ -1,8 +1,8 @@
 """The data loader: the batch of any step, and the plain inputs of any rows."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import TrainConfig
+from ccl_dist.core.methods import Target
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.data.sampler import BatchSampler, shares
 from ccl_dist.nn import distributed
@@ -67,7 +68,7 @@ class Batch:
     views: Tensor
     """[2, local rows, ...]."""
     inputs: Tensor
-    """[local rows, ...]: as they are stored, or else a fine-tuned backbone's frozen features or a teacher's targets."""
+    """[local rows, ...]: as they are stored."""
     rows: Ints
     """The dataset rows of the whole global batch."""
     counts: list[int]
@@ -75,6 +76,8 @@ class Batch:
     step: int
     blocks: list[int] | None = None
     """The sizes of those within which BatchNorm takes its statistics, unless it takes the whole batch's."""
+    targets: Mapping[Target, Tensor] = field(default_factory=dict)
+    """Each [local rows, dim]: those that the method's terms aim at."""
 
     @property
     def local(self) -> slice:
@@ -96,8 +99,8 @@ class DataLoader:
     views: Views
     seed: int
     device: torch.device
-    frozen_features: Tensor | None = None
-    """[rows, dim]: what a backbone that is being fine-tuned gave at the start, or a teacher's targets."""
+    targets: Mapping[Target, Tensor] = field(default_factory=dict)
+    """Each [rows, dim], on the host."""
     stop_if_asked: Callable[[], None] = lambda: None
     """All ranks call it together between the batches of long work that is not training."""
 
@@ -109,9 +112,8 @@ class DataLoader:
             for rows, counts, inputs in self.slices(sampler.epoch(epoch)[offset : offset + stop - step], sampler):
                 rng = generator(self.seed, Stream.VIEWS, step)
                 views = self.views(inputs, rng, rows, local := distributed.local_rows(counts))
-                if self.frozen_features is not None:
-                    inputs = send(self.frozen_features[rows[local]], self.device)
-                yield Batch(views, inputs, rows, counts, step, sampler.blocks(len(rows)))
+                targets = {name: send(values[rows[local]], self.device) for name, values in self.targets.items()}
+                yield Batch(views, inputs, rows, counts, step, sampler.blocks(len(rows)), targets)
                 step += 1
 
     def slices(

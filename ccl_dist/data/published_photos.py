@@ -12,7 +12,7 @@ from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.core.storage import decode_text
-from ccl_dist.data.images import scan
+from ccl_dist.data.images import SUFFIXES, scan
 from ccl_dist.data.published import Publication, read_headless
 from ccl_dist.tables.dataset import Records
 from ccl_dist.tables.files import File
@@ -181,6 +181,26 @@ def read_office31(data: DataConfig) -> Records:
         raise OFFICE.not_found(data)
     records = Records(Table.of_frame(frame, "Office-31")).keep(domains != "dslr", "it is a DSLR image", frame["file"])
     return _with_images(records, [files[name] for name in records.table["file"]], data)
+
+
+PACS = Publication(
+    "PACS",
+    "pacs",
+    "its authors (Li, Yang, Song and Hospedales, 2017) or a mirror",
+    "its images, as style/class/file or an archive of that,",
+)
+
+
+def read_pacs(data: DataConfig) -> Records:
+    """PACS (Li et al., 2017): photos, art, cartoons and sketches of the same classes, as <style>/<class>/<file>."""
+    files = [file for file in PACS.files(data) if file.name.lower().endswith(SUFFIXES)]
+    names = pd.Series([file.name for file in files], dtype=object)
+    frame = names.str.extract(r"(?P<style>[^/]+)/(?P<class>[^/]+)/[^/]+$").assign(file=names)
+    is_placed = frame["style"].notna()
+    if not is_placed.any():
+        raise PACS.not_found(data)
+    records = Records(Table.of_frame(frame, "PACS")).keep(is_placed, "it lies in no folders of style and class", names)
+    return _with_images(records, [file for file, placed in zip(files, is_placed, strict=True) if placed], data)
 
 
 def _with_images(records: Records, files: list[File], data: DataConfig) -> Records:

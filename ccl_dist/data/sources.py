@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ccl_dist.core import plugins
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean, some
@@ -188,6 +189,7 @@ SOURCES = {
     "mnist-usps": published_digits.read_mnist_usps,
     "mtfl": published_photos.read_mtfl,
     "office31": published_photos.read_office31,
+    "pacs": published_photos.read_pacs,
     "reverse-mnist": published_digits.read_reverse_mnist,
     "table": read_own_table,
     "utkface": published_photos.read_utkface,
@@ -196,7 +198,10 @@ PUBLISHED = SOURCES.keys() - {"table", "images", "embeddings"}
 
 
 def load_dataset(
-    data: DataConfig, preprocessing: Preprocessing | None = None, trained_as: DataConfig | None = None
+    data: DataConfig,
+    preprocessing: Preprocessing | None = None,
+    trained_as: DataConfig | None = None,
+    seen: Ints | None = None,
 ) -> Dataset:
     """A finished run passes what `build_dataset` needs of it."""
     if not is_import_path(data.source) and data.source not in SOURCES:
@@ -205,7 +210,7 @@ def load_dataset(
     if isinstance(images := records.images, ImageFiles | ImageArrays):
         crop = data.source in PUBLISHED if data.crop is None else data.crop
         records = replace(records, images=replace(images, bits=data.image_bits or images.bits, crop=crop))
-    return build_dataset(records, _as_published(data), preprocessing, trained_as and _as_published(trained_as))
+    return build_dataset(records, _as_published(data), preprocessing, trained_as and _as_published(trained_as), seen)
 
 
 def _as_published(data: DataConfig) -> DataConfig:

@@ -18,7 +18,7 @@ from ccl_dist.data.images import DECODING_VERSION
 from ccl_dist.data.loader import Reader
 from ccl_dist.data.sampler import shares
 from ccl_dist.nn import distributed
-from ccl_dist.nn.backbone import Backbone
+from ccl_dist.nn.encoders import Encoder
 from ccl_dist.nn.weights import frozen
 from ccl_dist.tables.dataset import ImageInputs, Images, identity
 
@@ -30,41 +30,42 @@ class ImageStore:
     settings: DataConfig
 
     def reader(self, inputs: ImageInputs) -> Reader:
-        return cached_images(inputs.images, self.settings).reader()
+        return cached_images(inputs.images, self.settings, inputs.stored_size).reader()
 
-    def features(self, backbone: Backbone, checksum: str | None, images: Images, device: torch.device) -> Matrix:
-        """[images, dim], before standardisation."""
-        spec = {key: value for key, value in asdict(backbone.encoder.spec).items() if value}
-        key = fingerprint(VERSION, DECODING_VERSION, checksum, spec, identity(images))
+    def features(self, encoder: Encoder, checksum: str | None, images: Images, device: torch.device) -> Matrix:
+        """[images, dim]: the output of a pretrained network, whose weights have this `checksum`."""
+        spec = {key: value for key, value in asdict(encoder.spec).items() if key not in ("base", "groups")}
+        key = fingerprint(VERSION, DECODING_VERSION, checksum, spec, identity(images), images.library)
         path, features = self.settings.cache / "features" / f"{key}.npy", None
         # A lone process waits for another job that is at the same work. Ranks cannot, since they would time out.
         with one_at_a_time(path.with_suffix(".lock")) if distributed.world_size() == 1 else nullcontext():
             with suppress(OSError, ValueError, EOFError):
                 features = np.load(path, allow_pickle=False)
             if any(distributed.all_objects(features is None)) or features is None:
-                log.info("Computing the backbone's features into %s", path)
-                features = extract_features(backbone, images, device)
+                log.info("Computing the pretrained network's features into %s", path)
+                features = extract_features(encoder, images, device)
                 if distributed.is_main():
                     with atomic(path) as scratch, scratch.open("wb") as file:
                         np.save(file, features)
         return features
 
 
-def extract_features(backbone: Backbone, images: Images, device: torch.device) -> Matrix:
+def extract_features(encoder: Encoder, images: Images, device: torch.device) -> Matrix:
     """Each rank computes its share, and all get the whole."""
     counts = shares(len(images.digests), distributed.world_size())
     local = images.take(np.arange(sum(counts))[distributed.local_rows(counts)])
-    features = distributed.together(lambda: _extract(backbone, local, device))
+    features = distributed.together(lambda: _extract(encoder, local, device))
     return distributed.gather_rows(features, counts).cpu().numpy()
 
 
-def _extract(backbone: Backbone, images: Images, device: torch.device) -> Tensor:
-    encoder, size = backbone.encoder.to(device), backbone.encoder.spec.input_shape[-1]
+def _extract(encoder: Encoder, images: Images, device: torch.device) -> Tensor:
+    encoder.to(device)
+    size = encoder.spec.input_shape[-1]
     features, decoded = torch.empty(len(images.digests), encoder.dim, device=device), images.decoded(size)
     with frozen(encoder), progress("Features", len(features)) as advance:
         while batch := list(islice(decoded, 16 if device.type == "cpu" else 256)):
             positions, pixels = zip(*batch, strict=True)
             features[list(positions)] = encoder(resized(torch.from_numpy(np.stack(pixels)).to(device), size))
             advance(count=len(batch))
-    backbone.cpu()
+    encoder.cpu()
     return features

@@ -1,16 +1,55 @@
-"""The terms of fair clustering, which act on the soft assignments."""
+"""Fair clustering: its phases, and its terms, which act on the soft assignments."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.config import Config
 from ccl_dist.core.fields import Regulariser
+from ccl_dist.core.methods import PhaseKind
+from ccl_dist.methods.phases import Embed, Phases
 from ccl_dist.methods.term import Setup, Step, Term
 from ccl_dist.nn import distributed
 from ccl_dist.nn.alignment import sinkhorn
+from ccl_dist.nn.clusterer import Clusterer, log_assignments
 from ccl_dist.nn.distributed import send
+
+
+class ClusteringPhases(Phases):
+    """Pre-training, any rounds of self-labelling, and then clustering with learnt centres."""
+
+    uses_projector = True
+
+    def __init__(self, config: Config, groups: Ints) -> None:
+        super().__init__(config, groups)
+        self.clusterer = Clusterer(config.cluster, config.model.projector_dim, groups, config.seed)
+        self.schedule = self.clusterer.schedule()
+
+    def begin(self, phase: int, encoder: nn.Module, projector: nn.Module | None, embed: Embed) -> None:
+        assert projector is not None
+        self.clusterer.begin(phase, encoder, projector, embed)
+
+    def logs(self, phase: int, projections: Tensor | None, rows: int) -> dict[str, Tensor]:
+        if self.schedule[phase][1] is not PhaseKind.CLUSTERING:
+            return {}
+        log_p = self.log_assignments(projections).flatten(0, 1)
+        log_confidence, clusters = log_p.max(dim=1)
+        shares = distributed.all_sum(clusters.bincount(minlength=log_p.shape[1])) / (2 * rows)
+        return {
+            "cluster/confidence": distributed.all_sum(log_confidence.exp().sum() / (2 * rows)),
+            "cluster/largest_share": shares.max(),
+            "cluster/smallest_share": shares.min(),
+        }
+
+    def centres(self) -> Matrix | None:
+        return self.clusterer.placed_centres()
+
+    def log_assignments(self, projections: Tensor | None) -> Tensor:
+        assert projections is not None
+        return log_assignments(projections, self.clusterer.centres, self.clusterer.settings.temperature)
 
 
 class SelfLabels(Term):
@@ -22,8 +61,8 @@ class SelfLabels(Term):
 
     def forward(self, step: Step) -> Tensor:
         log_p = step.local_log_assignments.flatten(0, 1)
-        assert step.clusterer is not None
-        targets = step.clusterer.targets[step.send(step.batch.rows[step.batch.local])].long().repeat(2)
+        assert isinstance(step.phases, ClusteringPhases)
+        targets = step.phases.clusterer.targets[step.send(step.batch.rows[step.batch.local])].long().repeat(2)
         return F.nll_loss(log_p, targets, ignore_index=-1, reduction="sum") * step.ranks / (2 * len(step.batch.rows))
 
 

@@ -1,16 +1,13 @@
-"""Distillation from a teacher whose features have been moved, each by its row's true group, onto one distribution.
+"""The terms that draw the encoder's output towards a pretrained network's features, as targets.py has moved them."""
 
-The student never gets the group. It learns to give what the teacher would give if the groups were alike.
-"""
+from collections.abc import Mapping
 
-import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.methods import Target
 from ccl_dist.methods.term import Step, Term, full_precision
-from ccl_dist.nn.transport import principal_axes, transported
 
 
 class Distillation(Term):
@@ -19,25 +16,28 @@ class Distillation(Term):
     uses_projector = uses_second_view = False
 
     def forward(self, step: Step) -> Tensor:
-        z = full_precision(step.own_features)
-        if step.batch.inputs.shape != z.shape[1:]:
+        if "teacher" not in step.batch.targets:
             raise UserError("The term `distillation` needs a teacher. Set method=distill.")
-        error = F.mse_loss(z, step.batch.inputs.to(z).expand_as(z), reduction="sum")
-        return error * step.ranks / (len(z) * len(step.batch.rows) * z.shape[2])
+        return _squared_error(step, step.batch.targets["teacher"])
 
 
-def distillation_targets(features: Matrix, groups: Ints, train: Ints, dim: int, strength: float) -> Matrix:
-    """[rows, dim], from the teacher's features [rows, any]. All is fitted on the rows `train`, in random order.
+class Anchor(Term):
+    """The same error to the network's own features before training, as a share of their variance.
 
-    The leading principal components are half whitened, so that the student does not spend itself on the first few.
-    Each row then goes along its group's optimal map onto the pooled distribution: all the way from a `strength` of 1.
+    It keeps what the network knew, and keeps it where heads that were fitted on the untouched network look for it.
     """
-    if dim > features.shape[1]:
-        raise UserError(f"hide.dim={dim} is more than the teacher's {features.shape[1]} features. Lower it.")
-    x = features - features[train].mean(axis=0)
-    axes = principal_axes(x[train])[:, :dim]
-    x = x @ (axes * np.sign(axes.sum(axis=0)))  # or a run that resumes elsewhere might find an axis turned round
-    x /= np.sqrt(x[train].std(axis=0).clip(1e-6))
-    if strength:
-        x += min(strength, 1) * (transported(x, groups, train) - x)
-    return (x / np.sqrt(x[train].var(axis=0).mean()).clip(1e-12)).astype(np.float32)
+
+    uses_projector = uses_second_view = False
+
+    def see_targets(self, targets: Mapping[Target, Tensor]) -> None:
+        self.variance = max(float(targets["anchor"].var(dim=0).mean()), 1e-12)
+
+    def forward(self, step: Step) -> Tensor:
+        return _squared_error(step, step.batch.targets["anchor"]) / self.variance
+
+
+def _squared_error(step: Step, targets: Tensor) -> Tensor:
+    """This rank's share of the mean over views, rows and features. targets [local rows, dim]."""
+    z = full_precision(step.own_features)
+    error = F.mse_loss(z, targets.to(z).expand_as(z), reduction="sum")
+    return error * step.ranks / (len(z) * len(step.batch.rows) * z.shape[2])

@@ -1,7 +1,7 @@
 """An encoder, and the weighted sum of terms that trains it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -14,14 +14,14 @@ from torch.utils.checkpoint import checkpoint
 from ccl_dist.core import plugins
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
-from ccl_dist.core.methods import METHODS, TERMS, PhaseKind
+from ccl_dist.core.methods import TERMS, PhaseKind, Target
 from ccl_dist.data.loader import Batch, DataLoader, embed, rows_at_a_time
+from ccl_dist.methods.phases import Phases
 from ccl_dist.methods.term import Logs, Setup, Step, Term
 from ccl_dist.metrics.leakage import effective_rank, spread
 from ccl_dist.nn import distributed
 from ccl_dist.nn.backbone import Backbone
 from ccl_dist.nn.batch_norm import global_statistics
-from ccl_dist.nn.clusterer import Clusterer
 from ccl_dist.nn.distributed import send
 from ccl_dist.nn.encoders import Encoder, lipschitz_projector, projector
 from ccl_dist.nn.norm_groups import GroupBatchNorm
@@ -38,6 +38,7 @@ class TermSpec:
 
     path: str
     arguments: dict[str, object]
+    target: Target | None = None
     weights: dict[PhaseKind, float] = field(default_factory=dict)
 
     @classmethod
@@ -45,13 +46,13 @@ class TermSpec:
         if use not in TERMS:
             return cls(use, {})
         arguments = {name: config.value(key) for name, key in TERMS[use].keys.items()}
-        return cls(f"ccl_dist.methods.{TERMS[use].path}", arguments)
+        return cls(f"ccl_dist.methods.{TERMS[use].path}", arguments, TERMS[use].target)
 
 
 def choose_terms(config: Config) -> dict[str, TermSpec]:
     """The method's terms, and then those of `loss.terms`, which replace or amend any of the same name."""
     specs: dict[str, TermSpec] = {}
-    for name, factors, during in METHODS[config.method].terms:
+    for name, factors, during in config.recipe.terms:
         weight = math.prod(config.value(factor) if isinstance(factor, str) else factor for factor in factors)
         specs.setdefault(name, TermSpec.of(name, config)).weights |= dict.fromkeys(during, weight)
     for name, term in config.loss.terms.items():
@@ -72,7 +73,7 @@ class Objective(nn.Module):
     ) -> None:
         """A `backbone` is given only if it is to be fine-tuned."""
         super().__init__()
-        method, specs = METHODS[config.method], choose_terms(config)
+        method, specs = config.recipe, choose_terms(config)
         builders = {name: plugins.resolve(spec.path, f"loss.terms.{name}.use") for name, spec in specs.items()}
         self.train_settings, self.groups = config.train, data.conditions
         self.labels = {} if config.clusters else _usable_labels(data, config.eval.label_fraction, config.seed)
@@ -82,38 +83,28 @@ class Objective(nn.Module):
         encode = nn.Sequential(backbone, encoder).forward if backbone else encoder.forward
         # An epoch has batches of two sizes at most. Two fixed graphs are faster than one for any size.
         self._encode = torch.compile(encode, dynamic=False) if config.train.compile else encode
-        self.group_inputs = len(data.groups.names) if method.projector_takes_group else 0
-        self.projector = None
-        if method.clusters or any(getattr(builder, "uses_projector", True) for builder in builders.values()):
-            build = lipschitz_projector if config.loss.objective == "wasserstein" else projector
-            model = config.model
-            self.projector = build(encoder.dim + self.group_inputs, model.projector_hidden, model.projector_dim)
-        uses_both = self.projector or any(getattr(builder, "uses_second_view", True) for builder in builders.values())
-        self.n_views = 2 if uses_both else 1
-        self.clusterer = None
-        if method.clusters:
-            self.clusterer = Clusterer(config.cluster, config.model.projector_dim, data.conditions, config.seed)
+        self.targets = sorted({spec.target for spec in specs.values() if spec.target})
+        """The names of those that the loader must serve with each batch."""
+
+        make_phases = plugins.resolve(f"ccl_dist.methods.{method.phases}", "method")
+        readers = [make_phases, *builders.values()]
+        reads_projections = any(getattr(reader, "uses_projector", True) for reader in readers)
+        reads_second_view = any(getattr(builder, "uses_second_view", True) for builder in builders.values())
+        self.n_views = 2 if reads_projections or reads_second_view else 1
+        self.group_inputs = len(data.groups.names) if method.projector == "conditional" else 0
+        self.projector = _projector(config, encoder.dim + self.group_inputs) if reads_projections else None
+        self.phases: Phases = make_phases(config, data.conditions)
+        self.phase = 0
+        """The position in their schedule that training is at, or ended at."""
 
         classes = {task: len(data.tasks[task].names) for task in self.labels}
         setup = Setup(
-            encoder.spec.input_shape,
-            encoder.dim,
-            data.groups,
-            data.sensitive_values,
-            classes,
-            steps,
-            config,
-            self._network,
+            encoder.spec, encoder.dim, data.groups, data.sensitive_values, classes, steps, config, self._network
         )
         self.has_plugins = bool(config.import_paths)
         self.terms = nn.ModuleDict()
         for name, builder in builders.items():
             self.terms[name] = plugins.call(builder, specs[name].arguments, f"loss.terms.{name}", setup=setup)
-
-        self.schedule = self.clusterer.schedule() if self.clusterer else [(0.0, PhaseKind.PRETRAINING)]
-        """The phases of training, each with the share of the steps at which it begins."""
-        self.phase = 0
-        """The one that training is in, or ended in."""
 
     def forward(self, batch: Batch, is_logged: bool = False) -> tuple[Tensor, Logs]:
         """This rank's loss, whose mean over ranks is the batch's, and the logs of a logged step."""
@@ -121,9 +112,9 @@ class Objective(nn.Module):
         features = self._features(batch, norm)
         groups, labels = self.groups[batch.rows], {task: codes[batch.rows] for task, codes in self.labels.items()}
         projections = self._projections(features, groups[batch.local], norm)
-        step = Step(batch, features, projections, groups, labels, self.clusterer, is_logged)
+        step = Step(batch, features, projections, groups, labels, self.phases, is_logged)
         with torch.autocast(features.device.type, enabled=False):
-            loss = self._idle_parts(step) if self.clusterer or step.ranks > 1 else 0
+            loss = self._idle_parts(step) if len(self.phases.schedule) > 1 or step.ranks > 1 else 0
             for name, term in self.terms.items():
                 if weight := self.weights[name].get(self.phase_kind):
                     loss = loss + weight * self._value(name, term(step), step)
@@ -134,22 +125,33 @@ class Objective(nn.Module):
 
     @property
     def phase_kind(self) -> PhaseKind:
-        return self.schedule[self.phase][1]
+        return self.phases.schedule[self.phase][1]
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
         """Buffers that are equal on all ranks already, and that DDP would send at every step."""
-        alike = (_BatchNorm, Encoder, Backbone, Clusterer, Transport)
+        alike = (_BatchNorm, Encoder, Backbone, Transport)
         owners = {name: module for name, module in self.named_modules() if isinstance(module, alike)}
+        owners |= dict(self.phases.named_modules(prefix="phases"))
         return [buffer for name, owner in owners.items() for buffer, _ in owner.named_buffers(name, recurse=False)]
+
+    def see_targets(self, targets: Mapping[Target, Tensor]) -> None:
+        """Show the terms the targets [rows, dim] of some training rows."""
+        for term in self.terms.values():
+            if isinstance(term, Term):
+                term.see_targets(targets)
 
     def begin_phase(self, loader: DataLoader) -> None:
         """Called on every rank before a phase's first step. A checkpoint holds whatever it changes."""
-        if self.clusterer and self.projector:
-            size = rows_at_a_time(self.train_settings)
-            self.clusterer.begin(
-                self.phase, self.encoder, self.projector, lambda network, rows: embed(network, loader, rows, size)
-            )
+        size = rows_at_a_time(self.train_settings)
+        self.phases.begin(
+            self.phase, self.encoder, self.projector, lambda network, rows: embed(network, loader, rows, size)
+        )
+
+    def frozen_weights(self) -> set[str]:
+        """The names of the pretrained weights that never train. They are loaded afresh, and so need no checkpoint."""
+        weights = self.named_parameters(remove_duplicate=False)
+        return {name for name, each in weights if name.startswith(("backbone.", "encoder.")) and not each.requires_grad}
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
@@ -196,7 +198,7 @@ class Objective(nn.Module):
 
     def _idle_parts(self, step: Step) -> Tensor | int:
         """Zero. DDP waits for a gradient of every weight, also of the shared parts that no term reads just now."""
-        parts = (step.own_projections, self.clusterer.centres if self.clusterer else None)
+        parts = (step.own_projections, *self.phases.parameters())
         return sum(part[:0].sum().float() for part in parts if part is not None)
 
     def _value(self, name: str, value: object, step: Step) -> Tensor:
@@ -212,13 +214,15 @@ class Objective(nn.Module):
         if distributed.is_main():
             step.record("embedding/spread", spread(rows := sample.cpu().numpy()))
             step.record("embedding/effective_rank", effective_rank(rows))
-        if self.phase_kind is PhaseKind.CLUSTERING:
-            log_p, views = step.local_log_assignments.flatten(0, 1), 2 * len(step.batch.rows)
-            confidence, clusters = log_p.max(dim=1)
-            shares = distributed.all_sum(clusters.bincount(minlength=log_p.shape[1])) / views
-            step.record_sum("cluster/confidence", confidence.exp().sum() / views)
-            step.record("cluster/largest_share", shares.max())
-            step.record("cluster/smallest_share", shares.min())
+        for name, value in self.phases.logs(self.phase, step.own_projections, len(step.batch.rows)).items():
+            step.record(name, value)
+
+
+def _projector(config: Config, fan_in: int) -> nn.Sequential:
+    if config.recipe.projector == "identity":
+        return nn.Sequential(nn.Identity())
+    build = lipschitz_projector if config.loss.objective == "wasserstein" else projector
+    return build(fan_in, config.model.projector_hidden, config.model.projector_dim)
 
 
 def _usable_labels(data: Dataset, fraction: float, seed: int) -> dict[str, np.ndarray]:

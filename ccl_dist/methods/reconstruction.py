@@ -25,7 +25,7 @@ class Reconstruction(Term):
 
     def forward(self, step: Step) -> Tensor:
         decoded = self.decoder(full_precision(step.own_features))
-        error = F.mse_loss(decoded, step.batch.inputs.to(decoded).expand_as(decoded), reduction="sum")
+        error = F.mse_loss(decoded, _clean_rows(step).to(decoded).expand_as(decoded), reduction="sum")
         return error * step.ranks / (2 * len(step.batch.rows))
 
 
@@ -43,7 +43,7 @@ class ConditionalReconstruction(Term):
         outputs = setup.input_shape[0] if len(setup.input_shape) == 1 else 3 * IMAGE_SIDE**2
         fan_in = setup.dim + self.n_groups
         self.decoder: nn.Module = nn.Linear(fan_in, outputs)  # embeddings are read linearly, and should stay so
-        if setup.config.model.encoder != "transport":
+        if setup.encoder.name != "transport":
             self.decoder = nn.Sequential(nn.Linear(fan_in, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, outputs))
 
     def forward(self, step: Step) -> Tensor:
@@ -57,9 +57,14 @@ class ConditionalReconstruction(Term):
         return error * step.ranks / (2 * rows * (square - mean.square()).sum().clamp(min=1e-6))
 
 
+def _clean_rows(step: Step) -> Tensor:
+    """The rows as they are stored, or the features that a backbone gave them before it was fine-tuned."""
+    return step.batch.targets.get("features", step.batch.inputs)
+
+
 def _content(step: Step) -> Tensor:
     """[1 or 2, local rows, d]: the clean row, or what each view of an image shows."""
-    if step.batch.inputs.ndim == 2:
-        return step.batch.inputs[None]
+    if _clean_rows(step).ndim == 2:
+        return _clean_rows(step)[None]
     views = step.batch.views
     return F.adaptive_avg_pool2d(views.flatten(0, 1), IMAGE_SIDE).flatten(1).unflatten(0, views.shape[:2])

@@ -1,6 +1,6 @@
 """What a term is built from, and what it is given at each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.methods import Target
 from ccl_dist.data.loader import Batch
+from ccl_dist.methods.phases import Phases
 from ccl_dist.nn import distributed
-from ccl_dist.nn.clusterer import Clusterer, log_assignments
 from ccl_dist.nn.distributed import send
+from ccl_dist.nn.encoders import EncoderSpec
 from ccl_dist.tables.categories import Categories
 
 Logs = dict[str, float]
@@ -26,7 +28,7 @@ Logs = dict[str, float]
 class Setup:
     """A term gets this if its constructor has an argument called `setup`."""
 
-    input_shape: tuple[int, ...]
+    encoder: EncoderSpec
     dim: int
     """Of the encoder's output."""
     groups: Categories
@@ -40,6 +42,11 @@ class Setup:
     config: Config
     network: Callable[[], nn.Module]
     """Gives the modules that turn views into projections, such as a momentum teacher copies."""
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Of one row, as the encoder takes it."""
+        return self.encoder.input_shape
 
     def require_mixed_batches(self, term: str) -> None:
         if self.config.train.batches != "mixed":
@@ -62,7 +69,7 @@ class Step:
     host_groups: NDArray[np.int64]
     """[n], on the host, where reading them does not wait for a GPU."""
     host_labels: dict[str, NDArray[np.int64]]
-    clusterer: Clusterer | None = None
+    phases: Phases | None = None
     is_logged: bool = False
     logs: Logs = field(default_factory=dict)
 
@@ -90,9 +97,8 @@ class Step:
     @cached_property
     def local_log_assignments(self) -> Tensor:
         """[2, local rows, cluster.k]."""
-        if self.clusterer is None or self.own_projections is None:
-            raise UserError("A term needs the clusters' centres, which only method=cluster learns. Set it.")
-        return log_assignments(self.own_projections, self.clusterer.centres, self.clusterer.settings.temperature)
+        assert self.phases is not None
+        return self.phases.log_assignments(self.own_projections)
 
     @cached_property
     def groups(self) -> Tensor:
@@ -129,6 +135,9 @@ class Term(nn.Module):
     """An objective has a projector if any of its terms says so."""
     uses_second_view: ClassVar[bool] = True
     """If none of them does, only the first views are encoded, and the leading 2 of a step's features is 1."""
+
+    def see_targets(self, targets: Mapping[Target, Tensor]) -> None:
+        """Called on every rank before training, with the targets [rows, dim] of a sample of the training rows."""
 
     def forward(self, step: Step) -> Tensor:
         """A scalar. Autocast is off."""

@@ -112,7 +112,7 @@ class Selection:
         aims = [part for part in parts if part.isidentifier()]
         limits = tuple(Requirement.parse(part) for part in parts if part not in aims)
         for name in (*aims, *(limit.metric for limit in limits)):
-            if name not in (known := metrics_of("task")):
+            if name not in (known := [*metrics_of("task"), "robustness_index"]):
                 raise UserError(f"The rule {text!r} names no validation metric. {did_you_mean(name, known)}")
         if len(aims) > 1:
             raise UserError(f"The rule {text!r} has two aims. Keep one, and make the other a limit, as in dp<=0.05.")

@@ -16,7 +16,7 @@ from ccl_dist.metrics.rates import (
     worst_recall,
 )
 
-Kind = Literal["task", "group", "leakage", "clustering"]
+Kind = Literal["task", "embedding", "group", "leakage", "clustering"]
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ METRICS = {
     "eopp": _gap("eopp", ("tpr",), "the gap in the true-positive rate (equal opportunity)"),
     "fpr_gap": _gap("false-positive gap", ("fpr",)),
     "worst_recall": Metric("worst group's recall", worst_recall, rates=("tpr",)),
+    "robustness_index": Metric("robustness index", kind="embedding"),
+    "tied_accuracy": Metric("tied heads' accuracy", kind="embedding", in_per_cent=True),
     "selection_rate": Metric("selection rate", kind="group"),
     "tpr": Metric("true-positive rate", kind="group"),
     "fpr": Metric("false-positive rate", kind="group"),
@@ -100,6 +102,11 @@ def metrics_of(*kinds: Kind) -> list[str]:
 
 
 ABOUT_GAPS = " ".join(f"{name} is {metric.meaning}." for name, metric in METRICS.items() if metric.meaning)
+ABOUT_ROBUSTNESS = (
+    "The robustness index looks at each row's nearest rows that share either its class or its group, and is the share "
+    "of them that have its class: 1 is best. A tied head learnt each class from some groups only, and is asked about "
+    "the others."
+)
 ABOUT_CLUSTERS = (
     "acc and nmi compare the clusters with the label, which training never saw. balance is the least ratio of two "
     "groups' counts in a cluster, and mnce the least share of the groups' entropy that a cluster keeps: higher is "

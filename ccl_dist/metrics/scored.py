@@ -1,17 +1,19 @@
 """The rows that a run is scored on: as lines for people, and as arrays for comparisons and plots."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Arrays, Floats, Ints, Matrix
+from ccl_dist.core.arrays import Arrays, Floats, Ints, Matrix, below, prefixed
 from ccl_dist.metrics.classification import Scores, score_probabilities
 from ccl_dist.metrics.clustering import score_clusters
-from ccl_dist.metrics.intervals import Estimate
+from ccl_dist.metrics.intervals import Estimate, as_dicts
 from ccl_dist.metrics.probes import Labelled
+from ccl_dist.metrics.registry import metrics_of
+from ccl_dist.metrics.robustness import share_in_favour
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.dataset import Dataset
 from ccl_dist.tables.splits import Split
@@ -19,6 +21,14 @@ from ccl_dist.tables.splits import Split
 CLUSTERING = "clustering"
 """Stands for the task, among the metrics of a clustering."""
 KEPT_EMBEDDINGS = 600
+BASELINES = {
+    "old_heads": "old head",
+    "stored_heads": "stored head",
+    "untouched": "untouched",
+    "leace": "LEACE, new head",
+    "leace_old_heads": "LEACE, old head",
+}
+"""The other answers that may stand beside a run's own, with their titles. training/evidence.py says what they are."""
 
 
 @dataclass(frozen=True)
@@ -60,26 +70,60 @@ class HeldOut(ScoredRows):
     probabilities: dict[str, Floats]
     unconstrained: dict[str, Floats]
     """For each task with constraints, the plain probe's probabilities."""
+    tallies: dict[str, dict[str, Ints]] = field(default_factory=dict)
+    """By task and metric, as robustness.py counts them."""
+    baselines: dict[str, "HeldOut"] = field(default_factory=dict)
+    """Other answers for the same rows, by their names in `BASELINES`. Some may answer only some tasks."""
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, summary: dict[str, Any]) -> "HeldOut":
-        def by_task(name: str) -> dict[str, Floats]:
-            return {task: arrays[f"{name}{i}"] for i, task in enumerate(summary["tasks"]) if f"{name}{i}" in arrays}
+        own = cls(*cls._stored_columns(arrays, summary), {}, {})._with_answers(arrays)
+        stored = {name: below(f"{name}/", arrays) for name in BASELINES}
+        return replace(own, baselines={name: own._with_answers(each) for name, each in stored.items() if each})
 
-        return cls(*cls._stored_columns(arrays, summary), by_task("probabilities"), by_task("unbudgeted"))
+    def _with_answers(self, arrays: Arrays) -> "HeldOut":
+        def by_task(name: str) -> dict[str, Any]:
+            return {task: arrays[f"{name}{i}"] for i, task in enumerate(self.labels) if f"{name}{i}" in arrays}
+
+        tallies: dict[str, dict[str, Ints]] = {}
+        for metric in metrics_of("embedding"):
+            for task, tally in by_task(metric).items():
+                tallies.setdefault(task, {})[metric] = tally
+        return replace(self.answered(by_task("probabilities"), tallies), unconstrained=by_task("unbudgeted"))
 
     def to_arrays(self) -> Arrays:
-        arrays = super().to_arrays()
-        for name, by_task in (("probabilities", self.probabilities), ("unbudgeted", self.unconstrained)):
-            arrays |= {f"{name}{i}": by_task[task] for i, task in enumerate(self.labels) if task in by_task}
+        arrays = super().to_arrays() | self._answers_as_arrays()
+        for name, baseline in self.baselines.items():
+            arrays |= prefixed(f"{name}/", baseline._answers_as_arrays())
         return arrays
+
+    def _answers_as_arrays(self) -> Arrays:
+        arrays: Arrays = {}
+        for i, task in enumerate(self.labels):
+            answers = {"probabilities": self.probabilities.get(task), "unbudgeted": self.unconstrained.get(task)}
+            named = {**answers, **self.tallies.get(task, {})}
+            arrays |= {f"{name}{i}": values for name, values in named.items() if values is not None}
+        return arrays
+
+    def answered(self, probabilities: dict[str, Floats], tallies: dict[str, dict[str, Ints]]) -> "HeldOut":
+        """The same rows, with these answers alone."""
+        return replace(self, probabilities=probabilities, unconstrained={}, tallies=tallies, baselines={})
 
     def scores(self, task: str, unconstrained: bool = False) -> Scores:
         probabilities = (self.unconstrained if unconstrained else self.probabilities)[task]
         return score_probabilities(self.labels[task], probabilities, self.groups, self.ids)
 
+    def robustness(self, task: str) -> dict[str, Estimate]:
+        """The metrics of the embedding that need no head of the run's own."""
+        return {metric: share_in_favour(tally, self.ids) for metric, tally in self.tallies.get(task, {}).items()}
+
     def metrics(self) -> dict[str, dict[str, Estimate]]:
-        return {task: self.scores(task).metrics for task in self.labels}
+        return {task: self.scores(task).metrics | self.robustness(task) for task in self.probabilities}
+
+    def baseline_metrics(self) -> dict[str, Any]:
+        """`baselines` of metrics.json: by baseline, task and metric."""
+        by_name = {name: baseline.metrics() for name, baseline in self.baselines.items()}
+        return {name: {task: as_dicts(each) for task, each in tasks.items()} for name, tasks in by_name.items()}
 
     def lines(self) -> Iterator[tuple[object, ...]]:
         """Two classes are written as 0 and 1, with the score of 1; more by name, with the winner's score."""

@@ -1,84 +1,160 @@
 """An export: the model's files, its metrics and a model card. It holds no row of the data."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from safetensors.torch import save_file
 
 from ccl_dist.constraints.bounds import describe_limits
 from ccl_dist.core import migrations
 from ccl_dist.core.config import Config
+from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
-from ccl_dist.core.methods import METHODS
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import write_bytes, write_json, write_text
 from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS
-from ccl_dist.model.files import ONNX_FILE, new_export, write_stages
+from ccl_dist.model.drop_in import write_network
+from ccl_dist.model.files import BACKBONE_FOLDER, ONNX_FILE, new_drop_in, new_export, write_stages
 from ccl_dist.model.heads import Clusters
-from ccl_dist.model.model import Model, load
+from ccl_dist.model.inputs import Squares
+from ccl_dist.model.model import Model
+from ccl_dist.model.plain_head import HEAD_FILE, plain_head, source_code
+from ccl_dist.nn.downloads import fetch_card, stated_licence
+from ccl_dist.nn.encoders import Base, Encoder
+from ccl_dist.nn.weights import storable
 from ccl_dist.report.results import run_summary
 
-
-def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any]) -> dict[str, Any]:
-    """What the model card says besides the stages, as plain data. `data` is as in data.json."""
-    start = config.model.weights or config.model.backbone
-    start = (
-        f"{start or 'random weights'}, taught by {config.distill.teacher}" if METHODS[config.method].distils else start
-    )
-    origin = {"name": config.name, "method": config.method, "seed": config.seed, "start": start, "data": data}
-    origin |= {"attributes": list(attributes), "limits": config.eval.limits, "version": versions().get("ccl-dist", "")}
-    return origin | {"metrics": None, "hardware": ""}
+Origin = dict[str, Any]
+"""What a model card says besides the stages, as plain data."""
 
 
-def export_run(run_path: Path, out: Path, trust_code: bool = False, onnx: bool = False) -> None:
-    run = RunFolder.finished_at(run_path)
-    config, made = run.config(), run.status()["provenance"]
-    if config.eval.probe == "knn" and config.data.label:
-        remedy = f"Run `ccl eval {run_path} eval.probe=linear`, and export that."
+def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any]) -> Origin:
+    """`data` is as in data.json."""
+    model = config.model
+    start = model.weights or model.backbone or (model.encoder if model.has_pretrained_encoder else None)
+    if config.recipe.has("distillation"):
+        start = f"{start or 'random weights'}, taught by {config.distill.teacher}"
+    return {
+        "name": config.name,
+        "method": config.method,
+        "seed": config.seed,
+        "start": start,
+        "tunes_backbone": model.fine_tune and config.recipe.trains,
+        "data": data,
+        "attributes": list(attributes),
+        "limits": config.eval.limits,
+        "version": versions().get("ccl-dist", ""),
+        "metrics": None,
+        "hardware": "",
+    }
+
+
+def origin_of_run(run: RunFolder, step: int | None = None) -> Origin:
+    """That of the finished run, or of its checkpoint at `step`. It refuses what no export may hold."""
+    config, data = run.config(), run.read("data.json")
+    if migrations.holds_people(data):
         raise UserError(
-            f"A k-NN probe holds the training rows' embeddings and labels, and an export holds no row. {remedy}"
+            f"An input of {run.path} seems to name people, whom an export would list. Train again with a new `out`."
         )
-    if migrations.holds_people(data := run.read("data.json")):
-        raise UserError(
-            f"An input of {run_path} seems to name people, whom an export would list. Train again with a new `out`."
-        )
-    origin = origin_of(config, config.data.sensitive, data)
-    origin |= {
+    origin = origin_of(config, config.data.sensitive, data) | {"method": run.method_title()}
+    if step is not None:
+        return origin | {"step": step, "limits": {}}
+    made = run.status()["provenance"]
+    return origin | {
         "metrics": run.read("metrics.json"),
         "hardware": made["hardware"],
         "version": made["versions"]["ccl-dist"],
     }
-    write_export(load(run_path, trust_code=trust_code), origin, out, onnx)
 
 
-def write_export(model: Model, origin: dict[str, Any], out: Path, onnx: bool = False) -> None:
+def write_export(model: Model, origin: Origin, out: Path, onnx: bool = False) -> None:
+    """In our own format. A backbone that was fine-tuned is also written in its library's, into a folder inside."""
     with new_export(out) as scratch:
         signature = _write_onnx(model, scratch / ONNX_FILE) if onnx else []
         write_stages(model.stages, scratch)
         if origin["metrics"]:
             write_json(scratch / "metrics.json", origin["metrics"])
-        write_text(scratch / "README.md", _model_card(model, origin, signature))
+        has_own_backbone = bool(origin.get("tunes_backbone") and _image_network(model).spec.library)
+        if has_own_backbone:
+            with new_drop_in(scratch / BACKBONE_FOLDER) as inner:
+                _write_drop_in(model, origin, inner)
+        card = _card("model_card.md.j2", model, origin, signature=signature, has_own_backbone=has_own_backbone)
+        write_text(scratch / "README.md", card)
+
+
+def write_drop_in(model: Model, origin: Origin, out: Path, library: str) -> None:
+    """In the format of the `library` that defines the model's image network."""
+    spec = _image_network(model).spec
+    if spec.library != library:
+        remedy = f"Use --format {spec.library}." if spec.library else "Leave --format out, and perhaps add --onnx."
+        raise UserError(f"{spec.name} is no architecture of {library}. {remedy}")
+    if plain_head(model) is None:
+        if not origin["tunes_backbone"]:
+            raise UserError(
+                f"{library} cannot hold the stages after the {spec.name}, and the attribute is hidden only by those. "
+                "Leave --format out, and perhaps add --onnx."
+            )
+        log.warning("This is the backbone alone. It lacks the later stages, and so whatever those hide.")
+    with new_drop_in(out) as scratch:
+        _write_drop_in(model, origin, scratch)
+
+
+def _write_drop_in(model: Model, origin: Origin, folder: Path) -> None:
+    network, head = _image_network(model), plain_head(model)
+    outputs = write_network(network, cast(Squares, model.first), folder)
+    if head:
+        save_file({name: storable(weight) for name, weight in head.state_dict().items()}, folder / HEAD_FILE)
+    if origin["metrics"]:
+        write_json(folder / "metrics.json", origin["metrics"])
+    card = _card(
+        "drop_in_card.md.j2",
+        model,
+        origin,
+        spec=network.spec,
+        **outputs,
+        head=source_code(head) if head else None,
+        is_whole=head is not None,
+    )
+    write_text(folder / "README.md", card)
+
+
+def _image_network(model: Model) -> Encoder:
+    return model.backbone.encoder if model.backbone else model.encoder
 
 
 def _write_onnx(model: Model, path: Path) -> list[str]:
     """Gives the graph's signature."""
     from ccl_dist.model.onnx import signature, to_onnx
 
-    write_bytes(path, (proto := to_onnx(model)).SerializeToString())
+    proto = to_onnx(model)
+    write_bytes(path, proto.SerializeToString())
     return signature(proto)
 
 
-def _model_card(model: Model, origin: dict[str, Any], signature: list[str]) -> str:
+def _card(template: str, model: Model, origin: Origin, **values: Any) -> str:
     environment = Environment(loader=PackageLoader("ccl_dist.model", "."), undefined=StrictUndefined, trim_blocks=True)
-    return environment.get_template("model_card.md.j2").render(
+    environment.filters["quoted"] = json.dumps  # a JSON string is one in YAML too
+    return environment.get_template(template).render(
         model=model,
-        signature=signature,
+        base=_with_licence(_image_network(model).spec.base),
         describe_limits=describe_limits,
         names_code=is_import_path(model.encoder.spec.name),
         explanation=ABOUT_CLUSTERS if model.find(Clusters) else ABOUT_GAPS,
         summary=run_summary(origin["metrics"]) if origin["metrics"] else None,
         **origin,
+        **values,
     )
+
+
+def _with_licence(base: Base | None) -> Base | None:
+    """Another program may have put the weights into the hub's cache without their card."""
+    if base is None or base.licence:
+        return base
+    fetch_card(base.name)
+    return replace(base, licence=stated_licence(base.name))

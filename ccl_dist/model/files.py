@@ -30,6 +30,9 @@ SHARED_FILE = "probes.safetensors"
 FILES = {*OWN_FILES.values(), SHARED_FILE}
 ONNX_FILE = "model.onnx"
 EXPORTED = {*FILES, DESCRIPTION, ONNX_FILE, "metrics.json", "README.md"}
+BACKBONE_FOLDER = "backbone"
+DROP_IN_LISTING = "ccl-dist.json"
+"""In an export for timm or transformers, the files that we wrote."""
 
 
 @contextmanager
@@ -38,8 +41,24 @@ def new_export(folder: Path) -> Iterator[Path]:
     is_export = _describes_a_model(folder / DESCRIPTION) and not (folder / "run.json").exists()
     if folder.exists() and not is_export and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is neither empty nor an earlier export. Choose another folder.")
-    with atomic_folder(folder, EXPORTED) as scratch:
+    has_our_backbone = (folder / BACKBONE_FOLDER / DROP_IN_LISTING).is_file()
+    with atomic_folder(folder, EXPORTED | {BACKBONE_FOLDER} if has_our_backbone else EXPORTED) as scratch:
         yield scratch
+
+
+@contextmanager
+def new_drop_in(folder: Path) -> Iterator[Path]:
+    """`new_export` for the format of timm or transformers. A model that another program saved is never replaced."""
+    listing = folder / DROP_IN_LISTING
+    if folder.exists() and not listing.is_file() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} is neither empty nor an earlier export in such a format. Choose another folder.")
+    earlier = read_json(listing)["files"] if listing.is_file() else []
+    with atomic_folder(folder, {*earlier, DROP_IN_LISTING}) as scratch:
+        yield scratch
+        written = sorted(path.name for path in scratch.iterdir())
+        if users_own := [name for name in written if name not in earlier and (folder / name).exists()]:
+            raise UserError(f"{folder / users_own[0]} is in the way, and no export wrote it. Move it.")
+        write_json(scratch / DROP_IN_LISTING, {"files": written})
 
 
 def _describes_a_model(path: Path) -> bool:

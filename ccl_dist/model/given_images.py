@@ -16,6 +16,7 @@ from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.data.image_names import FileIndex, left_out, list_images
 from ccl_dist.data.images import FORMATS, SUFFIXES, decode, eight_bit, faults_as_value_errors, square
+from ccl_dist.tables.dataset import Library
 from ccl_dist.tables.files import ARCHIVES, File, list_files, read_each
 from ccl_dist.tables.frames import table_of
 from ccl_dist.tables.reading import TABLES, read_table
@@ -119,17 +120,17 @@ def _is_unread(image: Any) -> bool:
     return bool(getattr(image, "tile", None) and getattr(image, "fp", None)) and image.tell() == 0
 
 
-def square_of(image: Any, size: int, bits: int, crop: bool) -> Matrix:
+def square_of(image: Any, size: int, bits: int, crop: bool, library: Library) -> Matrix:
     """[size, size, 3] in [0, 1]. Whatever is wrong with the image becomes a ValueError."""
     if isinstance(image, np.ndarray | torch.Tensor):
-        return _square_of_array(_channels_last(image), size, bits, crop)
+        return _square_of_array(_channels_last(image), size, bits, crop, library)
     with faults_as_value_errors():
         if isinstance(image, File):
             image = dict(read_each([image]))[0]
         if isinstance(image, bytes | bytearray | memoryview):
-            return _scaled(decode(bytes(image), size, bits, crop))
+            return _scaled(decode(bytes(image), size, bits, crop, library))
         if isinstance(image, Image.Image):
-            return _scaled(square(ImageOps.exif_transpose(image), size, bits, crop))
+            return _scaled(square(ImageOps.exif_transpose(image), size, bits, crop, library))
     raise ValueError(f"a {type(image).__name__} is no path, bytes, PIL image, array or tensor")
 
 
@@ -151,7 +152,7 @@ def _channels_last(image: np.ndarray | torch.Tensor) -> np.ndarray:
     )
 
 
-def _square_of_array(pixels: np.ndarray, size: int, bits: int, crop: bool) -> Matrix:
+def _square_of_array(pixels: np.ndarray, size: int, bits: int, crop: bool, library: Library) -> Matrix:
     if pixels.dtype.kind == "f":
         if not 0 <= pixels.min() <= pixels.max() <= 1:
             raise ValueError("floats must lie in [0, 1]: divide by 255, and leave normalising to the model")
@@ -159,12 +160,14 @@ def _square_of_array(pixels: np.ndarray, size: int, bits: int, crop: bool) -> Ma
             return pixels.astype(np.float32)
         pixels = (pixels * 255).round().astype(np.uint8)
     elif pixels.dtype == np.uint16:
-        return _scaled(square(eight_bit(pixels, bits), size, crop=crop))
+        return _scaled(square(eight_bit(pixels, bits), size, bits, crop, library))
     elif pixels.dtype != np.uint8:
         raise ValueError(f"{pixels.dtype} has no known range: use uint8, uint16, or floats in [0, 1]")
     if pixels.shape == (size, size, 3):
         return _scaled(pixels)
-    return _scaled(square(Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels), size, crop=crop))
+    return _scaled(
+        square(Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels), size, bits, crop, library)
+    )
 
 
 def _scaled(pixels: np.ndarray) -> Matrix:

@@ -19,7 +19,7 @@ from ccl_dist.data.images import on_threads
 from ccl_dist.model.given_images import Absent, Listed, detached, list_inputs, square_of
 from ccl_dist.model.modules import Resize
 from ccl_dist.model.stage import BatchStream, Preprocess, Reading, State
-from ccl_dist.tables.dataset import FULL_DEPTH
+from ccl_dist.tables.dataset import FULL_DEPTH, Library
 from ccl_dist.tables.drift import warn_of_drift
 from ccl_dist.tables.features import Preprocessing, Vector
 from ccl_dist.tables.files import File, read_each
@@ -103,6 +103,8 @@ class Squares(Preprocess):
     """Those that the 16-bit images of training used."""
     crop: bool = True
     """Whether an image is cut to its centre square. If not, it is squeezed into one."""
+    library: Library = None
+    """The one whose way of decoding and resizing it follows."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -146,7 +148,7 @@ class Squares(Preprocess):
             if isinstance(image, Absent):
                 return position, image.reason
             try:
-                return position, square_of(image, self.decode_size, self.bits, self.crop)
+                return position, square_of(image, self.decode_size, self.bits, self.crop, self.library)
             except ValueError as error:
                 name = names[position] if isinstance(names[position], str) else f"Image {position}"
                 return position, f"{name} cannot be read ({error}). Replace or remove it."

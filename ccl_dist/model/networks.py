@@ -1,5 +1,6 @@
 """The stages that are torch networks: a frozen backbone, and the encoder."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Self
@@ -14,6 +15,7 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.model.stage import State, Transform
 from ccl_dist.nn.backbone import Backbone
 from ccl_dist.nn.encoders import Encoder, EncoderSpec
+from ccl_dist.nn.fast_linear import OneDnnLinear
 from ccl_dist.nn.weights import frozen, seeded, storable
 
 CPU = torch.device("cpu")
@@ -26,7 +28,7 @@ class _Network(Transform):
 
     def __call__(self, x: Matrix) -> Matrix:
         if self.device == CPU:
-            with torch.inference_mode():
+            with torch.inference_mode(), OneDnnLinear() if x.ndim == 4 else nullcontext():
                 return self.module(torch.from_numpy(x)).numpy()
         with frozen(self.module):
             return self.module(torch.from_numpy(x).to(self.device)).cpu().numpy()
@@ -57,7 +59,7 @@ class BackboneStage(_Network):
     @classmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
         with seeded():
-            backbone = Backbone(_spec(state, trust_code))
+            backbone = Backbone(Encoder(_spec(state, trust_code)))
         _fill(backbone, state.arrays)
         return cls(backbone.eval())
 

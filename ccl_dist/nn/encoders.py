@@ -2,25 +2,34 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from ccl_dist.core import plugins
-from ccl_dist.core.config import ModelConfig
-from ccl_dist.core.errors import UserError, did_you_mean
-from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.errors import UserError
 from ccl_dist.metrics.heads import Layers
+from ccl_dist.nn.hub import HubNetwork, Readout
 from ccl_dist.nn.transport import COMPONENTS, Transport
-from ccl_dist.nn.weights import HubNetwork, fetch_weights, stored_normalisation
+from ccl_dist.tables.dataset import Library
 
 FOR_ROWS = ("mlp", "residual", "transport")
 GRID = 0.75  # in standard deviations
+
+
+@dataclass(frozen=True)
+class Base:
+    """The published network that an encoder descends from."""
+
+    name: str
+    """On the hub, or its folder."""
+    licence: str | None
+    checksum: str
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class EncoderSpec:
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     options: dict[str, Any] = field(default_factory=dict)
-    """The arguments of a user's own network."""
+    """The arguments of a user's own network, or of a timm model."""
     hub_config: dict[str, Any] | None = None
     """Of a model from transformers."""
     bottleneck: int | None = None
@@ -45,6 +54,16 @@ class EncoderSpec:
     """Of a model from transformers: its tokens that are neither the first nor a patch."""
     head: tuple[int, int] | None = None
     """The hidden units and the outputs of a projector that follows the network, and is handed on with it."""
+    readout: Readout = "tokens"
+    """Of a model from transformers: which of its outputs are the features."""
+    base: Base | None = None
+
+    @property
+    def library(self) -> Library:
+        """The one that defines the architecture, unless that is ours or the user's."""
+        if self.hub_config:
+            return "transformers"
+        return None if self.name in BUILT_IN or plugins.is_import_path(self.name) else "timm"
 
 
 class Encoder(nn.Module):
@@ -53,10 +72,13 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: EncoderSpec) -> None:
+    def __init__(self, spec: EncoderSpec, body: nn.Module | None = None) -> None:
+        """`body` is `build_body(spec)`, if the caller has it already."""
         super().__init__()
         self.spec = spec
-        self.network = _build(spec)
+        self.keeps_statistics = False
+        """Whether the body stays at rest in training: BatchNorm keeps its statistics, and nothing drops out."""
+        self.network = build_body(spec) if body is None else body
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         try:
@@ -72,6 +94,7 @@ class Encoder(nn.Module):
                 f"model.encoder={spec.name} must return one tensor [rows, dim]. Flatten or pool its output."
             )
         self.dim: int = output.shape[1]
+        self._body_dim = self.dim
         if spec.bottleneck:
             bottleneck = Bottleneck(self.dim, spec.bottleneck, keeps_leading=isinstance(self.network, Transport))
             self.network = nn.Sequential(OrderedDict(body=self.network, bottleneck=bottleneck))
@@ -86,53 +109,34 @@ class Encoder(nn.Module):
         """The part that pretrained weights are for."""
         return self.network.get_submodule("body") if self.spec.bottleneck or self.spec.head else self.network
 
+    def without_head(self) -> "Encoder":
+        """An encoder that shares this one's body, and ends there."""
+        bare = copy(self)
+        bare._modules = {"network": self.body}
+        bare._buffers = dict(self._buffers)
+        bare.spec = replace(self.spec, bottleneck=None, head=None)
+        bare.dim = self._body_dim
+        return bare
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.keeps_statistics:
+            self.body.eval()
+        return self
+
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 4:
             x = ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
         return self.network(x)
 
 
-def encoder_spec(model: ModelConfig, input_shape: tuple[int, ...]) -> EncoderSpec:
-    """Check the configured encoder against the data, and look up how it wants its input normalised."""
-    name, is_table = model.encoder, len(input_shape) == 1
-    if plugins.is_import_path(name):
-        return _normalised(EncoderSpec(name, input_shape, model.width, model.depth, options=model.options), model)
-    if model.options and name != "identity":
-        raise UserError(f"model.options are for your own encoder, and {name} takes none. Set model.options=null.")
-    if name != "identity" and is_table != (name in FOR_ROWS):
-        kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
-        raise UserError(f"model.encoder={name} cannot encode {kind}. Use {use}.")
-    if name in ("convnet", "layoutnet") and input_shape[-1] < 2**model.depth:
-        raise UserError(f"model.depth={model.depth} halves the image to nothing. Lower it, or raise data.image_size.")
-    mean, std = [0.5] * 3, [0.25] * 3
-    if name not in BUILT_IN:
-        import timm
-
-        if not timm.is_model(name):
-            raise UserError(f"Unknown model.encoder {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}")
-        tagged = (model.weights or "").removeprefix("timm/")
-        known = next((each for each in (tagged, name) if each in timm.list_pretrained()), name.partition(".")[0])
-        if published := timm.models.get_pretrained_cfg(known):
-            mean, std = list(published.mean), list(published.std)
-    return _normalised(EncoderSpec(name, input_shape, model.width, model.depth, tuple(mean), tuple(std)), model)
-
-
-def _normalised(spec: EncoderSpec, model: ModelConfig) -> EncoderSpec:
-    """The user's own mean and deviation come first, and then those of a run whose weights it starts from."""
-    mean, std = spec.mean, spec.std
-    if model.weights and (path := Path(model.weights).expanduser()).exists():
-        if path.parent.name == "checkpoints" and (run := RunFolder(path.parents[1])).exists():
-            earlier = encoder_spec(run.config().model, spec.input_shape)
-            mean, std = stored_normalisation(run.path) or (earlier.mean, earlier.std)
-        elif (file := fetch_weights(model.weights)).name == "encoder.safetensors":
-            mean, std = stored_normalisation(file.parent) or (mean, std)
-    return replace(spec, mean=model.mean or mean, std=model.std or std)
-
-
-def _build(spec: EncoderSpec) -> nn.Module:
+def build_body(spec: EncoderSpec) -> nn.Module:
+    """The architecture that `spec` names, with random weights and no head."""
     if plugins.is_import_path(spec.name):
         return _users(spec)
-    return HubNetwork(spec.hub_config, spec.registers) if spec.hub_config else BUILT_IN.get(spec.name, _timm)(spec)
+    if spec.hub_config:
+        return HubNetwork(spec.hub_config, spec.registers, spec.readout)
+    return BUILT_IN.get(spec.name, _timm)(spec)
 
 
 def _mlp(spec: EncoderSpec) -> nn.Module:
@@ -192,17 +196,26 @@ def _users(spec: EncoderSpec) -> nn.Module:
     return network
 
 
+def timm_arguments(spec: EncoderSpec) -> dict[str, Any]:
+    """What timm builds this architecture with. One with a table of positions must be told the images' size."""
+    import timm
+
+    published = timm.models.get_pretrained_cfg(spec.name.partition(".")[0])
+    size = {"img_size": spec.input_shape[-1]} if published and published.fixed_input_size else {}
+    return spec.options | size | {"num_classes": 0}
+
+
 def _timm(spec: EncoderSpec) -> nn.Module:
     import timm
 
     name = spec.name.partition(".")[0]
-    published = timm.models.get_pretrained_cfg(name)
-    size = {"img_size": spec.input_shape[-1]} if published and published.fixed_input_size else {}
     try:
-        return timm.create_model(name, num_classes=0, **size)  # type: ignore[arg-type]
+        # Not `create_model`, whose own arguments would let a stored config name a pickle to load.
+        return timm.models.model_entrypoint(name)(pretrained=False, **timm_arguments(spec))
     except (AssertionError, RuntimeError, ValueError, TypeError, ZeroDivisionError) as error:
-        if not (size and published):
-            raise
+        published = timm.models.get_pretrained_cfg(name)
+        if not (published and published.fixed_input_size):
+            raise UserError(f"timm cannot build {name} ({error}). Upgrade timm, or choose another.") from error
         raise UserError(
             f"{name} cannot be built for images of {spec.input_shape[-1]} px. Set "
             f"data.image_size={published.input_size[-1]}."

@@ -65,15 +65,24 @@ def fit_transport(transport: Transport, x: Matrix, groups: Ints) -> None:
     transport.fill(basis, guess, maps @ principal_axes(moved) / scale)
 
 
-def transported(x: Floats, groups: Ints, train: Ints) -> Floats:
-    """x [n, dim], with each row moved by its true group's map, or by a guess where that is not known."""
+def group_chances(x: Matrix | Floats, groups: Ints, train: Ints) -> Floats | None:
+    """[n, groups]: each row's true group, or a linear guess where that is not known. None without two known groups."""
     known, n_groups = train[groups[train] >= 0], int(groups.max()) + 1
     if len(known) < MIN_ROWS or len(np.unique(groups[known][len(known) // 10 :])) < 2:
-        return x
+        return None
     chances = np.eye(n_groups)[groups]
     if (unknown := groups < 0).any():
         chances[unknown] = _chances(x[unknown], _linear_guess(x[known].astype(np.float32), groups[known], n_groups))
-    return _moved(x, chances, _onto_one_gaussian(x[known], groups[known], n_groups))
+    return chances
+
+
+def transported(x: Floats, groups: Ints, train: Ints, chances: Floats | None = None) -> Floats:
+    """x [n, dim], with each row moved by its group's map. `chances` are those of `group_chances`, by default of x."""
+    chances = group_chances(x, groups, train) if chances is None else chances
+    if chances is None:
+        return x
+    known = train[groups[train] >= 0]
+    return _moved(x, chances, _onto_one_gaussian(x[known], groups[known], chances.shape[1]))
 
 
 def principal_axes(x: Matrix | Floats) -> Floats:

@@ -13,7 +13,7 @@ from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import Settings, flat_settings, presets
 from ccl_dist.core.errors import UserError, did_you_mean, warning
 from ccl_dist.core.methods import REFERENCE
-from ccl_dist.core.run_folder import PLUGIN_CODE, RunFolder
+from ccl_dist.core.run_folder import PLUGIN_CODE, WEIGHTS, RunFolder
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.metrics.comparison import Difference, Selection, difference, mean_over_seeds
 from ccl_dist.metrics.intervals import Estimate
@@ -27,7 +27,7 @@ CONDITIONS = ("data.skew", "eval.label_fraction", "data.known_fraction")
 """What an experiment is run under. These stand side by side, and no rule selects among them."""
 _CONTENTS = {
     "inputs": ("inputs", ("data.",)),
-    "pretrained weights": ("weights", ("model.weights", "model.backbone", "method")),
+    WEIGHTS: ("weights", ("model.weights", "model.backbone", "model.encoder", "method")),
     "teacher": ("teacher", ("distill.", "method")),
     PLUGIN_CODE: ("code", ("loss.terms.", "model.encoder", "method")),
 }
@@ -47,7 +47,7 @@ class ReportOptions:
     def parse(cls, metrics: str, reference: str | None, selection: str | None = None) -> "ReportOptions":
         names, known = (
             [name.strip() for name in metrics.split(",") if name.strip()],
-            (*metrics_of("task", "clustering"), WORST, WORST_R2),
+            (*metrics_of("task", "embedding", "clustering"), WORST, WORST_R2),
         )
         if unknown := next((name for name in names if name not in known), None):
             raise UserError(f"--metrics: there is no {unknown!r}. {did_you_mean(unknown, known)}")
@@ -95,7 +95,7 @@ class Configuration:
 
     def estimates(self, task: str, metric: str, part: Part = "test", group: str = "") -> list[Estimate]:
         """One for each seed."""
-        key = Key(task if METRICS[metric].kind in ("task", "group") else "", metric, part, group)
+        key = Key(task if METRICS[metric].kind in ("task", "embedding", "group") else "", metric, part, group)
         return [run.results.get(key, NOT_MEASURED) for run in self.runs]
 
     def mean(self, task: str, metric: str, part: Part = "test", group: str = "") -> Estimate:
@@ -213,6 +213,14 @@ class Experiment:
                 lines.append(f"{each}: {warning('rule-unmet', text)}")
         return lines
 
+    def harm(self) -> list[str]:
+        """Where training has left a pretrained network worse than it was. A report says that before anything else."""
+        return [
+            f"{each.label}: {line}"
+            for each in self.configurations
+            for line in tally([run.metrics.get("harm", []) for run in each.runs], "seeds")
+        ]
+
     def all_warnings(self) -> list[str]:
         return [f"{each.label}: {line}" for each in self.configurations for line in self.warnings(each)]
 
@@ -231,7 +239,7 @@ class Experiment:
                 for metric in (
                     metric for metric in metrics if METRICS[metric].kind != "leakage"
                 ):  # an attacker's draws are not stored
-                    a, b = ([side[seed].resampled[task][metric] for seed in seeds] for side in sides)
+                    a, b = ([side[seed].resampled[task].get(metric, NOT_MEASURED) for seed in seeds] for side in sides)
                     differences[metric] = difference(metric, a, b, degenerate)
                 yield Contrast(ours, reference, len(seeds), differences)
 
@@ -302,7 +310,7 @@ def _settings_below(sections: tuple[str, ...], run: Run) -> str:
 
 
 def _validation(configuration: Configuration, task: str) -> dict[str, Estimate]:
-    return {metric: configuration.mean(task, metric, "validation") for metric in metrics_of("task")}
+    return {metric: configuration.mean(task, metric, "validation") for metric in metrics_of("task", "embedding")}
 
 
 def _order(value: Any) -> tuple[float, str]:

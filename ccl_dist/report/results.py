@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -21,14 +21,16 @@ from ccl_dist.metrics.intervals import Estimate, as_dicts
 from ccl_dist.metrics.leakage import ABOUT_LEAKAGE, WORST, describe_leakage
 from ccl_dist.metrics.registry import HEADLINE, METRICS
 from ccl_dist.metrics.regressors import WORST_R2
-from ccl_dist.metrics.scored import CLUSTERING, Assignments, HeldOut
+from ccl_dist.metrics.scored import BASELINES, CLUSTERING, Assignments, HeldOut
 from ccl_dist.tables.categories import Categories
 
 T = TypeVar("T")
-Part = Literal["test", "validation", "unconstrained", "inputs"]
-"""`unconstrained` is the plain probe beside a constrained head, and `inputs` what attackers find in the inputs."""
+Part = str
+"""`test`, `validation`, one of `BASELINES`, `unconstrained` for the plain probe beside a constrained head, or `inputs`
+for what attackers find in the inputs."""
 NOT_MEASURED = Estimate(None, reason="not measured")
 FOLD = "data.fold"
+BESIDE_BASELINES = ("accuracy", "worst_group_accuracy", "dp", "eo", "robustness_index", "tied_accuracy")
 
 
 class Key(NamedTuple):
@@ -52,6 +54,8 @@ def long_table(metrics: dict[str, Any]) -> Results:
         cells += [(task, "test", "", tested), (task, "validation", "", metrics["validation"][task])]
         cells.append((task, "unconstrained", "", tested.get("budget", {}).get("without", {})))
         cells += [(task, "test", group, rates) for group, rates in tested["groups"].items()]
+    for name, tasks in metrics.get("baselines", {}).items():
+        cells += [(task, name, "", estimates) for task, estimates in tasks.items()]
     return {
         Key(task, metric, part, group): Estimate(**values[metric])
         for task, part, group, values in cells
@@ -97,6 +101,8 @@ class Run:
         self.config, self.metrics = folder.config(), folder.read("metrics.json")
         self.results = long_table(self.metrics)
         settings = result_settings(self.config) | {"model.weights": self.config.model.weights}
+        settings["method"] = folder.method_title()
+        self._resampled_baselines: dict[str, dict[str, dict[str, Estimate]]] = {}
         self.settings = {key: value for key, value in settings.items() if key not in ("seed", "eval.leakage")}
 
     @cached_property
@@ -118,6 +124,14 @@ class Run:
         """The metrics by task, computed again for the bootstrap draws that pair this run with others."""
         return self.rows.metrics()
 
+    def resampled_part(self, part: Part) -> dict[str, dict[str, Estimate]]:
+        """`resampled` for the `test` part, and the same for any of its baselines."""
+        if part == "test":
+            return self.resampled
+        if part not in self._resampled_baselines:
+            self._resampled_baselines[part] = self.held_out.baselines[part].metrics()
+        return self._resampled_baselines[part]
+
     @property
     def test_set(self) -> str:
         """Equal for runs that can be compared: the same test rows, groups and labels."""
@@ -137,6 +151,8 @@ class Pooled(Run):
         self.folders, self.settings[FOLD] = [fold.folder for fold in folds], "pooled"
         self.rows = _joined([fold.held_out for fold in folds])
         self.metrics["flags"] = tally([fold.metrics["flags"] for fold in folds], "folds")
+        self.metrics["harm"] = tally([fold.metrics.get("harm", []) for fold in folds], "folds")
+        self.metrics["baselines"] = self.rows.baseline_metrics()
         for task in self.rows.labels:
             self.metrics["tasks"][task] = self._task(task, [fold.metrics["tasks"][task] for fold in folds])
         self.results = long_table(self.metrics)
@@ -145,9 +161,8 @@ class Pooled(Run):
 
     def _task(self, task: str, folds: list[dict[str, Any]]) -> dict[str, Any]:
         rows = self.held_out
-        pooled: dict[str, Any] = rows.scores(task).to_dict() | {
-            "flags": tally([fold["flags"] for fold in folds], "folds")
-        }
+        pooled: dict[str, Any] = rows.scores(task).to_dict() | as_dicts(rows.robustness(task))
+        pooled["flags"] = tally([fold["flags"] for fold in folds], "folds")
         if not (constraints := folds[0].get("budget")):
             return pooled
         if task in rows.unconstrained:
@@ -193,8 +208,18 @@ def _joined(parts: list[HeldOut]) -> HeldOut:
         ids=np.concatenate([part.ids for part in parts]),
         groups=categories([part.groups for part in parts]),
         labels={task: categories([part.labels[task] for part in parts]) for task in first.labels},
-        probabilities={task: np.vstack([part.probabilities[task] for part in parts]) for task in first.labels},
+        probabilities={task: np.vstack([part.probabilities[task] for part in parts]) for task in first.probabilities},
         unconstrained={task: np.vstack([part.unconstrained[task] for part in parts]) for task in first.unconstrained},
+        tallies={
+            task: {name: np.vstack([part.tallies[task][name] for part in parts]) for name in names}
+            for task, names in first.tallies.items()
+            if all(part.tallies.get(task, {}).keys() == names.keys() for part in parts)
+        },
+        baselines={
+            name: _joined([part.baselines[name] for part in parts])
+            for name in first.baselines
+            if all(name in part.baselines for part in parts)
+        },
     )
 
 
@@ -229,7 +254,8 @@ def _without_numbers(line: str) -> str:
 def run_summary(metrics: dict[str, Any]) -> str:
     results = long_table(metrics)
     lines = _of_clusters(metrics, results) if CLUSTERING in metrics else _of_probes(metrics, results)
-    return "\n".join([*map(str, lines), *(f"Warning: {line}" for line in run_warnings(metrics))])
+    first = [f"Warning: {line}" for line in metrics.get("harm", [])]
+    return "\n".join([*first, *map(str, lines), *(f"Warning: {line}" for line in run_warnings(metrics))])
 
 
 def _of_clusters(metrics: dict[str, Any], results: Results) -> Iterator[object]:
@@ -252,6 +278,7 @@ def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
             rows.append(["  unconstrained", "", *(METRICS[name].interval(without[name]) for name in HEADLINE)])
     header = ["task", "majority %", *(METRICS[name].heading for name in HEADLINE)]
     yield TextTable("", header, rows) if rows else "No label, so no probe."
+    yield from filter(None, (_beside_baselines(task, results) for task in metrics["tasks"]))
     for task, tested in metrics["tasks"].items():
         tables, statement = constraint_tables(task, tested.get("budget", {}))
         yield from filter(None, [*tables[:1], statement, *tables[1:]])
@@ -260,6 +287,19 @@ def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
             f"{METRICS[name].title}: {METRICS[name].interval(results[Key('', name)])}" for name in attackers
         )
         yield ABOUT_LEAKAGE
+
+
+def _beside_baselines(task: str, results: Results) -> TextTable | None:
+    """Values alone, so that it fits a terminal. The report has the intervals, and the paired differences."""
+    titles = {"test": "new head"} | {
+        part: title for part, title in BASELINES.items() if Key(task, "dp", part) in results
+    }
+    metrics = [name for name in BESIDE_BASELINES if results.get(Key(task, name), NOT_MEASURED).value is not None]
+    rows = []
+    for part, title in titles.items():
+        values = {name: results.get(Key(task, name, part), NOT_MEASURED).value for name in metrics}
+        rows.append([title, *("" if value is None else METRICS[name].number(value) for name, value in values.items())])
+    return TextTable("", [task, *(METRICS[name].heading for name in metrics)], rows) if len(rows) > 1 else None
 
 
 def constraint_tables(whose: str, constraints: dict[str, Any]) -> tuple[list[TextTable], str]:

@@ -136,7 +136,7 @@ def selection_note(experiment: Experiment) -> list[str]:
 def main_metrics(experiment: Experiment, task: str, default: Sequence[str] = ()) -> tuple[str, ...]:
     """Those that the user chose, or else the headline ones."""
     if task != CLUSTERING:
-        return experiment.options.metrics_among([*metrics_of("task"), experiment.leakage], HEADLINE)
+        return experiment.options.metrics_among([*metrics_of("task", "embedding"), experiment.leakage], HEADLINE)
     defined = [name for name in metrics_of("clustering") if experiment.first.results[Key("", name)].value is not None]
     return experiment.options.metrics_among(defined, [name for name in default or defined if name in defined])
 

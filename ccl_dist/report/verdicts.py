@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 
 from ccl_dist.constraints.bounds import describe_limits
-from ccl_dist.core.methods import METHODS
-from ccl_dist.metrics.comparison import NO_DIFFERENCE, difference
+from ccl_dist.metrics.comparison import NO_DIFFERENCE, Difference, difference
 from ccl_dist.metrics.leakage import describe_leakage
 from ccl_dist.metrics.registry import HEADLINE, METRICS
 from ccl_dist.metrics.scored import CLUSTERING
+from ccl_dist.report import evidence
 from ccl_dist.report.experiment import Configuration, Contrast, Experiment
 from ccl_dist.report.results import confidence_of
 from ccl_dist.report.tables import main_metrics, selection_note
@@ -26,7 +26,7 @@ def verdicts(experiment: Experiment) -> list[str]:
 
 def tried_hiding(experiment: Experiment) -> bool:
     """How well that went then comes first."""
-    return any(METHODS[each.method].hides for each in experiment.configurations)
+    return any(each.runs[0].config.recipe.hides for each in experiment.configurations)
 
 
 def _of_clusters(experiment: Experiment) -> list[str]:
@@ -43,7 +43,9 @@ def _of_probes(experiment: Experiment) -> list[str]:
     for task in experiment.tasks:
         lines += [_of_constraints(each, task) for each in experiment.selected(task) if each.constraints(task)]
         contrasts = experiment.contrasts(task, main_metrics(experiment, task))
-        lines += [f"{task}: {_of_contrast(each)}" for each in contrasts] or [_alone(experiment.selected(task)[0], task)]
+        compared = [f"{task}: {_of_contrast(each)}" for each in contrasts]
+        compared += [_of_baselines(each, task) for each in experiment.selected(task) if evidence.parts_of(each, task)]
+        lines += compared or [_alone(experiment.selected(task)[0], task)]
     lines = lines or [
         "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
     ]
@@ -59,12 +61,30 @@ def _of_probes(experiment: Experiment) -> list[str]:
 
 
 def _of_contrast(contrast: Contrast) -> str:
+    findings = _findings(contrast.differences)
+    return f"{contrast.ours.label} against {contrast.reference.label}: {findings} ({_scope(contrast.seeds)})."
+
+
+def _of_baselines(configuration: Configuration, task: str) -> str:
+    """Only what differs detectably is named, since there are several comparisons."""
+    sentences = []
+    for pairing in evidence.pairings(configuration, task):
+        detected = {name: each for name, each in pairing.differences.items() if each.verdict in ("better", "worse")}
+        ours = evidence.title_of(pairing.ours, configuration)
+        sentences.append(f"{ours}, against {pairing.against}: {_findings(detected) or NO_DIFFERENCE}.")
+    return f"{task} ({_scope(len(configuration.runs))}): {' '.join(sentences)}"
+
+
+def _findings(differences: dict[str, Difference]) -> str:
     findings = []
     for finding in ("better", "worse", NO_DIFFERENCE, "not meaningful", "undefined"):
-        if metrics := [metric for metric, each in contrast.differences.items() if each.verdict == finding]:
+        if metrics := [metric for metric, each in differences.items() if each.verdict == finding]:
             findings.append(f"{finding} {'in' if finding == NO_DIFFERENCE else 'on'} {', '.join(metrics)}")
-    scope = f"{contrast.seeds} seeds" if contrast.seeds > 1 else "one seed, so the luck of the seed is not covered"
-    return f"{contrast.ours.label} against {contrast.reference.label}: {'; '.join(findings)} ({scope})."
+    return "; ".join(findings)
+
+
+def _scope(seeds: int) -> str:
+    return f"{seeds} seeds" if seeds > 1 else "one seed, so the luck of the seed is not covered"
 
 
 def _alone(only: Configuration, task: str) -> str:

@@ -13,14 +13,13 @@ from ccl_dist.core import migrations
 from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import dump_config
 from ccl_dist.core.console import TextTable, markdown_text
-from ccl_dist.core.methods import METHODS
 from ccl_dist.core.outputs import refuse_overwriting, starts_with
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import slug, write_bytes, write_csv, write_text
 from ccl_dist.metrics.leakage import ABOUT_LEAKAGE
-from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS, METRICS, metrics_of
-from ccl_dist.metrics.scored import CLUSTERING
-from ccl_dist.report import embedding_plots, latex, plots, tables
+from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS, ABOUT_ROBUSTNESS, METRICS, metrics_of
+from ccl_dist.metrics.scored import BASELINES, CLUSTERING
+from ccl_dist.report import embedding_plots, evidence, latex, plots, tables
 from ccl_dist.report.experiment import Configuration, Experiment, ReportOptions, experiments
 from ccl_dist.report.results import Key, constraint_tables
 from ccl_dist.report.style import house_style, is_our_page, render_html
@@ -52,7 +51,7 @@ def sections(experiment: Experiment) -> Iterator[Section]:
         yield from (
             [_of_leakage(experiment), *by_task] if tried_hiding(experiment) else [*by_task, _of_leakage(experiment)]
         )
-    if any(METHODS[each.method].trains for each in experiment.configurations):
+    if any(each.runs[0].config.recipe.trains for each in experiment.configurations):
         note = "Losses do not compare across methods: CCL has fewer negatives, so its loss is lower."
         yield Section("Training", note, {"training loss": partial(plots.loss_curves, experiment.highlighted())})
 
@@ -68,9 +67,10 @@ def _of_task(experiment: Experiment, task: str) -> Iterator[Section]:
         name = next(iter(by_group))
         drawn = {f"{task} gaps": partial(plots.gaps, first, task), name: by_group.pop(name)}
     shown = (*tables.main_metrics(experiment, task), "majority_accuracy")
-    further = [name for name in metrics_of("task") if name not in shown and first.has(task, name)]
+    further = [name for name in metrics_of("task", "embedding") if name not in shown and first.has(task, name)]
     listed = [*_main_tables(experiment, task), tables.results(experiment, task, further).text()]
     note = f"The positive class is {classes[1]}." if len(classes) == 2 else "Gaps are those of the worst class."
+    yield from _of_baselines(experiment, task)
     yield Section(f"{task}: accuracy and the gaps", f"{note} {ABOUT_GAPS}", drawn, listed, in_terminal=2)
     yield from _of_constraints(experiment, task)
     responses = {
@@ -79,6 +79,24 @@ def _of_task(experiment: Experiment, task: str) -> Iterator[Section]:
     }
     yield Section(f"{task}: the effect of each setting", plots=responses)
     yield Section(f"{task}: rates by group", "", by_group, [tables.by_group(experiment, task).text()])
+
+
+def _of_baselines(experiment: Experiment, task: str) -> Iterator[Section]:
+    for each in experiment.selected(task):
+        parts = evidence.parts_of(each, task)
+        if not parts:
+            continue
+        notes = [evidence.ABOUT_HEADS] if "untouched" in parts else []
+        notes += [evidence.ABOUT_STORED_HEADS] if "stored_heads" in parts else []
+        drawn = {
+            f"{task} {' and '.join(metrics)} of {each.label} and its baselines": partial(
+                evidence.plot, each, task, metrics
+            )
+            for metrics in (("accuracy", "eo"), ("robustness_index", "tied_accuracy"))
+        }
+        listed = [evidence.results_table(each, task), evidence.differences_table(each, task)]
+        note = " ".join([*notes, ABOUT_ROBUSTNESS])
+        yield Section(f"{task}: {each.label} beside its baselines", note, drawn, listed, in_terminal=1)
 
 
 def _of_constraints(experiment: Experiment, task: str) -> Iterator[Section]:
@@ -170,7 +188,8 @@ def refuse_foreign_files(out: Path, configs: Iterable[Config], extras: bool = Tr
 def terminal_text(experiment: Experiment) -> str:
     shown = [str(table) for each in sections(experiment) for table in each.tables[: each.in_terminal] if table.rows]
     warnings = [f"Warning: {line}" for line in experiment.all_warnings()]
-    return "\n\n".join([*shown, "\n".join(verdicts(experiment) + warnings)])
+    harm = [f"Warning: {line}" for line in experiment.harm()]
+    return "\n\n".join([*harm, *shown, "\n".join(verdicts(experiment) + warnings)])
 
 
 def csv_rows(experiment: Experiment) -> Iterator[list[object]]:
@@ -180,10 +199,11 @@ def csv_rows(experiment: Experiment) -> Iterator[list[object]]:
             run, is_one = each.runs[0], len(each.runs) == 1
             seed, name = (run.config.seed, run.folder.path.name) if is_one else (None, None)
             warnings = {task: " ".join(experiment.warnings(each, task)) for task in ("", *experiment.tasks)}
-            for key in (
-                key for key in run.results if key.part == "test" or key == Key("", experiment.leakage, "inputs")
-            ):
-                mean, metric = each.mean(*key), "input_" * (key.part == "inputs") + key.metric
+            for key in run.results:
+                if key.part not in ("test", *BASELINES) and key != Key("", experiment.leakage, "inputs"):
+                    continue
+                prefix = {"test": "", "inputs": "input_"}.get(key.part, f"{key.part}_")
+                mean, metric = each.mean(*key), prefix + key.metric
                 where = experiment.name, key.task, each.label, key.group, metric, len(each.runs)
                 yield [*where, mean.value, mean.low, mean.high, seed, warnings[key.task], name]
 
@@ -201,7 +221,7 @@ def _write_extras(
 ) -> None:
     markdown, tex = [MARK], [latex.PREAMBLE]
     for number, (experiment, drawn) in enumerate(content, start=1):
-        findings = verdicts(experiment) + notices + experiment.all_warnings()
+        findings = experiment.harm() + verdicts(experiment) + notices + experiment.all_warnings()
         markdown += [f"# {markdown_text(experiment.title)}", *map(markdown_text, findings)]
         markdown += [table.markdown() for section, _ in drawn for table in section.tables if table.rows]
         tex += paper_tables(experiment, str(number) if len(content) > 1 else "", notices)

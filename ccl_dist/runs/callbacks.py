@@ -6,15 +6,15 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 import torch
 
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.console import log
-from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.data.loader import ArrayReader, DataLoader, embed, rows_at_a_time
@@ -23,6 +23,7 @@ from ccl_dist.nn import distributed
 from ccl_dist.runs import checkpoints
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.runs.trackers import TensorBoard
+from ccl_dist.tables.dataset import ImageInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 from ccl_dist.training.loop import Callback, StepOutput, Trainer
@@ -36,18 +37,26 @@ PROBED_SHARE = 0.05  # of the time
 MAX_POINTS = 100
 
 
+def probed_rows(components: Components) -> dict[Split, Ints]:
+    """The sample that every point of the curves is taken on."""
+    inputs, networks = components.data.inputs, components.networks
+    is_pixels = isinstance(inputs, ImageInputs) and not networks.has_frozen_backbone
+    row_bytes = 3 * cast(ImageInputs, inputs).stored_size ** 2 if is_pixels else 4 * networks.input_shape[0]
+    limit = min(PROBED_ROWS, PROBED_BYTES // (2 * row_bytes), components.config.eval.max_rows)
+    return cast(Probing, components.task).rows(limit)
+
+
 @dataclass
 class OnlineProbe(Callback):
-    """The curves of the run's own head, on a sample of the rows. Every rank embeds, and rank 0 scores."""
+    """The curves of a plain probe, on a sample of the rows. Every rank embeds, and rank 0 scores."""
 
     components: Components
     board: TensorBoard
 
     @contextmanager
     def attached(self, trainer: Trainer) -> Iterator[None]:
-        self._probing = replace(cast(Probing, self.components.task))  # its heads are not the run's
-        (row,) = trainer.loader.reader.batches([np.zeros(1, np.int64)])
-        chosen = self._probing.rows(min(PROBED_ROWS, PROBED_BYTES // (2 * row.nbytes)))
+        self._probing = cast(Probing, self.components.task)
+        chosen = probed_rows(self.components)
         self._rows = [chosen[Split.TRAIN], chosen[Split.VAL]]
         # Kept in memory, since the reader will be in the middle of an epoch.
         kept = ArrayReader(torch.cat(list(trainer.loader.reader.batches(self._rows))).numpy())
@@ -58,7 +67,7 @@ class OnlineProbe(Callback):
         yield
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
-        """The last step's point is the final result's."""
+        """The last step's point is taken from the final embeddings, once the run finishes."""
         if trainer.step == trainer.total:
             return
         if every := self._probing.settings.every:
@@ -77,12 +86,10 @@ class OnlineProbe(Callback):
 
     def _probe(self, trainer: Trainer) -> None:
         (train, val), size, started = self._rows, rows_at_a_time(trainer.settings), time.monotonic()
-        x = embed(self.components.network, self._loader, np.arange(len(train) + len(val)), size)
-        if distributed.is_main() and np.isfinite(x).all():
-            with suppress(ValueError):  # so few rows may not show the limits, or lack a group
-                self.board.write(
-                    trainer.step, self._probing.curves(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
-                )
+        x = embed(self.components.networks.live, self._loader, np.arange(len(train) + len(val)), size)
+        if distributed.is_main() and np.isfinite(x).all():  # the loop itself reports a run that has diverged
+            curves = self._probing.curves(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
+            self.board.write(trainer.step, curves)
         self._spent, self._points = self._spent + time.monotonic() - started, self._points + 1
 
 
@@ -92,6 +99,7 @@ class Provenance(Callback):
 
     components: Components
     runtime: Runtime
+    is_quiet: bool = False
 
     @contextmanager
     def fitting(self, loader: DataLoader) -> Iterator[None]:
@@ -107,6 +115,9 @@ class Provenance(Callback):
             "command": shlex.join(sys.argv),
             "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         }
+        if self.is_quiet:
+            yield
+            return
         where = (
             "{world_size} rank(s), device {device} ({hardware}, {threads} thread(s) each), {precision}, loader {loader}"
         )
@@ -153,14 +164,7 @@ class Checkpoints(Callback):
         path = distributed.on_main(lambda: checkpoints.newest_intact(self._folder))
         if path is None:
             return
-        checkpoint = checkpoints.read_checkpoint(path)
-        try:
-            checkpoint.restore(trainer.objective, trainer.optimizer)
-        except RuntimeError as error:
-            raise UserError(
-                f"{path} holds other weights than this run's networks have. If your own term or encoder has changed, "
-                "undo that, or choose another `out`."
-            ) from error
+        checkpoint = checkpoints.restore(path, trainer.objective, trainer.optimizer)
         if checkpoint.extras["scaler"]:
             trainer.scaler.load_state_dict(checkpoint.extras["scaler"])
         trainer.step, self._board.kept_bytes = checkpoint.step, checkpoint.extras["logged"]

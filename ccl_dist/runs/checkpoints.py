@@ -15,9 +15,11 @@ from ccl_dist.core import migrations
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import RunError, UserError
 from ccl_dist.core.storage import FORMAT, check_format, fingerprint, write_bytes
+from ccl_dist.methods.objective import Objective
 from ccl_dist.nn.weights import storable
 
 KEPT = 2
+_BROKEN = (SafetensorError, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -29,27 +31,31 @@ class Checkpoint:
     format: int = FORMAT
 
     @classmethod
-    def capture(cls, step: int, module: nn.Module, optimizer: torch.optim.Optimizer, **extras: Any) -> "Checkpoint":
-        tensors = {f"model.{key}": value for key, value in module.state_dict().items()}
-        names = _optimised_names(module, optimizer)
+    def capture(cls, step: int, objective: Objective, optimizer: torch.optim.Optimizer, **extras: Any) -> "Checkpoint":
+        frozen = objective.frozen_weights()
+        tensors = {f"model.{key}": value for key, value in objective.state_dict().items() if key not in frozen}
+        names = _optimised_names(objective, optimizer)
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer.{names[index]}.{key}": value for key, value in state.items()}
         return cls(step, {key: storable(value) for key, value in tensors.items()}, extras)
 
-    def restore(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        names, weights = _optimised_names(module, optimizer), dict(module.named_parameters())
-        tensors = migrations.checkpoint(self.format, self.tensors, names)
-        model: dict[str, Tensor] = {}
+    def restore(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
+        """The objective's frozen weights stay as they were loaded."""
+        names, weights = _optimised_names(objective, optimizer), dict(objective.named_parameters())
+        frozen = objective.frozen_weights()
+        model = {name: value for name, value in objective.state_dict().items() if name in frozen}
         state: dict[int, dict[str, Tensor]] = {}
-        for stored_name, value in tensors.items():
+        for stored_name, value in migrations.checkpoint(self.format, self.tensors, names).items():
             owner, name = stored_name.split(".", 1)
+            weight, _, key = name.rpartition(".")
             if owner == "model":
                 model[name] = value
-            elif (name := name.rpartition(".")[0]) in weights:
+            elif weight in names:
                 # A fused optimiser walks a weight and its state in memory order, so their layouts must agree.
-                laid_out = torch.empty_like(weights[name]).copy_(value) if value.shape == weights[name].shape else value
-                state.setdefault(names.index(name), {})[stored_name.rpartition(".")[2]] = laid_out
-        module.load_state_dict(model)
+                is_like_weight = value.shape == weights[weight].shape
+                laid_out = torch.empty_like(weights[weight]).copy_(value) if is_like_weight else value
+                state.setdefault(names.index(weight), {})[key] = laid_out
+        objective.load_state_dict(model)
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
     def checksum(self) -> str:
@@ -101,7 +107,7 @@ def newest_intact(folder: Path) -> Path | None:
             read_checkpoint(path)
         except UserError:
             raise
-        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        except _BROKEN as error:
             log.warning("%s is broken (%s); falling back to the checkpoint before it, or to the start.", path, error)
             path.replace(path.with_suffix(".broken"))
         else:
@@ -117,6 +123,23 @@ def read_checkpoint(path: Path) -> Checkpoint:
     checkpoint = Checkpoint(header["step"], tensors, header["extras"], header["format"])
     if checkpoint.checksum() != header["checksum"]:
         raise ValueError("its checksum does not match")
+    return checkpoint
+
+
+def restore(path: Path, objective: Objective, optimizer: torch.optim.Optimizer) -> Checkpoint:
+    """Read the checkpoint at `path` into the objective and the optimiser."""
+    try:
+        checkpoint = read_checkpoint(path)
+        checkpoint.restore(objective, optimizer)
+    except UserError:
+        raise
+    except _BROKEN as error:
+        raise UserError(f"{path} is broken ({error}). Take the checkpoint before it.") from error
+    except RuntimeError as error:
+        raise UserError(
+            f"{path} holds other weights than this run's networks have. If your own term or encoder has changed, "
+            "undo that, or choose another `out`."
+        ) from error
     return checkpoint
 
 

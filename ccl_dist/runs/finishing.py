@@ -1,8 +1,8 @@
 """From a fitted model to the files of a finished run."""
 
 import shlex
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,39 +14,121 @@ from ccl_dist.core.errors import warning
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import fingerprint, remembered, write_csv
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
+from ccl_dist.metrics.heads import Eraser
+from ccl_dist.metrics.intervals import as_dicts
 from ccl_dist.metrics.leakage import ATTACKED_ROWS
-from ccl_dist.metrics.scored import Embedded
+from ccl_dist.metrics.scored import Embedded, HeldOut
 from ccl_dist.model.files import write_stages
+from ccl_dist.model.model import Model
 from ccl_dist.report.results import run_summary
+from ccl_dist.runs.callbacks import probed_rows
+from ccl_dist.runs.seen import SEEN_FILE, Digests, seen_digests
 from ccl_dist.runs.trackers import Trackers, final_logs, write_final_board
+from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
+from ccl_dist.training.evidence import Evidence, fit_leace, harm_warnings, stored_heads_answers
 from ccl_dist.training.fit import Fitted
-from ccl_dist.training.probing import measure_leakage
+from ccl_dist.training.probing import Probing, measure_leakage
 
 ATTACKERS_VERSION = 2  # part of the cache's key; raise it when an attacker changes
 ATTACKED_SIDE = 16
+LEACE_FILE = "leace.safetensors"
 
 
-def finish(components: Components, fitted: Fitted, steps: int, made: dict[str, Any], trackers: Trackers) -> None:
+@dataclass(frozen=True)
+class Inherited:
+    """What an evaluation takes over from the run that trained its encoder."""
+
+    seen: Digests | None = None
+    """Of the rows that the encoder has learnt from, if those are not this dataset's."""
+    leace: Eraser | None = None
+    model: Model | None = None
+    """The stored model, if its heads are to be scored on another dataset."""
+
+
+def finish(
+    components: Components,
+    fitted: Fitted,
+    steps: int,
+    made: dict[str, Any],
+    trackers: Trackers,
+    inherited: Inherited = Inherited(),
+) -> None:
     """Score the model and write the results. The run counts as finished only once all of them are on disk."""
-    config, objective, folder = components.config, components.objective, RunFolder(components.config.folder)
+    config, data, objective = components.config, components.data, components.objective
+    folder = RunFolder(config.folder)
     metrics, scored = components.task.assess(fitted.model, fitted.embedded)
+    if isinstance(scored, HeldOut):
+        scored = _with_baselines(components, fitted, scored, inherited)
+        _add_robustness_and_baselines(metrics, scored, config)
     if metrics["leakage"]:
         metrics["input_leakage"] = _input_leakage(components, fitted.loader)
-    if objective and objective.phase < len(objective.schedule) - 1:
+    if objective and objective.phase < len(objective.phases.schedule) - 1:
         text = "train.max_steps ended the run before its last phase, so these are not the method's own results."
         metrics["flags"].append(warning("cut-short", text))
+
     folder.write_arrays(scored.arrays_file, scored.to_arrays())
     write_csv(folder.path / scored.lines_file, scored.header, scored.lines())
+    folder.write_arrays(SEEN_FILE, {"digests": seen_digests(data) if inherited.seen is None else inherited.seen})
+    if isinstance(data.inputs, ImageInputs) and not config.clusters:
+        _write_split(data, folder)
     write_stages(fitted.model.stages, folder.path)
-    header = {"method": config.method, "seed": config.seed, "steps": steps}
+    header = {"method": folder.method_title(), "seed": config.seed, "steps": steps}
     header |= {key: made[key] for key in ("world_size", "loader")}
-    rows = {split.name.lower(): len(components.data.rows(split)) for split in Split}
+    rows = {split.name.lower(): len(data.rows(split)) for split in Split}
     folder.write("metrics.json", header | {"rows": rows} | metrics)
-    write_final_board(config, steps, logs := final_logs(metrics), scored)
+    logs = final_logs(metrics) | _last_points(components, fitted)
+    write_final_board(config, steps, logs, scored)
     trackers.write(steps, logs)
     folder.update(state="finished", step=steps, provenance=made)
+
+
+def _with_baselines(components: Components, fitted: Fitted, held_out: HeldOut, inherited: Inherited) -> HeldOut:
+    """The run's answers beside those of the untouched network, and on another dataset those of the stored heads."""
+    data, networks, model = components.data, components.networks, fitted.model
+    if fitted.untouched is not None:
+        leace = inherited.leace or fit_leace(data, fitted.untouched)
+        if leace:
+            RunFolder(components.config.folder).write_arrays(LEACE_FILE, asdict(leace))
+        ours = {split: Embedded(rows, model.after_encoder(x)) for split, (rows, x) in fitted.embedded.items()}
+        evidence = Evidence(cast(Probing, components.task), held_out, ours)
+        held_out = evidence.with_baselines(fitted.untouched, leace, networks.keeps_feature_space)
+    if inherited.model:
+        answers = stored_heads_answers(inherited.model, data, fitted.embedded[Split.TEST])
+        for task in sorted(inherited.model.tasks.keys() - answers.keys()):
+            log.info(
+                "The stored head for %s is not scored: this dataset has no such label with the same classes.", task
+            )
+        if answers:
+            held_out = replace(
+                held_out, baselines=held_out.baselines | {"stored_heads": held_out.answered(answers, {})}
+            )
+    return held_out
+
+
+def _add_robustness_and_baselines(metrics: dict[str, Any], held_out: HeldOut, config: Config) -> None:
+    for task, tested in metrics["tasks"].items():
+        tested |= as_dicts(held_out.robustness(task))
+    if held_out.baselines:
+        metrics["baselines"] = held_out.baseline_metrics()
+        metrics["harm"] = harm_warnings(held_out, "balanced_accuracy" if config.eval.balanced else "accuracy")
+
+
+def _write_split(data: Dataset, folder: RunFolder) -> None:
+    """So that other tools can fit and score heads on the same rows."""
+    lines = sorted((row, split.name.lower()) for split in Split for row in data.source_rows[data.rows(split)].tolist())
+    write_csv(folder.path / "split.csv", ["row", "split"], lines)
+
+
+def _last_points(components: Components, fitted: Fitted) -> dict[str, float]:
+    """Those of the curves, on the same sample as the points before."""
+    if not isinstance(components.task, Probing) or not components.objective or components.config.eval.every == 0:
+        return {}
+    sample = probed_rows(components)
+    parts = {split: fitted.embedded[split] for split in (Split.TRAIN, Split.VAL)}
+    train, val = (part.where(np.isin(part.rows, sample[split])) for split, part in parts.items())
+    return components.task.curves(train, val)
 
 
 def present(folder: RunFolder, config: Config) -> None:
@@ -71,8 +153,8 @@ def _input_leakage(components: Components, loader: DataLoader) -> dict[str, Any]
         rows = rows if split is Split.TEST else np.sort(np.random.default_rng(0).permutation(rows)[:ATTACKED_ROWS])
         return Embedded(rows, embed(_Flattened(), loader, rows, rows_at_a_time(config.train)))
 
-    backbone = components.backbone if components.has_frozen_backbone else None
-    features = backbone and (components.weights_checksum, asdict(backbone.encoder.spec))
+    networks = components.networks
+    features = (networks.checksum, asdict(networks.first.spec)) if networks.has_frozen_backbone else None
     key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, features)
     return remembered(config.data.cache / "leakage" / f"{key}.json", lambda: measure_leakage(data, *map(inputs, Split)))
 

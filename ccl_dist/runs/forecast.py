@@ -23,7 +23,7 @@ from ccl_dist.data.images import ImageFiles
 from ccl_dist.data.loader import ArrayReader, DataLoader, Reader, embed, rows_at_a_time
 from ccl_dist.data.sampler import BatchSampler
 from ccl_dist.data.store import ImageStore, extract_features
-from ccl_dist.nn.backbone import Backbone
+from ccl_dist.nn.encoders import Encoder
 from ccl_dist.runs import checkpoints
 from ccl_dist.runs.ranks import keep_freed_memory
 from ccl_dist.tables.dataset import ImageInputs, Images
@@ -32,6 +32,7 @@ from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 from ccl_dist.training.loop import Trainer
 from ccl_dist.training.runtime import local_runtime
+from ccl_dist.training.startup import start
 
 SAMPLE = 512
 WARM_UP_STEPS = 2
@@ -70,7 +71,7 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
     store, rows = _Sample(config.data), np.concatenate(list(components.task.rows().values()))
     with local_runtime(config.train) as runtime, torch.backends.cudnn.flags(True, benchmark=True):
         try:
-            loader = components.open_loader(runtime.device, store)
+            loader, _ = start(components, runtime.device, store)
             trainer = components.trainer(loader, runtime) if components.objective else None
             training = _training_seconds(trainer, components, ranks) if trainer else 0.0
             embedding = _embedding_seconds(components, loader, rows, ranks)
@@ -80,7 +81,7 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
                 "Set train.chunk_size, or plan for more --ranks."
             ) from error
     seconds = {"decoding": store.decoding_seconds, "features": store.feature_seconds / ranks}
-    memory = {"host": _peak_host_bytes(), "rank 0's embeddings": 4 * len(rows) * components.encoder.dim}
+    memory = {"host": _peak_host_bytes(), "rank 0's embeddings": 4 * len(rows) * components.networks.encoder.dim}
     if runtime.device.type == "cuda":
         memory["GPU"] = torch.cuda.max_memory_reserved(runtime.device)
     seconds |= {"training": training, "embedding": embedding}
@@ -95,17 +96,17 @@ def _training_seconds(trainer: Trainer, components: Components, ranks: int) -> f
     rows = rows[: len(rows) // share * share]  # one size, so that nothing is compiled twice
     sampler = BatchSampler(rows, rows, max(2, share), components.config.seed)
     total = 0.0
-    for phase, (start, stop) in enumerate(trainer.phases()):
-        if start < stop:
+    for phase, (first, stop) in enumerate(trainer.phases()):
+        if first < stop:
             trainer.objective.phase = phase
             steps = map(trainer.take_step, trainer.loader.batches(sampler, 0, WARM_UP_STEPS + TIMED_STEPS))
-            total += (stop - start) * _typical_seconds(partial(next, steps))
+            total += (stop - first) * _typical_seconds(partial(next, steps))
     return total
 
 
 def _embedding_seconds(components: Components, loader: DataLoader, rows: Ints, ranks: int) -> float:
     some = rows[: max(1, rows_at_a_time(components.config.train) // ranks)]
-    network = components.network.to(loader.device)
+    network = components.networks.live.to(loader.device)
     return _typical_seconds(lambda: embed(network, loader, some, len(some))) * len(rows) / len(some) / ranks
 
 
@@ -121,7 +122,7 @@ def _typical_seconds(work: Callable[[], object]) -> float:
 
 
 def _disk_bytes(config: Config, components: Components, trainer: Trainer | None, store: "_Sample") -> dict[str, int]:
-    networks = [components.encoder, *filter(None, [components.backbone])]
+    networks = [components.networks.encoder, *filter(None, [components.networks.backbone])]
     sizes = {"model": sum(each.nbytes for network in networks for each in network.state_dict().values())}
     sizes["features"] = store.feature_bytes
     if trainer:
@@ -146,15 +147,15 @@ class _Sample(ImageStore):
             self.decoding_seconds = (time.perf_counter() - started) * len(inputs.images.digests) / len(decoded)
         return _Repeating(ArrayReader(np.stack(list(decoded.values()))), len(decoded))
 
-    def features(self, backbone: Backbone, checksum: str | None, images: Images, device: torch.device) -> Matrix:
+    def features(self, encoder: Encoder, checksum: str | None, images: Images, device: torch.device) -> Matrix:
         count = len(images.digests)
         with _some(images) as some:
             if device.type != "cpu":  # a GPU's first pass loads and chooses its kernels
-                extract_features(backbone, some, device)
+                extract_features(encoder, some, device)
             started = time.perf_counter()
-            features = extract_features(backbone, some, device)
-            self.feature_seconds = (time.perf_counter() - started) * count / len(features)
-        self.feature_bytes = count * features[0].nbytes
+            features = extract_features(encoder, some, device)
+            self.feature_seconds += (time.perf_counter() - started) * count / len(features)
+        self.feature_bytes += count * features[0].nbytes
         return features[np.arange(count) % len(features)]
 
 

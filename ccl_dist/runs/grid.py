@@ -26,7 +26,7 @@ from ccl_dist.core.config_files import (
 )
 from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.core.fields import Count, Location, Names, Natural, Section, explain
-from ccl_dist.core.methods import REFERENCE, UNTRAINED, implies_clusters
+from ccl_dist.core.methods import REFERENCE, implies_clusters
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import FORMAT, slug
 from ccl_dist.metrics.comparison import Selection
@@ -259,7 +259,7 @@ def plan_comparison(request: Request, methods: list[str], seeds: int, folds: int
         settings, name = {"seed": config.seed + number, "eval.report": False}, f"seed{config.seed + number}"
         split = {"data.fold": number % folds, "data.test_fraction": 1 / folds} if folds else {}
         name += f"-fold{number % folds}of{folds}" if folds else ""
-        for method in methods or [REFERENCE, config.method, UNTRAINED]:
+        for method in methods or [REFERENCE, config.method, config.untrained_method]:
             points[f"{method}-{name}"] = request.but({"method": method, **settings, **split})
     return Sweep.of(config.out or config.folder.parent, points, slurm)
 

@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from ccl_dist.core import migrations
 from ccl_dist.core.config import Config, DataConfig
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
-from ccl_dist.core.methods import METHODS
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.data.sources import load_dataset
-from ccl_dist.nn.weights import stored_normalisation
+from ccl_dist.nn.naming import stored_spec
 from ccl_dist.runs.trackers import refuse_absent_trackers
-from ccl_dist.tables.dataset import ImageInputs
+from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.training.components import Components, assemble
+from ccl_dist.training.startup import prepare_data
 
 
 def checked(configs: Sequence[Config]) -> Iterator[Components]:
@@ -28,7 +29,7 @@ def checked(configs: Sequence[Config]) -> Iterator[Components]:
     for alike in by_data.values():
         data = load_dataset(_data_of(alike[0]))
         for config in alike:
-            components = assemble(data, config)
+            components = components_for(data, config)
             RunFolder(config.folder).check(config, components.fingerprints)
             if not RunFolder(config.folder).is_done(config):
                 refuse_unless_continuable(components)
@@ -41,18 +42,30 @@ def prefetch(configs: Sequence[Config]) -> None:
     for each in checked(configs):
         warnings |= dict.fromkeys(each.data.findings.warnings)
         if isinstance(each.data.inputs, ImageInputs):
-            features = each.backbone and each.weights_checksum, each.teacher and each.config.distill
-            needs[each.config.data.model_dump_json(), features, each.config.model.fine_tune] = each
+            needs[_cached_under(each)] = each
     for line in warnings:
         log.warning("%s", line)
     for each in needs.values():
         has_gpu = each.config.train.device != "cpu" and torch.cuda.is_available()  # a login node may have none
-        each.open_loader(torch.device("cuda" if has_gpu else "cpu"))
+        prepare_data(each, torch.device("cuda" if has_gpu else "cpu"))
+
+
+def _cached_under(components: Components) -> str:
+    """Equal for runs that need the same of the cache."""
+    networks, spec = components.networks, components.networks.first.spec
+    pretrained = [each and (each.checksum, each.encoder.spec) for each in (networks.untouched, networks.teacher)]
+    return repr((components.config.data, spec.input_shape, spec.library, networks.has_frozen_backbone, pretrained))
 
 
 def components_of(config: Config) -> Components:
     _refuse_early(config)
-    return assemble(load_dataset(_data_of(config)), config)
+    return components_for(load_dataset(_data_of(config)), config)
+
+
+def components_for(data: Dataset, config: Config) -> Components:
+    """A run with work to keep reads its networks as the release that began it did."""
+    _refuse_early(config)
+    return assemble(data, config, migrations.reads_networks_as_published(RunFolder(config.folder).first_format()))
 
 
 def refuse_unless_continuable(components: Components) -> None:
@@ -60,9 +73,9 @@ def refuse_unless_continuable(components: Components) -> None:
     folder = RunFolder(components.config.folder)
     if (saved := folder.saved_step()) > components.steps:
         raise UserError(f"{folder.path} is already at step {saved:,}, past {components.steps:,}. Choose another `out`.")
-    spec = (components.backbone.encoder if components.backbone else components.encoder).spec
-    stored = stored_normalisation(folder.path, "backbone" if components.backbone else "encoder") if saved else None
-    if stored and not np.allclose(stored, (spec.mean, spec.std), atol=1e-4):
+    spec = components.networks.first.spec
+    stored = stored_spec(folder.path, "backbone" if components.networks.backbone else "encoder") if saved else None
+    if stored and not np.allclose((stored.mean, stored.std), (spec.mean, spec.std), atol=1e-4):
         raise UserError(
             f"{folder.path} was trained on images that were normalised otherwise. Choose another `out`, or ask it "
             "another question with `ccl eval`."
@@ -71,7 +84,7 @@ def refuse_unless_continuable(components: Components) -> None:
 
 def _refuse_early(config: Config) -> None:
     refuse_absent_trackers(config)
-    if not config.data.sensitive and (METHODS[config.method].hides or config.clusters):
+    if not config.data.sensitive and (config.recipe.hides or config.clusters):
         raise UserError("data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.")
 
 

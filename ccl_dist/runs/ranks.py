@@ -74,8 +74,8 @@ def refuse_empty_ranks(components: Components) -> None:
     if not components.objective or smallest >= distributed.world_size():
         return
     try:
-        with frozen(components.network):
-            components.network(torch.zeros(0, *components.input_shape))
+        with frozen(components.networks.live):
+            components.networks.live(torch.zeros(0, *components.networks.input_shape))
     except (RuntimeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"A batch of {smallest} row(s) leaves a rank without any, and this encoder cannot take an empty batch. "

@@ -1,86 +1,221 @@
-"""`ccl eval`: probe a finished run again, for another label or attribute or with other probe settings."""
+"""`ccl eval`: probe a run's encoder again, for another label or attribute, with other probes or on another dataset."""
 
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from ccl_dist.core import plugins
-from ccl_dist.core.config import Config
-from ccl_dist.core.config_files import RUNTIME_ONLY, with_overrides
+from ccl_dist.core import migrations, plugins
+from ccl_dist.core.config import Config, DataConfig
+from ccl_dist.core.config_files import RUNTIME_ONLY, Settings, keys_that_may_change, with_overrides
 from ccl_dist.core.console import log, log_to
 from ccl_dist.core.errors import UserError
-from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.fields import MayChange
+from ccl_dist.core.run_folder import WEIGHTS, RunFolder
 from ccl_dist.core.storage import slug
-from ccl_dist.data.sources import load_dataset
-from ccl_dist.model.inputs import TableColumns
-from ccl_dist.model.model import Model, load
-from ccl_dist.runs.finishing import finish, present
+from ccl_dist.data.sources import PUBLISHED, load_dataset
+from ccl_dist.metrics.heads import Eraser
+from ccl_dist.model.inputs import Squares, TableColumns
+from ccl_dist.model.model import Model
+from ccl_dist.nn.weights import seeded
+from ccl_dist.runs.callbacks import Provenance
+from ccl_dist.runs.finishing import LEACE_FILE, Inherited, finish, present
 from ccl_dist.runs.ranks import start_runtime
+from ccl_dist.runs.seen import SEEN_FILE, Digests, rows_among, seen_digests
+from ccl_dist.runs.stored import StoredRun
 from ccl_dist.runs.trackers import refuse_absent_trackers, tracking
-from ccl_dist.tables.dataset import Dataset
+from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.tables.summary import short_form, summarise
-from ccl_dist.training.components import WEIGHTS, reassemble
+from ccl_dist.training.components import reassemble
 from ccl_dist.training.fit import Fitted, fit
+from ccl_dist.training.networks import Pretrained, build_networks
 
-_DATA_KEYS = "label positive keep sensitive continuous skew on_missing_sensitive missing not_missing".split()
-CHANGEABLE = ("eval.", *(f"data.{key}" for key in _DATA_KEYS))
+LOCATION = {"data.path", "data.sheet", "data.source"}
+"""The keys that may lead to another dataset."""
+OF_THE_MODEL = {f"data.{key}" for key in "image_size pack_size crop image_bits bins sensitive_as_input purpose".split()}
+"""The data settings that the encoder depends on, whatever the dataset."""
+OF_A_SOURCE = "path sheet file_column worksheet split_column id_column options positive skew".split()
+"""The data settings that mean nothing to another reader."""
 
 
-def probe_again(path: Path, settings: dict[str, Any], trust_code: bool = False) -> RunFolder:
-    """The results go to a run folder of their own, by default under `path`/evals, and the run stays as it is."""
-    source = RunFolder.finished_at(path)
-    config, status = _config(source, settings), source.status()
+def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> RunFolder:
+    """The results go to a run folder of their own, by default under the run's evals/, and the run stays as it is."""
+    source = StoredRun.at(path)
+    config, status = _config(source, settings), source.folder.status()
     refuse_absent_trackers(config)
-    plugins.refuse_untrusted(config.data.source, trust_code)
-    folder, model = RunFolder(config.folder), load(path, trust_code=trust_code)
+    plugins.refuse_untrusted(config.data.source, trust_code or "data.source" in settings)
+    folder = RunFolder(config.folder)
     if folder.exists() and not folder.status().get("probes"):
         raise UserError(f"{folder.path} holds a trained run, whose results would be lost. Choose another `out`.")
     if not folder.exists():
         folder.check(config)
+    if folder.is_finished() and "eval.confidence" not in settings and folder.config().eval.limits:
+        config = with_overrides(config, {"eval.confidence": folder.config().eval.confidence})
 
-    if folder.is_finished() and "eval.confidence" not in settings and (earlier := folder.config().eval).limits:
-        config = with_overrides(config, {"eval.confidence": earlier.confidence})
-    data = _read_data(source, model, config, settings)
-    known = status["fingerprints"] | data.fingerprints
-    components = reassemble(data, config, model, known.get(WEIGHTS))
+    model = _model(source, settings, trust_code)
+    reader = _Reader(source.folder, model)
+    data, is_other = reader.read(config, settings)
+    components = reassemble(data, config, model, status["fingerprints"].get(WEIGHTS), _untouched(source.folder, data))
+    inherited = Inherited(reader.seen() if is_other else None, _leace(source.folder), model if is_other else None)
     with start_runtime(config.train, folder.path) as runtime:
-        fitted = cast(Fitted, fit(components, runtime))  # first, so that a refusal leaves earlier answers alone
+        provenance = Provenance(components, runtime, is_quiet=True)
+        fitted = cast(Fitted, fit(components, runtime, [provenance]))  # first, so that a refusal changes no file
         with folder.locked(), log_to(folder.path / "log.txt"):
-            folder.begin(config, probes=str(path.absolute()), total=status["total"], fingerprints=known)
-            folder.write("data.json", summary := summarise(data))
+            folder.begin(
+                config,
+                probes=str(path.absolute()),
+                other_data=is_other,
+                total=source.step,
+                fingerprints=status["fingerprints"] | data.fingerprints,
+                first_format=source.folder.first_format(),
+            )
+            summary = summarise(components.data)
+            folder.write("data.json", summary)
             log.info("%s", short_form(summary))
             with tracking(config) as trackers:
-                finish(components, fitted, status["total"], status["provenance"], trackers)
+                finish(components, fitted, source.step, status.get("provenance", provenance.made), trackers, inherited)
             present(folder, config)
     return folder
 
 
-def _config(source: RunFolder, settings: dict[str, Any]) -> Config:
+def _config(source: StoredRun, settings: Settings) -> Config:
+    trained_as = source.folder.config()
+    allowed = keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - {"model.weights"}
     for key in settings:
-        if not (key in RUNTIME_ONLY or key.startswith(CHANGEABLE)) or key in (
-            "model.weights",
-            "data.sensitive_as_input",
-        ):
-            raise UserError(f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive.")
-    if "eval.label_fraction" in settings and source.config().may_see_labels:
+        describes_other_data = LOCATION & settings.keys() and key.startswith("data.") and key not in OF_THE_MODEL
+        if key not in allowed and not describes_other_data:
+            raise UserError(
+                f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive, and with "
+                "data.path the settings of another dataset."
+            )
+    if "eval.label_fraction" in settings and trained_as.may_see_labels:
         raise UserError(
-            f"The encoder in {source.path} may have already seen its labels. Train again with eval.label_fraction."
+            f"The encoder in {source.folder.path} may have already seen its labels. Train again with "
+            "eval.label_fraction."
         )
-    name = slug(",".join(f"{key}={value}" for key, value in sorted(settings.items())) or "again")
-    defaults = {"out": source.path / "evals" / name, "eval.every": None}
+    words = [f"step={source.step}"] if source.checkpoint else []
+    words += [f"{key}={value}" for key, value in sorted(settings.items())]
+    defaults: Settings = {"out": source.folder.path / "evals" / slug(",".join(words) or "again"), "eval.every": None}
     if "data.label" in settings:
         defaults["data.positive"] = None
-    return with_overrides(source.config(), defaults | settings)
+    return with_overrides(trained_as, defaults | _implied_by_location(trained_as.data, settings) | settings)
 
 
-def _read_data(source: RunFolder, model: Model, config: Config, settings: dict[str, Any]) -> Dataset:
-    """Another attribute may drop other rows, so the data is first compared as the run itself read it."""
-    preprocessing = columns.preprocessing if (columns := model.find(TableColumns)) else None
-    moved = with_overrides(source.config(), {key: value for key, value in settings.items() if key in RUNTIME_ONLY})
-    data, stored = load_dataset(source.data_as_read(moved.data), preprocessing), source.status()["fingerprints"]
-    if any(data.fingerprints[part] != stored[part] for part in ("inputs", "split")):
-        raise UserError(
-            f"The data is not what {source.path} was trained on, so test rows may have been seen. Restore it."
-        )
-    if config.data == moved.data:
-        return data
-    return load_dataset(source.data_as_read(config.data), preprocessing, source.data_as_read(moved.data))
+def _implied_by_location(trained_on: DataConfig, settings: Settings) -> Settings:
+    """A sheet that lay among the images moves with them. Another reader takes none of the first one's settings."""
+    reader = settings.get("data.source", trained_on.source)
+    if "data.source" not in settings and settings.get("data.sheet") and reader in PUBLISHED:
+        reader = "images"
+    if reader != trained_on.source:
+        return {f"data.{key}": None for key in OF_A_SOURCE} | {"data.source": reader}
+    path, sheet = trained_on.path, trained_on.sheet
+    if settings.get("data.path") and path and sheet and sheet.is_relative_to(path):
+        beside = Path(settings["data.path"]).expanduser() / sheet.relative_to(path)
+        return {"data.sheet": beside} if beside.is_file() else {}
+    return {}
+
+
+def _moved(run: RunFolder, settings: Settings) -> Config:
+    """The run's own config, with its files wherever `settings` say that they are now."""
+    runtime = {key: value for key, value in settings.items() if key in RUNTIME_ONLY}
+    return with_overrides(run.config(), _implied_by_location(run.config().data, runtime) | runtime)
+
+
+def _model(source: StoredRun, settings: Settings, trust_code: bool) -> Model:
+    """A checkpoint needs the run's own data. Any other path names that only if it is no longer where it was."""
+    trained_as = source.folder.config()
+    has_moved = trained_as.data.path is not None and not trained_as.data.path.exists()
+    kept = {key: value for key, value in settings.items() if has_moved or key not in LOCATION}
+    return source.model(_moved(source.folder, kept), trust_code)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads datasets as a run's model takes them."""
+
+    run: RunFolder
+    model: Model
+
+    def read(self, config: Config, settings: Settings) -> tuple[Dataset, bool]:
+        """The dataset that `config` names, and whether it is another than the one that the run was trained on."""
+        if self.run.status().get("other_data"):
+            return self._other(config.data), True
+        moved = _moved(self.run, settings).data
+        if not LOCATION & settings.keys():
+            return self._own(self._as_trained(moved), moved, config.data), False
+        own = None
+        if config.data.source == moved.source:
+            with suppress(UserError):  # then it is another dataset, whose own faults are named below
+                own = self._as_trained(moved)
+        if own is None:
+            return self._other(config.data), True
+        fixed = settings.keys() - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
+        if fixed:
+            raise UserError(f"This is the data that the run was trained on, so {min(fixed)} cannot change. Remove it.")
+        return self._own(own, moved, config.data), False
+
+    def seen(self) -> Digests:
+        """A run that has not finished, or is older than format 4, has no record of them, and needs its data."""
+        if (self.run.path / SEEN_FILE).is_file() and self.run.is_finished():
+            return self.run.read_arrays(SEEN_FILE)["digests"]
+        return seen_digests(self._as_trained(self.run.config().data))
+
+    def _load(self, data: DataConfig, **options: Any) -> Dataset:
+        columns = self.model.find(TableColumns)
+        return load_dataset(data, columns.preprocessing if columns else None, **options)
+
+    def _as_trained(self, data: DataConfig) -> Dataset:
+        dataset, stored = self._load(self.run.data_as_read(data)), self.run.status()["fingerprints"]
+        if any(dataset.fingerprints[part] != stored[part] for part in ("inputs", "split")):
+            raise UserError(
+                f"The data is not what {self.run.path} was trained on, so test rows may have been seen. Restore it, "
+                "and name any other dataset with data.path."
+            )
+        return dataset
+
+    def _own(self, as_trained: Dataset, moved: DataConfig, asked: DataConfig) -> Dataset:
+        """Another attribute may drop other rows, but the split stays the one that training drew."""
+        if asked == moved:
+            return as_trained
+        return self._load(self.run.data_as_read(asked), trained_as=self.run.data_as_read(moved))
+
+    def _other(self, data: DataConfig) -> Dataset:
+        first = self.model.first
+        if isinstance(first, Squares):
+            data = data.model_copy(update={"crop": first.crop, "image_bits": first.bits})
+        dataset = self._load(data)
+        if isinstance(dataset.inputs, ImageInputs) != isinstance(first, Squares):
+            raise UserError(f"The model in {self.run.path} takes {first.kind}, and this dataset has none. Check it.")
+        seen = rows_among(self.seen(), dataset)
+        if not len(seen):
+            return dataset
+        note = f"the model has learnt from {len(seen):,} of these rows, so they are kept among the training rows"
+        try:
+            dataset = self._load(data, seen=seen)
+        except UserError as error:
+            raise UserError(f"{error} Note that {note}.") from error
+        return replace(dataset, notes=(*dataset.notes, note))
+
+
+def _untouched(run: RunFolder, data: Dataset) -> Pretrained | None:
+    """The pretrained network that the run has trained on, if it can still be had as it was."""
+    config, checksum = run.config(), run.status()["fingerprints"].get(WEIGHTS)
+    is_frozen = not config.recipe.trains or (config.model.backbone and not config.model.fine_tune)
+    if not checksum or is_frozen or config.clusters or not isinstance(data.inputs, ImageInputs):
+        return None
+    as_published = migrations.reads_networks_as_published(run.first_format())
+    try:
+        with seeded(config.seed):
+            untouched = build_networks(config, data.inputs.shape, len(data.groups.names), as_published).untouched
+    except UserError as error:
+        log.warning("There is no comparison with the untouched network. %s", error)
+        return None
+    if untouched and untouched.checksum != checksum:
+        log.warning("There is no comparison with the untouched network, whose weights have changed since the run.")
+        return None
+    return untouched
+
+
+def _leace(run: RunFolder) -> Eraser | None:
+    """The run's own baseline, which was fitted on the same rows and groups as the encoder."""
+    return Eraser(**run.read_arrays(LEACE_FILE)) if (run.path / LEACE_FILE).is_file() else None

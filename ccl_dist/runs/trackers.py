@@ -21,7 +21,6 @@ from ccl_dist.core.errors import Stopped, UserError
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import inert, slug
 from ccl_dist.methods.term import Logs
-from ccl_dist.metrics.registry import HEADLINE
 from ccl_dist.metrics.scored import Assignments, HeldOut
 from ccl_dist.training.loop import Callback, StepOutput, Trainer
 
@@ -156,9 +155,6 @@ def final_logs(metrics: dict[str, Any]) -> Logs:
     """The defined values of metrics.json. Validation's are there so that nobody has to choose by the test rows."""
     parts = {f"test/{task}": estimates for task, estimates in metrics["tasks"].items()}
     parts |= {f"final_validation/{task}": estimates for task, estimates in metrics["validation"].items()}
-    parts |= {
-        f"validation/{task}": {name: each[name] for name in HEADLINE} for task, each in metrics["validation"].items()
-    }
     parts |= {name: metrics.get(name, {}) for name in ("leakage", "clustering")}
     return {
         f"{part}/{name}": estimate["value"]

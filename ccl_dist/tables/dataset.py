@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -42,6 +42,7 @@ from ccl_dist.tables.targets import (
 )
 
 FULL_DEPTH = 16
+Library = Literal["timm", "transformers"] | None
 
 
 class Images(Protocol):
@@ -59,6 +60,12 @@ class Images(Protocol):
     def crop(self) -> bool:
         """Whether each is cut to its centre square. If not, it is squeezed into one."""
 
+    @property
+    def library(self) -> Library:
+        """The one whose way of decoding and resizing they follow, so that an exported network gets the same pixels."""
+
+    def read_as(self, library: Library) -> "Images": ...
+
     def take(self, positions: Ints) -> "Images": ...
 
     def decoded(self, size: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
@@ -66,7 +73,7 @@ class Images(Protocol):
 
 
 def identity(images: Images) -> Sequence[str]:
-    """Equal for sets that decode to the same pixels."""
+    """Equal for sets that decode to the same pixels, if the same library reads them."""
     return [*images.digests, *[f"{images.bits} bits"] * (images.bits != FULL_DEPTH), *["whole"] * (not images.crop)]
 
 
@@ -170,6 +177,12 @@ class Dataset:
     def rows(self, split: Split) -> Ints:
         return np.flatnonzero(self.split == split)
 
+    def for_network(self, size: int, library: Library) -> "Dataset":
+        """With its images as a network of that library takes them, at a side of `size`."""
+        assert isinstance(self.inputs, ImageInputs)
+        stored_size = max(size, self.inputs.stored_size)
+        return replace(self, inputs=ImageInputs(self.inputs.images.read_as(library), size, stored_size))
+
     def labelled(self, task: str, fraction: float, seed: int) -> Ints:
         """The training rows whose label may be used: `fraction` of each class, and at least one."""
         labels = self.tasks[task].codes
@@ -192,9 +205,16 @@ class Dataset:
 
 
 def build_dataset(
-    records: Records, data: DataConfig, preprocessing: Preprocessing | None = None, trained_as: DataConfig | None = None
+    records: Records,
+    data: DataConfig,
+    preprocessing: Preprocessing | None = None,
+    trained_as: DataConfig | None = None,
+    seen: Ints | None = None,
 ) -> Dataset:
-    """A finished model passes its `preprocessing`, which is not fitted again, and the settings that drew its split."""
+    """A finished model passes its `preprocessing`, which is not fitted again, and the settings that drew its split.
+
+    For another dataset it passes instead which rows it has `seen`, by their place in the source. Those never test it.
+    """
     table, hold_out = _with_conventions(records.table, data), data.holds_rows_out
     refuse_unknown_columns(table, data.model_copy(update={"sensitive": []}) if records.attributes else data)
     source = _with_conventions(records.attributes, data) if records.attributes else table
@@ -204,6 +224,8 @@ def build_dataset(
     # The split comes before any row is dropped, so that another attribute or label leaves it as it is.
     people, given = _people_and_given_split(records, trained_as or data)
     split = draw_split(people.ids, given, data)
+    if seen is not None:
+        split[np.isin(people.ids, people.ids[np.isin(table.rows, seen)])] = Split.TRAIN
     values = None
     if data.continuous:
         values, source = read_amounts(source, sensitive, split == Split.TRAIN)

@@ -88,19 +88,32 @@ def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.in
         )
 
 
+def goes_with(labels: Ints, groups: Ints, cycle: int) -> NDArray[np.bool_]:
+    """Whether each class is paired with its group: the nth with the nth, starting again after `cycle` of them."""
+    return labels % cycle == groups % cycle
+
+
 def skewed(split: NDArray[np.int8], labels: Categories, groups: Categories, data: DataConfig) -> NDArray[np.int8]:
-    """FSCL's bias protocol (Park et al., 2022), on as many rows as it allows. The nth class goes with the nth group."""
-    k, result = len(labels.names), np.full_like(split, UNUSED)
-    if len(groups.names) != k:
-        raise UserError(f"data.skew pairs classes with groups, and there are {k} and {len(groups.names)}. Use rules.")
+    """FSCL's bias protocol (Park et al., 2022), on as many rows as it allows.
+
+    The nth class goes with the nth group. If there are more of one, the other starts again from its first.
+    """
+    shape, result = (len(labels.names), len(groups.names)), np.full_like(split, UNUSED)
+    if min(shape) < 2:
+        raise UserError("data.skew ties classes to groups, and needs two of each. Set data.sensitive, or unset it.")
+    classes, members = np.indices(shape).reshape(2, -1)
+    is_paired = goes_with(classes, members, min(shape))
+    skewed_shares = np.where(is_paired, (data.skew or 1) * (~is_paired).sum() / is_paired.sum(), 1)
     order = generator(data.split_seed, Stream.SKEW).permutation(len(split))
     for part in Split:
         rows = order[split[order] == part]
-        cells = [rows[(labels.codes[rows] == y) & (groups.codes[rows] == g)] for y, g in np.ndindex(k, k)]
-        shares = np.where(np.eye(k).ravel(), (data.skew or 1) * (k - 1) if part is Split.TRAIN else 1, 1)
-        if not (unit := int(min(len(cell) / share for cell, share in zip(cells, shares, strict=True)))):
+        cells = [rows[(labels.codes[rows] == y) & (groups.codes[rows] == g)] for y, g in np.ndindex(shape)]
+        shares = skewed_shares if part is Split.TRAIN else np.ones(len(cells))
+        unit = int(min(len(cell) / share for cell, share in zip(cells, shares, strict=True)))
+        if not unit:
             raise UserError(
-                f"The {part.name.lower()} rows are too few in some cell of label and group. Lower data.skew."
+                f"The {part.name.lower()} rows are too few in some cell of label and group. Lower data.skew, or merge "
+                "rare classes or groups."
             )
         for cell, share in zip(cells, shares, strict=True):
             result[cell[: round(unit * share)]] = part

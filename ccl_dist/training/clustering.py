@@ -55,7 +55,7 @@ class Clustering:
         space, centres = Layers((), ()), None
         if objective and objective.projector and not objective.group_inputs:
             space = as_layers(objective.projector)
-            centres = objective.clusterer.placed_centres() if objective.clusterer else None
+            centres = objective.phases.centres()
         x, k, temperature = embedded[Split.TRAIN].x, self.settings.k or 0, self.settings.temperature
         return [self.clusters or Clusters(ClusterHead.of(space, centres, x, k, temperature, self.seed))]
 

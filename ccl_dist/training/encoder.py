@@ -119,7 +119,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
             fitted = fit(assemble(data, config), runtime, [ProgressBar()] if self.verbose else [])
             *stages, last = cast(Fitted, fitted).model.stages
             self.model_ = Model([*stages, last if labels is None else Heads({}, {})])
-            self.leakage_ = _leakage(self.model_, data, METHODS[config.method].hides and config.hide.strength > 0)
+            self.leakage_ = _leakage(self.model_, data, config.recipe.hides and config.hide.strength > 0)
         self.certificate_ = self.model_.certificate
         self._origin = origin_of(config, names, summarise(data)) | {"name": "given in Python"}
         self._origin["leakage"] = repr(self.leakage_)
@@ -167,7 +167,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         request = Request.of(preset).but(arguments) | Request.typed_in(own)
         refuse_unused([request])
         config = request.config
-        if METHODS[config.method].uses_labels:
+        if config.recipe.uses_labels:
             raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
         return config
 
@@ -206,7 +206,7 @@ def _holds_embeddings(table: Table) -> bool:
 
 
 def _warn_if_nothing_is_hidden(data: Dataset, config: Config) -> None:
-    if METHODS[config.method].knows_groups and len(np.unique(data.conditions[data.conditions >= 0])) < 2:
+    if config.recipe.uses_groups and len(np.unique(data.conditions[data.conditions >= 0])) < 2:
         text = (
             f"FairEncoder has no two groups of {config.data.min_group_size} rows or more, so it hides nothing. Pass "
             "sensitive_features to fit; in a Pipeline or a search, enable scikit-learn's metadata routing."

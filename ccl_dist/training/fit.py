@@ -9,15 +9,18 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.errors import RunError, Stopped
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
 from ccl_dist.metrics.scored import Embedded, Embeddings
 from ccl_dist.model.model import Model
 from ccl_dist.nn import distributed
 from ccl_dist.nn.batch_norm import global_statistics
+from ccl_dist.nn.tuning import merge_adapters
 from ccl_dist.training.components import Components, sampler_of
 from ccl_dist.training.loop import Callback
 from ccl_dist.training.runtime import Runtime
+from ccl_dist.training.startup import start
 
 RECALIBRATION_BATCHES = 50
 
@@ -27,6 +30,8 @@ class Fitted(NamedTuple):
     embedded: Embeddings
     """The encoder's output."""
     loader: DataLoader
+    untouched: Matrix | None
+    """[rows, dim]: the features of a pretrained network before it was trained on."""
 
 
 def fit(components: Components, runtime: Runtime, callbacks: Sequence[Callback] = ()) -> Fitted | None:
@@ -36,13 +41,16 @@ def fit(components: Components, runtime: Runtime, callbacks: Sequence[Callback] 
         if any(distributed.all_objects(any(callback.wants_stop() for callback in callbacks))):
             raise Stopped
 
-    loader, is_main = components.open_loader(runtime.device), distributed.is_main()
+    is_main = distributed.is_main()
+    loader, prepared = start(components, runtime.device)
     with ExitStack() as together:
         for callback in callbacks:
             together.enter_context(callback.fitting(loader))
         if components.objective:
             components.trainer(loader, runtime).train(callbacks)
-            _recalibrate(components, loader)
+            merge_adapters(components.networks.live)
+            if needs_recalibration(components):
+                recalibrate(components, loader)
         embedded = _embed(components, replace(loader, stop_if_asked=stop_if_asked))
         runtime.leave()
     if not is_main:
@@ -51,20 +59,25 @@ def fit(components: Components, runtime: Runtime, callbacks: Sequence[Callback] 
     if not all(np.isfinite(part.x.sum(dtype=float)) for part in embedded.values()):
         raise RunError("The encoder's output is not finite: training diverged. Lower train.lr, with a new `out`.")
     model = Model([*components.stages(), *components.task.fit(embedded, components.objective)])
-    return Fitted(model, embedded, loader)
+    return Fitted(model, embedded, loader, None if components.networks.has_frozen_backbone else prepared.untouched)
 
 
-def _recalibrate(components: Components, loader: DataLoader) -> None:
+def needs_recalibration(components: Components) -> bool:
     """After one-group batches, BatchNorm's running statistics describe only the last few groups."""
-    encoder, config = components.encoder, components.config
-    if config.train.batches == "one-group" and any(isinstance(module, _BatchNorm) for module in encoder.modules()):
-        mixed = loader.batches(sampler_of(components.data, config, mixed=True), 0, RECALIBRATION_BATCHES)
-        with global_statistics():
-            torch.optim.swa_utils.update_bn((batch.views.flatten(0, 1) for batch in mixed), encoder)
+    encoder = components.networks.encoder
+    has_statistics = any(isinstance(module, _BatchNorm) for module in encoder.modules())
+    return components.config.train.batches == "one-group" and has_statistics and not encoder.keeps_statistics
+
+
+def recalibrate(components: Components, loader: DataLoader) -> None:
+    """Take the encoder's running statistics again, on mixed batches."""
+    mixed = loader.batches(sampler_of(components.data, components.config, mixed=True), 0, RECALIBRATION_BATCHES)
+    with global_statistics():
+        torch.optim.swa_utils.update_bn((batch.views.flatten(0, 1) for batch in mixed), components.networks.encoder)
 
 
 def _embed(components: Components, loader: DataLoader) -> Embeddings:
-    network, size = components.network.to(loader.device), rows_at_a_time(components.config.train)
+    network, size = components.networks.live.to(loader.device), rows_at_a_time(components.config.train)
     parts = {split: (rows, embed(network, loader, rows, size)) for split, rows in components.task.rows().items()}
     dim = max(x.shape[1] for _, x in parts.values())  # a split without rows does not know it
     return {split: Embedded(rows, x.reshape(len(x), dim)) for split, (rows, x) in parts.items()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.console import progress
@@ -51,12 +51,14 @@ class Trainer:
         settings: TrainConfig,
         runtime: Runtime,
         precision: str,
+        pretrained: nn.Module | None = None,
     ) -> None:
+        """`pretrained` is the part of the objective whose weights did not start at random."""
         self.objective, self.loader, self.sampler, self.settings = objective, loader, sampler, settings
         self.device, self.precision = runtime.device, precision
         self.model = runtime.prepare(objective)
-        self.parameters = list(objective.parameters())
-        self.optimizer = build_optimizer(objective, settings)
+        self.parameters = [weight for weight in objective.parameters() if weight.requires_grad]
+        self.optimizer = build_optimizer(objective, settings, pretrained)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
         self.step, self.total = 0, total_steps(settings, sampler)
         self.scheduled = scheduled_steps(settings, sampler.steps_per_epoch)
@@ -140,7 +142,7 @@ class Trainer:
 
     def phases(self) -> list[tuple[int, int]]:
         """The steps at which each starts and stops."""
-        starts = [min(int(share * self.scheduled), self.total) for share, _ in self.objective.schedule]
+        starts = [min(int(share * self.scheduled), self.total) for share, _ in self.objective.phases.schedule]
         return list(pairwise([*starts, self.total]))
 
     def is_due(self, every: int, step: int | None = None) -> bool:

@@ -7,28 +7,43 @@ import torch
 from torch import nn
 
 from ccl_dist.core.config import TrainConfig
+from ccl_dist.nn.tuning import is_adapter
 
 STEPS_WITHOUT_EPOCHS = 1500
 BACKBONE_SHARE = 0.01  # of the learning rate, or fine-tuning would undo the pretraining
+ADAPTER_FACTOR = 10  # LoRA's two small factors move a layer much less than its own weights would at the same rate
 
 
-def build_optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
-    """Each group's `lr_share` says how much of the schedule's learning rate it gets."""
+def build_optimizer(
+    module: nn.Module, train: TrainConfig, pretrained: nn.Module | None = None
+) -> torch.optim.Optimizer:
+    """Each group's `lr_share` says how much of the schedule's learning rate it gets.
+
+    `pretrained` is the part of `module` that may learn more slowly than what is new, such as a head or a projector.
+    """
     trained = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-    weights, groups = list(trained.values()), list[dict[str, Any]]()
-    for share, in_backbone in ((1.0, False), (BACKBONE_SHARE, True)):
-        if members := [weight for name, weight in trained.items() if name.startswith("backbone.") == in_backbone]:
-            groups.append({"params": members, "lr_share": share})
+    old = set(pretrained.parameters()) if pretrained else set()
+    by_share: dict[float, list[nn.Parameter]] = {1.0: []}
+    for name, weight in trained.items():
+        share = _pretrained_share(name, train) if weight in old else 1.0
+        by_share.setdefault(share, []).append(weight)
+    groups = [{"params": weights, "lr_share": share} for share, weights in by_share.items() if weights]
     if train.optimizer == "lars":
         return _lars(groups, train)
     if train.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, train.lr, train.momentum, weight_decay=train.weight_decay, fused=True)
         # The fused kernel would start on uninitialised memory if fp16's scaler skipped the first step.
-        for weight in weights if train.momentum else ():
+        for weight in trained.values() if train.momentum else ():
             sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         return sgd
     adam = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
     return adam(groups, train.lr, weight_decay=train.weight_decay, fused=True)
+
+
+def _pretrained_share(name: str, train: TrainConfig) -> float:
+    default = BACKBONE_SHARE if name.startswith("backbone.") else 1.0
+    share = train.pretrained_lr / train.lr if train.pretrained_lr else default
+    return share * ADAPTER_FACTOR if is_adapter(name) else share
 
 
 def _lars(groups: list[dict[str, Any]], train: TrainConfig) -> torch.optim.Optimizer:

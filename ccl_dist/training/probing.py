@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +24,11 @@ from ccl_dist.metrics.probes import Labelled, Neighbours, Probe, equal_weights, 
 from ccl_dist.metrics.rates import auc, refuse_too_many_cells
 from ccl_dist.metrics.registry import HEADLINE
 from ccl_dist.metrics.regressors import Measured, leakage_r2, r_squared, regress
+from ccl_dist.metrics.robustness import neighbour_tally, share_in_favour
 from ccl_dist.metrics.scored import Assessment, Embedded, Embeddings, HeldOut
 from ccl_dist.model.heads import Codes, EraserStage, Head, Heads
 from ccl_dist.model.model import Model
-from ccl_dist.model.stage import Stage, Transform
+from ccl_dist.model.stage import Stage
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
@@ -36,6 +37,7 @@ from ccl_dist.training.quantising import Quantising
 
 MIN_PROBE_ROWS = 12
 PROXY_ROWS = 4000
+CURVES = (*HEADLINE, "auc", "worst_group_accuracy")
 
 
 @dataclass
@@ -88,29 +90,54 @@ class Probing:
         return [*stages, Heads({task.name: task.labels.names for task in self.tasks}, heads)]
 
     def curves(self, train: Embedded, val: Embedded) -> dict[str, float]:
-        """The validation metrics of heads that are fitted as the final ones are, and a linear attacker's leakage."""
-        self.tasks = [task for task in self.tasks if task.can_learn(train, val)]  # a sample may lack a rare class
-        *transforms, _ = self.fit({Split.TRAIN: train, Split.VAL: val}, None)
-        for stage in cast(list[Transform], transforms):
-            train, val = (Embedded(part.rows, stage(part.x)) for part in (train, val))
-        found = {f"validation/leakage/{name}": each for name, each in _linear_leakage(self.data, train, val).items()}
+        """The validation metrics of plain probes on the encoder's output, and a linear attacker's leakage.
+
+        Codes and limits are left out: their searches take long, and a sample has too few rows for them.
+        """
+        found = {f"leakage/{name}": each for name, each in _linear_leakage(self.data, train, val).items()}
+        tallies = self.tallies(val)
         for task in self.tasks:
-            metrics = task.score(val.rows, task.validation_scores).metrics
-            found |= {f"validation/{task.name}/{name}": metrics[name] for name in HEADLINE}
-        return {name: each.value for name, each in found.items() if each.value is not None}
+            if not task.can_learn(train, val):  # a sample may lack a rare class
+                continue
+            scores = task.score(val.rows, task.fit_plain(train, val).probabilities(val.x))
+            found |= {f"{task.name}/{name}": scores.metrics[name] for name in CURVES}
+            found |= {f"{task.name}/{name}": each for name, each in self._shares(tallies, task.name, val).items()}
+            for group, accuracy in zip(self.data.groups.names, scores.rates.by_group["accuracy"].value, strict=False):
+                found[f"{task.name}/group_accuracy/{group}"] = Estimate(None if np.isnan(accuracy[0]) else accuracy[0])
+        return {f"validation/{name}": float(each.value) for name, each in found.items() if each.value is not None}
+
+    def tallies(self, part: Embedded) -> dict[str, dict[str, Ints]]:
+        """By task, the tally of these rows for the robustness index. Without two groups there is none."""
+        data, rows = self.data, part.rows
+        if len(data.groups.names) < 2:
+            return {}
+        groups, ids = data.groups.codes[rows], data.ids[rows]
+        return {
+            task: {"robustness_index": neighbour_tally(part.x, labels.codes[rows], groups, ids)}
+            for task, labels in data.tasks.items()
+        }
+
+    def _shares(self, tallies: dict[str, dict[str, Ints]], task: str, part: Embedded) -> dict[str, Estimate]:
+        ids = self.data.ids[part.rows]
+        return {metric: share_in_favour(tally, ids) for metric, tally in tallies.get(task, {}).items()}
 
     def assess(self, model: Model, embedded: Embeddings) -> Assessment:
         train, val, test = (Embedded(embedded[each].rows, model.after_encoder(embedded[each].x)) for each in Split)
         scores = {task.name: task.head.answer(test.x)[0] for task in self.tasks}
         plain = {task.name: task.plain.probabilities(test.x) for task in self.tasks if task.solution}
+        held_out = HeldOut(*HeldOut.columns_of(self.data, *test), scores, plain, self.tallies(test))
+        validation, tallies = {}, self.tallies(val)
+        for task in self.tasks:
+            of_head = task.score(val.rows, task.validation_scores).to_dict()
+            validation[task.name] = of_head | as_dicts(self._shares(tallies, task.name, val))
         metrics = {
             "tasks": {task.name: task.assess(model, test) for task in self.tasks},
-            "validation": {task.name: task.score(val.rows, task.validation_scores).to_dict() for task in self.tasks},
+            "validation": validation,
             "leakage": measure_leakage(self.data, train, val, test) if self.settings.leakage else {},
             "flags": collapse_warnings(test.x),
         }
         metrics |= {"certificate": model.certificate.to_dict()} if model.certificate else {}
-        return Assessment(metrics, HeldOut(*HeldOut.columns_of(self.data, *test), scores, plain))
+        return Assessment(metrics, held_out)
 
 
 def _linear_leakage(data: Dataset, train: Embedded, val: Embedded) -> dict[str, Estimate]:
@@ -177,7 +204,8 @@ class Task:
     def can_learn(self, train: Embedded, val: Embedded) -> bool:
         return len(self.labels.keep(train.rows).names) > 1 and bool(self.labels.keep(val.rows).names)
 
-    def _probe(self, train: Embedded, val: Embedded) -> Probe | Neighbours:
+    def fit_plain(self, train: Embedded, val: Embedded) -> Probe | Neighbours:
+        """The probe that the settings ask for, under no limit."""
         settings, n_classes, parts = (
             self.settings,
             len(self.labels.names),
@@ -194,7 +222,7 @@ class Task:
         return probe.balanced(fitted_on.y) if settings.balanced else probe
 
     def fit(self, train: Embedded, val: Embedded) -> Head:
-        self.plain = self._probe(train, val)
+        self.plain = self.fit_plain(train, val)
         if not self.settings.limits:
             self.validation_scores = self.plain.probabilities(val.x)
             return self.head

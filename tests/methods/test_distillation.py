@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ccl_dist import load
-from ccl_dist.methods.distillation import distillation_targets
+from ccl_dist.methods.targets import distillation_targets
 from tests.helpers import ccl, curve, dataset, train, weights
 
 

@@ -1,5 +1,4 @@
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 import timm
@@ -9,9 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from ccl_dist import UserError, load
 from ccl_dist.core.config import ModelConfig
-from ccl_dist.nn.backbone import load_weights
 from ccl_dist.nn.batch_norm import GlobalBatchNorm
-from ccl_dist.nn.encoders import Encoder, encoder_spec
+from ccl_dist.nn.naming import Finder
 from tests.helpers import train
 
 
@@ -82,6 +80,5 @@ def test_unusable_weights_are_refused(name, message, image_run):
 def test_pretrained_weights_take_another_size_or_name_their_own(name, size, message):
     save_file({key: each.contiguous() for key, each in timm.create_model(name).state_dict().items()}, "w.safetensors")
     with pytest.raises(UserError, match=message) if message else nullcontext():
-        encoder = Encoder(encoder_spec(ModelConfig(encoder=name), (3, size, size)))
-        load_weights(encoder, Path("w.safetensors"))
+        encoder = Finder(ModelConfig(encoder=name, weights="w.safetensors"), (3, size, size)).find().build()
         assert encoder(torch.rand(2, 3, size, size)).isfinite().all()

@@ -17,6 +17,7 @@ from ccl_dist.methods import objective
 from ccl_dist.nn import distributed
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.ranks import start_runtime
+from ccl_dist.training.startup import start
 from tests.helpers import ROOT, config
 from tools.benchmark.ranks import job
 
@@ -36,6 +37,7 @@ CASES = {
     "plug-in": ["method=custom", f"loss.terms.fscl.use={ROOT}/examples/fscl.py:FSCL"],
     **{name: [f"method={name}"] for name in ("byol", "vicreg", "fscl")},
     "distill": ["method=distill", "hide.strength=3"],
+    "adapt": ["method=adapt", "model.encoder={folder}/dinov2", "model.train_blocks=1"],
     "continuous": ["data.sensitive=bright", "data.continuous=true", "loss.terms.ccl.bandwidth=1"],
     "norm groups": ["train.batch_size=64", "train.norm_rows=32"],  # whole on two ranks, and cut on three
     "random features": ["method=ccl-align", "loss.terms.alignment.exact_rows=0", "data.known_fraction=0.6"],
@@ -49,8 +51,8 @@ CUTS = {1: [0, 12], 2: [0, 3, 12], 3: [0, 3, 3, 12]}  # uneven, and one of three
 def one_step(settings, runtime):
     """The raw gradients and running statistics of a real step, in float64."""
     components = components_of(settings)
-    loader = components.open_loader(runtime.device)
-    embedded = embed(components.encoder.to(runtime.device), loader, components.sampler.epoch(0)[0], 7)
+    loader = start(components, runtime.device)[0]
+    embedded = embed(components.networks.encoder.to(runtime.device), loader, components.sampler.epoch(0)[0], 7)
     components.objective.double()
     trainer = components.trainer(loader, runtime)
     components.objective.encoder.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
@@ -102,7 +104,8 @@ def one_rank(rank, environments, folder, device, *arguments):
         torch.distributed.init_process_group("gloo")  # NCCL refuses ranks that share a GPU
     with start_runtime(config(*arguments).train, Path(folder)) as runtime:
         ranks = distributed.world_size()
-        results = {name: one_step(config(*arguments, *changes), runtime) for name, changes in CASES.items()}
+        cases = {name: [each.format(folder=folder) for each in changes] for name, changes in CASES.items()}
+        results = {name: one_step(config(*arguments, *changes), runtime) for name, changes in cases.items()}
         # Which rows share a chunk's statistics depends on the ranks, so the reference keeps the chunks' activations.
         with_batch_norm = config(*arguments, "train.chunk_size=4")
         results["replayed"] = one_step(with_batch_norm, runtime)
@@ -111,7 +114,7 @@ def one_rank(rank, environments, folder, device, *arguments):
         results["chunks"] = one_step(config(*arguments, *CHUNKED, f"train.chunk_size={CHUNKS[ranks]}"), runtime)
         results["half"] = half_precision_sum(runtime.device)
         components = components_of(with_batch_norm)
-        loader = components.open_loader(runtime.device)
+        loader = start(components, runtime.device)[0]
         results["one row"] = torch.from_numpy(embed(NeedsRows(), loader, components.sampler.epoch(0)[0][:8], 7))
         results["alone"] = loss_alone(runtime.device)
         if distributed.is_main():

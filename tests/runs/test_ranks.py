@@ -21,8 +21,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def results(request, image_run, taught, tmp_path_factory):
+def results(request, image_run, taught, dinov2, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    (folder / "dinov2").symlink_to(dinov2)
     execute(sys.executable, "-m", "tests.runs.rank_worker", folder, request.param, *image_run, *taught[1:], cwd=ROOT)
     return {ranks: torch.load(folder / str(ranks), weights_only=True) for ranks in (1, 2, 3)}
 

@@ -16,6 +16,7 @@ from ccl_dist.core.errors import RunError
 from ccl_dist.data.loader import embed
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.training.optimizers import learning_rate
+from ccl_dist.training.startup import start
 from tests.helpers import config, curve, read, train, trainer_of, weights
 
 
@@ -168,12 +169,14 @@ def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
 
 def test_embedding_leaves_the_encoder_alone_and_ignores_batch_mates(image_run):
     components = components_of(config(*image_run))
-    loader, rows = components.open_loader(torch.device("cpu")), np.arange(20)
-    before = {key: value.clone() for key, value in components.encoder.state_dict().items()}
+    loader, rows = start(components, torch.device("cpu"))[0], np.arange(20)
+    before = {key: value.clone() for key, value in components.networks.encoder.state_dict().items()}
     np.testing.assert_allclose(
-        embed(components.encoder, loader, rows, 1), embed(components.encoder, loader, rows, 20), atol=1e-6
+        embed(components.networks.encoder, loader, rows, 1),
+        embed(components.networks.encoder, loader, rows, 20),
+        atol=1e-6,
     )
-    torch.testing.assert_close(components.encoder.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(components.networks.encoder.state_dict(), before, rtol=0, atol=0)
 
 
 def test_one_group_batches_leave_the_statistics_of_mixed_ones(image_run):

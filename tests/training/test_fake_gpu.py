@@ -10,6 +10,7 @@ from ccl_dist.core.methods import METHODS
 from ccl_dist.nn.batch_norm import global_statistics
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.training.runtime import Runtime
+from ccl_dist.training.startup import start
 from tests.helpers import config
 from tools.benchmark.world import plan_of
 from tools.fake_gpu import GPU, Watch, fake_gpu, rank_among
@@ -26,6 +27,7 @@ CASES = {
     "method=vicreg": 2,
     "method=fscl train.clip_norm=1": 2,
     "method=distill": 0,
+    "method=adapt model.encoder={dinov2} model.train_blocks=1 model.lora_rank=2": 2 + 2 + 2,
     "method=ccl data.sensitive=bright data.continuous=true": 2,
     "method=ccl-align": 2 + 2 + 2,
     "method=ccl-align loss.align=sinkhorn": 2 + 2 + 2 * (SINKHORN + 2),
@@ -43,7 +45,7 @@ CASES = {
 def watched_step(arguments, ranks, rows_each=8, phase=-1):
     """What a step does, and the objective's number of BatchNorm layers."""
     components = components_of(config(*arguments))
-    loader = components.open_loader(torch.device("cpu"))
+    loader = start(components, torch.device("cpu"))[0]
     views = loader.views
     if getattr(views, "donors", None) is not None:
         views = replace(views, donors=views.donors.to(GPU), columns=views.columns.to(GPU))
@@ -67,8 +69,8 @@ def test_every_method_that_trains_is_covered():
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 256])
 @pytest.mark.parametrize("case", CASES)
-def test_a_step_never_waits_and_makes_few_collectives(case, ranks, image_run, taught):
-    watch, layers = watched_step([*image_run, *taught[1:], *case.split()], ranks)
+def test_a_step_never_waits_and_makes_few_collectives(case, ranks, image_run, taught, dinov2):
+    watch, layers = watched_step([*image_run, *taught[1:], *case.format(dinov2=dinov2).split()], ranks)
     assert watch.waits == 0
     assert watch.collectives.total() == (CASES[case] + 2 * layers if ranks > 1 else 0), watch.collectives
 

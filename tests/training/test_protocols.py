@@ -17,6 +17,7 @@ from ccl_dist.tables.splits import Split
 from ccl_dist.tables.summary import summarise
 from ccl_dist.training.probing import Probing
 from ccl_dist.training.runtime import local_runtime
+from ccl_dist.training.startup import start
 from tests.helpers import ccl, config, curve, dataset, read, train, weights
 from tools.synthetic import people
 
@@ -103,7 +104,7 @@ def test_the_default_probes_keep_to_their_share_of_the_time(table_run, monkeypat
     monkeypatch.setattr(callbacks, "time", SimpleNamespace(monotonic=lambda: trainer.step + 2 * len(probes)))
     components = components_of(config(*table_run, "eval.every=null", "train.epochs=30"))
     with local_runtime(components.config.train) as runtime:
-        trainer = components.trainer(components.open_loader(runtime.device), runtime)
+        trainer = components.trainer(start(components, runtime.device)[0], runtime)
         trainer.train([callbacks.OnlineProbe(components, SimpleNamespace(write=lambda *_: None))])
     assert 0.03 < 2 * len(probes) / trainer.step <= 0.05
 

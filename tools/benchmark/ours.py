@@ -14,6 +14,7 @@ from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.ranks import start_runtime
 from ccl_dist.tables.files import list_files, read_each
 from ccl_dist.training.loop import Trainer
+from ccl_dist.training.startup import start
 from tools import synthetic
 from tools.benchmark.timing import Bench
 
@@ -51,7 +52,7 @@ def trainer_of(preset: str, settings: list[str]) -> Iterator[Trainer]:
     config = load_config(preset, [*settings, "train.epochs=100000"])
     with start_runtime(config.train, config.folder) as runtime:
         components = components_of(config)
-        yield components.trainer(components.open_loader(runtime.device), runtime)
+        yield components.trainer(start(components, runtime.device)[0], runtime)
 
 
 def take_steps(trainer: Trainer, steps: int) -> None:

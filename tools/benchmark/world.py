@@ -52,9 +52,11 @@ def bytes_of_terms(settings: list[str], rows: int) -> int:
         batch = next(trainer.loader.batches(plan_of(trainer.sampler, 256 * rows - 1), 0, 1))  # uneven, as most are
         features = torch.randn(2, rows, objective.encoder.dim, device=device, requires_grad=True)
         projections = objective.projector and objective.projector(features.flatten(0, 1)).unflatten(0, (2, rows))
-        step = Step(batch, features, projections, objective.groups[batch.rows], {}, objective.clusterer)
+        step = Step(batch, features, projections, objective.groups[batch.rows], {}, objective.phases)
         terms = [
-            term for name, term in objective.terms.items() if objective.weights[name].get(objective.schedule[-1][1])
+            term
+            for name, term in objective.terms.items()
+            if objective.weights[name].get(objective.phases.schedule[-1][1])
         ]
         return added_bytes(lambda: sum(term(step) for term in terms).backward(), device.type)
 

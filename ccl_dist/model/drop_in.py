@@ -1,0 +1,151 @@
+"""An export in the format of timm or transformers, which that library opens without ccl-dist."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors.torch import save_file
+
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError
+from ccl_dist.model.inputs import Squares
+from ccl_dist.nn import hub
+from ccl_dist.nn.downloads import published_file
+from ccl_dist.nn.encoders import Base, Encoder, timm_arguments
+from ccl_dist.nn.naming import hub_checksum
+from ccl_dist.nn.weights import frozen, seeded, storable
+
+WEIGHTS_FILE = "model.safetensors"
+TOLERANCE = 1e-4
+
+
+def write_network(encoder: Encoder, squares: Squares, folder: Path) -> dict[str, bool]:
+    """Write the encoder's body, its config and its preprocessing, as the library that defines it stores them.
+
+    Returns what the card must know of a transformers model's outputs, to show how the features are read from them.
+    """
+    if encoder.spec.library == "transformers":
+        return _write_for_transformers(encoder, squares, folder)
+    _write_for_timm(encoder, squares, folder)
+    return {"has_text": False}
+
+
+def _write_for_timm(encoder: Encoder, squares: Squares, folder: Path) -> None:
+    spec, network = encoder.spec, encoder.body
+    published = cast(dict[str, Any], network.pretrained_cfg)
+    arguments = timm_arguments(spec)
+    settings = {
+        **{key: published[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in published},
+        "input_size": spec.input_shape,
+        "interpolation": "bilinear",
+        "crop_pct": 1.0,
+        "crop_mode": "center" if squares.crop else "squash",
+        "mean": spec.mean,
+        "std": spec.std,
+        "num_classes": arguments.pop("num_classes"),
+        "license": spec.base.licence if spec.base else None,
+    }
+    config = {"architecture": spec.name.partition(".")[0], "num_classes": 0, "model_args": arguments}
+    (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": settings}, indent=2))
+    save_file({name: storable(weight) for name, weight in network.state_dict().items()}, folder / WEIGHTS_FILE)
+
+
+def _write_for_transformers(encoder: Encoder, squares: Squares, folder: Path) -> dict[str, bool]:
+    from transformers import BitImageProcessor
+
+    spec, side = encoder.spec, squares.size
+    network = cast(hub.HubNetwork, encoder.body)
+    with hub.quietly(), seeded():
+        whole = _with_our_weights(network, spec.base)
+        images = torch.randn(2, *spec.input_shape)
+        if not _takes_plainly(whole, images):
+            whole = _for_side(whole, side)
+        with frozen(network), frozen(whole):
+            output = hub.image_tower(whole)(pixel_values=images)
+            if not torch.allclose(network.features(output), network(images), rtol=TOLERANCE, atol=TOLERANCE):
+                raise UserError(f"transformers would not give this {spec.name}'s features. Export it without --format.")
+        whole.to(memory_format=torch.contiguous_format).save_pretrained(folder)
+        square = {"height": side, "width": side}
+        BitImageProcessor(
+            size={"shortest_edge": side} if squares.crop else square,
+            do_center_crop=squares.crop,
+            crop_size=square,
+            resample=2,  # bilinear
+            image_mean=list(spec.mean),
+            image_std=list(spec.std),
+        ).save_pretrained(folder)
+    has_text = hasattr(whole, "text_model")
+    if has_text and spec.base:
+        _copy_tokenizer(spec.base.name, folder)
+    has_pooler = output.get("pooler_output") is not None
+    return {"has_text": has_text, "has_pooler": has_pooler, "has_map": output.last_hidden_state.ndim == 4}
+
+
+def _with_our_weights(network: hub.HubNetwork, base: Base | None) -> Any:
+    """The base model with `network`'s weights. Any classifier or text tower that it came with stays as it was."""
+    try:
+        whole = _base_model(base)
+    except UserError as error:
+        if network.readout == "projected":
+            raise
+        log.warning("The export holds the image network alone, without any classifier or text tower. %s", error)
+        return network.model
+    tower, ours = hub.image_tower(whole), network.model.state_dict()
+    tower.load_state_dict({name: ours.get(name, weight) for name, weight in tower.state_dict().items()})
+    if network.readout == "projected":
+        whole.visual_projection.load_state_dict(network.projection.state_dict())
+    if hasattr(whole.config, "mask_ratio"):
+        whole.config.mask_ratio = 0.0
+    return whole
+
+
+def _base_model(base: Base | None) -> Any:
+    import transformers
+
+    if base is None:
+        raise UserError("The run does not record its base model.")
+    config = json.loads(published_file(base.name, "config.json").read_bytes())
+    read = hub.read_model(base.name, config)
+    if hub_checksum(read, read.readout) != base.checksum:
+        raise UserError(f"The weights of {base.name} have changed since the run. Restore them.")
+    saved_as = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    if saved_as is None or isinstance(read.model, saved_as) or "ImageClassification" not in saved_as.__name__:
+        return read.model
+    with hub.asking_transformers(base.name, "Check its config.json."):
+        return hub.load_model(saved_as, base.name)[0]
+
+
+def _takes_plainly(whole: Any, images: torch.Tensor) -> bool:
+    """Whether the model takes images of this size without being told to interpolate its positions."""
+    try:
+        with frozen(whole):
+            hub.image_tower(whole)(pixel_values=images)
+    except (ValueError, RuntimeError):
+        return False
+    return True
+
+
+def _for_side(whole: Any, side: int) -> Any:
+    """The same model, made for images of this side: its table of positions is interpolated once and for all."""
+    config = type(whole.config).from_dict(whole.config.to_dict())
+    getattr(config, "vision_config", config).image_size = side
+    resized, weights = type(whole)(config), whole.state_dict()
+    embeddings = hub.image_tower(whole).embeddings
+    for name, wanted in resized.state_dict().items():
+        if wanted.shape != weights[name].shape:
+            tokens = torch.zeros(1, *wanted.shape[-2:])
+            weights[name] = embeddings.interpolate_pos_encoding(tokens, side, side).reshape(wanted.shape)
+    resized.load_state_dict(weights)
+    return resized
+
+
+def _copy_tokenizer(name: str, folder: Path) -> None:
+    from transformers import AutoTokenizer
+
+    with suppress(UserError), hub.asking_transformers(name, ""):
+        published_file(name, "tokenizer_config.json")
+        hub.cache_first(AutoTokenizer, name, trust_remote_code=False).save_pretrained(folder)
+        return
+    log.warning("%s has no tokenizer at hand, so the export has none.", name)

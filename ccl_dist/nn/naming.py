@@ -1,0 +1,237 @@
+"""What a network's name means, in `model.encoder`, `model.backbone` and `distill.teacher` alike.
+
+In this order, a name is an import path, a built-in or timm architecture, a timm tag, one of our runs or exports, or a
+folder or hub repository of timm or transformers.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ccl_dist.core import migrations
+from ccl_dist.core.config import ModelConfig
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError, did_you_mean
+from ccl_dist.core.plugins import is_import_path
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.storage import fingerprint, read_json, sha256
+from ccl_dist.nn import hub
+from ccl_dist.nn.blueprint import Blueprint
+from ccl_dist.nn.downloads import published_file, stated_licence
+from ccl_dist.nn.encoders import BUILT_IN, FOR_ROWS, Base, EncoderSpec
+from ccl_dist.nn.weights import read_weights, seeded, storable, within
+
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+_TIMM_WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Finder:
+    """Looks up the network that `model.encoder` names, with the other settings of `model`."""
+
+    model: ModelConfig
+    input_shape: tuple[int, ...]
+    as_published: bool = True
+    """False only for a run that an earlier release began: see `migrations.reads_networks_as_published`."""
+    wants_weights: bool = False
+    """Whether a bare timm architecture stands for its default weights, as it does for a backbone or a teacher."""
+
+    def find(self) -> Blueprint:
+        """The user's own weights and normalisation come before any that the name brings."""
+        found = self._named(self.model.encoder)
+        if self.model.weights:
+            found = self._with_weights(found, self.model.weights)
+        self._refuse_misfit(found.spec)
+        return found.with_spec(mean=self.model.mean or found.spec.mean, std=self.model.std or found.spec.std)
+
+    def _named(self, name: str) -> Blueprint:
+        if is_import_path(name):
+            return Blueprint(self._spec(name, options=self.model.options))
+        if self.model.options and name != "identity":
+            raise UserError(f"model.options are for your own encoder, and {name} takes none. Set model.options=null.")
+        if name in BUILT_IN:
+            return Blueprint(self._spec(name, mean=(0.5,) * 3, std=(0.25,) * 3))
+        import timm
+
+        tag = name.removeprefix("timm/")
+        if timm.is_model(tag) and not name.endswith((".safetensors", *_PICKLES)):
+            return self._timm_tag(
+                tag, has_weights=self.wants_weights or (name != _architecture(tag) and self.as_published)
+            )
+        if Path(name, "model.json").is_file() or RunFolder(Path(name)).exists():
+            return self._ours(Path(name))
+        if Path(name).is_file():
+            raise UserError(f"{name} is a file. Give its folder, or name an architecture and set model.weights to it.")
+        if "/" not in name and not Path(name).is_dir():
+            raise UserError(f"There is no network {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}")
+        name = str(Path(name).absolute()) if Path(name).is_dir() else name
+        config = _read_config(name)
+        return self._transformers(name, config) if "model_type" in config else self._timm_folder(name, config)
+
+    def _spec(self, name: str, **settings: Any) -> EncoderSpec:
+        return EncoderSpec(name, self.input_shape, self.model.width, self.model.depth, **settings)
+
+    def _timm_tag(self, tag: str, has_weights: bool) -> Blueprint:
+        published = _timm_record(tag)
+        if published is None:
+            return Blueprint(self._spec(tag, mean=(0.5,) * 3, std=(0.25,) * 3))
+        spec = self._spec(tag, mean=tuple(published.mean), std=tuple(published.std))
+        return _with_timm_weights(spec, tag) if has_weights and not self.model.weights else Blueprint(spec)
+
+    def _timm_folder(self, name: str, config: dict[str, Any]) -> Blueprint:
+        import timm
+
+        architecture, published = config.get("architecture", ""), config.get("pretrained_cfg", config)
+        if not (timm.is_model(architecture) and "mean" in published and "std" in published):
+            raise UserError(f"The config.json of {name} describes no model of transformers or timm. Check the name.")
+        normalisation = {"mean": tuple(published["mean"]), "std": tuple(published["std"])}
+        spec = self._spec(architecture, options=config.get("model_args") or {}, **normalisation)
+        licence = published.get("license") or stated_licence(name)
+        return _from_file(spec, published_file(name, _TIMM_WEIGHTS), name, licence)
+
+    def _transformers(self, name: str, config: dict[str, Any]) -> Blueprint:
+        if self.model.weights:
+            raise UserError(f"{name} brings its own weights. Unset model.weights.")
+        with seeded():
+            read = hub.read_model(name, config)
+        readout = read.readout if self.as_published else "tokens"
+        is_given = self.model.mean and self.model.std  # `find` then puts them in
+        mean, std = ((), ()) if is_given else hub.read_normalisation(name)
+        checksum = hub_checksum(read, readout, with_drawn=not self.as_published)
+        spec = EncoderSpec(config["model_type"], self.input_shape, 0, 0, mean, std, hub_config=read.config)
+        base = Base(name, stated_licence(name), hub_checksum(read, read.readout) if not self.as_published else checksum)
+        spec = replace(spec, registers=read.registers, readout=readout, base=base)
+        return Blueprint(spec, read.weights(readout), checksum, name)
+
+    def _ours(self, folder: Path) -> Blueprint:
+        """The network that takes the inputs: a model's backbone if it has one, and else its encoder with any head."""
+        if RunFolder(folder).exists() and not RunFolder(folder).is_finished():
+            raise UserError(f"The run in {folder} has not finished. Name what `ccl export {folder} --out DIR` writes.")
+        stages = _stages(folder)
+        kind = "backbone" if "backbone" in stages else "encoder"
+        spec = TypeAdapter(EncoderSpec).validate_python(stages[kind])
+        if is_import_path(spec.name):
+            raise UserError(f"{folder} needs its own code. Set model.encoder={spec.name} model.weights={folder}.")
+        following = [each for each in stages if each in ("encoder", "codes", "eraser") and each != kind]
+        if following:
+            log.warning("Only the %s of %s is taken, without its %s.", kind, folder, " and ".join(following))
+        file = folder / f"{kind}.safetensors"
+        weights = within("encoder.network.", read_weights(file))
+        if sha256(file) != read_json(folder / "model.json")["sha256"][file.name]:
+            raise UserError(f"{file} does not match its checksum. Copy or export it again.")
+        return Blueprint(replace(spec, input_shape=self.input_shape), weights, sha256(file), str(file))
+
+    def _with_weights(self, found: Blueprint, weights: str) -> Blueprint:
+        """`model.weights` fills the named architecture, and brings the normalisation that it was trained with."""
+        path, spec = Path(weights).expanduser(), found.spec
+        if path.is_dir():
+            path /= _TIMM_WEIGHTS if (path / "config.json").is_file() else "encoder.safetensors"
+        if path.suffix in _PICKLES:
+            raise UserError(
+                f"model.weights={weights} is a pickle, which can run code. If you trust it, convert it with "
+                "safetensors.torch.save_file(torch.load(PATH), 'weights.safetensors')."
+            )
+        if path.is_file():
+            earlier = self._trained_as(path) or spec
+            return _from_file(replace(spec, mean=earlier.mean, std=earlier.std, base=earlier.base), path)
+        if path.suffix == ".safetensors" or path.is_absolute():
+            raise UserError(f"model.weights={weights} is not a file. Check the path.")
+        import timm
+
+        tag = weights.removeprefix("timm/")
+        if not timm.is_model(tag):
+            repository = weights if "/" in weights else f"timm/{weights}"
+            return _from_file(spec, published_file(repository, _TIMM_WEIGHTS), repository, stated_licence(repository))
+        tagged = self._timm_tag(tag, has_weights=False).spec
+        return _with_timm_weights(replace(spec, mean=tagged.mean, std=tagged.std), tag)
+
+    def _trained_as(self, file: Path) -> EncoderSpec | None:
+        """The encoder that a file of weights belongs to, if its folder tells."""
+        is_checkpoint = file.parent.name == "checkpoints" and RunFolder(file.parents[1]).exists()
+        folder = file.parents[1] if is_checkpoint else file.parent
+        if (is_checkpoint or file.name == "encoder.safetensors") and (folder / "model.json").is_file():
+            return stored_spec(folder, "encoder")
+        if is_checkpoint:
+            return replace(self, model=RunFolder(folder).config().model, wants_weights=False).find().spec
+        if file.name == _TIMM_WEIGHTS and self.as_published and (folder / "config.json").is_file():
+            config = _read_config(str(folder))
+            return None if "model_type" in config else self._timm_folder(str(folder), config).spec
+        return None
+
+    def _refuse_misfit(self, spec: EncoderSpec) -> None:
+        if is_import_path(spec.name) or spec.name == "identity":
+            return
+        is_table = len(self.input_shape) == 1
+        if is_table != (spec.name in FOR_ROWS):
+            kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
+            raise UserError(f"model.encoder={self.model.encoder} cannot encode {kind}. Use {use}.")
+        if spec.name in ("convnet", "layoutnet") and self.input_shape[-1] < 2**spec.depth:
+            raise UserError(
+                f"model.depth={spec.depth} halves the image to nothing. Lower it, or raise data.image_size."
+            )
+
+
+def hub_checksum(read: hub.HubModel, readout: hub.Readout, with_drawn: bool = False) -> str:
+    """Of the weights and the settings that the features depend on. What is drawn at random differs between CPUs."""
+    weights = (storable(weight).numpy() for weight in read.weights(readout, with_drawn).values())
+    mask_ratio = read.config.get("mask_ratio")
+    settings: list[object] = [[read.registers, mask_ratio]] if read.registers or mask_ratio is not None else []
+    if readout != "tokens":
+        settings.append(readout)
+    return fingerprint(*weights, *settings)
+
+
+def stored_spec(folder: Path, kind: str) -> EncoderSpec | None:
+    """That of the `encoder` or the `backbone` of the model in this folder, if there is one."""
+    try:
+        return TypeAdapter(EncoderSpec).validate_python(_stages(folder)[kind])
+    except (UserError, KeyError):
+        return None
+
+
+def _stages(folder: Path) -> dict[str, dict[str, Any]]:
+    stages, _ = migrations.model(read_json(folder / "model.json"), {})
+    return {stage["kind"]: stage["settings"] for stage in stages}
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    path = published_file(name, "config.json")
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Fetch or save the model again.") from error
+
+
+def _architecture(tag: str) -> str:
+    return tag.partition(".")[0]
+
+
+def _timm_record(tag: str) -> Any:
+    """What timm knows of a tag, or of an architecture's default one: its normalisation, repository and licence."""
+    import timm
+
+    try:
+        return timm.models.get_pretrained_cfg(tag)
+    except RuntimeError as error:
+        tags = timm.list_pretrained(f"{_architecture(tag)}.*")
+        raise UserError(f"timm has no weights {tag!r}. {did_you_mean(tag, tags)}") from error
+
+
+def _with_timm_weights(spec: EncoderSpec, tag: str) -> Blueprint:
+    published = _timm_record(tag)
+    if not (published and published.hf_hub_id):
+        raise UserError(f"timm publishes no safetensors weights for {tag}. Choose a tag that has some.")
+    # timm's record may name a pickle, which has a safetensors file beside it.
+    file = {"open_clip_pytorch_model.bin": "open_clip_model.safetensors"}.get(published.hf_hub_filename, _TIMM_WEIGHTS)
+    return _from_file(spec, published_file(published.hf_hub_id, file), published.hf_hub_id, published.license)
+
+
+def _from_file(spec: EncoderSpec, file: Path, base: str | None = None, licence: str | None = None) -> Blueprint:
+    """`base` names the published network, if the file is one's own."""
+    checksum = sha256(file)
+    if base:
+        spec = replace(spec, base=Base(base, licence, checksum))
+    return Blueprint(spec, read_weights(file), checksum, str(file))

@@ -1,0 +1,120 @@
+"""A run's answers beside its baselines': the untouched network, LEACE on that, and old or stored heads."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from ccl_dist.core.console import TextTable
+from ccl_dist.metrics.comparison import Difference, difference
+from ccl_dist.metrics.registry import METRICS
+from ccl_dist.metrics.scored import BASELINES
+from ccl_dist.report.experiment import Configuration
+from ccl_dist.report.results import BESIDE_BASELINES
+from ccl_dist.report.style import SIZE, bars, styles
+
+OWN = "test"
+PAIRS = [
+    (OWN, "untouched", "the untouched network"),
+    (OWN, "leace", "LEACE"),
+    ("old_heads", "untouched", "the untouched network"),
+    ("old_heads", "leace_old_heads", "LEACE"),
+    ("stored_heads", OWN, "a new head"),
+]
+"""What is compared with what, and the name of the second."""
+ABOUT_HEADS = (
+    "A new head is fitted on the features that it is asked about. An old head was fitted on the untouched network, and "
+    "is applied unchanged. LEACE gives all groups one mean by a linear map after the untouched network."
+)
+ABOUT_STORED_HEADS = "A stored head was fitted on the dataset that the encoder was trained on."
+
+
+class Pairing(NamedTuple):
+    ours: str
+    """A part of the results: `OWN`, or one of `BASELINES`."""
+    against: str
+    differences: dict[str, Difference]
+
+
+def parts_of(configuration: Configuration, task: str) -> list[str]:
+    """Its own answers and then the baselines that all its seeds have. It is empty if there are none of those."""
+    baselines = [
+        name
+        for name in BASELINES
+        if all(task in run.metrics.get("baselines", {}).get(name, {}) for run in configuration.runs)
+    ]
+    return [OWN, *baselines] if baselines else []
+
+
+def title_of(part: str, configuration: Configuration) -> str:
+    if part == OWN:
+        return f"{configuration.label}, new head"
+    is_ours = part in ("old_heads", "stored_heads")
+    return f"{configuration.label}, {BASELINES[part]}" if is_ours else BASELINES[part]
+
+
+def pairings(configuration: Configuration, task: str) -> Iterator[Pairing]:
+    """Each seed's answers against its own baselines, on the same bootstrap draws."""
+    parts, is_degenerate = parts_of(configuration, task), configuration.is_degenerate(task)
+    for ours, theirs, name in PAIRS:
+        if ours not in parts or theirs not in parts:
+            continue
+        first, second = ([run.resampled_part(part)[task] for run in configuration.runs] for part in (ours, theirs))
+        differences = {
+            metric: difference(
+                metric, [each[metric] for each in first], [each[metric] for each in second], is_degenerate
+            )
+            for metric in BESIDE_BASELINES
+            if metric in first[0] and metric in second[0]
+        }
+        yield Pairing(ours, name, differences)
+
+
+def results_table(configuration: Configuration, task: str) -> TextTable:
+    metrics = _measured(configuration, task)
+    rows = [
+        [title_of(part, configuration), *(_cell(configuration, task, metric, part) for metric in metrics)]
+        for part in parts_of(configuration, task)
+    ]
+    caption = f"{task}: test rows, mean over {len(configuration.runs)} seed(s) with 95% intervals"
+    return TextTable(caption, ["features and head", *(METRICS[metric].heading for metric in metrics)], rows)
+
+
+def differences_table(configuration: Configuration, task: str) -> TextTable:
+    rows = [
+        [
+            f"{title_of(pairing.ours, configuration)} minus {pairing.against}",
+            METRICS[metric].heading,
+            METRICS[metric].interval(each.estimate, signed=True),
+            each.verdict,
+        ]
+        for pairing in pairings(configuration, task)
+        for metric, each in pairing.differences.items()
+    ]
+    return TextTable(f"{task}: paired differences", ["comparison", "metric", "difference", "verdict"], rows)
+
+
+def plot(configuration: Configuration, task: str, metrics: Sequence[str]) -> Figure | None:
+    """A panel for each metric, with a line for each kind of features and head."""
+    metrics, parts = [each for each in metrics if each in _measured(configuration, task)], parts_of(configuration, task)
+    if not metrics:
+        return None
+    figure = Figure(figsize=(1.2 * SIZE[0], 1 + 0.36 * len(parts)), layout="constrained")
+    panels: Any = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
+    for axes, metric in zip(panels, metrics, strict=True):
+        for height, (part, style) in enumerate(zip(parts, styles(), strict=False)):
+            x, error = bars([configuration.mean(task, metric, part)], 100 if METRICS[metric].in_per_cent else 1)
+            axes.errorbar(x, [height], xerr=error, ls="", elinewidth=1, **style)
+        axes.set_xlabel(METRICS[metric].heading + " (lower is fairer)" * METRICS[metric].lower_is_better)
+    panels[0].set_yticks(range(len(parts)), [title_of(part, configuration)[-28:] for part in parts])
+    panels[0].set_ylim(len(parts) - 0.5, -0.5)
+    return figure
+
+
+def _measured(configuration: Configuration, task: str) -> list[str]:
+    return [metric for metric in BESIDE_BASELINES if configuration.mean(task, metric).value is not None]
+
+
+def _cell(configuration: Configuration, task: str, metric: str, part: str) -> str:
+    is_there = configuration.has(task, metric, part)
+    return METRICS[metric].interval(configuration.mean(task, metric, part)) if is_there else ""

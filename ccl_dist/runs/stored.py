@@ -1,0 +1,68 @@
+"""A run's model as it stands: finished, or at a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ccl_dist.core import plugins
+from ccl_dist.core.config import Config
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.run_folder import PLUGIN_CODE, RunFolder
+from ccl_dist.model.heads import Heads
+from ccl_dist.model.model import Model, load
+from ccl_dist.nn.tuning import merge_adapters
+from ccl_dist.runs import checkpoints
+from ccl_dist.runs.preparation import components_of
+from ccl_dist.training.fit import needs_recalibration, recalibrate
+from ccl_dist.training.optimizers import build_optimizer
+from ccl_dist.training.startup import build_loader, prepare_data
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    checkpoint: Path | None
+    """None for the model that the run finished with."""
+
+    @classmethod
+    def at(cls, path: Path) -> "StoredRun":
+        """`path` is a checkpoint or a run folder. A run that has not finished stands for its newest checkpoint."""
+        if path.is_file() and path.match("step-[0-9]*.safetensors") and RunFolder(path.absolute().parents[1]).exists():
+            return cls(RunFolder(path.absolute().parents[1]), path)
+        folder = RunFolder(path)
+        if not folder.exists():
+            raise UserError(f"{path} is neither a run folder nor one of its checkpoints. Give the `out` of a run.")
+        if folder.is_finished():
+            return cls(folder, None)
+        newest = checkpoints.newest_intact(path / "checkpoints")
+        if newest is None:
+            raise UserError(f"The run in {path} has not finished, and has saved no step. Run its command again.")
+        return cls(folder, newest)
+
+    @property
+    def step(self) -> int:
+        if self.checkpoint:
+            return int(self.checkpoint.stem.removeprefix("step-"))
+        return self.folder.status()["total"]
+
+    def model(self, config: Config, trust_code: bool) -> Model:
+        """A checkpoint's model ends in its encoder. It is built again from the run's `config`, so it needs the data."""
+        if self.checkpoint is None:
+            return load(self.folder.path, trust_code=trust_code)
+        for name in (config.data.source, *config.import_paths):
+            plugins.refuse_untrusted(name, trust_code)
+        components = components_of(config.model_copy(update={"out": self.folder.path}))
+        stored = self.folder.status()["fingerprints"]
+        for part, now in components.fingerprints.items():
+            if part != PLUGIN_CODE and stored.get(part) != now:
+                raise UserError(f"The {part} of {self.folder.path} changed since it was trained. Restore that.")
+        objective, cpu = components.objective, torch.device("cpu")
+        assert objective is not None
+        checkpoints.restore(
+            self.checkpoint, objective, build_optimizer(objective, config.train, components.networks.pretrained)
+        )
+        merge_adapters(components.networks.live)
+        if needs_recalibration(components):
+            recalibrate(components, build_loader(components, prepare_data(components, cpu), cpu))
+        return Model([*components.stages(), Heads({}, {})])

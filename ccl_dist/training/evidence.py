@@ -1,0 +1,107 @@
+"""Whether training a pretrained network was worth it: the same questions, put to what costs no training.
+
+A new head is fitted on the features that it is asked about. An old head was fitted on the untouched network's, and is
+applied unchanged, as it would be in code that already runs.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ccl_dist.core.arrays import Floats, Ints, Matrix
+from ccl_dist.core.errors import warning
+from ccl_dist.metrics.comparison import difference
+from ccl_dist.metrics.heads import Eraser, fit_eraser
+from ccl_dist.metrics.probes import Neighbours, Probe
+from ccl_dist.metrics.registry import METRICS
+from ccl_dist.metrics.robustness import tied_tally
+from ccl_dist.metrics.scored import Embedded, Embeddings, HeldOut
+from ccl_dist.model.heads import Heads
+from ccl_dist.model.model import Model
+from ccl_dist.tables.categories import MISSING
+from ccl_dist.tables.dataset import Dataset
+from ccl_dist.tables.splits import Split
+from ccl_dist.training.probing import Probing
+
+LEACE_ROWS = 30_000
+PlainHeads = dict[str, Probe | Neighbours]
+
+
+def fit_leace(data: Dataset, untouched: Matrix) -> Eraser | None:
+    """LEACE on the untouched features [rows, dim] of the training rows, if those have two groups."""
+    rows = np.random.default_rng(0).permutation(data.rows(Split.TRAIN))
+    rows = rows[data.groups.codes[rows] != MISSING][:LEACE_ROWS]
+    groups = data.groups.codes[rows]
+    return fit_eraser(untouched[rows], groups) if len(np.unique(groups)) > 1 else None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    probing: Probing
+    held_out: HeldOut
+    """The run's own answers."""
+    ours: Embeddings
+    """The run's own embeddings, which its heads take."""
+
+    def with_baselines(self, untouched: Matrix, leace: Eraser | None, is_same_space: bool) -> HeldOut:
+        """The run's answers, beside those that the untouched features [rows, dim] give on the same rows.
+
+        Old heads can be put on the run's embeddings only if those lie in the same space, with no head in between.
+        """
+        before = {split: Embedded(rows, untouched[rows]) for split, (rows, _) in self.ours.items()}
+        old_heads = self._new_heads(before)
+        baselines = {"untouched": self._answers(old_heads, before, with_tallies=True)}
+        if is_same_space:
+            baselines["old_heads"] = self._answers(old_heads, self.ours)
+        if leace:
+            erased = {split: Embedded(rows, leace(x)) for split, (rows, x) in before.items()}
+            baselines["leace"] = self._answers(self._new_heads(erased), erased, with_tallies=True)
+            baselines["leace_old_heads"] = self._answers(old_heads, erased)
+        return replace(self.held_out, tallies=self._tallies(self.ours), baselines=baselines)
+
+    def _new_heads(self, embedded: Embeddings) -> PlainHeads:
+        return {task.name: task.fit_plain(embedded[Split.TRAIN], embedded[Split.VAL]) for task in self.probing.tasks}
+
+    def _answers(self, heads: PlainHeads, embedded: Embeddings, with_tallies: bool = False) -> HeldOut:
+        probabilities = {task: head.probabilities(embedded[Split.TEST].x) for task, head in heads.items()}
+        return self.held_out.answered(probabilities, self._tallies(embedded) if with_tallies else {})
+
+    def _tallies(self, embedded: Embeddings) -> dict[str, dict[str, Ints]]:
+        data, tallies = self.probing.data, self.probing.tallies(embedded[Split.TEST])
+        for task in self.probing.tasks if tallies else ():
+            labels = {Split.TRAIN: task.labels, Split.VAL: task.labels, Split.TEST: data.tasks[task.name]}
+            parts = [
+                (embedded[each].with_labels(labels[each]), data.groups.codes[embedded[each].rows]) for each in Split
+            ]
+            tallies[task.name]["tied_accuracy"] = tied_tally(parts, len(task.labels.names), len(data.groups.names))
+        return tallies
+
+
+def stored_heads_answers(stored: Model, data: Dataset, test: Embedded) -> dict[str, Floats]:
+    """A stored model's probabilities for the test rows of another dataset, from its encoder's output for them.
+
+    Only tasks that have the same name and the same classes in both are answered.
+    """
+    heads, answers = stored.find(Heads) or Heads({}, {}), {}
+    for task, labels in data.tasks.items():
+        classes = heads.classes.get(task, ())
+        if set(classes) == set(labels.names):
+            scores, _ = heads.heads[task].answer(stored.after_encoder(test.x))
+            answers[task] = np.ascontiguousarray(scores[:, [classes.index(name) for name in labels.names]])
+    return answers
+
+
+def harm_warnings(held_out: HeldOut, aim: str) -> list[str]:
+    """One for each task whose plain probe is detectably worse in the metric `aim` than it was before training."""
+    lines, metric = [], METRICS[aim]
+    for task in held_out.labels if "untouched" in held_out.baselines else ():
+        after = held_out.scores(task, unconstrained=task in held_out.unconstrained).metrics[aim]
+        before = held_out.baselines["untouched"].scores(task).metrics[aim]
+        if difference(aim, [after], [before]).verdict == "worse":
+            change = f"from {metric.number(before.value or 0)}% to {metric.number(after.value or 0)}%"
+            text = (
+                f"Training lowered the {metric.title} on {task} ({change}). If that is no price that you mean to pay "
+                "for a smaller gap, keep the untouched network, or lower the learning rate or hide.strength."
+            )
+            lines.append(warning("worse-than-untouched", text))
+    return lines
