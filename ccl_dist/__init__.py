@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ccl_dist.nn.contrastive import ConditionalInfoNCE
     from ccl_dist.training.encoder import FairEncoder
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ConditionalInfoNCE", "FairClassifier", "FairEncoder", "Setup", "Step", "Term", "UserError", "audit", "load"]
 
 # Loaded on first use, so that `audit` and `ccl --help` never wait for torch.

@@ -49,6 +49,7 @@ ON_NETWORKS = {
     "student": "method: distill\ndistill: {teacher: ./siglip, teacher_size: 20}\nhide.dim: 4\n",
     "norm-rows": "train.norm_rows: 16\n",
     "from-weights": "model.weights: norm-rows\n",
+    "adapted": "method: adapt\nmodel.encoder: ./siglip\nmodel.train_blocks: 1\nmodel.lora_rank: 2\n",
 }
 SWEEPS = {
     "sweep": "config: table.yaml\ngrid: {method: [raw]}\n",

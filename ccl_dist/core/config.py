@@ -140,6 +140,8 @@ class DataConfig(Section):
 
 
 class ViewsConfig(Section):
+    plain_first: bool = False
+    """Images: whether the first view is the image itself, so that only the second is drawn at random."""
     crop_scale: ShareRange = (0.08, 1.0)
     """Images: the least and greatest share of the area that a crop keeps."""
     crop_ratio: Range = (3 / 4, 4 / 3)
@@ -308,7 +310,9 @@ class DistillConfig(Section):
 
 class TrainConfig(Section):
     epochs: Count | None = 100
-    """Passes over the training rows. The schedule spans them. Unset, it spans 1,500 steps, however many rows."""
+    """Passes over the training rows. The schedule spans them. Unset, it spans `steps`, however many rows."""
+    steps: Count | None = None
+    """The schedule's length where `epochs` is unset. The warm-up then takes a tenth of it at most. Default: 1,500."""
     max_steps: Resumable[Count | None] = None
     """Stop after this many steps. The schedule stays as it is, so the run can be continued later."""
     batch_size: Annotated[Count, Field(ge=2)] = 256
@@ -459,6 +463,8 @@ class Config(Section):
             return not self.eval.limits and not (key == "eval.confidence" and self.quantises and self.hide.max_dp)
         if key in ("cluster.k", "cluster.temperature"):  # any method may end in k-means
             return not self.clusters
+        if key == "train.steps":
+            return self.train.epochs is not None
         if key.startswith("loss.terms"):
             entry = self.loss.terms.get(name := key.removeprefix("loss.terms.").partition(".")[0])
             return not method.trains or bool(entry and entry.weight is None and not method.has(name))

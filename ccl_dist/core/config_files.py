@@ -79,6 +79,8 @@ def refuse_unused(requests: Sequence[Request]) -> None:
     """Refuse a typed key that no method of these runs uses. Presets and stored configs serve any method."""
     for key in sorted({key for request in requests for key in request.typed if not key.startswith("eval.")}):
         if all(request.config.ignores(key) for request in requests):
+            if key == "train.steps":
+                raise UserError("train.steps has no effect while train.epochs is set. Add train.epochs=null.")
             methods = " or ".join(dict.fromkeys(request.config.method for request in requests))
             term = key.removeprefix("loss.terms.").partition(".")[0] if key.startswith("loss.terms.") else ""
             users = [name for name, each in METHODS.items() if key in each.used_keys or each.has(term)]

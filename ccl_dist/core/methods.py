@@ -111,7 +111,7 @@ METHODS = {
     # Alignment goes first: it frees its memory at once, and CCL keeps its own until the backward pass.
     "ccl-align": Method([Weighted("alignment", ["loss.align_weight"]), *_CCL]),
     "adapt": Method(
-        [Weighted("anchor"), Weighted("alignment", [2, "hide.strength"]), Weighted("ccl", [0.3, "hide.strength"])],
+        [Weighted("anchor"), Weighted("alignment", [3, "hide.strength"]), Weighted("ccl", [0.3, "hide.strength"])],
         encoder="pretrained",
         projector="identity",
     ),

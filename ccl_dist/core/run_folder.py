@@ -195,7 +195,7 @@ class RunFolder:
 
 def _may_change(key: str, config: Config) -> bool:
     """Whether a setting that changes the results still lets the saved steps stand."""
-    if key == "train.epochs":
+    if key in ("train.epochs", "train.steps"):
         return config.train.schedule == "constant" and not config.clusters
     return key in keys_that_may_change(MayChange.ON_RESUMING)
 

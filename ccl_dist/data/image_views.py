@@ -60,6 +60,8 @@ class ImageViews:
             views = erased(views, drawn(partial(draw_boxes, config.erase)))
         if config.gamma != (1, 1):
             views = gamma_corrected(views, drawn(partial(draw_gammas, config)))
+        if config.plain_first:
+            views[: len(batch)] = self.plain(batch)
         return views.unflatten(0, (2, len(batch)))
 
     def plain(self, batch: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.errors import UserError
 from ccl_dist.nn.transport import TRANSPORT_ROWS, group_chances, principal_axes, transported
 
-ANCHOR_COMPONENTS = 64
+ANCHOR_COMPONENTS = 192
 
 
 def distillation_targets(features: Matrix, groups: Ints, train: Ints, dim: int, strength: float) -> Matrix:

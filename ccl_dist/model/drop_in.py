@@ -14,7 +14,6 @@ from ccl_dist.model.inputs import Squares
 from ccl_dist.nn import hub
 from ccl_dist.nn.downloads import published_file
 from ccl_dist.nn.encoders import Base, Encoder, timm_arguments
-from ccl_dist.nn.naming import hub_checksum
 from ccl_dist.nn.weights import frozen, seeded, storable
 
 WEIGHTS_FILE = "model.safetensors"
@@ -108,7 +107,7 @@ def _base_model(base: Base | None) -> Any:
         raise UserError("The run does not record its base model.")
     config = json.loads(published_file(base.name, "config.json").read_bytes())
     read = hub.read_model(base.name, config)
-    if hub_checksum(read, read.readout) != base.checksum:
+    if read.checksum(read.readout) != base.checksum:
         raise UserError(f"The weights of {base.name} have changed since the run. Restore them.")
     saved_as = getattr(transformers, (config.get("architectures") or [""])[0], None)
     if saved_as is None or isinstance(read.model, saved_as) or "ImageClassification" not in saved_as.__name__:

@@ -15,7 +15,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ccl_dist.core.errors import UserError, some
+from ccl_dist.core.storage import fingerprint
 from ccl_dist.nn.downloads import OFFLINE_ADVICE, cached_file, fetch_card
+from ccl_dist.nn.weights import storable
 
 Readout = Literal["tokens", "pooled", "projected"]
 """Which outputs are the features.
@@ -94,6 +96,15 @@ class HubModel:
         weights = nn.ModuleDict(parts).state_dict()
         drawn = {f"model.{key.removeprefix('vision_model.')}" for key in self.drawn}
         return {key: weight for key, weight in weights.items() if with_drawn or key not in drawn}
+
+    def checksum(self, readout: Readout, with_drawn: bool = False) -> str:
+        """Of the weights and the settings that the features depend on. What is drawn at random differs between CPUs."""
+        weights = (storable(weight).numpy() for weight in self.weights(readout, with_drawn).values())
+        mask_ratio = self.config.get("mask_ratio")
+        settings: list[object] = [[self.registers, mask_ratio]] if self.registers or mask_ratio is not None else []
+        if readout != "tokens":
+            settings.append(readout)
+        return fingerprint(*weights, *settings)
 
 
 def read_model(name: str, config: dict[str, Any]) -> HubModel:

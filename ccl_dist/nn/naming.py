@@ -17,12 +17,12 @@ from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.run_folder import RunFolder
-from ccl_dist.core.storage import fingerprint, read_json, sha256
+from ccl_dist.core.storage import read_json, sha256
 from ccl_dist.nn import hub
 from ccl_dist.nn.blueprint import Blueprint
 from ccl_dist.nn.downloads import published_file, stated_licence
 from ccl_dist.nn.encoders import BUILT_IN, FOR_ROWS, Base, EncoderSpec
-from ccl_dist.nn.weights import read_weights, seeded, storable, within
+from ccl_dist.nn.weights import read_weights, seeded, within
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 _TIMM_WEIGHTS = "model.safetensors"
@@ -58,9 +58,8 @@ class Finder:
 
         tag = name.removeprefix("timm/")
         if timm.is_model(tag) and not name.endswith((".safetensors", *_PICKLES)):
-            return self._timm_tag(
-                tag, has_weights=self.wants_weights or (name != _architecture(tag) and self.as_published)
-            )
+            is_bare = name == _architecture(tag) or not self.as_published
+            return self._timm_tag(tag, has_weights=self.wants_weights or not is_bare)
         if Path(name, "model.json").is_file() or RunFolder(Path(name)).exists():
             return self._ours(Path(name))
         if Path(name).is_file():
@@ -98,12 +97,13 @@ class Finder:
         with seeded():
             read = hub.read_model(name, config)
         readout = read.readout if self.as_published else "tokens"
-        is_given = self.model.mean and self.model.std  # `find` then puts them in
-        mean, std = ((), ()) if is_given else hub.read_normalisation(name)
-        checksum = hub_checksum(read, readout, with_drawn=not self.as_published)
-        spec = EncoderSpec(config["model_type"], self.input_shape, 0, 0, mean, std, hub_config=read.config)
-        base = Base(name, stated_licence(name), hub_checksum(read, read.readout) if not self.as_published else checksum)
+        base = Base(name, stated_licence(name), read.checksum(read.readout))
+        spec = EncoderSpec(config["model_type"], self.input_shape, width=0, depth=0, hub_config=read.config)
         spec = replace(spec, registers=read.registers, readout=readout, base=base)
+        if not (self.model.mean and self.model.std):
+            mean, std = hub.read_normalisation(name)
+            spec = replace(spec, mean=mean, std=std)
+        checksum = base.checksum if self.as_published else read.checksum(readout, with_drawn=True)
         return Blueprint(spec, read.weights(readout), checksum, name)
 
     def _ours(self, folder: Path) -> Blueprint:
@@ -172,16 +172,6 @@ class Finder:
             raise UserError(
                 f"model.depth={spec.depth} halves the image to nothing. Lower it, or raise data.image_size."
             )
-
-
-def hub_checksum(read: hub.HubModel, readout: hub.Readout, with_drawn: bool = False) -> str:
-    """Of the weights and the settings that the features depend on. What is drawn at random differs between CPUs."""
-    weights = (storable(weight).numpy() for weight in read.weights(readout, with_drawn).values())
-    mask_ratio = read.config.get("mask_ratio")
-    settings: list[object] = [[read.registers, mask_ratio]] if read.registers or mask_ratio is not None else []
-    if readout != "tokens":
-        settings.append(readout)
-    return fingerprint(*weights, *settings)
 
 
 def stored_spec(folder: Path, kind: str) -> EncoderSpec | None:

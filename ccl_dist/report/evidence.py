@@ -73,7 +73,7 @@ def pairings(configuration: Configuration, task: str) -> Iterator[Pairing]:
 def results_table(configuration: Configuration, task: str) -> TextTable:
     metrics = _measured(configuration, task)
     rows = [
-        [title_of(part, configuration), *(_cell(configuration, task, metric, part) for metric in metrics)]
+        [title_of(part, configuration), *(cell(configuration, task, metric, part) for metric in metrics)]
         for part in parts_of(configuration, task)
     ]
     caption = f"{task}: test rows, mean over {len(configuration.runs)} seed(s) with 95% intervals"
@@ -115,6 +115,7 @@ def _measured(configuration: Configuration, task: str) -> list[str]:
     return [metric for metric in BESIDE_BASELINES if configuration.mean(task, metric).value is not None]
 
 
-def _cell(configuration: Configuration, task: str, metric: str, part: str) -> str:
+def cell(configuration: Configuration, task: str, metric: str, part: str) -> str:
+    """A mean with its interval, or nothing where this part has no such metric."""
     is_there = configuration.has(task, metric, part)
     return METRICS[metric].interval(configuration.mean(task, metric, part)) if is_there else ""

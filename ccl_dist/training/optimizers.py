@@ -61,11 +61,13 @@ def _lars(groups: list[dict[str, Any]], train: TrainConfig) -> torch.optim.Optim
 
 
 def scheduled_steps(train: TrainConfig, steps_per_epoch: int) -> int:
-    return train.epochs * steps_per_epoch if train.epochs else STEPS_WITHOUT_EPOCHS
+    return train.epochs * steps_per_epoch if train.epochs else train.steps or STEPS_WITHOUT_EPOCHS
 
 
 def learning_rate(train: TrainConfig, step: int, steps_per_epoch: int) -> float:
     warmup, total = round(train.warmup_epochs * steps_per_epoch), scheduled_steps(train, steps_per_epoch)
+    if train.steps and not train.epochs:
+        warmup = min(warmup, total // 10)
     if step < warmup:
         return train.lr * (step + 1) / warmup
     if train.schedule == "constant":

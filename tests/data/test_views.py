@@ -153,3 +153,14 @@ def test_neighbours_are_other_training_rows_and_may_cross_groups():
     matrix, groups, donors = torch.cat([x, x + 50]), np.arange(40) // 20, np.random.default_rng(0).permutation(40)
     np.testing.assert_array_equal(donors[nearest(matrix, groups, donors, 3)[:, 0]], (np.arange(40) + 20) % 40)
     assert nearest(matrix, groups, donors[:5], 9).shape == (40, 4)
+
+
+def test_the_first_view_can_be_the_image_itself():
+    images = torch.randint(256, (5, 12, 12, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+    both, second_only = (
+        ImageViews(ViewsConfig(plain_first=plain), 12)(images, np.random.default_rng(0), np.arange(5), slice(0, 5))
+        for plain in (False, True)
+    )
+    torch.testing.assert_close(second_only[0], images.permute(0, 3, 1, 2) / 255)
+    torch.testing.assert_close(second_only[1], both[1])
+    assert not torch.allclose(both[0], second_only[0])

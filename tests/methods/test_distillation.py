@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ccl_dist import load
-from ccl_dist.methods.targets import distillation_targets
+from ccl_dist.methods.targets import anchor_targets, distillation_targets
 from tests.helpers import ccl, curve, dataset, train, weights
 
 
@@ -52,3 +52,20 @@ def test_a_student_is_exported_without_its_teacher(image_run, taught):
     images = np.random.default_rng(0).random((5, 3, 16, 16), np.float32)
     (served,) = onnxruntime.InferenceSession("model/model.onnx").run(["embedding"], {"images": images})
     np.testing.assert_allclose(served, load("model").embed(torch.from_numpy(images)), atol=1e-4)
+
+
+def test_anchors_stay_in_the_networks_space_and_lose_the_group_by_the_dial():
+    rng = np.random.default_rng(0)
+    groups, train = rng.integers(3, size=6000), np.arange(4000)
+    features = 5 + rng.normal(size=(6000, 8)) * (1 + groups[:, None]) + 3 * rng.normal(size=(3, 8))[groups]
+    features = features.astype(np.float32)
+
+    def distance(strength, known=groups):
+        targets = anchor_targets(features, known, train, strength)[4000:]
+        np.testing.assert_allclose(targets.mean(axis=0), features.mean(axis=0), atol=0.3)
+        first, last = (targets[groups[4000:] == group] for group in (0, 2))
+        return np.abs(first.mean(axis=0) - last.mean(axis=0)).max() + np.abs(first.std() - last.std())
+
+    assert distance(0) > 1.5 * distance(0.5) > 6 * distance(1) == 6 * distance(5)
+    assert distance(1, np.where(rng.random(6000) < 0.5, groups, -1)) < distance(0.5), "the others' groups are guessed"
+    np.testing.assert_array_equal(anchor_targets(features, np.zeros_like(groups), train, 1), features)

@@ -1,6 +1,8 @@
 """Training a pretrained network on, and the evidence of what that did."""
 
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from safetensors.torch import load_file
 
 from ccl_dist import load
 from ccl_dist.tables.splits import Split
-from tests.helpers import TRAIN, ccl, codes, config, curve, dataset, execute, launcher, read, train, weights
+from tests.helpers import ROOT, TRAIN, ccl, codes, config, curve, dataset, execute, launcher, read, train, weights
 from tools import synthetic
 
 PARTS = {
@@ -173,12 +175,19 @@ def test_a_skew_ties_any_number_of_classes_to_any_number_of_groups(classes, grou
     assert test_cells.shape == (classes, groups) and np.ptp(test_cells) == 0
 
 
-def test_pacs_is_read_from_folders_of_style_and_class():
+def test_the_example_reproduces_a_pacs_runs_figures_from_its_export(dinov2, monkeypatch):
     for number, (style, kind) in enumerate(np.ndindex(2, 3)):
-        synthetic.image_folder(folder := Path("scratch"), 12, seed=number)
+        synthetic.image_folder(folder := Path("scratch"), 20, seed=number)
         target = Path("PACS", f"style{style}", f"class{kind}")
         target.mkdir(parents=True)
         for image in folder.glob("*/*.png"):
             image.rename(target / image.name)
-    data = dataset("pacs-adapt", "data.path=PACS")
-    assert (data.groups.names, len(data.tasks["class"].names), len(data.split)) == (("style0", "style1"), 3, 72)
+    quick = ["data.image_size=16", "data.loader=memmap", "train.steps=4", "eval.report=false", "eval.leakage=false"]
+    run = train("pacs-adapt", "data.path=PACS", f"model.encoder={dinov2}", "train.precision=fp32", *quick)
+    assert list(read(run, "data.json")["groups"]) == ["style0", "style1"]
+    assert read(run)["steps"] == 4
+    assert ccl("export", run, "--out", "model", "--format", "transformers") == 0
+    monkeypatch.setattr(sys, "argv", ["check_an_export.py", "model", "PACS", str(run / "split.csv")])
+    found, reported = runpy.run_path(str(ROOT / "examples" / "check_an_export.py")), read(run)["tasks"]["class"]
+    for metric in ("accuracy", "robustness_index"):
+        assert found[metric] == pytest.approx(reported[metric]["value"], abs=0.005)

@@ -23,6 +23,7 @@ CASES = {
         "loading",
         "views",
         "step",
+        "adapt",
         "epoch",
         "ranks",
         "world",
@@ -34,7 +35,7 @@ CASES = {
         "serving",
         "latency",
     ],
-    "cuda": ["loss", "memory", "views", "step", "paper", "compiled", "world"],
+    "cuda": ["loss", "memory", "views", "step", "adapt", "paper", "compiled", "world"],
 }
 KNOWN = list(dict.fromkeys(CASES["cpu"] + CASES["cuda"]))
 

@@ -38,7 +38,7 @@ class Experiment:
     @property
     def command(self) -> str:
         """The public command that does the same runs."""
-        changes = [change.replace(f"={DATA}/", "=$CCL_DATA/") for change in (*self.changes, *COMMON)]
+        changes = [change.replace(f"={DATA}/", "=$CCL_DATA/") for change in (*COMMON, *self.changes)]
         settings = [f'"{change}"' if set(change) & set(" []$") else change for change in changes]
         count = f"--{'folds' if self.pooled else 'seeds'} {self.seeds}"
         runs = f"ccl compare {self.preset} --methods {self.method} {count} seed={self.first_seed} {' '.join(settings)}"
@@ -122,6 +122,18 @@ def pixels(preset: str) -> Experiment:
     return Experiment(preset, "raw", (NO_ATTACKERS, "eval.max_rows=10000"), seeds=1, title="pixels")
 
 
+def adapted(title: str, preset: str, *again: str) -> Experiment:
+    return Experiment(preset, "adapt", (NO_ATTACKERS,), title=title, again=again)
+
+
+def from_a_backbone(title: str, preset: str, *changes: str) -> list[Experiment]:
+    """SimCLR and CCL on the same blocks, with their projector and no anchor. They need stronger views."""
+    views = ("views.crop_scale=[0.4,1]", "views.jitter=0.8", "views.greyscale=0.2")
+    settings = (*views, "train.steps=100", "train.batch_size=32", *changes, NO_ATTACKERS)
+    return [Experiment(preset, method, settings, title=f"{title}, {method}") for method in ("simclr", "ccl")]
+
+
+OFFICE = ("data.source=office31", "data.sensitive=domain", "data.label=object")
 SKEWED = ("data.label=gender", "data.positive=female", "data.skew=4", NO_ATTACKERS)
 PAPER = {
     "adult": as_published("adult"),
@@ -133,6 +145,22 @@ PAPER = {
     "celeba": as_published("celeba-fair", seeds=3),
 }
 STUDIES = {
+    "adapt-sites": [adapted("PACS", "pacs-adapt")],
+    "adapt-faces": [
+        adapted("UTKFace", "utkface-adapt"),
+        adapted("UTKFace, skewed", "utkface-adapt", *SKEWED),
+        adapted("CelebA", "celeba-adapt"),
+    ],
+    "adapt-elsewhere": [adapted("Office-31, after UTKFace", "utkface-adapt", *OFFICE)],
+    "backbone": [
+        *from_a_backbone("PACS", "pacs-adapt"),
+        *from_a_backbone("UTKFace", "utkface-adapt", "eval.max_rows=2000"),
+    ],
+    "celeba-distill": [
+        student("celeba-distill", 1, "data.loader=ffcv", NO_ATTACKERS),
+        untrained("celeba-distill"),
+        pixels("celeba-distill"),
+    ],
     "distill": [
         on_views("utkface-distill", "simclr"),
         student("utkface-distill", 0, NO_ATTACKERS),

@@ -14,6 +14,7 @@ from tools.results import figures
 from tools.results.plan import STUDIES, Experiment
 
 OF_A_TASK = ("accuracy", "majority_accuracy", "balanced_accuracy", "dp", "eo", "eopp", "impact_ratio", WORST)
+OF_A_TASK += ("robustness_index", "tied_accuracy")
 OF_A_CLUSTERING = ("acc", "nmi", "balance", "mnce", "di", "conf_diff", "eod")
 
 

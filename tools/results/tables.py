@@ -1,17 +1,21 @@
 """The tables of the page, as Markdown."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ccl_dist.constraints.bounds import describe_limits
 from ccl_dist.core.console import TextTable
+from ccl_dist.metrics.comparison import difference
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.metrics.registry import METRICS
+from ccl_dist.report import evidence
+from ccl_dist.report.experiment import Configuration
 from tools.results import claims, figures
 from tools.results.peer import Peer
 from tools.results.plan import PAPER, STUDIES, Experiment
 
 Table = tuple[list[str], list[list[str]]]
-SHORT = {"worst_group_accuracy": "worst cell"}
+SHORT = {"worst_group_accuracy": "worst cell", "robustness_index": "index", "tied_accuracy": "tied heads"}
 NAMES = {"raw": "the inputs", "random": "untrained"}
 
 
@@ -55,15 +59,59 @@ def pretraining(experiments: list[Experiment]) -> Table:
         leak, changes = figures.recorded(each, worst), []
         for task in figures.tasks(first) if each is not first and each.seeds == first.seeds else ():
             verdicts = {metric: figures.change(each, first, metric, task).verdict for metric in metrics}
-            found = (
-                f"{verdict} {SHORT.get(m, m)}" for m, verdict in verdicts.items() if verdict in ("better", "worse")
-            )
-            changes.append(", ".join(found) or "none")
+            changes.append(_detected(verdicts))
         cells = [_by_task(each, metric, interval=metric != "dp") for metric in metrics]
         rows.append([each.title, *cells, "" if leak.value is None else _cell(worst, leak), "; ".join(changes)])
     majority = ["majority class", _by_task(first, "majority_accuracy"), *[""] * 5]
     header = ["method", "accuracy %", "worst cell %", "dp", "eo", "worst attacker", f"against {first.title}"]
     return header, [*rows, majority]
+
+
+def beside_baselines(metrics: tuple[str, ...], experiments: list[Experiment]) -> Table:
+    """The first task of each. The last column names what differs detectably from LEACE with the same kind of head."""
+    rows = []
+    for each in experiments:
+        configuration, task = Configuration(each.method, figures.runs(each)), figures.tasks(each)[0]
+        against_leace = {
+            pair.ours: pair.differences for pair in evidence.pairings(configuration, task) if pair.against == "LEACE"
+        }
+        for position, part in enumerate(("untouched", "leace", "leace_old_heads", evidence.OWN, "old_heads")):
+            cells = [evidence.cell(configuration, task, metric, part) for metric in metrics]
+            verdicts = {name: found.verdict for name, found in against_leace.get(part, {}).items() if name in metrics}
+            about = "" if position else f"{each.title}: {task}"
+            rows.append([about, evidence.title_of(part, configuration), *cells, _detected(verdicts)])
+    return ["data", "features and head", *(METRICS[name].heading for name in metrics), "against LEACE"], rows
+
+
+def backbone(experiments: list[Experiment]) -> Table:
+    """They come in pairs of SimCLR and CCL."""
+    rows, metrics = [], ("accuracy", "eo", "robustness_index", "tied_accuracy")
+    for simclr, ccl in zip(experiments[::2], experiments[1::2], strict=True):
+        task = figures.tasks(ccl)[0]
+        theirs, ours = (Configuration(each.method, figures.runs(each)) for each in (simclr, ccl))
+        verdicts = {
+            name: difference(
+                name, *([run.resampled[task][name] for run in side.runs] for side in (ours, theirs))
+            ).verdict
+            for name in metrics
+        }
+        lines = [
+            ("untouched", ours, "untouched", ""),
+            (simclr.title, theirs, evidence.OWN, ""),
+            (ccl.title, ours, evidence.OWN, _detected(verdicts)),
+        ]
+        rows += [
+            [title, *(evidence.cell(each, task, name, part) for name in metrics), last]
+            for title, each, part, last in lines
+        ]
+    return ["network", *(METRICS[name].heading for name in metrics), "against simclr"], rows
+
+
+def _detected(verdicts: dict[str, str]) -> str:
+    found = [
+        f"{verdict} {SHORT.get(name, name)}" for name, verdict in verdicts.items() if verdict in ("better", "worse")
+    ]
+    return ", ".join(found) or ("none" if verdicts else "")
 
 
 def budgets(experiments: list[Experiment]) -> Table:
@@ -132,7 +180,12 @@ def _cell(metric: str, estimate: Estimate) -> str:
 
 
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
-    **dict.fromkeys(["distill", "skewed", "colour"], pretraining),
+    **dict.fromkeys(["distill", "skewed", "colour", "celeba-distill"], pretraining),
+    **dict.fromkeys(
+        ["adapt-sites", "adapt-elsewhere"], partial(beside_baselines, ("accuracy", "robustness_index", "tied_accuracy"))
+    ),
+    "adapt-faces": partial(beside_baselines, ("accuracy", "worst_group_accuracy", "eo")),
+    "backbone": backbone,
     "hiding": hiding,
     "certified": certified,
     "budgets": budgets,
