@@ -202,7 +202,10 @@ def _may_change(key: str, config: Config) -> bool:
 
 def _has_only_moved(key: str, old: Any, new: Any) -> bool:
     """Whether a network's folder is named by another path. The fingerprint of its weights catches other content."""
-    return key in _NETWORKS and bool(old and new) and "/" in old and Path(new).is_absolute() and Path(new).is_dir()
+    if key not in _NETWORKS or not (old and new):
+        return False
+    was_no_architecture = "/" in old or Path(old).is_dir()
+    return was_no_architecture and Path(new).is_absolute() and Path(new).is_dir()
 
 
 def _is_eval(key: str) -> bool:

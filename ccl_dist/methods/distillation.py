@@ -27,7 +27,7 @@ class Anchor(Term):
     It keeps what the network knew, and keeps it where heads that were fitted on the untouched network look for it.
     """
 
-    uses_projector = uses_second_view = False
+    uses_projector = False
 
     def see_targets(self, targets: Mapping[Target, Tensor]) -> None:
         self.variance = max(float(targets["anchor"].var(dim=0).mean()), 1e-12)

@@ -20,7 +20,9 @@ class Byol(Term):
         super().__init__()
         model = setup.config.model
         self.predictor = projector(model.projector_dim, model.projector_hidden, model.projector_dim)
-        self.teacher = deepcopy(setup.network()).requires_grad_(False)
+        student = setup.network()
+        frozen = {id(weight): weight for weight in student.parameters() if not weight.requires_grad}
+        self.teacher = deepcopy(student, frozen).requires_grad_(False)  # what never changes is shared
         self._student, self._momentum, self._steps = setup.network, momentum, setup.steps
 
     def forward(self, step: Step) -> Tensor:
@@ -38,7 +40,8 @@ class Byol(Term):
         """The momentum rises to 1 along a cosine."""
         share = (1 - self._momentum) * (1 + math.cos(math.pi * step / self._steps)) / 2
         for average, weight in zip(self.teacher.parameters(), self._student().parameters(), strict=True):
-            average.lerp_(weight, share)
+            if average is not weight:
+                average.lerp_(weight, share)
 
 
 class VicReg(Term):

@@ -150,8 +150,9 @@ class Objective(nn.Module):
 
     def frozen_weights(self) -> set[str]:
         """The names of the pretrained weights that never train. They are loaded afresh, and so need no checkpoint."""
-        weights = self.named_parameters(remove_duplicate=False)
-        return {name for name, each in weights if name.startswith(("backbone.", "encoder.")) and not each.requires_grad}
+        networks = nn.ModuleList(filter(None, [self.backbone, self.encoder]))
+        frozen = {weight for weight in networks.parameters() if not weight.requires_grad}
+        return {name for name, weight in self.named_parameters(remove_duplicate=False) if weight in frozen}
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:

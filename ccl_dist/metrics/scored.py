@@ -22,6 +22,7 @@ CLUSTERING = "clustering"
 """Stands for the task, among the metrics of a clustering."""
 KEPT_EMBEDDINGS = 600
 BASELINES = {
+    "plain_heads": "new head without limits",
     "old_heads": "old head",
     "stored_heads": "stored head",
     "untouched": "untouched",

@@ -35,7 +35,7 @@ def _write_for_timm(encoder: Encoder, squares: Squares, folder: Path) -> None:
     spec, network = encoder.spec, encoder.body
     published = cast(dict[str, Any], network.pretrained_cfg)
     arguments = timm_arguments(spec)
-    settings = {
+    settings: dict[str, Any] = {
         **{key: published[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in published},
         "input_size": spec.input_shape,
         "interpolation": "bilinear",

@@ -16,7 +16,7 @@ from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
 from ccl_dist.core.plugins import is_import_path
-from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.core.run_folder import WEIGHTS, RunFolder
 from ccl_dist.core.storage import write_bytes, write_json, write_text
 from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS
 from ccl_dist.model.drop_in import write_network
@@ -34,10 +34,10 @@ Origin = dict[str, Any]
 """What a model card says besides the stages, as plain data."""
 
 
-def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any]) -> Origin:
-    """`data` is as in data.json."""
+def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], is_pretrained: bool = False) -> Origin:
+    """`data` is as in data.json. `is_pretrained` says whether the run loaded any weights."""
     model = config.model
-    start = model.weights or model.backbone or (model.encoder if model.has_pretrained_encoder else None)
+    start = model.weights or model.backbone or (model.encoder if is_pretrained else None)
     if config.recipe.has("distillation"):
         start = f"{start or 'random weights'}, taught by {config.distill.teacher}"
     return {
@@ -62,7 +62,8 @@ def origin_of_run(run: RunFolder, step: int | None = None) -> Origin:
         raise UserError(
             f"An input of {run.path} seems to name people, whom an export would list. Train again with a new `out`."
         )
-    origin = origin_of(config, config.data.sensitive, data) | {"method": run.method_title()}
+    origin = origin_of(config, config.data.sensitive, data, WEIGHTS in run.status()["fingerprints"])
+    origin["method"] = run.method_title()
     if step is not None:
         return origin | {"step": step, "limits": {}}
     made = run.status()["provenance"]

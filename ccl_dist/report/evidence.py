@@ -24,7 +24,8 @@ PAIRS = [
 """What is compared with what, and the name of the second."""
 ABOUT_HEADS = (
     "A new head is fitted on the features that it is asked about. An old head was fitted on the untouched network, and "
-    "is applied unchanged. LEACE gives all groups one mean by a linear map after the untouched network."
+    "is applied unchanged. LEACE is a linear map after the untouched network. It gives one mean to all groups "
+    "of the rows that the encoder was trained on."
 )
 ABOUT_STORED_HEADS = "A stored head was fitted on the dataset that the encoder was trained on."
 
@@ -49,7 +50,7 @@ def parts_of(configuration: Configuration, task: str) -> list[str]:
 def title_of(part: str, configuration: Configuration) -> str:
     if part == OWN:
         return f"{configuration.label}, new head"
-    is_ours = part in ("old_heads", "stored_heads")
+    is_ours = part in ("plain_heads", "old_heads", "stored_heads")
     return f"{configuration.label}, {BASELINES[part]}" if is_ours else BASELINES[part]
 
 
@@ -57,6 +58,8 @@ def pairings(configuration: Configuration, task: str) -> Iterator[Pairing]:
     """Each seed's answers against its own baselines, on the same bootstrap draws."""
     parts, is_degenerate = parts_of(configuration, task), configuration.is_degenerate(task)
     for ours, theirs, name in PAIRS:
+        if ours == OWN and "plain_heads" in parts:  # the baselines are under no limit either
+            ours = "plain_heads"
         if ours not in parts or theirs not in parts:
             continue
         first, second = ([run.resampled_part(part)[task] for run in configuration.runs] for part in (ours, theirs))

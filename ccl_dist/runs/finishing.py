@@ -41,8 +41,10 @@ class Inherited:
     """What an evaluation takes over from the run that trained its encoder."""
 
     seen: Digests | None = None
-    """Of the rows that the encoder has learnt from, if those are not this dataset's."""
+    """Of the rows that it has learnt from."""
     leace: Eraser | None = None
+    has_same_rows: bool = True
+    """Whether the training rows and their groups are the encoder's own. Only then can a missing LEACE be fitted."""
     model: Model | None = None
     """The stored model, if its heads are to be scored on another dataset."""
 
@@ -88,7 +90,7 @@ def _with_baselines(components: Components, fitted: Fitted, held_out: HeldOut, i
     """The run's answers beside those of the untouched network, and on another dataset those of the stored heads."""
     data, networks, model = components.data, components.networks, fitted.model
     if fitted.untouched is not None:
-        leace = inherited.leace or fit_leace(data, fitted.untouched)
+        leace = inherited.leace or (fit_leace(data, fitted.untouched) if inherited.has_same_rows else None)
         if leace:
             RunFolder(components.config.folder).write_arrays(LEACE_FILE, asdict(leace))
         ours = {split: Embedded(rows, model.after_encoder(x)) for split, (rows, x) in fitted.embedded.items()}

@@ -1,9 +1,7 @@
 """`ccl eval`: probe a run's encoder again, for another label or attribute, with other probes or on another dataset."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from ccl_dist.core import migrations, plugins
 from ccl_dist.core.config import Config, DataConfig
@@ -13,15 +11,15 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.core.fields import MayChange
 from ccl_dist.core.run_folder import WEIGHTS, RunFolder
 from ccl_dist.core.storage import slug
-from ccl_dist.data.sources import PUBLISHED, load_dataset
+from ccl_dist.data.sources import PUBLISHED
 from ccl_dist.metrics.heads import Eraser
-from ccl_dist.model.inputs import Squares, TableColumns
+from ccl_dist.model.heads import Clusters
 from ccl_dist.model.model import Model
 from ccl_dist.nn.weights import seeded
 from ccl_dist.runs.callbacks import Provenance
 from ccl_dist.runs.finishing import LEACE_FILE, Inherited, finish, present
 from ccl_dist.runs.ranks import start_runtime
-from ccl_dist.runs.seen import SEEN_FILE, Digests, rows_among, seen_digests
+from ccl_dist.runs.rereading import LOCATION, DataReader
 from ccl_dist.runs.stored import StoredRun
 from ccl_dist.runs.trackers import refuse_absent_trackers, tracking
 from ccl_dist.tables.dataset import Dataset, ImageInputs
@@ -30,8 +28,6 @@ from ccl_dist.training.components import reassemble
 from ccl_dist.training.fit import Fitted, fit
 from ccl_dist.training.networks import Pretrained, build_networks
 
-LOCATION = {"data.path", "data.sheet", "data.source"}
-"""The keys that may lead to another dataset."""
 OF_THE_MODEL = {f"data.{key}" for key in "image_size pack_size crop image_bits bins sensitive_as_input purpose".split()}
 """The data settings that the encoder depends on, whatever the dataset."""
 OF_A_SOURCE = "path sheet file_column worksheet split_column id_column options positive skew".split()
@@ -53,10 +49,21 @@ def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> Run
         config = with_overrides(config, {"eval.confidence": folder.config().eval.confidence})
 
     model = _model(source, settings, trust_code)
-    reader = _Reader(source.folder, model)
-    data, is_other = reader.read(config, settings)
+    if source.checkpoint and config.clusters and not model.find(Clusters):
+        log.warning("This checkpoint has no centres yet, so the clusters are those of k-means on its encoder's output.")
+    data, is_other, seen = DataReader(source.folder, model).read(
+        config.data, _moved(source.folder, settings).data, settings.keys()
+    )
     components = reassemble(data, config, model, status["fingerprints"].get(WEIGHTS), _untouched(source.folder, data))
-    inherited = Inherited(reader.seen() if is_other else None, _leace(source.folder), model if is_other else None)
+    is_of_other_data = status.get("other_data", False)
+    inherited = Inherited(
+        seen=seen,
+        leace=_leace(source.folder),
+        has_same_rows=not is_other
+        and all(data.fingerprints[part] == status["fingerprints"][part] for part in ("split", "groups")),
+        # The heads of an evaluation on another dataset have learnt from rows that are on no record.
+        model=model if is_other and not is_of_other_data else None,
+    )
     with start_runtime(config.train, folder.path) as runtime:
         provenance = Provenance(components, runtime, is_quiet=True)
         fitted = cast(Fitted, fit(components, runtime, [provenance]))  # first, so that a refusal changes no file
@@ -127,74 +134,6 @@ def _model(source: StoredRun, settings: Settings, trust_code: bool) -> Model:
     has_moved = trained_as.data.path is not None and not trained_as.data.path.exists()
     kept = {key: value for key, value in settings.items() if has_moved or key not in LOCATION}
     return source.model(_moved(source.folder, kept), trust_code)
-
-
-@dataclass(frozen=True)
-class _Reader:
-    """Reads datasets as a run's model takes them."""
-
-    run: RunFolder
-    model: Model
-
-    def read(self, config: Config, settings: Settings) -> tuple[Dataset, bool]:
-        """The dataset that `config` names, and whether it is another than the one that the run was trained on."""
-        if self.run.status().get("other_data"):
-            return self._other(config.data), True
-        moved = _moved(self.run, settings).data
-        if not LOCATION & settings.keys():
-            return self._own(self._as_trained(moved), moved, config.data), False
-        own = None
-        if config.data.source == moved.source:
-            with suppress(UserError):  # then it is another dataset, whose own faults are named below
-                own = self._as_trained(moved)
-        if own is None:
-            return self._other(config.data), True
-        fixed = settings.keys() - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
-        if fixed:
-            raise UserError(f"This is the data that the run was trained on, so {min(fixed)} cannot change. Remove it.")
-        return self._own(own, moved, config.data), False
-
-    def seen(self) -> Digests:
-        """A run that has not finished, or is older than format 4, has no record of them, and needs its data."""
-        if (self.run.path / SEEN_FILE).is_file() and self.run.is_finished():
-            return self.run.read_arrays(SEEN_FILE)["digests"]
-        return seen_digests(self._as_trained(self.run.config().data))
-
-    def _load(self, data: DataConfig, **options: Any) -> Dataset:
-        columns = self.model.find(TableColumns)
-        return load_dataset(data, columns.preprocessing if columns else None, **options)
-
-    def _as_trained(self, data: DataConfig) -> Dataset:
-        dataset, stored = self._load(self.run.data_as_read(data)), self.run.status()["fingerprints"]
-        if any(dataset.fingerprints[part] != stored[part] for part in ("inputs", "split")):
-            raise UserError(
-                f"The data is not what {self.run.path} was trained on, so test rows may have been seen. Restore it, "
-                "and name any other dataset with data.path."
-            )
-        return dataset
-
-    def _own(self, as_trained: Dataset, moved: DataConfig, asked: DataConfig) -> Dataset:
-        """Another attribute may drop other rows, but the split stays the one that training drew."""
-        if asked == moved:
-            return as_trained
-        return self._load(self.run.data_as_read(asked), trained_as=self.run.data_as_read(moved))
-
-    def _other(self, data: DataConfig) -> Dataset:
-        first = self.model.first
-        if isinstance(first, Squares):
-            data = data.model_copy(update={"crop": first.crop, "image_bits": first.bits})
-        dataset = self._load(data)
-        if isinstance(dataset.inputs, ImageInputs) != isinstance(first, Squares):
-            raise UserError(f"The model in {self.run.path} takes {first.kind}, and this dataset has none. Check it.")
-        seen = rows_among(self.seen(), dataset)
-        if not len(seen):
-            return dataset
-        note = f"the model has learnt from {len(seen):,} of these rows, so they are kept among the training rows"
-        try:
-            dataset = self._load(data, seen=seen)
-        except UserError as error:
-            raise UserError(f"{error} Note that {note}.") from error
-        return replace(dataset, notes=(*dataset.notes, note))
 
 
 def _untouched(run: RunFolder, data: Dataset) -> Pretrained | None:

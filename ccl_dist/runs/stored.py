@@ -14,9 +14,11 @@ from ccl_dist.model.model import Model, load
 from ccl_dist.nn.tuning import merge_adapters
 from ccl_dist.runs import checkpoints
 from ccl_dist.runs.preparation import components_of
+from ccl_dist.training.clustering import Clustering
+from ccl_dist.training.components import Components
 from ccl_dist.training.fit import needs_recalibration, recalibrate
 from ccl_dist.training.optimizers import build_optimizer
-from ccl_dist.training.startup import build_loader, prepare_data
+from ccl_dist.training.startup import build_loader, initialise_model, prepare_data
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class StoredRun:
         return self.folder.status()["total"]
 
     def model(self, config: Config, trust_code: bool) -> Model:
-        """A checkpoint's model ends in its encoder. It is built again from the run's `config`, so it needs the data."""
+        """A checkpoint's model has no probe. It is built again from the run's `config`, so it needs the data."""
         if self.checkpoint is None:
             return load(self.folder.path, trust_code=trust_code)
         for name in (config.data.source, *config.import_paths):
@@ -57,12 +59,18 @@ class StoredRun:
         for part, now in components.fingerprints.items():
             if part != PLUGIN_CODE and stored.get(part) != now:
                 raise UserError(f"The {part} of {self.folder.path} changed since it was trained. Restore that.")
-        objective, cpu = components.objective, torch.device("cpu")
-        assert objective is not None
-        checkpoints.restore(
-            self.checkpoint, objective, build_optimizer(objective, config.train, components.networks.pretrained)
-        )
-        merge_adapters(components.networks.live)
-        if needs_recalibration(components):
-            recalibrate(components, build_loader(components, prepare_data(components, cpu), cpu))
-        return Model([*components.stages(), Heads({}, {})])
+        return _restored(components, self.checkpoint)
+
+
+def _restored(components: Components, checkpoint: Path) -> Model:
+    objective, networks, cpu = components.objective, components.networks, torch.device("cpu")
+    assert objective is not None
+    if networks.has_frozen_backbone:  # its standardisation is in no checkpoint
+        initialise_model(components, prepare_data(components, cpu))
+    optimizer = build_optimizer(objective, components.config.train, networks.pretrained)
+    checkpoints.restore(checkpoint, objective, optimizer)
+    merge_adapters(networks.live)
+    if needs_recalibration(components):
+        recalibrate(components, build_loader(components, prepare_data(components, cpu), cpu))
+    clusters = components.task.learnt(objective) if isinstance(components.task, Clustering) else None
+    return Model([*components.stages(), clusters or Heads({}, {})])

@@ -15,7 +15,7 @@ from ccl_dist.metrics.heads import ClusterHead, Layers
 from ccl_dist.metrics.intervals import as_dicts
 from ccl_dist.metrics.leakage import collapse_warnings
 from ccl_dist.metrics.rates import MAX_CELLS
-from ccl_dist.metrics.scored import CLUSTERING, Assessment, Assignments, Embeddings
+from ccl_dist.metrics.scored import CLUSTERING, Assessment, Assignments, Embedded, Embeddings
 from ccl_dist.model.heads import Clusters
 from ccl_dist.model.model import Model
 from ccl_dist.model.stage import Stage
@@ -58,6 +58,13 @@ class Clustering:
             centres = objective.phases.centres()
         x, k, temperature = embedded[Split.TRAIN].x, self.settings.k or 0, self.settings.temperature
         return [self.clusters or Clusters(ClusterHead.of(space, centres, x, k, temperature, self.seed))]
+
+    def learnt(self, objective: Objective) -> Clusters | None:
+        """The clusters that training has placed so far, if any. They need no embeddings."""
+        if objective.phases.centres() is None:
+            return None
+        no_rows = Embedded(np.empty(0, np.int64), np.empty((0, 0), np.float32))
+        return cast(Clusters, self.fit({Split.TRAIN: no_rows}, objective)[0])
 
     def assess(self, model: Model, embedded: Embeddings) -> Assessment:
         head, (rows, x) = cast(Clusters, model.last).head, embedded[Split.TRAIN]

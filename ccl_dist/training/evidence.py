@@ -57,7 +57,10 @@ class Evidence:
             erased = {split: Embedded(rows, leace(x)) for split, (rows, x) in before.items()}
             baselines["leace"] = self._answers(self._new_heads(erased), erased, with_tallies=True)
             baselines["leace_old_heads"] = self._answers(old_heads, erased)
-        return replace(self.held_out, tallies=self._tallies(self.ours), baselines=baselines)
+        tallies = self._tallies(self.ours)
+        if self.held_out.unconstrained:  # or what a limit did would be put down to training
+            baselines["plain_heads"] = self.held_out.answered(self.held_out.unconstrained, tallies)
+        return replace(self.held_out, tallies=tallies, baselines=baselines)
 
     def _new_heads(self, embedded: Embeddings) -> PlainHeads:
         return {task.name: task.fit_plain(embedded[Split.TRAIN], embedded[Split.VAL]) for task in self.probing.tasks}

@@ -51,7 +51,8 @@ def fit(components: Components, runtime: Runtime, callbacks: Sequence[Callback] 
             merge_adapters(components.networks.live)
             if needs_recalibration(components):
                 recalibrate(components, loader)
-        embedded = _embed(components, replace(loader, stop_if_asked=stop_if_asked))
+        reader = prepared.served_pixels or loader.reader
+        embedded = _embed(components, replace(loader, reader=reader, stop_if_asked=stop_if_asked))
         runtime.leave()
     if not is_main:
         return None

@@ -1,6 +1,6 @@
 """The three steps between assembling a model and training it: prepare the data, initialise, and build the loader."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ class Prepared:
     """[rows, dim]: the features of the pretrained network, before any training."""
     teacher: Matrix | None = None
     """[rows, dim]."""
+    served_pixels: Reader | None = None
+    """The images as the finished model will read them, if the pack for training has another size."""
 
 
 def start(components: Components, device: torch.device, store: ImageStore | None = None) -> tuple[DataLoader, Prepared]:
@@ -58,8 +60,13 @@ def prepare_data(components: Components, device: torch.device, store: ImageStore
 
     untouched = features(networks.untouched)
     teacher = features(networks.teacher)
-    pixels = None if networks.has_frozen_backbone else distributed.together(lambda: cache.reader(inputs))
-    return Prepared(pixels, untouched, teacher)
+    if networks.has_frozen_backbone:
+        return Prepared(untouched=untouched)
+    pixels = distributed.together(lambda: cache.reader(inputs))
+    served_pixels = None
+    if inputs.images.library and inputs.stored_size != inputs.size:  # a library resizes a file only once
+        served_pixels = distributed.together(lambda: cache.reader(replace(inputs, stored_size=inputs.size)))
+    return Prepared(pixels, untouched, teacher, served_pixels)
 
 
 def initialise_model(components: Components, prepared: Prepared) -> None:

@@ -23,12 +23,15 @@ def stopped(*arguments):
     return run
 
 
-@pytest.mark.parametrize("kind", ["adapting", "one-group", "table"])
-def test_a_stopped_run_and_a_checkpoint_give_what_a_run_that_ends_there_gives(kind, adapting, image_run, table_run):
+@pytest.mark.parametrize("kind", ["adapting", "one-group", "table", "backbone"])
+def test_a_stopped_run_and_a_checkpoint_give_what_a_run_that_ends_there_gives(
+    kind, adapting, image_run, table_run, on_a_backbone
+):
     arguments = {
         "adapting": [*adapting, "model.lora_rank=2"],
         "one-group": [*image_run, "train.batches=one-group"],
         "table": table_run,
+        "backbone": on_a_backbone,
     }[kind]
     run, inputs = stopped(*arguments), config(*arguments).data.path
     for steps, path in {6: run, 3: min(run.glob("checkpoints/*"))}.items():
@@ -40,6 +43,12 @@ def test_a_stopped_run_and_a_checkpoint_give_what_a_run_that_ends_there_gives(ki
         found = read(run / "evals" / f"step={steps}")
         assert (found["steps"], found["tasks"]) == (steps, read(ended)["tasks"])
     assert not RunFolder(run).is_finished()
+
+
+def test_a_clusterings_checkpoint_keeps_its_centres(table_run):
+    arguments = [*table_run, "method=cluster", "cluster.k=3", "cluster.start=0.1"]
+    assert ccl("eval", stopped(*arguments), "out=evaluated") == 0
+    assert read("evaluated")["clustering"] == read(train(*arguments, "train.max_steps=6"))["clustering"]
 
 
 def test_a_checkpoint_is_not_exported_without_the_codes_that_hide_the_attribute(table_run, capsys):
@@ -79,6 +88,7 @@ def test_a_dataset_that_has_grown_never_tests_on_images_that_were_learnt(adapted
     sheet.to_csv("grown/sheet.csv", index=False)
     assert ccl("eval", adapted, "data.path=grown", "out=second") == 0
     assert ccl("eval", "second", "eval.balanced=true", "out=third") == 0
+    assert "stored_heads" not in read("third")["baselines"], "those of `second` have learnt from this dataset"
     learnt = set(pd.read_csv(adapted / "split.csv").query("split != 'test'")["row"])
     for run in ("second", "third"):
         assert not learnt & set(pd.read_csv(f"{run}/split.csv").query("split != 'train'")["row"])

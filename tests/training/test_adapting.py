@@ -21,6 +21,7 @@ PARTS = {
     "lora": ["model.train_blocks=0", "model.lora_rank=2"],
     "both": ["model.lora_rank=2"],
     "simclr": ["method=simclr", "model.lora_rank=2"],
+    "byol": ["method=byol", "model.lora_rank=2"],
 }
 
 
@@ -91,6 +92,18 @@ def test_the_report_pairs_the_run_with_its_baselines(adapted):
     assert ccl("report", adapted, "--out", "report", "--metrics", "accuracy,robustness_index") == 0
     values = pd.read_csv("report/results.csv").query("group.isna()").set_index("metric")["value"]
     assert values["untouched_robustness_index"] == pytest.approx(index(read(adapted)["baselines"]["untouched"]))
+
+
+def test_under_a_limit_the_plain_head_is_what_meets_the_baselines(adapting):
+    page = (train(*adapting, "eval.max_dp=0.3", "eval.confidence=null", "eval.report=true") / "report.html").read_text()
+    assert "adapt, new head without limits minus LEACE" in page
+    assert "adapt, new head minus LEACE" not in page
+
+
+def test_a_larger_pack_does_not_part_the_reported_answers_from_the_served_ones(adapting):
+    run, data = train(*adapting, "data.pack_size=20"), dataset(*adapting)
+    served = load(run).predict([data.inputs.images.files[row].path for row in data.rows(Split.TEST)])
+    np.testing.assert_allclose(served["score"], pd.read_csv(run / "predictions.csv")["score"], atol=1e-5)
 
 
 def test_every_curve_reaches_from_the_first_step_to_the_last(adapted):

@@ -1,0 +1,98 @@
+"""The data that `ccl eval` is asked about: the run's own with its split, or another dataset."""
+
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.config_files import keys_that_may_change
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.fields import MayChange
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.sources import load_dataset
+from ccl_dist.model.inputs import Squares, TableColumns
+from ccl_dist.model.model import Model
+from ccl_dist.runs.seen import SEEN_FILE, Digests, rows_among, seen_digests
+from ccl_dist.tables.dataset import Dataset, ImageInputs
+
+LOCATION = {"data.path", "data.sheet", "data.source"}
+"""The keys that may lead to another dataset."""
+
+
+class Reread(NamedTuple):
+    data: Dataset
+    is_other: bool
+    """Whether it is another dataset than the one that the encoder was trained on."""
+    seen: Digests
+    """Of the rows that the encoder, or any head on its own dataset, has learnt from."""
+
+
+@dataclass(frozen=True)
+class DataReader:
+    """Reads datasets as a run's model takes them."""
+
+    run: RunFolder
+    model: Model
+
+    def read(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Reread:
+        """The dataset that is `asked` for with the keys `typed`. `moved` is the run's own, at any new path."""
+        own = self._own_data(asked, moved, typed)
+        if own is None:
+            return self._other(asked)
+        fixed = typed - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
+        if fixed:
+            raise UserError(f"This is the data that the run was trained on, so {min(fixed)} cannot change. Remove it.")
+        # Another attribute may drop other rows, but the split stays the one that training drew.
+        data = (
+            own if asked == moved else self._load(self.run.data_as_read(asked), trained_as=self.run.data_as_read(moved))
+        )
+        return Reread(data, is_other=False, seen=np.union1d(self._seen(own), seen_digests(data)))
+
+    def _own_data(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Dataset | None:
+        """The run's dataset as it was trained on, unless the paths lead to another."""
+        if self.run.status().get("other_data") or asked.source != moved.source:
+            return None
+        if not LOCATION & typed:
+            return self._as_trained(moved)
+        with suppress(UserError):  # another dataset's own faults are named when it is read
+            return self._as_trained(moved)
+        return None
+
+    def _other(self, asked: DataConfig) -> Reread:
+        first = self.model.first
+        if isinstance(first, Squares):
+            asked = asked.model_copy(update={"crop": first.crop, "image_bits": first.bits})
+        data, seen = self._load(asked), self._seen()
+        if isinstance(data.inputs, ImageInputs) != isinstance(first, Squares):
+            raise UserError(f"The model in {self.run.path} takes {first.kind}, and this dataset has none. Check it.")
+        rows = rows_among(seen, data)
+        if not len(rows):
+            return Reread(data, is_other=True, seen=seen)
+        note = f"the model has learnt from {len(rows):,} of these rows, so they are kept among the training rows"
+        try:
+            data = self._load(asked, seen=rows)
+        except UserError as error:
+            raise UserError(f"{error} Note that {note}.") from error
+        return Reread(replace(data, notes=(*data.notes, note)), is_other=True, seen=seen)
+
+    def _seen(self, own: Dataset | None = None) -> Digests:
+        """A run that has not finished, or is older than format 4, has no record of them, and needs its `own` data."""
+        if (self.run.path / SEEN_FILE).is_file() and self.run.is_finished():
+            return self.run.read_arrays(SEEN_FILE)["digests"]
+        return seen_digests(own or self._as_trained(self.run.config().data))
+
+    def _as_trained(self, settings: DataConfig) -> Dataset:
+        data, stored = self._load(self.run.data_as_read(settings)), self.run.status()["fingerprints"]
+        if any(data.fingerprints[part] != stored[part] for part in ("inputs", "split")):
+            raise UserError(
+                f"The data is not what {self.run.path} was trained on, so test rows may have been seen. Restore it, "
+                "and name any other dataset with data.path."
+            )
+        return data
+
+    def _load(self, settings: DataConfig, **options: Any) -> Dataset:
+        columns = self.model.find(TableColumns)
+        return load_dataset(settings, columns.preprocessing if columns else None, **options)
