@@ -1,6 +1,7 @@
 """An export: the model's files, its metrics and a model card. It holds no row of the data."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -123,6 +124,8 @@ def _write_drop_in(model: Model, origin: Origin, folder: Path) -> None:
         is_whole=head is not None,
     )
     write_text(folder / "README.md", card)
+    for weights in folder.glob("*.safetensors"):  # safetensors makes its files readable by their owner alone
+        shutil.copymode(folder / "README.md", weights)
 
 
 def _image_network(model: Model) -> Encoder:

@@ -73,11 +73,11 @@ def pairings(configuration: Configuration, task: str) -> Iterator[Pairing]:
         yield Pairing(ours, name, differences)
 
 
-def results_table(configuration: Configuration, task: str) -> TextTable:
-    metrics = _measured(configuration, task)
+def results_table(configuration: Configuration, task: str, metrics: Sequence[str]) -> TextTable:
+    metrics = _measured(configuration, task, metrics)
     rows = [
         [title_of(part, configuration), *(cell(configuration, task, metric, part) for metric in metrics)]
-        for part in parts_of(configuration, task)
+        for part in _parts_with(configuration, task, metrics)
     ]
     caption = f"{task}: test rows, mean over {len(configuration.runs)} seed(s) with 95% intervals"
     return TextTable(caption, ["features and head", *(METRICS[metric].heading for metric in metrics)], rows)
@@ -99,23 +99,30 @@ def differences_table(configuration: Configuration, task: str) -> TextTable:
 
 def plot(configuration: Configuration, task: str, metrics: Sequence[str]) -> Figure | None:
     """A panel for each metric, with a line for each kind of features and head."""
-    metrics, parts = [each for each in metrics if each in _measured(configuration, task)], parts_of(configuration, task)
+    metrics = _measured(configuration, task, metrics)
+    parts = _parts_with(configuration, task, metrics)
+    style_of = dict(zip(parts_of(configuration, task), styles(), strict=False))
     if not metrics:
         return None
-    figure = Figure(figsize=(1.2 * SIZE[0], 1 + 0.36 * len(parts)), layout="constrained")
+    figure = Figure(figsize=(1.2 * SIZE[0], 2.8), layout="constrained")
     panels: Any = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
     for axes, metric in zip(panels, metrics, strict=True):
-        for height, (part, style) in enumerate(zip(parts, styles(), strict=False)):
+        for height, part in enumerate(parts):
             x, error = bars([configuration.mean(task, metric, part)], 100 if METRICS[metric].in_per_cent else 1)
-            axes.errorbar(x, [height], xerr=error, ls="", elinewidth=1, **style)
+            axes.errorbar(x, [height], xerr=error, ls="", elinewidth=1, **style_of[part])
         axes.set_xlabel(METRICS[metric].heading + " (lower is fairer)" * METRICS[metric].lower_is_better)
     panels[0].set_yticks(range(len(parts)), [title_of(part, configuration)[-28:] for part in parts])
     panels[0].set_ylim(len(parts) - 0.5, -0.5)
     return figure
 
 
-def _measured(configuration: Configuration, task: str) -> list[str]:
-    return [metric for metric in BESIDE_BASELINES if configuration.mean(task, metric).value is not None]
+def _measured(configuration: Configuration, task: str, metrics: Sequence[str]) -> list[str]:
+    return [metric for metric in metrics if configuration.mean(task, metric).value is not None]
+
+
+def _parts_with(configuration: Configuration, task: str, metrics: Sequence[str]) -> list[str]:
+    parts = parts_of(configuration, task)
+    return [part for part in parts if any(configuration.has(task, metric, part) for metric in metrics)]
 
 
 def cell(configuration: Configuration, task: str, metric: str, part: str) -> str:

@@ -30,7 +30,9 @@ Part = str
 for what attackers find in the inputs."""
 NOT_MEASURED = Estimate(None, reason="not measured")
 FOLD = "data.fold"
-BESIDE_BASELINES = ("accuracy", "worst_group_accuracy", "dp", "eo", "robustness_index", "tied_accuracy")
+OF_HEADS = ("accuracy", "worst_group_accuracy", "dp", "eo")
+OF_FEATURES = ("robustness_index", "tied_accuracy")
+BESIDE_BASELINES = (*OF_HEADS, *OF_FEATURES)
 
 
 class Key(NamedTuple):
@@ -278,7 +280,9 @@ def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
             rows.append(["  unconstrained", "", *(METRICS[name].interval(without[name]) for name in HEADLINE)])
     header = ["task", "majority %", *(METRICS[name].heading for name in HEADLINE)]
     yield TextTable("", header, rows) if rows else "No label, so no probe."
-    yield from filter(None, (_beside_baselines(task, results) for task in metrics["tasks"]))
+    for task in metrics["tasks"]:
+        if table := _beside_baselines(task, results):
+            yield f"\n{table}"
     for task, tested in metrics["tasks"].items():
         tables, statement = constraint_tables(task, tested.get("budget", {}))
         yield from filter(None, [*tables[:1], statement, *tables[1:]])

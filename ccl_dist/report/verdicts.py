@@ -6,7 +6,7 @@ from ccl_dist.constraints.bounds import describe_limits
 from ccl_dist.metrics.comparison import NO_DIFFERENCE, Difference, difference
 from ccl_dist.metrics.leakage import describe_leakage
 from ccl_dist.metrics.registry import HEADLINE, METRICS
-from ccl_dist.metrics.scored import CLUSTERING
+from ccl_dist.metrics.scored import BASELINES, CLUSTERING
 from ccl_dist.report import evidence
 from ccl_dist.report.experiment import Configuration, Contrast, Experiment
 from ccl_dist.report.results import confidence_of
@@ -70,9 +70,10 @@ def _of_baselines(configuration: Configuration, task: str) -> str:
     sentences = []
     for pairing in evidence.pairings(configuration, task):
         detected = {name: each for name, each in pairing.differences.items() if each.verdict in ("better", "worse")}
-        ours = evidence.title_of(pairing.ours, configuration)
-        sentences.append(f"{ours}, against {pairing.against}: {_findings(detected) or NO_DIFFERENCE}.")
-    return f"{task} ({_scope(len(configuration.runs))}): {' '.join(sentences)}"
+        findings = _findings({METRICS[name].title: each for name, each in detected.items()}) or NO_DIFFERENCE
+        head = BASELINES.get(pairing.ours, "new head")
+        sentences.append(f"Its {head} against {pairing.against}: {findings}.")
+    return f"{task}, {configuration.label} ({_scope(len(configuration.runs))}). {' '.join(sentences)}"
 
 
 def _findings(differences: dict[str, Difference]) -> str:

@@ -21,7 +21,7 @@ from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS, ABOUT_ROBUSTNE
 from ccl_dist.metrics.scored import BASELINES, CLUSTERING
 from ccl_dist.report import embedding_plots, evidence, latex, plots, tables
 from ccl_dist.report.experiment import Configuration, Experiment, ReportOptions, experiments
-from ccl_dist.report.results import Key, constraint_tables
+from ccl_dist.report.results import OF_FEATURES, OF_HEADS, Key, constraint_tables
 from ccl_dist.report.style import house_style, is_our_page, render_html
 from ccl_dist.report.tables import paper_tables, provenance
 from ccl_dist.report.verdicts import tried_hiding, verdicts
@@ -92,11 +92,12 @@ def _of_baselines(experiment: Experiment, task: str) -> Iterator[Section]:
             f"{task} {' and '.join(metrics)} of {each.label} and its baselines": partial(
                 evidence.plot, each, task, metrics
             )
-            for metrics in (("accuracy", "eo"), ("robustness_index", "tied_accuracy"))
+            for metrics in (("accuracy", "eo"), OF_FEATURES)
         }
-        listed = [evidence.results_table(each, task), evidence.differences_table(each, task)]
+        listed = [evidence.results_table(each, task, metrics) for metrics in (OF_HEADS, OF_FEATURES)]
+        listed.append(evidence.differences_table(each, task))
         note = " ".join([*notes, ABOUT_ROBUSTNESS])
-        yield Section(f"{task}: {each.label} beside its baselines", note, drawn, listed, in_terminal=1)
+        yield Section(f"{task}: {each.label} beside its baselines", note, drawn, listed, in_terminal=2)
 
 
 def _of_constraints(experiment: Experiment, task: str) -> Iterator[Section]:

@@ -13,6 +13,7 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.nn.naming import stored_spec
+from ccl_dist.runs.ranks import keep_freed_memory
 from ccl_dist.runs.trackers import refuse_absent_trackers
 from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.training.components import Components, assemble
@@ -45,6 +46,8 @@ def prefetch(configs: Sequence[Config]) -> None:
             needs[_cached_under(each)] = each
     for line in warnings:
         log.warning("%s", line)
+    if needs:
+        keep_freed_memory()
     for each in needs.values():
         has_gpu = each.config.train.device != "cpu" and torch.cuda.is_available()  # a login node may have none
         prepare_data(each, torch.device("cuda" if has_gpu else "cpu"))

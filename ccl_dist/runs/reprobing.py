@@ -19,7 +19,7 @@ from ccl_dist.nn.weights import seeded
 from ccl_dist.runs.callbacks import Provenance
 from ccl_dist.runs.finishing import LEACE_FILE, Inherited, finish, present
 from ccl_dist.runs.ranks import start_runtime
-from ccl_dist.runs.rereading import LOCATION, DataReader
+from ccl_dist.runs.rereading import LOCATION, DataReader, Reread
 from ccl_dist.runs.stored import StoredRun
 from ccl_dist.runs.trackers import refuse_absent_trackers, tracking
 from ccl_dist.tables.dataset import Dataset, ImageInputs
@@ -51,19 +51,11 @@ def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> Run
     model = _model(source, settings, trust_code)
     if source.checkpoint and config.clusters and not model.find(Clusters):
         log.warning("This checkpoint has no centres yet, so the clusters are those of k-means on its encoder's output.")
-    data, is_other, seen = DataReader(source.folder, model).read(
-        config.data, _moved(source.folder, settings).data, settings.keys()
-    )
+    moved = _moved(source.folder, settings).data
+    reread = DataReader(source.folder, model).read(config.data, moved, settings.keys())
+    data = reread.data
     components = reassemble(data, config, model, status["fingerprints"].get(WEIGHTS), _untouched(source.folder, data))
-    is_of_other_data = status.get("other_data", False)
-    inherited = Inherited(
-        seen=seen,
-        leace=_leace(source.folder),
-        has_same_rows=not is_other
-        and all(data.fingerprints[part] == status["fingerprints"][part] for part in ("split", "groups")),
-        # The heads of an evaluation on another dataset have learnt from rows that are on no record.
-        model=model if is_other and not is_of_other_data else None,
-    )
+    inherited = _inherited(source.folder, model, reread)
     with start_runtime(config.train, folder.path) as runtime:
         provenance = Provenance(components, runtime, is_quiet=True)
         fitted = cast(Fitted, fit(components, runtime, [provenance]))  # first, so that a refusal changes no file
@@ -71,7 +63,7 @@ def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> Run
             folder.begin(
                 config,
                 probes=str(path.absolute()),
-                other_data=is_other,
+                other_data=reread.is_other,
                 total=source.step,
                 fingerprints=status["fingerprints"] | data.fingerprints,
                 first_format=source.folder.first_format(),
@@ -155,6 +147,14 @@ def _untouched(run: RunFolder, data: Dataset) -> Pretrained | None:
     return untouched
 
 
-def _leace(run: RunFolder) -> Eraser | None:
-    """The run's own baseline, which was fitted on the same rows and groups as the encoder."""
-    return Eraser(**run.read_arrays(LEACE_FILE)) if (run.path / LEACE_FILE).is_file() else None
+def _inherited(run: RunFolder, model: Model, reread: Reread) -> Inherited:
+    status, fingerprints = run.status(), reread.data.fingerprints
+    has_same_rows = all(fingerprints[part] == status["fingerprints"][part] for part in ("split", "groups"))
+    # The heads of an evaluation on another dataset have learnt from rows that are on no record.
+    may_score_heads = reread.is_other and not status.get("other_data")
+    return Inherited(
+        seen=reread.seen,
+        leace=Eraser(**run.read_arrays(LEACE_FILE)) if (run.path / LEACE_FILE).is_file() else None,
+        has_same_rows=has_same_rows and not reread.is_other,
+        model=model if may_score_heads else None,
+    )

@@ -41,6 +41,7 @@ class DataReader:
         """The dataset that is `asked` for with the keys `typed`. `moved` is the run's own, at any new path."""
         own = self._own_data(asked, moved, typed)
         if own is None:
+            self._refuse_the_old_sheet(asked, typed)
             return self._other(asked)
         fixed = typed - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
         if fixed:
@@ -60,6 +61,15 @@ class DataReader:
         with suppress(UserError):  # another dataset's own faults are named when it is read
             return self._as_trained(moved)
         return None
+
+    def _refuse_the_old_sheet(self, asked: DataConfig, typed: Set[str]) -> None:
+        """Other files may well have the same names, and would then get the first dataset's labels."""
+        is_carried_over = "data.sheet" not in typed and asked.sheet == self.run.config().data.sheet
+        if "data.path" in typed and is_carried_over and asked.sheet and asked.sheet.exists():
+            raise UserError(
+                f"{asked.path} is not what {self.run.path} was trained on, and {asked.sheet} is that run's sheet. Name "
+                "this dataset's with data.sheet, even if it is the same, or set data.sheet=null."
+            )
 
     def _other(self, asked: DataConfig) -> Reread:
         first = self.model.first

@@ -34,7 +34,7 @@ class StoredRun:
             return cls(RunFolder(path.absolute().parents[1]), path)
         folder = RunFolder(path)
         if not folder.exists():
-            raise UserError(f"{path} is neither a run folder nor one of its checkpoints. Give the `out` of a run.")
+            raise UserError(f"{path} is not a run folder, nor a checkpoint in one. Give the `out` of a run.")
         if folder.is_finished():
             return cls(folder, None)
         newest = checkpoints.newest_intact(path / "checkpoints")

@@ -305,6 +305,13 @@ def test_the_published_faces_are_read():
     assert all(len(celeba.rows(split)) for split in Split)
 
 
+@pytest.mark.real_data
+def test_pacs_is_read():
+    pacs = summarise(dataset("pacs-adapt"))
+    assert list(pacs["groups"]) == ["art_painting", "cartoon", "photo", "sketch"]
+    assert len(pacs["tasks"]["class"]) == 7
+
+
 @pytest.mark.parametrize("top", ["", "all/"])
 def test_folders_stand_in_for_a_sheet(top):
     rng = np.random.default_rng(0)

@@ -54,6 +54,7 @@ def test_transformers_alone_opens_an_adapted_network(adapted, dinov2, photos):
     assert {name: each.shape for name, each in ours.items()} == {name: each.shape for name, each in theirs.items()}
     card = Path("model/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["license"] == "mit"
+    assert len({path.stat().st_mode for path in Path("model").iterdir()}) == 1, "a service can read the weights too"
     assert f"Base model: {dinov2}" in card
 
 

@@ -70,7 +70,8 @@ def test_new_rows_may_be_odd_but_not_wrong(table_run):
 
 
 def test_eval_asks_a_finished_run_another_question(table_run, people_csv, capsys):
-    run = train(*table_run, "data.drop=region")
+    pd.read_csv(people_csv).to_csv("own.csv", index=False)
+    run = train(*table_run, "data.path=own.csv", "data.drop=region")
     before = (run / "metrics.json").read_bytes()
     assert ccl("eval", run, "data.label=region", "data.sensitive=age>40", "eval.label_fraction=0.1") == 0
     (again,) = (run / "evals").iterdir()
@@ -79,14 +80,11 @@ def test_eval_asks_a_finished_run_another_question(table_run, people_csv, capsys
     assert pd.read_csv(again / "predictions.csv").row.tolist() == pd.read_csv(run / "predictions.csv").row.tolist()
     assert set(load(again).predict(people_csv).prediction) <= {"east", "north", "south", "west"}
 
-    pd.read_csv(people_csv)[::-1].to_csv("reordered.csv", index=False)
-    refusals = {
-        "data.label=age>40": "was an input",
-        "train.lr=1": "training again",
-        "data.path=reordered.csv": "not what",
-    }
-    for change, message in refusals.items():
+    for change, message in {"data.label=age>40": "was an input", "train.lr=1": "training again"}.items():
         assert ccl("eval", run, change) == 2
         assert message in capsys.readouterr().err
+    pd.read_csv(people_csv)[::-1].to_csv("own.csv", index=False)
+    assert ccl("eval", run) == 2
+    assert "not what" in capsys.readouterr().err
     assert ccl("eval", train(*table_run, "method=supervised"), "eval.label_fraction=0.1") == 2
     assert "already seen its labels" in capsys.readouterr().err

@@ -40,7 +40,7 @@ def test_other_weights_at_one_path_are_another_configuration(table_run):
     for seed in (0, 1):
         Path("w.safetensors").write_bytes(weights(train(*table_run, "method=random", f"seed={seed}")))
         runs.append(train(*table_run, "method=random", f"model.weights={Path.cwd()}/w.safetensors", f"out={seed}"))
-    assert labels(*runs) == ["random weights=1", "random weights=2"]
+    assert labels(*runs) == ["frozen weights=1", "frozen weights=2"]
 
 
 def test_a_name_labels_a_configuration_and_keeps_it_in_the_comparison(table_run):

@@ -81,6 +81,12 @@ def test_a_second_dataset_may_have_other_columns(adapted):
     assert "stored_heads" not in read("second")["baselines"]
 
 
+def test_other_images_with_the_same_names_do_not_get_the_first_datasets_labels(adapted, capsys):
+    synthetic.image_folder(Path("other"), 150, seed=1).unlink()
+    assert ccl("eval", adapted, "data.path=other", "out=second") == 2
+    assert "data.sheet" in capsys.readouterr().err
+
+
 def test_a_dataset_that_has_grown_never_tests_on_images_that_were_learnt(adapted, adapting):
     shutil.copytree(config(*adapting).data.path, "grown")
     added = pd.read_csv(synthetic.image_folder(Path("grown/new"), 90, seed=1))

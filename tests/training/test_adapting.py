@@ -113,7 +113,7 @@ def test_every_curve_reaches_from_the_first_step_to_the_last(adapted):
 
 
 def test_a_run_that_wrecks_its_network_says_so_first(adapting, adapted, capsys):
-    wrecking = ["model.train_blocks=null", "train.optimizer=sgd", "train.lr=3000", "data.test_fraction=0.6"]
+    wrecking = ["method=hide", "hide.dim=1", "train.max_steps=1", "data.test_fraction=0.6"]
     assert ccl("train", *adapting, *wrecking, "eval.report=true", "out=run") == 0
     assert codes(read("run")["harm"]) == {"worse-than-untouched"}
     printed, page = capsys.readouterr().out, Path("run/report.html").read_text()

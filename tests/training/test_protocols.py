@@ -113,8 +113,9 @@ def test_a_sample_without_the_rare_class_costs_only_its_curve(table_run, monkeyp
     monkeypatch.setattr(callbacks, "PROBED_ROWS", 20)
     people(600).assign(repaid=np.arange(600) % 100 == 0).to_csv("t.csv", index=False)
     run = train(*table_run, "data.path=t.csv", "eval.every=10", "seed=1")
-    assert [step for step, _ in curve(run, "validation/repaid/accuracy")] == [21]
-    assert len(curve(run, "validation/leakage/linear_auc")) == 3
+    assert curve(run, "validation/repaid/accuracy") == []
+    assert [step for step, _ in curve(run, "final_validation/repaid/accuracy")] == [21]
+    assert [step for step, _ in curve(run, "validation/leakage/linear_auc")] == [0, 10, 20, 21]
 
 
 def test_limits_that_are_refused_leave_an_earlier_answer_alone(table_run):

@@ -129,7 +129,7 @@ def adapted(title: str, preset: str, *again: str) -> Experiment:
 def from_a_backbone(title: str, preset: str, *changes: str) -> list[Experiment]:
     """SimCLR and CCL on the same blocks, with their projector and no anchor. They need stronger views."""
     views = ("views.crop_scale=[0.4,1]", "views.jitter=0.8", "views.greyscale=0.2")
-    settings = (*views, "train.steps=100", "train.batch_size=32", *changes, NO_ATTACKERS)
+    settings = (*views, "train.steps=60", "train.batch_size=32", *changes, NO_ATTACKERS)
     return [Experiment(preset, method, settings, title=f"{title}, {method}") for method in ("simclr", "ccl")]
 
 
@@ -152,10 +152,8 @@ STUDIES = {
         adapted("CelebA", "celeba-adapt"),
     ],
     "adapt-elsewhere": [adapted("Office-31, after UTKFace", "utkface-adapt", *OFFICE)],
-    "backbone": [
-        *from_a_backbone("PACS", "pacs-adapt"),
-        *from_a_backbone("UTKFace", "utkface-adapt", "eval.max_rows=2000"),
-    ],
+    "backbone-sites": from_a_backbone("PACS", "pacs-adapt"),
+    "backbone-faces": from_a_backbone("UTKFace", "utkface-adapt", "eval.max_rows=2000"),
     "celeba-distill": [
         student("celeba-distill", 1, "data.loader=ffcv", NO_ATTACKERS),
         untrained("celeba-distill"),

@@ -185,7 +185,7 @@ TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
         ["adapt-sites", "adapt-elsewhere"], partial(beside_baselines, ("accuracy", "robustness_index", "tied_accuracy"))
     ),
     "adapt-faces": partial(beside_baselines, ("accuracy", "worst_group_accuracy", "eo")),
-    "backbone": backbone,
+    **dict.fromkeys(["backbone-sites", "backbone-faces"], backbone),
     "hiding": hiding,
     "certified": certified,
     "budgets": budgets,
