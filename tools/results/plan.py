@@ -152,6 +152,7 @@ STUDIES = {
         adapted("CelebA", "celeba-adapt"),
     ],
     "adapt-elsewhere": [adapted("Office-31, after UTKFace", "utkface-adapt", *OFFICE)],
+    "adapt-unseen": [adapted("Office-31", "images-adapt").but(*OFFICE)],
     "backbone-sites": from_a_backbone("PACS", "pacs-adapt"),
     "backbone-faces": from_a_backbone("UTKFace", "utkface-adapt", "eval.max_rows=2000"),
     "celeba-distill": [
