@@ -182,7 +182,8 @@ def _cell(metric: str, estimate: Estimate) -> str:
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
     **dict.fromkeys(["distill", "skewed", "colour", "celeba-distill"], pretraining),
     **dict.fromkeys(
-        ["adapt-sites", "adapt-elsewhere", "adapt-unseen"], partial(beside_baselines, ("accuracy", "robustness_index", "tied_accuracy"))
+        ["adapt-sites", "adapt-elsewhere", "adapt-unseen"],
+        partial(beside_baselines, ("accuracy", "robustness_index", "tied_accuracy")),
     ),
     "adapt-faces": partial(beside_baselines, ("accuracy", "worst_group_accuracy", "eo")),
     **dict.fromkeys(["backbone-sites", "backbone-faces"], backbone),
