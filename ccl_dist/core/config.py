@@ -392,6 +392,11 @@ class EvalConfig(Section):
     """Whether to write report.html at the end. `ccl report` can write it later."""
 
     @property
+    def aim(self) -> str:
+        """The metric that heads are chosen for."""
+        return "balanced_accuracy" if self.balanced else "accuracy"
+
+    @property
     def limits(self) -> dict[str, float]:
         limits = {"dp": self.max_dp, "eo": self.max_eo, "eopp": self.max_eopp, "impact_ratio": self.min_impact_ratio}
         limits["worst_recall"] = self.min_recall
@@ -427,6 +432,11 @@ class Config(Section):
     def recipe(self) -> Method:
         """What `method` names."""
         return METHODS[self.method]
+
+    @property
+    def tunes_backbone(self) -> bool:
+        """Whether the backbone trains. Under a method that trains nothing it stays frozen, even with `fine_tune`."""
+        return self.model.fine_tune and self.recipe.trains
 
     @property
     def untrained_method(self) -> str:
@@ -494,7 +504,7 @@ class Config(Section):
             raise ValueError("model.fine_tune needs model.backbone, mixed batches and a method other than cluster.")
         if self.recipe.has("distillation") and self.model.backbone:
             raise ValueError("A student sees the images themselves. Unset model.backbone, and set distill.teacher.")
-        if self.method == "adapt" and self.model.backbone:
+        if self.recipe.has("anchor") and self.model.backbone:
             raise ValueError("method=adapt trains the encoder itself. Move model.backbone's name to model.encoder.")
         if self.model.train_blocks == 0 and not self.model.lora_rank:
             raise ValueError("With model.train_blocks=0 nothing would train. Raise it, or set model.lora_rank.")

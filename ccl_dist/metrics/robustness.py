@@ -51,8 +51,8 @@ def tied_tally(parts: list[tuple[Labelled, Ints]], n_classes: int, n_groups: int
     test = parts[-1][0]
     tally = np.zeros((len(test.y), 2), np.int64)
     cycle = min(n_classes, n_groups)
+    known = [(part.y != MISSING) & (groups != MISSING) for part, groups in parts]
     for rotation in range(min(cycle, MAX_ROTATIONS)):
-        known = [(part.y != MISSING) & (groups != MISSING) for part, groups in parts]
         tied = [goes_with(part.y + rotation, groups, cycle) for part, groups in parts]
         train, val = (_where(parts[i][0], known[i] & tied[i]) for i in (0, 1))
         asked = np.flatnonzero(known[-1] & ~tied[-1])

@@ -46,7 +46,7 @@ def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], i
         "method": config.method,
         "seed": config.seed,
         "start": start,
-        "tunes_backbone": model.fine_tune and config.recipe.trains,
+        "tunes_backbone": config.tunes_backbone,
         "data": data,
         "attributes": list(attributes),
         "limits": config.eval.limits,

@@ -91,7 +91,7 @@ class Configuration:
 
     @property
     def aim(self) -> str:
-        return "balanced_accuracy" if self.settings["eval.balanced"] else "accuracy"
+        return self.runs[0].config.eval.aim
 
     def estimates(self, task: str, metric: str, part: Part = "test", group: str = "") -> list[Estimate]:
         """One for each seed."""

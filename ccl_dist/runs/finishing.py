@@ -114,7 +114,7 @@ def _add_robustness_and_baselines(metrics: dict[str, Any], held_out: HeldOut, co
         tested |= as_dicts(held_out.robustness(task))
     if held_out.baselines:
         metrics["baselines"] = held_out.baseline_metrics()
-        metrics["harm"] = harm_warnings(held_out, "balanced_accuracy" if config.eval.balanced else "accuracy")
+        metrics["harm"] = harm_warnings(held_out, config.eval.aim)
 
 
 def _write_split(data: Dataset, folder: RunFolder) -> None:

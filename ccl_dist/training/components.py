@@ -106,12 +106,11 @@ def reassemble(
     data: Dataset, config: Config, model: Model, checksum: str | None, untouched: Pretrained | None
 ) -> Components:
     """Those of a stored model, of which only the last stages are to be fitted again."""
-    tunes_backbone = config.model.fine_tune and config.recipe.trains
-    if model.backbone and checksum and not tunes_backbone:
+    if model.backbone and checksum and not config.tunes_backbone:
         untouched = Pretrained(model.backbone.encoder, checksum)
     if isinstance(model.first, Squares):
         data = data.for_network(model.first.size, model.first.library)
-    networks = Networks(model.encoder, model.backbone, tunes_backbone, checksum, untouched)
+    networks = Networks(model.encoder, model.backbone, config.tunes_backbone, checksum, untouched)
     return Components(data, config, _task_type(data, config, model), networks, objective=None, is_stored=True)
 
 

@@ -90,15 +90,14 @@ def _on_a_backbone(config: Config, input_shape: tuple[int, ...], n_groups: int, 
     name = model.encoder if method.encoder == "any" else "identity"
     if name not in (*FOR_ROWS, "identity") and not is_import_path(name):
         raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
-    tunes_backbone = model.fine_tune and method.trains
-    if tunes_backbone:
+    if config.tunes_backbone:
         choose_trained(backbone.encoder, model.train_blocks, model.lora_rank)
     elif model.trains_a_part and method.trains:
         raise UserError("model.backbone is frozen, so none of its blocks would train. Set model.fine_tune=true.")
     # The weights and the normalisation are the backbone's.
     on_features = model.model_copy(update={"encoder": name, "weights": None, "mean": None, "std": None})
     encoder = _with_head(Finder(on_features, (backbone.encoder.dim,)).find(), config, n_groups).build()
-    return Networks(encoder, backbone, tunes_backbone, checksum, Pretrained(backbone.encoder, checksum))
+    return Networks(encoder, backbone, config.tunes_backbone, checksum, Pretrained(backbone.encoder, checksum))
 
 
 def _with_head(blueprint: Blueprint, config: Config, n_groups: int) -> Blueprint:

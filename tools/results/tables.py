@@ -118,7 +118,7 @@ def budgets(experiments: list[Experiment]) -> Table:
     rows = []
     for each in experiments:
         settings = each.config(0).eval
-        aim = "balanced_accuracy" if settings.balanced else "accuracy"
+        aim = settings.aim
         cells = [
             " / ".join(
                 METRICS[metric].number(figures.mean(source, metric, constrained=constrained).value)
