@@ -18,7 +18,7 @@ from tools.results.peer import Peer
 from tools.synthetic import people
 
 
-@pytest.mark.parametrize("case", ["loss", "views", "adapt", "epoch", "adult", "reading", "serving", "world"])
+@pytest.mark.parametrize("case", ["loss", "views", "adapt", "epoch", "adult", "reading", "serving", "world", "workers"])
 @pytest.mark.slow
 def test_a_benchmark_gives_a_figure_for_each_contender(case, tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")

@@ -3,6 +3,8 @@
 `python -m tools.synthetic` writes the files that the manual's examples read into the current folder.
 """
 
+import io
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +38,27 @@ def image_folder(folder: Path, n: int, size: int = 24, suffix: str = "png", seed
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).resize((size, size), Image.Resampling.BICUBIC).save(folder / name)
     sheet.to_csv(folder / "sheet.csv", index=False)
+    return folder / "sheet.csv"
+
+
+def many_jpegs(folder: Path, numbers: range, size: int, photos: Sequence[Image.Image] = ()) -> Path:
+    """Add these images to a folder and its sheet, quickly. A few pictures repeat, and no two files are the same."""
+    rng, contents = np.random.default_rng(0), []
+    for number in range(min(len(numbers), 64)):
+        photo = (
+            photos[number % len(photos)]
+            if photos
+            else Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8))
+        )
+        photo.resize((size, size), Image.Resampling.BICUBIC).save(content := io.BytesIO(), "JPEG", quality=90)
+        contents.append(content.getvalue())
+    names = [f"{number // 1000:04}/{number:08}.jpg" for number in numbers]
+    for subfolder in {name[:4] for name in names}:
+        (folder / subfolder).mkdir(parents=True, exist_ok=True)
+    for number, name in zip(numbers, names, strict=True):
+        (folder / name).write_bytes(contents[number % len(contents)] + str(number).encode())
+    sheet = pd.DataFrame({"file": names, "site": rng.choice(["a", "b"], len(names)), "bright": np.array(numbers) % 2})
+    sheet.to_csv(folder / "sheet.csv", index=False, mode="a", header=not (folder / "sheet.csv").exists())
     return folder / "sheet.csv"
 
 

@@ -16,8 +16,9 @@ from filelock import FileLock
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.machine import cpu_name, usable_cores, versions
-from ccl_dist.data.image_cache import cached_images
 from ccl_dist.data.images import ImageArrays
+from ccl_dist.data.packs import Pack
+from ccl_dist.data.store import ImageStore
 from ccl_dist.runs import slurm
 
 SELF_TEST_SECONDS = 120
@@ -81,8 +82,9 @@ def _ffcv() -> str:
         raise _Absent("not installed, so images use the memmap loader")
     pixels = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as scratch:
-        cache = cached_images(ImageArrays(pixels), DataConfig(cache_dir=Path(scratch), loader="ffcv", image_size=8))
-        (served,) = cache.reader().batches([np.array([3, 1])])
+        images, settings = ImageArrays(pixels), DataConfig(cache_dir=Path(scratch), loader="ffcv")
+        pack = Pack(images, settings, 8)
+        (served,) = pack.open(*ImageStore(settings).open(images, [pack])).batches([np.array([3, 1])])
     if not np.array_equal(served, pixels[[3, 1]]):
         raise RuntimeError("it serves other pixels than were written")
     return "writes and reads an image cache"

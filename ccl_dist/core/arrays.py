@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,36 @@ Floats = NDArray[np.float64]
 Matrix = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Keys = NDArray[np.uint64]
+"""Hashes that stand for rows, files or images."""
 Arrays = dict[str, NDArray[Any]]
 Array = Any
 """A numpy array or a torch tensor."""
 
 ROWS_AT_A_TIME = 8192
+
+
+class Rows(Protocol):
+    """A matrix of which only the rows that are asked for need to be in memory. An array is one too."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Ints, /) -> Matrix: ...
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Rows that are computed when they are asked for."""
+
+    count: int
+    compute: Callable[[Ints], Matrix]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: Ints, /) -> Matrix:
+        """Many rows are taken in parts, so that what is computed on the way stays small."""
+        return by_parts(self.compute, rows)
 
 
 def namespace(x: Array) -> Any:

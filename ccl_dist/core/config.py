@@ -17,6 +17,7 @@ from ccl_dist.core.fields import (
     Evaluable,
     Free,
     Location,
+    Locations,
     MethodName,
     NameOrImportPath,
     Names,
@@ -51,10 +52,10 @@ class DataConfig(Section):
     """The arguments of your own reader, as in `data.options.year=2020`."""
     path: Free[Location | None] = None
     """A file, or a dataset's folder as downloaded, or its parent. Default: `$CCL_DATA`, else the cache."""
-    sheet: Free[Location | None] = None
-    """For `images`, a table with a file-name column, else folders name the columns; for .npy `embeddings`, its rows."""
+    sheet: Free[Locations] = Field(default=[])
+    """A table with a row for each image, or for each row of .npy `embeddings`. Several are `[a.csv, b.csv]`."""
     file_column: str | None = None
-    """The sheet's file-name column. Default: the one whose cells name the images."""
+    """The column that names the images, or in Parquet files holds them. Default: the one that does."""
     worksheet: str | None = None
     """Which worksheet of an Excel file to read, where several hold data."""
     encoding: Free[str | None] = None
@@ -101,8 +102,10 @@ class DataConfig(Section):
     """For experiments: train where label and group agree this many times as often as not, and test on equal cells."""
     split_seed: Seed = 0
     """Draws the split, which `seed` never changes."""
+    stable_split: bool = True
+    """Whether a row [keeps its split](own-data.md#the-split) as others come and go. If not, the shares are exact."""
     split_column: str | None = None
-    """Your own split: a column of `train`, `val` and `test`."""
+    """Your own split: a column of `train`, `val` and `test`, or of 0, 1 and 2."""
     id_column: str | None = None
     """A person's id. Their rows stay in one split and are resampled together. Default: any that screening finds."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
@@ -119,16 +122,24 @@ class DataConfig(Section):
     """How many bits of 16-bit images are used, such as 12. Default: as many as the brightest pixel of all needs."""
     pack_size: Side | None = None
     """The side of the stored images. Default: `image_size`."""
-    pack_format: Literal["raw", "jpeg"] = "raw"
-    """`raw` is exact and fastest; `jpeg` (quality 90) is several times smaller."""
+    pack_format: Literal["auto", "raw", "jpeg"] = "auto"
+    """`raw` is exact and fastest; `jpeg` (quality 90) is several times smaller. `auto` is raw up to 32 GB."""
     loader: Free[Literal["auto", "ffcv", "memmap"]] = "auto"
     """`auto` takes FFCV where it is installed."""
     cache_dir: Free[Location | None] = None
     """Where the image cache and downloads go. Default: `$CCL_CACHE`, else the user's cache folder."""
+    local_cache: Free[str | None] = None
+    """A folder on each node's own disk, such as `$TMPDIR`, to which the shards are copied while training goes on."""
 
     @property
     def cache(self) -> Path:
         return self.cache_dir or Path(os.environ.get("CCL_CACHE") or user_cache_path("ccl-dist")).absolute()
+
+    @property
+    def content_settings(self) -> dict[str, Any]:
+        """Those that decide which rows a dataset has, and not how or where its images are cached."""
+        cached_as = {"image_size", "pack_size", "pack_format", "loader", "cache_dir", "local_cache"}
+        return self.model_dump(mode="json", exclude=cached_as)
 
     @property
     def holds_rows_out(self) -> bool:
@@ -364,8 +375,8 @@ class EvalConfig(Section):
     """The head on the frozen encoder: `mlp` has 512 hidden units, `auto` picks one of those two, `knn` votes."""
     label_fraction: Evaluable[Share] = 1.0
     """The share of labelled training rows that probes and `supervised` may use."""
-    max_rows: AfterTraining[Annotated[Count, Field(ge=100)]] = 200_000
-    """The most training rows that a probe is fitted on; a larger set is sampled."""
+    max_rows: AfterTraining[Annotated[Count, Field(ge=100)] | None] = None
+    """The most training rows that a probe is fitted on, and validation rows. Default: 200,000, or 50,000 images."""
     balanced: AfterTraining[bool | Literal["cells"]] = False
     """Whether heads aim at balanced accuracy. With `cells`, every cell of label and group counts the same."""
     erase: AfterTraining[bool] = False

@@ -51,6 +51,16 @@ def shown_log() -> Iterator[None]:
 
 
 @contextmanager
+def quiet() -> Iterator[None]:
+    """Nothing is logged meanwhile."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+@contextmanager
 def log_to(path: Path) -> Iterator[None]:
     """Also append the log to `path`."""
     handler = logging.FileHandler(path, encoding="utf-8")
@@ -94,6 +104,11 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
             last_line = time.monotonic()
 
     yield advance
+
+
+def in_bytes(count: float) -> str:
+    unit, name = (1e12, "TB") if count >= 1e12 else (1e9, "GB") if count >= 1e9 else (1e6, "MB")
+    return f"{count / unit:,.1f} {name}"
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def _whole(value: Any) -> Any:
 
 def listed(value: Any) -> Any:
     """Let one name stand for a list of one, and null for an empty list."""
-    return [] if value is None else [value] if isinstance(value, str) else value
+    return [] if value is None else [value] if isinstance(value, str | Path) else value
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -82,6 +82,7 @@ Names = Annotated[list[str], BeforeValidator(listed)]
 Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ordered)]
 Location = Annotated[Path, AfterValidator(_absolute)]
+Locations = Annotated[list[Location], BeforeValidator(listed)]
 NameOrImportPath = Annotated[str, AfterValidator(anchored)]
 NetworkName = Annotated[str, AfterValidator(_network_name)]
 Options = dict[str, JsonValue]

@@ -1,4 +1,4 @@
-"""All that is known of formats 1 to 3. Each function takes what was stored, and gives it in today's form."""
+"""All that is known of formats 1 to 4. Each function takes what was stored, and gives it in today's form."""
 
 import re
 import sys
@@ -13,6 +13,25 @@ _LIMITS = ("max_dp", "max_eo", "max_eopp", "min_impact_ratio")
 
 
 def config(content: dict[str, Any]) -> dict[str, Any]:
+    return _with_its_split(_with_its_confidence(content))
+
+
+def _with_its_split(content: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 4, a split was always drawn by shuffling all rows."""
+    data = content.get("data") or {}
+    if content.get("format") not in ("1", "2", "3", "4") or not isinstance(data, dict):
+        return content
+    return content if "data.stable_split" in content else content | {"data": {"stable_split": False} | data}
+
+
+def former_defaults(first_format: int) -> dict[str, Any]:
+    """The defaults under which a run of this format was begun, where today's are others."""
+    if first_format > 4:
+        return {}
+    return {"data.stable_split": False, "data.pack_format": "raw", "eval.max_rows": 200_000}
+
+
+def _with_its_confidence(content: dict[str, Any]) -> dict[str, Any]:
     """Limits had no confidence unless one was set. A run without limits takes today's default, should it get any."""
     if content.get("format") not in ("1", "2") or not isinstance(settings := content.get("eval"), dict):
         return content
@@ -91,10 +110,27 @@ def reading(not_missing: list[str], summary: dict[str, Any]) -> dict[str, Any]:
     return settled | {"not_missing": not_missing + added}
 
 
+def listing(first_format: int, source: str) -> dict[str, Any]:
+    """More such settings. Up to format 4, no metadata was looked for, and a name in two archives was one image."""
+    return {"options": {"names_only": True}} if first_format <= 4 and source == "images" else {}
+
+
+def fits_on_a_sample(first_format: int) -> bool:
+    """Whether targets and a backbone's scale come from a sample of the training rows. They once came from all."""
+    return first_format > 4
+
+
 def holds_people(summary: dict[str, Any]) -> bool:
     """Whether an unscreened run, by its data.json, took a column as an input that seemed to name people."""
     return not summary["screened"] and any("may name a person" in line for line in summary["warnings"])
 
+
+FORMER_CACHES = {
+    "scans": r"[0-9a-f]{20}\.(json|lock)",
+    "features": r"[0-9a-f]{20}\.(npy|lock)",
+    "packs": r"[0-9a-f]{20}-\d+px-\w+-\w+",
+}
+"""By folder of the cache, the names of what earlier releases kept there, and nothing reads any more."""
 
 OLD_CSV_HEADER = b"study,task,method,group,metric,seeds,value,low,high,seed,caution\r"
 """Of a report, whose results.md then has no mark of its own."""

@@ -126,14 +126,15 @@ class RunFolder:
         return "frozen" if config.method == "random" and is_pretrained else config.method
 
     def first_format(self) -> int:
-        """The format of the release that began this run's work, which decides how the run reads its networks."""
+        """The format of the release that began this run's work, which decides how it reads its networks and data."""
         return self.status()["first_format"] if self.exists() and self.has_work() else FORMAT
 
     def data_as_read(self, data: DataConfig) -> DataConfig:
         """`data`, with what this run settled about its files, if it has any work to keep."""
         if not (self.path / "data.json").is_file() or not self.has_work():
             return data
-        return data.model_copy(update=migrations.reading(data.not_missing, self.read("data.json")))
+        settled = migrations.reading(data.not_missing, self.read("data.json"))
+        return data.model_copy(update=settled | migrations.listing(self.first_format(), data.source))
 
     def changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The settings that would change this run's results, each with its old and new value."""
@@ -145,6 +146,7 @@ class RunFolder:
         """The config for `request` in this folder. Neither a new default nor a changed preset alters a stored run."""
         if not self.exists() or not self.has_work():
             return request.config
+        request = Request(migrations.former_defaults(self.first_format())) | request
         if "eval.confidence" not in request.settings and (stored := self.config().eval).limits:
             request = request.but({"eval.confidence": stored.confidence})
         if "train.norm_rows" in request.preset:

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from ccl_dist.core.errors import UserError
 
-FORMAT = 4
+FORMAT = 5
 """Of all that a user stores. `migrations.py` knows the older ones."""
 # Spreadsheets run a cell that starts like this, unless it is a plain number.
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?(e[+-]?\d+)?$)[=+\-@\t\r]")

@@ -2,73 +2,53 @@
 
 import csv
 import io
-import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.storage import decode_text
-from ccl_dist.data.images import SUFFIXES
-from ccl_dist.tables.files import File, list_files
+from ccl_dist.data.decoding import SUFFIXES
+from ccl_dist.tables.files import ARCHIVES
 from ccl_dist.tables.table import Table, matches
 
+NOWHERE = -1
 MAX_ALIKE = 100  # names that differ only in case or extension
-NOT_PICTURES = (".csv", ".tsv", ".txt", ".md", ".json", ".xml", ".yaml", ".xlsx", ".parquet", ".npy", ".db", ".ini")
+JUDGED_ROWS = 200  # of a sheet, to find its column of file names
+_ARCHIVE_SUFFIX = re.compile(f"({'|'.join(map(re.escape, ARCHIVES))})$", re.IGNORECASE)
 
 
-def list_images(root: Path) -> tuple[list[File], list[File]]:
-    """The images at or below `root`, and the files that may be pictures of a kind that we cannot read."""
-    if not root.exists():
-        raise UserError(f"{root} does not exist. Give the folder or archive of images.")
-    files = list_files(root)
-    images = [file for file in files if file.name.lower().endswith(SUFFIXES)]
-    if not images:
-        raise UserError(f"{root} holds no image. The known kinds are {', '.join(SUFFIXES)}.")
-    return images, [file for file in files if not file.name.lower().endswith(SUFFIXES + NOT_PICTURES)]
-
-
-def left_out(others: Sequence[File], root: Path) -> str:
-    names = some([file.name for file in others], 10)
-    return (
-        f"{len(others):,} file(s) in {root} are left out: {names}. If they are pictures, convert them to JPEG or PNG."
-    )
-
-
-class FileIndex:
+class FileFinder:
     """Finds an image however a sheet spells it: with backslashes, part of its path, or no extension."""
 
-    def __init__(self, files: Sequence[File], start: Path | None = None) -> None:
-        """A name that is an image's path as it stands, absolute or from `start`, needs no entry in `files`."""
-        self._start = start
-        self._by_path: dict[tuple[str, ...], list[File]] = defaultdict(list)
-        self._by_end: dict[tuple[str, ...], list[File]] = defaultdict(list)
-        for file in files:
-            *folders, base = path_parts(file.name)
-            for name in (base, base.rpartition(".")[0]):
-                self._by_path[*folders, name].append(file)
-                for start_at in range(1, len(folders) + 1):
-                    self._by_end[*folders[start_at:], name].append(file)
+    def __init__(self, names: Any) -> None:
+        """`names` is an Arrow array of the files' names, of which no two are the same."""
+        self._names = names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names
 
-    def lookup(self, name: str) -> list[File]:
-        """The images that fit `name` best."""
-        if self._start and name.lower().endswith(SUFFIXES) and os.path.isfile(self._start / name):  # noqa: PTH113
-            return [File(name, self._start / name)]  # pathlib's test would raise for a cell too long to be a name
-        *folders, base = path_parts(name)
-        whole = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
-        for last in (base, whole):
-            # One path must end in the other: the sheet may leave folders out, or start above this one.
-            path = (*folders, last)
-            tails = (self._by_path.get(path[start_at:]) for start_at in range(1, len(path)))
-            if found := self._by_path.get(path) or self._by_end.get(path) or next(filter(None, tails), None):
-                return [file for file in found[:MAX_ALIKE] if file.name == name] or found
-        return []
+    def find(self, cells: pa.Array) -> tuple[Ints, dict[int, list[str]]]:
+        """Each cell's position among the files, or NOWHERE. Also, by row, the names that an unclear cell fits."""
+        positions = pc.index_in(cells, self._names).fill_null(NOWHERE).to_numpy().astype(np.int64)
+        rows, ambiguous = np.flatnonzero(positions == NOWHERE), {}
+        if len(rows):
+            inexact = cells.take(rows)
+            spellings = self._spellings_near(inexact)
+            for row, name in zip(rows.tolist(), inexact.to_pylist(), strict=True):
+                found = spellings.lookup(name)
+                if len(found) == 1:
+                    positions[row] = found[0]
+                elif found:
+                    ambiguous[row] = self._names.take(found[:MAX_ALIKE]).to_pylist()
+        return positions, ambiguous
 
     def column_in(self, table: Table, named: str | None) -> str | None:
         """The column that names the images, if there is one."""
@@ -83,17 +63,64 @@ class FileIndex:
         return best[0]
 
     def _fit(self, table: Table, column: str) -> tuple[int, int]:
-        cells = table.head(200).text(column)
-        names = cells.unique().to_pylist()
+        cells = table.head(JUDGED_ROWS).text(column)
+        names = cells.unique()
         if matches(cells, r"[\d.,]*").all() and len(names) < 0.9 * len(cells):
             return 0, 0  # numbers that repeat, such as ages, fit 1.jpg and 2.jpg by chance
-        found = [name for name in names if self.lookup(name)]
+        spellings = self._spellings_near(names)
+        found = [name for name in names.to_pylist() if spellings.lookup(name)]
         return sum(name.lower().endswith(SUFFIXES) for name in found), len(found)
+
+    def _spellings_near(self, cells: pa.Array) -> "_Spellings":
+        """Those of the files that these cells could mean. For all of millions, they would take gigabytes."""
+        near = np.flatnonzero(pc.is_in(self._digits, _digits_of(cells)).to_numpy(zero_copy_only=False))
+        return _Spellings(dict(zip(near.tolist(), self._names.take(near).to_pylist(), strict=True)))
+
+    @cached_property
+    def _digits(self) -> pa.Array:
+        return _digits_of(self._names)
+
+
+def _digits_of(names: pa.Array) -> pa.Array:
+    """Those of each base name before any dot or comma. All spellings of a name have the same."""
+    return pc.replace_substring_regex(names, r"^.*[/\\]|[.,].*|[^\d.,]+", "")
+
+
+class _Spellings:
+    """All the ways in which some files may be named."""
+
+    def __init__(self, names: Mapping[int, str]) -> None:
+        self._by_path: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._by_end: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for position, name in names.items():
+            *folders, base = path_parts(name)
+            for last in (base, base.rpartition(".")[0]):
+                self._by_path[*folders, last].append(position)
+                for start in range(1, len(folders) + 1):
+                    self._by_end[*folders[start:], last].append(position)
+
+    def lookup(self, name: str) -> list[int]:
+        """The positions of the files that fit `name` best."""
+        *folders, base = path_parts(name)
+        whole = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
+        for last in (base, whole):
+            # One path must end in the other: the sheet may leave folders out, or start above this one.
+            path = (*folders, last)
+            tails = (self._by_path.get(path[start:]) for start in range(1, len(path)))
+            if found := self._by_path.get(path) or self._by_end.get(path) or next(filter(None, tails), None):
+                return found
+        return []
 
 
 def path_parts(name: str) -> list[str]:
     path = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
-    return [part for part in path.split("/") if part not in ("", ".")] or [""]
+    *folders, base = [part for part in path.split("/") if part not in ("", ".")] or [""]
+    return [*map(without_archive_suffix, folders), base]
+
+
+def without_archive_suffix(folder: str) -> str:
+    """An archive in a path is the folder that it would unpack to."""
+    return _ARCHIVE_SUFFIX.sub("", folder) if "." in folder else folder
 
 
 def listing_of(embeddings: Path) -> Path:
@@ -101,28 +128,26 @@ def listing_of(embeddings: Path) -> Path:
     return embeddings.with_suffix(".files.csv")
 
 
-def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) -> NDArray[np.int64] | None:
+def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) -> Ints | None:
     """Each sheet row's place among the `count` embeddings. None means in order."""
     if not (listing := listing_of(embeddings)).is_file():
         return None
-    rows = list(csv.reader(io.StringIO(decode_text(listing.read_bytes(), listing)[0])))[1:]
-    if len(rows) != count or any(len(row) != 2 for row in rows):
+    header, *rows = [*csv.reader(io.StringIO(decode_text(listing.read_bytes(), listing)[0]))] or [[]]
+    if len(rows) != count or len(header) < 2 or any(len(row) != len(header) for row in rows):
         raise UserError(f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.")
     # As they were before they were made safe for spreadsheets.
-    names = [re.sub(r"^'(?=[=+@-])", "", name) for _, name in rows]
-    positions = {File(name, listing): position for position, name in enumerate(names)}
-    index = FileIndex(list(positions))
-    if (column := index.column_in(sheet, named)) is None:
+    places = {re.sub(r"^'(?=[=+@-])", "", row[1]): place for place, row in enumerate(rows)}
+    finder = FileFinder(pa.array(list(places), pa.large_string()))
+    if (column := finder.column_in(sheet, named)) is None:
         log.warning(
             "No column of %s names the images in %s, so rows are matched in their order.", sheet.origin, listing
         )
         return None
-    order = []
-    for row, name in enumerate(sheet.text(column).to_pylist()):
-        if len(found := index.lookup(name)) != 1:
-            raise UserError(
-                f"{sheet.where(row)}: {name!r} fits {len(found)} of the images in {listing}. Spell it as that "
-                "file does, or remove the row."
-            )
-        order.append(positions[found[0]])
-    return np.array(order)
+    positions, ambiguous = finder.find(sheet.text(column))
+    if (positions == NOWHERE).any():
+        row = int(positions.argmin())
+        raise UserError(
+            f"{sheet.where(row)}: {sheet.cell(column, row)!r} fits {len(ambiguous.get(row, []))} of the images in "
+            f"{listing}. Spell it as that file does, or remove the row."
+        )
+    return np.array(list(places.values()))[positions]

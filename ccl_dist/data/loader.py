@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ccl_dist.core.arrays import Ints
+from ccl_dist.core.arrays import Ints, Rows
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.methods import Target
 from ccl_dist.core.seeds import Stream, generator
@@ -31,21 +31,15 @@ class Reader(Protocol):
 
 
 class ArrayReader:
-    """Serves rows from memory."""
+    """Serves the rows of an array, or of anything that gives rows as an array does."""
 
     name = "memory"
 
-    def __init__(self, features: NDArray[np.float32 | np.uint8]) -> None:
+    def __init__(self, features: Rows | NDArray[np.uint8]) -> None:
         self._features = features
 
     def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
         return (torch.from_numpy(self._features[rows]) for rows in batches)
-
-
-def check_rows(batches: Sequence[Ints], count: int) -> None:
-    """FFCV answers a row that is out of range with another row, or with a segmentation fault."""
-    if any(len(rows) and not 0 <= rows.min() <= rows.max() < count for rows in batches):
-        raise IndexError(f"the sampler asks for a row outside the cache's {count}")
 
 
 class Views(Protocol):
@@ -99,8 +93,8 @@ class DataLoader:
     views: Views
     seed: int
     device: torch.device
-    targets: Mapping[Target, Tensor] = field(default_factory=dict)
-    """Each [rows, dim], on the host."""
+    targets: Mapping[Target, Rows] = field(default_factory=dict)
+    """Each [rows, dim]."""
     stop_if_asked: Callable[[], None] = lambda: None
     """All ranks call it together between the batches of long work that is not training."""
 

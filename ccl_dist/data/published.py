@@ -32,18 +32,20 @@ class Publication:
             raise self.not_found(data, f"data.path={data.path} does not exist")
         return data.path or Path(os.environ.get("CCL_DATA") or data.cache / "datasets").absolute()
 
-    def files(self, data: DataConfig) -> list[File]:
-        """The files of the dataset's folder. Where that is one of several, the others are not searched."""
+    def roots(self, data: DataConfig) -> list[Path]:
+        """The dataset's folders and archives. Where those are among others, the others are not searched."""
         root = self.root(data)
         if not root.is_dir():
-            return list_files(root) if root.exists() else []
+            return [root]
         own = [] if self._is_named(root) else sorted(filter(self._is_named, root.iterdir()))
         if any(child.is_dir() for child in own):
-            return [file for child in own for file in list_files(child)]
+            return own
         if data.path or self._is_named(root):
-            return list_files(root)
-        loose = (child for child in sorted(root.iterdir()) if child.is_file())
-        return [file for child in loose for file in list_files(child)]
+            return [root]
+        return [child for child in sorted(root.iterdir()) if child.is_file()] or [root / self.folder]
+
+    def files(self, data: DataConfig) -> list[File]:
+        return [file for root in self.roots(data) if root.exists() for file in list_files(root)]
 
     def not_found(self, data: DataConfig, problem: str | None = None) -> UserError:
         problem = problem or f"it is not in {self.root(data)}"

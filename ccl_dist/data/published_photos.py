@@ -2,17 +2,21 @@
 
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.core.storage import decode_text
-from ccl_dist.data.images import SUFFIXES, scan
+from ccl_dist.data.decoding import SUFFIXES
+from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.listing import Files, Listing
 from ccl_dist.data.published import Publication, read_headless
 from ccl_dist.tables.dataset import Records
 from ccl_dist.tables.files import File
@@ -36,13 +40,13 @@ MTFL_PER_GROUP = 1000
 OFFICE_LAYOUT = r"(?i)(?:^|/)(?P<domain>amazon|webcam|dslr)/(?:images/)?(?P<object>[^/]+)/[^/]+\.jpg$"
 
 
-def read_utkface(data: DataConfig) -> Records:
+def read_utkface(data: DataConfig, listing: Listing) -> Records:
     """UTKFace (Zhang, Song and Qi, 2017). A file's name holds its labels: age_gender_race_date.jpg."""
     # Kaggle's copy holds most faces two or three times over, in several folders.
-    faces: dict[str, File] = {}
-    for file in sorted(UTKFACE.files(data), key=lambda file: "crop_part1" in file.name):
+    files, faces = listing.unpacked(), dict[str, int]()
+    for position, file in sorted(enumerate(files), key=lambda each: "crop_part1" in each[1].name):
         if re.match(r"\d+_.*\.jpg$", file.base_name, re.IGNORECASE):
-            faces.setdefault(file.base_name, file)
+            faces.setdefault(file.base_name, position)
     names = pd.Series(sorted(faces), dtype=object)
     fields = names.str.extract(r"^(?P<age>\d{1,3})_(?P<gender>[01])_(?P<race>[0-4])_\d+")
     if fields["age"].isna().all():
@@ -51,7 +55,7 @@ def read_utkface(data: DataConfig) -> Records:
     white = race.where(race == "White", "other").str.lower()
     frame = fields.assign(gender=fields["gender"].map(GENDERS), race=race, white=white, file=names)
     records = Records(Table.of_frame(frame, "UTKFace")).keep(race.notna(), "the file's name lacks a field", names)
-    return _with_images(records, [faces[name] for name in records.table["file"]], data)
+    return _with_images(records, files, [faces[name] for name in records.table["file"]])
 
 
 CELEBA = Publication(
@@ -62,14 +66,14 @@ CELEBA = Publication(
 )
 
 
-def read_celeba(data: DataConfig) -> Records:
+def read_celeba(data: DataConfig, listing: Listing) -> Records:
     """CelebA (Liu, Luo, Wang and Tang, 2015), with the official text annotations or Kaggle's CSV ones."""
-    files = CELEBA.files(data)
+    files = listing.unpacked()
     attributes, attribute_file = _celeba_list(files, "list_attr_celeba", data, allowed=(-1, 1))
     partition, partition_file = _celeba_list(files, "list_eval_partition", data, allowed=(0, 1, 2))
     # The official download also holds the uncropped photographs, under the same names.
-    photos = sorted((f for f in files if re.fullmatch(r"\d{6}\.(jpg|png)", f.base_name)), key=_is_aligned)
-    by_name = {f"{Path(file.base_name).stem}.jpg": file for file in photos}
+    photos = {file: at for at, file in enumerate(files) if re.fullmatch(r"\d{6}\.(jpg|png)", file.base_name)}
+    by_name = {f"{Path(file.base_name).stem}.jpg": photos[file] for file in sorted(photos, key=_is_aligned)}
     present = attributes.index.isin(by_name)
     if not present.any():
         raise CELEBA.not_found(data, f"none of the images in {attribute_file} is in {CELEBA.root(data)}")
@@ -85,14 +89,14 @@ def read_celeba(data: DataConfig) -> Records:
     )
     records = Records(Table.of_frame(frame, str(attribute_file)), split=split.fillna(0).to_numpy(np.int8))
     records = records.keep(present, "the image is not in this copy", attributes.index)
-    return _with_images(records, [by_name[name] for name in attributes.index[present]], data)
+    return _with_images(records, files, [by_name[name] for name in attributes.index[present]])
 
 
 def _is_aligned(file: File) -> bool:
     return "align" in file.name
 
 
-def _celeba_list(files: list[File], stem: str, data: DataConfig, allowed: tuple[int, ...]) -> tuple[pd.DataFrame, File]:
+def _celeba_list(files: Files, stem: str, data: DataConfig, allowed: tuple[int, ...]) -> tuple[pd.DataFrame, File]:
     """One of the annotation lists, indexed by image name."""
     file = next((file for file in files if file.base_name in (f"{stem}.txt", f"{stem}.csv")), None)
     if file is None:
@@ -125,14 +129,15 @@ MTFL = Publication(
 MTFL_COLUMNS = ["file", *(f"landmark{i}" for i in range(10)), *MTFL_CODES, "pose"]
 
 
-def read_mtfl(data: DataConfig) -> Records:
+def read_mtfl(data: DataConfig, listing: Listing) -> Records:
     """MTFL (Zhang, Luo, Loy and Tang, 2014). As is usual, up to 1,000 faces with glasses and as many without."""
-    files = {file.name: file for file in MTFL.files(data)}
-    lists = [file for name in ("training.txt", "testing.txt") for file in files.values() if file.base_name == name]
+    files = listing.unpacked()
+    positions = {file.name: position for position, file in enumerate(files)}
+    lists = [file for name in ("training.txt", "testing.txt") for file in files if file.base_name == name]
     if not lists:
         raise MTFL.not_found(data)
     frame = pd.concat(map(_mtfl_list, lists), ignore_index=True)
-    if not (present := frame["file"].isin(files)).any():
+    if not (present := frame["file"].isin(positions)).any():
         raise MTFL.not_found(data, f"none of the images in {lists[0]} lies beside it")
     records = Records(Table.of_frame(frame, "MTFL")).keep(present, "the image is not in this copy", frame["file"])
 
@@ -142,7 +147,7 @@ def read_mtfl(data: DataConfig) -> Records:
     if share := data.options.get("share_of_women"):
         drawn = _with_equal_shares(frame.loc[shuffled.index], float(str(share))).sort_index()
     records = records.keep(drawn, "it is not in the sample of equal groups", frame["file"])
-    return _with_images(records, [files[name] for name in records.table["file"]], data)
+    return _with_images(records, files, [positions[name] for name in records.table["file"]])
 
 
 def _with_equal_shares(shuffled: pd.DataFrame, share: float) -> pd.Series:
@@ -171,16 +176,17 @@ OFFICE = Publication(
 )
 
 
-def read_office31(data: DataConfig) -> Records:
+def read_office31(data: DataConfig, listing: Listing) -> Records:
     """Office-31 (Saenko et al., 2010): <domain>/images/<class>/frame_0001.jpg. As is usual, without the DSLR domain."""
-    files = {file.name: file for file in OFFICE.files(data)}
-    names = pd.Series(list(files), dtype=object)
+    files = listing.unpacked()
+    positions = {file.name: position for position, file in enumerate(files)}
+    names = pd.Series(list(positions), dtype=object)
     frame = names.str.extract(OFFICE_LAYOUT).assign(file=names).dropna().reset_index(drop=True)
     domains = frame["domain"].str.lower()
     if not {"amazon", "webcam"} <= set(domains):
         raise OFFICE.not_found(data)
     records = Records(Table.of_frame(frame, "Office-31")).keep(domains != "dslr", "it is a DSLR image", frame["file"])
-    return _with_images(records, [files[name] for name in records.table["file"]], data)
+    return _with_images(records, files, [positions[name] for name in records.table["file"]])
 
 
 PACS = Publication(
@@ -191,18 +197,19 @@ PACS = Publication(
 )
 
 
-def read_pacs(data: DataConfig) -> Records:
+def read_pacs(data: DataConfig, listing: Listing) -> Records:
     """PACS (Li et al., 2017): photos, art, cartoons and sketches of the same classes, as <style>/<class>/<file>."""
-    files = [file for file in PACS.files(data) if file.name.lower().endswith(SUFFIXES)]
+    files = listing.unpacked()
+    files = files.where(files.end_in(*SUFFIXES))
     names = pd.Series([file.name for file in files], dtype=object)
     frame = names.str.extract(r"(?P<style>[^/]+)/(?P<class>[^/]+)/[^/]+$").assign(file=names)
     is_placed = frame["style"].notna()
     if not is_placed.any():
         raise PACS.not_found(data)
     records = Records(Table.of_frame(frame, "PACS")).keep(is_placed, "it lies in no folders of style and class", names)
-    return _with_images(records, [file for file, placed in zip(files, is_placed, strict=True) if placed], data)
+    return _with_images(records, files, np.flatnonzero(is_placed))
 
 
-def _with_images(records: Records, files: list[File], data: DataConfig) -> Records:
-    images, faults = scan(files, data.cache)
-    return replace(records, images=images, bad_images=faults)
+def _with_images(records: Records, files: Files, positions: Sequence[int] | Ints) -> Records:
+    images = ImageFiles.listed(files.take(np.array(positions, np.int64)))
+    return replace(records, images=images, bad_images=images.dead_links())

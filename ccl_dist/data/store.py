@@ -1,71 +1,238 @@
-"""Where the loader gets images and a backbone's features from: each is made once, and kept under its content."""
+"""Fill the cache: each image is read once, and from that come its entry in the survey, its pixels and its features."""
 
-from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass
-from itertools import islice
+import errno
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.arrays import Ints, Keys, Mask
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.console import log, progress
-from ccl_dist.core.storage import atomic, fingerprint, one_at_a_time
-from ccl_dist.data.image_cache import VERSION, cached_images
-from ccl_dist.data.image_views import resized
-from ccl_dist.data.images import DECODING_VERSION
-from ccl_dist.data.loader import Reader
-from ccl_dist.data.sampler import shares
-from ccl_dist.nn import distributed
-from ccl_dist.nn.encoders import Encoder
-from ccl_dist.nn.weights import frozen
-from ccl_dist.tables.dataset import ImageInputs, Images, identity
+from ccl_dist.core.errors import RunError, UserError
+from ccl_dist.core.storage import fingerprint
+from ccl_dist.data import usage
+from ccl_dist.data.decoding import Picture, Pixels, on_threads
+from ccl_dist.data.images import AnyImages, Fetch, ImageFiles, digest
+from ccl_dist.data.local_cache import copy_in_background
+from ccl_dist.data.shards import Located, Mapped, Shards
+from ccl_dist.data.sharing import Plan
+from ccl_dist.data.survey import Findings, finding, sound_images, survey_in
+from ccl_dist.tables.dataset import FULL_DEPTH, Images
+from ccl_dist.tables.files import FileReader
+
+MIN_SHARD_IMAGES = 256
+SPARE_BYTES = 32 << 20
+SMALLEST_SIZE = 8
+
+
+class Product(Protocol):
+    """Something that the cache keeps of each image."""
+
+    title: str
+    shards: Shards
+    size: int
+    """The side of the squares that it is made from."""
+    bytes_each: float
+    """What an image is expected to take."""
+
+    def encode(self, pixels: Pixels) -> Any:
+        """The part of the work that any thread can do."""
+
+    def adding(self, scratch: Path, most: int) -> AbstractContextManager[Callable[[int, Any], None]]:
+        """Yield a function that takes a key and what `encode` gave, up to `most` times. They become one shard."""
+
+
+def shard_images(count: int) -> int:
+    """How many images of a set go into a shard: few enough to share the work, and enough to keep the shards few."""
+    return max(MIN_SHARD_IMAGES, 4 * math.isqrt(count))
 
 
 @dataclass
 class ImageStore:
-    """Any number of processes may use it at once."""
+    """Any number of processes may use it at once, and they then share the work."""
 
     settings: DataConfig
+    on_progress: Callable[[], None] = lambda: None
+    """Called whenever a shard is finished, by this process or another."""
 
-    def reader(self, inputs: ImageInputs) -> Reader:
-        return cached_images(inputs.images, self.settings, inputs.stored_size).reader()
+    def open(self, images: Images, products: Sequence[Product], rows: Ints | None = None) -> list[Mapped]:
+        """The records of each product, for all images or only for these `rows`. What the cache lacks is made first."""
+        chosen = cast(AnyImages, images if rows is None else images.take(rows))
+        for _ in range(3):  # a shard of a plan that was under way may have been damaged since
+            located = [product.shards.locate(chosen.keys) for product in products]
+            if all(each.found.all() for each in located):
+                break
+            self.fill(chosen, products)
+        else:
+            raise RunError(f"Images in {self.settings.path} changed while they were being read. Run this again.")
 
-    def features(self, encoder: Encoder, checksum: str | None, images: Images, device: torch.device) -> Matrix:
-        """[images, dim]: the output of a pretrained network, whose weights have this `checksum`."""
-        spec = {key: value for key, value in asdict(encoder.spec).items() if key not in ("base", "groups")}
-        key = fingerprint(VERSION, DECODING_VERSION, checksum, spec, identity(images), images.library)
-        path, features = self.settings.cache / "features" / f"{key}.npy", None
-        # A lone process waits for another job that is at the same work. Ranks cannot, since they would time out.
-        with one_at_a_time(path.with_suffix(".lock")) if distributed.world_size() == 1 else nullcontext():
-            with suppress(OSError, ValueError, EOFError):
-                features = np.load(path, allow_pickle=False)
-            if any(distributed.all_objects(features is None)) or features is None:
-                log.info("Computing the pretrained network's features into %s", path)
-                features = extract_features(encoder, images, device)
-                if distributed.is_main():
-                    with atomic(path) as scratch, scratch.open("wb") as file:
-                        np.save(file, features)
-        return features
+        for product, each in zip(products, located, strict=True):
+            usage.record(product.shards.folder, self.settings, each.paths)
+        if rows is not None:
+            places = np.full(len(images), -1)
+            places[rows] = np.arange(len(rows))
+            located = [each.take(places) for each in located]
+        return self._mapped(located)
+
+    def fill(self, images: Images, products: Sequence[Product] = ()) -> None:
+        """Survey the images that have not been read, and make what the cache lacks of the `products`."""
+        images = cast(AnyImages, images)
+        key = fingerprint(images.stamps, images.unread.any(), [product.shards.folder.name for product in products])
+        root = self.settings.cache / "plans" / key
+        try:
+            plan = Plan.in_folder(root, lambda: self._to_do(images, products), shard_images(len(images)))
+            if plan.parts:
+                self._carry_out(plan, images, products)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise RunError(
+                f"Could not write to {self.settings.cache} ({error.strerror}). The finished shards are kept: make "
+                "room, perhaps with `ccl cache --prune`, and run the same command again."
+            ) from error
+
+    def lacking(self, images: Images, products: Sequence[Product]) -> tuple[Mask, list[Mask]]:
+        """Which images have not been read, and which lack each product. An image with a fault lacks nothing."""
+        images, is_wanted = cast(AnyImages, images), np.ones(len(images), bool)
+        if isinstance(images, ImageFiles) and images.unread.any():
+            findings = Findings(images, survey_in(self.settings.cache))
+            is_wanted[list(findings.faults())] = False
+            if not self.settings.image_bits:  # their scale is known only once all are read
+                is_wanted[findings.deep] = False
+            images = findings.images
+        return images.unread, [is_wanted & ~product.shards.locate(images.keys).found for product in products]
+
+    def _mapped(self, located: list[Located]) -> list[Mapped]:
+        mapped = [Mapped(each) for each in located]
+        if self.settings.local_cache:
+            copy_in_background(mapped, self.settings)
+        return mapped
+
+    def _to_do(self, images: AnyImages, products: Sequence[Product]) -> Ints:
+        unread, lacking = self.lacking(images, products)
+        needed = SPARE_BYTES + sum(
+            product.bytes_each * each.sum() for product, each in zip(products, lacking, strict=True)
+        )
+        free = shutil.disk_usage(self.settings.cache).free
+        if needed > free and np.any(lacking):
+            raise UserError(
+                f"The cache needs about {needed / 1e9:.2f} GB more, and {self.settings.cache} has {free / 1e9:.2f} GB "
+                "free. Run `ccl cache --prune`, or set data.cache_dir to a larger disk, data.pack_format=jpeg, or a "
+                "smaller data.pack_size."
+            )
+        order = images.stored_order()
+        return order[np.any([unread, *lacking], axis=0)[order]]
+
+    def _carry_out(self, plan: Plan, images: AnyImages, products: Sequence[Product]) -> None:
+        count, survey = sum(map(len, plan.parts)), survey_in(self.settings.cache)
+        title = "Packing" if products else "Checking"
+        if products:
+            made = " and ".join(product.title for product in products)
+            log.info(
+                "%s %s images into %s: %s",
+                title if plan.is_new else "Helping with",
+                f"{count:,}",
+                self.settings.cache,
+                made,
+            )
+        for shards in (survey, *(product.shards for product in products)):
+            usage.record(shards.folder, self.settings)
+        were_done = {int(part[0]) for number, part in enumerate(plan.parts) if plan.is_done(number)}
+
+        def on_done(part: Ints) -> None:
+            advance(count=len(part))
+            if part[0] not in were_done:
+                self.on_progress()
+
+        with FileReader() as reader, progress(f"{title} images", count) as advance:
+            worker = _Worker.of(images, products, survey, reader, knows_bits=bool(self.settings.image_bits))
+            plan.carry_out(worker.make_shards, on_done)
 
 
-def extract_features(encoder: Encoder, images: Images, device: torch.device) -> Matrix:
-    """Each rank computes its share, and all get the whole."""
-    counts = shares(len(images.digests), distributed.world_size())
-    local = images.take(np.arange(sum(counts))[distributed.local_rows(counts)])
-    features = distributed.together(lambda: _extract(encoder, local, device))
-    return distributed.gather_rows(features, counts).cpu().numpy()
+class _Read(NamedTuple):
+    """What came of one image."""
+
+    key: int
+    finding: bytes
+    encoded: dict[int, Any]
+    """By the product's number."""
 
 
-def _extract(encoder: Encoder, images: Images, device: torch.device) -> Tensor:
-    encoder.to(device)
-    size = encoder.spec.input_shape[-1]
-    features, decoded = torch.empty(len(images.digests), encoder.dim, device=device), images.decoded(size)
-    with frozen(encoder), progress("Features", len(features)) as advance:
-        while batch := list(islice(decoded, 16 if device.type == "cpu" else 256)):
-            positions, pixels = zip(*batch, strict=True)
-            features[list(positions)] = encoder(resized(torch.from_numpy(np.stack(pixels)).to(device), size))
-            advance(count=len(batch))
-    encoder.cpu()
-    return features
+@dataclass(frozen=True)
+class _Worker:
+    images: AnyImages
+    products: Sequence[Product]
+    survey: Shards
+    reader: FileReader
+    stamps: Keys
+    unread: Mask
+    kept: list[Keys]
+    """For each product, the keys that its shards had when this process began."""
+    sound: Keys
+    """The keys of all contents that were then known to decode."""
+    sound_bits: Ints
+    packs_deep_images: bool
+
+    @classmethod
+    def of(
+        cls, images: AnyImages, products: Sequence[Product], survey: Shards, reader: FileReader, knows_bits: bool
+    ) -> "_Worker":
+        unread, kept = images.unread, [product.shards.keys() for product in products]
+        sound, bits = sound_images(survey)
+        return cls(
+            images, products, survey, reader, images.stamps, unread, kept, sound, bits, knows_bits or not unread.any()
+        )
+
+    def make_shards(self, part: Ints, scratch: Path) -> None:
+        """One shard of each product, and one of the survey. That comes last, so a surveyed file needs nothing more."""
+        with ExitStack() as shards:
+            add_finding = shards.enter_context(self.survey.adding(scratch))
+            adds = [shards.enter_context(product.adding(scratch, len(part))) for product in self.products]
+            items = zip(part.tolist(), self.images.fetches(part, self.reader), strict=True)
+            for position, read in zip(part, on_threads(self._read, items, torch.get_num_threads()), strict=True):
+                if self.unread[position]:
+                    add_finding(self.stamps[position], read.finding)
+                for number, encoded in read.encoded.items():
+                    adds[number](read.key, encoded)
+
+    def _read(self, item: tuple[int, Fetch]) -> _Read:
+        """It is decoded only if its content is new, or some product lacks it."""
+        position, fetch = item
+        content = fetch()
+        own_digest = digest(content) if isinstance(content, bytes) else int(self.stamps[position]).to_bytes(8)
+        key, picture = int.from_bytes(own_digest[:8]), Picture(content, self.images.library)
+        wanted = [number for number, keys in enumerate(self.kept) if _place(keys, key) is None]
+
+        if (place := _place(self.sound, key)) is not None:
+            bits = int(self.sound_bits[place])
+        else:
+            try:
+                bits = self._inspect(picture, self.products[wanted[0]].size if wanted else SMALLEST_SIZE)
+            except ValueError as error:
+                return _Read(key, finding(own_digest, fault=str(error) or "it cannot be decoded"), {})
+
+        encoded = {}
+        for number in wanted if self.packs_deep_images or not bits else ():
+            product = self.products[number]
+            encoded[number] = product.encode(self.images.square(position, picture, product.size))
+        return _Read(key, finding(own_digest, bits), encoded)
+
+    def _inspect(self, picture: Picture, size: int) -> int:
+        """The bits that it uses. Its square is made too, since that may be where a fault shows."""
+        bits = picture.used_bits(size)
+        picture.square(size, FULL_DEPTH if bits else self.images.bits, self.images.crop)
+        return bits
+
+
+def _place(sorted_keys: Keys, key: int) -> int | None:
+    if not len(sorted_keys):
+        return None
+    place = int(sorted_keys.searchsorted(np.uint64(key)))
+    return place if place < len(sorted_keys) and sorted_keys[place] == key else None

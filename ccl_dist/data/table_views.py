@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from ccl_dist.core.arrays import Ints
+from ccl_dist.core.arrays import Ints, Rows
 from ccl_dist.core.config import ViewsConfig
 from ccl_dist.data.sampler import Block, local_blocks
 from ccl_dist.nn.distributed import send
@@ -30,7 +30,7 @@ class TableViews:
 
     @classmethod
     def of(
-        cls, config: ViewsConfig, matrix: Tensor, widths: list[int], groups: Ints, train: Ints, device: torch.device
+        cls, config: ViewsConfig, matrix: Rows, widths: list[int], groups: Ints, train: Ints, device: torch.device
     ) -> "TableViews":
         """`widths` are the columns' numbers of features, and `train` are the training rows, shuffled."""
         if not config.corruption and not config.neighbours:
@@ -38,7 +38,7 @@ class TableViews:
         donors = train[:MAX_DONORS]
         columns = torch.repeat_interleave(torch.tensor(widths)).to(device) if config.corruption else None
         neighbours = nearest(matrix, groups, donors, config.neighbours) if config.neighbours else None
-        return cls(config, matrix[donors].to(device), columns, neighbours)
+        return cls(config, torch.from_numpy(matrix[donors]).to(device), columns, neighbours)
 
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Ints, local: slice) -> Tensor:
         blocks = local_blocks(rng, len(rows), local)
@@ -65,18 +65,19 @@ class TableViews:
         return batch
 
 
-def nearest(matrix: Tensor, groups: Ints, donors: Ints, k: int) -> NDArray[np.int64]:
+def nearest(matrix: Rows, groups: Ints, donors: Ints, k: int) -> NDArray[np.int64]:
     """[rows, k]: for each row of matrix [rows, features], the positions in `donors` of the nearest other rows.
 
     Nearness is the cosine, after each group's mean is taken away, so that neighbours may cross groups.
     """
     _, codes = np.unique(groups, return_inverse=True)
-    members = (donors[codes[donors] == code] for code in range(codes.max() + 1))
-    means = torch.stack([matrix[rows].sum(dim=0) / max(len(rows), 1) for rows in members])
-    candidates = F.normalize(matrix[donors] - means[codes[donors]])
+    offered = torch.from_numpy(matrix[donors])
+    members = (offered[codes[donors] == code] for code in range(codes.max() + 1))
+    means = torch.stack([each.sum(dim=0) / max(len(each), 1) for each in members])
+    candidates = F.normalize(offered - means[codes[donors]])
     found = []
     for rows in np.array_split(np.arange(len(matrix)), -(-len(matrix) // 1024)):
-        similarity = (matrix[rows] - means[codes[rows]]) @ candidates.T
+        similarity = (torch.from_numpy(matrix[rows]) - means[codes[rows]]) @ candidates.T
         similarity.masked_fill_(torch.from_numpy(rows[:, None] == donors), -torch.inf)
         found.append(similarity.topk(min(k, len(donors) - 1)).indices)
     return torch.cat(found).numpy()

@@ -2,50 +2,76 @@
 
 The moves use each row's true group. The network that learns the targets is never told it.
 Every function takes the `features` [rows, any] and `groups` [rows] of all rows, and fits on the rows `train`, which
-come in random order.
+come in random order. It reads no others: a row's target is computed when it is asked for.
 """
 
 import numpy as np
 
-from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.arrays import Computed, Floats, Ints, Matrix, Rows
 from ccl_dist.core.errors import UserError
-from ccl_dist.nn.transport import TRANSPORT_ROWS, group_chances, principal_axes, transported
+from ccl_dist.nn.transport import TRANSPORT_ROWS, Membership, moved_by, onto_one_gaussian, principal_axes
 
 ANCHOR_COMPONENTS = 192
 
 
-def distillation_targets(features: Matrix, groups: Ints, train: Ints, dim: int, strength: float) -> Matrix:
+def distillation_targets(features: Rows, groups: Ints, train: Ints, dim: int, strength: float) -> Rows:
     """[rows, dim], for a student with a head of its own.
 
     The leading principal components are half whitened, so that the student does not spend itself on the first few.
     Each row then goes along its group's optimal map onto the pooled distribution: all the way from a `strength` of 1.
     """
-    if dim > features.shape[1]:
-        raise UserError(f"hide.dim={dim} is more than the teacher's {features.shape[1]} features. Lower it.")
-    x = features - features[train].mean(axis=0)
-    axes = principal_axes(x[train])[:, :dim]
-    x = x @ (axes * np.sign(axes.sum(axis=0)))  # or a run that resumes elsewhere might find an axis turned round
-    x /= np.sqrt(x[train].std(axis=0).clip(1e-6))
-    if strength:
-        x += min(strength, 1) * (transported(x, groups, train) - x)
-    return (x / np.sqrt(x[train].var(axis=0).mean()).clip(1e-12)).astype(np.float32)
+    sample = features[train]
+    if dim > sample.shape[1]:
+        raise UserError(f"hide.dim={dim} is more than the teacher's {sample.shape[1]} features. Lower it.")
+    mean = sample.mean(axis=0)
+    centred = sample - mean
+    axes = principal_axes(centred)[:, :dim]
+    axes = axes * np.sign(axes.sum(axis=0))  # or a run that resumes elsewhere might find an axis turned round
+    axes /= np.sqrt((centred @ axes).std(axis=0).clip(1e-6))
+    reduced, known = centred @ axes, groups[train] >= 0
+
+    membership = Membership.fit(reduced, groups, train) if strength else None
+    maps = onto_one_gaussian(reduced[known], groups[train][known], membership.n_groups) if membership else None
+
+    def moved(x: Floats, rows: Ints) -> Floats:
+        if membership is None or maps is None:
+            return x
+        return x + min(strength, 1) * (moved_by(x, membership.chances(x, groups[rows]), maps) - x)
+
+    scale = np.sqrt(moved(reduced, train).var(axis=0).mean()).clip(1e-12)
+
+    def targets(rows: Ints) -> Matrix:
+        return (moved((features[rows] - mean) @ axes, rows) / scale).astype(np.float32)
+
+    return Computed(len(features), targets)
 
 
-def anchor_targets(features: Matrix, groups: Ints, train: Ints, strength: float) -> Matrix:
+def anchor_targets(features: Rows, groups: Ints, train: Ints, strength: float) -> Rows:
     """[rows, any], in the network's own space, so that heads which were fitted there keep working.
 
     Each group's mean moves onto the overall one. Within the leading principal components, which the rows are enough to
     estimate, its covariance is moved onto the pooled one too. Rows go all the way from a `strength` of 1.
     """
     train = train[:TRANSPORT_ROWS]
-    centred = features - features[train].mean(axis=0)
-    axes = principal_axes(centred[train])[:, :ANCHOR_COMPONENTS].astype(np.float32)
-    chances = group_chances(centred, groups, train)
-    if chances is None or not strength:
+    sample = features[train]
+    mean = sample.mean(axis=0)
+    centred = sample - mean
+    membership = Membership.fit(centred, groups, train) if strength else None
+    if membership is None:
         return features
-    known = train[groups[train] >= 0]
-    members = chances[known]
-    offsets = chances @ (members.T @ centred[known] / members.sum(axis=0).clip(1)[:, None])
-    leading = (centred - offsets) @ axes
-    move = (transported(leading, groups, train, chances) - leading) @ axes.T - offsets
-    return (features + min(strength, 1) * move).astype(np.float32)
+    axes = principal_axes(centred)[:, :ANCHOR_COMPONENTS].astype(np.float32)
+    own = groups[train]
+    members = (centred[own == group] for group in range(membership.n_groups))
+    offsets = np.stack([each.sum(axis=0, dtype=float) / max(len(each), 1) for each in members])
+    known = own >= 0
+    maps = onto_one_gaussian((centred @ axes)[known] - (offsets @ axes)[own[known]], own[known], membership.n_groups)
+
+    def targets(rows: Ints) -> Matrix:
+        x = features[rows]
+        chances = membership.chances(x - mean, groups[rows])
+        offset = chances @ offsets
+        leading = (x - mean - offset) @ axes
+        move = (moved_by(leading, chances, maps) - leading) @ axes.T - offset
+        return (x + min(strength, 1) * move).astype(np.float32)
+
+    return Computed(len(features), targets)

@@ -1,23 +1,32 @@
 """Images as a caller hands them to a model: paths, sheets, bytes, PIL images, arrays and tensors."""
 
 import os
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from PIL import Image, ImageOps
 
-from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.data.image_names import FileIndex, left_out, list_images
-from ccl_dist.data.images import FORMATS, SUFFIXES, decode, eight_bit, faults_as_value_errors, square
+from ccl_dist.core.storage import fingerprint
+from ccl_dist.data.decoding import FORMATS, SUFFIXES, decode, eight_bit, faults_as_value_errors, square
+from ccl_dist.data.image_names import JUDGED_ROWS, NOWHERE, FileFinder
+from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.listing import Files, Listing
+from ccl_dist.data.own_images import Collection
+from ccl_dist.data.parquet_images import read_parquet_images
+from ccl_dist.data.sidecars import read_sidecars
+from ccl_dist.model.stage import Opened, Reading
 from ccl_dist.tables.dataset import Library
-from ccl_dist.tables.files import ARCHIVES, File, list_files, read_each
+from ccl_dist.tables.files import File, is_archive, is_parquet, read_bytes
 from ccl_dist.tables.frames import table_of
 from ccl_dist.tables.reading import TABLES, read_table
 from ccl_dist.tables.table import Table
@@ -44,25 +53,106 @@ class Listed:
     sheet: Table | None = None
 
 
-def list_inputs(inputs: Any, folder: Path | None, file_column: str | None, encoding: str | None) -> Listed:
-    """The other arguments are for a sheet."""
-    path = Path(inputs) if isinstance(inputs, str | os.PathLike) else None
-    if isinstance(inputs, pd.DataFrame):
-        return _of_sheet(table_of(inputs), folder, file_column)
-    if path and path.name.lower().endswith((*TABLES, ".txt", ".csv.gz")):
-        return _of_sheet(read_table(path, encoding=encoding), folder or path.parent, file_column)
-    if folder or file_column:
+@dataclass(frozen=True)
+class ListedFiles(Opened):
+    key = "file"
+
+    files: Files
+    """Each is named as the caller named it."""
+    absent: dict[int, str]
+    """By position, why a name leads to no one image."""
+    table: Table | None = None
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __iter__(self) -> Iterator[File | Absent]:
+        present = iter(self.files.take(np.setdiff1d(np.arange(len(self)), list(self.absent))))
+        for position in range(len(self)):
+            is_absent = position in self.absent
+            yield Absent(self.files.names[position].as_py(), self.absent[position]) if is_absent else next(present)
+
+    def names(self, rows: slice) -> pa.ChunkedArray:
+        return self.files.names[rows]
+
+    def stored_order(self) -> Ints:
+        return self.files.stored_order()
+
+    def take(self, positions: Ints) -> "ListedFiles":
+        absent = {new: self.absent[old] for new, old in enumerate(positions.tolist()) if old in self.absent}
+        return ListedFiles(self.files.take(positions), absent)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.files.stamps, self.absent)
+
+
+def list_inputs(inputs: Any, reading: Reading) -> Listed:
+    if isinstance(inputs, str | os.PathLike) and _holds_many(Path(inputs)):
+        inputs = list_path(Path(inputs), reading)
+    elif isinstance(inputs, pd.DataFrame):
+        inputs = _whole(_of_sheet(table_of(inputs), reading.folder, reading.file_column), reading)
+    if isinstance(inputs, ListedFiles):
+        return Listed(inputs, len(inputs), inputs.table)
+    _refuse_a_sheets_arguments(reading)
+    if not _is_one(inputs) and not isinstance(inputs, list | tuple | pd.Series | np.ndarray):
+        return Listed(map(_located, inputs), len(inputs) if isinstance(inputs, torch.Tensor) else None)
+    # They are in memory, so paths can be checked now.
+    images = [_located(image) for image in ([inputs] if _is_one(inputs) else inputs)]
+    if not reading.skip_bad and (absent := next((each for each in images if isinstance(each, Absent)), None)):
+        raise UserError(absent.reason)
+    return Listed(images, len(images))
+
+
+def list_path(path: Path, reading: Reading) -> ListedFiles:
+    """The images of a sheet, a folder, an archive or Parquet files, or the one image at `path`."""
+    if is_parquet(path.name) and path.is_file():
+        described = read_parquet_images(Listing.of([path]).loose, reading.file_column)
+        if described:
+            return ListedFiles(described.files, {}, described.table)
+    if _is_sheet(path):
+        sheet = read_table(path, encoding=reading.encoding)
+        return _whole(_of_sheet(sheet, reading.folder or path.parent, reading.file_column), reading)
+    if _holds_many(path):
+        return _whole(_of_collection(path, reading), reading)
+    _refuse_a_sheets_arguments(reading)
+    absent = {} if path.is_file() else {0: f"{path} is not a file. Check the path."}
+    return _whole(ListedFiles(Files.at([bytes(path)], [bytes(path)]), absent), reading)
+
+
+def _is_sheet(path: Path) -> bool:
+    return path.name.lower().endswith((*TABLES, ".txt", ".csv.gz"))
+
+
+def _holds_many(path: Path) -> bool:
+    return _is_sheet(path) or path.is_dir() or (path.is_file() and is_archive(path.name))
+
+
+def _refuse_a_sheets_arguments(reading: Reading) -> None:
+    if reading.folder or reading.file_column:
         raise UserError("A folder of images and a file column go with a sheet, and this input is none. Drop them.")
-    if path and (path.is_dir() or (path.is_file() and path.name.lower().endswith(ARCHIVES))):
-        files, others = list_images(path)
-        if others:
-            log.warning("%s", left_out(others, path))
-        return Listed(files, len(files))
-    if _is_one(inputs):
-        return Listed([_located(inputs)], 1)
-    if isinstance(inputs, list | tuple | pd.Series | np.ndarray):  # they are in memory, so paths can be checked now
-        return Listed([_located(image) for image in inputs], len(inputs))
-    return Listed(map(_located, inputs), len(inputs) if isinstance(inputs, torch.Tensor) else None)
+
+
+def _whole(listed: ListedFiles, reading: Reading) -> ListedFiles:
+    if listed.absent and not reading.skip_bad:
+        raise UserError(listed.absent[min(listed.absent)])
+    return listed
+
+
+def _of_collection(root: Path, reading: Reading) -> ListedFiles:
+    collection = Collection.of(root, Listing.of([root]).distinct())
+    if described := collection.in_parquet(reading.file_column):
+        return ListedFiles(described.files, {}, described.table)
+    _refuse_a_sheets_arguments(reading)
+    collection.refuse_if_empty()
+    for line in collection.left_out:
+        log.warning("%s", line)
+    described = read_sidecars(collection.pictures, collection.files, root) if reading.wants_columns else None
+    return ListedFiles(collection.pictures, _dead_links(collection.pictures), described.table if described else None)
+
+
+def _dead_links(files: Files) -> dict[int, str]:
+    faults = ImageFiles.listed(files).dead_links()
+    return {position: f"{fault} cannot be read. Mount its disk, or remove it." for position, fault in faults.items()}
 
 
 def _is_one(inputs: Any) -> bool:
@@ -80,29 +170,41 @@ def _located(image: Any) -> Any:
     return File(str(image), path) if path.is_file() else Absent(str(image), f"{path} is not a file. Check the path.")
 
 
-def _of_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> Listed:
+def _of_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> ListedFiles:
     if folder and not folder.exists():
         raise UserError(f"{folder} does not exist. Give the folder or archive of images.")
-    pictures = [file for file in list_files(folder) if file.name.lower().endswith(SUFFIXES)] if folder else []
-    index, place = FileIndex(pictures, start=folder or Path()), folder or "the working folder"
     if not len(sheet):
-        return Listed([], 0, sheet)
-    if (column := index.column_in(sheet, file_column)) is None:
+        return ListedFiles(Files.joined([]), {}, sheet)
+    pictures = Collection.of(folder, Listing.of([folder]).distinct()).pictures if folder else Files.joined([])
+    start, place = folder or Path(), folder or "the working folder"
+    judged = [sheet.head(JUDGED_ROWS).text(column) for column in ([] if file_column else sheet.columns)]
+    column = FileFinder(_with_paths(pictures, judged, start).names).column_in(sheet, file_column)
+    if column is None:
         raise UserError(
             f"This model takes images, and no column of {sheet.origin} names any in {place}. Say where they are, "
             "with --folder or folder=."
         )
-    images: list[File | Absent] = []
-    for row, name in enumerate(sheet.text(column).to_pylist()):
-        match index.lookup(name):
-            case [file]:
-                images.append(file._replace(name=name))
-            case []:
-                images.append(Absent(name, f"{sheet.where(row)}: {name!r} is no image in {place}. Correct the name."))
-            case several:
-                names = some([file.name for file in several], 3)
-                images.append(Absent(name, f"{sheet.where(row)}: {name!r} could be {names}. Give its whole path."))
-    return Listed(images, len(images), sheet)
+
+    names = sheet.text(column)
+    pictures = _with_paths(pictures, [names], start)
+    positions, ambiguous = FileFinder(pictures.names).find(names)
+    files = pictures.take(positions)
+    absent = _dead_links(files)
+    for row in np.flatnonzero(positions == NOWHERE).tolist():
+        problem = f"is no image in {place}. Correct the name."
+        if row in ambiguous:
+            problem = f"could be {some(ambiguous[row], 3)}. Give its whole path."
+        absent[row] = f"{sheet.where(row)}: {names[row].as_py()!r} {problem}"
+    return ListedFiles(files.renamed(names), absent, sheet)
+
+
+def _with_paths(pictures: Files, columns: list[pa.Array], start: Path) -> Files:
+    """The `pictures`, and any others whose paths stand in these columns, as absolute ones or from `start`."""
+    cells = pa.chunked_array(columns, pa.large_string()).unique()
+    others = cells.filter(pc.invert(pc.is_in(cells, pictures.names.combine_chunks()))).to_pylist()
+    # pathlib's test would raise for a cell that is too long to be a name.
+    paths = [name for name in others if name.lower().endswith(SUFFIXES) and os.path.isfile(start / name)]  # noqa: PTH113
+    return Files.joined([pictures, Files.at([*map(str.encode, paths)], [bytes(start / name) for name in paths])])
 
 
 def detached(image: Any) -> Any:
@@ -126,7 +228,7 @@ def square_of(image: Any, size: int, bits: int, crop: bool, library: Library) ->
         return _square_of_array(_channels_last(image), size, bits, crop, library)
     with faults_as_value_errors():
         if isinstance(image, File):
-            image = dict(read_each([image]))[0]
+            image = read_bytes(image.path)
         if isinstance(image, bytes | bytearray | memoryview):
             return _scaled(decode(bytes(image), size, bits, crop, library))
         if isinstance(image, Image.Image):

@@ -12,20 +12,45 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
-from ccl_dist.data.images import on_threads
-from ccl_dist.model.given_images import Absent, Listed, detached, list_inputs, square_of
+from ccl_dist.core.storage import fingerprint
+from ccl_dist.data.decoding import on_threads
+from ccl_dist.model.given_images import Absent, Listed, ListedFiles, detached, list_inputs, list_path, square_of
 from ccl_dist.model.modules import Resize
-from ccl_dist.model.stage import BatchStream, Preprocess, Reading, State
+from ccl_dist.model.stage import BatchStream, Opened, Preprocess, Reading, State
 from ccl_dist.tables.dataset import FULL_DEPTH, Library
 from ccl_dist.tables.drift import warn_of_drift
-from ccl_dist.tables.features import Preprocessing, Vector
-from ccl_dist.tables.files import File, read_each
+from ccl_dist.tables.features import Columns, Preprocessing, Vector
+from ccl_dist.tables.files import File, FileReader, read_each
 from ccl_dist.tables.frames import open_array, table_of, table_of_embeddings
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table
+
+
+@dataclass(frozen=True)
+class ReadRows(Opened):
+    key = "row"
+
+    columns: Columns
+    count: int
+    table: Table | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def names(self, rows: slice) -> Ints:
+        return np.arange(*rows.indices(self.count))
+
+    def stored_order(self) -> Ints:
+        return np.arange(self.count)
+
+    def take(self, positions: Ints) -> "ReadRows":
+        return ReadRows([column[positions] for column in self.columns], len(positions))
+
+    def fingerprint(self) -> str:
+        return fingerprint(*self.columns)
 
 
 @dataclass(frozen=True)
@@ -39,18 +64,23 @@ class TableColumns(Preprocess):
     def shape(self) -> tuple[int, ...]:
         return (self.preprocessing.width,)
 
-    def stream(self, inputs: Any, reading: Reading) -> BatchStream:
+    def open(self, path: Any, reading: Reading) -> ReadRows:
+        """It takes a table in memory too."""
         if reading.skip_bad or reading.folder or reading.file_column:
             raise UserError("Skipping, a folder and a file column are for images, and this model takes a table.")
-        conventions, batch_size = reading.conventions, reading.batch_size
-        table = self._open(inputs, reading.encoding).read_with(
+        conventions = reading.conventions
+        table = self._table(path, reading.encoding).read_with(
             decimal=conventions.decimal, day_first=conventions.day_first
         )
         columns = self.preprocessing.read(table)
         warn_of_drift(self.preprocessing, columns, reading.is_certified)
-        parts = (slice(start, start + batch_size) for start in range(0, len(table), batch_size))
-        batches = ((part, self.preprocessing.encode(columns, part)) for part in parts)
-        return BatchStream(range(len(table)), len(table), batches, table)
+        return ReadRows(columns, len(table), table)
+
+    def stream(self, inputs: Any, reading: Reading) -> BatchStream:
+        rows = inputs if isinstance(inputs, ReadRows) else self.open(inputs, reading)
+        parts = (slice(start, start + reading.batch_size) for start in range(0, len(rows), reading.batch_size))
+        batches = ((part, self.preprocessing.encode(rows.columns, part)) for part in parts)
+        return BatchStream(range(len(rows)), len(rows), batches, rows.table)
 
     def to_torch(self) -> nn.Module:
         return nn.Identity()
@@ -69,7 +99,7 @@ class TableColumns(Preprocess):
     def _names(self) -> list[str]:
         return [feature.column for feature in self.preprocessing.features]
 
-    def _open(self, inputs: Any, encoding: str | None) -> Table:
+    def _table(self, inputs: Any, encoding: str | None) -> Table:
         is_path, origin = isinstance(inputs, str | os.PathLike), "the array"
         if isinstance(inputs, torch.Tensor):
             inputs = inputs.double().numpy(force=True)
@@ -110,14 +140,14 @@ class Squares(Preprocess):
     def shape(self) -> tuple[int, ...]:
         return (3, self.decode_size, self.decode_size)
 
+    def open(self, path: Path, reading: Reading) -> ListedFiles:
+        return list_path(path, reading)
+
     def stream(self, inputs: Any, reading: Reading) -> BatchStream:
-        listed = list_inputs(inputs, reading.folder, reading.file_column, reading.encoding)
-        known = listed.images if isinstance(listed.images, list) else []
-        if not reading.skip_bad and (absent := next((each for each in known if isinstance(each, Absent)), None)):
-            raise UserError(absent.reason)
+        listed = list_inputs(inputs, reading)
         names: list[str | int] = []
         skipped: dict[int, str] = {}
-        squares = self._squares(_contents(listed, names), names, skipped if reading.skip_bad else None)
+        squares = self._squares(_contents(listed, names, reading.files), names, skipped if reading.skip_bad else None)
         return BatchStream(names, listed.count, _batches(squares, reading.batch_size), listed.sheet, skipped)
 
     def __call__(self, x: Matrix) -> Matrix:
@@ -163,7 +193,7 @@ class Squares(Preprocess):
                 skipped[position] = result
 
 
-def _contents(listed: Listed, names: list[str | int]) -> Iterator[tuple[int, Any]]:
+def _contents(listed: Listed, names: list[str | int], reader: FileReader | None) -> Iterator[tuple[int, Any]]:
     """Each image with its position, while `names` fills. Those in archives come last, in one pass over each."""
     archived: list[tuple[int, File]] = []
     for position, image in enumerate(listed.images):
@@ -172,7 +202,7 @@ def _contents(listed: Listed, names: list[str | int]) -> Iterator[tuple[int, Any
             archived.append((position, image))
         else:
             yield position, detached(image)
-    for number, content in read_each([file for _, file in archived]):
+    for number, content in read_each([file for _, file in archived], reader):
         yield archived[number][0], content
 
 

@@ -21,7 +21,7 @@ from ccl_dist.model.given_images import OneImage
 from ccl_dist.model.heads import Codes, Heads
 from ccl_dist.model.modules import WholeModel
 from ccl_dist.model.networks import BackboneStage, EncoderStage, usable_device
-from ccl_dist.model.stage import BatchStream, Predictor, Preprocess, Reading, Stage, State, Transform
+from ccl_dist.model.stage import BatchStream, Opened, Predictor, Preprocess, Reading, Stage, State, Transform
 from ccl_dist.nn.backbone import Backbone
 from ccl_dist.nn.encoders import Encoder
 from ccl_dist.tables.table import Conventions
@@ -105,27 +105,28 @@ class Model:
         clustering model gives `cluster` and `confidence` instead. `keep` names columns to copy, such as an id.
         `skip_bad` adds `error`, which says why a row has no answers. The other arguments are those of `embed`.
         """
-        if not self.last.columns:
-            raise UserError("This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN")
+        self.refuse_without_probe()
         conventions = Conventions(decimal=decimal, day_first=day_first)
         reading = Reading(batch_size, conventions, skip_bad, Path(folder) if folder else None, file_column, encoding)
-        stream = self.stream(inputs, reading, device, progress)
+        stream = self.stream(inputs, replace(reading, wants_columns=bool(keep)), device, progress)
         frame = frame_of_answers(stream, self.last, [keep] if isinstance(keep, str) else keep, skip_bad)
         if isinstance(inputs, pd.DataFrame):
             frame.index = inputs.index
         return frame
 
     def stream(
-        self, inputs: Inputs, reading: Reading, device: Device | None = None, progress: bool = False
+        self, inputs: Inputs | Opened, reading: Reading, device: Device | None = None, progress: bool = False
     ) -> BatchStream:
         """`embed`, a batch at a time."""
         stages: list[Callable[[Matrix], Matrix]] = [self.first, *self._middle_on(device or self.device)]
         with with_settings_named(lambda key: key):
-            stream = self.first.stream(
-                inputs, replace(reading, is_certified=bool(self.certificates or self.certificate))
-            )
+            stream = self.first.stream(inputs, self._with_certificate(reading))
         batches = _with_progress(stream) if progress else stream.batches
         return replace(stream, batches=((positions, _through(stages, x)) for positions, x in batches))
+
+    def open(self, path: Path, reading: Reading) -> Opened:
+        """The inputs at `path`, of which `stream` takes any part."""
+        return self.first.open(path, self._with_certificate(reading))
 
     def to_torch(self) -> WholeModel:
         """All stages as one module of its own, at rest, on the CPU. It takes what `prepare` gives.
@@ -150,6 +151,10 @@ class Model:
         """Write the files that `load` reads."""
         with new_export(Path(folder)) as scratch:
             write_stages(self.stages, scratch)
+
+    def refuse_without_probe(self) -> None:
+        if not self.last.columns:
+            raise UserError("This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN")
 
     def find(self, kind: type[S]) -> S | None:
         return next((stage for stage in self.stages if isinstance(stage, kind)), None)
@@ -182,6 +187,9 @@ class Model:
     def certificate(self) -> EncoderCertificate | None:
         """For every classifier on the embeddings, if `hide.max_dp` was set."""
         return codes.certificate if (codes := self.find(Codes)) else None
+
+    def _with_certificate(self, reading: Reading) -> Reading:
+        return replace(reading, is_certified=bool(self.certificates or self.certificate))
 
     def _middle_on(self, device: Device) -> list[Transform]:
         """The networks are copied to each other device once, so `encoder` and `backbone` stay on the CPU."""

@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ccl_dist.core.arrays import Array, Arrays, Matrix
+from ccl_dist.core.arrays import Array, Arrays, Ints, Matrix
 from ccl_dist.core.errors import UserError
 from ccl_dist.model.modules import Formula
+from ccl_dist.tables.files import FileReader
 from ccl_dist.tables.table import Conventions, Table
 
 
@@ -58,6 +59,10 @@ class Reading:
     encoding: str | None = None
     is_certified: bool = False
     """Of the model, whose warnings then say what the certificate does not cover."""
+    wants_columns: bool = False
+    """Whether what lies beside a folder's images is to be read as their table."""
+    files: FileReader | None = None
+    """It keeps an archive open from one stream to the next."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -85,6 +90,33 @@ class BatchStream:
         return "row" if isinstance(self.names, range) or any(isinstance(name, int) for name in self.names) else "file"
 
 
+class Opened(ABC):
+    """Files that have been listed, or a table that has been read. Any part of them can be streamed on its own."""
+
+    key: ClassVar[str]
+    """What a column of the `names` is called."""
+    table: Table | None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def names(self, rows: slice) -> Any:
+        """An array of what identifies these inputs."""
+
+    @abstractmethod
+    def stored_order(self) -> Ints:
+        """The order in which the inputs read fastest."""
+
+    @abstractmethod
+    def take(self, positions: Ints) -> Self:
+        """These inputs, without the table."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """It changes with any of the inputs."""
+
+
 class Preprocess(Stage):
     """The first stage: from what the user has to numbers."""
 
@@ -97,7 +129,12 @@ class Preprocess(Stage):
         """Of one row of the `stream`."""
 
     @abstractmethod
-    def stream(self, inputs: Any, reading: Reading) -> BatchStream: ...
+    def open(self, path: Path, reading: Reading) -> Opened:
+        """It refuses all that can be refused before any input is encoded."""
+
+    @abstractmethod
+    def stream(self, inputs: Any, reading: Reading) -> BatchStream:
+        """`inputs` may be `Opened` already."""
 
     def __call__(self, x: Matrix) -> Matrix:
         """The part of the work that `to_torch` can do too. It comes after the `stream`."""

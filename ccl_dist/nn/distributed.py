@@ -88,7 +88,10 @@ def all_objects(value: T) -> list[T]:
 
 def on_main(action: Callable[[], T]) -> T:
     """Run `action` on rank 0, and give every rank its result or its failure."""
-    return cast(T, all_objects(together(lambda: action() if is_main() else None))[0])
+    result = [together(lambda: action() if is_main() else None)]
+    if world_size() > 1:
+        dist.broadcast_object_list(result, src=0)
+    return cast(T, result[0])
 
 
 def together(action: Callable[[], T]) -> T:

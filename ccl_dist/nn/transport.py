@@ -5,6 +5,8 @@ not given, so it goes through all groups' maps, mixed by a linear guess of its g
 this hides. What is left, because groups are not Gaussian, is for the layers after it to learn.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -58,31 +60,37 @@ def fit_transport(transport: Transport, x: Matrix, groups: Ints) -> None:
     maps = np.tile(np.vstack([np.eye(components), -reduced.mean(axis=0)]), (n_groups, 1, 1))
     if known.sum() >= MIN_ROWS and len(np.unique(groups[known][known.sum() // 10 :])) > 1:
         guess = _linear_guess(x[known], groups[known], n_groups)
-        maps = _onto_one_gaussian(reduced[known], groups[known], n_groups)
-        maps = _without_linear_trace(maps, _moved(reduced, _chances(x, guess), maps)[known], groups[known])
-    moved = _moved(reduced, _chances(x, guess), maps)
+        maps = onto_one_gaussian(reduced[known], groups[known], n_groups)
+        maps = _without_linear_trace(maps, moved_by(reduced, _chances(x, guess), maps)[known], groups[known])
+    moved = moved_by(reduced, _chances(x, guess), maps)
     scale = np.sqrt(moved.var(axis=0).mean()).clip(1e-12)
     transport.fill(basis, guess, maps @ principal_axes(moved) / scale)
 
 
-def group_chances(x: Matrix | Floats, groups: Ints, train: Ints) -> Floats | None:
-    """[n, groups]: each row's true group, or a linear guess where that is not known. None without two known groups."""
-    known, n_groups = train[groups[train] >= 0], int(groups.max()) + 1
-    if len(known) < MIN_ROWS or len(np.unique(groups[known][len(known) // 10 :])) < 2:
-        return None
-    chances = np.eye(n_groups)[groups]
-    if (unknown := groups < 0).any():
-        chances[unknown] = _chances(x[unknown], _linear_guess(x[known].astype(np.float32), groups[known], n_groups))
-    return chances
+@dataclass(frozen=True)
+class Membership:
+    """Each row's true group, or a linear guess where that is not known."""
 
+    n_groups: int
+    guess: Matrix | None
 
-def transported(x: Floats, groups: Ints, train: Ints, chances: Floats | None = None) -> Floats:
-    """x [n, dim], with each row moved by its group's map. `chances` are those of `group_chances`, by default of x."""
-    chances = group_chances(x, groups, train) if chances is None else chances
-    if chances is None:
-        return x
-    known = train[groups[train] >= 0]
-    return _moved(x, chances, _onto_one_gaussian(x[known], groups[known], chances.shape[1]))
+    @classmethod
+    def fit(cls, x: Matrix | Floats, groups: Ints, train: Ints) -> "Membership | None":
+        """x [train, dim] are those of the rows `train`, and `groups` are all rows'. None without two known groups."""
+        is_known, n_groups = groups[train] >= 0, int(groups.max()) + 1
+        known = groups[train][is_known]
+        if len(known) < MIN_ROWS or len(np.unique(known[len(known) // 10 :])) < 2:
+            return None
+        if groups.min() >= 0:
+            return cls(n_groups, None)
+        return cls(n_groups, _linear_guess(x[is_known].astype(np.float32), known, n_groups))
+
+    def chances(self, x: Matrix | Floats, groups: Ints) -> Floats:
+        """[n, groups], for rows x [n, dim] with these groups [n]."""
+        chances, is_unknown = np.eye(self.n_groups)[groups], groups < 0
+        if self.guess is not None and is_unknown.any():
+            chances[is_unknown] = _chances(x[is_unknown], self.guess)
+        return chances
 
 
 def principal_axes(x: Matrix | Floats) -> Floats:
@@ -98,7 +106,7 @@ def _linear_guess(x: Matrix, groups: Ints, n_groups: int) -> Matrix:
     return np.vstack([weights, probe.layers.biases[0] - probe.mean @ weights])
 
 
-def _onto_one_gaussian(x: Floats, groups: Ints, n_groups: int) -> Floats:
+def onto_one_gaussian(x: Floats, groups: Ints, n_groups: int) -> Floats:
     """[groups, dim + 1, dim]: each group's optimal map onto the Gaussian with mean 0 and the pooled covariance."""
     dim = x.shape[1]
     means = np.stack([x[groups == g].mean(axis=0) if g in groups else x.mean(axis=0) for g in range(n_groups)])
@@ -128,11 +136,12 @@ def _chances(x: Matrix | Floats, guess: Matrix) -> Floats:
     return softmax((x @ guess[:-1] + guess[-1]).astype(float))
 
 
-def _moved(x: Floats, chances: Floats, maps: Floats) -> Floats:
+def moved_by(x: Floats, chances: Floats, maps: Floats) -> Floats:
     """Each row goes through all groups' maps, mixed by its `chances` [n, groups]."""
     moved = np.zeros_like(x)
     for chance, own in zip(chances.T, maps, strict=True):
-        moved += chance[:, None] * (x @ own[:-1] + own[-1])
+        rows = np.flatnonzero(chance)
+        moved[rows] += chance[rows, None] * (x[rows] @ own[:-1] + own[-1])
     return moved
 
 

@@ -181,7 +181,7 @@ def refuse_foreign_files(out: Path, configs: Iterable[Config], extras: bool = Tr
         "results.tex": starts_with(latex.PREAMBLE.encode()),
         "results.md": starts_with(b"# " if is_unmarked else MARK.encode()),
     }
-    inputs = {path for config in configs for path in (config.data.path, config.data.sheet)}
+    inputs = {path for config in configs for path in (config.data.path, *config.data.sheet)}
     for name in files if extras else ["report.html"]:
         refuse_overwriting(out / name, files[name], inputs)
 

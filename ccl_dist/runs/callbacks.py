@@ -42,8 +42,8 @@ def probed_rows(components: Components) -> dict[Split, Ints]:
     inputs, networks = components.data.inputs, components.networks
     is_pixels = isinstance(inputs, ImageInputs) and not networks.has_frozen_backbone
     row_bytes = 3 * cast(ImageInputs, inputs).stored_size ** 2 if is_pixels else 4 * networks.input_shape[0]
-    limit = min(PROBED_ROWS, PROBED_BYTES // (2 * row_bytes), components.config.eval.max_rows)
-    return cast(Probing, components.task).rows(limit)
+    probing = cast(Probing, components.task)
+    return probing.rows(min(PROBED_ROWS, PROBED_BYTES // (2 * row_bytes), probing.max_rows))
 
 
 @dataclass
@@ -178,7 +178,7 @@ class Checkpoints(Callback):
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         if output.stopping or trainer.is_due(trainer.settings.checkpoint_every):
             distributed.on_main(lambda: self._save(trainer, is_last=output.stopping or trainer.step == trainer.total))
-            self._stop.progressed = True
+            self._stop.note_progress()
 
     def _save(self, trainer: Trainer, is_last: bool) -> None:
         extras = {"scaler": trainer.scaler.state_dict(), "logged": self._board.flush()}

@@ -9,18 +9,22 @@ from ccl_dist.core.config_files import RUNTIME_ONLY, dump_config, flat_settings
 from ccl_dist.core.console import log, log_to
 from ccl_dist.core.errors import Stopped, UserError
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.index import FirstRead
+from ccl_dist.data.store import ImageStore
 from ccl_dist.model.files import is_intact
 from ccl_dist.nn import distributed
 from ccl_dist.runs.callbacks import Checkpoints, OnlineProbe, Provenance, Signals, Status
 from ccl_dist.runs.finishing import finish, present
-from ccl_dist.runs.preparation import components_of, refuse_unless_continuable
+from ccl_dist.runs.preparation import Start, components_for, fill_cache, refuse_unless_continuable, start_of
 from ccl_dist.runs.ranks import refuse_empty_ranks, start_runtime
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.runs.trackers import TensorBoard, Trackers, tracking
+from ccl_dist.tables.dataset import Dataset
 from ccl_dist.tables.summary import short_form, summarise
 from ccl_dist.training.components import Components
 from ccl_dist.training.fit import fit
 from ccl_dist.training.loop import Callback, ProgressBar
+from ccl_dist.training.runtime import Runtime
 
 
 def execute(config: Config, stop: StopRequest) -> None:
@@ -28,20 +32,38 @@ def execute(config: Config, stop: StopRequest) -> None:
     with start_runtime(config.train, folder.path) as runtime, ExitStack() as held:
         is_main = distributed.is_main()
         distributed.on_main(lambda: folder.check(config))
-        components = distributed.together(lambda: components_of(config))
+        store = ImageStore(config.data, stop.note_progress)
+        start = distributed.together(lambda: _start(config, runtime, store))
+        components = start.components
         distributed.together(lambda: _refuse_unlike_ranks(config, components))
-        distributed.together(lambda: refuse_empty_ranks(components))
-        distributed.together(lambda: components.precision(runtime.device))
-        if distributed.on_main(lambda: held.enter_context(_claim(folder, config, components))):
+        distributed.together(lambda: _refuse_unfit(components, runtime))
+        if distributed.on_main(lambda: held.enter_context(_claim(folder, config, start))):
             log.info("%s is already finished.", folder.path)
             runtime.leave()
         else:
             trackers = distributed.together(lambda: held.enter_context(tracking(config)) if is_main else Trackers())
             provenance = Provenance(components, runtime)
-            if fitted := fit(components, runtime, [provenance, *_callbacks(components, stop, trackers)]):
+            if fitted := fit(components, runtime, [provenance, *_callbacks(components, stop, trackers)], store):
                 finish(components, fitted, components.steps, provenance.made, trackers)
         if is_main:
             present(folder, config)
+
+
+def _start(config: Config, runtime: Runtime, store: ImageStore) -> Start:
+    """New images are packed as they are first read, but not before the settings have been checked on a draft."""
+
+    def prepare(draft: Dataset) -> None:
+        components = components_for(draft, config)
+        _refuse_unfit(components, runtime)
+        fill_cache(components, runtime.device, store)
+
+    is_done = RunFolder(config.folder).is_done(config)
+    return start_of(config, FirstRead(None if is_done else prepare, store=store))
+
+
+def _refuse_unfit(components: Components, runtime: Runtime) -> None:
+    refuse_empty_ranks(components)
+    components.precision(runtime.device)
 
 
 def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) -> list[Callback]:
@@ -67,8 +89,9 @@ def _refuse_unlike_ranks(config: Config, components: Components) -> None:
 
 
 @contextmanager
-def _claim(folder: RunFolder, config: Config, components: Components) -> Iterator[bool]:
+def _claim(folder: RunFolder, config: Config, start: Start) -> Iterator[bool]:
     """Hold the folder, and record how the run ends. Yields whether it is finished already."""
+    components = start.components
     with folder.locked():
         folder.check(config, components.fingerprints)
         if folder.is_done(config):
@@ -83,6 +106,7 @@ def _claim(folder: RunFolder, config: Config, components: Components) -> Iterato
         with log_to(folder.path / "log.txt"):
             try:
                 folder.write("data.json", summary := summarise(components.data))
+                start.seen().write(folder)
                 log.info("%s", short_form(summary))
                 for line in summary["warnings"]:
                     log.warning("%s", line)

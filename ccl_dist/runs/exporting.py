@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ccl_dist.core.errors import UserError
 from ccl_dist.model.export import origin_of_run, write_drop_in, write_export
+from ccl_dist.runs.ancestry import remember_export
 from ccl_dist.runs.stored import StoredRun
 
 
@@ -29,3 +30,4 @@ def export_run(path: Path, out: Path, library: str | None = None, trust_code: bo
         write_drop_in(model, origin, out, library)
     else:
         write_export(model, origin, out, onnx)
+    remember_export(run.folder, out, config.data.cache)

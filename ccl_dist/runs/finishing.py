@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import warning
@@ -22,7 +23,6 @@ from ccl_dist.model.files import write_stages
 from ccl_dist.model.model import Model
 from ccl_dist.report.results import run_summary
 from ccl_dist.runs.callbacks import probed_rows
-from ccl_dist.runs.seen import SEEN_FILE, Digests, seen_digests
 from ccl_dist.runs.trackers import Trackers, final_logs, write_final_board
 from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.tables.splits import Split
@@ -40,8 +40,6 @@ LEACE_FILE = "leace.safetensors"
 class Inherited:
     """What an evaluation takes over from the run that trained its encoder."""
 
-    seen: Digests | None = None
-    """Of the rows that it has learnt from."""
     leace: Eraser | None = None
     has_same_rows: bool = True
     """Whether the training rows and their groups are the encoder's own. Only then can a missing LEACE be fitted."""
@@ -65,20 +63,21 @@ def finish(
         scored = _with_baselines(components, fitted, scored, inherited)
         _add_robustness_and_baselines(metrics, scored, config)
     if metrics["leakage"]:
-        metrics["input_leakage"] = _input_leakage(components, fitted.loader)
+        metrics["input_leakage"] = _input_leakage(components, fitted.loader, fitted.embedded[Split.TEST].rows)
     if objective and objective.phase < len(objective.phases.schedule) - 1:
         text = "train.max_steps ended the run before its last phase, so these are not the method's own results."
         metrics["flags"].append(warning("cut-short", text))
 
     folder.write_arrays(scored.arrays_file, scored.to_arrays())
     write_csv(folder.path / scored.lines_file, scored.header, scored.lines())
-    folder.write_arrays(SEEN_FILE, {"digests": seen_digests(data) if inherited.seen is None else inherited.seen})
     if isinstance(data.inputs, ImageInputs) and not config.clusters:
         _write_split(data, folder)
     write_stages(fitted.model.stages, folder.path)
     header = {"method": folder.method_title(), "seed": config.seed, "steps": steps}
     header |= {key: made[key] for key in ("world_size", "loader")}
     rows = {split.name.lower(): len(data.rows(split)) for split in Split}
+    if isinstance(scored, HeldOut):
+        rows["test"] = len(scored.source_rows)  # a large set of images is tested on a sample
     folder.write("metrics.json", header | {"rows": rows} | metrics)
     logs = final_logs(metrics) | _last_points(components, fitted)
     write_final_board(config, steps, logs, scored)
@@ -119,7 +118,8 @@ def _add_robustness_and_baselines(metrics: dict[str, Any], held_out: HeldOut, co
 
 def _write_split(data: Dataset, folder: RunFolder) -> None:
     """So that other tools can fit and score heads on the same rows."""
-    lines = sorted((row, split.name.lower()) for split in Split for row in data.source_rows[data.rows(split)].tolist())
+    names = {split: split.name.lower() for split in Split}
+    lines = ((row, names[split]) for row, split in zip(data.source_rows, data.split, strict=True) if split in names)
     write_csv(folder.path / "split.csv", ["row", "split"], lines)
 
 
@@ -146,18 +146,18 @@ def present(folder: RunFolder, config: Config) -> None:
         log.info("Curves:    tensorboard --logdir %s", shlex.quote(str(folder.path)))
 
 
-def _input_leakage(components: Components, loader: DataLoader) -> dict[str, Any]:
+def _input_leakage(components: Components, loader: DataLoader, test: Ints) -> dict[str, Any]:
     """What the attackers find in the inputs themselves. Runs on equal data share it."""
     data, config = components.data, components.config
 
     def inputs(split: Split) -> Embedded:
-        rows = data.rows(split)
-        rows = rows if split is Split.TEST else np.sort(np.random.default_rng(0).permutation(rows)[:ATTACKED_ROWS])
+        sample = np.sort(np.random.default_rng(0).permutation(data.rows(split))[:ATTACKED_ROWS])
+        rows = test if split is Split.TEST else sample
         return Embedded(rows, embed(_Flattened(), loader, rows, rows_at_a_time(config.train)))
 
     networks = components.networks
     features = (networks.checksum, asdict(networks.first.spec)) if networks.has_frozen_backbone else None
-    key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, features)
+    key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, features, len(test))
     return remembered(config.data.cache / "leakage" / f"{key}.json", lambda: measure_leakage(data, *map(inputs, Split)))
 
 

@@ -3,31 +3,33 @@
 import resource
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from tempfile import TemporaryDirectory
+from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config
+from ccl_dist.core.console import TextTable, in_bytes, quiet
 from ccl_dist.core.errors import UserError
-from ccl_dist.data.image_cache import expected_bytes
-from ccl_dist.data.images import ImageFiles
-from ccl_dist.data.loader import ArrayReader, DataLoader, Reader, embed, rows_at_a_time
+from ccl_dist.data.images import AnyImages, ImageFiles
+from ccl_dist.data.listing import Files
+from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
+from ccl_dist.data.packs import Pack, choose_encoding
 from ccl_dist.data.sampler import BatchSampler
-from ccl_dist.data.store import ImageStore, extract_features
-from ccl_dist.nn.encoders import Encoder
+from ccl_dist.data.shards import Mapped
+from ccl_dist.data.store import ImageStore, Product
+from ccl_dist.data.survey import Findings, survey_in
 from ccl_dist.runs import checkpoints
-from ccl_dist.runs.ranks import keep_freed_memory
+from ccl_dist.runs.launch import keep_freed_memory
 from ccl_dist.tables.dataset import ImageInputs, Images
-from ccl_dist.tables.files import File, read_each
+from ccl_dist.tables.files import read_each
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 from ccl_dist.training.loop import Trainer
@@ -40,6 +42,36 @@ TIMED_STEPS = 20
 TIMED_SECONDS = 5
 """Slow steps are timed fewer times, but three times at least."""
 
+SCALES = (1_000_000, 10_000_000, 100_000_000)
+# What an image costs besides its pixels and features, from `python -m tools.benchmark scale` on a local disk.
+INDEX_SECONDS_EACH = 20e-6
+STAT_SECONDS_EACH = 4e-6
+START_SECONDS_EACH = 1e-6
+SHARD_BYTES_EACH = 70
+INDEX_BYTES_EACH = 350
+RANK_BYTES_EACH = 200
+INDEXING_BYTES_EACH = 1000
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """What the same run would need with so many `images`."""
+
+    images: int
+    packing_seconds: float
+    start_seconds: float
+    disk_bytes: int
+    rank_bytes: int
+    indexing_bytes: int
+    """The memory of the one process that makes the index."""
+
+    def cells(self) -> list[str]:
+        times, sizes = (
+            (self.packing_seconds, self.start_seconds),
+            (self.disk_bytes, self.rank_bytes, self.indexing_bytes),
+        )
+        return [f"{self.images:,}", *map(_duration, times), *map(in_bytes, sizes)]
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -50,28 +82,41 @@ class Forecast:
     memory_bytes: dict[str, int]
     """At the peak, on each rank."""
     disk_bytes: dict[str, int]
+    extrapolated: list[Scaled]
 
     def __str__(self) -> str:
         def listed(amounts: dict[str, float] | dict[str, int], form: Callable[[float], str]) -> str:
             return ", ".join(f"{name} {form(amount)}" for name, amount in amounts.items() if amount)
 
         network = ", and the ranks' traffic" * (self.ranks > 1)
+        header = ["images", "packing", "a later start", "cache", "a rank's memory", "indexing's memory"]
+        scaled = TextTable(
+            "Extrapolated to more images like these", header, [each.cells() for each in self.extrapolated]
+        )
         return (
             f"Expected for {self.steps:,} steps on {self.ranks} x {self.hardware}\n"
             f"  Time     {_duration(sum(self.seconds.values()))}: {listed(self.seconds, _duration)}\n"
-            f"  Memory   {listed(self.memory_bytes, _size)}\n"
-            f"  Disk     {_size(sum(self.disk_bytes.values()))}: {listed(self.disk_bytes, _size)}\n"
+            f"  Memory   {listed(self.memory_bytes, in_bytes)}\n"
+            f"  Disk     {in_bytes(sum(self.disk_bytes.values()))}: {listed(self.disk_bytes, in_bytes)}\n"
             f"Not counted: the probes, attackers and k-means, which run on rank 0's CPUs{network}."
+            + f"\n\n{scaled}"
+            * bool(self.extrapolated)
         )
 
 
 def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast:
     """This process takes one rank's share of each batch. It trains the `components`, so do not use them afterwards."""
     keep_freed_memory()
-    store, rows = _Sample(config.data), np.concatenate(list(components.task.rows().values()))
-    with local_runtime(config.train) as runtime, torch.backends.cudnn.flags(True, benchmark=True):
+    rows, inputs = np.concatenate(list(components.task.rows().values())), components.data.inputs
+    with (
+        local_runtime(config.train) as runtime,
+        torch.backends.cudnn.flags(True, benchmark=True),
+        TemporaryDirectory() as cache,
+    ):
+        store = _Sample(config.data.model_copy(update={"cache_dir": Path(cache), "local_cache": None}))
         try:
-            loader, _ = start(components, runtime.device, store)
+            with quiet():
+                loader, _ = start(components, runtime.device, store)
             trainer = components.trainer(loader, runtime) if components.objective else None
             training = _training_seconds(trainer, components, ranks) if trainer else 0.0
             embedding = _embedding_seconds(components, loader, rows, ranks)
@@ -80,13 +125,14 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
                 f"A rank's share of train.batch_size={config.train.batch_size} does not fit on {runtime.hardware}. "
                 "Set train.chunk_size, or plan for more --ranks."
             ) from error
-    seconds = {"decoding": store.decoding_seconds, "features": store.feature_seconds / ranks}
+    seconds = {work: each * len(components.data.split) / ranks for work, each in store.seconds_each.items()}
     memory = {"host": _peak_host_bytes(), "rank 0's embeddings": 4 * len(rows) * components.networks.encoder.dim}
     if runtime.device.type == "cuda":
         memory["GPU"] = torch.cuda.max_memory_reserved(runtime.device)
     seconds |= {"training": training, "embedding": embedding}
+    scaled = _at_scale(config, inputs, store, ranks, memory["host"]) if isinstance(inputs, ImageInputs) else []
     return Forecast(
-        runtime.hardware, ranks, components.steps, seconds, memory, _disk_bytes(config, components, trainer, store)
+        runtime.hardware, ranks, components.steps, seconds, memory, _disk_bytes(components, trainer, store), scaled
     )
 
 
@@ -121,65 +167,79 @@ def _typical_seconds(work: Callable[[], object]) -> float:
     return median(times)
 
 
-def _disk_bytes(config: Config, components: Components, trainer: Trainer | None, store: "_Sample") -> dict[str, int]:
+def _disk_bytes(components: Components, trainer: Trainer | None, store: "_Sample") -> dict[str, int]:
     networks = [components.networks.encoder, *filter(None, [components.networks.backbone])]
     sizes = {"model": sum(each.nbytes for network in networks for each in network.state_dict().values())}
-    sizes["features"] = store.feature_bytes
+    sizes |= {kind: round(each * len(components.data.split)) for kind, each in store.bytes_each.items()}
     if trainer:
         saved = checkpoints.Checkpoint.capture(0, trainer.objective, trainer.optimizer).tensors.values()
         sizes["checkpoints"] = (checkpoints.KEPT + 1) * sum(each.nbytes for each in saved)  # one is being written
-    if isinstance(inputs := components.data.inputs, ImageInputs) and store.decoding_seconds:
-        sizes["pack"] = expected_bytes(inputs.images, inputs.stored_size, config.data.pack_format)
     return sizes
 
 
 @dataclass
 class _Sample(ImageStore):
-    """Lets a few images stand for all, and works out what all of them would cost."""
+    """Lets a few images stand for all, in a cache of its own, and notes what each of them costs."""
 
-    decoding_seconds: float = 0.0
-    feature_seconds: float = 0.0
-    feature_bytes: int = 0
+    seconds_each: dict[str, float] = field(default_factory=dict)
+    bytes_each: dict[str, float] = field(default_factory=dict)
+    packed_bytes: dict[str, float] = field(default_factory=dict)
+    """Of one image, in each encoding."""
 
-    def reader(self, inputs: ImageInputs) -> Reader:
-        with _some(inputs.images) as some:
-            started, decoded = time.perf_counter(), dict(some.decoded(inputs.stored_size))
-            self.decoding_seconds = (time.perf_counter() - started) * len(inputs.images.digests) / len(decoded)
-        return _Repeating(ArrayReader(np.stack(list(decoded.values()))), len(decoded))
+    def open(self, images: Images, products: Sequence[Product], rows: Ints | None = None) -> list[Mapped]:
+        some = self._sound(cast(AnyImages, images))
+        records = [
+            self._made(some, product) if rows is None else super().open(some, [product])[0] for product in products
+        ]
+        return [Mapped(each.located.take(np.arange(len(images)) % len(some))) for each in records]
 
-    def features(self, encoder: Encoder, checksum: str | None, images: Images, device: torch.device) -> Matrix:
-        count = len(images.digests)
-        with _some(images) as some:
-            if device.type != "cpu":  # a GPU's first pass loads and chooses its kernels
-                extract_features(encoder, some, device)
-            started = time.perf_counter()
-            features = extract_features(encoder, some, device)
-            self.feature_seconds += (time.perf_counter() - started) * count / len(features)
-        self.feature_bytes += count * features[0].nbytes
-        return features[np.arange(count) % len(features)]
+    def _made(self, some: AnyImages, product: Product) -> Mapped:
+        if isinstance(product, Pack):
+            squares = [pixels for _, pixels in some.decoded(product.size)]
+            jpeg = Pack(some, self.settings, product.size, "jpeg")
+            self.packed_bytes = {"raw": squares[0].nbytes, "jpeg": fmean(len(jpeg.encode(each)) for each in squares)}
+        warm_up = len(some) // 4  # a first pass imports, and on a GPU chooses its kernels
+        if warm_up:
+            super().open(some.take(np.arange(warm_up)), [product])
+        started = time.perf_counter()
+        (records,) = super().open(some, [product])
+        work, kind = ("decoding", "pack") if isinstance(product, Pack) else ("features", "features")
+        self.seconds_each[work] = (time.perf_counter() - started) / (len(some) - warm_up)
+        self.bytes_each[kind] = records.located.length.mean() + SHARD_BYTES_EACH
+        return records
+
+    def _sound(self, images: AnyImages) -> AnyImages:
+        """Files are copied out, since a pass over an archive takes as long for a few images as for all."""
+        some = images.take(images.stored_order()[:SAMPLE])
+        if not isinstance(some, ImageFiles):
+            return some
+        paths = [self.settings.cache / str(position) for position in range(len(some))]
+        for position, content in read_each(list(some.files)):
+            paths[position].write_bytes(content)
+        copies = Files.at([b""] * len(paths), [*map(bytes, paths)])
+        listed = replace(ImageFiles.listed(copies), bits=some.bits, crop=some.crop, library=some.library)
+        self.fill(listed)
+        findings = Findings(listed, survey_in(self.settings.cache))
+        return findings.images.take(np.setdiff1d(np.arange(len(some)), list(findings.faults())))
 
 
-@dataclass
-class _Repeating:
-    reader: Reader
-    count: int
-    name: str = "sample"
-
-    def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
-        return self.reader.batches([rows % self.count for rows in batches])
-
-
-@contextmanager
-def _some(images: Images) -> Iterator[Images]:
-    """Those in an archive are copied out, since a pass over it takes as long for a few images as for all."""
-    some = images.take(np.arange(min(SAMPLE, len(images.digests))))
-    with TemporaryDirectory() as folder:
-        if isinstance(some, ImageFiles) and any(file.member for file in some.files):
-            copies = [File.at(Path(folder, str(position))) for position in range(len(some.files))]
-            for position, content in read_each(some.files):
-                copies[position].path.write_bytes(content)
-            some = replace(some, files=copies)
-        yield some
+def _at_scale(config: Config, inputs: ImageInputs, store: _Sample, ranks: int, rank_bytes: int) -> list[Scaled]:
+    """`rank_bytes` is the peak of this process, which has the dataset as it is."""
+    found = []
+    for count in SCALES:
+        encoding = choose_encoding(config.data.pack_format, count, inputs.stored_size)
+        each = store.packed_bytes.get(encoding, 0) + store.bytes_each.get("features", 0) + INDEX_BYTES_EACH
+        found.append(
+            Scaled(
+                images=count,
+                packing_seconds=count * (sum(store.seconds_each.values()) / ranks + INDEX_SECONDS_EACH),
+                start_seconds=count * (STAT_SECONDS_EACH / ranks + START_SECONDS_EACH),
+                disk_bytes=round(count * each),
+                rank_bytes=rank_bytes + max(0, count - len(inputs.images)) * RANK_BYTES_EACH,
+                indexing_bytes=rank_bytes + count * INDEXING_BYTES_EACH,
+            )
+        )
+    return found
 
 
 def _peak_host_bytes() -> int:
@@ -190,7 +250,3 @@ def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.2g} s" if seconds >= 0.1 else "under 0.1 s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
+from ccl_dist.core import migrations
 from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import (
     CONFIGS,
@@ -75,6 +76,8 @@ class Slurm(Section):
     """How long before the limit a run is told to save."""
     max_parallel: Count = 256
     """The most jobs of one array that run at a time."""
+    pack_jobs: Count = 8
+    """The jobs that [prepare images](slurm.md#preparing-the-images) beforehand. Each is one task on one node."""
     setup: Names = Field(default=[])
     """Shell lines that run before the job, such as `module load cuda`."""
     extra: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Word] = Field(default={})
@@ -126,7 +129,10 @@ class Sweep:
     @classmethod
     def of(cls, folder: Path, requests: Mapping[str, Request], slurm: Slurm, select: str | None = None) -> "Sweep":
         refuse_unused(list(requests.values()))
-        placed = {name: request.but({"out": folder / name}) for name, request in requests.items()}
+        # A new point gets the defaults of the oldest, or the two would be tested on different rows.
+        oldest = min((RunFolder(folder / name).first_format() for name in requests), default=FORMAT)
+        former = Request(migrations.former_defaults(oldest))
+        placed = {name: (former | request).but({"out": folder / name}) for name, request in requests.items()}
         return cls(
             folder, slurm, {name: RunFolder(folder / name).settle(each) for name, each in placed.items()}, select
         )

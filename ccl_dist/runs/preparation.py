@@ -1,74 +1,114 @@
 """From configs to checked components and filled caches, before any long work starts."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from ccl_dist.core import migrations
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config, DataConfig
-from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.index import FEW_IMAGES, FirstRead
 from ccl_dist.data.sources import load_dataset
+from ccl_dist.data.store import ImageStore
 from ccl_dist.nn.naming import stored_spec
-from ccl_dist.runs.ranks import keep_freed_memory
+from ccl_dist.runs.ancestry import Ancestry, ancestors_of, ancestry_of
+from ccl_dist.runs.seen import Seen, held_back_by
 from ccl_dist.runs.trackers import refuse_absent_trackers
 from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.training.components import Components, assemble
-from ccl_dist.training.startup import prepare_data
+from ccl_dist.training.startup import products_of
+
+
+@dataclass(frozen=True)
+class Start:
+    """A run's components, and what its weights had learnt from before."""
+
+    components: Components
+    ancestry: Ancestry
+
+    def seen(self) -> Seen:
+        return Seen.of(self.components.data, self.components.objective is not None, *self.ancestry)
+
+
+def start_of(config: Config, first_read: FirstRead | None = None) -> Start:
+    data, ancestry = dataset_of(config, first_read)
+    return Start(components_for(data, config), ancestry)
+
+
+def components_of(config: Config) -> Components:
+    return start_of(config).components
+
+
+def dataset_of(config: Config, first_read: FirstRead | None = None) -> tuple[Dataset, Ancestry]:
+    """The run's data, with any rows that its first weights have trained on kept out of validation and test."""
+    _refuse_early(config)
+    folder, settings = RunFolder(config.folder), _data_of(config)
+
+    def load(held_back: Ints | None) -> Dataset:
+        return load_dataset(settings, seen=held_back, first_read=first_read)
+
+    if folder.has_work():  # the run that it started from may since have changed or gone
+        ancestry = Ancestry.stored_in(folder)
+        return _holding_back(ancestry.held_back, load), ancestry
+    data = load(None)
+    ancestry = ancestry_of(config, data)
+    return _holding_back(ancestry.held_back, load) if len(ancestry.held_back) else data, ancestry
+
+
+def _holding_back(rows: Ints, load: Callable[[Ints | None], Dataset]) -> Dataset:
+    if not len(rows):
+        return load(None)
+    note = f"the first weights have trained on {len(rows):,} validation or test row(s), which now train instead"
+    try:
+        data = load(rows)
+    except UserError as error:
+        raise UserError(f"{error} Note that {note}. Their run's data.split_seed and shares avoid that.") from error
+    return replace(data, notes=(*data.notes, note))
+
+
+def components_for(data: Dataset, config: Config) -> Components:
+    _refuse_early(config)
+    return assemble(data, config, RunFolder(config.folder).first_format())
 
 
 def checked(configs: Sequence[Config]) -> Iterator[Components]:
-    """Refuse whatever would stop any of these runs from starting. Runs on the same data read it once."""
-    by_data: dict[str, list[Config]] = defaultdict(list)
+    """Refuse whatever would stop any of these runs from starting.
+
+    New images are read for that only if they are few, and may show that a stored run's data has changed.
+    """
     for config in configs:
         _refuse_early(config)
         RunFolder(config.folder).check(config)
-        by_data[_data_of(config).model_dump_json()].append(config)
-    for alike in by_data.values():
-        data = load_dataset(_data_of(alike[0]))
+    for alike in on_the_same_data(configs):
+        has_work = any(RunFolder(config.folder).has_work() for config in alike)
+        data, _ = dataset_of(alike[0], FirstRead(most=FEW_IMAGES if has_work else 0))
         for config in alike:
-            components = components_for(data, config)
-            RunFolder(config.folder).check(config, components.fingerprints)
-            if not RunFolder(config.folder).is_done(config):
+            components, folder = components_for(data, config), RunFolder(config.folder)
+            if not data.unread:
+                folder.check(config, components.fingerprints)
+            if not data.unread and not folder.is_done(config):
                 refuse_unless_continuable(components)
             yield components
 
 
-def prefetch(configs: Sequence[Config]) -> None:
-    """Check the runs, and only then fill the caches, so that they need no network and start at once."""
-    needs, warnings = {}, dict[str, None]()
-    for each in checked(configs):
-        warnings |= dict.fromkeys(each.data.findings.warnings)
-        if isinstance(each.data.inputs, ImageInputs):
-            needs[_cached_under(each)] = each
-    for line in warnings:
-        log.warning("%s", line)
-    if needs:
-        keep_freed_memory()
-    for each in needs.values():
-        has_gpu = each.config.train.device != "cpu" and torch.cuda.is_available()  # a login node may have none
-        prepare_data(each, torch.device("cuda" if has_gpu else "cpu"))
+def on_the_same_data(configs: Sequence[Config]) -> list[list[Config]]:
+    """The runs in groups, each of which needs its data read only once."""
+    groups: dict[object, list[Config]] = defaultdict(list)
+    for config in configs:
+        folder = RunFolder(config.folder)
+        start = held_back_by(folder).tobytes() if folder.has_work() else tuple(ancestors_of(config))
+        groups[_data_of(config).model_dump_json(), start or None].append(config)
+    return list(groups.values())
 
 
-def _cached_under(components: Components) -> str:
-    """Equal for runs that need the same of the cache."""
-    networks, spec = components.networks, components.networks.first.spec
-    pretrained = [each and (each.checksum, each.encoder.spec) for each in (networks.untouched, networks.teacher)]
-    return repr((components.config.data, spec.input_shape, spec.library, networks.has_frozen_backbone, pretrained))
-
-
-def components_of(config: Config) -> Components:
-    _refuse_early(config)
-    return components_for(load_dataset(_data_of(config)), config)
-
-
-def components_for(data: Dataset, config: Config) -> Components:
-    """A run with work to keep reads its networks as the release that began it did."""
-    _refuse_early(config)
-    return assemble(data, config, migrations.reads_networks_as_published(RunFolder(config.folder).first_format()))
+def fill_cache(components: Components, device: torch.device, store: ImageStore) -> None:
+    """Read the new images, and make what the run needs of each."""
+    if isinstance(inputs := components.data.inputs, ImageInputs):
+        store.fill(inputs.images, list(products_of(components, device, store).values()))
 
 
 def refuse_unless_continuable(components: Components) -> None:

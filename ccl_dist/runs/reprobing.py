@@ -1,7 +1,7 @@
 """`ccl eval`: probe a run's encoder again, for another label or attribute, with other probes or on another dataset."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 from ccl_dist.core import migrations, plugins
 from ccl_dist.core.config import Config, DataConfig
@@ -11,20 +11,26 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.core.fields import MayChange
 from ccl_dist.core.run_folder import WEIGHTS, RunFolder
 from ccl_dist.core.storage import slug
+from ccl_dist.data.index import FirstRead
 from ccl_dist.data.sources import PUBLISHED
+from ccl_dist.data.store import ImageStore
 from ccl_dist.metrics.heads import Eraser
 from ccl_dist.model.heads import Clusters
 from ccl_dist.model.model import Model
+from ccl_dist.nn import distributed
 from ccl_dist.nn.weights import seeded
-from ccl_dist.runs.callbacks import Provenance
+from ccl_dist.runs.callbacks import Provenance, Signals
 from ccl_dist.runs.finishing import LEACE_FILE, Inherited, finish, present
+from ccl_dist.runs.preparation import fill_cache
 from ccl_dist.runs.ranks import start_runtime
 from ccl_dist.runs.rereading import LOCATION, DataReader, Reread
+from ccl_dist.runs.seen import pass_on
+from ccl_dist.runs.stopping import stoppable
 from ccl_dist.runs.stored import StoredRun
 from ccl_dist.runs.trackers import refuse_absent_trackers, tracking
 from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.tables.summary import short_form, summarise
-from ccl_dist.training.components import reassemble
+from ccl_dist.training.components import Components, reassemble
 from ccl_dist.training.fit import Fitted, fit
 from ccl_dist.training.networks import Pretrained, build_networks
 
@@ -35,9 +41,38 @@ OF_A_SOURCE = "path sheet file_column worksheet split_column id_column options p
 
 
 def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> RunFolder:
-    """The results go to a run folder of their own, by default under the run's evals/, and the run stays as it is."""
+    """The results go to a run folder of their own, by default under the run's evals/, and the run stays as it is.
+
+    Under a launcher, every rank calls this. They share the reading and the embedding, and rank 0 then scores.
+    """
     source = StoredRun.at(path)
-    config, status = _config(source, settings), source.folder.status()
+    config = _checked_config(source, settings, trust_code)
+    folder, status = RunFolder(config.folder), source.folder.status()
+    with (
+        stoppable(config.train.max_requeues, lambda: "while evaluating") as stop,
+        start_runtime(config.train, folder.path) as runtime,
+    ):
+        store = ImageStore(config.data, stop.note_progress)
+        model = distributed.together(lambda: _model(source, settings, trust_code))
+        if source.checkpoint and config.clusters and not model.find(Clusters):
+            log.warning("This checkpoint has no centres yet, so the clusters are those of k-means on its output.")
+
+        def components_on(data: Dataset) -> Components:
+            checksum = status["fingerprints"].get(WEIGHTS)
+            return reassemble(data, config, model, checksum, _untouched(source.folder, data))
+
+        first_read = FirstRead(lambda draft: fill_cache(components_on(draft), runtime.device, store), store=store)
+        reader, moved = DataReader(source.folder, model, first_read), _moved(source.folder, settings).data
+        reread = distributed.together(lambda: reader.read(config.data, moved, settings.keys()))
+        components = distributed.together(lambda: components_on(reread.data))
+        provenance = Provenance(components, runtime, is_quiet=True)
+        if fitted := fit(components, runtime, [provenance, Signals(stop)], store):  # a refusal changes no file
+            _write_results(source, model, reread, components, fitted, status.get("provenance", provenance.made))
+    return folder
+
+
+def _checked_config(source: StoredRun, settings: Settings, trust_code: bool) -> Config:
+    config = _config(source, settings)
     refuse_absent_trackers(config)
     plugins.refuse_untrusted(config.data.source, trust_code or "data.source" in settings)
     folder = RunFolder(config.folder)
@@ -46,35 +81,30 @@ def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> Run
     if not folder.exists():
         folder.check(config)
     if folder.is_finished() and "eval.confidence" not in settings and folder.config().eval.limits:
-        config = with_overrides(config, {"eval.confidence": folder.config().eval.confidence})
+        return with_overrides(config, {"eval.confidence": folder.config().eval.confidence})
+    return config
 
-    model = _model(source, settings, trust_code)
-    if source.checkpoint and config.clusters and not model.find(Clusters):
-        log.warning("This checkpoint has no centres yet, so the clusters are those of k-means on its encoder's output.")
-    moved = _moved(source.folder, settings).data
-    reread = DataReader(source.folder, model).read(config.data, moved, settings.keys())
-    data = reread.data
-    components = reassemble(data, config, model, status["fingerprints"].get(WEIGHTS), _untouched(source.folder, data))
-    inherited = _inherited(source.folder, model, reread)
-    with start_runtime(config.train, folder.path) as runtime:
-        provenance = Provenance(components, runtime, is_quiet=True)
-        fitted = cast(Fitted, fit(components, runtime, [provenance]))  # first, so that a refusal changes no file
-        with folder.locked(), log_to(folder.path / "log.txt"):
-            folder.begin(
-                config,
-                probes=str(path.absolute()),
-                other_data=reread.is_other,
-                total=source.step,
-                fingerprints=status["fingerprints"] | data.fingerprints,
-                first_format=source.folder.first_format(),
-            )
-            summary = summarise(components.data)
-            folder.write("data.json", summary)
-            log.info("%s", short_form(summary))
-            with tracking(config) as trackers:
-                finish(components, fitted, source.step, status.get("provenance", provenance.made), trackers, inherited)
-            present(folder, config)
-    return folder
+
+def _write_results(
+    source: StoredRun, model: Model, reread: Reread, components: Components, fitted: Fitted, made: dict[str, Any]
+) -> None:
+    config, folder = components.config, RunFolder(components.config.folder)
+    with folder.locked(), log_to(folder.path / "log.txt"):
+        folder.begin(
+            config,
+            probes=str((source.checkpoint or source.folder.path).absolute()),
+            other_data=reread.is_other,
+            total=source.step,
+            fingerprints=source.folder.status()["fingerprints"] | reread.data.fingerprints,
+            first_format=source.folder.first_format(),
+        )
+        summary = summarise(components.data)
+        folder.write("data.json", summary)
+        pass_on(source.folder, folder, reread.seen)
+        log.info("%s", short_form(summary))
+        with tracking(config) as trackers:
+            finish(components, fitted, source.step, made, trackers, _inherited(source.folder, model, reread))
+        present(folder, config)
 
 
 def _config(source: StoredRun, settings: Settings) -> Config:
@@ -107,10 +137,10 @@ def _implied_by_location(trained_on: DataConfig, settings: Settings) -> Settings
         reader = "images"
     if reader != trained_on.source:
         return {f"data.{key}": None for key in OF_A_SOURCE} | {"data.source": reader}
-    path, sheet = trained_on.path, trained_on.sheet
-    if settings.get("data.path") and path and sheet and sheet.is_relative_to(path):
-        beside = Path(settings["data.path"]).expanduser() / sheet.relative_to(path)
-        return {"data.sheet": beside} if beside.is_file() else {}
+    path, sheets = trained_on.path, trained_on.sheet
+    if settings.get("data.path") and path and sheets and all(sheet.is_relative_to(path) for sheet in sheets):
+        beside = [Path(settings["data.path"]).expanduser() / sheet.relative_to(path) for sheet in sheets]
+        return {"data.sheet": beside} if all(sheet.is_file() for sheet in beside) else {}
     return {}
 
 
@@ -153,7 +183,6 @@ def _inherited(run: RunFolder, model: Model, reread: Reread) -> Inherited:
     # The heads of an evaluation on another dataset have learnt from rows that are on no record.
     may_score_heads = reread.is_other and not status.get("other_data")
     return Inherited(
-        seen=reread.seen,
         leace=Eraser(**run.read_arrays(LEACE_FILE)) if (run.path / LEACE_FILE).is_file() else None,
         has_same_rows=has_same_rows and not reread.is_other,
         model=model if may_score_heads else None,

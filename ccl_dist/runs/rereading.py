@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ccl_dist.core.arrays import Keys
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.config_files import keys_that_may_change
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.fields import MayChange
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.index import FirstRead
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.model import Model
-from ccl_dist.runs.seen import SEEN_FILE, Digests, rows_among, seen_digests
+from ccl_dist.runs.seen import SEEN_FILE, held_back_by, rows_among, seen_digests
 from ccl_dist.tables.dataset import Dataset, ImageInputs
 
 LOCATION = {"data.path", "data.sheet", "data.source"}
@@ -26,7 +28,7 @@ class Reread(NamedTuple):
     data: Dataset
     is_other: bool
     """Whether it is another dataset than the one that the encoder was trained on."""
-    seen: Digests
+    seen: Keys
     """Of the rows that the encoder, or any head on its own dataset, has learnt from."""
 
 
@@ -36,6 +38,7 @@ class DataReader:
 
     run: RunFolder
     model: Model
+    first_read: FirstRead
 
     def read(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Reread:
         """The dataset that is `asked` for with the keys `typed`. `moved` is the run's own, at any new path."""
@@ -47,9 +50,7 @@ class DataReader:
         if fixed:
             raise UserError(f"This is the data that the run was trained on, so {min(fixed)} cannot change. Remove it.")
         # Another attribute may drop other rows, but the split stays the one that training drew.
-        data = (
-            own if asked == moved else self._load(self.run.data_as_read(asked), trained_as=self.run.data_as_read(moved))
-        )
+        data = own if asked == moved else self._load_own(asked, trained_as=self.run.data_as_read(moved))
         return Reread(data, is_other=False, seen=np.union1d(self._seen(own), seen_digests(data)))
 
     def _own_data(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Dataset | None:
@@ -65,10 +66,10 @@ class DataReader:
     def _refuse_the_old_sheet(self, asked: DataConfig, typed: Set[str]) -> None:
         """Other files may well have the same names, and would then get the first dataset's labels."""
         is_carried_over = "data.sheet" not in typed and asked.sheet == self.run.config().data.sheet
-        if "data.path" in typed and is_carried_over and asked.sheet and asked.sheet.exists():
+        if "data.path" in typed and is_carried_over and asked.sheet and asked.sheet[0].exists():
             raise UserError(
-                f"{asked.path} is not what {self.run.path} was trained on, and {asked.sheet} is that run's sheet. Name "
-                "this dataset's with data.sheet, even if it is the same, or set data.sheet=null."
+                f"{asked.path} is not what {self.run.path} was trained on, and {asked.sheet[0]} is that run's sheet. "
+                "Name this dataset's with data.sheet, even if it is the same, or set data.sheet=null."
             )
 
     def _other(self, asked: DataConfig) -> Reread:
@@ -88,14 +89,14 @@ class DataReader:
             raise UserError(f"{error} Note that {note}.") from error
         return Reread(replace(data, notes=(*data.notes, note)), is_other=True, seen=seen)
 
-    def _seen(self, own: Dataset | None = None) -> Digests:
-        """A run that has not finished, or is older than format 4, has no record of them, and needs its `own` data."""
-        if (self.run.path / SEEN_FILE).is_file() and self.run.is_finished():
+    def _seen(self, own: Dataset | None = None) -> Keys:
+        """An old run has no record of them, and needs its `own` data."""
+        if (self.run.path / SEEN_FILE).is_file():
             return self.run.read_arrays(SEEN_FILE)["digests"]
         return seen_digests(own or self._as_trained(self.run.config().data))
 
     def _as_trained(self, settings: DataConfig) -> Dataset:
-        data, stored = self._load(self.run.data_as_read(settings)), self.run.status()["fingerprints"]
+        data, stored = self._load_own(settings), self.run.status()["fingerprints"]
         if any(data.fingerprints[part] != stored[part] for part in ("inputs", "split")):
             raise UserError(
                 f"The data is not what {self.run.path} was trained on, so test rows may have been seen. Restore it, "
@@ -103,6 +104,10 @@ class DataReader:
             )
         return data
 
+    def _load_own(self, settings: DataConfig, **options: Any) -> Dataset:
+        held_back = held_back_by(self.run)
+        return self._load(self.run.data_as_read(settings), seen=held_back if len(held_back) else None, **options)
+
     def _load(self, settings: DataConfig, **options: Any) -> Dataset:
         columns = self.model.find(TableColumns)
-        return load_dataset(settings, columns.preprocessing if columns else None, **options)
+        return load_dataset(settings, columns.preprocessing if columns else None, first_read=self.first_read, **options)

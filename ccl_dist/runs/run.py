@@ -1,33 +1,32 @@
-"""One run, start to end. This module imports no torch, so that it listens for signals at once."""
+"""One run, or its packing, start to end. This module imports no torch, to listen for signals at once."""
 
 import os
+from collections.abc import Sequence
 
 from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import load_config
 from ccl_dist.core.console import exit_on_error, show_log
-from ccl_dist.core.errors import RunError, Stopped
 from ccl_dist.core.machine import spare_the_collector
 from ccl_dist.core.run_folder import RunFolder
-from ccl_dist.runs.stopping import STOPPED_MESSAGE, StopRequest, requeue
+from ccl_dist.runs.stopping import stoppable
 
 
 def run(config: Config) -> RunFolder:
     """Do whatever the run in `config.folder` still lacks. Under a launcher, every rank calls this."""
-    folder, stop = RunFolder(config.folder), StopRequest()
-    try:
-        with stop.listening():
-            from ccl_dist.runs.execution import execute  # torch takes seconds, in which a signal may come
+    folder = RunFolder(config.folder)
+    with stoppable(config.train.max_requeues, lambda: f"at step {folder.status().get('step', 0):,}") as stop:
+        from ccl_dist.runs.execution import execute  # torch takes seconds, in which a signal may come
 
-            execute(config, stop)
-    except Stopped:
-        if int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))):
-            raise SystemExit(0) from None
-        cause = f" by {stop.received.name}" if stop.received else ""
-        step = folder.status().get("step", 0)
-        raise RunError(
-            f"{STOPPED_MESSAGE}{cause} at step {step:,}. {requeue(stop, config.train.max_requeues)}"
-        ) from None
+        execute(config, stop)
     return folder
+
+
+def pack(configs: Sequence[Config], job: str | None = None) -> None:
+    """Fill the cache for these runs. Any number of processes may do so at once, such as the tasks of an array `job`."""
+    with stoppable(configs[0].train.max_requeues, lambda: "while packing, and the finished shards are kept") as stop:
+        from ccl_dist.runs.packing import pack_all
+
+        pack_all(configs, stop, job)
 
 
 def run_point(config_path: str) -> None:
@@ -36,3 +35,11 @@ def run_point(config_path: str) -> None:
     show_log()
     with exit_on_error():
         run(load_config(config_path))
+
+
+def pack_points(config_paths: list[str]) -> None:
+    """One task of the array that packs."""
+    spare_the_collector()
+    show_log()
+    with exit_on_error():
+        pack([load_config(path) for path in config_paths], os.environ.get("SLURM_ARRAY_JOB_ID"))

@@ -1,18 +1,77 @@
-"""Which rows a model has learnt from, so that another dataset never tests it on one of them."""
+"""Which rows a model has learnt from, so that it is never tested on one of them. A run keeps that in its folder."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Ints
-from ccl_dist.tables.dataset import Dataset, TableInputs
+from ccl_dist.core.arrays import Arrays, Ints, Keys
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.tables.dataset import Dataset, TableInputs, keys_of
+from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.splits import Split
 
 SEEN_FILE = "seen.safetensors"
-Digests = NDArray[np.uint64]
 
 
-def seen_digests(data: Dataset) -> Digests:
+@dataclass(frozen=True)
+class Seen:
+    digests: Keys
+    """Of the rows that its weights or its heads have learnt from, or were chosen on."""
+    trained: Keys
+    """The `row_keys` of the rows that its weights have trained on."""
+    inherited: Keys
+    """Those of them that the weights had trained on before this run."""
+    held_back: Ints
+    """The rows of its source that train only for that reason."""
+    preprocessing: Preprocessing | None
+    """A table's keys are those of its rows as this encodes them."""
+
+    @classmethod
+    def of(cls, data: Dataset, trains: bool, inherited: Keys, held_back: Ints) -> "Seen":
+        own = row_keys(data)[data.split == Split.TRAIN] if trains else inherited
+        preprocessing = data.inputs.preprocessing if isinstance(data.inputs, TableInputs) else None
+        digests = np.union1d(seen_digests(data), inherited)
+        return cls(digests, np.union1d(own, inherited), inherited, held_back, preprocessing)
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Seen | None":
+        """None for an old run's, which does not say what the weights trained on."""
+        if "trained" not in arrays:
+            return None
+        text = arrays["preprocessing"].tobytes()
+        preprocessing = Preprocessing.model_validate_json(text) if text else None
+        return cls(arrays["digests"], arrays["trained"], arrays["inherited"], arrays["held_back"], preprocessing)
+
+    @classmethod
+    def stored_in(cls, folder: RunFolder) -> "Seen | None":
+        return cls.from_arrays(folder.read_arrays(SEEN_FILE)) if (folder.path / SEEN_FILE).is_file() else None
+
+    def write(self, folder: RunFolder) -> None:
+        text = self.preprocessing.model_dump_json().encode() if self.preprocessing else b""
+        folder.write_arrays(SEEN_FILE, vars(self) | {"preprocessing": np.frombuffer(text, np.uint8)})
+
+
+def held_back_by(folder: RunFolder) -> Ints:
+    seen = Seen.stored_in(folder)
+    return seen.held_back if seen else np.empty(0, np.int64)
+
+
+def pass_on(run: RunFolder, evaluation: RunFolder, digests: Keys) -> None:
+    """An evaluation has the run's weights, and heads of its own that have learnt from the rows with these `digests`."""
+    inherited = run.read_arrays(SEEN_FILE) if (run.path / SEEN_FILE).is_file() else {}
+    evaluation.write_arrays(SEEN_FILE, inherited | {"digests": digests})
+
+
+def row_keys(data: Dataset) -> Keys:
+    """[rows]: an image's is its content. A table's rows may be equal by chance, so the nth of them has the nth key."""
+    digests = _digests(data)
+    if not isinstance(data.inputs, TableInputs):
+        return digests
+    return digests + pd.Series(digests).groupby(digests).cumcount().to_numpy(np.uint64)
+
+
+def seen_digests(data: Dataset) -> Keys:
     """Those of the training and validation rows. A table's row counts only if it is unique: others recur by chance."""
     digests = _digests(data)
     is_seen = np.isin(data.split, [Split.TRAIN, Split.VAL])
@@ -21,13 +80,13 @@ def seen_digests(data: Dataset) -> Digests:
     return np.unique(digests[is_seen])
 
 
-def rows_among(seen: Digests, data: Dataset) -> Ints:
+def rows_among(seen: Keys, data: Dataset) -> Ints:
     """The rows of `data` with one of these digests, by their place in its source."""
     return data.source_rows[np.isin(_digests(data), seen)]
 
 
-def _digests(data: Dataset) -> Digests:
+def _digests(data: Dataset) -> Keys:
     """[rows]: equal for rows with the same image file, or the same inputs."""
     if isinstance(data.inputs, TableInputs):
         return pd.util.hash_pandas_object(pd.DataFrame(data.inputs.matrix), index=False).to_numpy()
-    return np.array([int(digest[:16], 16) for digest in data.inputs.images.digests], np.uint64)
+    return keys_of(data.inputs.images)

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ from submitit.core.utils import FailedJobError
 
 from ccl_dist.core.errors import RunError, UserError
 from ccl_dist.core.storage import fingerprint
-from ccl_dist.runs.grid import Sweep
-from ccl_dist.runs.run import run_point
+from ccl_dist.runs.grid import Slurm, Sweep
+from ccl_dist.runs.run import pack_points, run_point
 
 DEFAULT_MAX_ARRAY = 1001
 SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
@@ -34,18 +34,38 @@ def batch_script(sweep: Sweep, n_points: int) -> str:
 
     logs = sweep.folder / "slurm"
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(logs)])
-    return _make_sbatch_string(command, logs, map_count=max(n_points, 1), **_parameters(sweep))
+    return _make_sbatch_string(command, logs, map_count=max(n_points, 1), **_parameters(sweep.folder, sweep.slurm))
 
 
-def submit(sweep: Sweep, configs: list[Path]) -> list[str]:
-    """Submit one array, and return each point's job id."""
-    executor = submitit.SlurmExecutor(sweep.folder / "slurm", python=shlex.quote(sys.executable))
-    executor.update_parameters(**_parameters(sweep))
+def submit(sweep: Sweep, configs: list[Path], after: str | None = None) -> list[str]:
+    """Submit one array, and return each point's job id. It starts once the array `after` has succeeded."""
+    slurm = sweep.slurm
+    if after:
+        conditions = ",".join(filter(None, [slurm.extra.get("dependency"), f"afterok:{after}"]))
+        slurm = slurm.model_copy(update={"extra": slurm.extra | {"dependency": conditions}})
+    return _submit_array(run_point, [*map(str, configs)], sweep.folder / "slurm", _parameters(sweep.folder, slurm))
+
+
+def submit_packing(folder: Path, slurm: Slurm, configs: list[Path], needs_gpu: bool) -> str:
+    """Submit the array that packs for these runs, unless it is in the queue, and return its id. It logs to `folder`."""
+    if waiting := queued(folder):
+        return min(waiting).partition("_")[0]
+    gpus = int(needs_gpu and bool(slurm.gpus_per_node or slurm.gpus_per_task))
+    one_task = slurm.model_copy(update={"nodes": 1, "tasks_per_node": 1, "gpus_per_node": gpus, "gpus_per_task": 0})
+    arguments = [[*map(str, configs)]] * min(slurm.pack_jobs, max_array_size())
+    return _submit_array(pack_points, arguments, folder, _parameters(folder, one_task))[0].partition("_")[0]
+
+
+def _submit_array(
+    task: Callable[[Any], None], arguments: list[Any], logs: Path, parameters: dict[str, Any]
+) -> list[str]:
+    executor = submitit.SlurmExecutor(logs, python=shlex.quote(sys.executable))
+    executor.update_parameters(**parameters)
     try:
         with _outside_any_job():
-            return [job.job_id for job in executor.map_array(run_point, list(map(str, configs)))]
+            return [job.job_id for job in executor.map_array(task, arguments)]
     except FailedJobError as error:
-        raise UserError(f"SLURM refused the jobs: {str(error).strip()} Check the sweep's slurm section.") from error
+        raise UserError(f"SLURM refused the jobs: {str(error).strip()} Check the slurm settings.") from error
 
 
 @contextmanager
@@ -87,18 +107,17 @@ def ask(*command: str) -> str:
         ) from error
 
 
-def _parameters(sweep: Sweep) -> dict[str, Any]:
-    slurm = sweep.slurm
-    if odd := re.search(r"[%\\\x00-\x1f]", str(sweep.folder)):
-        raise UserError(
-            f"SLURM cannot write logs below {str(sweep.folder)!r}, for its {odd[0]!r}. Choose another `out`."
-        )
+def _parameters(folder: Path, slurm: Slurm) -> dict[str, Any]:
+    if odd := re.search(r"[%\\\x00-\x1f]", str(folder)):
+        raise UserError(f"SLURM cannot write logs below {str(folder)!r}, for its {odd[0]!r}. Choose another `out`.")
     # NCCL fails between the tasks of one node if each sees only its own GPU.
     unbound = ["--gpu-bind=none"] if slurm.gpus_per_task else []
     extra = {key.replace("_", "-"): SWITCHES.get(value.lower(), value) for key, value in slurm.extra.items()}
+    if "afterok:" in str(extra.get("dependency")):  # or a job whose packing has failed would wait for ever
+        extra["kill-on-invalid-dep"] = "yes"
     cpus = None if "cpus-per-gpu" in extra else slurm.cpus_per_task  # sbatch refuses the two together
     parameters = {
-        "job_name": job_name(sweep.folder),
+        "job_name": job_name(folder),
         "partition": slurm.partition,
         "account": slurm.account,
         "qos": slurm.qos,

@@ -19,6 +19,8 @@ from ccl_dist.runs import slurm
 from ccl_dist.runs.stopping import STOPPED_MESSAGE
 
 RULE_FILE = "selection.json"
+PACKING_FOLDER = "packing"
+"""Has the configs and logs of the array that packs a sweep's images."""
 WAITING_IN_SLURM = ("PENDING", "CONFIGURING", "REQUEUED")
 ATTEMPT_BEGINS = "Starting with JobEnvironment"  # submitit logs this; a requeued job appends to its log
 PYTHONS_ERROR = re.compile(r"^(?:error: |[\w.]+(?:Error|Exception)\b).*", re.MULTILINE)
@@ -121,6 +123,8 @@ def _point(name: str, registry: JobRegistry, queue: dict[str, str]) -> PointStat
         state = PointState.RUNNING
     elif status or log or job:
         error = _why_it_failed(status, log if log == registry.log_path(name) else None, has_started=log is not None)
+        if log is None and (cause := _why_packing_failed(registry.folder / PACKING_FOLDER)):
+            error, log = f"packing its images failed: {cause[0]}", cause[1]
         state = PointState.FAILED if error else PointState.STOPPED
     else:
         state = PointState.MISSING
@@ -137,6 +141,15 @@ def _why_it_failed(status: dict[str, Any], sweep_log: Path | None, has_started: 
     if has_started:
         return "the process was killed, perhaps for lack of memory"
     return "the job was cancelled before it started"
+
+
+def _why_packing_failed(folder: Path) -> tuple[str, Path] | None:
+    """The error of any task of the latest array, and its log."""
+    logs = {path: int(path.name.partition("_")[0]) for path in sorted(folder.glob("[0-9]*_0_log.out"))}
+    for path, job in logs.items():
+        if job == max(logs.values()) and (error := _last_error(path)):
+            return error, path
+    return None
 
 
 def _last_error(log: Path) -> str | None:

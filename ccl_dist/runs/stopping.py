@@ -4,11 +4,11 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ccl_dist.core.errors import Stopped
+from ccl_dist.core.errors import RunError, Stopped
 
 # SIGUSR2 is the time-limit warning that our jobs ask for. SIGUSR1 is left to NCCL.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
@@ -21,8 +21,11 @@ class StopRequest:
 
     received: signal.Signals | None = None
     progressed: bool = False
-    """Whether this attempt has saved a step that the last one had not."""
+    """Whether this attempt has saved a step, or finished a shard, that the last one had not."""
     _deferred: bool = False
+
+    def note_progress(self) -> None:
+        self.progressed = True
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -48,6 +51,20 @@ class StopRequest:
             self.received = signal.Signals(number)
             if not self._deferred:
                 raise Stopped
+
+
+@contextmanager
+def stoppable(max_requeues: int, what_is_kept: Callable[[], str]) -> Iterator[StopRequest]:
+    """Listen for signals. If the work is stopped, rank 0 requeues it where that is right, and says so in an error."""
+    stop = StopRequest()
+    try:
+        with stop.listening():
+            yield stop
+    except Stopped:
+        if int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))):
+            raise SystemExit(0) from None
+        cause = f" by {stop.received.name}" if stop.received else ""
+        raise RunError(f"{STOPPED_MESSAGE}{cause} {what_is_kept()}. {requeue(stop, max_requeues)}") from None
 
 
 def requeue(stop: StopRequest, limit: int) -> str:

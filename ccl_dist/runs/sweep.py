@@ -12,16 +12,18 @@ from pathlib import Path
 from filelock import FileLock
 
 from ccl_dist.constraints.variation import Uncertifiable
+from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import dump_config
 from ccl_dist.core.console import TextTable, log, progress
 from ccl_dist.core.errors import RunError, Stopped, UserError, some
 from ccl_dist.core.run_folder import RunFolder
-from ccl_dist.core.storage import write_text
+from ccl_dist.core.storage import fingerprint, write_text
 from ccl_dist.runs import slurm
-from ccl_dist.runs.grid import CERTIFIED, Sweep
-from ccl_dist.runs.preparation import checked, prefetch
-from ccl_dist.runs.run import run_point
-from ccl_dist.runs.status import JobRegistry, PointState, read_status, state_rule
+from ccl_dist.runs.grid import CERTIFIED, Slurm, Sweep
+from ccl_dist.runs.packing import Needs, glance
+from ccl_dist.runs.preparation import checked
+from ccl_dist.runs.run import pack, run_point
+from ccl_dist.runs.status import PACKING_FOLDER, JobRegistry, PointState, read_status, state_rule
 from ccl_dist.runs.stopping import StopRequest
 
 PRELOADED = """ccl_dist.runs.execution torch._dynamo torch.utils.tensorboard sklearn.ensemble sklearn.linear_model
@@ -30,11 +32,11 @@ sklearn.neural_network""".split()
 
 def dry_run(sweep: Sweep) -> str:
     """The points and the batch script. Every point is checked, and nothing is written but the data's cache."""
-    for _ in checked(list(sweep.points.values())):
-        pass
+    needs = glance(list(sweep.points.values()))
     due = _due(states := _states(sweep))
     rows = [[name, state, "would start" * (name in due)] for name, state in states.items()]
-    script = f"{len(due)} of {len(states)} points would start, with:\n\n{slurm.batch_script(sweep, len(due))}"
+    when = f", after {sweep.slurm.pack_jobs} job(s) have packed the images" if due and needs.configs else ""
+    script = f"{len(due)} of {len(states)} points would start{when}, with:\n\n{slurm.batch_script(sweep, len(due))}"
     return f"{TextTable('', ['point', 'state', ''], rows)}\n\n{script}"
 
 
@@ -42,7 +44,7 @@ def submit(sweep: Sweep) -> None:
     if not slurm.is_available():
         raise UserError("There is no sbatch on this machine. Run the sweep on a login node, or add --local.")
     slurm.batch_script(sweep, 1)  # which refuses what sbatch would misread
-    prefetch(list(sweep.points.values()))
+    needs = glance(list(sweep.points.values()))
     with _lock(sweep):
         registry = JobRegistry.read(sweep.folder)
         if strays := sorted(slurm.queued(sweep.folder).keys() - set(registry.jobs.values())):
@@ -51,11 +53,32 @@ def submit(sweep: Sweep) -> None:
                 "Wait for them or scancel them, then run this again."
             )
         due, size = _register(sweep, registry), slurm.max_array_size()
+        packing = submit_packing(needs, sweep.folder / PACKING_FOLDER, sweep.slurm) if due else None
         for names in (due[start : start + size] for start in range(0, len(due), size)):
-            jobs = slurm.submit(sweep, [registry.config_path(name) for name in names])
+            jobs = slurm.submit(sweep, [registry.config_path(name) for name in names], after=packing)
             registry.jobs |= zip(names, jobs, strict=True)
             registry.write()
             log.info("Submitted %d point(s) as job %s", len(names), jobs[0].partition("_")[0])
+
+
+def pack_on_slurm(config: Config, settings: Slurm) -> str | None:
+    """`ccl pack --slurm`. Without a job id, the cache lacks nothing."""
+    if not slurm.is_available():
+        raise UserError("There is no sbatch on this machine. Run this on a login node, or leave out --slurm.")
+    folder = Path("runs", config.name, f"{PACKING_FOLDER}-{fingerprint(dump_config(config))[:6]}").absolute()
+    return submit_packing(glance([config]), folder, settings)
+
+
+def submit_packing(needs: Needs, folder: Path, settings: Slurm) -> str | None:
+    """Submit the array that fills the cache, if it lacks anything, and return its id."""
+    if not needs.configs:
+        return None
+    paths = [folder / f"{fingerprint(dump_config(config))}.yaml" for config in needs.configs]
+    for path, config in zip(paths, needs.configs, strict=True):
+        write_text(path, dump_config(config))
+    job = slurm.submit_packing(folder, settings, paths, needs.has_networks)
+    log.info("The images are packed by job %s, whose logs go to %s", job, folder)
+    return job
 
 
 def run_locally(sweep: Sweep) -> None:
@@ -66,7 +89,9 @@ def run_locally(sweep: Sweep) -> None:
     if _due(_states(sweep)):
         forkserver.set_forkserver_preload(PRELOADED)
         forkserver.ensure_running()  # it imports while this process checks
-    prefetch(list(sweep.points.values()))
+    if configs := glance(list(sweep.points.values())).configs:
+        pack(configs)
+        list(checked(list(sweep.points.values())))  # now that all images are known
     with _lock(sweep):
         due = _register(sweep, registry := JobRegistry.read(sweep.folder))
     for number, name in enumerate(due, start=1):

@@ -1,6 +1,6 @@
 """The one door for data: rows from a file and rows from Python become a `Dataset` here, and get the same checks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Ints, Mask, Matrix
+from ccl_dist.core.arrays import Floats, Ints, Keys, Mask, Matrix
 from ccl_dist.core.config import DataConfig
-from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.core.storage import fingerprint
+from ccl_dist.tables import splits
 from ccl_dist.tables.categories import MISSING, Categories, without_rare_names
 from ccl_dist.tables.checks import DataChecks, Findings
 from ccl_dist.tables.columns import (
@@ -42,15 +42,22 @@ from ccl_dist.tables.targets import (
 )
 
 FULL_DEPTH = 16
+DIGEST = np.dtype([("key", ">u8"), ("rest", ">u4")])
+"""The first twelve bytes of a SHA-256."""
 Library = Literal["timm", "transformers"] | None
 
 
 class Images(Protocol):
-    """A sequence of images that are known to decode."""
+    """A sequence of images. Those that have been read are known to decode."""
+
+    def __len__(self) -> int: ...
 
     @property
-    def digests(self) -> Sequence[str]:
-        """Equal for identical images."""
+    def digests(self) -> NDArray[np.void]:
+        """[images] of `DIGEST`: equal for identical images. One that has not been read has a stand-in."""
+
+    @property
+    def unread(self) -> Mask: ...
 
     @property
     def bits(self) -> int:
@@ -72,9 +79,16 @@ class Images(Protocol):
         """(position, [size, size, 3]) for each image, in whatever order reads fastest."""
 
 
-def identity(images: Images) -> Sequence[str]:
+def keys_of(images: Images) -> Keys:
+    return images.digests["key"].astype(np.uint64)
+
+
+def identity(images: Images) -> str:
     """Equal for sets that decode to the same pixels, if the same library reads them."""
-    return [*images.digests, *[f"{images.bits} bits"] * (images.bits != FULL_DEPTH), *["whole"] * (not images.crop)]
+    digests = images.digests.tobytes().hex(" ", DIGEST.itemsize).split()
+    return fingerprint(
+        [*digests, *[f"{images.bits} bits"] * (images.bits != FULL_DEPTH), *["whole"] * (not images.crop)]
+    )
 
 
 class Dropped(NamedTuple):
@@ -101,6 +115,8 @@ class Records:
     """The sensitive columns of the same rows, if they stand apart from the table."""
     ids: Ints | None = None
     """Likewise the people's ids."""
+    left_out: tuple[str, ...] = ()
+    """Warnings that name files. A file's name may be a person's, so they are shown and go into no output."""
 
     def keep(self, mask: Any, reason: str, names: Any = None) -> "Records":
         """Drop the other rows, on the record. Call it before attaching images."""
@@ -140,6 +156,7 @@ class ImageInputs:
     """The side that a network sees."""
     stored_size: int
     """The side of the squares that views are cut from."""
+    identity: str
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -173,6 +190,13 @@ class Dataset:
     """Under which it was read."""
     sensitive_values: Matrix | None = None
     """[rows, columns]: a continuous attribute, standardised, and NaN where unknown. The groups are then its bins."""
+    left_out: tuple[str, ...] = ()
+    """As in `Records`."""
+
+    @property
+    def unread(self) -> int:
+        """How many of its images have not been read. Until all are, it is a draft, whose split may still change."""
+        return int(self.inputs.images.unread.sum()) if isinstance(self.inputs, ImageInputs) else 0
 
     def rows(self, split: Split) -> Ints:
         return np.flatnonzero(self.split == split)
@@ -181,7 +205,8 @@ class Dataset:
         """With its images as a network of that library takes them, at a side of `size`."""
         assert isinstance(self.inputs, ImageInputs)
         stored_size = max(size, self.inputs.stored_size)
-        return replace(self, inputs=ImageInputs(self.inputs.images.read_as(library), size, stored_size))
+        images = self.inputs.images.read_as(library)
+        return replace(self, inputs=replace(self.inputs, images=images, size=size, stored_size=stored_size))
 
     def labelled(self, task: str, fraction: float, seed: int) -> Ints:
         """The training rows whose label may be used: `fraction` of each class, and at least one."""
@@ -195,7 +220,7 @@ class Dataset:
         """Digests that tell whether a run's data is still the same."""
         inputs = self.inputs
         return {
-            "inputs": fingerprint(inputs.matrix if isinstance(inputs, TableInputs) else identity(inputs.images)),
+            "inputs": fingerprint(inputs.matrix) if isinstance(inputs, TableInputs) else inputs.identity,
             "split": fingerprint(self.split),
             "groups": fingerprint(
                 self.groups.codes, *([] if self.sensitive_values is None else [self.sensitive_values])
@@ -213,7 +238,7 @@ def build_dataset(
 ) -> Dataset:
     """A finished model passes its `preprocessing`, which is not fitted again, and the settings that drew its split.
 
-    For another dataset it passes instead which rows it has `seen`, by their place in the source. Those never test it.
+    `seen` are rows that a model has learnt from, by their place in the source. They train, with all of their person.
     """
     table, hold_out = _with_conventions(records.table, data), data.holds_rows_out
     refuse_unknown_columns(table, data.model_copy(update={"sensitive": []}) if records.attributes else data)
@@ -223,7 +248,8 @@ def build_dataset(
 
     # The split comes before any row is dropped, so that another attribute or label leaves it as it is.
     people, given = _people_and_given_split(records, trained_as or data)
-    split = draw_split(people.ids, given, data)
+    points = _split_points(records, table, people, data) if data.stable_split and hold_out else None
+    split = draw_split(people.ids, given, data, points)
     if seen is not None:
         split[np.isin(people.ids, people.ids[np.isin(table.rows, seen)])] = Split.TRAIN
     values = None
@@ -271,11 +297,17 @@ def build_dataset(
         columns.refuse_too_many_features(table)
         inputs = TableInputs(columns.preprocessing, columns.values)
     else:
-        inputs = ImageInputs(records.images.take(np.flatnonzero(keep)), data.image_size, data.stored_size)
+        images = records.images if keep.all() else records.images.take(np.flatnonzero(keep))
+        inputs = ImageInputs(images, data.image_size, data.stored_size, identity(images))
     annotations = table.rows, split, people.ids, people.is_copy, groups, attributes, conditions, tasks
     if values is not None:
         values = np.where(known.codes[:, None] == MISSING, np.nan, values[keep])
-    return Dataset(inputs, *annotations, columns.uses, dropped, table.notes, table.encoding, findings, data, values)
+    left_out = records.left_out
+    if records.bad_images:
+        left_out += (f"Left out: {some(list(records.bad_images.values()), 10)}",)
+    return Dataset(
+        inputs, *annotations, columns.uses, dropped, table.notes, table.encoding, findings, data, values, left_out
+    )
 
 
 def _with_conventions(table: Table, data: DataConfig) -> Table:
@@ -296,9 +328,21 @@ def _people_and_given_split(records: Records, data: DataConfig) -> tuple[People,
     if data.screen:
         people = _found_people(records, table, data, ids)
     if records.images is not None:
-        images = pd.factorize(np.array(records.images.digests, dtype=object))[0]
-        people = replace(people, ids=join_ids([people.ids, images], len(table)))
+        people = replace(people, ids=join_ids([people.ids, pd.factorize(keys_of(records.images))[0]], len(table)))
     return people, given
+
+
+def _split_points(records: Records, table: Table, people: People, data: DataConfig) -> Floats:
+    """A row goes by its person, or else by its image. A table's has only its place, which holds as rows are appended."""
+    if records.images is None:
+        points = splits.points_by_place(splits.least_of_id(table.rows, people.ids), data.split_seed)
+    else:
+        points = splits.points_by_key(splits.least_of_id(keys_of(records.images), people.ids), data.split_seed)
+    column = table.require(data.id_column, "data.id_column") if data.id_column else people.tied_by
+    if column is None:
+        return points
+    keys, has_person = splits.keys_of_people(table, column, people.ids)
+    return np.where(has_person, splits.points_by_key(keys, data.split_seed), points)
 
 
 def _found_people(records: Records, table: Table, data: DataConfig, ids: Ints | None) -> People:
@@ -309,7 +353,7 @@ def _found_people(records: Records, table: Table, data: DataConfig, ids: Ints | 
     taken = {table.find(name) for name in (data.id_column, data.split_column) if name}
     taken |= {table.find(each.column) for each in (*sensitive, *labels)}
     columns = [column for column in table.columns if column not in taken]
-    images = None if records.images is None else [np.array(records.images.digests, dtype=object)]
+    images = None if records.images is None else [keys_of(records.images)]
     classes = [read_target(table, each) for each in labels]
     return find_people(table, columns, read_groups(source, sensitive), classes, ids, images)
 
@@ -325,7 +369,6 @@ def _usable_rows(
                 "data.on_bad_image=drop to leave their rows out."
             )
         keep[list(records.bad_images)] = False
-        log.warning("Left out: %s", some(faults, 10))  # a file's name may be a person's, so the record has only lines
         dropped.append(Dropped("the image cannot be read", len(faults), [*map(table.line, records.bad_images)][:10]))
     if data.on_missing_sensitive != "keep" and (unknown := np.flatnonzero(keep & (groups.codes == MISSING))).size:
         if data.on_missing_sensitive == "refuse":

@@ -3,16 +3,18 @@
 import bz2
 import gzip
 import io
+import lzma
 import os
 import tarfile
 import zipfile
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
+
+import numpy as np
 
 from ccl_dist.core.errors import UserError
 
@@ -20,6 +22,7 @@ MAX_EXPANSION = 200  # times the archive's size; photographs reach 1 and tables 
 ALWAYS_ALLOWED_BYTES = 1 << 30
 MAX_MEMBER_BYTES = 1 << 30
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError, RuntimeError)
 
 
 class File(NamedTuple):
@@ -28,6 +31,11 @@ class File(NamedTuple):
     path: Path
     """The file on disk: this one, or the archive that holds it."""
     member: str | None = None
+    """Its name in the archive. A Parquet file may hold files too, and this is then their column."""
+    offset: int = 0
+    """Where it lies in the archive, or its row."""
+    size: int = 0
+    """Of a member."""
 
     @classmethod
     def at(cls, path: Path) -> "File":
@@ -38,7 +46,9 @@ class File(NamedTuple):
         return self.name.rpartition("/")[2]
 
     def __str__(self) -> str:
-        return str(self.path) if self.member is None else f"{self.path}:{self.member}"
+        if self.member is None:
+            return str(self.path)
+        return f"{self.path}, row {self.offset}" if is_parquet(self.path.name) else f"{self.path}:{self.member}"
 
     def open(self) -> IO[bytes]:
         if self.member is None:
@@ -46,37 +56,93 @@ class File(NamedTuple):
         return io.BytesIO(dict(read_each([self]))[0])
 
 
+class Member(NamedTuple):
+    name: str
+    """As it is spelt in the archive."""
+    offset: int
+    size: int
+    read: Callable[[], bytes]
+    """It works until the next member is asked for."""
+
+    @property
+    def path(self) -> str:
+        return self.name.replace("\\", "/").removeprefix("./")
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVES)
+
+
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
 def list_files(root: Path) -> list[File]:
     """Every file at or below `root`, sorted by name. An unpacked file hides its twin in an archive."""
     found: dict[str, File] = {}
-    for name, path in _walk(root):
-        if path.name.lower().endswith(ARCHIVES):
-            folder = name.removesuffix(path.name)
-            for member in _members(path):
-                inner = folder + member.replace("\\", "/").removeprefix("./")
-                if not any(map(_is_litter, inner.split("/"))):
-                    found.setdefault(inner, File(inner, path, member))
-        else:
-            found[name] = File(name, path)
+    for folder in walk(root):
+        for base in map(os.fsdecode, folder.files):
+            prefix, path = os.fsdecode(folder.prefix), Path(os.fsdecode(folder.path), base)
+            if not is_archive(base):
+                found[prefix + base] = File(prefix + base, path)
+                continue
+            for member in members(path):
+                name = prefix + member.path
+                found.setdefault(name, File(name, path, member.name, member.offset, member.size))
     return [found[name] for name in sorted(found)]
 
 
-def read_each(files: Sequence[File]) -> Iterator[tuple[int, bytes]]:
-    """(position, content) for each of `files`, in the order that takes one pass over each archive."""
-    archived: dict[Path, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for position, file in enumerate(files):
+class FileReader(ExitStack):
+    """Reads files one after another. The last archive stays open, so that members in their order take one pass."""
+
+    _archive: Path | None = None
+
+    def read(self, file: File) -> bytes:
         if file.member is None:
-            _check_size(str(file), file.path.stat().st_size)
-            yield position, file.path.read_bytes()
-        else:
-            archived[file.path][file.member].append(position)
-    for path, wanted in archived.items():
-        with _archive(path) as entries:
-            for name, size, open_member in entries:
-                if positions := wanted.pop(name, None):
-                    _check_size(f"{path}:{name}", size)
-                    content = open_member().read(size)
-                    yield from ((position, content) for position in positions)
+            return read_bytes(file.path)
+        _check_size(file, file.size)
+        with _as_cut_off(file.path):
+            if file.path != self._archive:
+                self.close()
+                self._read_member = self._open(file)
+                self._archive = file.path
+                self.callback(setattr, self, "_archive", None)
+            return self._read_member(file)
+
+    def _open(self, first: File) -> Callable[[File], bytes]:
+        if is_parquet(first.path.name):
+            return self._open_parquet(first)
+        if first.path.suffix.lower() == ".zip":
+            zipped = self.enter_context(zipfile.ZipFile(first.path))
+            return lambda file: zipped.read(file.member or "")
+        return partial(_read_from_tar, self.enter_context(tarfile.open(first.path)))
+
+    def _open_parquet(self, first: File) -> Callable[[File], bytes]:
+        import pyarrow.parquet as pq
+
+        parquet = self.enter_context(pq.ParquetFile(first.path))
+        starts = np.cumsum([0, *(parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups))])
+        cells_of = lru_cache(1)(lambda group: parquet.read_row_group(group, [first.member]).column(0))
+
+        def read(file: File) -> bytes:
+            group = int(np.searchsorted(starts, file.offset, side="right")) - 1
+            cell = cells_of(group)[file.offset - starts[group]].as_py()
+            return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+
+        return read
+
+
+def read_bytes(path: Path | bytes) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (making a Path takes as long as reading a small image)
+        _check_size(os.fsdecode(path), os.fstat(file.fileno()).st_size)
+        return file.readall()
+
+
+def read_each(files: Sequence[File], reader: FileReader | None = None) -> Iterator[tuple[int, bytes]]:
+    """(position, content) for each of `files`, in the order that takes one pass over each archive."""
+    with nullcontext(reader) if reader else FileReader() as reader:
+        for position in sorted(range(len(files)), key=lambda each: (files[each].path, files[each].offset)):
+            yield position, reader.read(files[position])
 
 
 def allowance(packed_bytes: int) -> int:
@@ -98,57 +164,91 @@ def decompressed(file: File) -> bytes:
     return content
 
 
-def _walk(root: Path) -> Iterator[tuple[str, Path]]:
+class Folder(NamedTuple):
+    """Paths are bytes, since a file's name need not be valid text."""
+
+    path: bytes
+    prefix: bytes
+    """Its path below the root, with a slash at the end. The root's is empty."""
+    files: list[bytes]
+    subfolders: list[bytes]
+
+
+def walk(root: Path) -> Iterator[Folder]:
+    """Each folder at or below `root`, before its subfolders are listed. A file stands for a folder with just itself."""
     if not root.is_dir():
-        yield root.name, root
-    seen = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_unless_a_file):
-        here = Path(folder)
-        seen.add(here.resolve())
-        subfolders[:] = sorted(s for s in subfolders if not _is_litter(s) and (here / s).resolve() not in seen)
-        prefix = "" if here == root else here.relative_to(root).as_posix() + "/"
-        yield from ((prefix + name, here / name) for name in sorted(names) if not _is_litter(name))
+        yield Folder(bytes(root.parent), b"", [os.fsencode(root.name)], [])
+        return
+    top, seen = bytes(root), set()
+    for path, subfolders, files in os.walk(top, followlinks=True, onerror=_fail):
+        seen.add(os.path.realpath(path))
+        subfolders[:] = sorted(
+            each for each in subfolders if not _is_litter(each) and os.path.realpath(path + b"/" + each) not in seen
+        )
+        prefix = b"" if path == top else path[len(top) :].lstrip(b"/") + b"/"
+        yield Folder(path, prefix, sorted(each for each in files if not each.startswith(b".")), subfolders)
 
 
-def _unless_a_file(error: OSError) -> None:
-    if not isinstance(error, NotADirectoryError):
-        raise error
+def _fail(error: OSError) -> None:
+    raise error
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def _is_litter(name: bytes) -> bool:
+    return name.startswith(b".") or name == b"__MACOSX"
 
 
-def _members(path: Path) -> Iterator[str]:
+def members(path: Path) -> Iterator[Member]:
+    """The regular files of an archive, in their stored order. Links and hidden files are left out."""
+    if not path.exists():
+        raise UserError(f"{path} is a link to a file that is not there. Mount its disk, or remove the link.")
     left = allowance(path.stat().st_size)
-    with _archive(path) as entries:
-        for name, size, _ in entries:
-            if (left := left - max(size, 512)) < 0:
+    with _as_cut_off(path):
+        for member in _zip_members(path) if path.suffix.lower() == ".zip" else _tar_members(path):
+            left -= max(member.size, 512)
+            if left < 0:
                 raise UserError(
                     f"{path} expands to over {MAX_EXPANSION} times its size. If you trust it, unpack it and "
                     "move the archive away."
                 )
-            yield name
+            if not any(map(_is_litter, os.fsencode(member.path).split(b"/"))):
+                yield member
+
+
+def _zip_members(path: Path) -> Iterator[Member]:
+    with zipfile.ZipFile(path) as zipped:
+        for info in zipped.infolist():
+            if not info.is_dir():
+                yield Member(info.filename, info.header_offset, info.file_size, partial(zipped.read, info))
+
+
+def _tar_members(path: Path) -> Iterator[Member]:
+    with tarfile.open(path) as tar:
+        while info := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # or it would keep millions
+            if info.isfile():
+                file = File(info.name, path, info.name, info.offset_data, info.size)
+                yield Member(info.name, info.offset_data, info.size, partial(_read_from_tar, tar, file))
+
+
+def _read_from_tar(tar: tarfile.TarFile, file: File) -> bytes:
+    tar.fileobj.seek(file.offset)
+    content = tar.fileobj.read(file.size)
+    if len(content) < file.size:
+        raise EOFError("unexpected end of data")
+    return content
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[Iterator[tuple[str, int, Callable[[], Any]]]]:
-    """The regular files of an archive, as (name, size, a function that opens it). Links are left out."""
+def _as_cut_off(path: Path) -> Iterator[None]:
     try:
-        if path.suffix.lower() == ".zip":
-            with zipfile.ZipFile(path) as zipped:
-                files = (info for info in zipped.infolist() if not info.is_dir())
-                yield ((info.filename, info.file_size, partial(zipped.open, info)) for info in files)
-        else:
-            with tarfile.open(path) as tar:
-                yield ((info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, gzip.BadGzipFile, EOFError, RuntimeError) as error:
+        yield
+    except _DAMAGED as error:
         raise UserError(
             f"{path} is not a whole, readable archive ({str(error).splitlines()[0]}). It may be a cut-off "
             "download, or a web page saved under its name. Download it again."
         ) from error
 
 
-def _check_size(name: str, size: int) -> None:
+def _check_size(name: object, size: int) -> None:
     if size > MAX_MEMBER_BYTES:
         raise UserError(f"{name} is over {MAX_MEMBER_BYTES >> 30} GiB. Shrink an image; unpack a table.")

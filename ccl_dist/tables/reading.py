@@ -7,21 +7,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.storage import decode_text
 from ccl_dist.tables.delimited import read_delimited
 from ccl_dist.tables.files import ARCHIVES, MAX_EXPANSION, File, allowance, list_files
+from ccl_dist.tables.json_lines import JSON_LINES, read_json_lines
 from ccl_dist.tables.statistical import ARFF, SPSS, STATA, read_arff, read_labelled
 from ccl_dist.tables.table import Table, check_shape, tidy
 from ccl_dist.tables.worksheets import read_worksheet
 
-TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".arff", ".dta", ".sav")
+TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".arff", ".dta", ".sav")
 
 
 def read_table(
@@ -36,7 +38,7 @@ def read_table(
         head = stream.read(512)
         stream.seek(0)
         if head.startswith(b"PAR1"):
-            return _read_parquet(file)
+            return read_parquet(file)
         if file.member is None and (member := _only_member(file)):
             return read_table(member, expected, worksheet, encoding)
         if head.startswith(b"PK\x03\x04"):
@@ -49,8 +51,19 @@ def read_table(
         content = _gunzipped(stream, file) if head.startswith(b"\x1f\x8b") else stream.read()
     text, encoding = decode_text(content, file, encoding)
     del content
-    table = read_arff(text, str(file)) if ARFF.match(text) else read_delimited(text.encode(), str(file), expected)
+    if JSON_LINES.match(text):
+        table = read_json_lines(text, str(file))
+    elif ARFF.match(text):
+        table = read_arff(text, str(file))
+    else:
+        table = read_delimited(text.encode(), str(file), expected)
     return replace(table, encoding=encoding)
+
+
+def read_users_table(path: Path, data: DataConfig) -> Table:
+    """The columns that the settings name help to find the header."""
+    named = [*data.sensitive, *data.label, *data.drop, data.split_column, data.id_column, data.file_column]
+    return read_table(path, [name for name in named if name], data.worksheet, data.encoding)
 
 
 def _only_member(file: File) -> File | None:
@@ -83,14 +96,18 @@ def _gunzipped(stream: IO[bytes], file: File) -> bytes:
         raise UserError(f"{file} is cut off or damaged ({error}). Save or download it again.") from error
 
 
-def _read_parquet(file: File) -> Table:
-    """A column is read when it is asked for."""
+def open_parquet(file: File) -> Any:
     import pyarrow.parquet as pq
 
     try:
-        parquet = pq.ParquetFile(file.path if file.member is None else file.open())
+        return pq.ParquetFile(file.path if file.member is None else file.open())
     except (pa.ArrowInvalid, OSError) as error:
         raise UserError(f"{file} is not a whole Parquet file ({error}). Save or download it again.") from error
+
+
+def read_parquet(file: File) -> Table:
+    """A column is read when it is asked for."""
+    parquet = open_parquet(file)
     # pandas stores an unnamed index as a column of its own.
     names = {tidy(name): name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")}
     check_shape(str(file), parquet.metadata.num_rows, len(names))

@@ -1,13 +1,14 @@
-"""Which rows train, validate and test. It depends on `data.split_seed`, never on labels or groups."""
+"""Which rows train, validate and test. It follows from keys and `data.split_seed`, never from labels or groups."""
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Ints
+from ccl_dist.core.arrays import Floats, Ints, Keys, Mask
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
@@ -28,24 +29,67 @@ SPLIT_WORDS = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], Split.VAL),
     **dict.fromkeys(["test", "testing", "holdout"], Split.TEST),
 }
+SPLIT_CODES = {"0": Split.TRAIN, "1": Split.VAL, "2": Split.TEST}
+MOST_FOLDS = 20
+BLOCK = 100
 
 
 def read_split(table: Table, column: str) -> NDArray[np.int8]:
-    split = table.text(column).to_pandas().str.lower().map(SPLIT_WORDS)
+    """Codes count only if all three occur: among two, 1 may well mean "is training"."""
+    words = _plain_words(table, column)
+    split = words.map(SPLIT_CODES if set(words.unique()) >= SPLIT_CODES.keys() else SPLIT_WORDS)
     if split.isna().any():
         first = int(split.isna().argmax())
         raise UserError(
-            f"{table.where(first)}: {table.cell(column, first)!r} in {column!r} must be train, val or test."
+            f"{table.where(first)}: {table.cell(column, first)!r} in {column!r} must be train, val or test. The codes "
+            "0, 1 and 2 stand for those, in a column that has all three and nothing else."
         )
     return split.to_numpy(np.int8)
 
 
 def read_ids(table: Table, column: str) -> Ints:
     """A number for each distinct id. A row without an id stands alone."""
-    text = table.text(column)
-    ids, distinct = pd.factorize(text.to_pandas().str.lower().str.removesuffix(".0"))
-    absent = is_missing(text, table.conventions)
+    ids, distinct = pd.factorize(_plain_words(table, column))
+    absent = is_missing(table.text(column), table.conventions)
     return np.where(absent, len(distinct) + absent.cumsum(), ids)
+
+
+def _plain_words(table: Table, column: str) -> pd.Series:
+    """A spreadsheet may change their case, and save 7 as 7.0."""
+    return table.text(column).to_pandas().str.lower().str.removesuffix(".0")
+
+
+def points_by_key(keys: Keys, seed: int) -> Floats:
+    """A random point in [0, 1) for each key. A row's split is the stretch of that line on which its point lies."""
+    salt = generator(seed, Stream.SPLIT).integers(2**64, dtype=np.uint64)
+    return (pd.util.hash_array(keys ^ salt) >> 11) / 2**53
+
+
+def points_by_place(rows: Ints, seed: int) -> Floats:
+    """The same for a table's rows. Each hundred in a row has one point in each hundredth, so the shares are exact."""
+    places = np.arange((rows.max(initial=0) // BLOCK + 1) * BLOCK, dtype=np.uint64)
+    slots = points_by_key(places, seed).reshape(-1, BLOCK).argsort(axis=1).ravel()
+    return (slots[rows] + points_by_key(~places[rows], seed)) / BLOCK
+
+
+def keys_of_people(table: Table, column: str, ids: Ints) -> tuple[Keys, Mask]:
+    """For each row, a key of the person that `column` names in it or in a row of the same id, and whether there is one.
+
+    A blank names nobody, and nor does a placeholder, whose rows have not been given one id.
+    """
+    named, nobody = read_ids(table, column), np.uint64(2**64 - 1)
+    is_person = np.bincount(named)[named] <= np.bincount(ids)[ids]
+    is_person &= ~is_missing(table.text(column), table.conventions)
+    names = pd.util.hash_array(_plain_words(table, column).to_numpy(object))
+    keys = least_of_id(np.where(is_person, names, nobody), ids)
+    return keys, keys != nobody
+
+
+def least_of_id(values: Any, ids: Ints) -> Any:
+    """For each row, the least of the `values` of all rows with its id."""
+    least = np.full(ids.max(initial=0) + 1, values.max(initial=0))
+    np.minimum.at(least, ids, values)
+    return least[ids]
 
 
 def join_ids(keys: Sequence[Ints], n: int) -> Ints:
@@ -61,22 +105,44 @@ def join_ids(keys: Sequence[Ints], n: int) -> Ints:
     return pd.factorize(ids)[0]
 
 
-def draw_split(ids: Ints, given: NDArray[np.int8] | None, data: DataConfig) -> NDArray[np.int8]:
-    """Complete the `given` split: whichever of test and validation it lacks comes out of its training rows."""
+def draw_split(
+    ids: Ints, given: NDArray[np.int8] | None, data: DataConfig, points: Floats | None = None
+) -> NDArray[np.int8]:
+    """Complete the `given` split: whichever of test and validation it lacks comes out of its training rows.
+
+    With `points` [rows], a row's split does not depend on the other rows, unless they are too few to fill each part.
+    """
     if not data.holds_rows_out:
         return np.full(len(ids), Split.TRAIN, np.int8)
     if data.fold and given is not None and (given == Split.TEST).any():
         raise UserError("Folds cannot move a test set that the data itself names. Drop --folds, or set data.fold=0.")
     split = np.zeros(len(ids), np.int8) if given is None else given.copy()
-    for held_out, fraction, fold in ((Split.TEST, data.test_fraction, data.fold), (Split.VAL, data.val_fraction, 0)):
-        if not (split == held_out).any():
-            train = split == Split.TRAIN
-            sizes = np.bincount(ids[train], minlength=ids.max() + 1)
-            order = generator(data.split_seed, Stream.SPLIT, held_out).permutation(len(sizes))
-            before = sizes[order].cumsum() - sizes[order]
-            start, stop = (round(end * fraction * train.sum()) for end in (fold, fold + 1))
-            split[train & np.isin(ids, order[(start <= before) & (before < stop)])] = held_out
+    for part, fraction, fold in ((Split.TEST, data.test_fraction, data.fold), (Split.VAL, data.val_fraction, 0)):
+        if (split == part).any():
+            continue
+        train = np.flatnonzero(split == Split.TRAIN)
+        if points is not None and _fill_each_fold(points[train], fraction, part):
+            split[train[(points[train] / fraction).astype(int) == fold]] = part
+            points = (points - (fold + 1) * fraction) % 1 / (1 - fraction)  # the rest of the line, stretched to 1
+        else:
+            rng = generator(data.split_seed, Stream.SPLIT, part)
+            split[train[_exact_fold(ids[train], ids.max() + 1, fraction, fold, rng)]] = part
     return split
+
+
+def _fill_each_fold(points: Floats, fraction: float, part: Split) -> bool:
+    """The runs of all test folds must come to the same answer, or some rows would be tested twice."""
+    folds = min(int(1 / fraction + 1e-9), MOST_FOLDS) if part is Split.TEST else 1
+    counts = np.bincount((points / fraction).astype(int), minlength=folds)
+    return bool(counts[:folds].all() and counts[0] < len(points))
+
+
+def _exact_fold(ids: Ints, people: int, fraction: float, fold: int, rng: np.random.Generator) -> Mask:
+    """The people are shuffled, and each fold takes the next `fraction` of the rows."""
+    sizes, order = np.bincount(ids, minlength=people), rng.permutation(people)
+    before = sizes[order].cumsum() - sizes[order]
+    start, stop = (round(end * fraction * len(ids)) for end in (fold, fold + 1))
+    return np.isin(ids, order[(start <= before) & (before < stop)])
 
 
 def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.int8]) -> None:

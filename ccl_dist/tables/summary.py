@@ -28,12 +28,17 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "cropped": not isinstance(inputs, TableInputs) and inputs.images.crop,
         "screened": dataset.settings.screen,
         "dropped": [dropped._asdict() for dropped in dataset.dropped],
-        "notes": list(dataset.notes),
+        "notes": [*dataset.notes, *_about_unread(dataset.unread)],
         "counts": {name: _counts(dataset, labels) for name, labels in dataset.tasks.items()},
         "proxies": [{"column": column, "strength": each} for column, each in dataset.findings.proxies.items()],
         "copies": dataset.findings.copies,
         "warnings": dataset.findings.warnings,
     }
+
+
+def _about_unread(count: int) -> list[str]:
+    text = f"{count:,} image(s) are not read yet, so some may be bad and the split is a draft; `ccl pack` reads them"
+    return [text] if count else []
 
 
 def short_form(summary: dict[str, Any]) -> str:

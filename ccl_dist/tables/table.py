@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ccl_dist.core.errors import UserError, did_you_mean
+from ccl_dist.core.errors import UserError, did_you_mean, some
 
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
@@ -82,6 +82,8 @@ class Table:
     """Of a text file."""
     is_in_memory: bool = False
     """Whether a caller in Python passed it."""
+    place: Callable[[int], str] | None = None
+    """Where a source row came from, if the table was put together from several files."""
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None, unit: str = "line") -> "Table":
@@ -128,7 +130,7 @@ class Table:
         return self.text(column)[position].as_py()
 
     def where(self, position: int) -> str:
-        return f"{self.origin}, {self.line(position)}"
+        return self.place(int(self.rows[position])) if self.place else f"{self.origin}, {self.line(position)}"
 
     def line(self, position: int) -> str:
         return f"{self.unit} {self.lines[self.rows[position]]}"
@@ -161,6 +163,34 @@ class Table:
             advice = did_you_mean(name, self.columns) + header_advice(self.columns)
             raise UserError(f"{self.origin} has no column {name!r} ({setting}). {advice}")
         return column
+
+
+def stacked(tables: Sequence[Table]) -> Table:
+    """The rows of all `tables`, one after another. A column that a table lacks is empty there."""
+    if len(tables) == 1:
+        return tables[0]
+    starts = np.cumsum([0, *map(len, tables)])
+    columns = {fold(column): column for table in reversed(tables) for column in table.columns}
+    in_order = dict.fromkeys(columns[fold(column)] for table in tables for column in table.columns)
+
+    @cache
+    def fetch(column: str) -> pd.Series:
+        found = [(table, table.find(column)) for table in tables]
+        parts = [table[name] for table, name in found if name]
+        if len(parts) < len(tables) or len({part.dtype for part in parts}) > 1:
+            parts = [table.text(name).to_pandas() if name else pd.Series([""] * len(table)) for table, name in found]
+        return pd.concat(parts, ignore_index=True)
+
+    def place(row: int) -> str:
+        number = int(np.searchsorted(starts, row, side="right")) - 1
+        return tables[number].where(row - starts[number])
+
+    origin, rows = some([table.origin for table in tables], 2), np.arange(starts[-1])
+    notes = tuple(dict.fromkeys(note for table in tables for note in table.notes))
+    first = tables[0]
+    return Table(
+        origin, tuple(in_order), fetch, rows, rows, first.conventions, notes, "row", first.encoding, place=place
+    )
 
 
 def header_advice(names: Sequence[str]) -> str:

@@ -1,10 +1,12 @@
 """Answers as a file, in the format that its suffix names. Text stays text in a spreadsheet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import atomic, write_csv
@@ -19,19 +21,36 @@ def refuse_unknown_suffix(out: Path, *others: str) -> None:
         raise UserError(f"{out} names a format that is not written. End it in one of: {' '.join(filter(None, known))}")
 
 
-def write_table(frame: pd.DataFrame, out: Path) -> None:
-    suffix, rows = out.suffix.lower(), frame.astype(object).where(frame.notna(), None).itertuples(index=False)
-    if suffix in SEPARATORS:
-        write_csv(out, list(frame.columns), rows, SEPARATORS[suffix])
-        return
-    if suffix == ".xlsx" and len(frame) > MAX_WORKSHEET_ROWS:
+def refuse_too_many_rows(out: Path, count: int) -> None:
+    if out.suffix.lower() == ".xlsx" and count > MAX_WORKSHEET_ROWS:
         raise UserError(f"A worksheet holds {MAX_WORKSHEET_ROWS:,} rows, and these are more. Write .csv or .parquet.")
-    with atomic(out) as scratch:
-        if suffix == ".xlsx":
-            _workbook([frame.columns, *rows]).save(scratch)
-        else:  # a column that a worksheet gave may mix numbers and words
-            mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]).startswith("mixed")]
-            frame.astype(dict.fromkeys(mixed, "string")).to_parquet(scratch, index=False)
+
+
+def as_arrow(cells: Any) -> pa.Array:
+    """A column that a worksheet gave may mix numbers and words."""
+    cells = pd.Series(cells)
+    is_mixed = pd.api.types.infer_dtype(cells).startswith("mixed")
+    return pa.array(cells.astype("string") if is_mixed else cells, from_pandas=True)
+
+
+def write_table(parts: Iterable[pa.Table], out: Path) -> None:
+    """One part is in memory at a time. All have the same columns, and there is at least one."""
+    parts = iter(parts)
+    first = next(parts)
+    parts, suffix = chain([first], parts), out.suffix.lower()
+    if suffix == ".parquet":
+        import pyarrow.parquet as pq
+
+        with atomic(out) as scratch, pq.ParquetWriter(scratch, first.schema) as writer:
+            for part in parts:
+                writer.write_table(part)
+        return
+    rows = (row for part in parts for row in zip(*(column.to_pylist() for column in part.columns), strict=True))
+    if suffix == ".xlsx":
+        with atomic(out) as scratch:
+            _workbook(chain([first.column_names], rows)).save(scratch)
+    else:
+        write_csv(out, first.column_names, rows, SEPARATORS[suffix])
 
 
 def has_columns(fits: Callable[[list[str]], bool]) -> Callable[[Path], bool]:
@@ -54,7 +73,7 @@ def _header(path: Path) -> Any:
     return pd.read_excel(path, nrows=0) if suffix == ".xlsx" else pd.read_csv(path, sep=SEPARATORS[suffix], nrows=0)
 
 
-def _workbook(rows: list[Any]) -> Any:
+def _workbook(rows: Iterable[Any]) -> Any:
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 

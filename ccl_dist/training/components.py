@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ccl_dist.core import plugins
+from ccl_dist.core import migrations, plugins
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.run_folder import PLUGIN_CODE, WEIGHTS
+from ccl_dist.core.storage import FORMAT
 from ccl_dist.data.loader import DataLoader
 from ccl_dist.data.sampler import BatchSampler
 from ccl_dist.methods.objective import Objective
@@ -45,6 +46,7 @@ class Components:
     """None if nothing is to be trained."""
     is_stored: bool = False
     """Whether the networks are those of a stored model, which stay as they are."""
+    fits_on_a_sample: bool = True
 
     @property
     def sampler(self) -> BatchSampler:
@@ -85,8 +87,9 @@ class Components:
         return [first, *backbone, EncoderStage(networks.encoder.cpu().eval())]
 
 
-def assemble(data: Dataset, config: Config, as_published: bool = True) -> Components:
-    """`as_published` is false only for a run that an earlier release began, which keeps its way to read a network."""
+def assemble(data: Dataset, config: Config, first_format: int = FORMAT) -> Components:
+    """A run that was begun in an earlier format keeps that release's ways to read a network and to fit its targets."""
+    as_published = migrations.reads_networks_as_published(first_format)
     with seeded(config.seed):
         networks = build_networks(config, data.inputs.shape, len(data.groups.names), as_published)
         if as_published:
@@ -99,7 +102,8 @@ def assemble(data: Dataset, config: Config, as_published: bool = True) -> Compon
             "The term `anchor` needs a pretrained encoder of images, with no backbone before it and no head after it. "
             "Name one, as in model.encoder=facebook/dinov2-small. For a table or embeddings, use method=hide."
         )
-    return Components(data, config, _task_type(data, config), networks, objective)
+    is_sampled = migrations.fits_on_a_sample(first_format)
+    return Components(data, config, _task_type(data, config), networks, objective, fits_on_a_sample=is_sampled)
 
 
 def reassemble(

@@ -109,7 +109,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         attributes = None if given is None else Table.of_frame(given, "sensitive_features")
         names = config.data.sensitive or list(attributes.columns if attributes else ())
         purpose = "probe" if config.hide.max_dp or (names and len(X) >= MIN_ROWS_TO_HOLD_OUT) else "cluster"
-        settings = config.data.model_copy(update={"sensitive": names, "purpose": purpose})
+        settings = config.data.model_copy(update={"sensitive": names, "purpose": purpose, "stable_split": False})
         if labels is not None:
             table, settings = table.with_column(LABEL, labels), settings.model_copy(update={"label": [LABEL]})
         data = build_dataset(Records(table, attributes=attributes, ids=ids_of(groups, X, len(X))), settings)

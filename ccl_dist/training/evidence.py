@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ccl_dist.core.arrays import Floats, Ints, Matrix
+from ccl_dist.core.arrays import Floats, Ints, Rows
 from ccl_dist.core.errors import warning
 from ccl_dist.metrics.comparison import difference
 from ccl_dist.metrics.heads import Eraser, fit_eraser
@@ -27,7 +27,7 @@ LEACE_ROWS = 30_000
 PlainHeads = dict[str, Probe | Neighbours]
 
 
-def fit_leace(data: Dataset, untouched: Matrix) -> Eraser | None:
+def fit_leace(data: Dataset, untouched: Rows) -> Eraser | None:
     """LEACE on the untouched features [rows, dim] of the training rows, if those have two groups."""
     rows = np.random.default_rng(0).permutation(data.rows(Split.TRAIN))
     rows = rows[data.groups.codes[rows] != MISSING][:LEACE_ROWS]
@@ -43,7 +43,7 @@ class Evidence:
     ours: Embeddings
     """The run's own embeddings, which its heads take."""
 
-    def with_baselines(self, untouched: Matrix, leace: Eraser | None, is_same_space: bool) -> HeldOut:
+    def with_baselines(self, untouched: Rows, leace: Eraser | None, is_same_space: bool) -> HeldOut:
         """The run's answers, beside those that the untouched features [rows, dim] give on the same rows.
 
         Old heads can be put on the run's embeddings only if those lie in the same space, with no head in between.

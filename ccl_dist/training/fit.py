@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.arrays import Rows
 from ccl_dist.core.errors import RunError, Stopped
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
+from ccl_dist.data.store import ImageStore
 from ccl_dist.metrics.scored import Embedded, Embeddings
 from ccl_dist.model.model import Model
 from ccl_dist.nn import distributed
@@ -30,11 +31,13 @@ class Fitted(NamedTuple):
     embedded: Embeddings
     """The encoder's output."""
     loader: DataLoader
-    untouched: Matrix | None
+    untouched: Rows | None
     """[rows, dim]: the features of a pretrained network before it was trained on."""
 
 
-def fit(components: Components, runtime: Runtime, callbacks: Sequence[Callback] = ()) -> Fitted | None:
+def fit(
+    components: Components, runtime: Runtime, callbacks: Sequence[Callback] = (), store: ImageStore | None = None
+) -> Fitted | None:
     """Train the encoder, embed the rows, and fit the stages after it. Every rank calls it; rank 0 gets the model."""
 
     def stop_if_asked() -> None:
@@ -42,7 +45,7 @@ def fit(components: Components, runtime: Runtime, callbacks: Sequence[Callback] 
             raise Stopped
 
     is_main = distributed.is_main()
-    loader, prepared = start(components, runtime.device)
+    loader, prepared = start(components, runtime.device, store)
     with ExitStack() as together:
         for callback in callbacks:
             together.enter_context(callback.fitting(loader))

@@ -33,7 +33,7 @@ from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import readings_of
-from ccl_dist.training.quantising import Quantising
+from ccl_dist.training.quantising import MAX_IMAGES, Quantising, most_rows
 
 MIN_PROBE_ROWS = 12
 PROXY_ROWS = 4000
@@ -63,7 +63,7 @@ class Probing:
         self.tasks = [Task(name, data, settings, self.seed, self.is_trained or settings.erase) for name in data.tasks]
 
     def rows(self, limit: int | None = None) -> dict[Split, Ints]:
-        """Every test row, and up to `limit` training and validation rows, those with a usable label first.
+        """The test rows, and up to `limit` training and validation rows, those with a usable label first.
 
         Limits get a random sample instead, since the rows with a label may not be like the others.
         """
@@ -71,11 +71,22 @@ class Probing:
         usable = np.zeros(len(data.split), bool)
         for task in () if self.settings.limits or self.quantising else self.tasks:
             usable |= task.labels.codes != MISSING
-        chosen = {Split.TEST: data.rows(Split.TEST)}
+        chosen = {Split.TEST: self._test_rows()}
         for split in (Split.TRAIN, Split.VAL):
             rows = generator(self.seed, Stream.SAMPLE).permutation(data.rows(split))
-            chosen[split] = np.sort(rows[np.argsort(~usable[rows], kind="stable")[: limit or self.settings.max_rows]])
+            chosen[split] = np.sort(rows[np.argsort(~usable[rows], kind="stable")[: limit or self.max_rows]])
         return chosen
+
+    @property
+    def max_rows(self) -> int:
+        return most_rows(self.data, self.settings)
+
+    def _test_rows(self) -> Ints:
+        """All of a table's. Images are sampled, since GPUs stand idle while they are scored, and alike for any seed."""
+        rows = self.data.rows(Split.TEST)
+        if isinstance(self.data.inputs, TableInputs):
+            return rows
+        return np.sort(np.random.default_rng(0).permutation(rows)[: max(MAX_IMAGES, self.max_rows)])
 
     def fit(self, embedded: Embeddings, objective: Objective | None) -> list[Stage]:
         train, val, groups = embedded[Split.TRAIN], embedded[Split.VAL], self.data.groups

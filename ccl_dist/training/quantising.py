@@ -6,19 +6,26 @@ import numpy as np
 
 from ccl_dist.constraints.variation import FEWEST_CODES, Judges, Uncertifiable
 from ccl_dist.core.arrays import Mask, Matrix
-from ccl_dist.core.config import Config
+from ccl_dist.core.config import Config, EvalConfig
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.metrics.heads import Codebook
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.heads import Codes
 from ccl_dist.nn.codebook import MAX_ROWS, fit_codebook
-from ccl_dist.tables.dataset import Dataset
+from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.tables.splits import Split
 
 CHOOSING_SHARE = 0.25  # of the validation rows. The others judge.
 SIZES = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 USED_ROOM = 0.75  # of the variation that noise leaves, since new rows show more than those that were fitted to
 ROOM = 0.97  # of the limit, for the forecast of the chosen codebook
+MAX_TABLE_ROWS = 200_000
+MAX_IMAGES = 50_000
+
+
+def most_rows(data: Dataset, settings: EvalConfig) -> int:
+    """Resolve `eval.max_rows`."""
+    return settings.max_rows or (MAX_IMAGES if isinstance(data.inputs, ImageInputs) else MAX_TABLE_ROWS)
 
 
 @dataclass
@@ -33,7 +40,7 @@ class Quantising:
             return
         if len(self.data.groups.names) < 2 or self.data.sensitive_values is not None:
             raise Uncertifiable("max_dp needs an attribute with two groups or more. Give one that is not continuous.")
-        rows = self.data.rows(Split.VAL)[: self.config.eval.max_rows]
+        rows = self.data.rows(Split.VAL)[: most_rows(self.data, self.config.eval)]
         self._judges(rows[self._parts(rows)[1]]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
 
     def fit(self, train: Embedded, val: Embedded) -> Codes:

@@ -1,15 +1,17 @@
 """The three steps between assembling a model and training it: prepare the data, initialise, and build the loader."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.arrays import Computed, Ints, Rows
 from ccl_dist.core.methods import Target
 from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.data.features import Extraction
 from ccl_dist.data.image_views import ImageViews
 from ccl_dist.data.loader import ArrayReader, DataLoader, Reader
+from ccl_dist.data.packs import Pack
 from ccl_dist.data.store import ImageStore
 from ccl_dist.data.table_views import TableViews
 from ccl_dist.methods.targets import anchor_targets, distillation_targets
@@ -19,7 +21,6 @@ from ccl_dist.tables.categories import MISSING
 from ccl_dist.tables.dataset import ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
-from ccl_dist.training.networks import Pretrained
 
 
 @dataclass(frozen=True)
@@ -28,52 +29,73 @@ class Prepared:
 
     pixels: Reader | None = None
     """None if a frozen backbone's features stand in for them."""
-    untouched: Matrix | None = None
+    untouched: Rows | None = None
     """[rows, dim]: the features of the pretrained network, before any training."""
-    teacher: Matrix | None = None
+    teacher: Rows | None = None
     """[rows, dim]."""
     served_pixels: Reader | None = None
-    """The images as the finished model will read them, if the pack for training has another size."""
+    """The rows that are evaluated, as the finished model will read them, if the pack for training differs from that."""
 
 
 def start(components: Components, device: torch.device, store: ImageStore | None = None) -> tuple[DataLoader, Prepared]:
     """All three steps. Every rank calls it."""
-    prepared = prepare_data(components, device, store)
+    prepared = distributed.together(lambda: prepare_data(components, device, store))
     if not components.is_stored:
         initialise_model(components, prepared)
     loader = build_loader(components, prepared, device)
     if components.objective:
         sample = _shuffled_rows(components)[:TRANSPORT_ROWS]
-        components.objective.see_targets({name: values[sample] for name, values in loader.targets.items()})
+        components.objective.see_targets(
+            {name: torch.from_numpy(each[sample]) for name, each in loader.targets.items()}
+        )
     return loader, prepared
+
+
+def products_of(components: Components, device: torch.device, store: ImageStore) -> dict[str, Pack | Extraction]:
+    """What the run needs of every image, by its name in `Prepared`."""
+    inputs, networks = components.data.inputs, components.networks
+    if not isinstance(inputs, ImageInputs):
+        return {}
+    products: dict[str, Pack | Extraction] = {}
+    if not networks.has_frozen_backbone:
+        products["pixels"] = Pack(inputs.images, store.settings, inputs.stored_size)
+    for name, network in (("untouched", networks.untouched), ("teacher", networks.teacher)):
+        if network:
+            products[name] = Extraction(inputs.images, store.settings, network.encoder, network.checksum, device)
+    return products
 
 
 def prepare_data(components: Components, device: torch.device, store: ImageStore | None = None) -> Prepared:
     """Pack the images, and pass them through the pretrained networks, unless the cache has that. No weight changes."""
-    inputs, networks = components.data.inputs, components.networks
+    inputs, store = components.data.inputs, store or ImageStore(components.config.data)
     if not isinstance(inputs, ImageInputs):
         return Prepared()
-    cache = store or ImageStore(components.config.data)
+    products = products_of(components, device, store)
+    records = store.open(inputs.images, list(products.values()))
+    opened = {name: product.open(each) for (name, product), each in zip(products.items(), records, strict=True)}
+    if served := _served_pack(components, products.get("pixels"), store):
+        rows = np.sort(np.concatenate(list(components.task.rows().values())))
+        opened["served_pixels"] = served.open(*store.open(inputs.images, [served], rows))
+    return Prepared(**opened)  # type: ignore[arg-type]
 
-    def features(network: Pretrained | None) -> Matrix | None:
-        return cache.features(network.encoder, network.checksum, inputs.images, device) if network else None
 
-    untouched = features(networks.untouched)
-    teacher = features(networks.teacher)
-    if networks.has_frozen_backbone:
-        return Prepared(untouched=untouched)
-    pixels = distributed.together(lambda: cache.reader(inputs))
-    served_pixels = None
-    if inputs.images.library and inputs.stored_size != inputs.size:  # a library resizes a file only once
-        served_pixels = distributed.together(lambda: cache.reader(replace(inputs, stored_size=inputs.size)))
-    return Prepared(pixels, untouched, teacher, served_pixels)
+def _served_pack(components: Components, pack: object, store: ImageStore) -> Pack | None:
+    """A library resizes a file only once. And a JPEG pack that the user did not ask for must not change the figures."""
+    inputs, config = components.data.inputs, components.config
+    if not isinstance(pack, Pack) or not isinstance(inputs, ImageInputs):
+        return None
+    size = inputs.size if inputs.images.library else inputs.stored_size
+    encoding = "raw" if config.data.pack_format == "auto" and not config.clusters else pack.encoding
+    return (
+        None if (size, encoding) == (pack.size, pack.encoding) else Pack(inputs.images, store.settings, size, encoding)
+    )
 
 
 def initialise_model(components: Components, prepared: Prepared) -> None:
     """Fit the parts that start from the training rows: a backbone's standardisation, and a transport's maps."""
     data, config, networks = components.data, components.config, components.networks
     if networks.backbone and prepared.untouched is not None:
-        networks.backbone.fit(torch.from_numpy(prepared.untouched[data.rows(Split.TRAIN)]))
+        networks.backbone.fit(torch.from_numpy(prepared.untouched[np.sort(_fitted_rows(components))]))
     body = networks.encoder.body
     if isinstance(body, Transport) and not (networks.checksum and not networks.backbone):  # stored weights have maps
         rows = _shuffled_rows(components)[:TRANSPORT_ROWS]
@@ -88,14 +110,14 @@ def build_loader(components: Components, prepared: Prepared, device: torch.devic
     if prepared.pixels is None or isinstance(inputs, TableInputs):
         return _loader_of_rows(components, _encoder_inputs(components, prepared), device)
     made = {name: _target(name, components, prepared) for name in (objective.targets if objective else ())}
-    targets = {name: torch.from_numpy(values) for name, values in made.items() if values is not None}
+    targets = {name: values for name, values in made.items() if values is not None}
     fused = config.train.compile and device.type != "cpu"  # a CPU's own kernels beat the compiler's
     return DataLoader(prepared.pixels, ImageViews(config.views, inputs.size, fused), config.seed, device, targets)
 
 
-def _target(name: Target, components: Components, prepared: Prepared) -> Matrix | None:
+def _target(name: Target, components: Components, prepared: Prepared) -> Rows | None:
     """[rows, dim], or None if the run has no network that gives it."""
-    groups, rows, hide = components.data.conditions, _shuffled_rows(components), components.config.hide
+    groups, rows, hide = components.data.conditions, _fitted_rows(components), components.config.hide
     if name == "teacher" and prepared.teacher is not None:
         return distillation_targets(prepared.teacher, groups, rows, hide.dim, hide.strength)
     if name == "anchor" and prepared.untouched is not None:
@@ -105,26 +127,33 @@ def _target(name: Target, components: Components, prepared: Prepared) -> Matrix 
     return None
 
 
-def _encoder_inputs(components: Components, prepared: Prepared) -> Matrix:
+def _encoder_inputs(components: Components, prepared: Prepared) -> Rows:
     """[rows, features]: a table's encoded rows, or a backbone's standardised features."""
     inputs, backbone = components.data.inputs, components.networks.backbone
     if isinstance(inputs, TableInputs):
         return inputs.matrix
-    assert backbone is not None and prepared.untouched is not None
-    return backbone.standardised(torch.from_numpy(prepared.untouched)).numpy()
+    features = prepared.untouched
+    assert backbone is not None and features is not None
+    centre, scale = backbone.centre.numpy(force=True).copy(), backbone.scale.numpy(force=True).copy()
+    return Computed(len(features), lambda rows: (features[rows] - centre) / scale)
 
 
-def _loader_of_rows(components: Components, matrix: Matrix, device: torch.device) -> DataLoader:
+def _loader_of_rows(components: Components, matrix: Rows, device: torch.device) -> DataLoader:
     config, data = components.config, components.data
     views = TableViews(config.views)
     if components.objective:  # only training needs donors and neighbours
         groups = data.conditions if config.recipe.uses_groups else np.zeros_like(data.conditions)
-        widths = [1] * matrix.shape[1]
+        widths = [1] * components.networks.input_shape[0]
         if isinstance(data.inputs, TableInputs):
             widths = [column.width for column in data.inputs.preprocessing.features]
         rows = _shuffled_rows(components)
-        views = TableViews.of(config.views, torch.from_numpy(matrix), widths, groups, rows, device)
+        views = TableViews.of(config.views, matrix, widths, groups, rows, device)
     return DataLoader(ArrayReader(matrix), views, config.seed, device)
+
+
+def _fitted_rows(components: Components) -> Ints:
+    """The training rows that anything is fitted on, in random order."""
+    return _shuffled_rows(components)[: TRANSPORT_ROWS if components.fits_on_a_sample else None]
 
 
 def _shuffled_rows(components: Components) -> Ints:

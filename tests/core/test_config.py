@@ -33,7 +33,7 @@ def test_yaml_means_what_people_mean(encoding, newline, indent, tmp_path):
     data = config.data
     assert (data.positive, data.sensitive, data.label) == ("NO", ["région"], ["2020", "on"])
     assert data.sensitive_as_input is True
-    assert data.sheet is None
+    assert data.sheet == []
 
 
 def test_an_override_keeps_its_symbols():

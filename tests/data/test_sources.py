@@ -105,7 +105,7 @@ def test_utkface_lists_malformed_names_and_keeps_copies_together():
         shutil.copy(f"UTKFace/{name}", f"UTKFace/9{i % 10}_0_1_2017{i}.jpg.chip.jpg")
     built = dataset("utkface", "data.path=.")
     assert built.dropped[0].examples == ["61_1_20170109142408075.jpg.chip.jpg"]
-    assert pd.Series(built.split).groupby(list(built.inputs.images.digests)).nunique().tolist() == [1] * 41
+    assert pd.Series(built.split).groupby(built.inputs.images.keys).nunique().tolist() == [1] * 41
     assert built.tasks["age>=35"].codes.sum() == 25 + 1 + 40
     assert len(dataset("utkface", "data.path=UTKFace", "data.sensitive=race").groups.names) == 5
 
@@ -299,7 +299,7 @@ def test_the_published_tables_have_their_documented_counts_and_train(preset, gro
 def test_the_published_faces_are_read():
     utkface = dataset("utkface")
     assert summarise(utkface)["groups"] == {"other": 13_627, "white": 10_078}
-    assert pd.Series(utkface.split).groupby(list(utkface.inputs.images.digests)).nunique().max() == 1
+    assert pd.Series(utkface.split).groupby(utkface.inputs.images.keys).nunique().max() == 1
     celeba = dataset("celeba")
     assert len(celeba.split) + sum(dropped.rows for dropped in celeba.dropped) == 202_599
     assert all(len(celeba.rows(split)) for split in Split)

@@ -151,8 +151,8 @@ def test_erasing_equals_torchvisions_with_the_corners_colour_and_is_as_frequent_
 def test_neighbours_are_other_training_rows_and_may_cross_groups():
     x = torch.randn(20, 6, generator=torch.manual_seed(0))
     matrix, groups, donors = torch.cat([x, x + 50]), np.arange(40) // 20, np.random.default_rng(0).permutation(40)
-    np.testing.assert_array_equal(donors[nearest(matrix, groups, donors, 3)[:, 0]], (np.arange(40) + 20) % 40)
-    assert nearest(matrix, groups, donors[:5], 9).shape == (40, 4)
+    np.testing.assert_array_equal(donors[nearest(matrix.numpy(), groups, donors, 3)[:, 0]], (np.arange(40) + 20) % 40)
+    assert nearest(matrix.numpy(), groups, donors[:5], 9).shape == (40, 4)
 
 
 def test_the_first_view_can_be_the_image_itself():

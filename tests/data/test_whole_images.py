@@ -4,13 +4,13 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from PIL import Image
 
 from ccl_dist import load
 from ccl_dist.data import image_names
-from ccl_dist.data.images import decode
-from ccl_dist.tables.files import File
+from ccl_dist.data.decoding import decode
 from tests.helpers import read, train
 
 RNG = np.random.default_rng(0)
@@ -52,8 +52,9 @@ def test_the_alpha_of_a_16_bit_image_keeps_its_range():
 
 
 def test_images_of_one_name_are_found_without_a_look_at_the_others(monkeypatch):
-    files = [File(f"person{number}/visit/front.png", Path()) for number in range(500)]
-    index, looks, parts = image_names.FileIndex(files), [], image_names.path_parts
+    names = [f"person{number}/visit/front.png" for number in range(500)]
+    looks, parts = [], image_names.path_parts
     monkeypatch.setattr(image_names, "path_parts", lambda name: looks.append(name) or parts(name))
-    assert [index.lookup(f"C:\\data\\{file.name}") for file in files] == [[file] for file in files]
-    assert len(looks) <= 2 * len(files)
+    cells = pa.array([f"C:\\data\\{name}" for name in names])
+    assert image_names.FileFinder(pa.array(names)).find(cells)[0].tolist() == list(range(500))
+    assert len(looks) <= 2 * len(names)

@@ -18,7 +18,7 @@ def test_targets_of_all_groups_share_one_distribution_by_the_dial():
     )
 
     def distance(strength, known=groups):
-        targets = distillation_targets(features, known, np.arange(4000), 4, strength)[4000:]
+        targets = distillation_targets(features, known, np.arange(4000), 4, strength)[np.arange(4000, 6000)]
         assert targets.shape == (2000, 4)
         first, last = (targets[groups[4000:] == group] for group in (0, 2))
         return np.abs(first.mean(axis=0) - last.mean(axis=0)).max() + np.abs(np.cov(first.T) - np.cov(last.T)).max()
@@ -61,7 +61,7 @@ def test_anchors_stay_in_the_networks_space_and_lose_the_group_by_the_dial():
     features = features.astype(np.float32)
 
     def distance(strength, known=groups):
-        targets = anchor_targets(features, known, train, strength)[4000:]
+        targets = anchor_targets(features, known, train, strength)[np.arange(4000, 6000)]
         np.testing.assert_allclose(targets.mean(axis=0), features.mean(axis=0), atol=0.3)
         first, last = (targets[groups[4000:] == group] for group in (0, 2))
         return np.abs(first.mean(axis=0) - last.mean(axis=0)).max() + np.abs(first.std() - last.std())

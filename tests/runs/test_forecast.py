@@ -23,7 +23,7 @@ def test_steps_and_disk_are_those_of_the_run_and_nothing_is_left_behind(image_ru
     arguments = [*image_run, "model.width=32", f"train.device={device}", "data.cache_dir=cache", "out=run"]
     expected = forecast(capsys, *arguments)
     assert not Path("run").exists()
-    assert not Path("cache/packs").exists()
+    assert not list(Path("cache").glob("shards/pixels*"))
     assert all(expected["seconds"][part] > 0 for part in ("decoding", "training", "embedding"))
     assert ("GPU" in expected["memory_bytes"]) == (device == "cuda")
 
@@ -31,7 +31,7 @@ def test_steps_and_disk_are_those_of_the_run_and_nothing_is_left_behind(image_ru
     assert expected["steps"] == read(run)["steps"]
     assert disk["model"] == pytest.approx((run / "encoder.safetensors").stat().st_size, rel=0.1)
     assert disk["checkpoints"] == pytest.approx(3 * next(run.glob("checkpoints/*")).stat().st_size, rel=0.1)
-    assert disk["pack"] >= next(Path("cache").rglob("images.memmap")).stat().st_size
+    assert disk["pack"] >= sum(path.stat().st_size for path in Path("cache").rglob("*.memmap")) > 0
 
 
 @pytest.mark.slow

@@ -21,9 +21,16 @@ from tests.helpers import config, curve, read, train, trainer_of, weights
 
 
 def test_a_run_writes_what_it_promises(image_run, people_csv, device):
-    run = train(*image_run, f"train.device={device}", "eval.leakage=true", "eval.every=4", "train.log_every=2")
+    run = train(
+        *image_run,
+        f"train.device={device}",
+        "eval.leakage=true",
+        "eval.every=4",
+        "train.log_every=2",
+        "data.stable_split=false",
+    )
     metrics, predictions = read(run), pd.read_csv(run / "predictions.csv")
-    assert metrics.items() >= {"format": 4, "method": "ccl", "steps": 8, "world_size": 1, "loader": "memmap"}.items()
+    assert metrics.items() >= {"format": 5, "method": "ccl", "steps": 8, "world_size": 1, "loader": "memmap"}.items()
     assert metrics["rows"] == {"train": 108, "val": 12, "test": 30}
     assert list(predictions) == ["row", "task", "group", "label", "prediction", "score"]
 

@@ -9,6 +9,7 @@ import pytest
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.runs.status import read_status
 from tests.helpers import ROOT, ccl, curve, execute, read, train, weights
+from tools import synthetic
 from tools.local_slurm import local_slurm, wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.usefixtures("cluster")]
@@ -101,6 +102,55 @@ def test_a_job_that_saved_nothing_is_not_requeued(submit):
     script = "from ccl_dist.runs.stopping import *; print(requeue(StopRequest(signal.SIGUSR2), 5))"
     execute("sbatch", "--wait", "--mem=1G", "--output=out.txt", f"--wrap=python -c '{script}'")
     assert "made no progress" in Path("out.txt").read_text()
+
+
+@pytest.fixture
+def submit_images(image_run, taught):
+    def submit(*overrides):
+        Path("s.yaml").write_text("config: images\nslurm: {cpus_per_task: 1, memory: 2G, pack_jobs: 2}")
+        assert ccl("sweep", "s.yaml", *image_run[1:], *taught, "data.cache_dir=cache", *overrides) == 0
+
+    return submit
+
+
+def test_a_sweep_packs_in_an_array_first_and_each_node_then_copies_the_shards(submit_images):
+    hold = "slurm.setup=[until test -e go; do sleep 0.2; done]"
+    submit_images("slurm.nodes=2", "data.local_cache=$SLURMD_NODENAME", "train.epochs=20", hold)
+    assert not list(Path("cache").rglob("*.seal")), "nothing was read where the user typed"
+    wait_for(lambda: execute("squeue", "--noheader", "--format=%r").count("Dependency") == 1, "the point to wait")
+    Path("go").touch()
+    (point,) = settled()
+    assert point.state == "finished", point.error
+    assert "Packing" not in Path(point.log).read_text()
+    assert len(list(SWEEP.glob("packing/*_0_log.out"))) == 2
+    shards = [{path.name for path in Path(each).glob("shards/[pf]*/*.seal")} for each in ("cache", "node1", "node2")]
+    assert len(shards[0]) == 2
+    assert shards[0] == shards[1] == shards[2]
+
+
+def test_a_bad_image_fails_the_packing_and_shows_in_the_status(submit_images):
+    sheet = synthetic.image_folder(Path("photos"), 60)
+    Path("photos/0/000000.png").write_text("broken")
+    submit_images("data.path=photos", f"data.sheet={sheet}", "slurm.pack_jobs=1", "slurm.setup=sleep 1")
+    (point,) = settled()
+    assert (point.state, "000000.png" in point.error) == ("failed", True)
+
+
+def test_packing_that_is_warned_of_its_time_limit_is_requeued_and_goes_on(image_run):
+    sheet = synthetic.image_folder(Path("photos"), 600)
+    (last := Path("photos/2/000599.png")).rename("last.png")
+    os.mkfifo(last)  # the last shard waits for this
+    settings = ["data.path=photos", f"data.sheet={sheet}", "data.cache_dir=cache"]
+    job = ["slurm.pack_jobs=1", "slurm.cpus_per_task=1", "slurm.memory=2G"]
+    assert ccl("pack", *image_run, *settings, *job, "--slurm") == 0
+    wait_for(lambda: len(list(Path("cache").glob("plans/*/*/*.done"))) == 2, "two shards", 120)
+    done = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.memmap")}
+    execute("scancel", "--signal=USR2", "--partition=debug")
+    Path("last.png").rename(last)
+    wait_for(lambda: not execute("squeue", "--noheader"), "the queue to empty", 240)
+    log = next(Path("runs").glob("images/packing-*/*_0_log.out")).read_text()
+    assert ("is requeued" in log, "Packing 88 images" in log) == (True, True), log
+    assert {path: path.stat().st_mtime_ns for path in done} == done
 
 
 def test_a_failed_set_up_line_shows_in_the_status(submit):

@@ -75,6 +75,7 @@ def test_a_second_dataset_may_have_other_columns(adapted):
     sheet = pd.read_csv(synthetic.image_folder(Path("other"), 90, seed=1))
     sheet.rename(columns={"site": "scanner", "bright": "ill"}).to_csv("labels.csv", index=False)
     columns = ["data.sheet=labels.csv", "data.sensitive=scanner", "data.label=ill", "data.test_fraction=0.5"]
+    columns.append("data.stable_split=false")  # for exact shares
     assert ccl("eval", adapted, "data.path=other", *columns, "out=second") == 0
     assert list(read("second")["tasks"]) == ["ill"]
     assert read("second")["rows"]["test"] == 45

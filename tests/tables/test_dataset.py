@@ -110,7 +110,9 @@ def test_the_split_follows_its_own_seed_and_keeps_ids_together():
     frame = people(300).assign(person=[f"{'pP'[i % 3 == 0]}{number}" for i, number in enumerate(person)])
     split = of(frame, "data.id_column=person").split
     assert pd.Series(split).groupby(person).nunique().max() == 1
-    assert np.bincount(split) == pytest.approx([216, 24, 60], abs=6)
+    exact = of(frame, "data.id_column=person", "data.stable_split=false").split
+    assert pd.Series(exact).groupby(person).nunique().max() == 1
+    assert np.bincount(exact) == pytest.approx([216, 24, 60], abs=6)
     np.testing.assert_array_equal(split, of(frame, "data.id_column=person", "seed=5", "data.sensitive=region").split)
     assert (split != of(frame, "data.id_column=person", "data.split_seed=1").split).any()
 
@@ -118,7 +120,7 @@ def test_the_split_follows_its_own_seed_and_keeps_ids_together():
 def test_a_split_column_is_obeyed():
     frame = people(100).assign(part=["Train"] * 80 + ["test "] * 20, person=np.arange(100) // 3)
     split = of(frame, "data.split_column=part").split
-    assert (np.bincount(split[:80]).tolist(), set(split[80:])) == ([72, 8], {Split.TEST})
+    assert (np.bincount(split[:80]).tolist(), set(split[80:])) == (pytest.approx([72, 8], abs=2), {Split.TEST})
     with pytest.raises(UserError, match="person '26' is in two splits"):
         of(frame, "data.split_column=part", "data.id_column=person")
     with pytest.raises(UserError, match=r"line 2: '\d+' in 'age' must be train, val or test"):

@@ -95,7 +95,7 @@ def test_images_on_a_backbone_are_reported_and_an_export_assigns_them_alike(imag
     np.testing.assert_allclose(predicted["confidence"], assigned["confidence"], atol=1e-3)
 
     train(*arguments, "model.width=4", "method=random", "data.purpose=cluster")
-    assert len(list(tmp_path.glob("cache/features/*.npy"))) == 1, "the head's settings do not change the features"
+    assert len(list(tmp_path.glob("cache/shards/features-*"))) == 1, "the head's settings do not change the features"
 
 
 @pytest.mark.parametrize(

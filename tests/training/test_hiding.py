@@ -162,5 +162,5 @@ def test_fine_tuning_moves_the_backbone_a_little_and_resumes_exactly(on_a_backbo
 def test_ranks_share_the_extraction_and_fine_tune_together(on_a_backbone):
     execute(*launcher(2), TRAIN, *on_a_backbone, "model.fine_tune=true", "eval.leakage=true", "data.cache_dir=two")
     train(*on_a_backbone, "data.cache_dir=one", "out=alone")
-    (two,), (one,) = (Path(cache).glob("features/*.npy") for cache in ("two", "one"))
-    np.testing.assert_allclose(np.load(two), np.load(one), atol=1e-5)
+    (two,), (one,) = (Path(cache).glob("shards/features-*/*.bin") for cache in ("two", "one"))
+    np.testing.assert_allclose(np.fromfile(two, np.float32), np.fromfile(one, np.float32), atol=1e-5)

@@ -1,9 +1,11 @@
-"""Loading plus two views (crop, flip, colour jitter, greyscale), in batches of 256."""
+"""Loading plus two views (crop, flip, colour jitter, greyscale), in batches of 256, from 100 shards."""
 
 from collections import deque
 from functools import partial
 from importlib.util import find_spec
+from unittest.mock import patch
 
+from ccl_dist.data import store
 from ccl_dist.training.loop import Trainer
 from tools.benchmark.ours import image_settings, jpeg_folder, trainer_of
 from tools.benchmark.peers import lightly_loader
@@ -19,13 +21,12 @@ def load_an_epoch(trainer: Trainer) -> None:
 def run(bench: Bench) -> Table:
     loaders, rows = ["ffcv"] * bool(find_spec("ffcv") and not bench.smoke) + ["memmap"], []
     for name, (size, blur, encoding) in CASES.items():
-        count, size = bench.size(1024, 32), bench.size(size, 16)
+        count, size = bench.size(1100, 32), bench.size(size, 16)
         contenders = {"lightly": partial(deque, lightly_loader(jpeg_folder(bench, count, size), size, 256, blur), 0)}
         for loader in loaders:
             settings = [f"data.loader={loader}", f"data.pack_format={encoding}", f"views.blur={blur}"]
-            with trainer_of(
-                "images", [*image_settings(bench, count, size), *settings, "train.batch_size=256"]
-            ) as trainer:
+            settings += [*image_settings(bench, count, size), "train.batch_size=256"]
+            with patch.object(store, "shard_images", lambda _: 11), trainer_of("images", settings) as trainer:
                 contenders[f"ours, {loader}"] = partial(load_an_epoch, trainer)
         header, raced = bench.race(contenders, count)
         rows += [[f"{name}: {contender}", *cells] for contender, *cells in raced]

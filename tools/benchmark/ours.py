@@ -39,6 +39,14 @@ def jpeg_folder(bench: Bench, count: int, size: int) -> Path:
     return folder
 
 
+def own_photos(bench: Bench, name: str, numbers: range, size: int) -> list[str]:
+    """Settings for a folder with a sheet, to which these images are added. They are `--images` at this size, if given."""
+    files = [file for file in list_files(bench.images) if file.name.endswith(".jpg")][:64] if bench.images else []
+    photos = [Image.open(io.BytesIO(content)).convert("RGB") for _, content in read_each(files)]
+    sheet = synthetic.many_jpegs(bench.scratch / name, numbers, size, photos)
+    return [f"data.path={sheet.parent}", f"data.sheet={sheet}", "data.sensitive=site", "data.label=bright"]
+
+
 def image_settings(bench: Bench, count: int, size: int) -> list[str]:
     """For the `images` preset, with all rows training."""
     folder = jpeg_folder(bench, count, size)

@@ -1,0 +1,58 @@
+"""A DICOM file as a viewer shows it: rescaled, in its own window, and with the least value black."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ccl_dist.core.arrays import Floats
+
+HEAD_BYTES = 132
+
+
+def is_dicom(content: bytes) -> bool:
+    return content[HEAD_BYTES - 4 : HEAD_BYTES] == b"DICM"
+
+
+def shown(content: bytes, max_pixels: int) -> Image.Image:
+    """An 8-bit image. A file of several frames is refused."""
+    import pydicom
+    from pydicom.pixels import apply_color_lut
+
+    file = pydicom.dcmread(io.BytesIO(content))
+    if "Rows" not in file:
+        raise ValueError("this DICOM file holds no image")
+    if int(file.get("NumberOfFrames") or 1) > 1:
+        raise ValueError(f"it has {file.NumberOfFrames} frames; save each as a file of its own")
+    if file.Rows * file.Columns > max_pixels:
+        raise Image.DecompressionBombError
+
+    pixels, kind = file.pixel_array, file.PhotometricInterpretation
+    if kind == "PALETTE COLOR":
+        colours = apply_color_lut(pixels, file)
+        shares = colours / np.iinfo(colours.dtype).max
+    elif pixels.ndim == 3:  # pydicom has made it RGB
+        shares = pixels / (2**file.BitsStored - 1)
+    else:
+        shares = _windowed(pixels, file)
+    if kind == "MONOCHROME1":
+        shares = 1 - shares
+    return Image.fromarray((255 * shares).round().astype(np.uint8))
+
+
+def _windowed(pixels: np.ndarray, file: Any) -> Floats:
+    """From 0 to 1 across the file's first window or lookup table. Without either, across the image's own values."""
+    from pydicom.pixels import apply_modality_lut, apply_voi_lut
+
+    values = apply_modality_lut(pixels, file)
+    if file.get("VOILUTSequence"):
+        values = apply_voi_lut(values.astype(np.int64), file)
+        low, high = 0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1
+    elif file.get("WindowCenter") is not None and file.get("WindowWidth") is not None:
+        with np.errstate(over="ignore"):
+            values = apply_voi_lut(values, file)
+            low, high = apply_voi_lut(np.array([-np.inf, np.inf]), file)  # the range that pydicom maps a window onto
+    else:
+        low, high = values.min(), values.max()
+    return ((values.astype(float) - low) / (float(high) - float(low) or 1)).clip(0, 1)

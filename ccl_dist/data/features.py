@@ -1,0 +1,73 @@
+"""A pretrained network's features of each image, in shards. They stay on the disk, and rows are read as needed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.storage import fingerprint
+from ccl_dist.data.decoding import DECODING_VERSION, Pixels
+from ccl_dist.data.image_views import resized
+from ccl_dist.data.shards import Mapped, Shards
+from ccl_dist.nn.encoders import Encoder
+from ccl_dist.nn.weights import frozen
+from ccl_dist.tables.dataset import Images
+
+
+@dataclass(frozen=True)
+class Features:
+    """[images, dim], of which `features[rows]` reads some."""
+
+    records: Mapped
+    dim: int
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, rows: Ints) -> Matrix:
+        return self.records.gather(rows, np.float32, self.dim)
+
+
+class Extraction:
+    """The `store.Product` of a network whose weights have this `checksum`."""
+
+    def __init__(self, images: Images, data: DataConfig, encoder: Encoder, checksum: str, device: torch.device) -> None:
+        self._encoder, self._device = encoder, device
+        self.size, self.bytes_each = encoder.spec.input_shape[-1], 4.0 * encoder.dim
+        self.title = f"features of {encoder.spec.name}"
+        spec = {key: value for key, value in asdict(encoder.spec).items() if key not in ("base", "groups")}
+        key = fingerprint(DECODING_VERSION, checksum, spec, images.bits, images.crop, images.library)
+        self.shards = Shards(data.cache / "shards" / f"features-{self.size}px-{encoder.dim}-{key}")
+
+    def encode(self, pixels: Pixels) -> Pixels:
+        return pixels
+
+    @contextmanager
+    def adding(self, scratch: Path, most: int) -> Iterator[Callable[[int, Pixels], None]]:
+        waiting: dict[int, Pixels] = {}
+        batch_size = 16 if self._device.type == "cpu" else 256
+
+        def flush() -> None:
+            pixels = torch.from_numpy(np.stack(list(waiting.values()))).to(self._device)
+            for key, row in zip(waiting, self._encoder(resized(pixels, self.size)).cpu().numpy(), strict=True):
+                add_record(key, row.tobytes())
+            waiting.clear()
+
+        def add(key: int, pixels: Pixels) -> None:
+            waiting[key] = pixels
+            if len(waiting) == batch_size:
+                flush()
+
+        with self.shards.adding(scratch) as add_record, frozen(self._encoder.to(self._device)):
+            yield add
+            if waiting:
+                flush()
+        self._encoder.cpu()
+
+    def open(self, records: Mapped) -> Features:
+        return Features(records, self._encoder.dim)

@@ -1,0 +1,91 @@
+"""A pack: images as squares of one size, in shards, for the loader."""
+
+import io
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ccl_dist.core.arrays import Ints
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.storage import fingerprint
+from ccl_dist.data import ffcv
+from ccl_dist.data.decoding import DECODING_VERSION, Pixels
+from ccl_dist.data.loader import Reader
+from ccl_dist.data.shards import Add, Mapped, Shards
+from ccl_dist.tables.dataset import Images
+
+JPEG_QUALITY = 90
+JPEG_SHARE = 1 / 6  # of the raw size, for photographs
+MAX_RAW_BYTES = 32e9  # more is unlikely to stay in a node's memory, and the disk would then set the pace
+
+
+def choose_backend(wanted: str) -> str:
+    """Resolve `data.loader`."""
+    if wanted == "memmap":
+        return wanted
+    fault = ffcv.import_fault() if find_spec("ffcv") else "it is not installed"
+    if fault and wanted == "ffcv":
+        raise UserError(f"data.loader=ffcv, but {fault}. See docs/install.md, or set data.loader=memmap.")
+    if fault and find_spec("ffcv"):
+        log.warning("FFCV is installed, but %s. Using the memmap loader.", fault)
+    return "memmap" if fault else "ffcv"
+
+
+def choose_encoding(wanted: str, count: int, size: int) -> str:
+    """Resolve `data.pack_format` for so many images of this side."""
+    if wanted != "auto":
+        return wanted
+    return "jpeg" if count * 3 * size**2 > MAX_RAW_BYTES else "raw"
+
+
+class Pack:
+    """The `store.Product` that the loader reads."""
+
+    def __init__(self, images: Images, data: DataConfig, size: int, encoding: str | None = None) -> None:
+        self.size, self.backend = size, choose_backend(data.loader)
+        self.encoding = encoding or choose_encoding(data.pack_format, len(images), size)
+        self.title = f"{self.encoding} pixels at {size} px"
+        self.bytes_each = 3 * size**2 * (JPEG_SHARE if self.encoding == "jpeg" else 1.0)
+        key = fingerprint(DECODING_VERSION, images.bits, images.crop, images.library)[:8]
+        folder = data.cache / "shards" / f"pixels-{size}px-{self.encoding}-{self.backend}-{key}"
+        self.shards = Shards(folder, ".beton" if self.backend == "ffcv" else ".memmap")
+
+    def encode(self, pixels: Pixels) -> bytes:
+        if self.encoding == "raw":
+            return pixels.tobytes()
+        Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+        return buffer.getvalue()
+
+    def adding(self, scratch: Path, most: int) -> AbstractContextManager[Add]:
+        if self.backend == "ffcv":
+            return self.shards.adding(scratch, partial(ffcv.beton, most=most, size=self.size, encoding=self.encoding))
+        return self.shards.adding(scratch)
+
+    def open(self, records: Mapped) -> Reader:
+        reader = ffcv.FfcvReader if self.backend == "ffcv" else MemmapReader
+        return reader(records, self.size, self.encoding)
+
+
+class MemmapReader:
+    name = "memmap"
+
+    def __init__(self, records: Mapped, size: int, encoding: str) -> None:
+        self._records, self._shape, self._encoding = records, (size, size, 3), encoding
+
+    def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
+        for rows in batches:
+            self._records.check(rows)
+            batch = np.empty((len(rows), *self._shape), np.uint8)
+            for image, record in zip(batch, self._records.records(rows), strict=True):
+                is_jpeg = self._encoding == "jpeg"
+                image[:] = np.asarray(Image.open(io.BytesIO(record.data))) if is_jpeg else record.reshape(self._shape)
+            yield torch.from_numpy(batch)

@@ -1,0 +1,87 @@
+"""One piece of work, shared by whichever processes ask for it: ranks, the tasks of an array, or separate commands.
+
+The first to come writes down what is to be done. Each part of that has a lock, so no two processes do the same part.
+The locks are the operating system's, so a part whose worker is killed is free again at once.
+"""
+
+import io
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from ccl_dist.core.arrays import Ints
+from ccl_dist.core.storage import fingerprint, write_bytes
+
+PLAN = "plan.npy"
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    """It has the list of items, and for each part a place for unfinished files and a mark once it is done."""
+    parts: list[Ints]
+    is_new: bool
+    """Whether this process wrote it."""
+
+    @classmethod
+    def in_folder(cls, root: Path, items_to_do: Callable[[], Ints], part_size: int) -> "Plan":
+        """The plan that is under way in `root`, or else a new one."""
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / "lock"):
+            items, is_new = None, False
+            for path in root.glob(f"*/{PLAN}"):
+                with suppress(OSError, ValueError, EOFError):
+                    items = np.load(path, allow_pickle=False)
+            if items is None:
+                items, is_new = items_to_do(), True
+            folder = root / fingerprint(items)
+            if is_new and len(items):
+                shutil.rmtree(folder, ignore_errors=True)
+                np.save(content := io.BytesIO(), items)
+                write_bytes(folder / PLAN, content.getvalue())
+        return cls(folder, [items[start : start + part_size] for start in range(0, len(items), part_size)], is_new)
+
+    def carry_out(self, work: Callable[[Ints, Path], None], on_done: Callable[[Ints], None]) -> None:
+        """Do each part that is free, and then wait for the rest. `work` gets a part, and a folder for scratch files.
+
+        `on_done` is called for each part once it is done, by whichever process.
+        """
+        left = dict(enumerate(self.parts))
+        for waits in (False, True):
+            for number, part in list(left.items()):
+                with suppress(Timeout), self._claimed(number, waits) as scratch:
+                    if scratch:
+                        work(part, scratch)
+                        (self.folder / f"{number}.done").touch()
+                    on_done(left.pop(number))
+        with FileLock(self.folder.parent / "lock"):
+            (self.folder / PLAN).unlink(missing_ok=True)
+            shutil.rmtree(self.folder, ignore_errors=True)
+            for number in range(len(self.parts)):
+                self._lock(number).unlink(missing_ok=True)
+
+    def is_done(self, number: int) -> bool:
+        """The plan is removed once all its parts are."""
+        return (self.folder / f"{number}.done").exists() or not (self.folder / PLAN).exists()
+
+    def _lock(self, number: int) -> Path:
+        """It lies outside the plan's folder, which another process may be removing."""
+        return self.folder.with_name(f"{self.folder.name}-{number}.lock")
+
+    @contextmanager
+    def _claimed(self, number: int, waits: bool) -> Iterator[Path | None]:
+        """Hold a part, and yield its scratch folder. A part that is done has none."""
+        if self.is_done(number):
+            yield None
+            return
+        with FileLock(self._lock(number), blocking=waits):
+            if self.is_done(number):
+                yield None
+                return
+            (scratch := self.folder / str(number)).mkdir(exist_ok=True)
+            yield scratch

@@ -1,0 +1,81 @@
+"""The files that `ccl embed` and `ccl predict` write, a part at a time, and how to tell them from a user's own."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import pyarrow as pa
+
+from ccl_dist.core.arrays import Matrix
+from ccl_dist.core.outputs import refuse_overwriting, starts_with
+from ccl_dist.core.storage import atomic
+from ccl_dist.data.image_names import listing_of
+from ccl_dist.tables.writing import has_columns, refuse_unknown_suffix
+
+NPY_HEADER = 246  # numpy would pad it to 118 bytes, so by this length we know our own files
+NPY_START = b"\x93NUMPY\x01\x00" + NPY_HEADER.to_bytes(2, "little")
+
+
+def is_array(out: Path) -> bool:
+    return out.suffix.lower() == ".npy"
+
+
+def names_beside(array: Path, key: str) -> Path:
+    """The table that has each row's file, and the columns that were kept."""
+    return listing_of(array) if key == "file" else array.with_suffix(".rows.csv")
+
+
+def skipped_beside(array: Path) -> Path:
+    return array.with_suffix(".skipped.csv")
+
+
+def refuse_as_output(out: Path, may_be_array: bool, sources: list[Path | None]) -> None:
+    if may_be_array and is_array(out):
+        refuse_overwriting(out, starts_with(NPY_START), sources)
+        return
+    refuse_unknown_suffix(out, *[".npy"] * may_be_array)
+    refuse_overwriting(out, has_columns(_are_answers), sources)
+
+
+def refuse_as_companion(path: Path, array: Path, sources: list[Path | None]) -> None:
+    refuse_overwriting(path, _companions(array)[path], sources)
+
+
+def write_array(parts: Iterable[Matrix], shape: tuple[int, int], out: Path) -> None:
+    with atomic(out) as scratch, scratch.open("wb") as file:
+        header = repr({"descr": "<f4", "fortran_order": False, "shape": shape})
+        file.write(NPY_START + header.ljust(NPY_HEADER - 1).encode() + b"\n")
+        for part in parts:
+            file.write(part.astype("<f4").tobytes())
+        file.flush()
+        for path, is_ours in _companions(out).items():
+            if path.is_file() and is_ours(path):
+                path.unlink()  # before the array changes, or it might be taken for the new one's
+
+
+def as_column(embeddings: Matrix) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(embeddings.ravel(), embeddings.shape[1])
+
+
+def as_matrix(column: pa.ChunkedArray) -> Matrix:
+    return column.combine_chunks().flatten().to_numpy().reshape(len(column), column.type.list_size)
+
+
+def _companions(array: Path) -> dict[Path, Callable[[Path], bool]]:
+    """The files that may go with a .npy file. One with kept columns is ours only while an array of ours is there."""
+
+    def lists_rows(start: bytes) -> Callable[[Path], bool]:
+        has_array = array.is_file() and starts_with(NPY_START)(array)
+        return starts_with(start + b"\r", *[start + b","] * has_array)
+
+    return {
+        names_beside(array, "file"): lists_rows(b"row,file"),
+        names_beside(array, "row"): lists_rows(b"row"),
+        skipped_beside(array): starts_with(b"row,file,error\r"),
+    }
+
+
+def _are_answers(columns: list[str]) -> bool:
+    """Whether these are the columns of a table that `predict` or `embed` wrote."""
+    ends = {column.rpartition(".")[2] for column in columns}
+    kinds = {"prediction", "class", "score"}, {"cluster", "confidence"}, {"embedding0"}
+    return columns[0] in ("row", "file") and any(kind <= ends for kind in kinds)

@@ -1,0 +1,150 @@
+"""The process group that a launcher or srun has started, and the settings of a process that is all our own."""
+
+import ctypes
+import os
+import platform
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from ccl_dist.core.console import log
+from ccl_dist.core.errors import RunError, UserError
+from ccl_dist.core.machine import usable_cores
+from ccl_dist.nn import distributed
+
+
+@contextmanager
+def joined(shared_folder: Path, use_cuda: bool, timeout: float, threads: int | None = None) -> Iterator[int]:
+    """Join the other ranks, if there are any, and yield their number. Only rank 0 logs meanwhile."""
+    rendezvous = adopt_srun_ranks(shared_folder) if is_srun_task() else "env://"
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    end_with_launcher()
+    try:
+        if ranks > 1 and not dist.is_initialized():
+            os.environ.setdefault("OMP_NUM_THREADS", str(threads or default_threads()))  # or accelerate picks its own
+            _join(rendezvous, ranks, use_cuda, timeout)
+        log.disabled = not distributed.is_main()
+        yield ranks
+    except RuntimeError as error:
+        if ranks > 1 and (isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _is_lost_peer(error)):
+            raise RunError(
+                f"Rank {os.environ['RANK']} lost another rank, which died or was stuck for train.timeout="
+                f"{timeout:g} seconds. The same command resumes from what was last saved. ({str(error)[:300]})"
+            ) from error
+        raise
+    finally:
+        log.disabled = False
+
+
+def _join(rendezvous: str, ranks: int, use_cuda: bool, timeout: float) -> None:
+    if use_cuda:
+        # A task that SLURM bound to its own GPU sees just that one.
+        visible, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+        if local >= visible and not (visible == 1 and rendezvous != "env://"):
+            raise UserError(f"More processes than the {visible} GPU(s) on this node. Lower --num_processes.")
+        torch.cuda.set_device(local % visible)
+    wait = timedelta(seconds=timeout)
+    with _new_threads_wait_their_turn() if sys.platform == "linux" and not use_cuda else nullcontext():
+        dist.init_process_group("nccl" if use_cuda else "gloo", rendezvous, wait, ranks, int(os.environ["RANK"]))
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads that are started here never preempt another when they wake.
+
+    With every core busy, gloo's network thread would preempt the sender, and then spin on the lock that the sender
+    holds until its time slice ends. A small collective then takes 3 ms instead of 0.8.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):  # some sandboxes forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, policy, priority)
+
+
+def _is_lost_peer(error: RuntimeError) -> bool:
+    """NCCL's other errors are about its set-up, and speak for themselves. On a timeout it aborts the process."""
+    return bool(re.search("gloo|ncclRemoteError", str(error)))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and every step then pays page faults for its activations."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
+def is_srun_task() -> bool:
+    """Whether srun started this process as one of several, with no launcher in between. Under `--pty` it is alone."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not {"RANK", "SLURM_PTY_PORT"} & os.environ.keys()
+
+
+def adopt_srun_ranks(shared_folder: Path) -> str:
+    """Make srun's tasks ranks, and return where they meet.
+
+    They meet in a file in that folder. That needs no port, so jobs on one node cannot clash.
+    """
+    env = os.environ
+    per_node = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # as in 4(x2),3
+    tasks = [count for count, repeats in per_node for _ in range(int(repeats or 1))]
+    env.update(
+        RANK=env["SLURM_PROCID"],
+        WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"],
+        LOCAL_RANK=env["SLURM_LOCALID"],
+        LOCAL_WORLD_SIZE=tasks[int(env["SLURM_NODEID"])],
+    )
+    env["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is given the local rank, a GPU that a bound task lacks
+    env.setdefault("MASTER_ADDR", "unused")  # accelerate insists on one, even for a group that exists
+    shared_folder.mkdir(parents=True, exist_ok=True)
+    attempt = "-".join(env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
+    return f"file://{shared_folder / f'.rendezvous-{attempt}'}"
+
+
+def default_threads() -> int:
+    """This process's share of the cores."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and not (asked == "1" and _has_launcher()):  # launchers set 1 when nobody asked
+        return max(1, int(asked))
+    cores = usable_cores()
+    if "SLURM_CPUS_PER_TASK" in os.environ and not _has_launcher():
+        return min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
+    physical = psutil.cpu_count(logical=False) or cores
+    return max(1, min(cores, physical) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def end_with_launcher() -> None:
+    """A killed launcher leaves its ranks running unseen, holding their GPUs and the run folder."""
+    if not _has_launcher():
+        return
+    launcher = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _has_launcher() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        distributed.barrier()
+        dist.destroy_process_group()

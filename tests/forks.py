@@ -1,0 +1,126 @@
+"""Commands in real processes that start at once: each is a fork of one that has imported torch and computed nothing."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import socket
+import sys
+import tempfile
+from itertools import count
+from pathlib import Path
+
+from ccl_dist.runs.sweep import PRELOADED
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload([*PRELOADED, "ccl_dist.cli", "transformers.models.dinov2.modeling_dinov2", "timm"])
+
+
+class Command:
+    """`ccl ARGUMENTS`, under way. `hooks` are called in its process first."""
+
+    def __init__(self, *arguments, hooks=(), environment=None):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        settings = [*map(str, arguments)], hooks, dict(os.environ) | (environment or {}), self._log.name
+        self.process = CONTEXT.Process(target=_run, args=settings)
+        self.process.start()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def status(self, seconds=200):
+        """Negative for a signal."""
+        self.process.join(seconds)
+        if self.process.is_alive():
+            self.process.kill()
+            raise TimeoutError(self.output)
+        return self.process.exitcode
+
+
+def _run(arguments, hooks, environment, log):
+    from ccl_dist.cli import main
+
+    os.environ.clear()
+    os.environ.update(environment)
+    with Path(log).open("a") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    for hook in hooks:
+        hook()
+    main(arguments)
+
+
+def start_ranks(ranks, *arguments, hooks=()):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    environments = (
+        {name: str(value) for name, value in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        for rank in range(ranks)
+    )
+    return [Command(*arguments, hooks=hooks, environment=each) for each in environments]
+
+
+def on_ranks(ranks, *arguments, hooks=(), status=0):
+    """Run a command on so many ranks, and return all that they printed. `status` is rank 0's, and the others' is 0."""
+    commands = start_ranks(ranks, *arguments, hooks=hooks)
+    statuses, output = [each.status() for each in commands], "".join(each.output for each in commands)
+    assert statuses == [status] + [0] * (ranks - 1), output
+    return output
+
+
+def small_shards(images):
+    from ccl_dist.data import store
+    from ccl_dist.runs import answer_parts
+
+    store.shard_images = answer_parts.shard_images = lambda _: images
+
+
+def log_reads(folder):
+    """Each process lists the PNG files that it opens, in a file of its own."""
+    Path(folder).mkdir(exist_ok=True)
+    log = os.open(Path(folder, str(os.getpid())), os.O_WRONLY | os.O_CREAT)
+    sys.addaudithook(
+        lambda event, arguments: _is_image(event, arguments) and os.write(log, os.fsencode(arguments[0]) + b"\n")
+    )
+
+
+def reads_in(folder):
+    """For each process, the files that it has read."""
+    return [path.read_text().splitlines() for path in Path(folder).iterdir()]
+
+
+def meet_at_first_read(folder, processes):
+    """No process reads a second image before all have read one, so none can do all the work alone."""
+    from tools.local_slurm import wait_for
+
+    def hook(event, arguments):
+        if _is_image(event, arguments) and not waited:
+            waited.append(True)
+            wait_for(lambda: sum(map(bool, reads_in(folder))) >= processes, "the other processes")
+
+    waited = []
+    log_reads(folder)
+    sys.addaudithook(hook)
+
+
+def signal_at(number, which=signal.SIGKILL, events=("open", "os.rename", "os.remove", "os.mkdir")):
+    """Send this process a signal at the nth such event after its first read of an image."""
+    seen, has_begun = count(), []
+
+    def hook(event, arguments):
+        if _is_image(event, arguments):
+            has_begun.append(True)
+        if has_begun and event in events and next(seen) == number:
+            os.kill(os.getpid(), which)
+
+    sys.addaudithook(hook)
+
+
+def limit_files_to(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def _is_image(event, arguments):
+    return event == "open" and not isinstance(arguments[0], int) and os.fsencode(arguments[0]).endswith(b".png")

@@ -1,0 +1,166 @@
+"""Real processes share the reading of images, and lose little when they are killed."""
+
+import random
+import signal
+import threading
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from ccl_dist import load
+from ccl_dist.data import local_cache, store
+from ccl_dist.runs.preparation import components_of
+from ccl_dist.training.startup import start
+from tests import forks
+from tests.forks import Command, on_ranks, reads_in
+from tests.helpers import ccl, config, read, train, weights
+
+SHARD = 10
+SMALL_SHARDS = partial(forks.small_shards, SHARD)
+SHARING = [SMALL_SHARDS, partial(forks.meet_at_first_read, "reads", 2)]
+LOADERS = ["memmap", pytest.param("ffcv", marks=pytest.mark.ffcv)]
+
+
+def loader_of(*arguments):
+    components = components_of(config(*arguments))
+    loader, _ = start(components, torch.device("cpu"))
+
+    def an_epoch():
+        batches = loader.batches(components.sampler, 0, components.sampler.steps_per_epoch)
+        return [(batch.views, dict(batch.targets)) for batch in batches]
+
+    return an_epoch
+
+
+def assert_each_image_was_read_once_and_by_both():
+    first, second = reads_in("reads")
+    assert first and second
+    assert Counter(Counter(first + second).values()) == {1: 150}
+
+
+@pytest.mark.slow
+def test_separate_commands_share_the_packing(image_run, taught):
+    commands = [Command("pack", *image_run, *taught, "data.cache_dir=cache", hooks=SHARING) for _ in range(2)]
+    assert [each.status() for each in commands] == [0, 0], commands[0].output
+    assert_each_image_was_read_once_and_by_both()
+
+
+@pytest.mark.slow
+def test_ranks_share_the_packing_of_the_run_that_they_train(image_run, taught):
+    arguments = [*image_run, *taught, "train.max_steps=2"]
+    on_ranks(2, "train", *arguments, "data.cache_dir=cache", "out=run", hooks=SHARING)
+    assert_each_image_was_read_once_and_by_both()
+    torch.testing.assert_close(
+        loader_of(*arguments, "data.cache_dir=cache")(), loader_of(*arguments)(), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.slow
+def test_each_of_many_kills_loses_one_shard_at_most(image_run, taught):
+    arguments, rng, kills = [*image_run, *taught, "data.cache_dir=cache"], random.Random(0), 0
+    hooks = [SMALL_SHARDS, partial(forks.log_reads, "reads")]
+    while status := Command("pack", *arguments, hooks=[*hooks, partial(forks.signal_at, rng.randrange(60))]).status():
+        assert status == -signal.SIGKILL
+        kills += 1
+        assert kills < 100
+    assert kills >= 10
+    read_so_far = set()
+    for path in sorted(Path("reads").iterdir(), key=lambda each: each.stat().st_mtime_ns):
+        files = set(path.read_text().splitlines())
+        assert len(files & read_so_far) <= SHARD
+        read_so_far |= files
+    assert not list(Path("cache/plans").rglob("*.partial"))
+    torch.testing.assert_close(loader_of(*arguments)(), loader_of(*image_run, *taught)(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_full_disk_is_named_and_leaves_no_false_shard(image_run, loader):
+    arguments = [*image_run, "data.cache_dir=cache", f"data.loader={loader}", "data.pack_size=200"]
+    full = Command("pack", *arguments, hooks=[SMALL_SHARDS, partial(forks.limit_files_to, 1_000_000)])
+    assert full.status() == 1
+    assert "make room" in full.output
+    assert not list(Path("cache").glob("shards/pixels*/*.seal"))
+    assert ccl("pack", *arguments) == 0
+
+
+@pytest.mark.slow
+def test_a_signal_while_packing_counts_a_finished_shard_as_progress(image_run, monkeypatch):
+    """Outside a real job, so squeue and scontrol only say yes. test_slurm.py has the real ones."""
+    for name in ("squeue", "scontrol"):
+        Path(name).write_text("#!/bin/sh\necho RUNNING\n")
+        Path(name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "PATH": str(Path.cwd())}
+    for events, outcome in ((3, "made no progress"), (60, "is requeued")):
+        hooks = [SMALL_SHARDS, partial(forks.signal_at, events, signal.SIGUSR2)]
+        command = Command("train", *image_run, "data.cache_dir=cache", hooks=hooks, environment=job)
+        assert (command.status(), outcome in command.output) == (1, True), command.output
+
+
+@pytest.mark.slow
+def test_ranks_share_embed_and_predict_in_input_order(image_run):
+    run, sheet = train(*image_run, "train.max_steps=1"), image_run[2].partition("=")[2]
+    on_ranks(2, "embed", run, sheet, "--batch-size", 5, "--out", "x.npy", hooks=SHARING)
+    assert_each_image_was_read_once_and_by_both()
+    np.testing.assert_array_equal(np.load("x.npy"), load(run).embed(sheet, 5))
+    output = on_ranks(
+        3, "predict", run, sheet, "--batch-size", 5, "--keep", "site", "--out", "p.parquet", hooks=[SMALL_SHARDS]
+    )
+    assert output.count("Wrote 150") == 1
+    pd.testing.assert_frame_equal(
+        pd.read_parquet("p.parquet"), load(run).predict(sheet, keep="site"), check_dtype=False, atol=1e-5
+    )
+    assert on_ranks(2, "embed", run, "nowhere", "--out", "y.npy", status=2).count("error:") == 1
+
+
+@pytest.mark.slow
+def test_ranks_evaluate_as_one_process_does(adapted):
+    question = ["eval.label_fraction=0.5", "eval.report=false"]
+    assert ccl("eval", adapted, *question, "out=one") == 0
+    on_ranks(2, "eval", adapted, *question, "data.cache_dir=cache", "out=two", hooks=SHARING)
+    assert_each_image_was_read_once_and_by_both()
+    pd.testing.assert_frame_equal(pd.read_csv("two/predictions.csv"), pd.read_csv("one/predictions.csv"), atol=1e-3)
+
+
+def copied():
+    for thread in threading.enumerate():
+        if thread.name == "local cache":
+            thread.join()
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_batches_come_from_the_local_copies_once_those_are_made_and_stay_the_same(
+    image_run, taught, loader, monkeypatch
+):
+    monkeypatch.setattr(store, "shard_images", lambda _: 40)
+    monkeypatch.setenv("NODE", "node1")
+    may_copy, copy, copies = threading.Event(), local_cache.shutil.copyfile, []
+    monkeypatch.setattr(local_cache.shutil, "copyfile", lambda *paths: (may_copy.wait(), copies.append(copy(*paths))))
+    arguments = [*image_run, *taught, f"data.loader={loader}", "data.cache_dir=cache", "data.local_cache=$NODE/disk"]
+    an_epoch, another_ranks = loader_of(*arguments), loader_of(*arguments)
+    before = an_epoch()
+    may_copy.set()
+    copied()
+    shared = [path.with_suffix("") for path in Path("cache/shards").glob("[pf]*/*.seal")]
+    assert len(copies) == len(shared) == len(list(Path("node1/disk").rglob("*.seal"))) == 8
+    for path in shared:
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    torch.testing.assert_close([an_epoch(), another_ranks()], [before, before], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("fault", ["full", "unset"])
+def test_a_local_cache_that_takes_nothing_stops_nothing(image_run, fault, monkeypatch, capsys):
+    monkeypatch.setattr(local_cache, "SPARE_BYTES", 10**18)
+    arguments = [*image_run, "train.max_steps=2"]
+    assert (
+        ccl("train", *arguments, f"data.local_cache={'disk' if fault == 'full' else '$NO_SUCH/disk'}", "out=run") == 0
+    )
+    copied()
+    assert "takes no more shards" in capsys.readouterr().err
+    assert (weights("run"), read("run")["steps"]) == (weights(train(*arguments)), 2)
