@@ -1,6 +1,5 @@
 #!/bin/bash
-# One run on several nodes. Activate the environment and pack the data first:
-#   ccl pack celeba
+# One run on several nodes. Activate the environment first. The ranks pack the images, unless `ccl pack` has.
 #   sbatch launch/multi_node.sbatch celeba train.batch_size=1024 out=runs/celeba-large
 # `out` and the cache must be on a disk that all nodes share.
 #SBATCH --job-name=ccl

@@ -19,7 +19,7 @@ from typer.main import get_command
 from ccl_dist import load
 from ccl_dist.cli import app
 from ccl_dist.core.config_files import load_config, presets
-from ccl_dist.runs.grid import load_sweep, shipped_sweeps
+from ccl_dist.runs.grid import load_sweep, shipped_sweeps, slurm_of
 from tests.helpers import ROOT, ccl, execute
 from tools import synthetic
 
@@ -39,6 +39,8 @@ def check_without_running(words):
         if re.match(r"(launch|tools|ccl_dist|examples)/", word):
             assert (ROOT / word).exists()
     settings = [word for word in words if re.match(r"[a-z_.]+=", word)]
+    if "--slurm" in words:
+        settings = slurm_of(settings, is_wanted=True)[1]
     if words[0] == "make":
         execute("make", "--directory", ROOT, "--dry-run", *words[1:])
     elif words[:2] == ["ccl", "sweep"]:

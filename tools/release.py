@@ -49,6 +49,7 @@ ON_NETWORKS = {
     "student": "method: distill\ndistill: {teacher: ./siglip, teacher_size: 20}\nhide.dim: 4\n",
     "norm-rows": "train.norm_rows: 16\n",
     "from-weights": "model.weights: norm-rows\n",
+    "other-split": "model.weights: norm-rows\ndata.split_seed: 1\ndata.val_fraction: 0.4\n",
     "adapted": "method: adapt\nmodel.encoder: ./siglip\nmodel.train_blocks: 1\nmodel.lora_rank: 2\n",
 }
 SWEEPS = {

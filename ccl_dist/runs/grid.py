@@ -77,7 +77,7 @@ class Slurm(Section):
     max_parallel: Count = 256
     """The most jobs of one array that run at a time."""
     pack_jobs: Count = 8
-    """The jobs that [prepare images](slurm.md#preparing-the-images) beforehand. Each is one task on one node."""
+    """The jobs that [prepare images](many-images.md#preparing-the-images) beforehand. Each is one task on one node."""
     setup: Names = Field(default=[])
     """Shell lines that run before the job, such as `module load cuda`."""
     extra: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Word] = Field(default={})

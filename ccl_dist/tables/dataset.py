@@ -333,7 +333,7 @@ def _people_and_given_split(records: Records, data: DataConfig) -> tuple[People,
 
 
 def _split_points(records: Records, table: Table, people: People, data: DataConfig) -> Floats:
-    """A row goes by its person, or else by its image. A table's has only its place, which holds as rows are appended."""
+    """A row goes by its person, or else by its image. A table's has only its place, which appending keeps."""
     if records.images is None:
         points = splits.points_by_place(splits.least_of_id(table.rows, people.ids), data.split_seed)
     else:

@@ -25,7 +25,7 @@ from tests.helpers import ROOT, ccl, read, released, train
 from tools import synthetic
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in (ROOT / "tests" / "released").iterdir())
-ON_NETWORKS = ["frozen-backbone", "tuned-backbone", "student", "norm-rows", "from-weights", "adapted"]
+ON_NETWORKS = ["frozen-backbone", "tuned-backbone", "student", "norm-rows", "from-weights", "other-split", "adapted"]
 RUNS = ["table", "clusters", "images"]
 EXPORTS = {"export": "table", "certified-export": "certified", "images-export": "images"}
 

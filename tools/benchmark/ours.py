@@ -40,7 +40,7 @@ def jpeg_folder(bench: Bench, count: int, size: int) -> Path:
 
 
 def own_photos(bench: Bench, name: str, numbers: range, size: int) -> list[str]:
-    """Settings for a folder with a sheet, to which these images are added. They are `--images` at this size, if given."""
+    """Settings for a folder with a sheet, to which these images are added. They are any `--images`, at this size."""
     files = [file for file in list_files(bench.images) if file.name.endswith(".jpg")][:64] if bench.images else []
     photos = [Image.open(io.BytesIO(content)).convert("RGB") for _, content in read_each(files)]
     sheet = synthetic.many_jpegs(bench.scratch / name, numbers, size, photos)
