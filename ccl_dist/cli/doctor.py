@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.machine import cpu_name, usable_cores, versions
-from ccl_dist.data.images import ImageArrays
+from ccl_dist.data.image_sets import ImageArrays
 from ccl_dist.data.packs import Pack
 from ccl_dist.data.store import ImageStore
 from ccl_dist.runs import slurm

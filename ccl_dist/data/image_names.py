@@ -18,7 +18,7 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.storage import decode_text
-from ccl_dist.data.decoding import SUFFIXES
+from ccl_dist.data.images import SUFFIXES
 from ccl_dist.tables.files import ARCHIVES
 from ccl_dist.tables.table import Table, matches
 

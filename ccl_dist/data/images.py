@@ -1,160 +1,195 @@
-"""Images as sources hand them over: as files, or as arrays."""
+"""The one way in which an image file becomes pixels."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Self, TypeVar
+import io
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ccl_dist.core.arrays import Ints, Keys, Mask
-from ccl_dist.core.errors import UserError
-from ccl_dist.data.decoding import Picture, Pixels, on_threads
-from ccl_dist.data.listing import ABSENT, FILES_AT_A_TIME, Files
-from ccl_dist.tables.dataset import DIGEST, FULL_DEPTH, Library, keys_of
-from ccl_dist.tables.files import FileReader, read_bytes
+from ccl_dist.core.machine import usable_cores
+from ccl_dist.data.dicom import is_dicom, shown
+from ccl_dist.tables.dataset import FULL_DEPTH, Library
 
 T = TypeVar("T")
-Content = bytes | Pixels
-Fetch = Callable[[], Content]
-"""Gives an image's file or array. Any thread may call it."""
+R = TypeVar("R")
+Pixels = NDArray[np.uint8]
+
+MAX_PIXELS = 150_000_000
+MAX_THREADS = 16
+ITEMS_IN_A_TASK = 8
+BITS_PER_SAMPLE = 258  # a TIFF tag
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .dcm .dicom".split())
+DECODING_VERSION = 1  # part of every cache key; raise it when a file's pixels change
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Images:
-    """What both kinds share. `tables.dataset.Images` describes the fields."""
-
-    bits: int = FULL_DEPTH
-    crop: bool = True
-    library: Library = None
-
-    def read_as(self, library: Library) -> Self:
-        return replace(self, library=library)
-
-    def decoded(self, size: int) -> Iterator[tuple[int, Pixels]]:
-        def decode_one(item: tuple[int, Fetch]) -> tuple[int, Pixels]:
-            position, fetch = item
-            return position, self.square(position, Picture(fetch(), self.library), size)
-
-        order = self.stored_order()
-        with FileReader() as reader:
-            yield from on_threads(decode_one, zip(order.tolist(), self.fetches(order, reader), strict=True))
-
-    def square(self, position: int, picture: Picture, size: int) -> Pixels:
-        """For an image that is known to be sound."""
-        try:
-            return picture.square(size, self.bits, self.crop)
-        except ValueError as error:
-            raise UserError(f"{self.name(position)} cannot be read ({error}). Replace or remove it.") from error
-
-    def name(self, position: int) -> str:
-        raise NotImplementedError
-
-    def stored_order(self) -> Ints:
-        """The order in which the images read fastest."""
-        raise NotImplementedError
-
-    def fetches(self, positions: Ints, reader: FileReader) -> Iterator[Fetch]:
-        raise NotImplementedError
+def decode(content: bytes, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
+    """An image file as an upright, opaque, 8-bit RGB square: [size, size, 3]."""
+    return Picture(content, library).square(size, bits, crop)
 
 
-@dataclass(frozen=True)
-class ImageArrays(_Images):
-    pixels: Sequence[Pixels] | Pixels
-    """Each is [height, width] or [height, width, 3]."""
+class Picture:
+    """One image, from which squares of several sizes are made. Whatever is wrong with it becomes a ValueError.
 
-    def __len__(self) -> int:
-        return len(self.pixels)
+    It is decoded once. Only a JPEG that no `library` reads is decoded for each size, since it shrinks as it decodes.
+    """
 
-    @cached_property
-    def digests(self) -> NDArray[np.void]:
-        return np.frombuffer(b"".join(digest(image.tobytes()) for image in self.pixels), DIGEST)
+    def __init__(self, content: bytes | Pixels, library: Library = None) -> None:
+        self._content, self._library = content, library
+        self._shrinks = isinstance(content, bytes) and content.startswith(b"\xff\xd8") and not library
+        self._squares: dict[tuple[int, int, bool], Pixels] = {}
+        self._decoded: dict[int | None, tuple[Image.Image, NDArray[np.uint16] | None]] = {}
 
-    @property
-    def unread(self) -> Mask:
-        return np.zeros(len(self), bool)
+    def used_bits(self, size: int) -> int:
+        """How many bits a 16-bit image uses, and 8 at least. Any other image has 0. It is decoded for that `size`."""
+        _, deep = self._at(size)
+        return 0 if deep is None else _used_bits(deep)
 
-    @cached_property
-    def keys(self) -> Keys:
-        """Under which the cache keeps them. Equal bytes in another shape are another image."""
-        return keys_of(self) ^ np.array([hash(image.shape) for image in self.pixels]).astype(np.uint64)
+    def square(self, size: int, bits: int, crop: bool) -> Pixels:
+        if (size, bits, crop) not in self._squares:
+            self._squares[size, bits, crop] = self._square(size, bits, crop)
+        return self._squares[size, bits, crop]
 
-    @property
-    def stamps(self) -> Keys:
-        return self.keys
+    def _square(self, size: int, bits: int, crop: bool) -> Pixels:
+        image, deep = self._at(size)
+        with faults_as_value_errors():
+            if deep is not None and image.mode.startswith("RGB"):
+                image, exif = eight_bit(deep, bits), image.getexif()
+                image.info["exif"] = exif.tobytes()
+                ImageOps.exif_transpose(image, in_place=True)
+            return square(image, size, bits, crop, self._library)
 
-    def take(self, positions: Ints) -> "ImageArrays":
-        return replace(self, pixels=[self.pixels[i] for i in positions])
+    def _at(self, size: int) -> tuple[Image.Image, NDArray[np.uint16] | None]:
+        """The image, and its pixels if they have 16 bits. All but one of 16-bit colour are upright."""
+        towards = size if self._shrinks else None
+        if towards not in self._decoded:
+            self._decoded[towards] = self._decode(towards)
+        return self._decoded[towards]
 
-    def name(self, position: int) -> str:
-        return f"Image {position}"
-
-    def stored_order(self) -> Ints:
-        return np.arange(len(self))
-
-    def fetches(self, positions: Ints, reader: FileReader) -> Iterator[Fetch]:
-        return (_ready(self.pixels[position]) for position in positions)
-
-
-@dataclass(frozen=True)
-class ImageFiles(_Images):
-    files: Files
-    digests: NDArray[np.void]
-    unread: Mask
-
-    @classmethod
-    def listed(cls, files: Files) -> "ImageFiles":
-        """Files that have not been read. A stamp stands in for each digest, or the position where there is no file."""
-        digests, is_there = np.zeros(len(files), DIGEST), files.stamps != ABSENT
-        digests["key"] = np.where(is_there, files.stamps, np.arange(len(files), dtype=np.uint64))
-        return cls(files, digests, unread=is_there)
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    @property
-    def keys(self) -> Keys:
-        """Under which the cache keeps them."""
-        return keys_of(self)
-
-    @property
-    def stamps(self) -> Keys:
-        return self.files.stamps
-
-    def dead_links(self) -> dict[int, str]:
-        """By position, the fault of each file that is listed and is not there."""
-        dead = np.flatnonzero((self.stamps == ABSENT) & self.files.names.is_valid().to_numpy())
-        faults = (f"{file} (a link to a file that is not there)" for file in self.files.take(dead))
-        return dict(zip(dead.tolist(), faults, strict=True))
-
-    def take(self, positions: Ints) -> "ImageFiles":
-        files = self.files.take(positions)
-        return replace(self, files=files, digests=self.digests[positions], unread=self.unread[positions])
-
-    def name(self, position: int) -> str:
-        return str(self.files[position])
-
-    def stored_order(self) -> Ints:
-        return self.files.stored_order()
-
-    def fetches(self, positions: Ints, reader: FileReader) -> Iterator[Fetch]:
-        """Members are read here, in turn. A loose file is read by whoever calls, so a slow disk gets many requests."""
-        for start in range(0, len(positions), FILES_AT_A_TIME):
-            files = self.files.take(positions[start : start + FILES_AT_A_TIME])
-            if files.table["member"].null_count == len(files):
-                yield from (partial(read_bytes, path) for path in files.table["path"].to_pylist())
-            else:
-                yield from (_ready(reader.read(file)) for file in files)
+    def _decode(self, towards: int | None) -> tuple[Image.Image, NDArray[np.uint16] | None]:
+        if not isinstance(self._content, bytes):
+            return Image.fromarray(self._content), None
+        with _opened(self._content, towards) as image:
+            if (deep := _deep_colour(image, self._content)) is not None:
+                return image, deep
+            ImageOps.exif_transpose(image, in_place=True)  # which also loads it
+            return image, _deep_grey(image)
 
 
-AnyImages = ImageArrays | ImageFiles
+@contextmanager
+def _opened(content: bytes, size: int | None) -> Iterator[Image.Image]:
+    """The image, perhaps shrunk towards any `size`."""
+    with faults_as_value_errors():
+        if is_dicom(content):
+            yield shown(content, MAX_PIXELS)
+            return
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if size:
+            image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
+        yield image
 
 
-def digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[: DIGEST.itemsize]
+def _deep_colour(image: Any, content: bytes) -> NDArray[np.uint16] | None:
+    """[height, width, channels], if they have 16 bits each. Pillow would keep only the upper eight."""
+    is_deep_tiff = image.format == "TIFF" and image.tag_v2.get(BITS_PER_SAMPLE, (8,))[0] == FULL_DEPTH
+    if not image.mode.startswith("RGB") or not (is_deep_tiff or (image.format == "PNG" and content[24] == FULL_DEPTH)):
+        return None
+    import imagecodecs
+
+    pixels = imagecodecs.tiff_decode(content) if is_deep_tiff else imagecodecs.png_decode(content)
+    return pixels if pixels.shape[-1] <= 4 else np.moveaxis(pixels, 0, -1)  # a TIFF file may store plane after plane
 
 
-def _ready(value: T) -> Callable[[], T]:
-    return lambda: value
+@contextmanager
+def faults_as_value_errors() -> Iterator[None]:
+    """Whatever is wrong with an image becomes a ValueError that says so in a few words."""
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        raise ValueError(f"not one of {', '.join(FORMATS)}, DICOM") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders has its own: AVIF's is a RuntimeError
+        raise ValueError(str(error)) from error
+
+
+def _deep_grey(image: Image.Image) -> NDArray[np.uint16] | None:
+    if not image.mode.startswith(("I", "F")):
+        return None
+    if image.mode == "F" or ((pixels := np.asarray(image, np.int64)) >> FULL_DEPTH).any():
+        raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
+    return pixels.astype(np.uint16)[:, :, None]
+
+
+def _colours(pixels: NDArray[np.uint16]) -> NDArray[np.uint16]:
+    """Without any alpha channel, which always uses its whole range."""
+    return pixels[:, :, : 1 if pixels.shape[2] < 3 else 3]
+
+
+def _used_bits(pixels: NDArray[np.uint16]) -> int:
+    return max(8, int(_colours(pixels).max()).bit_length())
+
+
+def eight_bit(pixels: NDArray[np.uint16], bits: int) -> Image.Image:
+    """From [height, width, channels] that use so many `bits`. Pillow's `convert` would clip to white."""
+    if (used := _used_bits(pixels)) > bits:
+        raise ValueError(f"it uses {used} bits, and the model's data.image_bits is {bits}")
+    colours = _colours(pixels)
+    narrow = np.dstack([colours >> (bits - 8), pixels[:, :, colours.shape[2] :] >> 8]).astype(np.uint8)
+    return Image.fromarray(narrow[:, :, 0] if narrow.shape[2] == 1 else narrow)
+
+
+def square(image: Image.Image, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
+    """`decode` for an image that is open and upright."""
+    if (deep := _deep_grey(image)) is not None:
+        image = eight_bit(deep, bits)
+    if library:
+        return _square_as(library, image.convert("RGB"), size, crop)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode == "RGB" and image.size == (size, size):
+        return np.asarray(image)
+    resize = ImageOps.fit if crop else Image.Image.resize
+    return np.asarray(resize(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
+
+
+def _square_as(library: Library, image: Image.Image, size: int, crop: bool) -> Pixels:
+    """The pixels that the library's own preprocessing gives. Each of the two rounds in its own way."""
+    from torchvision.transforms.v2 import functional as transforms
+
+    sides = [size] if crop else [size, size]  # one number is that of the shorter side
+    if library == "timm":
+        return np.asarray(transforms.center_crop(transforms.resize(image, sides), [size, size]))
+    pixels = transforms.resize(transforms.pil_to_tensor(image), sides)
+    top, left = ((side - size) // 2 for side in pixels.shape[1:])
+    return transforms.crop(pixels, top, left, size, size).permute(1, 2, 0).contiguous().numpy()
+
+
+def on_threads(decode_one: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
+    """`map`, only a few items ahead of the caller, so that memory stays flat. By default it takes all cores."""
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+    items, threads = iter(items), min(threads or usable_cores(), MAX_THREADS)
+    first = list(islice(items, 2))
+    items = chain(first, items)
+    if len(first) < 2 or threads == 1:  # starting a thread takes longer than decoding a small image
+        yield from map(decode_one, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[list[R]]] = deque()
+        while task := list(islice(items, ITEMS_IN_A_TASK)):
+            ahead.append(pool.submit(list, map(decode_one, task)))
+            if len(ahead) > 2 * threads:
+                yield from ahead.popleft().result()
+        for each in ahead:
+            yield from each.result()

@@ -15,7 +15,7 @@ from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import RunError, UserError
 from ccl_dist.core.storage import fingerprint, one_at_a_time
 from ccl_dist.data import usage
-from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.index_files import StoredIndex, write_index
 from ccl_dist.data.listing import Files, Listing
 from ccl_dist.data.store import ImageStore

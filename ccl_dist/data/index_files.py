@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.storage import write_text
-from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.listing import SCHEMA, Files, read_arrow, stamps_of, write_arrow
 from ccl_dist.tables.categories import Categories
 from ccl_dist.tables.checks import Findings

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from ccl_dist.core.arrays import Ints, Keys, Mask
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import atomic, fingerprint
-from ccl_dist.data.decoding import SUFFIXES
+from ccl_dist.data.images import SUFFIXES
 from ccl_dist.tables.files import ARCHIVES, File, is_archive, is_parquet, members, walk
 
 ABSENT = 0

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.data.decoding import SUFFIXES
 from ccl_dist.data.dicom import HEAD_BYTES, is_dicom
 from ccl_dist.data.image_names import without_archive_suffix
-from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.image_sets import ImageFiles
+from ccl_dist.data.images import SUFFIXES
 from ccl_dist.data.listing import ABSENT, Files, Listing
 from ccl_dist.data.parquet_images import read_parquet_images
 from ccl_dist.data.sheets import Described, Sheet, described_by

@@ -14,8 +14,8 @@ from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.core.storage import decode_text
-from ccl_dist.data.decoding import SUFFIXES
-from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.image_sets import ImageFiles
+from ccl_dist.data.images import SUFFIXES
 from ccl_dist.data.listing import Files, Listing
 from ccl_dist.data.published import Publication, read_headless
 from ccl_dist.tables.dataset import Records

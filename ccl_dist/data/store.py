@@ -18,8 +18,8 @@ from ccl_dist.core.console import log, progress
 from ccl_dist.core.errors import RunError, UserError
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.data import usage
-from ccl_dist.data.decoding import Picture, Pixels, on_threads
-from ccl_dist.data.images import AnyImages, Fetch, ImageFiles, digest
+from ccl_dist.data.image_sets import AnyImages, Fetch, ImageFiles, digest
+from ccl_dist.data.images import Picture, Pixels, on_threads
 from ccl_dist.data.local_cache import copy_in_background
 from ccl_dist.data.shards import Located, Mapped, Shards
 from ccl_dist.data.sharing import Plan

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ccl_dist.core.arrays import Ints, Keys
-from ccl_dist.data.decoding import DECODING_VERSION
-from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.image_sets import ImageFiles
+from ccl_dist.data.images import DECODING_VERSION
 from ccl_dist.data.shards import Located, Mapped, Shards
 from ccl_dist.tables.dataset import DIGEST
 

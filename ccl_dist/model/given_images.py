@@ -17,9 +17,9 @@ from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.storage import fingerprint
-from ccl_dist.data.decoding import FORMATS, SUFFIXES, decode, eight_bit, faults_as_value_errors, square
 from ccl_dist.data.image_names import JUDGED_ROWS, NOWHERE, FileFinder
-from ccl_dist.data.images import ImageFiles
+from ccl_dist.data.image_sets import ImageFiles
+from ccl_dist.data.images import FORMATS, SUFFIXES, decode, eight_bit, faults_as_value_errors, square
 from ccl_dist.data.listing import Files, Listing
 from ccl_dist.data.own_images import Collection
 from ccl_dist.data.parquet_images import read_parquet_images

@@ -23,8 +23,8 @@ from ccl_dist.model.files import DESCRIPTION
 from ccl_dist.model.model import Model, load
 from ccl_dist.model.stage import Opened, Reading
 from ccl_dist.nn import distributed
-from ccl_dist.runs import launch
 from ccl_dist.runs.answer_parts import Parts, folder_of_parts, holding
+from ccl_dist.runs.ranks import default_threads, joined, leave
 from ccl_dist.runs.stopping import StopRequest, stoppable
 from ccl_dist.tables.files import FileReader
 from ccl_dist.tables.writing import as_arrow, refuse_too_many_rows, write_table
@@ -49,7 +49,7 @@ class Job:
         """Under a launcher, every rank calls it."""
         with (
             stoppable(TrainConfig().max_requeues, lambda: f"before {self.out} was whole") as stop,
-            launch.joined(self.out.absolute().parent, use_cuda=False, timeout=TIMEOUT) as ranks,
+            joined(self.out.absolute().parent, use_cuda=False, timeout=TIMEOUT) as ranks,
             ExitStack() as held,
         ):
             if ranks > 1:
@@ -59,14 +59,14 @@ class Job:
             self._answer(shared, parts, lacking, stop)
             is_main = distributed.is_main()
             if ranks > 1:
-                launch.leave()
+                leave()
             if is_main:
                 self._write(parts)
 
     def _take_a_share_of_the_node(self) -> None:
         commands = distributed.all_objects((self.kind, self.model, self.inputs, self.out))
         distributed.together(lambda: _refuse_unlike(commands))
-        torch.set_num_threads(launch.default_threads())
+        torch.set_num_threads(default_threads())
         if self.device in ("cuda", "auto") and torch.cuda.is_available():
             self.device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
 

@@ -16,7 +16,7 @@ from ccl_dist.nn import distributed
 from ccl_dist.runs.callbacks import Checkpoints, OnlineProbe, Provenance, Signals, Status
 from ccl_dist.runs.finishing import finish, present
 from ccl_dist.runs.preparation import Start, components_for, fill_cache, refuse_unless_continuable, start_of
-from ccl_dist.runs.ranks import refuse_empty_ranks, start_runtime
+from ccl_dist.runs.replicas import refuse_empty_ranks, start_runtime
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.runs.trackers import TensorBoard, Trackers, tracking
 from ccl_dist.tables.dataset import Dataset

@@ -18,7 +18,7 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import TextTable, in_bytes, quiet
 from ccl_dist.core.errors import UserError
-from ccl_dist.data.images import AnyImages, ImageFiles
+from ccl_dist.data.image_sets import AnyImages, ImageFiles
 from ccl_dist.data.listing import Files
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
 from ccl_dist.data.packs import Pack, choose_encoding
@@ -27,7 +27,7 @@ from ccl_dist.data.shards import Mapped
 from ccl_dist.data.store import ImageStore, Product
 from ccl_dist.data.survey import Findings, survey_in
 from ccl_dist.runs import checkpoints
-from ccl_dist.runs.launch import keep_freed_memory
+from ccl_dist.runs.ranks import keep_freed_memory
 from ccl_dist.tables.dataset import ImageInputs, Images
 from ccl_dist.tables.files import read_each
 from ccl_dist.tables.splits import Split

@@ -16,7 +16,7 @@ from ccl_dist.data.store import ImageStore
 from ccl_dist.nn import distributed
 from ccl_dist.nn.weights import seeded
 from ccl_dist.runs.preparation import checked, components_for, dataset_of, fill_cache
-from ccl_dist.runs.ranks import start_runtime
+from ccl_dist.runs.replicas import start_runtime
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.tables.dataset import ImageInputs
 from ccl_dist.training.networks import build_networks

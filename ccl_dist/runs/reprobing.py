@@ -22,7 +22,7 @@ from ccl_dist.nn.weights import seeded
 from ccl_dist.runs.callbacks import Provenance, Signals
 from ccl_dist.runs.finishing import LEACE_FILE, Inherited, finish, present
 from ccl_dist.runs.preparation import fill_cache
-from ccl_dist.runs.ranks import start_runtime
+from ccl_dist.runs.replicas import start_runtime
 from ccl_dist.runs.rereading import LOCATION, DataReader, Reread
 from ccl_dist.runs.seen import pass_on
 from ccl_dist.runs.stopping import stoppable

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from ccl_dist import UserError, load
-from ccl_dist.data.decoding import decode
+from ccl_dist.data.images import decode
 from tests.helpers import ccl, dataset, train
 from tools.synthetic import image_folder
 

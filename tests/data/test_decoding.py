@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ccl_dist.data import decoding
-from ccl_dist.data.decoding import decode
+from ccl_dist.data import images
+from ccl_dist.data.images import decode
 
 PIXELS = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
 
@@ -42,6 +42,6 @@ def test_cut_foreign_and_huge_images_are_refused(monkeypatch):
     for content, message in ((whole[: len(whole) // 2], "truncated"), (b"<html>", "not one of"), (b"", "not one of")):
         with pytest.raises(ValueError, match=message):
             decode(content, 8)
-    monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
+    monkeypatch.setattr(images, "MAX_PIXELS", 100)
     with pytest.raises(ValueError, match="over the limit"):
         decode(whole, 8)

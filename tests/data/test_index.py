@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from ccl_dist import UserError
-from ccl_dist.data import decoding, images, index_files, listing, packs, store
-from ccl_dist.data.decoding import decode
+from ccl_dist.data import image_sets, images, index_files, listing, packs, store
+from ccl_dist.data.images import decode
 from ccl_dist.data.index import FirstRead
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.runs.preparation import components_of
@@ -41,8 +41,8 @@ def work(monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *arguments: counts.update([kind]) or real(*arguments))
 
-    counted(images, "read_bytes", "read")
-    counted(decoding, "_opened", "decoded")
+    counted(image_sets, "read_bytes", "read")
+    counted(images, "_opened", "decoded")
     counted(listing, "walk", "listed")
 
     def since():

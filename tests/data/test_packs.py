@@ -13,7 +13,7 @@ from ccl_dist import UserError
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import RunError
 from ccl_dist.data import shards, store
-from ccl_dist.data.images import ImageArrays
+from ccl_dist.data.image_sets import ImageArrays
 from ccl_dist.data.packs import Pack, choose_encoding
 from ccl_dist.data.store import ImageStore
 from tools.local_slurm import wait_for

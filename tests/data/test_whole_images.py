@@ -10,7 +10,7 @@ from PIL import Image
 
 from ccl_dist import load
 from ccl_dist.data import image_names
-from ccl_dist.data.decoding import decode
+from ccl_dist.data.images import decode
 from tests.helpers import read, train
 
 RNG = np.random.default_rng(0)

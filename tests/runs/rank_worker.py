@@ -16,7 +16,7 @@ from ccl_dist.data.loader import embed
 from ccl_dist.methods import objective
 from ccl_dist.nn import distributed
 from ccl_dist.runs.preparation import components_of
-from ccl_dist.runs.ranks import start_runtime
+from ccl_dist.runs.replicas import start_runtime
 from ccl_dist.training.startup import start
 from tests.helpers import ROOT, config
 from tools.benchmark.ranks import job

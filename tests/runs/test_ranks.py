@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from ccl_dist import UserError
 from ccl_dist.runs.preparation import components_of
-from ccl_dist.runs.ranks import refuse_empty_ranks
+from ccl_dist.runs.replicas import refuse_empty_ranks
 from tests.helpers import ROOT, TRAIN, config, curve, execute, launcher, read, train, weights
 from tests.runs.rank_worker import CASES
 from tools.fake_gpu import rank_among

@@ -8,7 +8,7 @@ import pytest
 
 from ccl_dist.runs import slurm
 from ccl_dist.runs.grid import Slurm, Sweep
-from ccl_dist.runs.launch import is_srun_task
+from ccl_dist.runs.ranks import is_srun_task
 
 
 @pytest.mark.parametrize(("value", "count"), [("True", 1), ("yes", 1), ("false", 0), ("no", 0)])

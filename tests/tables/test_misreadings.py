@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ccl_dist import UserError, audit, load
-from ccl_dist.data.decoding import decode
+from ccl_dist.data.images import decode
 from ccl_dist.tables.categories import read_categories
 from ccl_dist.tables.numbers import require_numbers
 from ccl_dist.tables.reading import read_table

@@ -13,7 +13,7 @@ import torch
 
 from ccl_dist.core.console import TextTable
 from ccl_dist.core.machine import PACKAGES, cpu_name, usable_cores, versions
-from ccl_dist.runs.launch import keep_freed_memory
+from ccl_dist.runs.ranks import keep_freed_memory
 from tools.benchmark.timing import Bench
 
 CASES = {

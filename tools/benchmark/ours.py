@@ -11,7 +11,7 @@ from PIL import Image
 
 from ccl_dist.core.config_files import load_config
 from ccl_dist.runs.preparation import components_of
-from ccl_dist.runs.ranks import start_runtime
+from ccl_dist.runs.replicas import start_runtime
 from ccl_dist.tables.files import list_files, read_each
 from ccl_dist.training.loop import Trainer
 from ccl_dist.training.startup import start

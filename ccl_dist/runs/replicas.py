@@ -1,0 +1,84 @@
+"""The runtime of a run on any number of ranks: its device, its threads, and how its model is replicated."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState
+from threadpoolctl import threadpool_limits
+from torch import nn
+
+from ccl_dist.core.config import TrainConfig
+from ccl_dist.core.errors import UserError
+from ccl_dist.nn import distributed
+from ccl_dist.nn.weights import frozen
+from ccl_dist.runs.ranks import default_threads, joined, keep_freed_memory, leave
+from ccl_dist.training.components import Components
+from ccl_dist.training.runtime import Runtime, uses_cuda
+
+
+@contextmanager
+def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
+    """Join the other ranks, if there are any, and leave them again at the end."""
+    use_cuda = uses_cuda(train)
+    keep_freed_memory()
+    with joined(run_folder.parent, use_cuda, train.timeout, train.threads) as ranks:
+        try:
+            ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+            accelerator = Accelerator(
+                cpu=not use_cuda, mixed_precision="no", kwargs_handlers=[ddp]
+            )  # the loop autocasts
+            if accelerator.num_processes != ranks:
+                raise UserError(f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/.")
+            refuse_lost_ranks(ranks)
+            threads = train.threads or default_threads()
+            torch.set_num_threads(threads)
+            torch.backends.cudnn.benchmark = True
+            device = accelerator.device if use_cuda else torch.device("cpu")
+            with threadpool_limits(threads):
+                yield Runtime(device, partial(_replicate, accelerator), leave)
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)  # or the next run inherits this device
+
+
+def refuse_empty_ranks(components: Components) -> None:
+    """A batch smaller than the world leaves a rank without rows, which many networks cannot take."""
+    smallest = components.sampler.smallest_batch
+    if not components.objective or smallest >= distributed.world_size():
+        return
+    try:
+        with frozen(components.networks.live):
+            components.networks.live(torch.zeros(0, *components.networks.input_shape))
+    except (RuntimeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(
+            f"A batch of {smallest} row(s) leaves a rank without any, and this encoder cannot take an empty batch. "
+            "Raise train.batch_size, use fewer ranks, or set train.batches=mixed."
+        ) from error
+
+
+def _replicate(accelerator: Accelerator, module: nn.Module) -> nn.Module:
+    # DDP waits for the gradient of every weight, unless it looks for unused ones at each step. Ours leave none.
+    accelerator.ddp_handler.find_unused_parameters = getattr(module, "has_plugins", False)
+    replica = accelerator.prepare_model(module)
+    if distributed.world_size() > 2 and accelerator.device.type == "cpu":
+        replica.register_comm_hook(None, distributed.mean_in_rank_order)
+    return replica
+
+
+def refuse_lost_ranks(world_size: int) -> None:
+    """Without a multi-process config, `accelerate launch --num_processes 2` quietly starts one."""
+    if world_size > 1 or "ACCELERATE_USE_CPU" not in os.environ:
+        return
+    command = " ".join(psutil.Process(os.getppid()).cmdline())
+    asked = re.search(r"accelerate\S* (?:launch )?.*--num[_-]processes[ =](\d+)", command)
+    if asked and int(asked[1]) > 1:
+        raise UserError(
+            f"accelerate was asked for {asked[1]} processes and started one. Add --config_file launch/cpu.yaml or "
+            "launch/multi_gpu.yaml, or add --multi_gpu, which works on CPUs too."
+        )
