@@ -118,6 +118,17 @@ def signal_at(number, which=signal.SIGKILL, events=("open", "os.rename", "os.rem
     sys.addaudithook(hook)
 
 
+def without_on_rank_1(what):
+    from ccl_dist import UserError
+    from ccl_dist.runs import preparation
+
+    def refuse(_):
+        raise UserError(f"rank 1 lacks {what}")
+
+    if os.environ["RANK"] == "1":
+        preparation.refuse_absent_trackers = refuse
+
+
 def limit_files_to(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 

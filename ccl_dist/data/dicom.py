@@ -18,7 +18,7 @@ def is_dicom(content: bytes) -> bool:
 def shown(content: bytes, max_pixels: int) -> Image.Image:
     """An 8-bit image. A file of several frames is refused."""
     import pydicom
-    from pydicom.pixels import apply_color_lut
+    from pydicom.pixels import apply_color_lut, get_decoder
 
     file = pydicom.dcmread(io.BytesIO(content))
     if "Rows" not in file:
@@ -27,6 +27,10 @@ def shown(content: bytes, max_pixels: int) -> Image.Image:
         raise ValueError(f"it has {file.NumberOfFrames} frames; save each as a file of its own")
     if file.Rows * file.Columns > max_pixels:
         raise Image.DecompressionBombError
+
+    syntax = file.file_meta.TransferSyntaxUID
+    if not get_decoder(syntax).is_available:
+        raise ImportError(f"{syntax.name} needs one of pydicom's decoders. Run: pip install pylibjpeg[all]")
 
     pixels, kind = file.pixel_array, file.PhotometricInterpretation
     if kind == "PALETTE COLOR":

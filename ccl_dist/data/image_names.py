@@ -37,7 +37,7 @@ class FileFinder:
 
     def find(self, cells: pa.Array) -> tuple[Ints, dict[int, list[str]]]:
         """Each cell's position among the files, or NOWHERE. Also, by row, the names that an unclear cell fits."""
-        positions = pc.index_in(cells, self._names).fill_null(NOWHERE).to_numpy().astype(np.int64)
+        positions = self.find_exactly(cells)
         rows, ambiguous = np.flatnonzero(positions == NOWHERE), {}
         if len(rows):
             inexact = cells.take(rows)
@@ -49,6 +49,9 @@ class FileFinder:
                 elif found:
                     ambiguous[row] = self._names.take(found[:MAX_ALIKE]).to_pylist()
         return positions, ambiguous
+
+    def find_exactly(self, cells: pa.Array) -> Ints:
+        return pc.index_in(cells, self._names).fill_null(NOWHERE).to_numpy().astype(np.int64)
 
     def column_in(self, table: Table, named: str | None) -> str | None:
         """The column that names the images, if there is one."""

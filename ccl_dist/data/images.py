@@ -118,7 +118,7 @@ def faults_as_value_errors() -> Iterator[None]:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise ValueError(f"not one of {', '.join(FORMATS)}, DICOM") from error
-    except MemoryError:
+    except (MemoryError, ImportError):
         raise
     except Exception as error:  # each of Pillow's decoders has its own: AVIF's is a RuntimeError
         raise ValueError(str(error)) from error

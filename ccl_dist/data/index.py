@@ -65,21 +65,22 @@ class Index:
         self._source: tuple[Records, Files] | None = None
         self._outdated: str | None = None
         """The name of a stored index that is not to be used."""
+        self._unread = 0
+        """How many of the source's images the latest dataset had not read."""
 
     def load(self) -> Dataset:
         self._look_for_changes()
-        draft = None
         try:
             draft = self._dataset()
-            if not 0 < draft.unread <= self.first_read.most:
+            if not 0 < self._unread <= self.first_read.most:
                 return draft
-            if self.first_read.prepare:
+            if self.first_read.prepare and draft.unread:
                 self.first_read.prepare(draft)
             else:
                 self._store.fill(cast(ImageInputs, draft.inputs).images)
         except UserError:
             # A small draft's split may leave a part short by chance. If the mistake is real, it shows again below.
-            if not 0 < (draft.unread if draft else self._unread_in_source()) <= FEW_IMAGES:
+            if not 0 < self._unread <= FEW_IMAGES:
                 raise
         return self._dataset(is_final=True)
 
@@ -92,7 +93,8 @@ class Index:
                 self._look_once_for(self.first_read.job)
             return
         stored = StoredIndex.in_folder(self._folder)
-        is_current = not stored or stored.is_current(distributed.rank(), distributed.world_size())
+        share = distributed.rank(), distributed.world_size()
+        is_current = distributed.together(lambda: not stored or stored.is_current(*share))
         if not all(distributed.all_objects(is_current)) and stored:
             self._outdated = stored.description.name
 
@@ -115,37 +117,34 @@ class Index:
                 return dataset
             dataset, survey = self._made(is_final)
             with suppress(OSError):  # a cache that is read-only or full only costs time
-                write_index(self._folder, dataset, self._records()[1], survey)
+                write_index(self._folder, dataset, self._records()[1], survey, self._unread)
         return self._stored(is_final) or dataset
 
     def _stored(self, is_final: bool) -> Dataset | None:
         stored = StoredIndex.in_folder(self._folder)
         if stored is None or stored.description.name == self._outdated:
             return None
-        if is_final and not stored.description.is_final:
+        if is_final and stored.description.unread:
             return None
+        self._unread = stored.description.unread
         usage.record(self._folder, self.data)
         if self._archives.is_dir():
             usage.record(self._archives, self.data)
-        if stored.description.is_final:
+        if not self._unread:
             usage.record(survey_in(self.data.cache).folder, self.data, [*map(Path, stored.description.survey)])
         return stored.dataset(self.data)
 
     def _made(self, is_final: bool) -> tuple[Dataset, list[Path]]:
         """The dataset as far as the survey knows its images, and the survey's shards that it rests on."""
-        records = self._records()[0]
         findings = self._findings()
-        if findings.images.unread.any() and not is_final:
-            draft = self.build(self._with(records, findings))
-            if draft.unread:
-                return draft, findings.shards
-        # Rows that the draft has dropped count too, since a copy of an image ties its person to another.
-        for _ in range(3):
-            if not findings.images.unread.any():
-                return self.build(self._with(records, findings)), findings.shards
+        if is_final and findings.images.unread.any():
+            # Rows that the draft has dropped count too, since a copy of an image ties its person to another.
             self._store.fill(findings.images)
             findings = self._findings()
-        raise RunError(f"The survey in {self.data.cache} was removed while it was being made. Run this again.")
+        self._unread = int(findings.images.unread.sum())
+        if is_final and self._unread:
+            raise RunError(f"The survey in {self.data.cache} was removed while it was being made. Run this again.")
+        return self.build(self._with(self._records()[0], findings)), findings.shards
 
     def _with(self, records: Records, findings: Findings) -> Records:
         images = replace(findings.images, bits=findings.bits or FULL_DEPTH)
@@ -154,9 +153,6 @@ class Index:
 
     def _findings(self) -> Findings:
         return Findings(cast(ImageFiles, self._records()[0].images), survey_in(self.data.cache))
-
-    def _unread_in_source(self) -> int:
-        return int(self._findings().images.unread.sum()) if self._source else 0
 
     def _records(self) -> tuple[Records, Files]:
         """What the source gives, and the files and folders that it has come from."""

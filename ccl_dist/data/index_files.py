@@ -33,8 +33,8 @@ class Description:
     """Of this version of the index, whose tables it starts the names of."""
     stamps: list[list[int]]
     """The sizes and times of those tables."""
-    is_final: bool
-    """Whether all its images have been read."""
+    unread: int
+    """How many of the source's images had not been read. Unless that is none, it is a draft."""
     survey: list[str]
     """The survey's shards that it was made from."""
     identity: str
@@ -113,7 +113,7 @@ class StoredIndex:
         )
 
 
-def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Path]) -> None:
+def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Path], unread: int) -> None:
     """It takes the place of any other at one stroke. The caller holds the folder's lock."""
     inputs = cast(ImageInputs, dataset.inputs)
     images, name = cast(ImageFiles, inputs.images), os.urandom(6).hex()
@@ -132,7 +132,7 @@ def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Pat
     description = Description(
         name=name,
         stamps=_stamps(folder, name),
-        is_final=not dataset.unread,
+        unread=unread,
         survey=[path.name for path in survey],
         identity=inputs.identity,
         bits=images.bits,

@@ -20,7 +20,7 @@ from ccl_dist.core.arrays import Ints, Keys, Mask
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import atomic, fingerprint
 from ccl_dist.data.images import SUFFIXES
-from ccl_dist.tables.files import ARCHIVES, File, is_archive, is_parquet, members, walk
+from ccl_dist.tables.files import ARCHIVES, File, FileReader, is_archive, is_parquet, members, walk
 
 ABSENT = 0
 """The stamp of a file that is not there, such as the target of a dead link."""
@@ -28,6 +28,7 @@ SIDECARS = (".json", ".cls")
 """A file that describes the image beside it. In an archive it is read as it is listed."""
 MAX_SIDECAR_BYTES = 1 << 24
 FILES_AT_A_TIME = 65_536
+COMPARED_TWINS = 32
 SCHEMA = pa.schema(
     {
         "name": pa.large_string(),
@@ -181,38 +182,43 @@ class Listing:
         return files.where(np.append(True, pc.not_equal(files.names[1:], files.names[:-1]).to_numpy()))
 
     def distinct(self) -> Files:
-        """All files, sorted by name, where no image hides another. One whose name is taken is called `archive/member`.
+        """All files, sorted by name, where no image hides another.
 
-        Only a loose file of the same name, and for an image of the same size, counts as a member that was unpacked.
+        If any of an archive's images has the name of another, all its members are called `archive/member`. Loose files
+        that were unpacked from it stand in for its members.
         """
         archived = Files.joined(self.archives.values())
+        if not len(archived):
+            return self.loose.sorted()
         is_image = archived.end_in(*SUFFIXES)
         counts = pc.value_counts(archived.where(is_image).names)
-        is_repeated = pc.is_in(
-            archived.names, counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-        ).to_numpy()
-        has_twin, is_unlike = self._twins(archived, is_image)
+        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+        is_repeated = pc.is_in(archived.names, repeated).to_numpy()
+        twins = pc.index_in(archived.names, self.loose.names.combine_chunks()).fill_null(-1).to_numpy()
 
         parts, start = [self.loose], 0
         for name, files in self.archives.items():
             own = slice(start, start + len(files))
-            if is_repeated[own].any():
-                _refuse_repeats(files.where(is_image[own]))
-            is_renamed = is_unlike[own] | is_repeated[own].any()
-            parts.append(_within(name, files, is_renamed).where(is_renamed | ~has_twin[own]))
             start = own.stop
+            paired = np.flatnonzero((twins[own] >= 0) & is_image[own])
+            if is_repeated[own].any() or not _are_unpacked(files.take(paired), self.loose.take(twins[own][paired])):
+                _refuse_repeats(files.where(is_image[own]))
+                parts.append(files.renamed(pc.utf8_replace_slice(files.names, 0, name.rfind("/") + 1, f"{name}/")))
+            else:
+                parts.append(files.where(twins[own] < 0))
         return Files.joined(parts).sorted()
 
-    def _twins(self, archived: Files, is_image: Mask) -> tuple[Mask, Mask]:
-        """Which members have a loose file's name, and which of those are images of another size."""
-        is_unlike = np.zeros(len(archived), bool)
-        if not len(archived):
-            return is_unlike, is_unlike
-        twins = pc.index_in(archived.names, self.loose.names.combine_chunks()).fill_null(-1).to_numpy()
-        rows = np.flatnonzero((twins >= 0) & is_image)
-        for row, member, twin in zip(rows, archived.take(rows), self.loose.take(twins[rows]), strict=True):
-            is_unlike[row] = not twin.path.exists() or twin.path.stat().st_size != member.size
-        return twins >= 0, is_unlike
+
+def _are_unpacked(members: Files, twins: Files) -> bool:
+    """Whether each loose twin has its member's size, and the first few its content. Reading all would take too long."""
+    if not all(
+        twin.path.exists() and twin.path.stat().st_size == member.size
+        for member, twin in zip(members, twins, strict=True)
+    ):
+        return False
+    with FileReader() as reader:
+        pairs = islice(zip(members, twins, strict=True), COMPARED_TWINS)
+        return all(reader.read(member) == reader.read(twin) for member, twin in pairs)
 
 
 def _files_below(root: Path, subfolders: list[tuple[bytes, Keys]]) -> Iterator[tuple[bytes, bytes]]:
@@ -246,14 +252,6 @@ def _members(archive: File, stamp: int, cache: Path | None) -> Files:
         with suppress(OSError):  # a read-only cache only costs time
             write_arrow(kept, files.table)
     return files
-
-
-def _within(archive: str, files: Files, chosen: Mask) -> Files:
-    """The `chosen` members get the archive's name as a folder."""
-    if not chosen.any():
-        return files
-    names = pc.utf8_replace_slice(files.names, 0, archive.rfind("/") + 1, f"{archive}/")
-    return files.renamed(pc.if_else(chosen, names, files.names))
 
 
 def _refuse_repeats(images: Files) -> None:

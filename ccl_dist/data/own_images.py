@@ -22,7 +22,7 @@ from ccl_dist.data.parquet_images import read_parquet_images
 from ccl_dist.data.sheets import Described, Sheet, described_by
 from ccl_dist.data.sidecars import read_sidecars
 from ccl_dist.tables.dataset import Records
-from ccl_dist.tables.files import File, FileReader
+from ccl_dist.tables.files import File, FileReader, is_archive
 from ccl_dist.tables.reading import read_table, read_users_table
 from ccl_dist.tables.splits import SPLIT_WORDS, Split
 from ccl_dist.tables.table import Table
@@ -51,8 +51,14 @@ class Collection:
         return cls(root, files, files.where(is_picture), files.where(is_other & ~is_picture))
 
     def in_parquet(self, column: str | None) -> Described | None:
-        """The images that Parquet files hold, if there are no others."""
-        return None if len(self.pictures) else read_parquet_images(self.files, column)
+        """The images that Parquet files hold, if any do."""
+        described = read_parquet_images(self.files, column)
+        if described and len(self.pictures):
+            raise UserError(
+                f"{self.root} has images both in Parquet files, such as {described.parts[0][0]}, and outside them, "
+                f"such as {self.pictures[0].name}. Give a folder that has only those that you mean."
+            )
+        return described
 
     def refuse_if_empty(self) -> None:
         if not self.root.exists():
@@ -159,21 +165,29 @@ def _by_name_alone(collection: Collection) -> Described:
 def _records(described: Described) -> Records:
     images = ImageFiles.listed(described.files)
     faults, split = described.faults | images.dead_links(), _split_by_file(described.parts)
+    table = described.table
+    if split is None and len(described.parts) > 1 and any(_splits_in(name) for name, _ in described.parts):
+        note = "the files' names do not each give one split, so none is taken from them"
+        table = replace(table, notes=(*table.notes, note))
     not_inputs = {described.column: "names the image"} if described.column else {}
-    return Records(described.table, images, faults, split, not_inputs=not_inputs)
+    return Records(table, images, faults, split, not_inputs=not_inputs)
 
 
 def _split_by_file(parts: Sequence[tuple[str, int]]) -> NDArray[np.int8] | None:
     """Sheets and shards may be named after their split, as `labels_val.csv` or `train-00000.parquet` are."""
-    said = [
-        {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS} for name, _ in parts
-    ]
+    said = [_splits_in(name) for name, _ in parts]
     if any(len(splits) != 1 for splits in said):
         return None
     splits = [each.pop() for each in said]
     if Split.TRAIN not in splits or len(set(splits)) < 2:
         return None
     return np.repeat(np.array(splits, np.int8), [rows for _, rows in parts])
+
+
+def _splits_in(name: str) -> set[Split]:
+    """The validation rows of `train_val` are drawn, as those of `train` are."""
+    splits = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
+    return {Split.TRAIN} if splits == {Split.TRAIN, Split.VAL} else splits
 
 
 def _with_folders(records: Records, is_needed: bool) -> Records:
@@ -191,8 +205,11 @@ def _with_folders(records: Records, is_needed: bool) -> Records:
         raise UserError(f"{odd} and {files[0]} lie at different depths. Move one, or give a data.sheet.")
 
     levels, split = [level for level in zip(*paths, strict=False) if len(set(level)) > 1], records.split
-    if levels and {name.lower() for name in levels[0]} <= SPLIT_WORDS.keys():
-        split = np.array([SPLIT_WORDS[name.lower()] for name in levels.pop(0)], np.int8)[codes]
+    has_archives = any(map(is_archive, "/".join(folders.dictionary.to_pylist()).split("/")))
+    for number, level in enumerate(levels[: 1 + has_archives]):  # an archive's name may have come before it
+        if {name.lower() for name in level} <= SPLIT_WORDS.keys():
+            split = np.array([SPLIT_WORDS[name.lower()] for name in levels.pop(number)], np.int8)[codes]
+            break
     names = ["folder"] if len(levels) == 1 else [f"folder{number}" for number in range(1, len(levels) + 1)]
     table = records.table
     for name, level in zip(names, levels, strict=True):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,14 @@ import pandas as pd
 import pyarrow as pa
 
 from ccl_dist.core.errors import UserError, some
+from ccl_dist.data.images import Picture
 from ccl_dist.data.listing import Files, stamps_inside
 from ccl_dist.data.sheets import Described
 from ccl_dist.tables.files import File
 from ccl_dist.tables.reading import open_parquet, read_parquet
 from ccl_dist.tables.table import Table, stacked, tidy
+
+JUDGED_CELLS = 8
 
 
 def read_parquet_images(files: Files, named: str | None) -> Described | None:
@@ -22,7 +26,7 @@ def read_parquet_images(files: Files, named: str | None) -> Described | None:
     tables, images, parts, without = [], [], [], []
     for file, stamp in zip(loose, loose.stamps.tolist(), strict=True):
         with open_parquet(file) as parquet:
-            rows, column = np.arange(parquet.metadata.num_rows), _image_column(parquet.schema_arrow, file, named)
+            rows, column = np.arange(parquet.metadata.num_rows), _image_column(parquet, file, named)
             if column is None:
                 without.append(file.name)
             elif len(rows):
@@ -38,13 +42,24 @@ def read_parquet_images(files: Files, named: str | None) -> Described | None:
     return Described(stacked(tables), Files.joined(images), parts=parts)
 
 
-def _image_column(schema: pa.Schema, file: File, named: str | None) -> str | None:
-    columns = [field.name for field in schema if _holds_files(field.type)]
+def _image_column(parquet: Any, file: File, named: str | None) -> str | None:
+    fields = [field for field in parquet.schema_arrow if _holds_files(field.type)]
+    columns = [field.name for field in fields if pa.types.is_struct(field.type) or _has_images(parquet, field.name)]
     if named and columns and named not in columns:
         raise UserError(f"data.file_column is {named!r}, and the images of {file} are in {some(columns)}. Correct it.")
     if len(columns) > 1 and not named:
         raise UserError(f"{some(columns)} in {file} could all hold the images. Choose one with data.file_column.")
     return (named or columns[0]) if columns else None
+
+
+def _has_images(parquet: Any, column: str) -> bool:
+    """Bytes may as well be a hash."""
+    for batch in islice(parquet.iter_batches(JUDGED_CELLS, columns=[column]), 1):
+        for content in batch.column(0).drop_null().to_pylist():
+            with suppress(ValueError):
+                Picture(content).used_bits(8)
+                return True
+    return False
 
 
 def _holds_files(kind: pa.DataType) -> bool:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.data.image_names import NOWHERE, FileFinder, path_parts
+from ccl_dist.data.image_names import JUDGED_ROWS, NOWHERE, FileFinder, path_parts
 from ccl_dist.data.listing import Files
 from ccl_dist.tables.table import Table, stacked
 
@@ -29,6 +30,16 @@ class Described:
     parts: Sequence[tuple[str, int]] = ()
     """The names of the files that the rows came from, in order, each with its number of rows."""
 
+    def for_each_of(self, pictures: Files) -> Table:
+        """The table with a row for each of these files instead, which is empty for one that it does not describe."""
+        rows = FileFinder(self.files.names).find_exactly(pictures.names.combine_chunks())
+        numbers = np.arange(len(rows))
+
+        def fetch(column: str) -> pd.Series:
+            return pd.Series(self.table[column].convert_dtypes().array.take(rows, allow_fill=True))
+
+        return replace(self.table, fetch=fetch, lines=numbers, rows=numbers, place=None)
+
 
 class Sheet(NamedTuple):
     table: Table
@@ -44,21 +55,22 @@ class Sheet(NamedTuple):
 
 def described_by(sheets: Sequence[Sheet], pictures: Files, others: Files, root: Path, named: str | None) -> Described:
     """The rows of all `sheets`, one after another. `named` is the column of file names, if the user has said."""
-    finder, columns, found = FileFinder(pictures.names), [], []
+    everywhere = FileFinder(pictures.names)
+    scopes, columns = [], list[str]()
     for sheet in sheets:
-        start, own = _scope(sheet, pictures, named) if len(sheets) > 1 or sheet.is_relative else (0, None)
-        column = (own or finder).column_in(sheet.table, named)
+        known = named or (sheet.table.find(columns[-1]) if columns else None)
+        scopes.append(_scope(sheet, pictures, known) if len(sheets) > 1 or sheet.is_relative else None)
+        column = (scopes[-1].finder if scopes[-1] else everywhere).column_in(sheet.table, known)
         if column is None:
             raise UserError(
                 f"No column of {sheet.table.origin} names images such as {pictures[0].name}. Check data.path, or set "
                 "data.file_column."
             )
-        positions = _positions(sheet.table, column, own or finder)
         columns.append(column)
-        found.append(np.where(positions == NOWHERE, NOWHERE, start + positions))
 
-    table, positions = stacked([sheet.table for sheet in sheets]), np.concatenate(found)
+    table = stacked([sheet.table for sheet in sheets])
     names = pa.concat_arrays([sheet.table.text(column) for sheet, column in zip(sheets, columns, strict=True)])
+    positions = _positions(table, names, sheets, scopes, everywhere)
     _refuse_two_folders_for_one_file(table, names, positions, pictures)
     is_listed = np.bincount(positions[positions != NOWHERE], minlength=len(pictures)) > 0
     if unlisted := int((~is_listed).sum()):
@@ -68,30 +80,57 @@ def described_by(sheets: Sequence[Sheet], pictures: Files, others: Files, root: 
     return Described(table, pictures.take(positions), table.find(columns[0]), faults, parts)
 
 
-def _scope(sheet: Sheet, pictures: Files, named: str | None) -> tuple[int, FileFinder | None]:
-    """One of several sheets speaks of the images in its own folder, if it names any there. Names may then repeat.
+class _Scope(NamedTuple):
+    """The images below a sheet's own folder."""
 
-    This gives the position of the first of those images, and a finder of them.
-    """
+    start: int
+    """The position of the first of them."""
+    finder: FileFinder
+
+
+def _scope(sheet: Sheet, pictures: Files, named: str | None) -> _Scope | None:
+    """One of several sheets speaks of the images in its own folder, if it names any there. Names may then repeat."""
     if not sheet.folder:
-        return 0, None
+        return None
     own = pictures.below(sheet.folder)
     finder = FileFinder(pc.utf8_slice_codeunits(pictures.names[own], len(sheet.folder)))
     if sheet.is_relative:
-        return own.start, finder
+        return _Scope(own.start, finder)
     column = finder.column_in(sheet.table, named)
-    names_any = column is not None and (finder.find(sheet.table.head(200).text(column))[0] != NOWHERE).any()
-    return (own.start, finder) if names_any else (0, None)
+    names_any = column is not None and (finder.find(sheet.table.head(JUDGED_ROWS).text(column))[0] != NOWHERE).any()
+    return _Scope(own.start, finder) if names_any else None
 
 
-def _positions(table: Table, column: str, finder: FileFinder) -> Ints:
-    positions, ambiguous = finder.find(table.text(column))
-    if ambiguous:
-        row = min(ambiguous)
-        raise UserError(
-            f"{table.where(row)}: {table.cell(column, row)!r} could be {some(ambiguous[row], 3)}. Give its folder and "
-            "extension in the sheet."
+def _positions(
+    table: Table, names: pa.Array, sheets: Sequence[Sheet], scopes: Sequence[_Scope | None], everywhere: FileFinder
+) -> Ints:
+    """Each row's position among all images. A whole path from the root means that file, unless a sheet's own has it."""
+
+    def find(finder: FileFinder, rows: Ints) -> Ints:
+        found, ambiguous = finder.find(names.take(rows))
+        if ambiguous:
+            first = min(ambiguous)
+            raise UserError(
+                f"{table.where(rows[first])}: {names[rows[first]].as_py()!r} could be {some(ambiguous[first], 3)}. "
+                "Give its folder and extension in the sheet."
+            )
+        return found
+
+    positions, is_left = everywhere.find_exactly(names), np.ones(len(table), bool)
+    starts = np.cumsum([0, *(len(sheet.table) for sheet in sheets)])
+    for sheet, scope, start, stop in zip(sheets, scopes, starts, starts[1:], strict=False):
+        if scope is None:
+            continue
+        cells, is_left[start:stop] = names[start:stop], False
+        is_from_root = (positions[start:stop] != NOWHERE) & pc.match_substring(cells, "/").to_numpy(
+            zero_copy_only=False
         )
+        is_from_root &= (scope.finder.find_exactly(cells) == NOWHERE) & (not sheet.is_relative)
+        rows = start + np.flatnonzero(~is_from_root)
+        found = find(scope.finder, rows)
+        positions[rows] = np.where(found == NOWHERE, NOWHERE, scope.start + found)
+    if len(rows := np.flatnonzero(is_left & (positions == NOWHERE))):
+        positions[rows] = find(everywhere, rows)
     return positions
 
 

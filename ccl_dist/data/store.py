@@ -74,7 +74,7 @@ class ImageStore:
             raise RunError(f"Images in {self.settings.path} changed while they were being read. Run this again.")
 
         for product, each in zip(products, located, strict=True):
-            usage.record(product.shards.folder, self.settings, each.paths)
+            usage.record(product.shards.folder, self.settings, each.paths, is_sample=rows is not None)
         if rows is not None:
             places = np.full(len(images), -1)
             places[rows] = np.arange(len(rows))
@@ -84,6 +84,9 @@ class ImageStore:
     def fill(self, images: Images, products: Sequence[Product] = ()) -> None:
         """Survey the images that have not been read, and make what the cache lacks of the `products`."""
         images = cast(AnyImages, images)
+        products = list(
+            {product.shards.folder: product for product in products}.values()
+        )  # a teacher may be the student
         key = fingerprint(images.stamps, images.unread.any(), [product.shards.folder.name for product in products])
         root = self.settings.cache / "plans" / key
         try:
@@ -117,11 +120,13 @@ class ImageStore:
 
     def _to_do(self, images: AnyImages, products: Sequence[Product]) -> Ints:
         unread, lacking = self.lacking(images, products)
-        needed = SPARE_BYTES + sum(
-            product.bytes_each * each.sum() for product, each in zip(products, lacking, strict=True)
-        )
+        # Beside older shards, a file that has not been read may only have been moved, and then takes no room.
+        new = [
+            each & ~unread if product.shards.seals() else each for product, each in zip(products, lacking, strict=True)
+        ]
+        needed = SPARE_BYTES + sum(product.bytes_each * each.sum() for product, each in zip(products, new, strict=True))
         free = shutil.disk_usage(self.settings.cache).free
-        if needed > free and np.any(lacking):
+        if needed > free and np.any(new):
             raise UserError(
                 f"The cache needs about {needed / 1e9:.2f} GB more, and {self.settings.cache} has {free / 1e9:.2f} GB "
                 "free. Run `ccl cache --prune`, or set data.cache_dir to a larger disk, data.pack_format=jpeg, or a "
@@ -215,6 +220,8 @@ class _Worker:
         else:
             try:
                 bits = self._inspect(picture, self.products[wanted[0]].size if wanted else SMALLEST_SIZE)
+            except ImportError as error:  # no fault of the file, so the survey must not keep it
+                raise UserError(f"{self.images.name(position)} cannot be read here: {error}") from error
             except ValueError as error:
                 return _Read(key, finding(own_digest, fault=str(error) or "it cannot be decoded"), {})
 

@@ -17,12 +17,15 @@ USES = "uses"
 DAY = 86_400
 
 
-def record(folder: Path, data: DataConfig, shards: Sequence[Path] | None = None) -> None:
-    """Note that this dataset has just used these shards of the folder, or else may use all that is in it."""
+def record(folder: Path, data: DataConfig, shards: Sequence[Path] | None = None, is_sample: bool = False) -> None:
+    """Note that this dataset has just used these shards of the folder, or else may use all that is in it.
+
+    The note replaces the dataset's last one. That of a sample of its rows does not replace that of all.
+    """
     places = [str(path) for path in (data.path, *data.sheet) if path]
     names = None if shards is None else sorted(path.name for path in shards)
     text = json.dumps({"dataset": str(data.path or data.source), "places": places, "shards": names})
-    note = folder / USES / f"{fingerprint(data.content_settings)}.json"
+    note = folder / USES / f"{fingerprint(data.content_settings, is_sample)}.json"
     with suppress(OSError):  # a read-only cache is never pruned either
         if note.is_file() and note.read_text() == text:
             note.touch()

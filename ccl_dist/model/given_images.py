@@ -21,9 +21,8 @@ from ccl_dist.data.image_names import JUDGED_ROWS, NOWHERE, FileFinder
 from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.images import FORMATS, SUFFIXES, decode, eight_bit, faults_as_value_errors, square
 from ccl_dist.data.listing import Files, Listing
-from ccl_dist.data.own_images import Collection
+from ccl_dist.data.own_images import Collection, self_described
 from ccl_dist.data.parquet_images import read_parquet_images
-from ccl_dist.data.sidecars import read_sidecars
 from ccl_dist.model.stage import Opened, Reading
 from ccl_dist.tables.dataset import Library
 from ccl_dist.tables.files import File, is_archive, is_parquet, read_bytes
@@ -105,7 +104,7 @@ def list_inputs(inputs: Any, reading: Reading) -> Listed:
 
 def list_path(path: Path, reading: Reading) -> ListedFiles:
     """The images of a sheet, a folder, an archive or Parquet files, or the one image at `path`."""
-    if is_parquet(path.name) and path.is_file():
+    if is_parquet(path.name) and path.is_file() and not reading.folder:
         described = read_parquet_images(Listing.of([path]).loose, reading.file_column)
         if described:
             return ListedFiles(described.files, {}, described.table)
@@ -146,8 +145,9 @@ def _of_collection(root: Path, reading: Reading) -> ListedFiles:
     collection.refuse_if_empty()
     for line in collection.left_out:
         log.warning("%s", line)
-    described = read_sidecars(collection.pictures, collection.files, root) if reading.wants_columns else None
-    return ListedFiles(collection.pictures, _dead_links(collection.pictures), described.table if described else None)
+    pictures = collection.pictures
+    described = self_described(collection, None, reading.encoding) if reading.wants_columns else None
+    return ListedFiles(pictures, _dead_links(pictures), described.for_each_of(pictures) if described else None)
 
 
 def _dead_links(files: Files) -> dict[int, str]:

@@ -179,7 +179,7 @@ class Squares(Preprocess):
                 return position, image.reason
             try:
                 return position, square_of(image, self.decode_size, self.bits, self.crop, self.library)
-            except ValueError as error:
+            except (ValueError, ImportError) as error:
                 name = names[position] if isinstance(names[position], str) else f"Image {position}"
                 return position, f"{name} cannot be read ({error}). Replace or remove it."
 

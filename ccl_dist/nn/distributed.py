@@ -95,13 +95,19 @@ def on_main(action: Callable[[], T]) -> T:
 
 
 def together(action: Callable[[], T]) -> T:
-    """Run `action`, and if it is stopped on any rank, or fails in a way that we understand, fail on all of them."""
+    """Run `action`, and if it is stopped on any rank, or fails in a way that we understand, fail on all of them.
+
+    Within `action`, any collective must come straight after a `together`, which a rank that has failed then meets.
+    """
     failure = None
     try:
         result = action()
     except (UserError, RunError, Stopped) as error:
+        if getattr(error, "is_known_to_all", False):
+            raise
         failure = error
     if first := next(filter(None, all_objects(failure)), None):
+        first.is_known_to_all = True  # type: ignore[union-attr]
         raise first if is_main() else SystemExit(0)  # one message is enough, and rank 0 sets the status
     return result
 

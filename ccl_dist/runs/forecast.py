@@ -189,7 +189,8 @@ class _Sample(ImageStore):
     def open(self, images: Images, products: Sequence[Product], rows: Ints | None = None) -> list[Mapped]:
         some = self._sound(cast(AnyImages, images))
         records = [
-            self._made(some, product) if rows is None else super().open(some, [product])[0] for product in products
+            self._made(some, product) if rows is None else ImageStore.open(self, some, [product])[0]
+            for product in products
         ]
         return [Mapped(each.located.take(np.arange(len(images)) % len(some))) for each in records]
 

@@ -126,7 +126,10 @@ class FileReader(ExitStack):
 
         def read(file: File) -> bytes:
             group = int(np.searchsorted(starts, file.offset, side="right")) - 1
-            cell = cells_of(group)[file.offset - starts[group]].as_py()
+            try:
+                cell = cells_of(group)[file.offset - starts[group]].as_py()
+            except (OSError, ValueError) as error:
+                raise UserError(f"{file.path} is not a whole Parquet file ({error}). Download it again.") from error
             return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
         return read

@@ -5,6 +5,7 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -232,14 +233,66 @@ def test_a_split_may_be_coded_if_the_codes_are_plain(plain, codes, is_read):
             dataset(*arguments)
 
 
-@pytest.mark.parametrize("write", [as_tar_shards, as_parquet])
+@pytest.mark.parametrize("write", [as_tar_shards, as_parquet, as_metadata])
 def test_a_model_trains_on_shards_and_embeds_them_with_their_columns(plain, image_run, write):
     frame, _ = plain
     run = train(*image_run, "data.sheet=null", *COMMON[1:], *write(frame), "train.max_steps=1")
     assert ccl("embed", run, "in", "--keep", "site", "--out", "x.npy") == 0
-    np.testing.assert_allclose(np.load("x.npy"), load(run).embed(list(frame.content)), atol=1e-5)
-    listing = pd.read_csv("x.files.csv")
-    assert (listing.site.tolist(), listing.file.is_unique) == (frame.site.tolist(), True)
+    distances = np.abs(np.load("x.npy")[:, None] - load(run).embed(list(frame.content))).max(axis=2)
+    rows, listing = distances.argmin(axis=1), pd.read_csv("x.files.csv")
+    assert (sorted(rows), distances.min(axis=1).max()) == (list(range(60)), pytest.approx(0, abs=1e-5))
+    assert (listing.site.tolist(), listing.file.is_unique) == (frame.site[rows].tolist(), True)
+
+
+def test_a_whole_path_in_one_of_several_sheets_means_that_file(plain):
+    arguments = as_sheets_in_their_folders(plain[0])
+    first, second = (pd.read_csv(f"in/{folder}/labels.csv") for folder in "ab")
+    pd.concat([first[1:], second[:1].assign(file="b/images/0.png")]).to_csv("in/a/labels.csv", index=False)
+    pd.concat([second[1:], first[:1].assign(file="a/images/0.png")]).to_csv("in/b/labels.csv", index=False)
+    shutil.move("in/a/images/1.png", "in/a/1.png")
+    assert facts(dataset(*COMMON, *arguments)) == plain[1]
+
+
+def test_an_archive_and_loose_files_of_the_same_names_and_sizes_keep_their_own_labels():
+    def bitmap(grey):
+        Image.new("L", (8, 8), grey).save(content := io.BytesIO(), "BMP")
+        return content.getvalue()
+
+    for site, folder, archive in (("a", "in/", None), ("b", "", "in/more.tar")):
+        files = [(f"{folder}{number}.bmp", bitmap(number + 100 * (site == "b"))) for number in range(20)]
+        lines = "file_name,site\n" + "".join(f"{number}.bmp,{site}\n" for number in range(20))
+        write_files([*files, (f"{folder}metadata.csv", lines.encode())], archive)
+    data = dataset("images", "data.path=in", "data.sensitive=site")
+    greys = {int(pixels[0, 0, 0]): data.groups.codes[row] for row, pixels in data.inputs.images.decoded(8)}
+    assert greys == {number + 100 * group: group for number in range(20) for group in (0, 1)}
+
+
+def test_archives_that_repeat_their_folders_still_give_the_split(plain):
+    for number, part in enumerate(thirds(plain[0])):
+        names = [f"{'test' if row < 5 else 'train'}/{'xy'[row % 2]}/{row}.png" for row in part.index]
+        write_files(zip(names, part.content, strict=True), f"in/{number}.tar")
+    data = dataset("images", "data.path=in", "data.sensitive=folder1", "data.label=folder2")
+    assert [split == 2 for split in data.split] == ["/test/" in file.name for file in data.inputs.images.files]
+    assert (data.groups.names, sorted(data.tasks["folder2"].names)) == (("0", "1", "2"), ["x", "y"])
+
+
+def test_a_stray_picture_hides_no_parquet_file_and_a_hash_is_no_image(plain):
+    as_parquet(plain[0])
+    Image.new("L", (9, 9)).save("in/banner.png")
+    with pytest.raises(UserError, match=r"both in Parquet files, such as a.parquet, and outside them, such as banner"):
+        dataset(*COMMON)
+    shutil.rmtree("in")
+    as_folders_with_sidecars(plain[0])
+    pd.DataFrame({"md5": [b"0123456789abcdef"]}).to_parquet("in/hashes.parquet")
+    assert facts(dataset(*COMMON)) == plain[1]
+
+
+def test_a_decoder_that_is_missing_is_not_remembered_as_the_files_fault(monkeypatch):
+    write_files((f"in/{number}.dcm", dicom(RAMP + number)) for number in range(30))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="pip install"):
+        patch.setattr("pydicom.pixels.get_decoder", lambda _: SimpleNamespace(is_available=False))
+        dataset("images", "data.path=in", "data.on_bad_image=drop")
+    assert len(dataset("images", "data.path=in").split) == 30
 
 
 def dicom(pixels, kind="MONOCHROME2", bits=12, **tags):

@@ -112,6 +112,30 @@ def test_pixels_and_features_come_from_one_reading(own, adapting, taught, work):
         assert work() == {"read": 100, "decoded": 100, "listed": 1}
 
 
+def test_a_network_may_be_its_own_teacher(own, dinov2):
+    networks = [f"model.encoder={dinov2}", f"distill.teacher={dinov2}", "distill.teacher_size=16", "hide.dim=4"]
+    assert ccl("pack", *own, "method=distill", *networks) == 0
+    assert len(list(Path("cache/shards").glob("features-*"))) == 1
+
+
+def test_files_that_have_only_moved_need_no_room(own, monkeypatch):
+    assert ccl("pack", *own) == 0
+    Path("photos").rename("moved")
+    monkeypatch.setattr("ccl_dist.data.index.FEW_IMAGES", 10)
+    monkeypatch.setattr(store, "SPARE_BYTES", 10**18)
+    assert ccl("pack", *own, "data.path=moved", "data.sheet=moved/sheet.csv") == 0
+
+
+def test_a_glance_reads_no_image_even_of_rows_that_are_dropped(own, work):
+    arguments = [*own, "data.on_missing_sensitive=drop"]
+    dataset(*arguments)
+    add_images(5)
+    pd.read_csv(SHEET).assign(site=lambda sheet: sheet.site[:100]).to_csv(SHEET, index=False)
+    work()
+    load_dataset(config(*arguments).data, first_read=FirstRead(most=0))
+    assert work() == {"listed": 1}
+
+
 def test_a_stored_index_is_the_dataset_that_was_built(own, work):
     Path("photos/0/000000.png").write_text("broken")
     pd.read_csv(SHEET).assign(age=np.arange(100) % 70 + 0.5).to_csv(SHEET, index=False)
@@ -184,6 +208,7 @@ def test_a_default_jpeg_pack_trains_and_the_files_own_pixels_are_evaluated(own, 
     monkeypatch.setattr(packs, "MAX_RAW_BYTES", 1000)
     large = train(*own, "method=random", "data.cache_dir=large", "out=large")
     assert list(Path("large/shards").glob("*jpeg*/*.memmap"))
+    assert ccl("check", *own, "--time") == 0
     assert (large / "predictions.csv").read_bytes() == (exact / "predictions.csv").read_bytes()
 
 

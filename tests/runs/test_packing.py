@@ -61,6 +61,13 @@ def test_ranks_share_the_packing_of_the_run_that_they_train(image_run, taught):
 
 
 @pytest.mark.slow
+def test_a_rank_that_fails_before_the_files_are_compared_is_heard(image_run):
+    commands = forks.start_ranks(2, "train", *image_run, hooks=[partial(forks.without_on_rank_1, "train.trackers")])
+    assert [each.status() for each in commands] == [2, 0]
+    assert "rank 1 lacks train.trackers" in commands[0].output
+
+
+@pytest.mark.slow
 def test_each_of_many_kills_loses_one_shard_at_most(image_run, taught):
     arguments, rng, kills = [*image_run, *taught, "data.cache_dir=cache"], random.Random(0), 0
     hooks = [SMALL_SHARDS, partial(forks.log_reads, "reads")]
