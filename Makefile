@@ -29,7 +29,7 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	tools/system_packages.sh slurmctld slurmd slurm-client munge chromium texlive-latex-recommended || true
+	tools/system_packages.sh slurmctld slurmd slurm-client munge iproute2 chromium texlive-latex-recommended || true
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
 
 # What runs within one process, on small made-up data.

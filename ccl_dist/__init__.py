@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ccl_dist.methods.term import Setup, Step, Term
     from ccl_dist.metrics.audit import audit
     from ccl_dist.model.model import load
-    from ccl_dist.nn.contrastive import ConditionalInfoNCE
+    from ccl_dist.nn.public_loss import ConditionalInfoNCE
     from ccl_dist.training.encoder import FairEncoder
 
 __version__ = "0.3.0"
@@ -19,7 +19,7 @@ __all__ = ["ConditionalInfoNCE", "FairClassifier", "FairEncoder", "Setup", "Step
 
 # Loaded on first use, so that `audit` and `ccl --help` never wait for torch.
 _HOMES = {
-    "ConditionalInfoNCE": "nn.contrastive",
+    "ConditionalInfoNCE": "nn.public_loss",
     "FairClassifier": "constraints.classifier",
     "FairEncoder": "training.encoder",
     **dict.fromkeys(["Setup", "Step", "Term"], "methods.term"),

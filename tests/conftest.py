@@ -22,7 +22,11 @@ REQUIRED_IN_CI = {
     "browser": shutil.which("chromium"),
     "tex": shutil.which("pdflatex"),
 }
-OPTIONAL = {"cuda": torch.cuda.is_available(), "real_data": os.path.isdir(os.environ.get("CCL_DATA", ""))}  # noqa: PTH112
+OPTIONAL = {
+    "cuda": torch.cuda.is_available(),
+    "real_data": os.path.isdir(os.environ.get("CCL_DATA", "")),  # noqa: PTH112
+    "namespaces": os.system("unshare --net ip link add a type veth peer name b 2>/dev/null") == 0,
+}
 
 
 def pytest_runtest_setup(item):

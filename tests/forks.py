@@ -129,6 +129,12 @@ def without_on_rank_1(what):
         preparation.refuse_absent_trackers = refuse
 
 
+def read_as_seldom_as_on_a_gpu():
+    from ccl_dist.training.loop import Trainer
+
+    Trainer._reads_every_step = lambda _: False
+
+
 def limit_files_to(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 

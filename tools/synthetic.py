@@ -62,12 +62,12 @@ def many_jpegs(folder: Path, numbers: range, size: int, photos: Sequence[Image.I
     return folder / "sheet.csv"
 
 
-def tiny_dinov2(folder: Path) -> None:
+def tiny_dinov2(folder: Path, width: int = 12) -> None:
     """Save a DINOv2 of three small blocks with random weights, as transformers saves a released one."""
     import torch
     from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
 
-    sizes = {"hidden_size": 12, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
+    sizes = {"hidden_size": width, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         Dinov2Model(Dinov2Config(**sizes, initializer_range=0.2)).save_pretrained(folder)

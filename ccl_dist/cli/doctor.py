@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.machine import cpu_name, usable_cores, versions
+from ccl_dist.core.storage import locked
 from ccl_dist.data.image_sets import ImageArrays
 from ccl_dist.data.packs import Pack
 from ccl_dist.data.store import ImageStore
@@ -73,7 +73,7 @@ def _torchvision() -> str:
 def _cache() -> str:
     cache = DataConfig().cache
     cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as scratch, FileLock(Path(scratch, "lock"), timeout=5):
+    with tempfile.TemporaryDirectory(dir=cache) as scratch, locked(Path(scratch, "lock"), timeout=5):
         return f"{cache}, {shutil.disk_usage(cache).free / 1e9:.0f} GB free"
 
 
@@ -113,7 +113,7 @@ def _collectives() -> str:
 def _self_test(backend: str) -> None:
     """Each rank of `_collectives`."""
     from ccl_dist.nn import distributed
-    from ccl_dist.nn.contrastive import ConditionalInfoNCE
+    from ccl_dist.nn.public_loss import ConditionalInfoNCE
 
     device = torch.device("cpu") if backend == "gloo" else torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":

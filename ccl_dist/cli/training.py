@@ -40,7 +40,7 @@ def check(
     overrides: Overrides = None,
     as_json: AsJson = False,
     time: Annotated[bool, Option("--time", help="Take a few real steps, and forecast time, memory and disk.")] = False,
-    ranks: Annotated[int, Option(min=1, help="The number of processes that --time plans for.")] = 1,
+    ranks: Annotated[int, Option(min=1, help="The number of processes to plan for.")] = 1,
 ) -> None:
     """Read the data and say what was understood, then check the other settings. Starts no run."""
     from ccl_dist.data.index import FirstRead
@@ -55,6 +55,8 @@ def check(
         print(long_form(summary), flush=True)
 
     components = components_for(data, settings)  # refuses whatever `train` would
+    if policy := components.describe_norm(ranks):
+        log.info("\n%s", policy)
     if time:
         from ccl_dist.runs.forecast import forecast
 

@@ -330,10 +330,12 @@ class TrainConfig(Section):
     """Rows in the global batch, whatever the number of processes."""
     batches: Literal["mixed", "one-group"] = "mixed"
     """`mixed` masks the other groups' negatives; `one-group` fills each batch from one group."""
-    chunk_size: Annotated[Count, Field(ge=2)] | None = None
+    chunk_size: Resumable[Annotated[Count, Field(ge=2)] | None] = None
     """Rows that each process encodes at a time, for batches too large for memory. The loss still sees all rows."""
+    activation_checkpoints: Free[bool] = False
+    """Whether each block's activations are computed again in the backward pass, which saves memory and costs time."""
     norm_rows: Annotated[Count, Field(ge=16)] | None = None
-    """BatchNorm takes its statistics within blocks of about so many rows, and not from the whole batch on all ranks."""
+    """For many nodes: [BatchNorm](scaling.md#batchnorm) works within blocks of about so many rows, not the whole batch."""
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
     """`adam` adds weight decay to the gradient, as the paper does; `adamw` decouples it."""
     lr: Positive = 1e-3

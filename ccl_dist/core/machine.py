@@ -5,6 +5,9 @@ import gc
 import os
 import platform
 import re
+import signal
+import threading
+import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -40,3 +43,15 @@ def spare_the_collector() -> None:
     """For a process of our own. Full collections of torch's million objects take seconds at its start and its end."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
+
+
+def end_with_parent() -> None:
+    """Kill this process soon after its parent has gone."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -2,19 +2,19 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from ccl_dist.core import migrations
 from ccl_dist.core.config import Config, DataConfig
 from ccl_dist.core.config_files import Request, dump_config, keys_that_may_change, result_settings
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.fields import MayChange
-from ccl_dist.core.storage import FORMAT, read_json, remove_partials, write_bytes, write_json, write_text
+from ccl_dist.core.storage import FORMAT, locked, read_json, remove_partials, write_bytes, write_json, write_text
 
 CONTENTS = """config.yaml data.json metrics.json model.json predictions.csv report.html log.txt encoder.safetensors
 probes.safetensors test.safetensors clusters.safetensors backbone.safetensors leace.safetensors seen.safetensors
@@ -93,20 +93,17 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Hold the folder. The lock is the operating system's, so it ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=3)  # a killed job takes a moment to go
-        except Timeout:
-            raise UserError(f"Another job is writing {self.path}. Wait for it, or choose another `out`.") from None
-        try:
+        with ExitStack() as held:
+            try:
+                held.enter_context(locked(self.path / ".lock", timeout=3))  # a killed job takes a moment to go
+            except Timeout:
+                raise UserError(f"Another job is writing {self.path}. Wait for it, or choose another `out`.") from None
             remove_partials(self.path)
             yield
-        finally:
-            lock.release()
 
     def is_locked(self) -> bool:
         try:
-            with FileLock(self.path / ".lock", blocking=False):
+            with locked(self.path / ".lock", timeout=0):
                 return False
         except Timeout:
             return True
@@ -149,7 +146,7 @@ class RunFolder:
         request = Request(migrations.former_defaults(self.first_format())) | request
         if "eval.confidence" not in request.settings and (stored := self.config().eval).limits:
             request = request.but({"eval.confidence": stored.confidence})
-        if "train.norm_rows" in request.preset:
+        if "train.norm_rows" not in request.settings.keys() - request.preset:
             request = request.but({"train.norm_rows": self.config().train.norm_rows})
         if "train.pretrained_lr" not in request.settings:
             request = request.but({"train.pretrained_lr": self.config().train.pretrained_lr})

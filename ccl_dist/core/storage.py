@@ -1,6 +1,7 @@
 """Files that are either whole or absent, and that say which format they are in."""
 
 import csv
+import errno
 import hashlib
 import io
 import json
@@ -106,12 +107,31 @@ def sha256(path: Path) -> str:
 
 
 @contextmanager
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
+    """Hold the operating system's lock on this file, which ends with the process. By default it waits without limit.
+
+    A disk that has no such locks is refused. A marker file in their place would outlive a killed job.
+    """
+    try:
+        lock = FileLock(path, fallback_to_soft=False).acquire(timeout)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise UserError(
+            f"The disk of {path.parent} has no file locks, so jobs could overwrite each other's work. Put `out` and "
+            "data.cache_dir on one that has, or have it mounted with them (on Lustre, `flock`)."
+        ) from error
+    with lock:
+        yield
+
+
+@contextmanager
 def one_at_a_time(lock: Path) -> Iterator[None]:
     """Hold a lock in a cache. In a read-only one nobody writes, so it needs none."""
     with ExitStack() as held:
         with suppress(OSError):
             lock.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(lock))
+            held.enter_context(locked(lock))
         yield
 
 

@@ -4,14 +4,17 @@ All four are linear and act on rows and columns separately, so they compose as s
 pixels are touched only twice.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.config import ViewsConfig
 
 KNOTS = 4  # an elastic bend is smooth between this many random displacements along each side
@@ -26,32 +29,39 @@ class Taps(NamedTuple):
     weight: Tensor
 
     def select(self, images: slice) -> "Taps":
-        return Taps(self.source[images], self.weight[images])
+        """For taps [views, n, size, k]."""
+        return Taps(self.source[:, images], self.weight[:, images])
 
 
-def crop_taps(start: Tensor, length: Tensor, side: int, size: int) -> Taps:
-    """Bilinear, antialiased resizing of [start, start + length) to `size` pixels. start, length: [n]."""
-    start, length = start[:, None, None], length[:, None, None]
-    scale = length / size
+def crop_taps(start: Tensor, length: Tensor, direction: Tensor, side: int, size: int) -> Taps:
+    """Bilinear, antialiased resizing of [start, start + length) to `size` pixels. A `direction` of -1 mirrors it.
+
+    All three are [n, 1, 1].
+    """
+    scale, last = length / size, length - 1
     reach = scale.clamp(min=1)
-    centre = (torch.arange(size, device=start.device)[:, None] + 0.5) * scale - 0.5
-    source = (centre - reach).floor() + 1 + torch.arange(-(-2 * max(side, size) // size), device=start.device)
-    weight = (1 - (source - centre).abs() / reach).clamp(min=0) * ((source >= 0) & (source < length))
-    return Taps((source + start).clamp(0, side - 1).long(), weight / weight.sum(dim=2, keepdim=True))
+    from_the_middle = torch.arange((1 - size) / 2, size / 2, device=start.device)[:, None]
+    centre = torch.addcmul(last / 2, from_the_middle, scale * direction)
+    source = (centre - reach).floor_() + torch.arange(1, 1 + math.ceil(2 * max(side, size) / size), device=start.device)
+    inside = source.clamp(min=0).minimum(last)
+    weight = (reach - (source - centre).abs_()).clamp_(min=0).mul_(inside == source)
+    return Taps(inside.add_(start).long(), weight.div_(weight.sum(dim=2, keepdim=True)))
 
 
-def flipped(taps: Taps, flip: Tensor) -> Taps:
-    """Mirror the images where `flip` [n] is set."""
-    return Taps(*(torch.where(flip[:, None, None], part.flip(1), part) for part in taps))
+def gaussian_kernels(sigma: Floats, radius: int) -> Floats:
+    """[n] -> [n, 2 * radius + 1]. A `sigma` of 0 gives no blur."""
+    kernels = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma[:, None].clip(min=1e-3)) ** 2)
+    return kernels / kernels.sum(axis=1, keepdims=True)
 
 
-def blurred(taps: Taps, sigma: Tensor, radius: int) -> Taps:
-    """Follow `taps` with a Gaussian blur of `sigma` [n] that reflects at the edges."""
-    last = taps.source.shape[1] - 1
-    offsets = torch.arange(-radius, radius + 1, device=sigma.device)
-    kernel = (-0.5 * (offsets / sigma[:, None].clamp(min=1e-3)) ** 2).softmax(dim=1)
-    neighbours = last - (last - (torch.arange(last + 1, device=sigma.device)[:, None] + offsets).abs()).abs()
-    weight = taps.weight[:, neighbours] * kernel[:, None, :, None]
+def neighbours_within(radius: int, size: int) -> Ints:
+    """[size, 2 * radius + 1]: the pixels around each, reflected at the edges."""
+    return sliding_window_view(np.pad(np.arange(size), radius, "reflect"), 2 * radius + 1).copy()
+
+
+def blurred(taps: Taps, kernels: Tensor, neighbours: Tensor) -> Taps:
+    """Follow `taps` with a blur, for which kernels [n, k] weigh each pixel's neighbours [size, k]."""
+    weight = taps.weight[:, neighbours].mul_(kernels[:, None, :, None])
     # Far tails would make denormal products, on which a CPU is a hundred times slower.
     return Taps(taps.source[:, neighbours].flatten(2), F.threshold(weight, 1e-12, 0).flatten(2))
 
@@ -63,20 +73,26 @@ def by_columns(images: Tensor) -> Tensor:
 
 
 def resample(images: Tensor, rows: Taps, columns: Taps) -> Tensor:
-    """Images `by_columns` -> [n, 3, size, size]. Only whole lines mix fast, hence the transpose."""
-    (n, side, _), size = images.shape, rows.source.shape[1]
-    planes = _transposed(_mix_lines(images, columns)).view(3 * n, side, size)
-    return _mix_lines(planes, Taps(*(part.repeat_interleave(3, dim=0) for part in rows))).view(n, 3, size, size)
+    """Images `by_columns` -> [views * n, 3, size, size], for taps [views, n, size, k].
+
+    Only whole lines mix fast, hence the transpose between the two axes.
+    """
+    (views, n, size, _), side = rows.source.shape, images.shape[1]
+    planes = _transposed(_mix_lines(images, columns).flatten(0, 1)).view(views * n * 3, side, size)
+    of_each_colour = Taps(*(part[:, :, None].expand(-1, -1, 3, -1, -1) for part in rows))
+    return _mix_lines(planes, of_each_colour, stacks=(views, n, 3)).flatten(0, 1)
 
 
-def _mix_lines(lines: Tensor, taps: Taps) -> Tensor:
-    """[n, count, length] -> [n, size, length]. `embedding_bag` is a fused gather and weighted sum."""
+def _mix_lines(lines: Tensor, taps: Taps, stacks: tuple[int, ...] = (-1,)) -> Tensor:
+    """[n, count, length] -> [..., size, length], for taps [..., size, k] whose last `stacks` axes count the n.
+
+    `embedding_bag` is a fused gather and weighted sum.
+    """
     n, count, length = lines.shape
-    source = taps.source + torch.arange(0, n * count, count, device=lines.device)[:, None, None]
-    mixed = F.embedding_bag(
-        source.flatten(0, 1), lines.flatten(0, 1), per_sample_weights=taps.weight.flatten(0, 1), mode="sum"
-    )
-    return mixed.view(n, taps.source.shape[1], length)
+    source = taps.source + torch.arange(0, n * count, count, device=lines.device).view(*stacks, 1, 1)
+    weight = taps.weight.contiguous().flatten(0, -2)
+    mixed = F.embedding_bag(source.flatten(0, -2), lines.flatten(0, 1), per_sample_weights=weight, mode="sum")
+    return mixed.view(*source.shape[:-1], length)
 
 
 def _transposed(x: Tensor) -> Tensor:

@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Ints, Keys, Mask
 from ccl_dist.core.errors import UserError
-from ccl_dist.data.images import Picture, Pixels, on_threads
+from ccl_dist.data.images import Picture, Pixels
 from ccl_dist.data.listing import ABSENT, FILES_AT_A_TIME, Files
+from ccl_dist.data.workers import on_threads
 from ccl_dist.tables.dataset import DIGEST, FULL_DEPTH, Library, keys_of
 from ccl_dist.tables.files import FileReader, read_bytes
 
 T = TypeVar("T")
 Content = bytes | Pixels
 Fetch = Callable[[], Content]
-"""Gives an image's file or array. Any thread may call it."""
+"""Gives an image's file or array. Any thread or process may call it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,4 +158,8 @@ def digest(content: bytes) -> bytes:
 
 
 def _ready(value: T) -> Callable[[], T]:
-    return lambda: value
+    return partial(_itself, value)  # unlike a lambda, it can be pickled
+
+
+def _itself(value: T) -> T:
+    return value

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.config import ViewsConfig
 from ccl_dist.data.geometry import (
+    Taps,
     blurred,
     by_columns,
     crop_taps,
@@ -22,16 +23,17 @@ from ccl_dist.data.geometry import (
     draw_gammas,
     draw_warps,
     erased,
-    flipped,
     gamma_corrected,
+    gaussian_kernels,
     is_warped,
+    neighbours_within,
     resample,
     warp,
 )
 from ccl_dist.data.sampler import local_blocks
 from ccl_dist.nn.distributed import send
 
-CPU_CHUNK_PIXELS = 1 << 17  # as many as stay in a core's cache through all the passes
+CPU_CHUNK_PIXELS = 1 << 16  # as many as stay in a core's cache through all the passes
 CROP_ATTEMPTS = 10
 LUMA = (0.2989, 0.587, 0.114)
 
@@ -46,20 +48,25 @@ class ImageViews:
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Ints, local: slice) -> Tensor:
         blocks = list(local_blocks(rng, len(rows), local))
 
-        def drawn(draw: Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]) -> Tensor:
-            """[2 * local rows, ...], on the device."""
+        def drawn(draw: Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]) -> NDArray[Any]:
+            """[2 * local rows, ...]."""
             values = np.concatenate([draw(block.rng, (2, block.size))[:, block.local] for block in blocks], axis=1)
-            return send(values, batch.device, torch.float32).flatten(0, 1)
+            return values.reshape(-1, *values.shape[2:])
 
+        def sent(draw: Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]) -> Tensor:
+            return send(drawn(draw), batch.device, torch.float32)
+
+        if not len(batch):
+            return torch.empty(2, 0, 3, self.size, self.size, device=batch.device)
         config, side = self.config, batch.shape[1]
-        draws = drawn(lambda rng, shape: np.stack(draw(config, rng, shape, side), axis=-1))
-        views = (_fused_render() if self.fused else render)(batch, draws, self.size, config.blur > 0)
+        draws = Draws(*drawn(lambda rng, shape: np.stack(draw(config, rng, shape, side), axis=-1)).T)
+        views = render(batch, draws, self.size, config.blur > 0, self.fused)
         if is_warped(config):
-            views = warp(views, drawn(partial(draw_warps, config)))
+            views = warp(views, sent(partial(draw_warps, config)))
         if config.erase:
-            views = erased(views, drawn(partial(draw_boxes, config.erase)))
+            views = erased(views, sent(partial(draw_boxes, config.erase)))
         if config.gamma != (1, 1):
-            views = gamma_corrected(views, drawn(partial(draw_gammas, config)))
+            views = gamma_corrected(views, sent(partial(draw_gammas, config)))
         if config.plain_first:
             views[: len(batch)] = self.plain(batch)
         return views.unflatten(0, (2, len(batch)))
@@ -74,31 +81,48 @@ def resized(batch: Tensor, size: int) -> Tensor:
     return images if batch.shape[1] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
-def render(batch: Tensor, draws: Tensor, size: int, blurs: bool = True) -> Tensor:
-    """[views * n, 3, size, size], for draws [views * n, parameters] in the order of `Draws`."""
-    n, side = batch.shape[:2]
-    top, left, height, width, flip, *colour, sigma = draws.unbind(1)
-    rows = crop_taps(top, height, side, size)
-    columns = flipped(crop_taps(left, width, side, size), flip.bool())
-    if blurs:
-        rows, columns = (blurred(taps, sigma, radius=max(1, size // 20)) for taps in (rows, columns))
-    of_pixel, of_mean = (matrix / 255 for matrix in colour_maps(*colour))
+def render(batch: Tensor, draws: "Draws", size: int, blurs: bool = True, fused: bool = False) -> Tensor:
+    """[views * n, 3, size, size], for draws [views * n]. What is small is worked out on the host, and sent at once."""
+    radius, mirrored = max(1, size // 20), 1 - 2.0 * draws.flip
+    crops = np.array([[draws.top, draws.height, np.ones_like(mirrored)], [draws.left, draws.width, mirrored]])
+    colours = np.concatenate(colour_maps(draws.brightness, draws.contrast, draws.saturation, draws.hue), axis=2) / 255
+    kernels = gaussian_kernels(draws.sigma, radius)
+    parts = crops.transpose(1, 0, 2).reshape(3, -1, 1, 1), colours, np.vstack([kernels, kernels])
+    flat = send(np.concatenate(parts, axis=None, dtype=np.float32), batch.device)
+    pieces = flat.split([part.size for part in parts])
+    sent = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+    neighbours = send(neighbours_within(radius, size), batch.device) if blurs else None
+    return (_fused_render() if fused else _render)(batch, sent[0], sent[1], sent[2], neighbours, size)
 
-    views = draws.new_empty(len(draws), 3, size, size)
-    in_chunks = batch.is_cpu and not torch.compiler.is_compiling()
-    chunk = max(1, CPU_CHUNK_PIXELS * torch.get_num_threads() // side**2 if in_chunks else n)
+
+def _render(
+    batch: Tensor, crops: Tensor, colours: Tensor, kernels: Tensor, neighbours: Tensor | None, size: int
+) -> Tensor:
+    """For m views: crops [3, 2m, 1, 1] and kernels [2m, k], for the rows and then the columns, and colours [m, 3, 6]."""
+    n, side = batch.shape[:2]
+    taps = crop_taps(crops[0], crops[1], crops[2], side, size)
+    if neighbours is not None:
+        taps = blurred(taps, kernels, neighbours)
+    rows, columns = (Taps(*(part.unflatten(0, (2, -1, n))[axis] for part in taps)) for axis in (0, 1))
+    colours = colours.unflatten(0, (-1, n))
+
+    def render_some(images: slice) -> Tensor:
+        cropped = resample(by_columns(batch[images]), rows.select(images), columns.select(images))
+        return recoloured(cropped, colours[:, images].flatten(0, 1))
+
+    if not batch.is_cpu or torch.compiler.is_compiling():
+        return render_some(slice(None))
+    views = colours.new_empty(len(colours), n, 3, size, size)
+    chunk = max(1, CPU_CHUNK_PIXELS * torch.get_num_threads() // side**2)
     for start in range(0, n, chunk):
-        images = by_columns(batch[start : start + chunk])
-        for first in range(start, len(draws), n):
-            part = slice(first, first + len(images))
-            cropped = resample(images, rows.select(part), columns.select(part))
-            recolour(cropped, of_pixel[part], of_mean[part], out=views[part])
-    return views
+        images = slice(start, start + chunk)
+        views[:, images] = render_some(images).unflatten(0, (len(views), -1))
+    return views.flatten(0, 1)
 
 
 @cache
-def _fused_render() -> Callable[[Tensor, Tensor, int, bool], Tensor]:
-    return torch.compile(render, dynamic=False)
+def _fused_render() -> Callable[..., Tensor]:
+    return torch.compile(_render, dynamic=False)
 
 
 class Draws(NamedTuple):
@@ -159,25 +183,24 @@ def _crop_sizes(
     return np.take_along_axis(sizes, first[None, None], axis=1)[:, 0], first == CROP_ATTEMPTS
 
 
-def colour_maps(brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> tuple[Tensor, Tensor]:
+def colour_maps(brightness: Floats, contrast: Floats, saturation: Floats, hue: Floats) -> tuple[Floats, Floats]:
     """Parameters [n] -> the matrices [n, 3, 3] for a pixel's own colour and for its image's mean colour."""
     brightness, contrast, saturation, angle = (
         x[:, None, None] for x in (brightness, contrast, saturation, 2 * math.pi * hue)
     )
-    eye = torch.eye(3, device=hue.device)
-    grey = torch.stack([eye.new_full((3,), share) for share in LUMA], dim=1)
-    cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
-    rotation = angle.cos() * eye + angle.sin() * cross + (1 - angle.cos()) / 3
+    eye, grey = np.eye(3), np.tile(LUMA, (3, 1))
+    cross = (np.roll(eye, 1, 0) - np.roll(eye, 1, 1)) / math.sqrt(3)
+    rotation = np.cos(angle) * eye + np.sin(angle) * cross + (1 - np.cos(angle)) / 3
     of_pixel = brightness * contrast * rotation @ (saturation * eye + (1 - saturation) * grey)
     return of_pixel, brightness * (1 - contrast) * grey
 
 
-def recolour(images: Tensor, of_pixel: Tensor, of_mean: Tensor, out: Tensor) -> None:
-    """Apply `colour_maps` to images [n, 3, size, size], and write them to `out`, clipped to [0, 1]."""
-    pixels = images.flatten(2)
-    offset = of_mean @ pixels.mean(dim=2, keepdim=True)
+def recoloured(images: Tensor, colours: Tensor) -> Tensor:
+    """Images [n, 3, size, size] under the two `colour_maps`, side by side in [n, 3, 6], and clipped to [0, 1]."""
+    pixels, (of_pixel, of_mean) = images.flatten(2), colours.chunk(2, dim=2)
+    offset = torch.bmm(of_mean, pixels.mean(dim=2, keepdim=True))
     if torch.compiler.is_compiling():  # it fuses a sum of products with the clipping, but not a matrix product
         mixed = offset + (of_pixel[..., None] * pixels[:, None]).sum(dim=2)
     else:
-        mixed = torch.baddbmm(offset, of_pixel, pixels, out=out.flatten(2))
-    out.flatten(2).copy_(mixed.clamp_(0, 1))
+        mixed = torch.baddbmm(offset, of_pixel, pixels)
+    return mixed.clamp_(0, 1).view(images.shape)

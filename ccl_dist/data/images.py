@@ -2,32 +2,26 @@
 
 import io
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ccl_dist.core.machine import usable_cores
 from ccl_dist.data.dicom import is_dicom, shown
 from ccl_dist.tables.dataset import FULL_DEPTH, Library
 
-T = TypeVar("T")
-R = TypeVar("R")
 Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 150_000_000
-MAX_THREADS = 16
-ITEMS_IN_A_TASK = 8
 BITS_PER_SAMPLE = 258  # a TIFF tag
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .dcm .dicom".split())
 DECODING_VERSION = 1  # part of every cache key; raise it when a file's pixels change
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
 
 
 def decode(content: bytes, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
@@ -174,22 +168,3 @@ def _square_as(library: Library, image: Image.Image, size: int, crop: bool) -> P
     pixels = transforms.resize(transforms.pil_to_tensor(image), sides)
     top, left = ((side - size) // 2 for side in pixels.shape[1:])
     return transforms.crop(pixels, top, left, size, size).permute(1, 2, 0).contiguous().numpy()
-
-
-def on_threads(decode_one: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
-    """`map`, only a few items ahead of the caller, so that memory stays flat. By default it takes all cores."""
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-    items, threads = iter(items), min(threads or usable_cores(), MAX_THREADS)
-    first = list(islice(items, 2))
-    items = chain(first, items)
-    if len(first) < 2 or threads == 1:  # starting a thread takes longer than decoding a small image
-        yield from map(decode_one, items)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        ahead: deque[Future[list[R]]] = deque()
-        while task := list(islice(items, ITEMS_IN_A_TASK)):
-            ahead.append(pool.submit(list, map(decode_one, task)))
-            if len(ahead) > 2 * threads:
-                yield from ahead.popleft().result()
-        for each in ahead:
-            yield from each.result()

@@ -14,9 +14,9 @@ from ccl_dist.core.arrays import Ints, Rows
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.methods import Target
 from ccl_dist.core.seeds import Stream, generator
-from ccl_dist.data.sampler import BatchSampler, shares
+from ccl_dist.data.sampler import BatchSampler
 from ccl_dist.nn import distributed
-from ccl_dist.nn.distributed import send
+from ccl_dist.nn.distributed import send, shares
 from ccl_dist.nn.weights import frozen
 
 T = TypeVar("T")
@@ -68,8 +68,6 @@ class Batch:
     counts: list[int]
     """How many of them each rank holds."""
     step: int
-    blocks: list[int] | None = None
-    """The sizes of those within which BatchNorm takes its statistics, unless it takes the whole batch's."""
     targets: Mapping[Target, Tensor] = field(default_factory=dict)
     """Each [local rows, dim]: those that the method's terms aim at."""
 
@@ -103,28 +101,21 @@ class DataLoader:
         step = start
         while step < stop:
             epoch, offset = divmod(step, sampler.steps_per_epoch)
-            for rows, counts, inputs in self.slices(sampler.epoch(epoch)[offset : offset + stop - step], sampler):
+            batches = sampler.epoch(epoch)[offset : offset + stop - step]
+            for rows, counts, inputs in self.slices(batches, sampler.rank_shares):
                 rng = generator(self.seed, Stream.VIEWS, step)
                 views = self.views(inputs, rng, rows, local := distributed.local_rows(counts))
                 targets = {name: send(values[rows[local]], self.device) for name, values in self.targets.items()}
-                yield Batch(views, inputs, rows, counts, step, sampler.blocks(len(rows)), targets)
+                yield Batch(views, inputs, rows, counts, step, targets)
                 step += 1
 
     def slices(
-        self, batches: list[Ints], sampler: BatchSampler | None = None
+        self, batches: list[Ints], rank_shares: Callable[[int, int], list[int]] = shares
     ) -> Iterator[tuple[Ints, list[int], Tensor]]:
         """For each global batch: its rows, the ranks' shares, and this rank's stored inputs on the device."""
-        counts = [_rank_shares(len(rows), sampler.blocks(len(rows)) if sampler else None) for rows in batches]
+        counts = [rank_shares(len(rows), distributed.world_size()) for rows in batches]
         local = [rows[distributed.local_rows(each)] for rows, each in zip(batches, counts, strict=True)]
         return zip(batches, counts, to_device(self.reader.batches(local), self.device), strict=True)
-
-
-def _rank_shares(n: int, blocks: list[int] | None) -> list[int]:
-    """Whole blocks, if every rank can get as many."""
-    ranks = distributed.world_size()
-    return (
-        np.reshape(blocks, (ranks, -1)).sum(axis=1).tolist() if blocks and not len(blocks) % ranks else shares(n, ranks)
-    )
 
 
 def to_device(batches: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
@@ -158,7 +149,9 @@ def one_ahead(items: Iterator[T]) -> Iterator[T]:
 
 def rows_at_a_time(train: TrainConfig) -> int:
     """A global batch for `embed` that needs no more memory than training did."""
-    return max(64, min(train.batch_size, (train.chunk_size or train.batch_size) * distributed.world_size()))
+    if train.chunk_size:
+        return min(train.batch_size, train.chunk_size * distributed.world_size())
+    return max(64, train.batch_size)
 
 
 def embed(encoder: nn.Module, loader: DataLoader, rows: Ints, batch_size: int) -> NDArray[np.float32]:

@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.console import log
-from ccl_dist.core.storage import sha256
+from ccl_dist.core.errors import UserError
+from ccl_dist.core.storage import locked, sha256
 from ccl_dist.data import usage
 from ccl_dist.data.shards import Mapped, Shard, Shards, seal_of
 
@@ -34,7 +35,7 @@ def _copy_all(sets: Sequence[Mapped], data: DataConfig) -> None:
             raise OSError("a variable in it is not set")
         for records in sets:
             _copy(records, root, data)
-    except OSError as error:
+    except (OSError, UserError) as error:
         log.warning("data.local_cache=%s takes no more shards (%s). The rest is read from the cache.", root, error)
 
 
@@ -46,7 +47,7 @@ def _copy(records: Mapped, root: Path, data: DataConfig) -> None:
     left = dict(enumerate(paths))
     for waits in (False, True):  # first those that no other rank is copying
         for number, path in list(left.items()):
-            with suppress(Timeout), FileLock(local.folder / f"{path.name}.lock", blocking=waits):
+            with suppress(Timeout), locked(local.folder / f"{path.name}.lock", timeout=-1 if waits else 0):
                 records.read_from(number, _local_copy(left.pop(number), local))
     log.info("%s shard(s) are now read from %s", f"{len(paths):,}", local.folder)
 

@@ -1,13 +1,14 @@
 """The batch sampler: which rows make up the global batch, as a pure function of (seed, step)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.nn.distributed import shares
 
 BLOCK_ROWS = 512
 
@@ -26,9 +27,10 @@ class BatchSampler:
         batch_size: int,
         seed: int,
         mode: Literal["mixed", "one-group"] = "mixed",
-        norm_rows: int | None = None,
+        rank_shares: Callable[[int, int], list[int]] = shares,
     ) -> None:
-        self._batch_size, self._norm_rows = batch_size, norm_rows
+        self.rank_shares = rank_shares
+        """Takes a batch's number of rows and the number of ranks, and gives the rows that each rank loads."""
         self._pools = [rows] if mode == "mixed" else [rows[groups == group] for group in np.unique(groups)]
         self._cuts = [math.ceil(len(pool) / batch_size) for pool in self._pools]
         self._seed = seed
@@ -43,23 +45,6 @@ class BatchSampler:
             for batch in np.array_split(rng.permutation(pool), cuts)
         ]
         return [batches[i] for i in rng.permutation(len(batches))]
-
-    def blocks(self, n: int) -> list[int] | None:
-        """The sizes of the blocks, in a batch of `n` rows, within which BatchNorm takes its statistics.
-
-        A batch that falls short has as many as a full one, which the ranks then share out alike, until they get small.
-        """
-        if not self._norm_rows or n < 2:
-            return None
-        count = max(1, round(self._batch_size / self._norm_rows))
-        while count > 1 and n < count * self._norm_rows / 2:
-            count //= 2
-        return shares(n, count)
-
-
-def shares(n: int, world_size: int) -> list[int]:
-    """How many of a batch's `n` rows each rank takes."""
-    return [n // world_size + (rank < n % world_size) for rank in range(world_size)]
 
 
 class Block(NamedTuple):

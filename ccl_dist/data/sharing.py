@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from ccl_dist.core.arrays import Ints
-from ccl_dist.core.storage import fingerprint, write_bytes
+from ccl_dist.core.storage import fingerprint, locked, write_bytes
 
 PLAN = "plan.npy"
 
@@ -32,7 +32,7 @@ class Plan:
     def in_folder(cls, root: Path, items_to_do: Callable[[], Ints], part_size: int) -> "Plan":
         """The plan that is under way in `root`, or else a new one."""
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / "lock"):
+        with locked(root / "lock"):
             items, is_new = None, False
             for path in root.glob(f"*/{PLAN}"):
                 with suppress(OSError, ValueError, EOFError):
@@ -59,7 +59,7 @@ class Plan:
                         work(part, scratch)
                         (self.folder / f"{number}.done").touch()
                     on_done(left.pop(number))
-        with FileLock(self.folder.parent / "lock"):
+        with locked(self.folder.parent / "lock"):
             (self.folder / PLAN).unlink(missing_ok=True)
             shutil.rmtree(self.folder, ignore_errors=True)
             for number in range(len(self.parts)):
@@ -79,7 +79,7 @@ class Plan:
         if self.is_done(number):
             yield None
             return
-        with FileLock(self._lock(number), blocking=waits):
+        with locked(self._lock(number), timeout=-1 if waits else 0):
             if self.is_done(number):
                 yield None
                 return

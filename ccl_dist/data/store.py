@@ -3,9 +3,10 @@
 import errno
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -19,17 +20,19 @@ from ccl_dist.core.errors import RunError, UserError
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.data import usage
 from ccl_dist.data.image_sets import AnyImages, Fetch, ImageFiles, digest
-from ccl_dist.data.images import Picture, Pixels, on_threads
+from ccl_dist.data.images import Picture, Pixels
 from ccl_dist.data.local_cache import copy_in_background
 from ccl_dist.data.shards import Located, Mapped, Shards
 from ccl_dist.data.sharing import Plan
 from ccl_dist.data.survey import Findings, finding, sound_images, survey_in
+from ccl_dist.data.workers import on_processes
 from ccl_dist.tables.dataset import FULL_DEPTH, Images
 from ccl_dist.tables.files import FileReader
 
 MIN_SHARD_IMAGES = 256
 SPARE_BYTES = 32 << 20
 SMALLEST_SIZE = 8
+IMAGES_WORTH_A_PROCESS = 64
 
 
 class Product(Protocol):
@@ -43,7 +46,7 @@ class Product(Protocol):
     """What an image is expected to take."""
 
     def encode(self, pixels: Pixels) -> Any:
-        """The part of the work that any thread can do."""
+        """The part of the work that a forked process can do."""
 
     def adding(self, scratch: Path, most: int) -> AbstractContextManager[Callable[[int, Any], None]]:
         """Yield a function that takes a key and what `encode` gave, up to `most` times. They become one shard."""
@@ -156,9 +159,11 @@ class ImageStore:
             if part[0] not in were_done:
                 self.on_progress()
 
-        with FileReader() as reader, progress(f"{title} images", count) as advance:
+        with FileReader() as reader:
             worker = _Worker.of(images, products, survey, reader, knows_bits=bool(self.settings.image_bits))
-            plan.carry_out(worker.make_shards, on_done)
+            processes = min(torch.get_num_threads(), math.ceil(count / IMAGES_WORTH_A_PROCESS))
+            with on_processes(worker.read, processes) as read_all, progress(f"{title} images", count) as advance:
+                plan.carry_out(partial(worker.make_shards, read_all), on_done)
 
 
 class _Read(NamedTuple):
@@ -195,19 +200,21 @@ class _Worker:
             images, products, survey, reader, images.stamps, unread, kept, sound, bits, knows_bits or not unread.any()
         )
 
-    def make_shards(self, part: Ints, scratch: Path) -> None:
+    def make_shards(
+        self, read_all: Callable[[Iterable[tuple[int, Fetch]]], Iterator[_Read]], part: Ints, scratch: Path
+    ) -> None:
         """One shard of each product, and one of the survey. That comes last, so a surveyed file needs nothing more."""
         with ExitStack() as shards:
             add_finding = shards.enter_context(self.survey.adding(scratch))
             adds = [shards.enter_context(product.adding(scratch, len(part))) for product in self.products]
             items = zip(part.tolist(), self.images.fetches(part, self.reader), strict=True)
-            for position, read in zip(part, on_threads(self._read, items, torch.get_num_threads()), strict=True):
+            for position, read in zip(part, read_all(items), strict=True):
                 if self.unread[position]:
                     add_finding(self.stamps[position], read.finding)
                 for number, encoded in read.encoded.items():
                     adds[number](read.key, encoded)
 
-    def _read(self, item: tuple[int, Fetch]) -> _Read:
+    def read(self, item: tuple[int, Fetch]) -> _Read:
         """It is decoded only if its content is new, or some product lacks it."""
         position, fetch = item
         content = fetch()

@@ -7,7 +7,8 @@ from torch.nn import functional as F
 
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import Target
-from ccl_dist.methods.term import Step, Term, full_precision
+from ccl_dist.methods.term import Step, Term
+from ccl_dist.nn.precision import full_precision
 
 
 class Distillation(Term):

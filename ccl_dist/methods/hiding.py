@@ -21,8 +21,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ccl_dist.core.seeds import Stream, generator
-from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.methods.term import Setup, Step, Term
 from ccl_dist.nn import distributed
+from ccl_dist.nn.precision import full_precision
 from ccl_dist.tables.categories import MISSING
 
 FEATURES = 256

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ccl_dist.core.fields import NonNegative, Probability
-from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.methods.passes import Encoding
+from ccl_dist.methods.term import Setup, Step, Term
 from ccl_dist.nn.encoders import projector
+from ccl_dist.nn.precision import full_precision
 from ccl_dist.nn.tiles import unit_length
 
 
@@ -23,25 +25,28 @@ class Byol(Term):
         student = setup.network()
         frozen = {id(weight): weight for weight in student.parameters() if not weight.requires_grad}
         self.teacher = deepcopy(student, frozen).requires_grad_(False)  # what never changes is shared
+        self._encoding = Encoding(*self.teacher[:-1], is_compiled=setup.config.train.compile)
         self._student, self._momentum, self._steps = setup.network, momentum, setup.steps
 
     def forward(self, step: Step) -> Tensor:
-        assert step.own_projections is not None
-        predicted = self.predictor(full_precision(step.own_projections).flatten(0, 1))
+        """The mean over rows of the squared distances, added over the two directions."""
+        assert step.own_projections is not None and step.passes is not None
+        predicted = step.passes.project(self.predictor, step.own_projections)
         with torch.no_grad():
             if step.batch.step == 0:  # some are fitted to the data after the teacher was copied
                 for copied, buffer in zip(self.teacher.buffers(), self._student().buffers(), strict=True):
                     copied.copy_(buffer)
-            targets = self.teacher(step.batch.views.flip(0).flatten(0, 1).to(predicted))
-        distances = 2 - 2 * torch.linalg.vecdot(unit_length(predicted), unit_length(targets))
-        return distances.sum() * step.ranks / (2 * len(step.batch.rows))
+            targets = step.passes.project(self.teacher[-1], step.passes.encode(self._encoding, step.batch.views))
+        predicted, of_other_view = unit_length(full_precision(predicted)), unit_length(full_precision(targets.flip(0)))
+        distances = 2 - 2 * torch.linalg.vecdot(predicted, of_other_view)
+        return distances.sum() * step.ranks / len(step.batch.rows)
 
     def after_step(self, step: int) -> None:
         """The momentum rises to 1 along a cosine."""
         share = (1 - self._momentum) * (1 + math.cos(math.pi * step / self._steps)) / 2
-        for average, weight in zip(self.teacher.parameters(), self._student().parameters(), strict=True):
-            if average is not weight:
-                average.lerp_(weight, share)
+        pairs = zip(self.teacher.parameters(), self._student().parameters(), strict=True)
+        averages, weights = zip(*((average, weight) for average, weight in pairs if average is not weight), strict=True)
+        torch._foreach_lerp_(averages, weights, share)
 
 
 class VicReg(Term):

@@ -1,31 +1,33 @@
 """An encoder, and the weighted sum of terms that trains it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.checkpoint import checkpoint
 
 from ccl_dist.core import plugins
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import TERMS, PhaseKind, Target
 from ccl_dist.data.loader import Batch, DataLoader, embed, rows_at_a_time
+from ccl_dist.methods.passes import Encoding, Passes
 from ccl_dist.methods.phases import Phases
 from ccl_dist.methods.term import Logs, Setup, Step, Term
 from ccl_dist.metrics.leakage import effective_rank, spread
 from ccl_dist.nn import distributed
 from ccl_dist.nn.backbone import Backbone
-from ccl_dist.nn.batch_norm import global_statistics
+from ccl_dist.nn.batch_norm import global_statistics, training_layers
 from ccl_dist.nn.distributed import send
 from ccl_dist.nn.encoders import Encoder, lipschitz_projector, projector
-from ccl_dist.nn.norm_groups import GroupBatchNorm
+from ccl_dist.nn.norm_policy import NormPolicy
+from ccl_dist.nn.recompute import add_activation_checkpoints
 from ccl_dist.nn.transport import Transport
+from ccl_dist.nn.tuning import blocks_of
 from ccl_dist.tables.categories import MISSING
 from ccl_dist.tables.dataset import Dataset
 
@@ -80,9 +82,11 @@ class Objective(nn.Module):
         self.weights = {name: spec.weights for name, spec in specs.items()}
 
         self.backbone, self.encoder = backbone, encoder
-        encode = nn.Sequential(backbone, encoder).forward if backbone else encoder.forward
-        # An epoch has batches of two sizes at most. Two fixed graphs are faster than one for any size.
-        self._encode = torch.compile(encode, dynamic=False) if config.train.compile else encode
+        self._encoding = Encoding(*self.encoding_networks, is_compiled=config.train.compile)
+        if config.train.activation_checkpoints:
+            add_activation_checkpoints(
+                _checkpointed_blocks(backbone.encoder if backbone else encoder, config.train.compile)
+            )
         self.targets = sorted({spec.target for spec in specs.values() if spec.target})
         """The names of those that the loader must serve with each batch."""
 
@@ -93,13 +97,14 @@ class Objective(nn.Module):
         self.n_views = 2 if reads_projections or reads_second_view else 1
         self.group_inputs = len(data.groups.names) if method.projector == "conditional" else 0
         self.projector = _projector(config, encoder.dim + self.group_inputs) if reads_projections else None
+        self.norm = NormPolicy.choose(config.train, self.encoding_networks, self.projector, self.n_views)
         self.phases: Phases = make_phases(config, data.conditions)
         self.phase = 0
         """The position in their schedule that training is at, or ended at."""
 
         classes = {task: len(data.tasks[task].names) for task in self.labels}
         setup = Setup(
-            encoder.spec, encoder.dim, data.groups, data.sensitive_values, classes, steps, config, self._network
+            encoder.spec, encoder.dim, data.groups, data.sensitive_values, classes, steps, config, self.network
         )
         self.has_plugins = bool(config.import_paths)
         self.terms = nn.ModuleDict()
@@ -108,20 +113,30 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch, is_logged: bool = False) -> tuple[Tensor, Logs]:
         """This rank's loss, whose mean over ranks is the batch's, and the logs of a logged step."""
-        norm = self._group_norm(batch)
-        features = self._features(batch, norm)
-        groups, labels = self.groups[batch.rows], {task: codes[batch.rows] for task, codes in self.labels.items()}
-        projections = self._projections(features, groups[batch.local], norm)
-        step = Step(batch, features, projections, groups, labels, self.phases, is_logged)
-        with torch.autocast(features.device.type, enabled=False):
+        device_type = batch.views.device.type
+        norm = self.norm.for_batch(batch.counts)
+        passes = Passes(norm, torch.is_autocast_enabled(device_type), self.train_settings.chunk_size)
+        groups = self.groups[batch.rows]
+        labels = {task: codes[batch.rows] for task, codes in self.labels.items()}
+
+        features = passes.encode(self._encoding, batch.views[: self.n_views])
+        projections = self._projections(features, groups[batch.local], passes)
+        step = Step(batch, features, projections, groups, labels, self.phases, is_logged, passes)
+        with torch.autocast(device_type, enabled=False), self._statistics_of_terms():
             loss = self._idle_parts(step) if len(self.phases.schedule) > 1 or step.ranks > 1 else 0
             for name, term in self.terms.items():
                 if weight := self.weights[name].get(self.phase_kind):
                     loss = loss + weight * self._value(name, term(step), step)
             if is_logged:
                 self._record(step)
+        norm.finish()
         assert isinstance(loss, Tensor)
         return loss, step.logs
+
+    @property
+    def encoding_networks(self) -> nn.Sequential:
+        """Those that turn views into features."""
+        return nn.Sequential(*(each for each in (self.backbone, self.encoder) if each is not None))
 
     @property
     def phase_kind(self) -> PhaseKind:
@@ -150,8 +165,7 @@ class Objective(nn.Module):
 
     def frozen_weights(self) -> set[str]:
         """The names of the pretrained weights that never train. They are loaded afresh, and so need no checkpoint."""
-        networks = nn.ModuleList(filter(None, [self.backbone, self.encoder]))
-        frozen = {weight for weight in networks.parameters() if not weight.requires_grad}
+        frozen = {weight for weight in self.encoding_networks.parameters() if not weight.requires_grad}
         return {name for name, weight in self.named_parameters(remove_duplicate=False) if weight in frozen}
 
     @torch.no_grad()
@@ -160,42 +174,21 @@ class Objective(nn.Module):
             if isinstance(term, Term):
                 term.after_step(step)
 
-    def _network(self) -> nn.Module:
-        return nn.Sequential(*(each for each in (self.backbone, self.encoder, self.projector) if each is not None))
+    def network(self) -> nn.Sequential:
+        """The modules that turn views into projections, or into features if there is no projector."""
+        return self.encoding_networks + nn.Sequential(*([self.projector] if self.projector is not None else []))
 
-    def unshared_statistics(self, batch: Batch) -> list[Tensor]:
-        """The running statistics that this batch has left different on each rank. Their mean is the batch's."""
-        if len(batch.counts) == 1 or not (norm := self._group_norm(batch)) or not norm.is_local:
-            return []
-        layers = (each for each in self._network().modules() if isinstance(each, _BatchNorm) and each.training)
-        return [buffer for each in layers for buffer in (each.running_mean, each.running_var) if buffer is not None]
+    def _statistics_of_terms(self) -> AbstractContextManager[object]:
+        """A user's term may have BatchNorm of its own, over any rows. Ours run theirs through the step's passes."""
+        return global_statistics() if self.has_plugins else nullcontext()
 
-    def _group_norm(self, batch: Batch) -> GroupBatchNorm | None:
-        if batch.blocks is None or self._chunks(batch) > 1:  # a chunk has statistics of its own
-            return None
-        return GroupBatchNorm(batch.blocks, batch.counts, batch.local, self.n_views)
-
-    def _chunks(self, batch: Batch) -> int:
-        """Equal on all ranks, for BatchNorm."""
-        return -(-max(batch.counts) // (self.train_settings.chunk_size or len(batch.rows)))
-
-    def _features(self, batch: Batch, norm: GroupBatchNorm | None) -> Tensor:
-        """[views, local rows, dim]."""
-        x = batch.views[: self.n_views].flatten(0, 1)
-        if (chunks := self._chunks(batch)) > 1:
-            encoded = encode_in_chunks(self._encode, self.encoder, x, chunks)
-        else:
-            encoded = norm.apply(self._encode, x) if norm else self._encode(x)
-        return encoded.unflatten(0, (self.n_views, batch.views.shape[1]))
-
-    def _projections(self, features: Tensor, groups: np.ndarray, norm: GroupBatchNorm | None) -> Tensor | None:
+    def _projections(self, features: Tensor, groups: np.ndarray, passes: Passes) -> Tensor | None:
         if self.projector is None:
             return None
         if self.group_inputs:
             one_hot = send(groups[:, None] == np.arange(self.group_inputs), features.device, features.dtype)
             features = torch.cat([features, one_hot.expand(2, -1, -1)], dim=2)
-        x = features.flatten(0, 1)
-        return (norm.apply(self.projector, x) if norm else self.projector(x)).unflatten(0, features.shape[:2])
+        return passes.project(self.projector, features)
 
     def _idle_parts(self, step: Step) -> Tensor | int:
         """Zero. DDP waits for a gradient of every weight, also of the shared parts that no term reads just now."""
@@ -219,6 +212,20 @@ class Objective(nn.Module):
             step.record(name, value)
 
 
+def _checkpointed_blocks(encoder: Encoder, is_compiled: bool) -> list[nn.Module]:
+    names = [name for name in blocks_of(encoder.body) if list(encoder.body.get_submodule(name).children())]
+    if not names:
+        raise UserError(
+            f"{encoder.spec.name} has no list of blocks for train.activation_checkpoints. Set train.chunk_size instead."
+        )
+    if is_compiled and training_layers(encoder.body):  # within a compiled checkpoint, torch would bypass the policy
+        raise UserError(
+            "train.activation_checkpoints cannot be compiled for a network whose BatchNorm trains. Set "
+            "train.chunk_size instead, or train.compile=false."
+        )
+    return [encoder.body.get_submodule(name) for name in names]
+
+
 def _projector(config: Config, fan_in: int) -> nn.Sequential:
     if config.recipe.projector == "identity":
         return nn.Sequential(nn.Identity())
@@ -233,35 +240,3 @@ def _usable_labels(data: Dataset, fraction: float, seed: int) -> dict[str, np.nd
         rows = data.labelled(task, fraction, seed)
         labels[rows] = data.tasks[task].codes[rows]
     return usable
-
-
-def encode_in_chunks(encode: Callable[[Tensor], Tensor], module: nn.Module, x: Tensor, chunks: int) -> Tensor:
-    """`encode(x)` for x [n, ...], with the activations of one chunk in memory at a time. `module` owns the weights."""
-    order = send(chunk_order(len(x)), x.device)
-    statistics = global_statistics()  # chosen here, since autograd's threads on a GPU do not see `distributed.alone`
-    outputs = [
-        checkpoint(
-            lambda rows: encode(x[rows]),
-            rows,
-            use_reentrant=False,
-            context_fn=lambda: (nullcontext(), _replaying(module, statistics)),
-        )
-        for rows in order.tensor_split(chunks)
-    ]
-    return torch.cat(outputs)[order.argsort()]
-
-
-def chunk_order(n: int) -> Tensor:
-    """The order in which views go into chunks. If partners shared a chunk, its statistics would give them away."""
-    return torch.randperm(n, generator=torch.Generator().manual_seed(0))
-
-
-@contextmanager
-def _replaying(module: nn.Module, statistics: AbstractContextManager[object]) -> Iterator[None]:
-    before = [buffer.clone() for buffer in module.buffers()]
-    try:
-        with statistics:
-            yield
-    finally:
-        for buffer, value in zip(module.buffers(), before, strict=True):
-            buffer.data.copy_(value)

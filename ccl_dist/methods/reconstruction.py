@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ccl_dist.core.errors import UserError
-from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.methods.term import Setup, Step, Term
 from ccl_dist.nn import distributed
+from ccl_dist.nn.precision import full_precision
 
 IMAGE_SIDE = 16
 HIDDEN = 128

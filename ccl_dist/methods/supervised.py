@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.fields import Temperature
-from ccl_dist.methods.term import Setup, Step, Term, full_precision
+from ccl_dist.methods.term import Setup, Step, Term
+from ccl_dist.nn.precision import full_precision
 from ccl_dist.nn.tiles import unit_length
 from ccl_dist.tables.categories import MISSING
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -15,10 +14,12 @@ from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import Target
 from ccl_dist.data.loader import Batch
+from ccl_dist.methods.passes import Passes
 from ccl_dist.methods.phases import Phases
 from ccl_dist.nn import distributed
 from ccl_dist.nn.distributed import send
 from ccl_dist.nn.encoders import EncoderSpec
+from ccl_dist.nn.precision import full_precision
 from ccl_dist.tables.categories import Categories
 
 Logs = dict[str, float]
@@ -40,7 +41,7 @@ class Setup:
     steps: int
     """Of the whole schedule."""
     config: Config
-    network: Callable[[], nn.Module]
+    network: Callable[[], nn.Sequential]
     """Gives the modules that turn views into projections, such as a momentum teacher copies."""
 
     @property
@@ -71,6 +72,8 @@ class Step:
     host_labels: dict[str, NDArray[np.int64]]
     phases: Phases | None = None
     is_logged: bool = False
+    passes: Passes | None = None
+    """Runs a term's own networks as the encoder and the projector are run."""
     logs: Logs = field(default_factory=dict)
 
     @cached_property
@@ -145,7 +148,3 @@ class Term(nn.Module):
 
     def after_step(self, step: int) -> None:
         """Called on every rank after each update, without gradients. `step` counts the updates so far."""
-
-
-def full_precision(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -16,7 +16,7 @@ from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import fingerprint
-from ccl_dist.data.images import on_threads
+from ccl_dist.data.workers import on_threads
 from ccl_dist.model.given_images import Absent, Listed, ListedFiles, detached, list_inputs, list_path, square_of
 from ccl_dist.model.modules import Resize
 from ccl_dist.model.stage import BatchStream, Opened, Preprocess, Reading, State

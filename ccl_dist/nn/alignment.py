@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ccl_dist.nn import distributed
 from ccl_dist.nn.distributed import send
+from ccl_dist.nn.precision import full_precision
 from ccl_dist.nn.tiles import row_tiles, unit_length
 
 BANDWIDTHS = (0.25, 1.0, 4.0)
@@ -34,7 +35,7 @@ def on_sphere(x: Tensor, counts: list[int] | None = None, fixed_centre: bool = F
 
     A `fixed_centre` takes no gradient, and so no second collective.
     """
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = full_precision(x)
     total, add_up = x.sum(dim=-2, keepdim=True), distributed.all_sum if fixed_centre else distributed.shared_sum
     return unit_length(x - (add_up(total) / sum(counts) if counts else total / x.shape[-2]))
 
@@ -65,13 +66,30 @@ def fourier_mmd(
     if (k := len(sizes := taking_part.sizes)) < 2:
         return 0 * x.sum(dim=(-2, -1))
     members = send(taking_part.local_codes == np.arange(k)[:, None], x.device, x.dtype)
-    angles = x @ frequencies.to(x)
-    own = members @ torch.cat([angles.cos(), angles.sin()], dim=-1) * math.sqrt(len(BANDWIDTHS) / angles.shape[-1])
-    sums = own + ((distributed.all_sum(own) if counts else own.detach()) - own.detach())  # with this rank's gradient
+    rows, frequencies = x.detach(), frequencies.to(x)
+    tiles = row_tiles(x.shape[-2], x.shape[:-2].numel() * frequencies.shape[1], x.device)
+
+    def waves(tile: slice) -> tuple[Tensor, Tensor]:
+        angles = rows[..., tile, :] @ frequencies
+        return angles.cos(), angles.sin_()
+
+    sums = rows.new_zeros(2, *x.shape[:-2], k, frequencies.shape[1])  # each group's, of the cosines and of the sines
+    for tile in tiles:
+        for total, wave in zip(sums, waves(tile), strict=True):
+            total += members[:, tile] @ wave
+    sums = distributed.all_sum(sums) if counts else sums
+
     between = _pair_weights(sizes)
+    weighted = send(between * len(BANDWIDTHS) / frequencies.shape[1], x.device, x.dtype) @ sums
     with_themselves = len(BANDWIDTHS) * float(between.diagonal() @ sizes)
-    value = (send(between, x.device, x.dtype) @ sums * sums).sum(dim=(-2, -1)) - with_themselves
-    return value.detach() / len(taking_part.counts) + (value - value.detach())
+    value = (weighted * sums).sum(dim=(0, -2, -1)) - with_themselves
+
+    gradient = torch.empty_like(rows)
+    for tile in tiles:
+        cosines, sines = waves(tile)
+        by_cosine, by_sine = members[:, tile].T @ weighted
+        gradient[..., tile, :] = 2 * by_sine.mul_(cosines).addcmul_(by_cosine, sines, value=-1) @ frequencies.T
+    return value / len(taking_part.counts) + ((x - rows) * gradient).sum(dim=(-2, -1))
 
 
 def sinkhorn(

@@ -6,74 +6,120 @@ SyncBatchNorm refuses CPUs, makes the host wait for the GPU in every layer, and 
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ccl_dist.nn import distributed
+from ccl_dist.nn.precision import full_type
 
 
-def global_statistics() -> AbstractContextManager[object]:
-    """The context for a training forward pass."""
-    return GlobalBatchNorm() if distributed.world_size() > 1 else nullcontext()
+class Layer(NamedTuple):
+    """What a BatchNorm layer passes to `F.batch_norm`. The tensors are [channels]."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    momentum: float
+    eps: float
 
 
-class GlobalBatchNorm(TorchFunctionMode):
-    """Within this context every training call of `F.batch_norm` takes its statistics from all ranks.
+def training_layers(network: nn.Module) -> list[_BatchNorm]:
+    """The network's BatchNorm layers that take their statistics from the batch."""
+    return [module for module in network.modules() if isinstance(module, _BatchNorm) and module.training]
+
+
+class BatchNormMode(TorchFunctionMode):
+    """Within this context, every training call of `F.batch_norm` goes to `normalise`.
 
     Catching the call, instead of swapping modules, also covers subclasses such as timm's fused ones.
     """
 
+    def normalise(self, x: Tensor, layer: Layer) -> Tensor:
+        raise NotImplementedError
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training:
+            return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
+        return self.normalise(x, Layer(running_mean, running_var, weight, bias, momentum, eps))
 
 
-def _batch_norm(
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    if not training:
-        return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
-    count, mean, var = _global_moments(x.detach())
-    if running_mean is not None and running_var is not None:
-        running_mean.lerp_(mean, momentum)
-        running_var.lerp_(var * (count / (count - 1).clamp(min=1)), momentum)
-    weight = torch.ones_like(mean) if weight is None else weight
-    bias = torch.zeros_like(mean) if bias is None else bias
-    return _Normalise.apply(x, weight, bias, mean, var, count, eps)
+def global_statistics(counts: Sequence[int] | None = None) -> AbstractContextManager[object]:
+    """A context in which BatchNorm takes its statistics from all ranks.
+
+    `counts` are the ranks' numbers of rows. Without them, each layer spends one more collective to count its values.
+    """
+    if distributed.world_size() == 1:
+        return nullcontext()
+    return GlobalBatchNorm((counts[distributed.rank()], sum(counts)) if counts and min(counts) else None)
 
 
-def _global_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For x [n, channels, ...]: the number of values in each channel, their mean and their variance, all [channels]."""
-    channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
-    if len(x):
-        mean, var = _local_moments(x, dtype).double()
-        sums = torch.stack([torch.ones_like(mean), mean, var.addcmul(mean, mean)]) * (x.numel() // channels)
-    else:
-        sums = x.new_zeros(3, channels, dtype=torch.float64)
-    count, first, second = distributed.add_up(sums)
-    mean = first / count
-    count, mean, var = torch.stack([count, mean, (second / count - mean**2).clamp(min=0)]).to(dtype)
-    return count, mean, var
+class GlobalBatchNorm(BatchNormMode):
+    def __init__(self, share: tuple[int, int] | None) -> None:
+        """`share` is this rank's number of rows and the batch's, if they are known."""
+        super().__init__()
+        self.share = share
+
+    def normalise(self, x: Tensor, layer: Layer) -> Tensor:
+        own_count = x.numel() // x.shape[1]
+        count = self._count(own_count, x)
+        mean, var = _global_moments(x.detach(), layer, own_count / count)
+        if layer.running_mean is not None and layer.running_var is not None:
+            layer.running_mean.lerp_(mean, layer.momentum)
+            layer.running_var.lerp_(var * (count / (count - 1 + (count == 1))), layer.momentum)
+        weight = torch.ones_like(mean) if layer.weight is None else layer.weight
+        bias = torch.zeros_like(mean) if layer.bias is None else layer.bias
+        return _Normalise.apply(x, weight, bias, mean, var, count, layer.eps)
+
+    def _count(self, own_count: int, x: Tensor) -> Tensor | int:
+        """The number of values in a channel, on all ranks together."""
+        if self.share is None:
+            return distributed.add_up(x.new_full((), own_count, dtype=torch.float64))
+        own_rows, rows = self.share
+        return own_count * rows // own_rows
 
 
-def _local_moments(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _global_moments(x: Tensor, layer: Layer, share: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The mean and the variance [channels] over all ranks, of whose values x [n, channels, ...] is this `share`."""
+    dtype = full_type(x)
+    moments = _local_moments(x, layer, dtype).double()
+    mean, second = moments[0], moments[1]
+    second.addcmul_(mean, mean)  # now the mean square, which can be averaged over ranks
+    distributed.add_up(moments.mul_(share))
+    second.addcmul_(mean, mean, value=-1).clamp_(min=0)
+    mean, var = moments.to(dtype)
+    return mean, var
+
+
+def _local_moments(x: Tensor, layer: Layer, dtype: torch.dtype) -> Tensor:
     """[2, channels]: the mean and the variance."""
-    if torch.compiler.is_compiling():  # the compiler fuses the cast, and does not know the kernel below
-        return torch.stack(torch.var_mean(x.to(dtype), [0, *range(2, x.ndim)], correction=0)[::-1])
-    scratch = x.new_zeros(2, x.shape[1], dtype=dtype)  # its type decides that of the moments
-    return torch.stack(torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0))
+    if not len(x):
+        return x.new_zeros(2, x.shape[1], dtype=dtype)
+    if torch.compiler.is_compiling() or layer.running_mean is None or x.numel() == x.shape[1]:
+        var, mean = torch.var_mean(x.to(dtype), [0, *range(2, x.ndim)], correction=0)
+        return torch.stack([mean, var])
+    # This kernel needs no copy of x in float32. With a momentum of 0 the running statistics only set the type.
+    return torch.stack(torch.batch_norm_update_stats(x, layer.running_mean, layer.running_var, 0.0))
 
 
 class _Normalise(torch.autograd.Function):
@@ -81,23 +127,29 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, count: Tensor, eps: float
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, count: Tensor | int, eps: float
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, var, count)
-        ctx.eps = eps
-        return F.batch_norm(x, mean, var, weight, bias, False, 0.0, eps)
+        ctx.count, ctx.eps = count, eps
+        if not len(x):
+            ctx.save_for_backward(x, weight)
+            return x.clone()
+        out, *saved = torch.native_batch_norm(x, weight, bias, mean, var, False, 0.0, eps)
+        ctx.save_for_backward(x, weight, mean, var, *saved)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, var, count = ctx.saved_tensors
-        grad_x, grad_weight, grad_bias = (torch.zeros_like(x[:0]), torch.zeros_like(mean), torch.zeros_like(mean))
-        inverse = (var + ctx.eps).rsqrt()
-        if len(x):
-            # The gradients as if the moments were constants. A CPU reads their first form, and a GPU their second.
-            grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-                grad, x, weight, mean, var, mean, inverse, False, ctx.eps, [True, True, True]
-            )
-        # What flows through the moments is affine in x, so the same fused kernel computes it.
-        slope, offset = distributed.add_up(torch.stack([grad_weight, grad_bias])) * (weight * inverse / count)
-        grad_x -= F.batch_norm(x, mean, var, slope, offset, False, 0.0, ctx.eps)
+        x, weight, *moments = ctx.saved_tensors
+        if not len(x):
+            distributed.add_up(weight.new_zeros(2, len(weight)))
+            return grad, torch.zeros_like(weight), torch.zeros_like(weight), None, None, None, None
+
+        def with_fixed_moments(grad: Tensor, wanted: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
+            return torch.ops.aten.native_batch_norm_backward(grad, x, weight, *moments, False, ctx.eps, wanted)
+
+        _, grad_weight, grad_bias = with_fixed_moments(grad, [False, True, True])
+        # What flows through the moments is affine in the normalised x, so BatchNorm's own kernel computes it.
+        slope, offset = distributed.add_up(torch.stack([grad_weight, grad_bias])) / ctx.count
+        through_moments = torch.native_batch_norm(x, slope, offset, moments[0], moments[1], False, 0.0, ctx.eps)[0]
+        grad_x = with_fixed_moments(grad - through_moments, [True, False, False])[0]
         return grad_x, grad_weight, grad_bias, None, None, None, None

@@ -61,10 +61,7 @@ def _by_anchor(pairs: Tensor, layout: Layout, temperature: float, reduce: Reduct
 
 
 def _is_local(layout: Layout, pairs: Tensor) -> Tensor:
-    local = torch.zeros(2 * len(pairs), dtype=torch.bool, device=pairs.device)
-    for block in layout.blocks:
-        local[block.anchors] = True
-    return local
+    return distributed.send(layout.own_anchors(), pairs.device)
 
 
 def _mean(values: Tensor, mask: Tensor) -> Tensor:

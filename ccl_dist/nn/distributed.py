@@ -1,5 +1,6 @@
 """Every collective that the package uses. Each is also correct in a single process."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ccl_dist.core.errors import RunError, Stopped, UserError
+from ccl_dist.nn.precision import full_precision
 
 T = TypeVar("T")
 
@@ -21,6 +23,7 @@ _all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_ga
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 _ALONE = ContextVar("alone", default=False)
+_WAITS: ContextVar[list[float] | None] = ContextVar("waits", default=None)
 
 
 @contextmanager
@@ -45,6 +48,38 @@ def is_main() -> bool:
     return rank() == 0
 
 
+def shares(n: int, ranks: int) -> list[int]:
+    """How many of `n` rows each rank takes."""
+    return [n // ranks + (rank < n % ranks) for rank in range(ranks)]
+
+
+@contextmanager
+def timing_waits() -> Iterator[list[float]]:
+    """Yield a list that gets the seconds of each collective on tensors in this thread. The host then waits for each."""
+    token = _WAITS.set(waits := list[float]())
+    try:
+        yield waits
+    finally:
+        _WAITS.reset(token)
+
+
+def _collective(call: Callable[..., Any], x: Tensor, *arguments: Any) -> None:
+    waits = None if torch.compiler.is_compiling() else _WAITS.get()
+    if waits is None:
+        call(x, *arguments)
+        return
+    started = clock(x.device)
+    call(x, *arguments)
+    waits.append(clock(x.device) - started)
+
+
+def clock(device: torch.device) -> float:
+    """The time in seconds, once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def barrier() -> None:
     if world_size() > 1:
         dist.barrier()
@@ -58,7 +93,7 @@ def all_sum(x: Tensor) -> Tensor:
 def add_up(x: Tensor) -> Tensor:
     """Sum `x` over the process group in place, even within `alone`. `torch.compile` can trace this one."""
     if dist.is_initialized():
-        dist.all_reduce(x)
+        _collective(dist.all_reduce, x)
     return x
 
 
@@ -145,11 +180,23 @@ def gather_padded(x: Tensor, counts: list[int], overwriting: Tensor | None = Non
     """
     if len(counts) == 1:
         return x
-    padded = torch.cat([x, x.new_zeros(max(counts) - len(x), *x.shape[1:])]).contiguous()
+    padded = _padded(x, max(counts))
     if overwriting is None:
         return _Gather.apply(padded)
-    _all_gather(overwriting, padded.detach())
+    _collective(_all_gather, overwriting, padded.detach())
     return overwriting
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    return (x if len(x) == rows else torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])).contiguous()
+
+
+def sum_to_owners(x: Tensor, counts: list[int]) -> Tensor:
+    """The backward pass of `gather_rows`: [sum(counts), ...] -> this rank's rows of the sum of x over ranks."""
+    if len(counts) == 1:
+        return x
+    padded = x.new_zeros(len(counts) * max(counts), *x.shape[1:]).index_copy_(0, send(places(counts), x.device), x)
+    return _scattered_sum(padded)[: counts[rank()]]
 
 
 def places(counts: list[int]) -> NDArray[np.int64]:
@@ -161,17 +208,40 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         gathered = x.new_empty(world_size() * len(x), *x.shape[1:])
-        _all_gather(gathered, x)
+        _collective(_all_gather, gathered, x)
         return gathered
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        # In half precision, a running sum over hundreds of ranks would swallow the small terms.
-        sent = grad.to(torch.promote_types(grad.dtype, torch.float32)).contiguous()
-        total = sent.new_empty(len(sent) // world_size(), *sent.shape[1:])
-        _reduce_scatter(total, sent)
-        return total.to(grad.dtype)
+        return _scattered_sum(grad)
+
+
+def _scattered_sum(x: Tensor) -> Tensor:
+    # In half precision, a running sum over hundreds of ranks would swallow the small terms.
+    sent = full_precision(x).contiguous()
+    total = sent.new_empty(len(sent) // world_size(), *sent.shape[1:])
+    _collective(_reduce_scatter, total, sent)
+    return total.to(x.dtype)
+
+
+def exchange(x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Send x's rows to the ranks in turn, `sent` to each, and return those that are `received`, with gradients."""
+    return _Exchange.apply(x, sent, received)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        ctx.way_back = received, sent
+        arrived = x.new_empty(sum(received), *x.shape[1:])
+        _collective(dist.all_to_all_single, arrived, x.contiguous(), received, sent)
+        return arrived
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return exchange(grad, *ctx.way_back), None, None
 
 
 def first_rows(x: Tensor, counts: list[int], n: int) -> Tensor:
@@ -196,4 +266,5 @@ def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Futu
 def send(values: NDArray[Any] | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy without waiting for the device. From memory that is not pinned, CUDA may wait even so."""
     on_host = torch.as_tensor(values, dtype=dtype)
-    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
+    is_pinned = device.type == "cuda" and not torch.compiler.is_compiling()  # pinning cannot be traced
+    return (on_host.pin_memory() if is_pinned else on_host).to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""BatchNorm over fixed groups of the global batch. A rank that holds whole groups needs no collective for it.
+"""BatchNorm over fixed groups of the global batch. One rank encodes a whole group, so no layer needs a collective.
 
 The batch is cut into blocks of rows. A block's first views form four groups of neighbours, and its second views four
 groups that each take every fourth row. So no view shares statistics with its partner, and its group's rows are spread
@@ -6,108 +6,141 @@ evenly over the partner's: the statistics do not say where the partner is. None 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.nn import distributed
+from ccl_dist.nn.batch_norm import Layer, training_layers
+from ccl_dist.nn.folded_norm import FoldedBatchNorm, Run, Tiles
+from ccl_dist.nn.recompute import recomputed, training_pass
 
 GROUPS = 4  # of a block, for each view
 MIN_VIEWS = 4  # in a group
 
 
-def group_numbers(blocks: Sequence[int], local: slice) -> Ints:
-    """[2, local rows]: each view's group, in a batch whose blocks have so many rows."""
-    sizes, rows = np.array(blocks), np.arange(local.start, local.stop)
-    block = sizes.cumsum().searchsorted(rows, side="right")
-    place, each = rows - (sizes.cumsum() - sizes)[block], _groups_in_a_block(blocks)
-    first, second = place * each // sizes[block], place % each
-    return np.stack([first, second + each * len(blocks)]) + each * block
+def group_numbers(blocks: Sequence[int], views: int = 2) -> Ints:
+    """[views, rows]: each view's group, in a batch whose blocks have so many rows. They are numbered block by block."""
+    sizes = np.array(blocks)
+    each = GROUPS if sizes.min() >= GROUPS * MIN_VIEWS else 1
+    block = np.repeat(np.arange(len(sizes)), sizes)
+    place = np.arange(sizes.sum()) - (sizes.cumsum() - sizes)[block]
+    first, second = place * each // sizes[block], each + place % each
+    return np.stack([first, second])[:views] + views * each * block
 
 
-def _groups_in_a_block(blocks: Sequence[int]) -> int:
-    return GROUPS if min(blocks) >= GROUPS * MIN_VIEWS else 1
+@dataclass(frozen=True)
+class Route:
+    """How a rank's views reach the ranks that encode their groups, and which groups reach this rank."""
+
+    n_groups: int
+    """Of the whole batch."""
+    sizes: list[int]
+    """Of the groups that this rank encodes, in rising order."""
+    order: Ints
+    """Sorts the views that have reached this rank into those groups."""
+    leaving: Ints | None
+    """Sorts this rank's own views by the rank that they go to. None if no rank has any to send."""
+    sent: list[int]
+    received: list[int]
 
 
-class GroupBatchNorm(TorchFunctionMode):
-    """Within it, every training call of `F.batch_norm` takes a view's statistics from its own group."""
+@lru_cache(maxsize=16)
+def route_of(blocks: tuple[int, ...], counts: tuple[int, ...], rank: int, views: int) -> Route:
+    """For ranks that hold `counts` rows of the batch. The groups are dealt out in order, as evenly as they can be."""
+    numbers, ranks = group_numbers(blocks, views), len(counts)
+    sizes = np.bincount(numbers.ravel())
+    holders = np.broadcast_to(np.repeat(np.arange(ranks), counts), numbers.shape)
+    encoders = numbers * ranks // len(sizes)
+    destinations = encoders[holders == rank]
+
+    sources = holders[encoders == rank]
+    arriving = numbers[encoders == rank][np.argsort(sources, kind="stable")]
+    return Route(
+        n_groups=len(sizes),
+        sizes=sorted(sizes[np.unique(arriving)].tolist()),
+        order=np.lexsort([arriving, sizes[arriving]]),
+        leaving=np.argsort(destinations, kind="stable") if (holders != encoders).any() else None,
+        sent=np.bincount(destinations, minlength=ranks).tolist(),
+        received=np.bincount(sources, minlength=ranks).tolist(),
+    )
+
+
+class GroupBatchNorm:
+    """Runs the networks of one step so that BatchNorm takes each view's statistics from its own group."""
 
     def __init__(self, blocks: Sequence[int], counts: Sequence[int], local: slice, views: int) -> None:
-        """`counts` are the ranks' numbers of rows."""
-        super().__init__()
-        numbers = group_numbers(blocks, local)[:views].ravel()
-        self.order = np.argsort(numbers, kind="stable")
-        self.is_local = holds_whole_blocks(blocks, counts)
-        self.numbers, self.sizes = (each.tolist() for each in np.unique(numbers, return_counts=True))
-        self.n_groups = views * len(blocks) * _groups_in_a_block(blocks)
+        """`counts` are the ranks' numbers of rows, of which this rank holds those that are `local`."""
+        self.route = route_of(tuple(blocks), tuple(counts), distributed.rank() if len(counts) > 1 else 0, views)
+        self._layers: list[Layer] = []
+        self._sums: list[Tensor] = []
 
-    def apply(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """x [views * local rows, ...]. It is sorted by group once, so that every layer can take slices."""
-        order, inverse = (distributed.send(each, x.device) for each in (self.order, self.order.argsort()))
-        x = x.index_select(0, order)
-        with self:
-            x = network(x)
-        return x.index_select(0, inverse)
+    def apply(self, network: Callable[[Tensor], Tensor], x: Tensor, chunk_views: int | None = None) -> Tensor:
+        """The network's output for x [views * local rows, ...].
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        With `chunk_views`, it keeps the activations of only so many views at a time, or of one group if that is more.
+        """
+        route = self.route
+        if route.leaving is None:
+            return _in_order(route.order, lambda x: self._encode(network, x, chunk_views), x)
 
-    def _batch_norm(
-        self,
-        x: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        """The running statistics follow the mean of the groups'. If those are local, the caller averages the ranks'."""
-        if not training:
-            return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
-        sizes = [size * len(x) // sum(self.sizes) for size in self.sizes]  # a network may fold patches into its rows
-        out, means, variances = (_within if self.is_local else self._across)(x, sizes, weight, bias, eps)
-        if running_mean is not None and running_var is not None:
-            running_mean.lerp_(means.mean(dim=0).to(running_mean), momentum)
-            running_var.lerp_(variances.mean(dim=0).to(running_var), momentum)
-        return out
+        def elsewhere(x: Tensor) -> Tensor:
+            arrived = distributed.exchange(x, route.sent, route.received)
+            encoded = _in_order(route.order, lambda x: self._encode(network, x, chunk_views), arrived)
+            return distributed.exchange(encoded, route.received, route.sent)
 
-    def _across(
-        self, x: Tensor, sizes: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """For groups that straddle ranks."""
-        values = x.to(torch.promote_types(x.dtype, torch.float32)).unsqueeze(-1).flatten(2)
-        group = distributed.send(np.repeat(np.array(self.numbers, np.int64), sizes), x.device)
-        each = torch.stack([torch.ones_like(values[:, :, 0]), values.mean(dim=2), values.square().mean(dim=2)], dim=1)
-        sums = each.new_zeros(self.n_groups, *each.shape[1:], dtype=torch.float64).index_add(0, group, each.double())
-        rows, first, second = distributed.shared_sum(sums).unbind(dim=1)
-        mean, count = first / rows, rows * values.shape[2]
-        variance = (second / rows - mean**2).clamp(min=0)
-        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        shift = (0 if bias is None else bias) - mean * scale
-        out = torch.addcmul(shift.to(values)[group, :, None], values, scale.to(values)[group, :, None])
-        return out.view(x.shape).to(x), mean.detach(), (variance * count / (count - 1).clamp(min=1)).detach()
+        return _in_order(route.leaving, elsewhere, x)
+
+    def finish(self) -> None:
+        """Move the running statistics towards the mean of all groups'. Every rank calls it once, after the last pass."""
+        if not self._layers:
+            return
+        sums = torch.cat(self._sums, dim=1)
+        means, variances = (distributed.all_sum(sums) / self.route.n_groups).unbind()
+        widths = [len(layer.running_mean) for layer in self._layers]  # type: ignore[arg-type]
+        targets: dict[Any, tuple[Tensor, float]] = {}
+        for layer, mean, variance in zip(self._layers, means.split(widths), variances.split(widths), strict=True):
+            targets[layer.running_mean] = mean, layer.momentum
+            targets[layer.running_var] = variance, layer.momentum
+        values, momenta = zip(*targets.values(), strict=True)
+        torch._foreach_lerp_(list(targets), values, momenta)
+
+    def _encode(self, network: Callable[[Tensor], Tensor], x: Tensor, chunk_views: int | None) -> Tensor:
+        """For x, which is sorted by group."""
+        module = network if isinstance(network, nn.Module) else nn.Identity()
+        chunks = [runs_of(sizes, x.is_cpu) for sizes in _in_chunks(self.route.sizes, chunk_views)]
+        tiles = Tiles(training_layers(module), {run.groups for runs in chunks for run in runs})
+        outputs, sums = [], []
+        for runs, part in zip(chunks, x.split([sum(run.views for run in runs) for runs in chunks]), strict=True):
+            with training_pass(mode := FoldedBatchNorm(runs, tiles)):
+                outputs.append(network(part) if len(chunks) == 1 else recomputed(network, module, part))
+            layers, chunk_sums = mode.take_statistics()
+            sums.append(chunk_sums)
+        if layers:
+            self._layers += layers
+            self._sums.append(sum(sums[1:], sums[0]))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _within(
-    x: Tensor, sizes: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and each group's mean and unbiased variance [groups, channels]."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    means, variances = ([x.new_zeros(x.shape[1], dtype=dtype) for _ in sizes] for _ in range(2))
-    parts = zip(x.split(sizes), means, variances, strict=True)
-    # Not F.batch_norm, which an outer mode would catch again.
-    out = [torch.batch_norm(part, weight, bias, mean, var, True, 1.0, eps, True) for part, mean, var in parts]
-    return torch.cat(out), torch.stack(means), torch.stack(variances)
+def runs_of(sizes: list[int], singly: bool) -> list[Run]:
+    """Groups of one size are normalised together, which saves a GPU its launches. A CPU would lose by the copies."""
+    if singly:
+        return [Run(1, size) for size in sizes]
+    return [Run(sizes.count(size), size) for size in dict.fromkeys(sizes)]
 
 
-def holds_whole_blocks(blocks: Sequence[int], counts: Sequence[int]) -> bool:
-    return bool(np.isin(np.cumsum(counts), np.cumsum(blocks)).all()) and len(blocks) % len(counts) == 0
+def _in_chunks(sizes: list[int], chunk_views: int | None) -> list[list[int]]:
+    if not sizes or not chunk_views:
+        return [sizes]
+    groups = max(1, chunk_views // max(sizes))
+    return [sizes[start : start + groups] for start in range(0, len(sizes), groups)]
+
+
+def _in_order(order: Ints, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply `function` to the rows of x in this `order`, and put its result back in theirs."""
+    there, back = distributed.send(np.stack([order, order.argsort()]), x.device)
+    return function(x.index_select(0, there)).index_select(0, back)

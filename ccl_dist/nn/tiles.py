@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ccl_dist.nn.distributed import send
+from ccl_dist.nn.precision import full_precision
 
 # A tile of logits stays in a CPU's cache, and is large enough to keep a GPU busy.
 MIN_TILE_ROWS = 128
@@ -85,6 +86,13 @@ class Layout:
         """All rows are candidates, and count by their nearness. places [n, k] are in bandwidths."""
         return replace(cls.of(np.zeros(len(places), np.int64), local), places=places.repeat_interleave(2, dim=0))
 
+    def own_anchors(self) -> NDArray[np.bool_]:
+        """[2n]: which views are this rank's anchors."""
+        is_anchor = np.zeros(2 * len(self.order), bool)
+        for block in self.blocks:
+            is_anchor[block.anchors] = True
+        return is_anchor
+
     def logits(self, anchors: Tensor, candidates: Tensor, rows: slice, columns: slice) -> Tensor:
         """The products of those two, plus the logarithm of a Gaussian kernel on the `places` of these views."""
         logits = anchors @ candidates.T
@@ -98,7 +106,7 @@ class Layout:
 
     def arrange(self, pairs: Tensor) -> Tensor:
         """[n, 2, d] -> [2n, d] unit vectors in the layout's order, in float32 at least."""
-        pairs = pairs.to(torch.promote_types(pairs.dtype, torch.float32))
+        pairs = full_precision(pairs)
         return unit_length(pairs.index_select(0, send(self.order, pairs.device)).flatten(0, 1))
 
     def tiles(self, device: torch.device) -> Iterator[Block]:

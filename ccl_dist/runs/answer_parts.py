@@ -2,17 +2,17 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from ccl_dist.core.arrays import ROWS_AT_A_TIME, Ints
 from ccl_dist.core.errors import UserError
-from ccl_dist.core.storage import fingerprint
+from ccl_dist.core.storage import fingerprint, locked
 from ccl_dist.data.listing import read_arrow
 from ccl_dist.data.store import shard_images
 from ccl_dist.model.stage import Opened
@@ -69,11 +69,11 @@ def folder_of_parts(out: Path) -> Path:
 def holding(folder: Path) -> Iterator[None]:
     """The folder stays only if the work is cut short, and has a part worth keeping."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / "lock").acquire(timeout=3)  # a killed job takes a moment to go
-    except Timeout:
-        raise UserError(f"Another command is writing to {folder}. Wait for it, or name another output.") from None
-    with lock:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(folder / "lock", timeout=3))  # a killed job takes a moment to go
+        except Timeout:
+            raise UserError(f"Another command is writing to {folder}. Wait for it, or name another output.") from None
         try:
             yield
         except BaseException:

@@ -123,6 +123,8 @@ class Provenance(Callback):
         )
         steps = f"{config.train.batches} batches, {self.components.steps:,} steps"
         log.info("%s on %s, %s", config.method, where.format(**self.made), steps)
+        if policy := self.components.describe_norm(distributed.world_size()):
+            log.info("%s", policy)
         yield
         log.info("Trained and embedded in %.1f s; evaluating", time.monotonic() - started)
 

@@ -15,6 +15,7 @@ from ccl_dist.model.files import is_intact
 from ccl_dist.nn import distributed
 from ccl_dist.runs.callbacks import Checkpoints, OnlineProbe, Provenance, Signals, Status
 from ccl_dist.runs.finishing import finish, present
+from ccl_dist.runs.gauges import Gauges
 from ccl_dist.runs.preparation import Start, components_for, fill_cache, refuse_unless_continuable, start_of
 from ccl_dist.runs.replicas import refuse_empty_ranks, start_runtime
 from ccl_dist.runs.stopping import StopRequest
@@ -24,13 +25,14 @@ from ccl_dist.tables.summary import short_form, summarise
 from ccl_dist.training.components import Components
 from ccl_dist.training.fit import fit
 from ccl_dist.training.loop import Callback, ProgressBar
+from ccl_dist.training.memory import naming_what_saves_memory
 from ccl_dist.training.runtime import Runtime
 
 
 def execute(config: Config, stop: StopRequest) -> None:
     folder = RunFolder(config.folder)
     with start_runtime(config.train, folder.path) as runtime, ExitStack() as held:
-        is_main = distributed.is_main()
+        is_main, ranks = distributed.is_main(), distributed.world_size()
         distributed.on_main(lambda: folder.check(config))
         store = ImageStore(config.data, stop.note_progress)
         start = distributed.together(lambda: _start(config, runtime, store))
@@ -43,7 +45,9 @@ def execute(config: Config, stop: StopRequest) -> None:
         else:
             trackers = distributed.together(lambda: held.enter_context(tracking(config)) if is_main else Trackers())
             provenance = Provenance(components, runtime)
-            if fitted := fit(components, runtime, [provenance, *_callbacks(components, stop, trackers)], store):
+            with naming_what_saves_memory(config, ranks):
+                fitted = fit(components, runtime, [provenance, *_callbacks(components, stop, trackers)], store)
+            if fitted:
                 finish(components, fitted, components.steps, provenance.made, trackers)
         if is_main:
             present(folder, config)
@@ -70,7 +74,7 @@ def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) ->
     """Checkpoints come last, so that they cover what the others have written at their step."""
     folder = RunFolder(components.config.folder)
     board = TensorBoard(folder.path / "tensorboard", dump_config(components.config), trackers)
-    callbacks: list[Callback] = [Signals(stop)]
+    callbacks: list[Callback] = [Signals(stop), Gauges()]
     if distributed.is_main():
         callbacks += [board, ProgressBar(), Status(folder)]
     if components.config.eval.every != 0 and not components.config.clusters:

@@ -1,7 +1,5 @@
 """What a run will cost, from a few real steps on a sample of its data. Nothing is cached, and no run folder is made."""
 
-import resource
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +15,6 @@ import torch
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import TextTable, in_bytes, quiet
-from ccl_dist.core.errors import UserError
 from ccl_dist.data.image_sets import AnyImages, ImageFiles
 from ccl_dist.data.listing import Files
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
@@ -33,6 +30,7 @@ from ccl_dist.tables.files import read_each
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 from ccl_dist.training.loop import Trainer
+from ccl_dist.training.memory import naming_what_saves_memory, peak_bytes
 from ccl_dist.training.runtime import local_runtime
 from ccl_dist.training.startup import start
 
@@ -112,23 +110,21 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
         local_runtime(config.train) as runtime,
         torch.backends.cudnn.flags(True, benchmark=True),
         TemporaryDirectory() as cache,
+        naming_what_saves_memory(config, ranks),
     ):
         store = _Sample(config.data.model_copy(update={"cache_dir": Path(cache), "local_cache": None}))
-        try:
-            with quiet():
-                loader, _ = start(components, runtime.device, store)
-            trainer = components.trainer(loader, runtime) if components.objective else None
-            training = _training_seconds(trainer, components, ranks) if trainer else 0.0
-            embedding = _embedding_seconds(components, loader, rows, ranks)
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"A rank's share of train.batch_size={config.train.batch_size} does not fit on {runtime.hardware}. "
-                "Set train.chunk_size, or plan for more --ranks."
-            ) from error
+        with quiet():
+            loader, _ = start(components, runtime.device, store)
+        trainer = components.trainer(loader, runtime) if components.objective else None
+        training = _training_seconds(trainer, components, ranks) if trainer else 0.0
+        embedding = _embedding_seconds(components, loader, rows, ranks)
     seconds = {work: each * len(components.data.split) / ranks for work, each in store.seconds_each.items()}
-    memory = {"host": _peak_host_bytes(), "rank 0's embeddings": 4 * len(rows) * components.networks.encoder.dim}
+    memory = {
+        "host": peak_bytes(torch.device("cpu")),
+        "rank 0's embeddings": 4 * len(rows) * components.networks.encoder.dim,
+    }
     if runtime.device.type == "cuda":
-        memory["GPU"] = torch.cuda.max_memory_reserved(runtime.device)
+        memory["GPU"] = peak_bytes(runtime.device)
     seconds |= {"training": training, "embedding": embedding}
     scaled = _at_scale(config, inputs, store, ranks, memory["host"]) if isinstance(inputs, ImageInputs) else []
     return Forecast(
@@ -241,10 +237,6 @@ def _at_scale(config: Config, inputs: ImageInputs, store: _Sample, ranks: int, r
             )
         )
     return found
-
-
-def _peak_host_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _duration(seconds: float) -> str:

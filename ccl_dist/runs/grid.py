@@ -83,6 +83,11 @@ class Slurm(Section):
     extra: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], Word] = Field(default={})
     """Further sbatch options, such as `mail-type: END` or `exclusive: true`."""
 
+    @property
+    def ranks(self) -> int:
+        """Of one point's job."""
+        return self.nodes * (self.tasks_per_node or self.gpus_per_node or 1)
+
     @model_validator(mode="after")
     def _refuse_impossible_combinations(self) -> Self:
         # SLURM may send the warning up to a minute early.

@@ -14,12 +14,13 @@ from ccl_dist.data.listing import is_quick_to_list
 from ccl_dist.data.sources import roots_of
 from ccl_dist.data.store import ImageStore
 from ccl_dist.nn import distributed
+from ccl_dist.nn.norm_policy import NormPolicy
 from ccl_dist.nn.weights import seeded
 from ccl_dist.runs.preparation import checked, components_for, dataset_of, fill_cache
 from ccl_dist.runs.replicas import start_runtime
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.tables.dataset import ImageInputs
-from ccl_dist.training.networks import build_networks
+from ccl_dist.training.networks import Networks, build_networks
 from ccl_dist.training.startup import products_of
 
 MAX_GLANCED_FILES = 250_000
@@ -37,10 +38,11 @@ class Needs:
     """Whether any of it is a pretrained network's features."""
 
 
-def glance(configs: Sequence[Config]) -> Needs:
+def glance(configs: Sequence[Config], ranks: int = 1) -> Needs:
     """Check the runs and fetch their weights, so that a job needs no network. This is light enough for a login node.
 
     No new image is read, and a collection that would take long to list is left for the job to check.
+    It warns of a batch or a BatchNorm policy that does not suit a job of so many `ranks`.
     """
     roots = {config.folder: tuple(roots_of(config.data)) for config in configs}
     is_quick = {each: is_quick_to_list(each, MAX_GLANCED_FILES, MAX_GLANCED_BYTES) for each in set(roots.values())}
@@ -48,6 +50,8 @@ def glance(configs: Sequence[Config]) -> Needs:
     for components in checked([config for config in configs if is_quick[roots[config.folder]]]):
         config, inputs, store = components.config, components.data.inputs, ImageStore(components.config.data)
         warnings |= dict.fromkeys(components.data.findings.warnings)
+        if components.objective and (advice := components.objective.norm.advice(ranks)):
+            warnings[advice] = None
         products = list(products_of(components, torch.device("cpu"), store).values())
         key = (config.data.model_dump_json(), *(product.shards.folder for product in products))
         if not isinstance(inputs, ImageInputs) or key in known or RunFolder(config.folder).is_done(config):
@@ -57,8 +61,6 @@ def glance(configs: Sequence[Config]) -> Needs:
         if components.data.unread or unread.any() or any(each.any() for each in lacking):
             needs.configs.append(config)
             needs.has_networks |= any(isinstance(product, Extraction) for product in products)
-    for line in warnings:
-        log.warning("%s", line)
 
     for config in (config for config in configs if not is_quick[roots[config.folder]]):
         RunFolder(config.folder).check(config)
@@ -72,17 +74,20 @@ def glance(configs: Sequence[Config]) -> Needs:
         if key not in known:
             known.add(key)
             needs.configs.append(config)
-            needs.has_networks |= _fetch_networks(config)
+            networks = _fetch_networks(config)
+            needs.has_networks |= bool(networks.untouched or networks.teacher)
+            if advice := NormPolicy.choose(config.train, networks.live, projector=None, views=2).advice(ranks):
+                warnings[advice] = None
+    for line in warnings:
+        log.warning("%s", line)
     if not all(is_quick.values()):
         log.info("The images are too many to list here, so the data is checked when it is packed.")
     return needs
 
 
-def _fetch_networks(config: Config) -> bool:
-    """Gives whether any is pretrained."""
+def _fetch_networks(config: Config) -> Networks:
     with seeded(config.seed):
-        networks = build_networks(config, (3, config.data.image_size, config.data.image_size), 1, as_published=True)
-    return bool(networks.untouched or networks.teacher)
+        return build_networks(config, (3, config.data.image_size, config.data.image_size), 1, as_published=True)
 
 
 def pack_all(configs: Sequence[Config], stop: StopRequest, job: str | None) -> None:

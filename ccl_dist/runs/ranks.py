@@ -4,10 +4,7 @@ import ctypes
 import os
 import platform
 import re
-import signal
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -19,7 +16,7 @@ import torch.distributed as dist
 
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import RunError, UserError
-from ccl_dist.core.machine import usable_cores
+from ccl_dist.core.machine import end_with_parent, usable_cores
 from ccl_dist.nn import distributed
 
 
@@ -28,7 +25,8 @@ def joined(shared_folder: Path, use_cuda: bool, timeout: float, threads: int | N
     """Join the other ranks, if there are any, and yield their number. Only rank 0 logs meanwhile."""
     rendezvous = adopt_srun_ranks(shared_folder) if is_srun_task() else "env://"
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    end_with_launcher()
+    if _has_launcher():  # if it is killed, its ranks would run on unseen, holding their GPUs and the run folder
+        end_with_parent()
     try:
         if ranks > 1 and not dist.is_initialized():
             os.environ.setdefault("OMP_NUM_THREADS", str(threads or default_threads()))  # or accelerate picks its own
@@ -111,7 +109,9 @@ def adopt_srun_ranks(shared_folder: Path) -> str:
     env.setdefault("MASTER_ADDR", "unused")  # accelerate insists on one, even for a group that exists
     shared_folder.mkdir(parents=True, exist_ok=True)
     attempt = "-".join(env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
-    return f"file://{shared_folder / f'.rendezvous-{attempt}'}"
+    # torch cuts this URL at a `#` or `?` and undoes no quoting, so the folder goes by a descriptor that stays open.
+    folder = os.open(shared_folder, os.O_RDONLY)
+    return f"file:///proc/self/fd/{folder}/.rendezvous-{attempt}"
 
 
 def default_threads() -> int:
@@ -124,20 +124,6 @@ def default_threads() -> int:
         return min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
     physical = psutil.cpu_count(logical=False) or cores
     return max(1, min(cores, physical) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
-def end_with_launcher() -> None:
-    """A killed launcher leaves its ranks running unseen, holding their GPUs and the run folder."""
-    if not _has_launcher():
-        return
-    launcher = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == launcher:
-            time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _has_launcher() -> bool:

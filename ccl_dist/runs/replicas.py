@@ -49,8 +49,8 @@ def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
 
 def refuse_empty_ranks(components: Components) -> None:
     """A batch smaller than the world leaves a rank without rows, which many networks cannot take."""
-    smallest = components.sampler.smallest_batch
-    if not components.objective or smallest >= distributed.world_size():
+    smallest, ranks = components.sampler.smallest_batch, distributed.world_size()
+    if not components.objective or components.objective.norm.busy_ranks(smallest) >= ranks:
         return
     try:
         with frozen(components.networks.live):

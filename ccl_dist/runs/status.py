@@ -135,11 +135,13 @@ def _why_it_failed(status: dict[str, Any], sweep_log: Path | None, has_started: 
     """Of an unfinished run that is not going on. None if it did not fail, but stopped when it was asked to."""
     # A sweep's log also covers an attempt that died before it could open the run folder.
     if error := _last_error(sweep_log) if sweep_log else status.get("error"):
+        if "oom_kill" in error.replace("-", "_"):  # SLURM's words
+            return f"it ran out of memory. Raise slurm.memory, or set train.chunk_size. ({error})"
         return None if STOPPED_MESSAGE in error else error
     if status.get("state") == PointState.STOPPED:
         return None
     if has_started:
-        return "the process was killed, perhaps for lack of memory"
+        return "the process was killed, perhaps for lack of memory: train.chunk_size or a larger slurm.memory helps"
     return "the job was cancelled before it started"
 
 

@@ -4,12 +4,11 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-
-from filelock import FileLock
 
 from ccl_dist.constraints.variation import Uncertifiable
 from ccl_dist.core.config import Config
@@ -17,7 +16,7 @@ from ccl_dist.core.config_files import dump_config
 from ccl_dist.core.console import TextTable, log, progress
 from ccl_dist.core.errors import RunError, Stopped, UserError, some
 from ccl_dist.core.run_folder import RunFolder
-from ccl_dist.core.storage import fingerprint, write_text
+from ccl_dist.core.storage import fingerprint, locked, write_text
 from ccl_dist.runs import slurm
 from ccl_dist.runs.grid import CERTIFIED, Slurm, Sweep
 from ccl_dist.runs.packing import Needs, glance
@@ -32,7 +31,7 @@ sklearn.neural_network""".split()
 
 def dry_run(sweep: Sweep) -> str:
     """The points and the batch script. Every point is checked, and nothing is written but the data's cache."""
-    needs = glance(list(sweep.points.values()))
+    needs = glance(list(sweep.points.values()), sweep.slurm.ranks)
     due = _due(states := _states(sweep))
     rows = [[name, state, "would start" * (name in due)] for name, state in states.items()]
     when = f", after {sweep.slurm.pack_jobs} job(s) have packed the images" if due and needs.configs else ""
@@ -44,7 +43,7 @@ def submit(sweep: Sweep) -> None:
     if not slurm.is_available():
         raise UserError("There is no sbatch on this machine. Run the sweep on a login node, or add --local.")
     slurm.batch_script(sweep, 1)  # which refuses what sbatch would misread
-    needs = glance(list(sweep.points.values()))
+    needs = glance(list(sweep.points.values()), sweep.slurm.ranks)
     with _lock(sweep):
         registry = JobRegistry.read(sweep.folder)
         if strays := sorted(slurm.queued(sweep.folder).keys() - set(registry.jobs.values())):
@@ -153,9 +152,9 @@ def _show_progress(process: BaseProcess, run: RunFolder) -> None:
                 done = step
 
 
-def _lock(sweep: Sweep) -> FileLock:
+def _lock(sweep: Sweep) -> AbstractContextManager[None]:
     sweep.folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(sweep.folder / ".sweep.lock")
+    return locked(sweep.folder / ".sweep.lock")
 
 
 def _register(sweep: Sweep, registry: JobRegistry) -> list[str]:

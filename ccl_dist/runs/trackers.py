@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -122,20 +121,15 @@ class TensorBoard(Callback):
         with SummaryWriter(str(self._folder), purge_step=trainer.step + 1 if trainer.step else 0) as self._writer:
             if trainer.step == 0:
                 self._writer.add_text("config", indent(self._config_text, "    "), 1)
-            self._start_timing(trainer)
             yield
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         batch = output.batch
-        self._rows += len(batch.rows)
         if trainer.step == 1 and batch.unit == "images":
             grid = torch.cat([torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views], dim=1)
             self._writer.add_image("views", grid.cpu(), 1)
         if output.logs:
-            elapsed, waited = time.perf_counter() - self._since, trainer.seconds_waited - self._waited_before
-            speed = {f"speed/{batch.unit}_per_second": self._rows / elapsed, "speed/data_wait_share": waited / elapsed}
-            self.write(trainer.step, output.logs | speed)
-            self._start_timing(trainer)
+            self.write(trainer.step, output.logs)
 
     def write(self, step: int, logs: Logs) -> None:
         for name, value in logs.items():
@@ -146,9 +140,6 @@ class TensorBoard(Callback):
         """Write out all events so far, and return the size of each event file."""
         self._writer.flush()
         return {path.name: path.stat().st_size for path in self._folder.glob("events.out.*")}
-
-    def _start_timing(self, trainer: Trainer) -> None:
-        self._since, self._rows, self._waited_before = time.perf_counter(), 0, trainer.seconds_waited
 
 
 def final_logs(metrics: dict[str, Any]) -> Logs:

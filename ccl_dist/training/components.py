@@ -18,6 +18,8 @@ from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.model import Model
 from ccl_dist.model.networks import BackboneStage, EncoderStage
 from ccl_dist.model.stage import Stage
+from ccl_dist.nn.distributed import shares
+from ccl_dist.nn.norm_policy import NormPolicy
 from ccl_dist.nn.weights import seeded
 from ccl_dist.tables.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
@@ -50,7 +52,7 @@ class Components:
 
     @property
     def sampler(self) -> BatchSampler:
-        return sampler_of(self.data, self.config)
+        return sampler_of(self.data, self.config, self.objective.norm if self.objective else None)
 
     @property
     def steps(self) -> int:
@@ -62,6 +64,10 @@ class Components:
         others = {WEIGHTS: self.networks.checksum, "teacher": teacher.checksum if teacher else None}
         others[PLUGIN_CODE] = plugins.checksum(self.config.import_paths) if self.objective else None
         return self.data.fingerprints | {part: each for part, each in others.items() if each}
+
+    def describe_norm(self, ranks: int) -> str:
+        """The BatchNorm policy, and any batch or policy that would suit so many ranks better. It may be empty."""
+        return self.objective.norm.describe(ranks) if self.objective else ""
 
     def precision(self, device: torch.device) -> str:
         return choose_precision(self.config.train.precision, device, self.networks.input_shape)
@@ -118,10 +124,12 @@ def reassemble(
     return Components(data, config, _task_type(data, config, model), networks, objective=None, is_stored=True)
 
 
-def sampler_of(data: Dataset, config: Config, mixed: bool = False) -> BatchSampler:
+def sampler_of(data: Dataset, config: Config, norm: NormPolicy | None = None, mixed: bool = False) -> BatchSampler:
     rows, train = data.rows(Split.TRAIN), config.train
     mode = "mixed" if mixed else train.batches
-    return BatchSampler(rows, data.groups.codes[rows], train.batch_size, config.seed, mode, train.norm_rows)
+    return BatchSampler(
+        rows, data.groups.codes[rows], train.batch_size, config.seed, mode, norm.rank_shares if norm else shares
+    )
 
 
 def _as_taken_by(networks: Networks, data: Dataset) -> Dataset:

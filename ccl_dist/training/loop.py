@@ -19,8 +19,9 @@ from ccl_dist.data.sampler import BatchSampler
 from ccl_dist.methods.objective import Objective
 from ccl_dist.methods.term import Logs
 from ccl_dist.nn import distributed
-from ccl_dist.nn.batch_norm import global_statistics
 from ccl_dist.training.optimizers import build_optimizer, learning_rate, scheduled_steps
+from ccl_dist.training.overflow import keeping_statistics_finite
+from ccl_dist.training.poll import StopPoll
 from ccl_dist.training.runtime import Runtime
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -64,6 +65,9 @@ class Trainer:
         self.scheduled = scheduled_steps(settings, sampler.steps_per_epoch)
         self.seconds_waited = 0.0
         """For batches, so far."""
+        self.forward_seconds = 0.0
+        """Of the last logged step, without its waits for other ranks."""
+        self._poll = StopPoll(self.device)
 
     def train(self, callbacks: Sequence["Callback"] = ()) -> None:
         """Go on to the last step, or until a callback on any rank asks to stop."""
@@ -88,44 +92,57 @@ class Trainer:
             group["lr"] = lr * group["lr_share"]
         self._seed_the_step()
         self.optimizer.zero_grad()
-        with global_statistics(), self.autocast():
-            local_loss, logs = self.model(batch, is_logged)
-        self.scaler.scale(local_loss).backward()
+        loss, logs = self._forward(batch, is_logged)
+        self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
-        local_norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
 
-        loss, norm, stops = self._share(
-            batch, [local_loss, local_norm, torch.full_like(local_loss, wants_stop)], is_logged
-        )
-        # Under fp16 an overflowing gradient is routine, and the scaler skips that update.
-        if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
-            raise RunError(
-                f"The loss or its gradient is not finite at step {self.step + 1}, so the run stopped before it saved "
-                "that. Lower train.lr or raise loss.temperature, with a new `out`."
-            )
+        # Reading a number makes the host wait for a GPU, so there it is done only before a step is logged or saved.
+        is_read = is_logged or self._reads_every_step() or self.is_due(self.settings.checkpoint_every, self.step + 1)
+        stopping = False
+        if is_read or self._poll.has_passed(self.step, wants_stop):
+            readings, stopping = self._read(loss, wants_stop)
+            logs |= readings | {"train/learning_rate": lr} if is_logged else {}
+
         if self.settings.clip_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.settings.clip_norm, local_norm)
+            torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.step += 1
         self.objective.after_step(self.step)
-        if is_logged:
-            logs |= {"train/loss": loss, "train/learning_rate": lr, "train/gradient_norm": norm}
-        return StepOutput(batch, logs, stopping=stops > 0)
+        return StepOutput(batch, logs, stopping)
 
-    def _share(self, batch: Batch, values: list[Tensor], is_logged: bool) -> list[float]:
-        """The ranks' means of `values`, so that all fail or stop together. BatchNorm's statistics travel with them.
+    def _reads_every_step(self) -> bool:
+        return self.device.type == "cpu"
 
-        Reading them would make the host wait for a GPU, so there they are 0 unless the step is logged or saved.
-        """
-        statistics = self.objective.unshared_statistics(batch)
-        is_read = is_logged or self.device.type == "cpu" or self.is_due(self.settings.checkpoint_every, self.step + 1)
-        if is_read or statistics:
-            means = distributed.all_sum(torch.cat([torch.stack(values), *statistics])) / len(batch.counts)
-            shared, *averaged = means.split([len(values), *map(len, statistics)])
-            for buffer, mean in zip(statistics, averaged, strict=True):
-                buffer.copy_(mean)
-        return shared.tolist() if is_read else [0.0] * len(values)
+    def _forward(self, batch: Batch, is_logged: bool) -> tuple[Tensor, Logs]:
+        with ExitStack() as contexts:
+            contexts.enter_context(self.autocast())
+            if self.scaler.is_enabled():
+                contexts.enter_context(keeping_statistics_finite(self.objective))
+            if is_logged:
+                contexts.enter_context(self._timing_the_forward_pass())
+            return self.model(batch, is_logged)
+
+    @contextmanager
+    def _timing_the_forward_pass(self) -> Iterator[None]:
+        started = distributed.clock(self.device)
+        with distributed.timing_waits() as waits:
+            yield
+        self.forward_seconds = distributed.clock(self.device) - started - sum(waits)
+
+    def _read(self, loss: Tensor, wants_stop: bool) -> tuple[Logs, bool]:
+        """The batch's loss and gradient norm, and whether any rank wants to stop. All ranks fail or stop together."""
+        norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
+        sums = distributed.all_sum(torch.stack([loss, norm, torch.full_like(loss, wants_stop)]))
+        mean_loss, mean_norm, stops = (sums / distributed.world_size()).tolist()
+        # Under fp16 an overflow is routine: the scaler skips that update. If no scale helps, the run has diverged.
+        is_skipped = self.scaler.is_enabled() and self.scaler.get_scale() >= 1
+        if not math.isfinite(mean_loss + mean_norm) and not is_skipped:
+            raise RunError(
+                f"The loss or its gradient is not finite at step {self.step + 1}, so the run stopped before it saved "
+                "that. Lower train.lr or raise loss.temperature, with a new `out`."
+            )
+        return {"train/loss": mean_loss, "train/gradient_norm": mean_norm}, stops > 0
 
     def batches(self) -> Iterator[Batch]:
         """Those still to come, one phase at a time, so that the objective may use the loader in between."""
@@ -151,9 +168,8 @@ class Trainer:
         return step % every == 0 or step == self.total
 
     def autocast(self) -> torch.autocast:
-        # Chunks that shared a cached cast of the weights would sum their gradients in half precision.
         half = HALF_TYPES.get(self.precision)
-        return torch.autocast(self.device.type, half, half is not None, cache_enabled=not self.settings.chunk_size)
+        return torch.autocast(self.device.type, half, half is not None)
 
     def _seed_the_step(self) -> None:
         """For dropout, and whatever else draws from torch's global generator."""

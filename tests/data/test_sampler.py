@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ccl_dist.data.sampler import BatchSampler, shares
+from ccl_dist.data.sampler import BatchSampler
+from ccl_dist.nn.distributed import shares
 
 
 @given(

@@ -19,15 +19,15 @@ def pixels(n, side, low=0, high=256):
     return torch.randint(low, high, (n, side, side, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
 
 
-def as_tensor(draws):
-    return torch.from_numpy(np.stack(draws, axis=-1)).float().flatten(0, 1)
+def flat(draws):
+    return Draws(*(values.ravel() for values in draws))
 
 
 @pytest.mark.parametrize(("side", "size"), [(32, 32), (40, 24), (70, 16), (128, 128)])
 def test_pixels_equal_torchvisions(side, size, device):
     batch = pixels(9, side, 90, 130)  # mid-tones, since torchvision also clips between its steps
     draws = draw(EVERYTHING.model_copy(update={"hue": 0}), np.random.default_rng(0), (2, 9), side)
-    views = render(batch.to(device), as_tensor(draws).to(device), size).unflatten(0, (2, 9)).cpu()
+    views = render(batch.to(device), flat(draws), size).unflatten(0, (2, 9)).cpu()
     for index in np.ndindex(2, 9):
         d = Draws(*(values[index].item() for values in draws))
         x = theirs.resized_crop(batch[index[1]].permute(2, 0, 1) / 255, *map(int, d[:4]), [size, size], antialias=True)
@@ -42,7 +42,7 @@ def test_hue_turns_the_way_that_torchvisions_does(hue, tolerance):
     batch = pixels(1, 8, 90, 160)
     draws = Draws(*(np.full((1, 1), value) for value in (0, 0, 8, 8, False, 1, 1, 1, hue, 0)))
     expected = theirs.adjust_hue(batch.permute(0, 3, 1, 2) / 255, hue)
-    torch.testing.assert_close(render(batch, as_tensor(draws), 8), expected, rtol=0, atol=tolerance)
+    torch.testing.assert_close(render(batch, flat(draws), 8), expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(("scale", "ratio"), [((0.08, 1), (3 / 4, 4 / 3)), ((0.9, 1), (1.2, 2))])

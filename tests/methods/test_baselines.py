@@ -4,6 +4,7 @@ from lightly.loss import VICRegLoss
 from torch.nn import functional as F
 
 from ccl_dist.core.errors import UserError
+from ccl_dist.methods.passes import Passes
 from ccl_dist.methods.term import Step
 from tests.helpers import codes, read, train, trainer_of, weights
 
@@ -14,7 +15,8 @@ def step_of(trainer, **changes):
         2, len(batch.rows), 5, dtype=torch.float64, generator=torch.manual_seed(0)
     ).requires_grad_()
     labels = {task: codes[batch.rows] for task, codes in objective.labels.items()}
-    return Step(batch, projections, projections, objective.groups[batch.rows], labels, **changes)
+    passes = Passes(objective.norm.for_batch(batch.counts), is_autocast=False, chunk_rows=None)
+    return Step(batch, projections, projections, objective.groups[batch.rows], labels, passes=passes, **changes)
 
 
 def test_vicreg_equals_lightlys(table_run):
@@ -78,3 +80,14 @@ def test_byols_teacher_has_what_was_fitted_to_the_data(table_run):
     with trainer_of(*table_run, "method=byol", "model.encoder=transport") as trainer:
         trainer.take_step(next(trainer.batches()))
     assert trainer.objective.terms["byol"].teacher[0].body.basis.any()
+
+
+def test_byols_loss_adds_its_two_directions(table_run):
+    with trainer_of(*table_run, "method=byol") as trainer:
+        batch, byol = next(trainer.batches()), trainer.objective.terms["byol"]
+        loss, _ = trainer.objective(batch)
+        x = batch.views.flatten(0, 1)
+        (p1, p2), (t1, t2) = byol.predictor(trainer.objective.network()(x)).chunk(2), byol.teacher(x).chunk(2)
+    torch.testing.assert_close(
+        loss, (4 - 2 * torch.cosine_similarity(p1, t2) - 2 * torch.cosine_similarity(p2, t1)).mean()
+    )

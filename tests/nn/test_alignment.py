@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from ccl_dist.nn import tiles
 from ccl_dist.nn.alignment import BANDWIDTHS, draw_frequencies, fourier_mmd, mmd, on_sphere, sinkhorn
+from tools.fake_gpu import Watch
 
 GROUPS = np.array([0] * 20 + [1] * 12 + [4] * 7 + [-1] * 5 + [9])  # the unknown rows and the lone one take no part
 
@@ -60,3 +62,14 @@ def test_random_features_estimate_the_mmd_and_its_gradient():
     torch.testing.assert_close(estimate, exact, rtol=0.03, atol=0)
     (expected,), (found,) = (torch.autograd.grad(each.sum(), x) for each in (exact, estimate))
     assert (found - expected).norm() < 0.08 * expected.norm()
+
+
+def test_random_features_go_a_tile_at_a_time_and_have_their_own_estimates_gradient(monkeypatch):
+    x, frequencies = cloud("cpu"), torch.from_numpy(draw_frequencies(5, np.random.default_rng(0), 20))
+    whole = fourier_mmd(x, GROUPS, frequencies)
+    monkeypatch.setattr(tiles, "MIN_TILE_ROWS", 7)
+    monkeypatch.setattr(tiles, "CPU_TILE_LOGITS", 1)
+    with Watch() as watch:
+        torch.testing.assert_close(fourier_mmd(x, GROUPS, frequencies), whole)
+    assert watch.largest <= 2 * 7 * frequencies.shape[1] * x.element_size()
+    assert torch.autograd.gradcheck(lambda x: fourier_mmd(x, GROUPS, frequencies), x)

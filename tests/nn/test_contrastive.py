@@ -122,3 +122,18 @@ def test_a_narrow_kernel_is_the_mask_and_a_wide_one_is_simclr():
     for bandwidth, conditions in ((0.01, groups), (1e5, 0 * groups)):
         kernel = ConditionalInfoNCE(bandwidth=bandwidth)(*z, groups.float())
         torch.testing.assert_close(kernel, ConditionalInfoNCE()(*z, conditions))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"unknown": 0}, {"bandwidth": 0.5}])
+def test_the_loss_compiles_into_a_users_step_without_a_break(options, device):
+    layer, loss = torch.nn.Linear(12, 6).to(device), ConditionalInfoNCE(0.2, **options)
+
+    def step(z, groups):
+        return 3 * loss(*layer(z), groups)
+
+    compiled = torch.compile(step, fullgraph=True)
+    for n in (20, 31):
+        z, groups = embeddings(n, device, torch.float32), torch.arange(n, device=device) % 3
+        found, expected = (each(z, groups) for each in (compiled, step))
+        torch.testing.assert_close(*([each, *torch.autograd.grad(each, z)] for each in (found, expected)))

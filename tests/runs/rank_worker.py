@@ -4,16 +4,14 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import timm  # noqa: F401 (imports take longer than the steps, so the ranks are forked after them)
 import torch
 from torch.multiprocessing import start_processes
 
-from ccl_dist import ConditionalInfoNCE
+from ccl_dist import ConditionalInfoNCE, Term
 from ccl_dist.core.machine import spare_the_collector
 from ccl_dist.data.loader import embed
-from ccl_dist.methods import objective
 from ccl_dist.nn import distributed
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.replicas import start_runtime
@@ -40,12 +38,29 @@ CASES = {
     "adapt": ["method=adapt", "model.encoder={folder}/dinov2", "model.train_blocks=1"],
     "continuous": ["data.sensitive=bright", "data.continuous=true", "loss.terms.ccl.bandwidth=1"],
     "norm groups": ["train.batch_size=64", "train.norm_rows=32"],  # whole on two ranks, and cut on three
+    "groups of a single block": ["train.norm_rows=64", "method=byol"],
+    "fewer groups than ranks": ["train.batch_size=8", "train.norm_rows=16"],
+    "chunks with BatchNorm": ["train.batch_size=64", "train.chunk_size=8"],
+    "checkpoints": ["model.encoder=test_resnet", "data.image_size=32", "train.activation_checkpoints=true"],
+    "a term's BatchNorm": ["loss.terms.mine.use=tests.runs.rank_worker:OfOneGroup"],
     "random features": ["method=ccl-align", "loss.terms.alignment.exact_rows=0", "data.known_fraction=0.6"],
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],
 }
 CHUNKED = ["model.encoder=test_convnext", "data.image_size=32"]
 CHUNKS = {1: "null", 2: 6, 3: 4}
 CUTS = {1: [0, 12], 2: [0, 3, 12], 3: [0, 3, 3, 12]}  # uneven, and one of three ranks is empty
+
+
+class OfOneGroup(Term):
+    """Its BatchNorm sees some of each rank's rows, and the ranks do not know how many."""
+
+    def __init__(self, setup):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(setup.dim)
+
+    def forward(self, step):
+        chosen = step.send(step.host_groups[step.batch.local] == 0)
+        return self.norm(step.own_features[0][chosen]).exp().sum() * step.ranks / 1000
 
 
 def one_step(settings, runtime):
@@ -55,7 +70,6 @@ def one_step(settings, runtime):
     embedded = embed(components.networks.encoder.to(runtime.device), loader, components.sampler.epoch(0)[0], 7)
     components.objective.double()
     trainer = components.trainer(loader, runtime)
-    components.objective.encoder.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     batch = next(trainer.batches())
     logs = trainer.take_step(replace(batch, views=batch.views.double()), is_logged=True).logs
     return {
@@ -79,6 +93,9 @@ def loss_alone(device):
         before, after = (ConditionalInfoNCE()(*x[:, local], groups[local]) for x in (z, changed))
         found[name] = (before.item(), after.item())
     (gradient,) = torch.autograd.grad(before, z)
+    compiled = torch.compile(ConditionalInfoNCE(), fullgraph=True, backend="aot_eager")
+    losses = [(rank + 1) * loss(*z[:, local], groups[local]) for loss in (ConditionalInfoNCE(), compiled)]
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, z)] for loss in losses))
     means = {"loss": distributed.all_sum(before) / ranks, "gradient": distributed.all_sum(gradient) / ranks}
     return found | {name: mean.cpu() for name, mean in means.items()}
 
@@ -106,14 +123,9 @@ def one_rank(rank, environments, folder, device, *arguments):
         ranks = distributed.world_size()
         cases = {name: [each.format(folder=folder) for each in changes] for name, changes in CASES.items()}
         results = {name: one_step(config(*arguments, *changes), runtime) for name, changes in cases.items()}
-        # Which rows share a chunk's statistics depends on the ranks, so the reference keeps the chunks' activations.
-        with_batch_norm = config(*arguments, "train.chunk_size=4")
-        results["replayed"] = one_step(with_batch_norm, runtime)
-        with patch.object(objective, "checkpoint", lambda function, rows, **_: function(rows)):
-            results["kept"] = one_step(with_batch_norm, runtime)
         results["chunks"] = one_step(config(*arguments, *CHUNKED, f"train.chunk_size={CHUNKS[ranks]}"), runtime)
         results["half"] = half_precision_sum(runtime.device)
-        components = components_of(with_batch_norm)
+        components = components_of(config(*arguments))
         loader = start(components, runtime.device)[0]
         results["one row"] = torch.from_numpy(embed(NeedsRows(), loader, components.sampler.epoch(0)[0][:8], 7))
         results["alone"] = loss_alone(runtime.device)

@@ -16,6 +16,7 @@ from tools.benchmark.world import plan_of
 from tools.fake_gpu import GPU, Watch, fake_gpu, rank_among
 
 CLUSTER = "method=cluster cluster.k=3 cluster.start=0"
+POLL = 1  # whether to stop. A first step takes it, and later ones every half second.
 SINKHORN = 22  # gathers of the potentials, and one more of the points
 # The collectives of the terms. Each BatchNorm layer over the whole batch adds two.
 CASES = {
@@ -52,9 +53,7 @@ def watched_step(arguments, ranks, rows_each=8, phase=-1):
     with rank_among(ranks), fake_gpu():
         trainer = components.trainer(replace(loader, device=GPU, views=views), Runtime(GPU))
         trainer.objective.phase = phase
-        plan = plan_of(
-            components.sampler, ranks * rows_each - 1, 1, components.config.train.norm_rows
-        )  # one rank has a row less
+        plan = plan_of(components.sampler, ranks * rows_each - 1)  # one rank has a row less
         with Watch() as watch:
             trainer.take_step(next(trainer.loader.batches(plan, 0, 1)))
     assert all(weight.grad is not None for weight in trainer.parameters if weight.requires_grad)
@@ -72,7 +71,7 @@ def test_every_method_that_trains_is_covered():
 def test_a_step_never_waits_and_makes_few_collectives(case, ranks, image_run, taught, dinov2):
     watch, layers = watched_step([*image_run, *taught[1:], *case.format(dinov2=dinov2).split()], ranks)
     assert watch.waits == 0
-    assert watch.collectives.total() == (CASES[case] + 2 * layers if ranks > 1 else 0), watch.collectives
+    assert watch.collectives.total() == (CASES[case] + 2 * layers + POLL if ranks > 1 else 0), watch.collectives
 
 
 @pytest.mark.slow
@@ -110,7 +109,7 @@ def test_a_resnet_in_whole_groups_makes_a_handful_of_collectives_and_alignment_s
         "train.batch_size=16384",
     ]
     plain, aligned = (watched_step([*arguments, f"method={name}"], 256, 64)[0] for name in ("ccl", "ccl-align"))
-    assert (plain.collectives.total(), aligned.collectives.total(), aligned.waits) == (3, 5, 0)
+    assert (plain.collectives.total(), aligned.collectives.total(), aligned.waits) == (3 + POLL, 5 + POLL, 0)
     assert 0 < aligned.sent - plain.sent < 200_000
 
 

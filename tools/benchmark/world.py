@@ -19,10 +19,10 @@ from tools.fake_gpu import rank_among
 METHODS = ("ccl", "ccl-align", "hide", "cluster")
 
 
-def plan_of(real: BatchSampler, batch_size: int, steps: int = 1, norm_rows: int | None = None) -> BatchSampler:
+def plan_of(real: BatchSampler, batch_size: int, steps: int = 1) -> BatchSampler:
     """A plan of `steps` larger batches an epoch, in which the rows repeat."""
     rows = np.resize(np.concatenate(real.epoch(0)), steps * batch_size)
-    return BatchSampler(rows, rows, batch_size, seed=0, norm_rows=norm_rows)
+    return BatchSampler(rows, rows, batch_size, seed=0, rank_shares=real.rank_shares)
 
 
 def plan_and_views(loader: DataLoader, plan: BatchSampler, ranks: int) -> None:

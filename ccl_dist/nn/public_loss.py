@@ -1,0 +1,136 @@
+"""The CCL loss as a module for a user's own training loop. contrastive.py has the maths."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ccl_dist.nn import distributed
+from ccl_dist.nn.contrastive import info_nce, loss_and_gradient
+from ccl_dist.nn.precision import full_type
+from ccl_dist.nn.tiles import Layout
+
+
+class ConditionalInfoNCE(nn.Module):
+    """The CCL loss, in memory linear in the batch. With one group it is SimCLR's NT-Xent.
+
+    Args:
+        temperature: Divides the cosine similarities.
+        gather: Whether to take negatives from all ranks. Each rank then returns its own anchors' share,
+            scaled so that DDP's mean over ranks gives the loss and gradient of one process on the whole
+            batch. Ranks may hold different numbers of rows, but all of them must call the loss.
+        unknown: The group number, if any, that means "not known". Such rows are contrasted with everyone.
+        bandwidth: For a continuous attribute, in its own unit. A negative then counts by a Gaussian kernel of this
+            standard deviation, and NaN means "not known".
+
+    Example:
+        >>> z1, z2, groups = torch.randn(8, 16), torch.randn(8, 16), torch.arange(8) % 2
+        >>> loss = ConditionalInfoNCE(temperature=0.25)(z1, z2, groups)
+    """
+
+    def __init__(
+        self,
+        temperature: float = 0.25,
+        *,
+        gather: bool = True,
+        unknown: int | None = None,
+        bandwidth: float | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"temperature must be a positive number, not {temperature}")
+        if bandwidth is not None and not 0 < bandwidth < math.inf:
+            raise ValueError(f"bandwidth must be a positive number, not {bandwidth}")
+        self.temperature = temperature
+        self.bandwidth = bandwidth
+        self.gather = gather
+        self.unknown = unknown
+
+    def forward(self, z1: Tensor, z2: Tensor, groups: Tensor) -> Tensor:
+        """z1, z2 [n, d]: two views' embeddings, of any length. Returns a scalar.
+
+        groups [n] are integers or, with a bandwidth, [n] or [n, k] floats.
+        """
+        if z1.ndim != 2 or z1.shape != z2.shape or groups.shape[: 1 if self.bandwidth else None] != z1.shape[:1]:
+            shapes = ", ".join(str(list(x.shape)) for x in (z1, z2, groups))
+            raise ValueError(f"expected z1 [n, d], z2 [n, d] and groups [n], not {shapes}")
+        if groups.is_floating_point() and not self.bandwidth:
+            raise ValueError("groups must be integers; for a continuous attribute, give a bandwidth")
+        pairs = torch.stack([z1, z2], dim=1)
+        groups = groups.detach().double() if self.bandwidth else groups.long()
+        settings = self.temperature, self.gather, self.unknown, self.bandwidth
+        if torch.compiler.is_compiling():
+            return _opaque_loss(pairs, groups, *settings)
+        pairs, layout, counts = _laid_out(pairs, groups, *settings[1:])
+        return info_nce(pairs, layout, self.temperature) * len(counts)
+
+    def extra_repr(self) -> str:
+        return (
+            f"temperature={self.temperature}, gather={self.gather}, unknown={self.unknown}, bandwidth={self.bandwidth}"
+        )
+
+
+def _laid_out(
+    pairs: Tensor, groups: Tensor, gather: bool, unknown: int | None, bandwidth: float | None
+) -> tuple[Tensor, Layout, list[int]]:
+    """The whole batch's pairs [n, 2, d], their layout, and the number of rows on each rank."""
+    counts = distributed.row_counts(pairs) if gather else [len(pairs)]
+    local = distributed.local_rows(counts)
+    if len(counts) > 1:
+        pairs, groups = _gathered(pairs, groups, counts)
+    if not bandwidth:
+        return pairs, Layout.of(groups.cpu().numpy(), local, unknown), counts
+    places = groups[:, None] if groups.ndim == 1 else groups.flatten(1)
+    places = (places - places.nanmean(dim=0)) / bandwidth  # centred, since float32 would round a date
+    return pairs, Layout.of_continuous(places.to(pairs.device, full_type(pairs)), local), counts
+
+
+def _gathered(pairs: Tensor, groups: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    """In one collective: the groups' bytes travel as further columns, each a whole number that any float can hold."""
+    raw = groups.to(pairs.device).unsqueeze(-1).flatten(1).contiguous().view(torch.uint8)
+    both = distributed.gather_rows(torch.cat([pairs.flatten(1), raw.to(pairs.dtype)], dim=1), counts)
+    flat, raw = both.split([2 * pairs.shape[2], raw.shape[1]], dim=1)
+    return flat.unflatten(1, (2, -1)), raw.detach().to(torch.uint8).view(groups.dtype).view(-1, *groups.shape[1:])
+
+
+# The layout depends on the groups' values, which a compiler cannot trace. To it, the loss and its gradient are two
+# operators whose results have known shapes. The second lays the batch out again, since a layout is no tensor.
+
+
+@torch.library.custom_op("ccl_dist::loss", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+def _opaque_loss(
+    pairs: Tensor, groups: Tensor, temperature: float, gather: bool, unknown: int | None, bandwidth: float | None
+) -> Tensor:
+    pairs, layout, counts = _laid_out(pairs, groups, gather, unknown, bandwidth)
+    return loss_and_gradient(pairs, layout, temperature, wants_gradient=False)[0] * len(counts)
+
+
+@torch.library.custom_op("ccl_dist::gradient", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+def _opaque_gradient(
+    outer: Tensor,
+    pairs: Tensor,
+    groups: Tensor,
+    temperature: float,
+    gather: bool,
+    unknown: int | None,
+    bandwidth: float | None,
+) -> Tensor:
+    everyone, layout, counts = _laid_out(pairs, groups, gather, unknown, bandwidth)
+    _, grad = loss_and_gradient(everyone, layout, temperature)
+    assert grad is not None
+    return distributed.sum_to_owners(grad * (outer * len(counts)), counts).to(pairs.dtype)
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    pairs, groups, *ctx.settings = inputs
+    ctx.save_for_backward(pairs, groups)
+
+
+def _backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+    return _opaque_gradient(outer, *ctx.saved_tensors, *ctx.settings), None, None, None, None, None
+
+
+_opaque_loss.register_fake(lambda pairs, *_: pairs.new_empty((), dtype=full_type(pairs)))
+_opaque_gradient.register_fake(lambda _, pairs, *__: pairs.new_empty(pairs.shape))
+_opaque_loss.register_autograd(_backward, setup_context=_keep_inputs)

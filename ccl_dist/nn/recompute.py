@@ -1,0 +1,67 @@
+"""Less memory for more time: activations that are dropped, and computed again in the backward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Statistics = AbstractContextManager[object]
+"""A context that decides where BatchNorm takes its statistics. It can be entered more than once."""
+
+_STATISTICS: ContextVar[Statistics | None] = ContextVar("statistics", default=None)
+
+
+@contextmanager
+def training_pass(statistics: Statistics) -> Iterator[None]:
+    """The context of a forward pass in training. Whatever is computed again will use the same `statistics`."""
+    token = _STATISTICS.set(statistics)
+    try:
+        with statistics:
+            yield
+    finally:
+        _STATISTICS.reset(token)
+
+
+def recomputed(function: Callable[..., Any], owner: nn.Module, *arguments: Any, **options: Any) -> Any:
+    """Call `function`, and keep only its arguments for the backward pass. `owner` has the buffers that it changes.
+
+    Outside a `training_pass` it is a plain call.
+    """
+    if not torch.is_grad_enabled():
+        return function(*arguments, **options)
+    if torch.compiler.is_compiling():  # the compiler replays its own graph, and changes each buffer once
+        return checkpoint(function, *arguments, use_reentrant=False, **options)
+    if (statistics := _STATISTICS.get()) is None:
+        return function(*arguments, **options)
+    contexts = nullcontext(), _replaying(owner, statistics)
+    return checkpoint(function, *arguments, use_reentrant=False, context_fn=lambda: contexts, **options)
+
+
+@contextmanager
+def _replaying(owner: nn.Module, statistics: Statistics) -> Iterator[None]:
+    before: list[Tensor] = [buffer.clone() for buffer in owner.buffers()]
+    try:
+        with training_pass(statistics):
+            yield
+    finally:
+        for buffer, value in zip(owner.buffers(), before, strict=True):
+            buffer.data.copy_(value)
+
+
+def in_chunks(network: nn.Module, x: Tensor, chunk_rows: int | None) -> Tensor:
+    """`network(x)`, with the activations of only so many rows in memory at a time. It must have no BatchNorm to train."""
+    with training_pass(nullcontext()):
+        if not chunk_rows or len(x) <= chunk_rows:
+            return network(x)
+        return torch.cat([recomputed(network, network, part) for part in x.split(chunk_rows)])
+
+
+def add_activation_checkpoints(blocks: list[nn.Module]) -> None:
+    """Make each block keep only its input. Its name and the names of its weights stay as they are."""
+    for block in blocks:
+        block.forward = partial(recomputed, block.forward, block)
