@@ -25,7 +25,7 @@ REQUIRED_IN_CI = {
 OPTIONAL = {
     "cuda": torch.cuda.is_available(),
     "real_data": os.path.isdir(os.environ.get("CCL_DATA", "")),  # noqa: PTH112
-    "namespaces": os.system("unshare --net ip link add a type veth peer name b 2>/dev/null") == 0,
+    "namespaces": os.system("unshare --net ip link add name one type veth peer name other 2>/dev/null") == 0,
 }
 
 

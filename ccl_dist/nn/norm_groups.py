@@ -113,16 +113,21 @@ class GroupBatchNorm:
         """For x, which is sorted by group."""
         module = network if isinstance(network, nn.Module) else nn.Identity()
         chunks = [runs_of(sizes, x.is_cpu) for sizes in _in_chunks(self.route.sizes, chunk_views)]
-        tiles = Tiles(training_layers(module), {run.groups for runs in chunks for run in runs})
-        outputs, sums = [], []
+        norm_layers = training_layers(module)
+        tiles = Tiles(norm_layers, {run.groups for runs in chunks for run in runs})
+        outputs, found = [], []
         for runs, part in zip(chunks, x.split([sum(run.views for run in runs) for runs in chunks]), strict=True):
             with training_pass(mode := FoldedBatchNorm(runs, tiles)):
                 outputs.append(network(part) if len(chunks) == 1 else recomputed(network, module, part))
-            layers, chunk_sums = mode.take_statistics()
-            sums.append(chunk_sums)
+            found.append(mode.take_statistics())
+
+        (layers, sums), *others = found
         if layers:
             self._layers += layers
-            self._sums.append(sum(sums[1:], sums[0]))
+            self._sums.append(sum((more for _, more in others), sums))
+        counters = [each.num_batches_tracked for each in norm_layers if each.num_batches_tracked is not None]
+        if others and counters:  # all chunks are one batch
+            torch._foreach_add_(counters, -len(others))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

@@ -41,7 +41,7 @@ CASES = {
     "groups of a single block": ["train.norm_rows=64", "method=byol"],
     "fewer groups than ranks": ["train.batch_size=8", "train.norm_rows=16"],
     "chunks with BatchNorm": ["train.batch_size=64", "train.chunk_size=8"],
-    "checkpoints": ["model.encoder=test_resnet", "data.image_size=32", "train.activation_checkpoints=true"],
+    "checkpoints": ["model.encoder=test_efficientnet", "data.image_size=32", "train.activation_checkpoints=true"],
     "a term's BatchNorm": ["loss.terms.mine.use=tests.runs.rank_worker:OfOneGroup"],
     "random features": ["method=ccl-align", "loss.terms.alignment.exact_rows=0", "data.known_fraction=0.6"],
     "fewer rows than ranks": ["train.batch_size=2", "method=simclr"],

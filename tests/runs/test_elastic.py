@@ -67,7 +67,7 @@ class Node:
 def nodes():
     head, other = Node(1), Node(2)
     try:
-        head.ip(f"link add wire type veth peer name wire netns {other.holder.pid}")
+        head.ip(f"link add name wire type veth peer name wire netns {other.holder.pid}")
         for node in (head, other):
             for arguments in ("link set lo up", f"address add {node.address}/24 dev wire", "link set wire up"):
                 node.ip(arguments)

@@ -20,11 +20,13 @@ CASES = {
     "cpu": [
         "loss",
         "memory",
+        "activations",
         "loading",
         "views",
         "step",
         "adapt",
         "epoch",
+        "accuracy",
         "ranks",
         "world",
         "adult",
@@ -37,7 +39,7 @@ CASES = {
         "serving",
         "latency",
     ],
-    "cuda": ["loss", "memory", "views", "step", "adapt", "paper", "compiled", "world"],
+    "cuda": ["loss", "memory", "activations", "views", "step", "adapt", "paper", "compiled", "world"],
 }
 KNOWN = list(dict.fromkeys(CASES["cpu"] + CASES["cuda"]))
 

@@ -12,7 +12,7 @@ def run(bench: Bench) -> Table:
     with trainer_of("images", settings + ["data.loader=memmap"] * bench.smoke) as trainer:
         loader = lightly_loader(jpeg_folder(bench, batch * steps, 32), 32, batch, 0, bench.device)
         contenders = {
-            "lightly": lightly_script(trainer, loader),
+            "lightly": lightly_script(trainer, loader)[0],
             "ours": lambda: take_steps(trainer, steps),
             "the bare encoder": bare_encoder(trainer, steps),
         }

@@ -22,8 +22,8 @@ def lightly_loader(folder: Path, size: int, batch_size: int, blur: float, device
     return DataLoader(dataset, batch_size, shuffle=True, **workers)
 
 
-def lightly_script(like: Trainer, loader: Iterable) -> Callable[[], None]:
-    """One epoch of SimCLR, with the model, precision and memory layout that `like` has, and a fused optimiser."""
+def lightly_script(like: Trainer, loader: Iterable) -> tuple[Callable[[], None], nn.Module]:
+    """One epoch of SimCLR, and its encoder. It has the model, precision and layout of `like`, and a fused optimiser."""
     model = copy.deepcopy(nn.Sequential(like.objective.encoder, like.objective.projector))
     optimizer, criterion = torch.optim.Adam(model.parameters(), 1e-3, fused=True), NTXentLoss(0.25)
 
@@ -36,4 +36,4 @@ def lightly_script(like: Trainer, loader: Iterable) -> Callable[[], None]:
             loss.backward()
             optimizer.step()
 
-    return epoch
+    return epoch, model[0]

@@ -133,6 +133,11 @@ def from_a_backbone(title: str, preset: str, *changes: str) -> list[Experiment]:
     return [Experiment(preset, method, settings, title=f"{title}, {method}") for method in ("simclr", "ccl")]
 
 
+def batch_norm(title: str, *changes: str) -> Experiment:
+    labels = ("data.label=[age>=35, gender]", "data.positive={gender: female}")
+    return Experiment("utkface-small", "ccl", (*labels, *changes, NO_ATTACKERS), title=title)
+
+
 OFFICE = ("data.source=office31", "data.sensitive=domain", "data.label=object")
 SKEWED = ("data.label=gender", "data.positive=female", "data.skew=4", NO_ATTACKERS)
 PAPER = {
@@ -181,6 +186,7 @@ STUDIES = {
         untrained("utkface-skewed"),
         pixels("utkface-skewed"),
     ],
+    "norm-groups": [batch_norm("the whole batch"), batch_norm("groups of 16 views", "train.norm_rows=64")],
     "colour": [
         *(Experiment("color-mnist", method, title=method) for method in ("simclr", "ccl", "ccl-align")),
         untrained("color-mnist"),

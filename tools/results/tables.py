@@ -180,7 +180,7 @@ def _cell(metric: str, estimate: Estimate) -> str:
 
 
 TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
-    **dict.fromkeys(["distill", "skewed", "colour", "celeba-distill"], pretraining),
+    **dict.fromkeys(["distill", "skewed", "colour", "celeba-distill", "norm-groups"], pretraining),
     **dict.fromkeys(
         ["adapt-sites", "adapt-elsewhere", "adapt-unseen"],
         partial(beside_baselines, ("accuracy", "robustness_index", "tied_accuracy")),
