@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ccl_dist.nn import distributed
+from ccl_dist.nn.fast_linear import add_product
 from ccl_dist.nn.precision import full_precision
 from ccl_dist.nn.tiles import Block, Layout, upper_triangle
 
@@ -94,7 +95,7 @@ def _log_sums_of_tile(u: Tensor, scaled: Tensor, layout: Layout, tile: Block, ou
     # It is read off the largest probability, which cannot have underflowed.
     torch.sub(logits.amax(1), p.amax(1).log_(), out=out[tile.anchors])
     if grad is not None:
-        grad[tile.anchors].addmm_(p, scaled[tile.candidates])
+        add_product(grad[tile.anchors], p, scaled[tile.candidates])
         grad[tile.candidates].addmm_(p.T, scaled[tile.anchors])
 
 
@@ -122,7 +123,7 @@ def _symmetric_log_sums(u: Tensor, scaled: Tensor, layout: Layout, out: Tensor, 
         inverse = out.reciprocal()
         for (rows, columns), e in zip_longest(squares, saved):
             weights = (odds(rows, columns) if e is None else e).mul_(inverse[rows, None] + inverse[columns])
-            grad[rows].addmm_(weights, scaled[columns])
+            add_product(grad[rows], weights, scaled[columns])
             if rows != columns:
                 grad[columns].addmm_(weights.T, scaled[rows])
     out.log_()

@@ -1,4 +1,7 @@
-"""A faster float32 linear layer for inference on a CPU."""
+"""Faster float32 products on a CPU, without gradients.
+
+torch's default is MKL, which on AMD's processors is two to four times slower than oneDNN.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +12,27 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 LEAST_WEIGHTS = 100_000  # below that, choosing the kernel takes longer than it saves
+LEAST_MULTIPLICATIONS = 4_000_000
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for two matrices."""
+    is_large = a.numel() * b.shape[1] >= LEAST_MULTIPLICATIONS
+    if is_large and _suits_onednn(a):
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return a @ b
+
+
+def add_product(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """`out += a @ b`."""
+    if out.is_cpu:
+        out.add_(product(a, b))
+    else:
+        out.addmm_(a, b)
 
 
 class OneDnnLinear(TorchFunctionMode):
-    """Within it, large linear layers over tokens use the kernel that `torch.compile` would give them.
-
-    torch's default for float32 is MKL, which on AMD's processors is about four times slower. There is no gradient.
-    """
+    """Within it, large linear layers over tokens use the kernel that `torch.compile` would give them."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and not kwargs and _gains(*args[:2]):
@@ -26,5 +43,9 @@ class OneDnnLinear(TorchFunctionMode):
 
 def _gains(x: Tensor, weight: Tensor) -> bool:
     is_large = x.ndim > 2 and x.numel() > 0 and weight.numel() >= LEAST_WEIGHTS
+    return is_large and _suits_onednn(x)
+
+
+def _suits_onednn(x: Tensor) -> bool:
     is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_large and is_plain and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available()
+    return is_plain and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available()

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ccl_dist.nn.distributed import send
+from ccl_dist.nn.fast_linear import product
 from ccl_dist.nn.precision import full_precision
 
 # A tile of logits stays in a CPU's cache, and is large enough to keep a GPU busy.
@@ -95,7 +96,7 @@ class Layout:
 
     def logits(self, anchors: Tensor, candidates: Tensor, rows: slice, columns: slice) -> Tensor:
         """The products of those two, plus the logarithm of a Gaussian kernel on the `places` of these views."""
-        logits = anchors @ candidates.T
+        logits = product(anchors, candidates.T)
         if self.places is not None:
             first, second = self.places[rows].to(logits), self.places[columns].to(logits)
             squares = (first[:, :1] - second[:, 0]).square_()

@@ -97,7 +97,13 @@ def wait_for_steps_on(expected):
 def test_a_run_goes_on_as_a_node_joins_dies_comes_back_and_is_cut_off(nodes, image_run):
     Path("mine.py").write_text(HELD_ENCODER)
     Path("hold").touch()
-    arguments = [*image_run, "model.encoder=mine.py:Encoder", "train.epochs=60", "train.optimizer=sgd", "train.lr=0.01"]
+    arguments = [
+        *image_run,
+        "model.encoder=mine.py:Encoder",
+        "train.epochs=60",
+        "train.optimizer=sgd",
+        "train.lr=0.001",
+    ]
     elastic = [*arguments, "out=run", "train.checkpoint_every=2", "train.timeout=20"]
     head, other = nodes
 
