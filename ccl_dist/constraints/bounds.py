@@ -9,9 +9,13 @@ A rate is the share of a cell's rows that get one decision. Every limit is a set
 
 A comparison's bound adds the rates' Wilson margins in squares (Newcombe, 1998; Zou and Donner, 2008). The risk is
 split evenly over all comparisons, since a search can push each of them to its limit.
+
+Where equal rows may be copies or different people, every comparison is made under both readings. Only one of them is
+true, so they do not split the risk.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,14 +64,23 @@ class Annotations:
     """Equal for one person's rows."""
     weights: Floats | None = None
     is_copy: Mask | None = None
+    """Whether a row equals an earlier one, and may be a copy of it."""
     positive: int | None = None
     """The favourable class. By default the second of two, and of more each in turn."""
 
     @property
     def counts(self) -> Mask:
-        """Whether a row is evidence."""
-        is_first = np.ones(len(self.ids), bool) if self.is_copy is None else ~self.is_copy
-        return is_first & (self.row_weights > 0)
+        """Whether a row is evidence under either reading."""
+        return self.aim_weights > 0
+
+    @property
+    def has_copies(self) -> bool:
+        return self.is_copy is not None and bool(self.is_copy.any())
+
+    @cached_property
+    def aim_weights(self) -> Floats:
+        """Those by which the accuracy is judged, which no certificate rests on. A possible copy has none."""
+        return self.row_weights if self.is_copy is None else self.row_weights * ~self.is_copy
 
     @cached_property
     def row_weights(self) -> Floats:
@@ -82,7 +95,7 @@ class Annotations:
     def label_totals(self, among: Mask | bool = True) -> Floats:
         """[classes]: the weight of the rows that have each."""
         known = among & (self.labels.codes != MISSING)
-        return np.bincount(self.labels.codes[known], self.row_weights[known], len(self.labels.names)).astype(float)
+        return np.bincount(self.labels.codes[known], self.aim_weights[known], len(self.labels.names)).astype(float)
 
     def take(self, rows: NDArray[Any]) -> "Annotations":
         attributes = {name: groups.take(rows) for name, groups in self.attributes.items()}
@@ -97,6 +110,7 @@ class Cell(NamedTuple):
     group: int
     rate: str
     decision: int
+    counts_copies: bool = False
 
     def labels(self, n_classes: int) -> list[int]:
         """Those that its rows may have. A selection rate also counts the rows that have none."""
@@ -119,9 +133,11 @@ class Bounds:
     def __init__(self, constraints: Constraints, annotations: Annotations) -> None:
         self.constraints, self.annotations, self.n_classes = constraints, annotations, len(annotations.labels.names)
         self._decisions = annotations.favoured
+        self._readings = [False, True] if annotations.has_copies else [False]
         self._refuse_too_many_comparisons()
         self.cells = [
-            Cell(attribute, group, rate, decision)
+            Cell(attribute, group, rate, decision, counts_copies)
+            for counts_copies in self._readings
             for attribute, groups in annotations.attributes.items()
             for rate, decision, group in product(constraints.rates, self._decisions, range(len(groups.names)))
         ]
@@ -144,7 +160,7 @@ class Bounds:
         """How many standard errors a bound lies above its estimate."""
         if self.constraints.confidence is None or not self.comparisons:
             return 0.0
-        return NormalDist().inv_cdf(1 - (1 - self.constraints.confidence) / len(self.comparisons))
+        return NormalDist().inv_cdf(1 - (1 - self.constraints.confidence) * len(self._readings) / len(self.comparisons))
 
     def rates(self, decisions: Ints) -> Floats:
         """[cells], for decisions [rows]. An empty cell has 0.5, and the widest margins."""
@@ -169,22 +185,27 @@ class Bounds:
 
     def _holds(self, cell: Cell) -> NDArray[np.bool_]:
         in_group = self.annotations.attributes[cell.attribute].codes == cell.group
-        return in_group & np.isin(self.annotations.labels.codes, cell.labels(self.n_classes))
+        is_evidence = self.annotations.row_weights > 0 if cell.counts_copies else self.annotations.counts
+        return in_group & is_evidence & np.isin(self.annotations.labels.codes, cell.labels(self.n_classes))
 
     def _comparisons(self) -> Iterator[Comparison]:
-        alike: dict[tuple[str, str, int], list[int]] = {}
-        for position, cell in enumerate(self.cells):
-            if (
-                self.sizes[position] or self.constraints.confidence
-            ):  # without a confidence, an empty cell claims nothing
-                alike.setdefault((cell.attribute, cell.rate, cell.decision), []).append(position)
+        for counts_copies in self._readings:
+            alike: dict[tuple[str, str, int], list[int]] = defaultdict(list)
+            for position, cell in enumerate(self.cells):
+                # Without a confidence, an empty cell claims nothing.
+                if cell.counts_copies == counts_copies and (self.sizes[position] or self.constraints.confidence):
+                    alike[cell.attribute, cell.rate, cell.decision].append(position)
+            yield from self._comparisons_of(alike)
+
+    def _comparisons_of(self, alike: dict[tuple[str, str, int], list[int]]) -> Iterator[Comparison]:
+        """`alike` has the groups' cells, by their attribute, rate and decision."""
         for limit, attribute, decision in product(
             self.constraints.limits, self.annotations.attributes, self._decisions
         ):
             if limit == RECALL:
-                yield from (Comparison(limit, attribute, (), (i,)) for i in alike.get((attribute, "tpr", decision), []))
+                yield from (Comparison(limit, attribute, (), (i,)) for i in alike[attribute, "tpr", decision])
                 continue
-            pairs = (permutations(alike.get((attribute, rate, decision), []), 2) for rate in METRICS[limit].rates)
+            pairs = (permutations(alike[attribute, rate, decision], 2) for rate in METRICS[limit].rates)
             for chosen in product(*pairs):
                 yield Comparison(limit, attribute, *zip(*chosen, strict=True))
 

@@ -95,7 +95,9 @@ def certify(bounds: Bounds, rates: Floats) -> Certificate:
         claims.append(Claim(metric, attribute, limit, float(estimate), float(bound), rows, groups))
     (first, *others), classes = bounds.annotations.favoured, bounds.annotations.labels.names
     positive, proviso = (None, "They hold for each class against the rest.") if others else (classes[first], "")
-    return Certificate(bounds.constraints.confidence, claims, len(bounds.annotations.ids), positive, proviso)
+    if bounds.annotations.has_copies:
+        proviso = f"{proviso} They hold whether rows that are equal are copies or different people.".strip()
+    return Certificate(bounds.constraints.confidence, claims, int(bounds.annotations.counts.sum()), positive, proviso)
 
 
 def _ratios(bounds: Bounds, comparisons: list[Comparison], rates: Floats) -> tuple[Floats, Floats]:

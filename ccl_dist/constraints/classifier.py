@@ -1,7 +1,7 @@
 """`FairClassifier`: a scikit-learn classifier that keeps to fairness limits. It imports no torch."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,24 +22,25 @@ from ccl_dist.constraints.favourable import favourable_class
 from ccl_dist.constraints.holdout import hold_out, refuse_hopeless
 from ccl_dist.constraints.solver import fit_within
 from ccl_dist.core import migrations
-from ccl_dist.core.arrays import Floats
+from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.config import DataConfig, EvalConfig
 from ccl_dist.core.errors import UserError, did_you_mean, some, warning
 from ccl_dist.core.fields import explain
 from ccl_dist.tables.categories import MISSING, Categories
-from ccl_dist.tables.checks import DataChecks
+from ccl_dist.tables.checks import DataChecks, refuse_made_up_rows, remedy_for_copies
 from ccl_dist.tables.columns import COPY_OF_ATTRIBUTE, ColumnUse, Role, identifying_columns, read_columns
 from ccl_dist.tables.drift import warn_of_drift
-from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, seed_of, weights_of
+from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, in_fitted_order, seed_of, weights_of
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.frames import refuse_other_orders, table_of
-from ccl_dist.tables.people import People, find_people
+from ccl_dist.tables.screening import Screened, screen
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import Table
 from ccl_dist.tables.targets import MAX_CLASSES, Target, read_attributes, read_groups
 
 REMEDY = "Add rows, merge small groups, loosen the limit or lower the confidence."
 FROZEN = "It also assumes that the frozen estimator was fitted on other rows."
+LABEL = "the label y"
 Attributes = dict[str, Categories]
 
 
@@ -61,14 +62,14 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         random_state: Draws the rows that are held out to judge the limits, and seeds the estimator.
         pos_label: The favourable class. By default 1, true or yes; of more than two classes, each against the rest.
         min_recall: The least true-positive rate that any group may have.
-        keep: Columns that are inputs, though they look like a person's id, a copy of the attribute or an outcome.
+        keep: Columns to leave alone, though they look like a person's id, a copy of the attribute or an outcome.
 
     Attributes:
         classes_: Sorted.
         certificate_: Each limit, its bound and the rows behind it. It prints as a table, and has `to_dict()`.
     """
 
-    __metadata_request__fit = {"sensitive_features": True}  # noqa: RUF012 - scikit-learn's name for a default request
+    __metadata_request__fit = {"sensitive_features": True, "groups": True}  # noqa: RUF012 - asked for by default
 
     def __init__(
         self,
@@ -112,21 +113,26 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         given = attributes_of(sensitive_features, X, n_rows)
         attributes, limited = self._groups(given, constraints)
         weights, ids = weights_of(sample_weight, X, n_rows), ids_of(groups, X, n_rows)
-        inputs, people, outcomes = self._screened(X, {name: labels}, attributes, ids)
-        if constraints.limits and outcomes:
-            raise UserError(outcomes[name])
+        inputs, screened = self._screened(X, {name: labels}, attributes, ids, constraints)
+        remedy = f"{remedy_for_copies(has_settings=False)} {REMEDY}" if screened.is_copy.any() else REMEDY
 
-        annotations = Annotations(labels, limited, people.ids, weights, people.is_copy, positive)
+        annotations = Annotations(labels, limited, screened.ids, weights, screened.is_copy, positive)
         learnt, judged = rows = hold_out(constraints, annotations, seed)
-        refuse_hopeless(constraints, annotations.take(judged), REMEDY)
-        learn, frozen = partial(learners.learn, self._learner(len(learnt), seed), inputs, weights), None
-        if learners.is_frozen(self.estimator):
-            frozen, known = learners.as_scorer(self.estimator, self.classes_), learnt[labels.codes[learnt] != MISSING]
-            if constraints.limits:
-                twin = learn(known, labels.codes[known], len(labels.names))
-                learners.refuse_seen_rows(frozen, twin, inputs, labels.codes, learnt, judged)
+        refuse_hopeless(constraints, annotations.take(judged), remedy)
+        learn_groups, learn_label = (
+            partial(learners.learn, self._learner(len(learnt), seed, classes), inputs, weights)
+            for classes in (None, self.classes_.tolist())
+        )
+        frozen = learners.as_scorer(self.estimator, self.classes_) if learners.is_frozen(self.estimator) else None
+        if frozen and constraints.limits:
+            known = learnt[labels.codes[learnt] != MISSING]
+            twin = learn_label(known, labels.codes[known], len(labels.names))
+            learners.refuse_seen_rows(frozen, twin, inputs, labels.codes, learnt, judged)
+        of_label = (lambda *_: frozen) if frozen else learn_label
         inputs_of = partial(_safe_indexing, inputs)
-        self.head_ = fit_within(constraints, annotations, rows, learn, inputs_of, REMEDY, label_scorer=frozen).head
+        self.head_ = fit_within(
+            constraints, annotations, rows, learn_groups, inputs_of, remedy, learn_label=of_label
+        ).head
         self.certificate_ = self.head_.certificate
         if frozen:
             self.certificate_ = replace(self.certificate_, proviso=f"{self.certificate_.proviso} {FROZEN}".strip())
@@ -159,7 +165,7 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
             columns = self.preprocessing_.read(table_of(checked_table(self, X, reset=False)))
             warn_of_drift(self.preprocessing_, columns, is_certified)
             return self.head_.answer(learners.tree_inputs(columns))
-        X = own.indexable(X)
+        X = in_fitted_order(self, own.indexable(X), reset=False)
         if self._constants:  # they go by position
             validate_data(self, X, skip_check_array=True, reset=False)
         answer = self.head_.answer(own.blanked(X, self._constants))
@@ -204,50 +210,61 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         return classes.index(self.pos_label)
 
     def _screened(
-        self, X: Any, tasks: dict[str, Categories], attributes: Attributes, ids: np.ndarray | None
-    ) -> tuple[Any, People, Mapping[str, str]]:
-        """The inputs as the estimator takes them, who the rows are, and any reason against a certificate."""
-        is_default, (labels,) = self.estimator is None, tasks.values()
+        self, X: Any, tasks: dict[str, Categories], attributes: Attributes, ids: Ints | None, constraints: Constraints
+    ) -> tuple[Any, Screened]:
+        """The inputs as the estimator takes them, and who the rows are. It refuses rows that could show no limit."""
+        is_default, ((name, labels),) = self.estimator is None, tasks.items()
         if not is_default:
-            validate_data(self, X := own.indexable(X), skip_check_array=True)
+            validate_data(self, X := in_fitted_order(self, own.indexable(X), reset=True), skip_check_array=True)
         table = table_of(checked_table(self, X, reset=True)) if is_default else own.readable_table(X)
         check_consistent_length(table.rows, labels.codes)
         kept = self._kept(table)
         named = [column for column in map(table.find, attributes) if column and column not in kept]
-        others = [column for column in table.columns if column not in named]
         groups = _combinations(attributes, len(table))
-        is_whole = is_default or (table.columns and not hasattr(X, "tocsr"))
-        people = find_people(table, others, groups, [labels], ids, None if is_whole else own.row_keys(X))
+        is_table = is_default or (table.columns and not hasattr(X, "tocsr"))
+        with_label = table.with_column(LABEL, pd.Series(labels.codes))
+        screened = screen(
+            with_label, {*named, *kept, LABEL}, groups, [labels], ids, None if is_table else own.row_keys(X)
+        )
 
         hidden = {column: ColumnUse(column, Role.SENSITIVE, "an attribute") for column in named}
-        reserved = identifying_columns(people, kept) | hidden
+        reserved = identifying_columns(screened.people) | hidden
         if is_default:
-            columns = read_columns(table, DataConfig(), reserved, [], np.ones(len(table), bool), ids=people.ids)
+            everyone = np.ones(len(table), bool)
+            columns = read_columns(table, DataConfig(keep=kept), reserved, [], everyone, ids=screened.ids)
         else:
-            candidates = replace(table, columns=tuple(column for column in others if column not in reserved))
-            columns = replace(own.readable_columns(candidates, people.ids), uses=list(reserved.values()))
-        split = np.full(len(table), Split.TRAIN, np.int8)
-        (findings := DataChecks(columns, split, groups, attributes, tasks, people, kept).run()).warn(stacklevel=4)
+            candidates = replace(table, columns=tuple(column for column in table.columns if column not in reserved))
+            columns = replace(own.readable_columns(candidates, screened.ids), uses=list(reserved.values()))
+        checks = DataChecks(
+            columns, np.full(len(table), Split.TRAIN, np.int8), groups, attributes, tasks, screened, kept
+        )
+        (findings := checks.run()).warn(stacklevel=4)
+        if constraints.limits and findings.outcomes:
+            raise UserError(findings.outcomes[name])
+        if constraints.limits and constraints.confidence:
+            refuse_made_up_rows(columns.preprocessing, columns.values, labels.codes)
         if findings.left_out:
             columns = columns.without(findings.left_out, COPY_OF_ATTRIBUTE)
 
         self.preprocessing_: Preprocessing | None = columns.preprocessing if is_default else None
         self._checked = None if is_default else columns.preprocessing
         self._constants = {} if is_default else own.constants_for(X, table, [*reserved, *findings.left_out])
-        inputs = learners.tree_inputs(columns.values) if is_default else own.blanked(X, self._constants)
-        return inputs, people, findings.outcomes
+        return learners.tree_inputs(columns.values) if is_default else own.blanked(X, self._constants), screened
 
     def _kept(self, table: Table) -> list[str]:
         names = [self.keep] if isinstance(self.keep, str | int) else self.keep or ()
-        found = {name: table.find(name if isinstance(name, str) else f"x{name}") for name in names}
+        labels = self.column_labels_ or []
+        places = {name: labels.index(name) if name in labels else name for name in names if not isinstance(name, str)}
+        found = {name: table.find(name if isinstance(name, str) else f"x{places[name]}") for name in names}
         for name in (name for name, column in found.items() if column is None):
             raise UserError(f"X has no column {name!r} to keep. {did_you_mean(str(name), table.columns)}")
         return [column for column in found.values() if column]
 
-    def _learner(self, n_rows: int, seed: int) -> Any:
+    def _learner(self, n_rows: int, seed: int, classes: list[Any] | None) -> Any:
+        """Of the label with these `classes`, or else of the groups."""
         if self.preprocessing_ is not None:
             return learners.boosted_trees(self.preprocessing_, n_rows, seed)
-        return learners.with_seed(learners.thawed(self.estimator), seed)
+        return learners.with_class_weights_for(learners.with_seed(learners.thawed(self.estimator), seed), classes)
 
     def _groups(self, given: pd.DataFrame | None, constraints: Constraints) -> tuple[Attributes, Attributes]:
         """Each attribute on its own, and those that the limits hold for."""

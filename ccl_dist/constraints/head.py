@@ -56,9 +56,9 @@ def questions(constraints: Constraints, annotations: Annotations) -> list[tuple[
 
 
 def fit_posteriors(
-    learn: Learner, rows: Ints, constraints: Constraints, annotations: Annotations, label_scorer: Scorer | None = None
+    learn: Learner, rows: Ints, constraints: Constraints, annotations: Annotations, learn_label: Learner | None = None
 ) -> Posteriors:
-    """`rows` are in random order. A `label_scorer` is fitted already."""
+    """`rows` are in random order."""
     labels, asked = annotations.labels, questions(constraints, annotations)
     labelled, groups = rows[labels.codes[rows] != MISSING], []
     for attribute, label in asked:
@@ -66,7 +66,7 @@ def fit_posteriors(
         usable = (values.codes[rows] != MISSING) & ((labels.codes[rows] == label) | (label == MISSING))
         chosen = rows[usable][:MAX_GROUP_ROWS]
         groups.append(learn(chosen, values.codes[chosen], len(values.names)))
-    label_scorer = label_scorer or learn(labelled, labels.codes[labelled], len(labels.names))
+    label_scorer = (learn_label or learn)(labelled, labels.codes[labelled], len(labels.names))
     return Posteriors(label_scorer, groups, [label for _, label in asked])
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from ccl_dist.constraints.bounds import RATIO, Annotations, Bounds, Constraints
 from ccl_dist.constraints.certificate import margin_shares, shortage
 from ccl_dist.core.arrays import Floats, Ints, Mask
-from ccl_dist.tables.people import combined
+from ccl_dist.tables.copies import combined
 
 LEAST, MOST = 0.2, 0.6  # of the rows
 MARGIN_SHARE = 0.4  # of a limit. To shrink a margin further costs more, in rows to learn from, than it gains.
@@ -34,7 +34,7 @@ def hold_out(
         judges = ids == ids[-1]
     # Copies would make a model recite its rows, and treat people like them otherwise than it treats the judges.
     learnt, judged = (rng.permutation(np.flatnonzero(part & annotations.counts)) for part in (~judges, judges))
-    return learnt, judged
+    return learnt, np.append(judged, np.flatnonzero(judges & ~annotations.counts))
 
 
 def refuse_hopeless(constraints: Constraints, judges: Annotations, remedy: str) -> None:

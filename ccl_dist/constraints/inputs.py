@@ -1,6 +1,6 @@
 """The X of a user's own estimator. It may hold what we cannot read, so we check what we can, and change little."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,15 +49,14 @@ def readable_columns(table: Table, ids: np.ndarray) -> InputColumns:
         with suppress(UserError):
             verdicts.append(inference.verdict(column))
     values = [each.values for each in verdicts if each.feature]
-    return InputColumns([], preprocessing_of(verdicts, everyone, DataConfig()), values)
+    return InputColumns([], preprocessing_of(verdicts, everyone, DataConfig(), ids), values)
 
 
-def row_keys(X: Any) -> Iterator[Any]:
+def row_keys(X: Any) -> np.ndarray:
     """For an X that is no table, such as texts or images: something [rows] that is equal for equal rows."""
     if sparse.issparse(X):
-        yield X @ np.random.default_rng(0).random(X.shape[1])
-    else:
-        yield np.array([hash(row.tobytes() if isinstance(row, np.ndarray) else repr(row)) for row in X])
+        return X @ np.random.default_rng(0).random(X.shape[1])
+    return np.array([hash(row.tobytes() if isinstance(row, np.ndarray) else repr(row)) for row in X])
 
 
 def constants_for(X: Any, table: Table, columns: Sequence[str]) -> dict[int, Any]:

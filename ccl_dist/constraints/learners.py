@@ -1,5 +1,6 @@
 """scikit-learn's classifiers as the solver's scorers: the user's own estimator, or boosted trees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,15 @@ def with_seed(estimator: Any, seed: int) -> Any:
     """A copy in which every random_state that was left open is fixed."""
     open_keys = [key for key, value in estimator.get_params().items() if key.endswith("random_state") and value is None]
     return clone(estimator).set_params(**dict.fromkeys(open_keys, seed))
+
+
+def with_class_weights_for(estimator: Any, classes: Sequence[Any] | None) -> Any:
+    """A copy that learns the positions of these `classes`. Without any it learns groups, which have no weights."""
+    changes = {}
+    for key, weights in estimator.get_params().items():
+        if key.endswith("class_weight") and isinstance(weights, dict):
+            changes[key] = classes and {position: weights.get(each, 1) for position, each in enumerate(classes)}
+    return clone(estimator).set_params(**changes)
 
 
 def is_frozen(estimator: Any) -> bool:

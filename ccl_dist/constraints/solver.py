@@ -21,7 +21,6 @@ from ccl_dist.constraints.head import (
     Learner,
     Posteriors,
     Rule,
-    Scorer,
     fit_posteriors,
     mean_posteriors,
     membership,
@@ -53,29 +52,35 @@ def fit_within(
     inputs_of: Callable[[Ints], Any],
     remedy: str,
     or_constant: bool = False,
-    label_scorer: Scorer | None = None,
+    learn_label: Learner | None = None,
 ) -> "Solution":
     """`rows` are those to learn from and those that judge. `inputs_of` gives what a scorer takes for some of them.
 
     `remedy` ends the message if they are too few. If only a constant keeps to the limits, that is an error too, unless
-    the caller takes it `or_constant`.
+    the caller takes it `or_constant`. The label is learnt as the groups are, unless there is a `learn_label`.
     """
     learnt, judged = rows
     bounds, x = Bounds(constraints, annotations.take(judged)), inputs_of(judged)
-    models: list[Posteriors] = [fit_posteriors(learn, learnt, constraints, annotations, label_scorer)]
+    models: list[Posteriors] = [fit_posteriors(learn, learnt, constraints, annotations, learn_label)]
     if constraints.limits and _are_coarse(models[0](inputs_of(judged[:1000]))):
         halves = (np.random.default_rng(bag).permutation(learnt)[: (len(learnt) + 1) // 2] for bag in range(BAGS))
-        models = [fit_posteriors(learn, half, constraints, annotations, label_scorer) for half in halves]
+        models = [fit_posteriors(learn, half, constraints, annotations, learn_label) for half in halves]
     posteriors = mean_posteriors(models, x)
 
-    labels, weights = bounds.annotations.labels.codes, bounds.annotations.row_weights
+    labels, weights = bounds.annotations.labels.codes, bounds.annotations.aim_weights
     p, known = posteriors[:, : bounds.n_classes], labels != MISSING
     calibration = Calibration.fit(p[known], labels[known], weights[known])
     problem = Problem(calibration(p), posteriors, bounds)
     if (rule := problem.best(or_constant)) is None:
+        limits = describe_limits(constraints.limits)
+        if bounds.annotations.has_copies:
+            raise UserError(
+                f"Some rows equal others, and no classifier was found that keeps to {limits} both if they are copies "
+                f"and if they are different people. {remedy}"
+            )
         raise shortage(bounds, _pooled_rates(bounds, problem.decide(problem.plain)), remedy) or UserError(
-            f"Nothing but an all but constant prediction was found that keeps to {describe_limits(constraints.limits)}"
-            ". Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy."
+            f"Nothing but an all but constant prediction was found that keeps to {limits}. "
+            "Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy."
         )
     _warn_if_useless(decisions := problem.decide(rule), bounds)
     certificate = certify(bounds, bounds.rates(decisions))
@@ -112,7 +117,7 @@ class Problem:
     def __init__(self, p: Floats, posteriors: Floats, bounds: Bounds) -> None:
         """p [n, classes] is the calibrated P(label | x), and posteriors [n, classes + groups] are as they came."""
         self.p, self.posteriors, self.bounds = p, posteriors, bounds
-        annotations, self._row_weights = bounds.annotations, bounds.annotations.row_weights
+        annotations, self._row_weights = bounds.annotations, bounds.annotations.aim_weights
         sizes, cells = annotations.label_totals(), membership(bounds.cells, bounds.constraints, annotations)
         gains = sizes.sum() / (len(sizes) * sizes.clip(1e-9)) if bounds.constraints.balanced else np.ones(len(sizes))
         self.plain = Rule(gains, np.zeros((posteriors.shape[1], len(gains))))
@@ -225,7 +230,7 @@ def _warn_if_useless(decisions: Ints, bounds: Bounds) -> None:
 
 def _is_all_but_constant(decisions: Ints, annotations: Annotations) -> bool:
     """Under a tenth as many rows get another decision as have another label."""
-    counts, sizes = np.bincount(decisions, annotations.row_weights), annotations.label_totals()
+    counts, sizes = np.bincount(decisions, annotations.aim_weights), annotations.label_totals()
     return 1 - counts.max() / counts.sum() <= 0.1 * (1 - sizes.max() / sizes.sum())
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ccl_dist.core.arrays import Floats, Ints
+from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.categories import MISSING, Categories
 
@@ -62,13 +62,23 @@ class EncoderCertificate:
 class Judges:
     """Rows of known groups, as evidence about pairs of groups."""
 
-    def __init__(self, attribute: str, groups: Categories, ids: Ints, confidence: float) -> None:
-        self.attribute = attribute
-        self.groups, self.confidence, self._known = groups, confidence, groups.codes != MISSING
-        self.first, self.second = np.array(list(combinations(range(len(groups.names)), 2))).T
-        codes, self.sizes = groups.codes[self._known], groups.sizes()
+    def __init__(
+        self, attribute: str, groups: Categories, ids: Ints, confidence: float, is_copy: Mask | None = None
+    ) -> None:
+        """If any row may be a copy, each group is judged a second time, without those rows."""
+        self.attribute, self.confidence, self.names = attribute, confidence, groups.names
+        known, pairs = np.flatnonzero(groups.codes != MISSING), np.array(list(combinations(range(len(self.names)), 2)))
+        self._rows, self._groups, self._n_pairs, self._n_known = known, groups.codes[known], len(pairs), len(known)
+        readings = 1
+        if is_copy is not None and is_copy.any():
+            originals, readings = known[~is_copy[known]], 2
+            self._rows = np.append(known, originals)
+            self._groups = np.append(self._groups, groups.codes[originals] + len(self.names))
+            pairs = np.vstack([pairs, pairs + len(self.names)])
+        self.first, self.second = pairs.T
+        codes, self.sizes = self._groups, np.bincount(self._groups, minlength=readings * len(self.names))
         shares = sparse.csr_array(
-            (1 / self.sizes[codes], (ids[self._known], codes)), (ids.max(initial=0) + 1, len(self.sizes))
+            (1 / self.sizes[codes], (ids[self._rows], codes)), (ids.max(initial=0) + 1, len(self.sizes))
         )
         products = (shares.T @ shares).toarray() + np.diag(np.where(self.sizes, 0, 1.0))
         self.spread = (
@@ -80,13 +90,13 @@ class Judges:
         self.margins = self._margins(misses=0)
 
     def _margins(self, misses: int) -> Floats:
-        risk = (1 - self.confidence) / len(self.first) / 2 ** (1 + misses)
+        risk = (1 - self.confidence) / self._n_pairs / 2 ** (1 + misses)
         return np.sqrt(-math.log(risk) * self.spread / 2)
 
     def shares(self, codes: Ints) -> Floats:
         """[groups, codes]."""
         counts = np.zeros((len(self.sizes), codes.max() + 1))
-        np.add.at(counts, (self.groups.codes[self._known], codes[self._known]), 1)
+        np.add.at(counts, (self._groups, codes[self._rows]), 1)
         return counts / self.sizes.clip(1)[:, None]
 
     def variation(self, codes: Ints) -> Floats:
@@ -116,8 +126,8 @@ class Judges:
     def certify(self, codes: Ints, n_codes: int, limit: float, misses: int = 0) -> EncoderCertificate:
         """Its bound may be over the limit, as were those of `misses` codebooks before it."""
         worst = int((bounds := (variation := self.variation(codes)) + self._margins(misses)).argmax())
-        pair = [self.groups.names[each[worst]] for each in (self.first, self.second)]
-        rows = int(self._known.sum())
+        pair = [self.names[each[worst] % len(self.names)] for each in (self.first, self.second)]
+        rows = self._n_known
         return EncoderCertificate(
             limit, self.confidence, float(variation[worst]), float(bounds[worst]), n_codes, rows, pair, self.attribute
         )
@@ -127,8 +137,9 @@ class Judges:
         least = self.margins + 2 * self.noise(np.full(FEWEST_CODES, 1 / FEWEST_CODES))
         if least.max() > limit:
             smallest, needed = int(self.sizes.argmin()), float(f"{all_rows * (1.1 * least.max() / limit) ** 2:.2g}")
+            name = self.names[smallest % len(self.names)]
             raise Uncertifiable(
                 f"There are too few rows to certify a dp of at most {limit:g} at confidence {self.confidence:g}. The "
-                f"group {self.groups.names[smallest]!r} has {self.sizes[smallest]:,} to judge by. That takes about "
+                f"group {name!r} has {self.sizes[smallest]:,} to judge by. That takes about "
                 f"{needed:,.0f} rows in all, not {all_rows:,}. Add rows, merge small groups or loosen the limit."
             )

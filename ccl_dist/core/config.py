@@ -39,6 +39,7 @@ from ccl_dist.core.fields import (
     listed,
 )
 from ccl_dist.core.methods import METHODS, TERMS, Method, implies_clusters
+from ccl_dist.core.migrations import Screening
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.storage import FORMAT
 
@@ -59,7 +60,7 @@ class DataConfig(Section):
     worksheet: str | None = None
     """Which worksheet of an Excel file to read, where several hold data."""
     encoding: Free[str | None] = None
-    """Of a text file, such as `cp1252`. Default: a guess, which `ccl check` names."""
+    """Of a text file, such as `cp1252`. It is asked for where the file leaves it open."""
     sensitive: Evaluable[Names] = Field(default=[])
     """A column, a rule such as `age>25`, or a list of them, whose combinations are the groups. It may be none."""
     continuous: Evaluable[bool] = False
@@ -73,7 +74,7 @@ class DataConfig(Section):
     drop: Names = Field(default=[])
     """Columns that are no input."""
     keep: Evaluable[Names] = Field(default=[])
-    """Columns that are inputs, though they look like a person's id, a copy of the attribute or an outcome."""
+    """Columns to leave alone, though they look like an id, a split, a copy of the attribute or an outcome."""
     screen: bool = True
     """Whether to [screen](own-data.md#screening) your own data for people, copies and values that few people share."""
     categorical: Names = Field(default=[])
@@ -82,6 +83,8 @@ class DataConfig(Section):
     """More cell values that mean "missing", such as `-999`."""
     not_missing: Evaluable[Names] = Field(default=[])
     """Cell values that are real categories, such as `NA` or `None`."""
+    blank_is_no: Evaluable[Names] = Field(default=[])
+    """Columns of labels or attributes in which an empty cell means "no", and not "unknown"."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark, where the file leaves it open (`1,234`)."""
     day_first: bool | None = None
@@ -131,6 +134,18 @@ class DataConfig(Section):
     local_cache: Free[str | None] = None
     """A folder on each node's own disk, such as `$TMPDIR`, to which the shards are copied while training goes on."""
 
+    _former: Screening | None = None
+
+    @property
+    def former(self) -> Screening | None:
+        """What screening found, if these are the settings of a run of an earlier format."""
+        return self._former
+
+    def as_formerly(self, found: Screening | None) -> Self:
+        settings = self.model_copy()
+        settings._former = found
+        return settings
+
     @property
     def cache(self) -> Path:
         return self.cache_dir or Path(os.environ.get("CCL_CACHE") or user_cache_path("ccl-dist")).absolute()
@@ -139,7 +154,7 @@ class DataConfig(Section):
     def content_settings(self) -> dict[str, Any]:
         """Those that decide which rows a dataset has, and not how or where its images are cached."""
         cached_as = {"image_size", "pack_size", "pack_format", "loader", "cache_dir", "local_cache"}
-        return self.model_dump(mode="json", exclude=cached_as)
+        return self.model_dump(mode="json", exclude=cached_as) | {"former": repr(self.former)}
 
     @property
     def holds_rows_out(self) -> bool:
@@ -335,7 +350,7 @@ class TrainConfig(Section):
     activation_checkpoints: Free[bool] = False
     """Whether each block's activations are computed again in the backward pass, which saves memory and costs time."""
     norm_rows: Annotated[Count, Field(ge=16)] | None = None
-    """For many nodes: [BatchNorm](scaling.md#batchnorm) works within blocks of about so many rows, not the whole batch."""
+    """For many nodes: [BatchNorm](scaling.md#batchnorm) works within blocks of about so many rows."""
     optimizer: Literal["adam", "adamw", "sgd", "lars"] = "adam"
     """`adam` adds weight decay to the gradient, as the paper does; `adamw` decouples it."""
     lr: Positive = 1e-3
@@ -401,6 +416,8 @@ class EvalConfig(Section):
     """Steps between probes for TensorBoard's curves. Default: as often as 5% of the time allows. 0 is never."""
     leakage: AfterTraining[bool] = True
     """Whether attackers try to recover the attribute from the embedding, and from the inputs."""
+    show_images: Free[bool] = False
+    """Whether TensorBoard shows a few views, and a clustering's report some members. The run folder then holds them."""
     report: Free[bool] = True
     """Whether to write report.html at the end. `ccl report` can write it later."""
 

@@ -15,7 +15,8 @@ from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.core.fields import MayChange, Section, explain
 from ccl_dist.core.methods import METHODS, Method, implies_clusters
-from ccl_dist.core.storage import FORMAT, check_format, decode_text, slug
+from ccl_dist.core.storage import FORMAT, check_format, slug
+from ccl_dist.core.text import decode_text
 
 Settings = dict[str, Any]
 

@@ -1,5 +1,6 @@
 """All that is known of formats 1 to 4. Each function takes what was stored, and gives it in today's form."""
 
+import ast
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -110,6 +111,12 @@ def reading(not_missing: list[str], summary: dict[str, Any]) -> dict[str, Any]:
     return settled | {"not_missing": not_missing + added}
 
 
+def guessed_encoding(first_format: int, summary: dict[str, Any]) -> dict[str, Any]:
+    """Another such setting. Up to format 4, any guess of a file's code page was taken."""
+    guess = summary.get("encoding") or "ascii"
+    return {"encoding": guess} if first_format <= 4 and not guess.lower().startswith(("utf", "ascii")) else {}
+
+
 def listing(first_format: int, source: str) -> dict[str, Any]:
     """More such settings. Up to format 4, no metadata was looked for, and a name in two archives was one image."""
     return {"options": {"names_only": True}} if first_format <= 4 and source == "images" else {}
@@ -118,6 +125,49 @@ def listing(first_format: int, source: str) -> dict[str, Any]:
 def fits_on_a_sample(first_format: int) -> bool:
     """Whether targets and a backbone's scale come from a sample of the training rows. They once came from all."""
     return first_format > 4
+
+
+@dataclass(frozen=True)
+class Screening:
+    """What the screening of a run of format 4 or earlier has found. The run keeps to that, and so keeps its split."""
+
+    tied_by: str | None = None
+    has_copies: bool = False
+    identifiers: tuple[str, ...] = ()
+    copies_of_attribute: tuple[str, ...] = ()
+
+
+def screening(first_format: int, summary: dict[str, Any]) -> Screening | None:
+    """From the run's data.json. Once the run has been continued, that holds the findings as they are."""
+    if first_format > 4:
+        return None
+    if found := summary.get("former_screening"):
+        names = tuple(found["identifiers"]), tuple(found["copies_of_attribute"])
+        return Screening(found["tied_by"], found["has_copies"], *names)
+
+    def left_out(why: str) -> tuple[str, ...]:
+        return tuple(column["name"] for column in summary["columns"] if column["why"] == why)
+
+    warnings = "\n".join(summary["warnings"])
+    tied_by = re.search(r"^\[person\] Rows that share a value of (.*) count as one", warnings, re.MULTILINE)
+    column = ast.literal_eval(tied_by[1]) if tied_by else None
+    return Screening(column, "[copies]" in warnings, left_out("an identifier"), left_out("a copy of the attribute"))
+
+
+def originals(first_equal: Any, inputs: Any, cells: Any) -> Any:
+    """Of `first_equal` [rows], those that such a run took for originals. It judged each cell of label and group."""
+    import numpy as np
+
+    first, counts = np.unique(first_equal, return_counts=True)
+    is_shared, own_cells = np.bincount(inputs[first])[inputs[first]] > 1, cells[first]
+    distinct, repeated, shared = (np.bincount(own_cells, each) for each in (None, counts > 1, is_shared))
+    is_beyond_chance = (repeated > 5 * shared + 2) & (repeated > 0.02 * distinct) & (len(distinct) > 1)
+    own = distinct - shared
+    recurring = np.bincount(own_cells, (counts > 1) & ~is_shared) / own.clip(1)
+    usual = np.where((own >= 20) & (distinct >= distinct[:, None] / 2), recurring, 1).min(axis=1)
+    stands_out = (own >= 20) & (recurring > 2 * usual + 0.1 + 1 / np.sqrt(own.clip(1)))
+    has_copies = is_beyond_chance | stands_out | (len(counts) >= 20 and np.gcd.reduce(counts) > 1)
+    return np.where(has_copies[cells], first_equal, np.arange(len(cells)))
 
 
 def holds_people(summary: dict[str, Any]) -> bool:
@@ -239,11 +289,6 @@ def classifier_state(state: dict[str, Any]) -> dict[str, Any]:
     """A `FairClassifier` had fewer arguments, and neither checked nor blanked the columns of a user's estimator."""
     fitted: dict[str, Any] = {"_checked": None, "_constants": {}} if "head_" in state else {}
     return dict.fromkeys(["pos_label", "min_recall", "keep"]) | fitted | state
-
-
-def preprocessing_state(state: dict[Any, Any]) -> dict[Any, Any]:
-    """It had no histograms."""
-    return state | {"__dict__": {"histograms": ()} | state["__dict__"]}
 
 
 def certificate(content: dict[str, Any]) -> dict[str, Any]:

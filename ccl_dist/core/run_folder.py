@@ -22,6 +22,7 @@ assignments.csv split.csv tensorboard checkpoints""".split()
 PLUGIN_CODE = "code of a plug-in"
 WEIGHTS = "pretrained weights"
 """These two are among a run's fingerprints."""
+_NOT_ALWAYS_KEPT = (PLUGIN_CODE, "names or units")
 _NETWORKS = ("model.encoder", "model.backbone", "distill.teacher")
 
 
@@ -130,8 +131,10 @@ class RunFolder:
         """`data`, with what this run settled about its files, if it has any work to keep."""
         if not (self.path / "data.json").is_file() or not self.has_work():
             return data
-        settled = migrations.reading(data.not_missing, self.read("data.json"))
-        return data.model_copy(update=settled | migrations.listing(self.first_format(), data.source))
+        summary, first_format = self.read("data.json"), self.first_format()
+        settled = migrations.reading(data.not_missing, summary) | migrations.listing(first_format, data.source)
+        settled |= {} if data.encoding else migrations.guessed_encoding(first_format, summary)
+        return data.model_copy(update=settled).as_formerly(migrations.screening(first_format, summary))
 
     def changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """The settings that would change this run's results, each with its old and new value."""
@@ -182,7 +185,7 @@ class RunFolder:
         differences = self.conflicts(config)
         stored = self.status()["fingerprints"]
         if not differences and fingerprints is not None:
-            parts = (part for part in stored | fingerprints if part in stored or part != PLUGIN_CODE)  # not always kept
+            parts = (part for part in stored | fingerprints if part in stored or part not in _NOT_ALWAYS_KEPT)
             differences = [f"the {part} changed" for part in parts if stored.get(part) != fingerprints.get(part)]
         if differences:
             raise UserError(

@@ -3,7 +3,6 @@
 import csv
 import errno
 import hashlib
-import io
 import json
 import os
 import re
@@ -151,17 +150,3 @@ def slug(text: str) -> str:
     """A file name that recalls `text`, and differs for different texts."""
     safe = re.sub(r"[^A-Za-z0-9_.=,-]+", "_", text).lstrip(".-")[:100]
     return safe if safe == text else f"{safe}-{fingerprint(text)[:6]}"
-
-
-def decode_text(content: bytes, origin: object, encoding: str | None = None) -> tuple[str, str]:
-    """A user's text file, with plain line feeds, and its encoding."""
-    import chardet
-
-    era = chardet.EncodingEra.MODERN_WEB
-    encoding = encoding or chardet.detect(content, encoding_era=era, max_bytes=len(content) + 1)["encoding"]
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8").read().removeprefix("\ufeff"), str(encoding)
-    except LookupError:
-        raise UserError(f"There is no encoding {encoding!r}. Set data.encoding to one such as cp1252.") from None
-    except UnicodeError as error:
-        raise UserError(f"{origin} is not {encoding} text ({error}). Set data.encoding, or save as UTF-8.") from error

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ccl_dist.core.arrays import Ints
-from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.core.storage import decode_text
+from ccl_dist.core.text import decode_text
 from ccl_dist.data.images import SUFFIXES
+from ccl_dist.tables.categories import category_key
 from ccl_dist.tables.files import ARCHIVES
+from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table, matches
 
 NOWHERE = -1
@@ -131,10 +133,38 @@ def listing_of(embeddings: Path) -> Path:
     return embeddings.with_suffix(".files.csv")
 
 
+def kept_columns_of(embeddings: Path) -> Path:
+    """Where `ccl embed --keep` writes the columns that it copies from a table."""
+    return embeddings.with_suffix(".rows.csv")
+
+
+def _match_kept_columns(listing: Path, sheet: Table) -> Ints | None:
+    """None means that the sheet has those columns in the same order, or has none of them."""
+    if not listing.is_file():
+        return None
+    kept = read_table(listing)
+    if not (shared := {column: name for column in kept.columns[1:] if (name := sheet.find(column))}):
+        return None
+    ours, theirs = (
+        pd.MultiIndex.from_arrays(
+            [[category_key(cell.removeprefix("'")) for cell in table.text(each).to_pylist()] for each in names]
+        )
+        for table, names in ((kept, shared), (sheet, shared.values()))
+    )
+    if ours.equals(theirs):
+        return None
+    if not ours.is_unique or not theirs.isin(ours).all():
+        raise UserError(
+            f"{sheet.origin} differs from {listing} in {some([*map(repr, shared)])}, so its rows are not those that "
+            "were embedded, in their order. Give that table, or embed again with --keep and a column of ids."
+        )
+    return ours.get_indexer(theirs)
+
+
 def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) -> Ints | None:
     """Each sheet row's place among the `count` embeddings. None means in order."""
     if not (listing := listing_of(embeddings)).is_file():
-        return None
+        return _match_kept_columns(kept_columns_of(embeddings), sheet)
     header, *rows = [*csv.reader(io.StringIO(decode_text(listing.read_bytes(), listing)[0]))] or [[]]
     if len(rows) != count or len(header) < 2 or any(len(row) != len(header) for row in rows):
         raise UserError(f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.")
@@ -142,10 +172,10 @@ def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) ->
     places = {re.sub(r"^'(?=[=+@-])", "", row[1]): place for place, row in enumerate(rows)}
     finder = FileFinder(pa.array(list(places), pa.large_string()))
     if (column := finder.column_in(sheet, named)) is None:
-        log.warning(
-            "No column of %s names the images in %s, so rows are matched in their order.", sheet.origin, listing
+        raise UserError(
+            f"No column of {sheet.origin} names the images in {listing}, so its rows cannot be matched with them. Add "
+            "one, or delete that file if both have the same order."
         )
-        return None
     positions, ambiguous = finder.find(sheet.text(column))
     if (positions == NOWHERE).any():
         row = int(positions.argmin())

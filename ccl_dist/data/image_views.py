@@ -98,7 +98,7 @@ def render(batch: Tensor, draws: "Draws", size: int, blurs: bool = True, fused: 
 def _render(
     batch: Tensor, crops: Tensor, colours: Tensor, kernels: Tensor, neighbours: Tensor | None, size: int
 ) -> Tensor:
-    """For m views: crops [3, 2m, 1, 1] and kernels [2m, k], for the rows and then the columns, and colours [m, 3, 6]."""
+    """For m views: crops [3, 2m, 1, 1] and kernels [2m, k], each for rows and then columns, and colours [m, 3, 6]."""
     n, side = batch.shape[:2]
     taps = crop_taps(crops[0], crops[1], crops[2], side, size)
     if neighbours is not None:

@@ -1,5 +1,6 @@
 """The one way in which an image file becomes pixels."""
 
+import hashlib
 import io
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from ccl_dist.tables.dataset import FULL_DEPTH, Library
 Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 150_000_000
-BITS_PER_SAMPLE = 258  # a TIFF tag
+MAX_COMPARED_PIXELS = 512 * 512
+BITS_PER_SAMPLE, PHOTOMETRIC, EXTRA_SAMPLES = 258, 262, 338  # TIFF tags
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .dcm .dicom".split())
 DECODING_VERSION = 1  # part of every cache key; raise it when a file's pixels change
@@ -46,6 +48,23 @@ class Picture:
         _, deep = self._at(size)
         return 0 if deep is None else _used_bits(deep)
 
+    def pixel_key(self, size: int) -> int:
+        """Equal for images with the same pixels. A large JPEG goes by its compressed data, without its metadata.
+
+        It is decoded for that `size`, and only a small JPEG that has shrunk for it is decoded again.
+        """
+        image, deep = self._at(size)
+        if isinstance(self._content, bytes) and image.format in ("JPEG", "MPO"):
+            if self._stored_pixels > MAX_COMPARED_PIXELS:
+                return _key_of(_without_metadata(self._content))
+            image = image if image.width * image.height == self._stored_pixels else self._decode(None)[0]
+        with faults_as_value_errors():
+            plain = image.convert("RGBA") if image.has_transparency_data else image
+            pixels = (
+                (plain if plain.mode == "RGB" else plain.convert("RGB")).tobytes() if deep is None else deep.tobytes()
+            )
+        return _key_of(pixels) ^ image.width
+
     def square(self, size: int, bits: int, crop: bool) -> Pixels:
         if (size, bits, crop) not in self._squares:
             self._squares[size, bits, crop] = self._square(size, bits, crop)
@@ -70,16 +89,22 @@ class Picture:
     def _decode(self, towards: int | None) -> tuple[Image.Image, NDArray[np.uint16] | None]:
         if not isinstance(self._content, bytes):
             return Image.fromarray(self._content), None
-        with _opened(self._content, towards) as image:
+        with _opened(self._content) as image:
+            self._stored_pixels = image.width * image.height
+            if towards:
+                image.draft("RGB", (towards, towards))  # a JPEG then decodes at a fraction of its size
             if (deep := _deep_colour(image, self._content)) is not None:
                 return image, deep
+            is_negative = image.format == "TIFF" and image.tag_v2.get(PHOTOMETRIC) == 0  # type: ignore[attr-defined]
             ImageOps.exif_transpose(image, in_place=True)  # which also loads it
-            return image, _deep_grey(image)
+            deep = _deep_grey(image)
+            if deep is not None and is_negative:  # Pillow inverts only those of 8 bits
+                return Image.fromarray(~deep[:, :, 0]), ~deep
+            return image, deep
 
 
 @contextmanager
-def _opened(content: bytes, size: int | None) -> Iterator[Image.Image]:
-    """The image, perhaps shrunk towards any `size`."""
+def _opened(content: bytes) -> Iterator[Image.Image]:
     with faults_as_value_errors():
         if is_dicom(content):
             yield shown(content, MAX_PIXELS)
@@ -87,9 +112,19 @@ def _opened(content: bytes, size: int | None) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if size:
-            image.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
         yield image
+
+
+def _key_of(content: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def _without_metadata(jpeg: bytes) -> memoryview:
+    """What follows the first segments, which hold EXIF, comments and the like."""
+    start = 2
+    while start + 4 < len(jpeg) and (0xE0 <= jpeg[start + 1] <= 0xEF or jpeg[start + 1] == 0xFE):
+        start += 2 + int.from_bytes(jpeg[start + 2 : start + 4])
+    return memoryview(jpeg)[start:]
 
 
 def _deep_colour(image: Any, content: bytes) -> NDArray[np.uint16] | None:
@@ -100,7 +135,9 @@ def _deep_colour(image: Any, content: bytes) -> NDArray[np.uint16] | None:
     import imagecodecs
 
     pixels = imagecodecs.tiff_decode(content) if is_deep_tiff else imagecodecs.png_decode(content)
-    return pixels if pixels.shape[-1] <= 4 else np.moveaxis(pixels, 0, -1)  # a TIFF file may store plane after plane
+    pixels = pixels if pixels.shape[-1] <= 4 else np.moveaxis(pixels, 0, -1)  # a TIFF file may store plane after plane
+    has_no_alpha = is_deep_tiff and image.tag_v2.get(EXTRA_SAMPLES) == (0,)
+    return pixels[:, :, :3] if has_no_alpha else pixels
 
 
 @contextmanager

@@ -149,7 +149,8 @@ class Index:
     def _with(self, records: Records, findings: Findings) -> Records:
         images = replace(findings.images, bits=findings.bits or FULL_DEPTH)
         faults = {position: f"{images.name(position)} ({fault})" for position, fault in findings.faults().items()}
-        return replace(records, images=images, bad_images=dict(sorted((records.bad_images | faults).items())))
+        faults = dict(sorted((records.bad_images | faults).items()))
+        return replace(records, images=images, bad_images=faults, pixel_keys=findings.pixel_keys)
 
     def _findings(self) -> Findings:
         return Findings(cast(ImageFiles, self._records()[0].images), survey_in(self.data.cache))

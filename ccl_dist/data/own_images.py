@@ -122,7 +122,8 @@ def read_own_images(data: DataConfig, listing: Listing) -> Records:
     if data.sheet:
         sheets = [Sheet(read_users_table(path, data), _name_below(path, root)) for path in sheet_paths(data)]
         collection.refuse_if_empty()
-        return _records(described_by(sheets, collection.pictures, collection.others, root, data.file_column))
+        records = _records(described_by(sheets, collection.pictures, collection.others, root, data.file_column))
+        return replace(records, table=_with_folders(records, is_needed=False).table)  # a folder may name a person
 
     described = None if names_only else self_described(collection, data.file_column, data.encoding)
     needs_folders = described is None and bool(data.sensitive or data.label)

@@ -13,7 +13,7 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
-from ccl_dist.core.storage import decode_text
+from ccl_dist.core.text import decode_text
 from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.images import SUFFIXES
 from ccl_dist.data.listing import Files, Listing

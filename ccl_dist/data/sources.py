@@ -23,7 +23,14 @@ from ccl_dist.data.image_sets import ImageArrays, ImageFiles
 from ccl_dist.data.listing import Files, Listing
 from ccl_dist.tables.dataset import Dataset, Records, build_dataset
 from ccl_dist.tables.features import Preprocessing
-from ccl_dist.tables.frames import EMBEDDING, column_of_vectors, holds_vectors, open_array
+from ccl_dist.tables.frames import (
+    EMBEDDING,
+    column_of_vectors,
+    holds_vectors,
+    numbered_columns,
+    open_array,
+    with_embedding,
+)
 from ccl_dist.tables.reading import read_users_table
 from ccl_dist.tables.table import Table, stacked
 
@@ -39,7 +46,7 @@ def read_own_table(data: DataConfig) -> Records:
 
 
 def read_own_embeddings(data: DataConfig) -> Records:
-    """The user's own embeddings: a .npy file with a sheet of the same rows, or a Parquet file with a list column."""
+    """The user's own embeddings: a .npy file with a sheet of the same rows, or a table that has them as columns."""
     if data.path is None:
         raise UserError("Set data.path to a .npy file and data.sheet to its table, or data.path to a Parquet file.")
     if data.path.suffix.lower() == ".npy":
@@ -47,8 +54,12 @@ def read_own_embeddings(data: DataConfig) -> Records:
     else:
         table = read_users_table(data.path, data)
         inputs = [column for column in table.columns if holds_vectors(table[column])]
+    if not inputs and (parts := numbered_columns(table)):
+        table, inputs = with_embedding(table.read_with(decimal=data.decimal), parts), [EMBEDDING]
     if not inputs:
-        raise UserError(f"No column of {data.path} holds lists of numbers. For an ordinary table, use table-hide.")
+        raise UserError(
+            f"{data.path} has no lists of numbers, and no columns e0, e1 and so on. For a plain table, use table-hide."
+        )
     others = [column for column in table.columns if column not in inputs]
     return Records(table, not_inputs=dict.fromkeys(others, "only the embeddings are inputs"))
 

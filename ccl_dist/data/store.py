@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Ints, Keys, Mask
 from ccl_dist.core.config import DataConfig
@@ -187,7 +188,7 @@ class _Worker:
     """For each product, the keys that its shards had when this process began."""
     sound: Keys
     """The keys of all contents that were then known to decode."""
-    sound_bits: Ints
+    sound_findings: NDArray[np.void]
     packs_deep_images: bool
 
     @classmethod
@@ -195,9 +196,9 @@ class _Worker:
         cls, images: AnyImages, products: Sequence[Product], survey: Shards, reader: FileReader, knows_bits: bool
     ) -> "_Worker":
         unread, kept = images.unread, [product.shards.keys() for product in products]
-        sound, bits = sound_images(survey)
+        sound, found = sound_images(survey)
         return cls(
-            images, products, survey, reader, images.stamps, unread, kept, sound, bits, knows_bits or not unread.any()
+            images, products, survey, reader, images.stamps, unread, kept, sound, found, knows_bits or not unread.any()
         )
 
     def make_shards(
@@ -223,10 +224,10 @@ class _Worker:
         wanted = [number for number, keys in enumerate(self.kept) if _place(keys, key) is None]
 
         if (place := _place(self.sound, key)) is not None:
-            bits = int(self.sound_bits[place])
+            bits, pixel_key = (int(self.sound_findings[place][name]) for name in ("bits", "pixels"))
         else:
             try:
-                bits = self._inspect(picture, self.products[wanted[0]].size if wanted else SMALLEST_SIZE)
+                bits, pixel_key = self._inspect(picture, self.products[wanted[0]].size if wanted else SMALLEST_SIZE)
             except ImportError as error:  # no fault of the file, so the survey must not keep it
                 raise UserError(f"{self.images.name(position)} cannot be read here: {error}") from error
             except ValueError as error:
@@ -236,13 +237,13 @@ class _Worker:
         for number in wanted if self.packs_deep_images or not bits else ():
             product = self.products[number]
             encoded[number] = product.encode(self.images.square(position, picture, product.size))
-        return _Read(key, finding(own_digest, bits), encoded)
+        return _Read(key, finding(own_digest, bits, pixel_key), encoded)
 
-    def _inspect(self, picture: Picture, size: int) -> int:
-        """The bits that it uses. Its square is made too, since that may be where a fault shows."""
+    def _inspect(self, picture: Picture, size: int) -> tuple[int, int]:
+        """The bits that it uses, and the key of its pixels. Its square is made too, since a fault may show there."""
         bits = picture.used_bits(size)
         picture.square(size, FULL_DEPTH if bits else self.images.bits, self.images.crop)
-        return bits
+        return bits, picture.pixel_key(size)
 
 
 def _place(sorted_keys: Keys, key: int) -> int | None:

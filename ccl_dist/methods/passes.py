@@ -1,4 +1,4 @@
-"""How a step runs a network on this rank's views: compiled or not, in its precision, in chunks, and under the policy."""
+"""How a step runs a network on this rank's views: compiled or not, in chunks, and under the BatchNorm policy."""
 
 from dataclasses import dataclass
 

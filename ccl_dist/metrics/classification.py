@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ccl_dist.core.arrays import Floats, Ints
-from ccl_dist.core.errors import warning
+from ccl_dist.core.errors import some, warning
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled
 from ccl_dist.metrics.rates import Rates, Undefined
 from ccl_dist.metrics.registry import METRICS, metrics_of
-from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,12 @@ class Scores:
 
 
 def score_probabilities(labels: Categories, probabilities: Floats, groups: Categories, ids: Ints) -> Scores:
-    """`score_predictions` for the likeliest class of probabilities [n, classes]."""
-    return score_predictions(labels, probabilities.argmax(axis=1), groups, ids, probabilities)
+    """`score_predictions` for the likeliest class of probabilities [n, classes].
+
+    A stray group of a few rows does not take the other groups' gaps with it. A warning names it.
+    """
+    predictions = probabilities.argmax(axis=1)
+    return score_predictions(labels, predictions, groups, ids, probabilities, may_leave_out=FEW_PEOPLE - 1)
 
 
 def score_predictions(
@@ -53,16 +57,23 @@ def score_predictions(
     ids: Ints,
     probabilities: Floats | None = None,
     weights: Floats | None = None,
+    may_leave_out: int = 0,
 ) -> Scores:
     """All arrays are [n], but `probabilities`, which is [n, classes]."""
-    rates, metrics = Rates(labels, predictions, groups, Bootstrap(ids, weights=weights), probabilities), {}
+    rates, metrics = (
+        Rates(labels, predictions, groups, Bootstrap(ids, weights=weights), probabilities, may_leave_out),
+        {},
+    )
     for name, metric in METRICS.items():
         if metric.compute:
             try:
                 metrics[name] = metric.compute(rates)
             except Undefined as why:
                 metrics[name] = Estimate(None, reason=str(why))
-    return Scores(metrics, rates, _constant_warnings(labels, predictions))
+    flags = _constant_warnings(labels, predictions)
+    if left_out := [repr(groups.names[group]) for group in sorted(rates.left_out)]:
+        flags.append(warning("left-out", f"Some gaps leave out {some(left_out)}, for lack of rows to score."))
+    return Scores(metrics, rates, flags)
 
 
 def _constant_warnings(labels: Categories, predictions: Ints) -> list[str]:

@@ -40,7 +40,10 @@ class Rates:
         groups: Categories,
         bootstrap: Bootstrap,
         probabilities: Floats | None = None,
+        may_leave_out: int = 0,
     ) -> None:
+        """A gap goes without a group that lacks the rows for it, if that has no more than `may_leave_out` in all."""
+        self._may_leave_out = may_leave_out
         refuse_too_many_cells(groups, labels)
         self.labels, self.groups, self.bootstrap, self.probabilities = labels, groups, bootstrap, probabilities
         has_label, shape = labels.codes != MISSING, (len(groups.names) + 1, len(labels.names))
@@ -69,17 +72,26 @@ class Rates:
         self.by_cell = bootstrap.rate(*by_cell)
         """[groups, classes]: the accuracy, for all classes."""
         self._wholes = {name: (whole.value, what) for name, (_, whole, what) in fractions.items()}
+        self.left_out: set[int] = set()
+        """The groups that any of the rates asked for so far has left out."""
 
     def __getitem__(self, name: str) -> Resampled:
-        """A rate that every group has the rows for."""
+        """A rate of the groups that have the rows for it."""
         if name != "accuracy" and len(self.groups.names) < 2:
             raise Undefined("there is only one group")
+        lacking: dict[int, str] = {}
         for each in ["selection_rate"] if name == "selection_rate" else ["selection_rate", "accuracy", name]:
             counts, what = self._wholes[each]
             for group, label in np.argwhere(counts < 1e-9):
-                what = what.format(self.labels.names[self._scored][label])
-                raise Undefined(f"group {self.groups.names[group]!r} has no {what}")
-        return self.by_group[name]
+                rows = what.format(self.labels.names[self._scored][label])
+                lacking.setdefault(group, f"group {self.groups.names[group]!r} has no {rows}")
+        if not lacking:
+            return self.by_group[name]
+        are_tiny = self._may_leave_out and self.groups.sizes()[list(lacking)].max() <= self._may_leave_out
+        if not are_tiny or len(self.groups.names) - len(lacking) < 2:
+            raise Undefined(next(iter(lacking.values())))
+        self.left_out |= set(lacking)
+        return self.by_group[name][np.setdiff1d(np.arange(len(self.groups.names)), list(lacking)), :]
 
     def overall(self, part: Resampled, whole: Resampled) -> Resampled:
         if not self.class_rows.value.any():

@@ -8,7 +8,7 @@ import pyarrow as pa
 from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.outputs import refuse_overwriting, starts_with
 from ccl_dist.core.storage import atomic
-from ccl_dist.data.image_names import listing_of
+from ccl_dist.data.image_names import kept_columns_of, listing_of
 from ccl_dist.tables.writing import has_columns, refuse_unknown_suffix
 
 NPY_HEADER = 246  # numpy would pad it to 118 bytes, so by this length we know our own files
@@ -21,7 +21,7 @@ def is_array(out: Path) -> bool:
 
 def names_beside(array: Path, key: str) -> Path:
     """The table that has each row's file, and the columns that were kept."""
-    return listing_of(array) if key == "file" else array.with_suffix(".rows.csv")
+    return listing_of(array) if key == "file" else kept_columns_of(array)
 
 
 def skipped_beside(array: Path) -> Path:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from ccl_dist.constraints.bounds import describe_limits
 from ccl_dist.core import migrations
-from ccl_dist.core.config import Config
+from ccl_dist.core.config import Config, DataConfig
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
@@ -42,7 +42,7 @@ def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], i
     if config.recipe.has("distillation"):
         start = f"{start or 'random weights'}, taught by {config.distill.teacher}"
     return {
-        "name": config.name,
+        "name": _name_of(config.data),
         "method": config.method,
         "seed": config.seed,
         "start": start,
@@ -54,6 +54,11 @@ def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], i
         "metrics": None,
         "hardware": "",
     }
+
+
+def _name_of(data: DataConfig) -> str:
+    """A built-in dataset's name, or else that of the user's file or folder, without the path to it."""
+    return data.path.name if data.path and data.source in ("table", "images", "embeddings") else data.source
 
 
 def origin_of_run(run: RunFolder, step: int | None = None) -> Origin:
@@ -147,6 +152,7 @@ def _card(template: str, model: Model, origin: Origin, **values: Any) -> str:
     return environment.get_template(template).render(
         model=model,
         base=_with_licence(_image_network(model).spec.base),
+        is_only_a_classifier=origin["method"] == "raw" and bool(model.tasks) and not model.backbone,
         describe_limits=describe_limits,
         names_code=is_import_path(model.encoder.spec.name),
         explanation=ABOUT_CLUSTERS if model.find(Clusters) else ABOUT_GAPS,

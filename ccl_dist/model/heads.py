@@ -1,7 +1,7 @@
 """The stages after the encoder. Each has one formula, which numpy, torch and ONNX all compute."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -75,6 +75,14 @@ class Codes(Transform):
     @classmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
         return cls(Codebook(**state.arrays), EncoderCertificate(**state.settings) if state.settings else None)
+
+
+def with_erased_codes(stages: list[Transform]) -> list[Transform]:
+    """An eraser after a codebook is applied once, to its values. In a batch it would round them in many ways."""
+    match stages:
+        case [*earlier, Codes(codebook) as codes, EraserStage() as eraser]:
+            return [*earlier, replace(codes, codebook=replace(codebook, values=eraser(codebook.values)))]
+    return stages
 
 
 @dataclass(frozen=True)

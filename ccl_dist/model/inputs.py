@@ -113,7 +113,7 @@ class TableColumns(Preprocess):
             raise UserError(
                 "This model was trained on a table. Give it a DataFrame, an array or the path of a table file."
             )
-        table = read_table(Path(inputs), self._names, encoding=encoding)
+        table = read_table(Path(inputs), self._names, encoding=encoding, usual_encoding=self.preprocessing.encoding)
         if table.notes or np.ptp(table.lines) >= len(table):
             skipped = "; ".join(["blank rows are skipped", *table.notes])
             log.warning("The output follows the %s data rows of %s, not its lines: %s.", len(table), inputs, skipped)

@@ -18,7 +18,7 @@ from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.model.answers import frame_of_answers, in_order
 from ccl_dist.model.files import new_export, read_stages, restore, write_stages
 from ccl_dist.model.given_images import OneImage
-from ccl_dist.model.heads import Codes, Heads
+from ccl_dist.model.heads import Codes, Heads, with_erased_codes
 from ccl_dist.model.modules import WholeModel
 from ccl_dist.model.networks import BackboneStage, EncoderStage, usable_device
 from ccl_dist.model.stage import BatchStream, Opened, Predictor, Preprocess, Reading, Stage, State, Transform
@@ -54,7 +54,7 @@ class Model:
         first, *middle, last = stages
         assert isinstance(first, Preprocess) and isinstance(last, Predictor)
         self.first, self.last = first, last
-        self.middle = [stage for stage in middle if isinstance(stage, Transform)]
+        self.middle = with_erased_codes([stage for stage in middle if isinstance(stage, Transform)])
         self.stages, self.device = list(stages), device
         self._by_device: dict[str, list[Transform]] = {}
 
@@ -76,8 +76,8 @@ class Model:
 
         With `skip_bad`, an image that cannot be read is named in a warning, and its row is NaN. A sheet's images lie in
         `folder`, by default its own, and are named in `file_column`, by default the one that fits. Text such as `1.234`
-        or `01/02/2024` is read as it was in training, unless `decimal` or `day_first` is given. A text file's
-        `encoding` is guessed unless it is given.
+        or `01/02/2024` is read as it was in training, unless `decimal` or `day_first` is given. A text file that
+        is not Unicode has the training file's `encoding`, unless another is given.
         """
         conventions = Conventions(decimal=decimal, day_first=day_first)
         reading = Reading(batch_size, conventions, skip_bad, Path(folder) if folder else None, file_column, encoding)
@@ -133,7 +133,11 @@ class Model:
 
         It returns a dict: `embedding`, and the numeric columns of `predict`, with a class given by its position.
         """
-        return WholeModel([stage.to_torch() for stage in self.stages]).eval().requires_grad_(False)
+        return (
+            WholeModel([stage.to_torch() for stage in (self.first, *self.middle, self.last)])
+            .eval()
+            .requires_grad_(False)
+        )
 
     def prepare(self, inputs: Inputs) -> torch.Tensor:
         """The input of `to_torch`: encoded rows [n, features], or squares [n, 3, side, side] in [0, 1]."""

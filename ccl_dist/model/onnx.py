@@ -1,6 +1,7 @@
 """A whole model as one ONNX graph: `to_torch`, with a table's columns before it and the classes' names after it."""
 
 import logging
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -177,6 +178,7 @@ def _slots(graph: Nodes, cells: str, feature: Category, conventions: Conventions
     """[n]: the feature that each cell sets. ONNX cannot fold text, so the usual spellings are looked up instead."""
     words = [*feature.values, *sorted(ALWAYS), "NaN", "NaT", *conventions.missing]
     cases = [case for word in words for case in (word, word.lower(), word.upper(), word.title(), word.capitalize())]
+    cases += [*feature.spellings, *(unicodedata.normalize("NFD", case) for case in cases)]
     forms = ("{}", " {}", "{} ", "{}.", " {}.", "{}.0")
     spellings = np.array(list(dict.fromkeys(form.format(case) for case in cases for form in forms)), object)
     table = Table.of_frame(pd.DataFrame({"cells": spellings}), "the spellings")

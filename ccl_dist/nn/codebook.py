@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.metrics.heads import Codebook
-from ccl_dist.tables.categories import FEW_PEOPLE
+from ccl_dist.tables.categories import FEW_PEOPLE, Categories, count_people
 
 MAX_ROWS = 20_000
 STEPS = 100
@@ -26,9 +26,11 @@ LABEL_WEIGHT = 10.0  # against the whole embedding
 
 
 def fit_codebook(
-    z: Matrix, k: int, seed: int, groups: Ints, allowed: float | None = None, labels: Matrix | None = None
+    z: Matrix, k: int, seed: int, groups: Ints, ids: Ints, allowed: float | None = None, labels: Matrix | None = None
 ) -> Codebook:
-    """z [n, dim] and groups [n] are training rows in random order. Without an `allowed` total variation it is k-means.
+    """z [n, dim], groups [n] and their people's ids [n] are training rows in random order.
+
+    Without an `allowed` total variation it is k-means.
 
     `labels` [n, classes] are one-hot, and 0 where unknown. The codes then keep those above all.
     """
@@ -62,7 +64,8 @@ def fit_codebook(
 
     read = basis @ centres.T
     codes = (z @ read + (offsets := offsets - origin @ read)).argmax(axis=1)
-    used = np.flatnonzero(np.bincount(codes) >= min(FEW_PEOPLE, len(z)))  # or a code's mean would be somebody's row
+    people = count_people(Categories(codes, ("",) * len(offsets)), ids[:MAX_ROWS])
+    used = np.flatnonzero(people >= min(FEW_PEOPLE, people.max()))  # or a code's mean would be somebody's row
     codes = (z @ read[:, used] + offsets[used]).argmax(axis=1)
     values = [z[codes == code].mean(axis=0) for code in range(len(used))]
     return Codebook(*(np.ascontiguousarray(each, np.float32) for each in (read[:, used], offsets[used], values)))

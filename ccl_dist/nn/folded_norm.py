@@ -109,7 +109,7 @@ class FoldedBatchNorm(BatchNormMode):
 
 
 class _Folded(torch.autograd.Function):
-    """x [groups * size, channels, ...] -> the output, and each group's mean and inverse deviation [groups, channels]."""
+    """Gives the output for x [groups * size, channels, ...], and the groups' means and inverse deviations."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ evenly over the partner's: the statistics do not say where the partner is. None 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -96,7 +97,7 @@ class GroupBatchNorm:
         return _in_order(route.leaving, elsewhere, x)
 
     def finish(self) -> None:
-        """Move the running statistics towards the mean of all groups'. Every rank calls it once, after the last pass."""
+        """Move the running statistics towards the mean of all groups'. Every rank calls it after its last pass."""
         if not self._layers:
             return
         sums = torch.cat(self._sums, dim=1)

@@ -1,4 +1,4 @@
-"""Where BatchNorm takes its statistics: from the whole batch, or from fixed groups of it. Neither depends on the ranks."""
+"""Where BatchNorm takes its statistics: from the whole batch, or from fixed groups. Neither depends on the ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,8 +79,8 @@ class NormPolicy:
             return f"A batch has work for only {busy} of the {ranks} ranks. Use fewer, or set {suited}."
         if not self.rows and ranks > RANKS_OF_A_NODE and self.layers > FEW_LAYERS:
             return (
-                f"BatchNorm over the whole batch takes {2 * self.layers} collectives a step, which are slow across nodes. "
-                f"On {ranks} ranks, "
+                f"BatchNorm over the whole batch takes {2 * self.layers} collectives a step, which are slow across "
+                f"nodes. On {ranks} ranks, "
                 f"{self._whole_blocks(ranks) or f'train.norm_rows={USUAL_ROWS} with {suited}'} takes none."
             )
         if self.rows and self.layers and self._trades_views(ranks):

@@ -54,7 +54,7 @@ def _replaying(owner: nn.Module, statistics: Statistics) -> Iterator[None]:
 
 
 def in_chunks(network: nn.Module, x: Tensor, chunk_rows: int | None) -> Tensor:
-    """`network(x)`, with the activations of only so many rows in memory at a time. It must have no BatchNorm to train."""
+    """`network(x)`, with only so many rows' activations in memory at a time. It must have no BatchNorm to train."""
     with training_pass(nullcontext()):
         if not chunk_rows or len(x) <= chunk_rows:
             return network(x)

@@ -27,7 +27,7 @@ from ccl_dist.tables.categories import Categories
 T = TypeVar("T")
 Part = str
 """`test`, `validation`, one of `BASELINES`, `unconstrained` for the plain probe beside a constrained head, or `inputs`
-for what attackers find in the inputs."""
+for what attackers and probes find in the inputs."""
 NOT_MEASURED = Estimate(None, reason="not measured")
 FOLD = "data.fold"
 OF_HEADS = ("accuracy", "worst_group_accuracy", "dp", "eo")
@@ -55,6 +55,7 @@ def long_table(metrics: dict[str, Any]) -> Results:
     for task, tested in metrics["tasks"].items():
         cells += [(task, "test", "", tested), (task, "validation", "", metrics["validation"][task])]
         cells.append((task, "unconstrained", "", tested.get("budget", {}).get("without", {})))
+        cells.append((task, "inputs", "", metrics.get("on_inputs", {}).get(task, {})))
         cells += [(task, "test", group, rates) for group, rates in tested["groups"].items()]
     for name, tasks in metrics.get("baselines", {}).items():
         cells += [(task, name, "", estimates) for task, estimates in tasks.items()]
@@ -278,6 +279,8 @@ def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
         rows.append([task, majority, *(METRICS[name].interval(tested[name]) for name in HEADLINE)])
         if without := tested.get("budget", {}).get("without"):
             rows.append(["  unconstrained", "", *(METRICS[name].interval(without[name]) for name in HEADLINE)])
+        if on_inputs := metrics.get("on_inputs", {}).get(task):
+            rows.append(["  the inputs", "", *(METRICS[name].interval(on_inputs[name]) for name in HEADLINE)])
     header = ["task", "majority %", *(METRICS[name].heading for name in HEADLINE)]
     yield TextTable("", header, rows) if rows else "No label, so no probe."
     for task in metrics["tasks"]:

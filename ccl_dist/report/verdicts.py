@@ -12,6 +12,7 @@ from ccl_dist.report.experiment import Configuration, Contrast, Experiment
 from ccl_dist.report.results import confidence_of
 from ccl_dist.report.tables import main_metrics, selection_note
 
+GAPS = (*HEADLINE[1:], "impact_ratio")
 DIAL = "hide.strength"
 
 
@@ -46,6 +47,7 @@ def _of_probes(experiment: Experiment) -> list[str]:
         compared = [f"{task}: {_of_contrast(each)}" for each in contrasts]
         compared += [_of_baselines(each, task) for each in experiment.selected(task) if evidence.parts_of(each, task)]
         lines += compared or [_alone(experiment.selected(task)[0], task)]
+        lines += _of_the_inputs(experiment.selected(task), task)
     lines = lines or [
         "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
     ]
@@ -58,6 +60,13 @@ def _of_probes(experiment: Experiment) -> list[str]:
                 f"{each.label}: {describe_leakage(worst, inputs if inputs.value else None, metric=experiment.leakage)}"
             )
     return leaks + lines if tried_hiding(experiment) else lines + leaks
+
+
+def _of_the_inputs(configurations: list[Configuration], task: str) -> list[str]:
+    """An embedding's cost shows beside the accuracy of the same probe on the inputs."""
+    found = (each.mean(task, "accuracy", "inputs").value for each in configurations)
+    accuracy = next(filter(None, found), None)
+    return [f"{task}: the same probe on the inputs themselves is {accuracy:.1%} accurate."] if accuracy else []
 
 
 def _of_contrast(contrast: Contrast) -> str:
@@ -122,7 +131,7 @@ def _effects(configuration: Configuration, task: str, limits: Collection[str]) -
     plain = [
         run.held_out.scores(task, unconstrained=True).metrics for run in runs if task in run.held_out.unconstrained
     ]
-    for name in dict.fromkeys([*limits, configuration.aim, *HEADLINE[1:]]):
+    for name in dict.fromkeys([*limits, configuration.aim, *GAPS]):
         before, after = configuration.mean(task, name, "unconstrained").value, configuration.mean(task, name).value
         if before is None or after is None:
             continue

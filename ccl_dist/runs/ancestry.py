@@ -16,10 +16,10 @@ from ccl_dist.core.plugins import refuse_untrusted
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import sha256, write_bytes
 from ccl_dist.data.sources import load_dataset
-from ccl_dist.model.files import DESCRIPTION, DROP_IN_LISTING
 from ccl_dist.runs.seen import SEEN_FILE, Seen, row_keys
 from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
+from ccl_dist.training.networks import ancestors_of
 
 WEIGHT_FILES = ("encoder.safetensors", "backbone.safetensors", "model.safetensors")
 
@@ -34,24 +34,6 @@ class Ancestry(NamedTuple):
     def stored_in(cls, folder: RunFolder) -> "Ancestry":
         seen = Seen.stored_in(folder)
         return cls(seen.inherited, seen.held_back) if seen else cls()
-
-
-def ancestors_of(config: Config) -> list[Path]:
-    """The folders of the runs and exports that the config takes any weights from."""
-    model, found = config.model, []
-    teacher = config.distill.teacher if config.recipe.has("distillation") else None
-    uses_encoder = config.recipe.encoder != "identity" and not model.backbone
-    names = [model.backbone, teacher, model.weights if uses_encoder or model.backbone else None]
-    for name in filter(None, [*names, model.encoder if uses_encoder else None]):
-        path = Path(name).expanduser().absolute()
-        folder = path if path.is_dir() else path.parent
-        folder = folder.parent if folder.name == "checkpoints" else folder
-        is_ours = RunFolder(folder).exists() or any(
-            (folder / each).is_file() for each in (DESCRIPTION, DROP_IN_LISTING)
-        )
-        if path.exists() and is_ours:
-            found.append(folder)
-    return found
 
 
 def ancestry_of(config: Config, data: Dataset) -> Ancestry:

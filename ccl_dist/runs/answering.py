@@ -15,7 +15,7 @@ from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.console import log, progress
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.run_folder import CONTENTS, RunFolder
-from ccl_dist.core.storage import sha256, write_csv
+from ccl_dist.core.storage import sha256, write_bytes, write_csv
 from ccl_dist.data.listing import write_arrow
 from ccl_dist.model import answer_files
 from ccl_dist.model.answers import ERROR, frame_of_answers, in_order, kept_columns
@@ -83,7 +83,7 @@ class Job:
         own = ["row", opened.key] if self._writes_array else [opened.key, *self._columns]
         self._kept = {name: as_arrow(cells) for name, cells in kept_columns(opened.table, self.keep, own).items()}
         refuse_too_many_rows(self.out, len(opened))
-        for path in self._companions:
+        for path in [*self._companions, *self._inherited_names.values()]:
             answer_files.refuse_as_companion(path, self.out, self._sources())
 
         held.enter_context(holding(folder := folder_of_parts(self.out)))
@@ -150,6 +150,8 @@ class Job:
         opened, out = self._opened, self.out
         embeddings = (answer_files.as_matrix(answers[EMBEDDING]) for _, answers in parts.in_input_order())
         answer_files.write_array(embeddings, (len(opened), self._loaded.dim), out)
+        for source, copy in self._inherited_names.items():
+            write_bytes(copy, source.read_bytes())
         if self._companions:
             write_table(self._listing(parts), listing := answer_files.names_beside(out, opened.key))
             log.info("%s says what each row is", listing)
@@ -190,6 +192,16 @@ class Job:
         if not self._writes_array or (key == "row" and not self.keep):
             return []
         return [answer_files.names_beside(self.out, key), *[answer_files.skipped_beside(self.out)] * (key == "file")]
+
+    @property
+    def _inherited_names(self) -> dict[Path, Path]:
+        """Embeddings of embeddings have the same rows. These are the files that name those, and their copies."""
+        if not (self._writes_array and answer_files.is_array(self.inputs)):
+            return {}
+        pairs = (
+            [answer_files.names_beside(array, key) for array in (self.inputs, self.out)] for key in ("file", "row")
+        )
+        return {source: copy for source, copy in pairs if source.is_file()}
 
     def _sources(self) -> list[Path | None]:
         """The files that the command reads, and those of a run: what it was trained on, and its own answers."""

@@ -73,7 +73,8 @@ def _refuse_unfit(components: Components, runtime: Runtime) -> None:
 def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) -> list[Callback]:
     """Checkpoints come last, so that they cover what the others have written at their step."""
     folder = RunFolder(components.config.folder)
-    board = TensorBoard(folder.path / "tensorboard", dump_config(components.config), trackers)
+    shows_images = components.config.eval.show_images
+    board = TensorBoard(folder.path / "tensorboard", dump_config(components.config), trackers, shows_images)
     callbacks: list[Callback] = [Signals(stop), Gauges()]
     if distributed.is_main():
         callbacks += [board, ProgressBar(), Status(folder)]

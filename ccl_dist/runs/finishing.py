@@ -64,6 +64,8 @@ def finish(
         _add_robustness_and_baselines(metrics, scored, config)
     if metrics["leakage"]:
         metrics["input_leakage"] = _input_leakage(components, fitted.loader, fitted.embedded[Split.TEST].rows)
+    if isinstance(components.task, Probing) and config.recipe.hides and len(components.networks.input_shape) == 1:
+        metrics["on_inputs"] = _on_inputs(components, fitted)
     if objective and objective.phase < len(objective.phases.schedule) - 1:
         text = "train.max_steps ended the run before its last phase, so these are not the method's own results."
         metrics["flags"].append(warning("cut-short", text))
@@ -159,6 +161,19 @@ def _input_leakage(components: Components, loader: DataLoader, test: Ints) -> di
     features = (networks.checksum, asdict(networks.first.spec)) if networks.has_frozen_backbone else None
     key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, features, len(test))
     return remembered(config.data.cache / "leakage" / f"{key}.json", lambda: measure_leakage(data, *map(inputs, Split)))
+
+
+def _on_inputs(components: Components, fitted: Fitted) -> dict[str, Any]:
+    """For each task, the metrics of the same kind of probe on the encoder's inputs. They show what hiding has cost."""
+    tasks, size = cast(Probing, components.task).tasks, rows_at_a_time(components.config.train)
+    if not tasks:
+        return {}
+    rows = [fitted.embedded[split].rows for split in Split]
+    train, val, test = (Embedded(each, embed(_Flattened(), fitted.loader, each, size)) for each in rows)
+    probes = {task.name: task.fit_plain(train, val) for task in tasks}
+    return {
+        task.name: as_dicts(task.score(test.rows, probes[task.name].probabilities(test.x)).metrics) for task in tasks
+    }
 
 
 class _Flattened(nn.Module):

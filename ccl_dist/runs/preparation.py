@@ -15,11 +15,12 @@ from ccl_dist.data.index import FEW_IMAGES, FirstRead
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.data.store import ImageStore
 from ccl_dist.nn.naming import stored_spec
-from ccl_dist.runs.ancestry import Ancestry, ancestors_of, ancestry_of
+from ccl_dist.runs.ancestry import Ancestry, ancestry_of
 from ccl_dist.runs.seen import Seen, held_back_by
 from ccl_dist.runs.trackers import refuse_absent_trackers
 from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.training.components import Components, assemble
+from ccl_dist.training.networks import ancestors_of
 from ccl_dist.training.startup import products_of
 
 
@@ -101,7 +102,7 @@ def on_the_same_data(configs: Sequence[Config]) -> list[list[Config]]:
     for config in configs:
         folder = RunFolder(config.folder)
         start = held_back_by(folder).tobytes() if folder.has_work() else tuple(ancestors_of(config))
-        groups[_data_of(config).model_dump_json(), start or None].append(config)
+        groups[_data_of(config).model_dump_json(), _data_of(config).former, start or None].append(config)
     return list(groups.values())
 
 

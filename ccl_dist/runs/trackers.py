@@ -106,8 +106,9 @@ def _plain(text: str) -> str:
 class TensorBoard(Callback):
     """For rank 0. The `trackers` get the same logs."""
 
-    def __init__(self, folder: Path, config_text: str, trackers: Trackers) -> None:
+    def __init__(self, folder: Path, config_text: str, trackers: Trackers, shows_images: bool) -> None:
         self._folder, self._config_text, self._trackers = folder, config_text, trackers
+        self._shows_images = shows_images
         self.kept_bytes: dict[str, int] = {}
         """How much of each event file was written up to the checkpoint that training starts from."""
 
@@ -125,7 +126,7 @@ class TensorBoard(Callback):
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         batch = output.batch
-        if trainer.step == 1 and batch.unit == "images":
+        if trainer.step == 1 and batch.unit == "images" and self._shows_images:
             grid = torch.cat([torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views], dim=1)
             self._writer.add_image("views", grid.cpu(), 1)
         if output.logs:

@@ -53,8 +53,12 @@ def count_people(categories: Categories, ids: NDArray[np.int64]) -> NDArray[np.i
     return np.bincount(pairs % max(1, count), minlength=count)
 
 
+def is_first_of_person(ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return ~pd.Series(ids).duplicated().to_numpy()
+
+
 def without_rare_names(groups: Categories, ids: NDArray[np.int64]) -> Categories:
-    """A group of a few people among many may be a name typed into the wrong column, and reports list every group."""
+    """A group or class of a few people among many may be a name typed into the wrong column, so it gets a number."""
     people = count_people(groups, ids)
     is_rare = (people < FEW_PEOPLE) & (people < 0.01 * people.sum())
     numbered = zip(groups.names, is_rare, is_rare.cumsum(), strict=True)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,17 +11,22 @@ from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.config import DataConfig
-from ccl_dist.core.errors import code_of, setting, some, warning
+from ccl_dist.core.errors import UserError, code_of, setting, some, warning
 from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories
-from ccl_dist.tables.columns import InputColumns
-from ccl_dist.tables.features import Number
+from ccl_dist.tables.columns import IDENTIFIER, InputColumns
+from ccl_dist.tables.copies import fine_amounts, share_made_up
+from ccl_dist.tables.features import Category, Columns, Number, Preprocessing
 from ccl_dist.tables.leaks import COPY, GIVEAWAY, Leaks
-from ccl_dist.tables.people import People
+from ccl_dist.tables.screening import Screened
 from ccl_dist.tables.splits import Split
+from ccl_dist.tables.table import column_of
+from ccl_dist.tables.targets import findings_in
 
 CODE_SAMPLE_ROWS = 30_000
 STRAY_CLASS = 2
 PROXY = 0.1
+MADE_UP = 0.08
+MAX_SEARCHED_CLASSES = 20
 _CODE_NAME = re.compile(r"(^|[\W_])(zip|zipcode|postcode|code)$", re.IGNORECASE)
 _WITHOUT_SETTINGS = {
     "drop": "leave {} out of X.",
@@ -41,6 +46,8 @@ class Findings:
     outcomes: dict[str, str]
     """For each label that an input gives away, why nothing can be certified."""
     warnings: list[str]
+    divided: str = ""
+    """If the user's own split has a person among both training and validation rows, why those cannot judge a limit."""
 
     def warn(self, stacklevel: int = 3) -> None:
         """For an estimator's `fit`. Every table has proxies, and it has its own word for a missing attribute."""
@@ -56,7 +63,7 @@ class DataChecks:
     groups: Categories
     attributes: dict[str, Categories]
     tasks: dict[str, Categories]
-    people: People
+    screened: Screened
     kept: Sequence[str]
     """The columns that the user vouches for."""
     leaves_out: bool = True
@@ -64,6 +71,8 @@ class DataChecks:
     conditions: Ints | None = None
     data: DataConfig | None = None
     """The settings that the remedies add to. `FairClassifier` has none."""
+    line: Callable[[int], str] = "row {}".format
+    """Where a row stands in the source."""
 
     def run(self) -> Findings:
         sensitive = {use.name for use in self.columns.uses if use.is_sensitive}
@@ -91,7 +100,18 @@ class DataChecks:
         if proxies:
             named = some([f"{column!r} ({strength:.2f})" for column, strength in proxies.items()])
             found.append(warning("proxies", f"The attribute's strongest proxies (0 is chance, 1 is certain): {named}."))
-        return Findings(proxies, copies, left_out, {task: why for task, why in outcomes.items() if why}, found)
+        outcomes = {task: why for task, why in outcomes.items() if why}
+        return Findings(proxies, copies, left_out, outcomes, found, self._why_validation_cannot_judge())
+
+    def _why_validation_cannot_judge(self) -> str:
+        people, is_fitted_on = self.screened.people, self.split != Split.TEST
+        if not people.tied_by or not _divided(people.ids[is_fitted_on], self.split[is_fitted_on]):
+            return ""
+        return (
+            f"Your own split has values of {_quoted(list(people.tied_by))} among both training and validation rows. A "
+            "limit that was shown on people whom the encoder has seen would not hold for others. Keep each person in "
+            f"one part. If they are different people, {self._remedy('keep', list(people.tied_by))}"
+        )
 
     def _copies(self, of_groups: dict[str, float]) -> tuple[list[str], list[str]]:
         """The columns that repeat an attribute, and those that only come close."""
@@ -111,6 +131,8 @@ class DataChecks:
         sizes = zip(scored.names, scored.sizes(), strict=True)
         if self.attributes and (tiny := [f"{name!r} ({size})" for name, size in sizes if size < TINY_ROWS]):
             text = f"Tiny groups, with under {TINY_ROWS} rows to score: {some(tiny)}. Gaps will be very uncertain."
+            if self.data and len(tiny) < len(scored.names) - 1:
+                text += " If one stands for unknown, name it in data.missing, with data.on_missing_sensitive=keep."
             yield warning("tiny-groups", text)
         if self.attributes and self.conditions is not None:
             rows = np.flatnonzero((self.split == Split.TRAIN) & (self.conditions == MISSING))
@@ -126,23 +148,37 @@ class DataChecks:
                     yield warning("initial", text)
 
     def _about_people(self) -> Iterator[str]:
-        ids = "set data.screen=false" if self.data else "pass each one's id as `groups`"
-        if column := self.people.tied_by:
-            text = f"Rows that share a value of {column!r} count as one person's, and stay together."
+        people = self.screened.people
+        if columns := [use.name for use in self.columns.uses if use.why == IDENTIFIER and not use.warning]:
+            text = f"No input, since they seem to identify people or rows: {_quoted(columns)}. If they do not, "
+            yield warning("identifier", text + self._remedy("keep", columns))
+        if tied_by := list(people.tied_by):
+            divided = _divided(people.ids, self.split)
+            text = f"Rows that share a value of {_quoted(tied_by)} count as one person's"
+            if divided:
+                text += f", and your own split puts {divided:,} such people in two parts, which flatters the results."
+            else:
+                text += ", and stay together."
             confirm = (
-                f"set {setting('data.id_column', [column], is_list=False)}" if self.data else "pass it as `groups`."
+                f"set {setting('data.id_column', tied_by[-1:], is_list=False)}" if self.data else "pass it as `groups`."
             )
-            yield warning("person", f"{text} If they are different people, {ids}. To confirm it, {confirm}")
-        if count := int(self.people.is_copy.sum()):
-            text = f"{count:,} row(s) repeat another. They stay with it, and are no further evidence for a limit."
-            yield warning("copies", f"{text} If they are different people, {ids}.")
+            text += f" If they are different people, {self._remedy('keep', tied_by).removesuffix('.')}. To confirm it, "
+            yield warning("person", text + confirm)
+        if count := int(self.screened.is_copy.sum()):
+            divided = _divided(self.screened.ids, self.split) - _divided(people.ids, self.split)
+            remedy = remedy_for_copies(has_settings=bool(self.data))
+            text = f"{count:,} row(s) equal another, and may be copies. "
+            text += f"Your own split divides {divided:,} such sets." if divided > 0 else "They stay with it."
+            yield warning("copies", f"{text} A limit must hold whether they count or not. {remedy}")
 
     def _about_label(self, task: str, labels: Categories, exempt: Sequence[str]) -> tuple[list[str], str]:
         """The warnings, and any reason against a certificate."""
         found, strengths = [], self._leaks.strengths(labels)
-        if strays := [repr(labels.names[code]) for code in np.flatnonzero(labels.sizes() <= STRAY_CLASS)]:
+        rare = np.flatnonzero(labels.sizes() <= STRAY_CLASS)
+        if strays := [f"{labels.names[code]!r} ({self.line(int((labels.codes == code).argmax()))})" for code in rare]:
             text = f"The label {task!r} has classes of a row or two: {some(strays)}. If mistyped, mark them as missing."
             found.append(warning("stray-class", text))
+        found += self._about_cells(task, labels)
         outcomes = [column for column in self._leaks.outcomes_of(task, labels, strengths) if column not in exempt]
         close = [column for column, strength in strengths.items() if strength >= GIVEAWAY and column not in exempt]
         if not (suspects := list(dict.fromkeys(close + outcomes))):
@@ -151,6 +187,19 @@ class DataChecks:
         text += f"when a decision is made, {self._remedy('drop', suspects)}"
         refusal = f"{text}\nA limit that was shown with it would not hold then. If it is known, "
         return [*found, warning("label-leak", text)], refusal + self._remedy("keep", outcomes) if outcomes else ""
+
+    def _about_cells(self, task: str, labels: Categories) -> Iterator[str]:
+        if self.data is None:
+            return
+        if lists := [
+            name for name, parts in zip(labels.names, findings_in(labels.names), strict=True) if len(parts) > 1
+        ]:
+            text = f"Cells of {task!r} list several findings, as {lists[0]!r} does, and each list counts as one class."
+            yield warning("listed-findings", f"{text} To ask for one finding, name it in data.positive.")
+        sizes, blank = labels.sizes(), (labels.codes == MISSING).mean()
+        if len(sizes) == 2 and blank > 0.2 and sizes[1] > 2 * sizes[0]:
+            text = f"{blank:.0%} of the rows have no {task!r}, and most others are positive. If a blank means no, "
+            yield warning("blank-labels", text + self._remedy("blank_is_no", [column_of(task).strip()]))
 
     def _remedy(self, key: str, columns: list[str]) -> str:
         if self.data is None:
@@ -180,6 +229,32 @@ class DataChecks:
     @cached_property
     def _leaks(self) -> Leaks:
         return Leaks(self.columns, np.flatnonzero(self.split == Split.TRAIN))
+
+
+def remedy_for_copies(has_settings: bool) -> str:
+    ids = "name their ids in data.id_column" if has_settings else "pass each one's id as `groups`"
+    return f"If equal rows are copies, remove them. If they are different people, {ids}."
+
+
+def _divided(ids: Ints, split: NDArray[np.int8]) -> int:
+    """How many `ids` lie in more than one part."""
+    pairs = np.unique(ids * len(Split) + split.clip(0)) // len(Split)
+    return len(np.unique(pairs[1:][np.diff(pairs) == 0]))
+
+
+def refuse_made_up_rows(preprocessing: Preprocessing, values: Columns, classes: Ints) -> None:
+    """Before a certificate. Such rows are not the population's, and each one tells of the two that it was made from."""
+    numeric = zip(preprocessing.features, values, strict=True)
+    amounts = fine_amounts(each for feature, each in numeric if not isinstance(feature, Category))
+    if amounts is None:
+        return
+    largest = np.argsort(-np.bincount(classes - MISSING))[:MAX_SEARCHED_CLASSES] + MISSING
+    if (share := max(share_made_up(amounts[classes == each]) for each in largest)) > MADE_UP:
+        raise UserError(
+            f"About {share:.0%} of some class's rows lie exactly between two others, as SMOTE's do. A limit that "
+            "was shown on made-up rows would not hold for people. Give the measured rows alone; to favour a rare "
+            "class, set a floor on its recall."
+        )
 
 
 def _quoted(columns: list[str]) -> str:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
+import numpy as np
 import psutil
 
 from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.core.config import DataConfig
-from ccl_dist.core.errors import UserError, for_all, warning
+from ccl_dist.core.errors import UserError, for_all
+from ccl_dist.tables.categories import is_first_of_person
 from ccl_dist.tables.features import Columns, Histogram, Preprocessing
 from ccl_dist.tables.inference import Inference, Verdict
 from ccl_dist.tables.people import People
@@ -17,6 +19,7 @@ from ccl_dist.tables.table import Table
 from ccl_dist.tables.targets import Target, parse_targets
 
 MAX_FEATURES = 50_000
+IDENTIFIER = "an identifier"
 COPY_OF_ATTRIBUTE = "a copy of the attribute"
 
 
@@ -78,7 +81,7 @@ def refuse_unknown_columns(table: Table, data: DataConfig) -> None:
     checks: list[Callable[[], object]] = []
     for key in ("sensitive", "label"):
         checks += [partial(parse_targets, table, [name], f"data.{key}") for name in getattr(data, key)]
-    for key in ("drop", "keep", "categorical"):
+    for key in ("drop", "keep", "categorical", "blank_is_no"):
         checks += [partial(columns_named, table, [name], f"data.{key}") for name in getattr(data, key)]
     for key in ("split_column", "id_column"):
         checks += [partial(table.require, name, f"data.{key}") for name in [getattr(data, key)] if name]
@@ -90,7 +93,13 @@ def reserved_columns(
 ) -> dict[str, ColumnUse]:
     """The columns that are no input, whatever they hold. `hidden` are the attributes among them."""
     dropped = columns_named(table, data.drop, "data.drop")
+    targets = {each.column for each in (*hidden, *labels)}
+    if inputs := [column for column in columns_named(table, data.blank_is_no, "") if column not in targets]:
+        raise UserError(f"data.blank_is_no names {inputs[0]!r}, which is no label. An input's blanks need no setting.")
     uses = [ColumnUse(column, Role.LEFT_OUT, why) for column, why in not_inputs.items()]
+    former_copies = data.former.copies_of_attribute if data.former else ()
+    uses += [ColumnUse(column, Role.LEFT_OUT, COPY_OF_ATTRIBUTE) for column in former_copies]
+    uses += [ColumnUse(column, Role.LEFT_OUT, "a part of the embedding") for column in table.embedding_parts]
     uses += [ColumnUse(column, Role.LEFT_OUT, "named in data.drop") for column in dropped]
     uses += [ColumnUse(each.column, Role.SENSITIVE, "named in data.sensitive; no input", None, True) for each in hidden]
     for role, name in ((Role.SPLIT, data.split_column), (Role.ID, data.id_column)):
@@ -100,12 +109,8 @@ def reserved_columns(
     return {use.name: use for use in uses}  # of a column's several roles, the last counts
 
 
-def identifying_columns(people: People, kept: Sequence[str]) -> dict[str, ColumnUse]:
-    def use(column: str) -> ColumnUse:
-        text = f"{column!r} is an identifier, of people or of rows, so it is no input."
-        return ColumnUse(column, Role.LEFT_OUT, "an identifier", warning=warning("identifier", text))
-
-    return {column: use(column) for column in people.named_by if column not in kept}
+def identifying_columns(people: People) -> dict[str, ColumnUse]:
+    return {column: ColumnUse(column, Role.LEFT_OUT, IDENTIFIER) for column in people.named_by}
 
 
 def read_columns(
@@ -123,7 +128,7 @@ def read_columns(
         verdicts = dict.fromkeys(candidates, Verdict("as in training")) | _as_in_training(table, known, reserved)
     else:
         categorical = columns_named(table, data.categorical, "data.categorical")
-        inference = Inference(table, train, categorical, data.bins, ids)
+        inference = Inference(table, train, categorical, data.bins, ids, columns_named(table, data.keep, "data.keep"))
         verdicts = dict(zip(candidates, for_all(inference.verdict, candidates), strict=True))
     if not any(verdict.feature for verdict in verdicts.values()):
         raise UserError(f"No column of {table.origin} is left as an input. Check data.drop and the separator.")
@@ -132,18 +137,22 @@ def read_columns(
     for column, verdict in verdicts.items():
         role, kind = (Role.INPUT, verdict.feature.kind) if verdict.feature else (Role.LEFT_OUT, None)
         uses[column] = ColumnUse(column, role, verdict.why, kind, column in attributes, verdict.warning)
-    preprocessing = known or preprocessing_of(verdicts.values(), train, data)
+    preprocessing = known or preprocessing_of(verdicts.values(), train, data, ids, table.encoding)
     values = [verdicts[feature.column].values for feature in preprocessing.features]
     return InputColumns([uses[column] for column in table.columns], preprocessing, values)
 
 
-def preprocessing_of(verdicts: Iterable[Verdict], train: Mask, data: DataConfig) -> Preprocessing:
+def preprocessing_of(
+    verdicts: Iterable[Verdict], train: Mask, data: DataConfig, ids: Ints | None, encoding: str | None = None
+) -> Preprocessing:
+    of_people = train if ids is None else train & is_first_of_person(np.where(train, ids, -1))
     inputs = [(each.feature, each.values) for each in verdicts if each.feature]
     return Preprocessing(
         features=tuple(feature for feature, _ in inputs),
         missing=tuple(data.missing),
         not_missing=tuple(data.not_missing),
-        histograms=tuple(Histogram.of(feature, values[train]) for feature, values in inputs),
+        histograms=tuple(Histogram.of(feature, values[train], values[of_people]) for feature, values in inputs),
+        encoding=encoding,
     )
 
 

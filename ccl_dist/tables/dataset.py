@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Floats, Ints, Keys, Mask, Matrix
@@ -27,10 +26,22 @@ from ccl_dist.tables.columns import (
     refuse_unknown_columns,
     reserved_columns,
 )
+from ccl_dist.tables.copies import combined
 from ccl_dist.tables.features import Columns, Preprocessing
-from ccl_dist.tables.people import People, find_people
-from ccl_dist.tables.splits import UNUSED, Split, draw_split, join_ids, read_ids, read_split, refuse_straddling, skewed
-from ccl_dist.tables.table import Table
+from ccl_dist.tables.people import People
+from ccl_dist.tables.screening import Screened, as_formerly_screened, screen
+from ccl_dist.tables.splits import (
+    UNUSED,
+    Split,
+    draw_split,
+    find_split_column,
+    join_ids,
+    read_ids,
+    read_split,
+    refuse_straddling,
+    skewed,
+)
+from ccl_dist.tables.table import Table, column_of
 from ccl_dist.tables.targets import (
     Target,
     parse_targets,
@@ -39,6 +50,7 @@ from ccl_dist.tables.targets import (
     read_groups,
     read_labels,
     read_target,
+    with_blanks_as_no,
 )
 
 FULL_DEPTH = 16
@@ -117,6 +129,8 @@ class Records:
     """Likewise the people's ids."""
     left_out: tuple[str, ...] = ()
     """Warnings that name files. A file's name may be a person's, so they are shown and go into no output."""
+    pixel_keys: Keys | None = None
+    """Equal for images that have the same pixels, however they were saved."""
 
     def keep(self, mask: Any, reason: str, names: Any = None) -> "Records":
         """Drop the other rows, on the record. Call it before attaching images."""
@@ -174,7 +188,7 @@ class Dataset:
     ids: Ints
     """Equal for one person's rows, and for those that share an image."""
     is_copy: Mask
-    """Whether it repeats an earlier row."""
+    """Whether it equals an earlier row, and may be a copy of that."""
     groups: Categories
     attributes: dict[str, Categories]
     """Each on its own. The groups are their combinations."""
@@ -226,6 +240,10 @@ class Dataset:
                 self.groups.codes, *([] if self.sensitive_values is None else [self.sensitive_values])
             ),
             "labels": fingerprint(*(labels.codes for labels in self.tasks.values())),
+            "names or units": fingerprint(
+                inputs.preprocessing.names_and_units if isinstance(inputs, TableInputs) else None,
+                [each.names for each in (self.groups, *self.tasks.values())],
+            ),
         }
 
 
@@ -240,29 +258,35 @@ def build_dataset(
 
     `seen` are rows that a model has learnt from, by their place in the source. They train, with all of their person.
     """
-    table, hold_out = _with_conventions(records.table, data), data.holds_rows_out
+    table, hold_out, asked = _with_conventions(records.table, data), data.holds_rows_out, data
     refuse_unknown_columns(table, data.model_copy(update={"sensitive": []}) if records.attributes else data)
+    data, trained_as = _with_own_split(records, data), trained_as and _with_own_split(records, trained_as)
+    if data.split_column != asked.split_column:
+        note = f"the split is that of {data.split_column!r}, as if it were data.split_column; data.drop overrules that"
+        table = replace(table, notes=(*table.notes, note))
     source = _with_conventions(records.attributes, data) if records.attributes else table
     sensitive = parse_targets(source, data.sensitive, "data.sensitive")
     labels = parse_targets(table, data.label, "data.label")
 
     # The split comes before any row is dropped, so that another attribute or label leaves it as it is.
-    people, given = _people_and_given_split(records, trained_as or data)
-    points = _split_points(records, table, people, data) if data.stable_split and hold_out else None
-    split = draw_split(people.ids, given, data, points)
+    screened, given = _screened_and_given_split(records, trained_as or data)
+    points = _split_points(records, table, screened, data) if data.stable_split and hold_out else None
+    split = draw_split(screened.ids, given, data, points)
     if seen is not None:
-        split[np.isin(people.ids, people.ids[np.isin(table.rows, seen)])] = Split.TRAIN
+        split[np.isin(screened.ids, screened.ids[np.isin(table.rows, seen)])] = Split.TRAIN
     values = None
     if data.continuous:
-        values, source = read_amounts(source, sensitive, split == Split.TRAIN)
+        values, source = read_amounts(source, sensitive, split == Split.TRAIN, screened.ids if data.screen else None)
     groups = read_groups(source, sensitive)
     keep, dropped = _usable_rows(records, source, groups, data)
     table, source, split, groups = table.keep(keep), source.keep(keep), split[keep], groups.keep(keep)
-    people = replace(people, ids=people.ids[keep], is_copy=people.is_copy[keep])
-    groups = without_rare_names(groups, people.ids) if data.screen else groups
+    screened = screened.keep(keep)
+    groups = _with_names_of_many(groups, sensitive[0].column if sensitive else "", screened.people.ids, data)
     if sensitive and len(groups.names) < 2:
         raise UserError(f"All rows of {source.origin} are in one group, {some(groups.names)}. Check the attribute.")
     tasks = {each.name: read_labels(table, each, _positive(data, each, labels), hold_out) for each in labels}
+    for name in (name for name, classes in tasks.items() if len(classes.names) > 2):
+        tasks[name] = _with_names_of_many(tasks[name], name, screened.people.ids, data)
     if data.skew:
         if len(tasks) != 1:
             raise UserError("data.skew ties one label to the groups. Name just one in data.label.")
@@ -275,21 +299,25 @@ def build_dataset(
     groups = known if hold_out else groups  # a clustering is scored on all rows, each with its true group
     conditions = _conditions(known, split, data)
     attributes = {name: _partly_hidden(each, split, data) for name, each in read_attributes(source, sensitive).items()}
-    if data.screen:
-        attributes = {name: without_rare_names(each, people.ids) for name, each in attributes.items()}
+    attributes = {name: _with_names_of_many(each, name, screened.people.ids, data) for name, each in attributes.items()}
 
     in_table = [replace(each, column=column) for each in sensitive if (column := table.find(each.column))]
     hidden = [] if data.sensitive_as_input and records.images is None else in_table
     reserved = reserved_columns(table, data, records.not_inputs, hidden, labels)
     kept = columns_named(table, data.keep, "data.keep")
     if records.images is None:
-        reserved = identifying_columns(people, kept) | reserved
-        ids = people.ids if data.screen else None
+        reserved = identifying_columns(screened.people) | reserved
+        ids = screened.ids if data.screen else None
         columns = read_columns(table, data, reserved, in_table, split == Split.TRAIN, preprocessing, ids)
     else:
         columns = InputColumns(uses=[reserved[column] for column in table.columns if column in reserved])
-    leaves_out = data.screen and hold_out and not preprocessing  # a clustering decides nothing about anyone
-    findings = DataChecks(columns, split, groups, attributes, tasks, people, kept, leaves_out, conditions, data).run()
+    leaves_out = (
+        data.screen and hold_out and not (preprocessing or data.former)
+    )  # a clustering decides nothing about anyone
+    checks = DataChecks(
+        columns, split, groups, attributes, tasks, screened, kept, leaves_out, conditions, data, table.line
+    )
+    findings = checks.run()
 
     inputs: TableInputs | ImageInputs
     if records.images is None:
@@ -299,23 +327,43 @@ def build_dataset(
     else:
         images = records.images if keep.all() else records.images.take(np.flatnonzero(keep))
         inputs = ImageInputs(images, data.image_size, data.stored_size, identity(images))
-    annotations = table.rows, split, people.ids, people.is_copy, groups, attributes, conditions, tasks
+    annotations = table.rows, split, screened.ids, screened.is_copy, groups, attributes, conditions, tasks
     if values is not None:
         values = np.where(known.codes[:, None] == MISSING, np.nan, values[keep])
     left_out = records.left_out
     if records.bad_images:
         left_out += (f"Left out: {some(list(records.bad_images.values()), 10)}",)
     return Dataset(
-        inputs, *annotations, columns.uses, dropped, table.notes, table.encoding, findings, data, values, left_out
+        inputs, *annotations, columns.uses, dropped, table.notes, table.encoding, findings, asked, values, left_out
     )
 
 
 def _with_conventions(table: Table, data: DataConfig) -> Table:
     table = table.read_with(decimal=data.decimal, day_first=data.day_first, na_is_no_group=not data.screen)
-    return table.read_with(missing=data.missing, not_missing=data.not_missing)
+    table = table.read_with(missing=data.missing, not_missing=data.not_missing, as_formerly=bool(data.former))
+    for column in filter(None, map(table.find, data.blank_is_no)):
+        table = with_blanks_as_no(table, column)
+    return table
 
 
-def _people_and_given_split(records: Records, data: DataConfig) -> tuple[People, NDArray[np.int8] | None]:
+def _with_own_split(records: Records, data: DataConfig) -> DataConfig:
+    """A column that names the splits is the user's own split, even where the settings do not say so."""
+    if data.split_column or records.split is not None or data.former or not (data.screen and data.holds_rows_out):
+        return data
+    table = _with_conventions(records.table, data)
+    taken = _declared_columns(table, data) | set(columns_named(table, data.drop, "data.drop"))
+    found = find_split_column(table, [column for column in table.columns if column not in taken])
+    return data.model_copy(update={"split_column": found})
+
+
+def _declared_columns(table: Table, data: DataConfig) -> set[str]:
+    """Those to which the user has given a role."""
+    names = [*(column_of(rule) for rule in (*data.sensitive, *data.label)), *data.sensitive, *data.label]
+    parts = [part for name in (*names, data.id_column, data.split_column) if name for part in (name, *name.split(","))]
+    return {*filter(None, map(table.find, parts)), *columns_named(table, data.keep, "data.keep")}
+
+
+def _screened_and_given_split(records: Records, data: DataConfig) -> tuple[Screened, NDArray[np.int8] | None]:
     table, given, ids = _with_conventions(records.table, data), records.split, records.ids
     if data.split_column:
         given = read_split(table, table.require(data.split_column, "data.split_column"))
@@ -324,38 +372,52 @@ def _people_and_given_split(records: Records, data: DataConfig) -> tuple[People,
         ids = read_ids(table, column)
         if given is not None:
             refuse_straddling(table, column, ids, given)
-    people = People(join_ids([] if ids is None else [ids], len(table)), np.zeros(len(table), bool))
     if data.screen:
-        people = _found_people(records, table, data, ids)
-    if records.images is not None:
-        people = replace(people, ids=join_ids([people.ids, pd.factorize(keys_of(records.images))[0]], len(table)))
-    return people, given
-
-
-def _split_points(records: Records, table: Table, people: People, data: DataConfig) -> Floats:
-    """A row goes by its person, or else by its image. A table's has only its place, which appending keeps."""
-    if records.images is None:
-        points = splits.points_by_place(splits.least_of_id(table.rows, people.ids), data.split_seed)
+        screened = _screened(records, table, data, ids)
     else:
-        points = splits.points_by_key(splits.least_of_id(keys_of(records.images), people.ids), data.split_seed)
-    column = table.require(data.id_column, "data.id_column") if data.id_column else people.tied_by
-    if column is None:
-        return points
-    keys, has_person = splits.keys_of_people(table, column, people.ids)
-    return np.where(has_person, splits.points_by_key(keys, data.split_seed), points)
+        screened = Screened.of(People(join_ids([] if ids is None else [ids], len(table))))
+    return screened if records.images is None else screened.tied_by(keys_of(records.images)), given
 
 
-def _found_people(records: Records, table: Table, data: DataConfig, ids: Ints | None) -> People:
+def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None) -> Screened:
     source = _with_conventions(records.attributes, data) if records.attributes else table
     sensitive, labels = parse_targets(source, data.sensitive, "data.sensitive"), parse_targets(table, data.label, "")
     if data.continuous:
         source = read_amounts(source, sensitive, np.ones(len(table), bool))[1]
-    taken = {table.find(name) for name in (data.id_column, data.split_column) if name}
-    taken |= {table.find(each.column) for each in (*sensitive, *labels)}
-    columns = [column for column in table.columns if column not in taken]
-    images = None if records.images is None else [keys_of(records.images)]
-    classes = [read_target(table, each) for each in labels]
-    return find_people(table, columns, read_groups(source, sensitive), classes, ids, images)
+    groups, classes = read_groups(source, sensitive), [read_target(table, each) for each in labels]
+    names = [data.id_column, data.split_column, *(each.column for each in (*sensitive, *labels))]
+    roles = {table.find(name) for name in names if name}
+    keys = None if records.images is None else keys_of(records.images)
+    if data.former:
+        columns, cells = (
+            [each for each in table.columns if each not in roles],
+            [each.codes for each in (groups, *classes)],
+        )
+        return as_formerly_screened(table, columns, combined(cells), ids, keys, data.former)
+    declared = {*filter(None, roles), *columns_named(table, data.keep, "data.keep")}
+    table = replace(table, columns=tuple(each for each in table.columns if each not in table.embedding_parts))
+    if records.images is None:
+        return screen(table, declared, groups, classes, ids)
+    pixels = keys if records.pixel_keys is None else records.pixel_keys
+    return screen(table, declared | set(records.not_inputs), groups, classes, ids, pixels, are_images=True)
+
+
+def _split_points(records: Records, table: Table, screened: Screened, data: DataConfig) -> Floats:
+    """A row goes by its person, or else by its image. A table's has only its place, which appending keeps."""
+    ids, tied_by = screened.ids, screened.people.tied_by
+    if records.images is None:
+        points = splits.points_by_place(splits.least_of_id(table.rows, ids), data.split_seed)
+    else:
+        points = splits.points_by_key(splits.least_of_id(keys_of(records.images), ids), data.split_seed)
+    if not data.id_column and not tied_by:
+        return points
+    column = table.require(data.id_column, "data.id_column") if data.id_column else tied_by[-1]
+    keys, has_person = splits.keys_of_people(table, column, ids)
+    return np.where(has_person, splits.points_by_key(keys, data.split_seed), points)
+
+
+def _with_names_of_many(categories: Categories, name: str, ids: Ints, data: DataConfig) -> Categories:
+    return without_rare_names(categories, ids) if data.screen and name not in data.keep else categories
 
 
 def _usable_rows(

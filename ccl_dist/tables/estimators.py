@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from ccl_dist.core.errors import UserError
+from ccl_dist.core.errors import UserError, some
 from ccl_dist.tables.frames import attribute_columns, frame_of, refuse_other_orders
 from ccl_dist.tables.splits import read_ids
 from ccl_dist.tables.table import Table
@@ -19,6 +19,7 @@ def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndar
     """Frames keep their columns' types and are matched by name. Anything else is matched by position."""
     if hasattr(X, "to_pandas"):  # Arrow's and Polars's tables
         X = X.to_pandas()
+    X = in_fitted_order(estimator, X, reset)
     has_names = isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns)
     if has_names and not reset and hasattr(estimator, "feature_names_in_"):
         return X
@@ -28,6 +29,24 @@ def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndar
     least = 2 if reset else 1
     array = validate_data(estimator, X, reset=reset, dtype=None, ensure_all_finite=False, ensure_min_samples=least)
     return _named(estimator, pd.DataFrame(array, copy=False)) if hasattr(estimator, "feature_names_in_") else array
+
+
+def in_fitted_order(estimator: Any, X: Any, reset: bool) -> Any:
+    """scikit-learn matches columns by name only if all names are text. This matches those such as 0, 1 and 2."""
+    labels = list(X.columns) if isinstance(X, pd.DataFrame) else None
+    has_other_names = labels is not None and not all(isinstance(label, str) for label in labels)
+    if reset:
+        estimator.column_labels_ = labels if has_other_names else None
+        return X
+    fitted = getattr(estimator, "column_labels_", None)
+    if not has_other_names or labels == fitted or hasattr(estimator, "feature_names_in_"):
+        return X
+    wanted = fitted or range(getattr(estimator, "n_features_in_", 0))
+    if absent := [label for label in wanted if label not in X.columns]:
+        raise UserError(
+            f"X lacks the columns {some(absent)}. Name them as in fit, or match by position with .to_numpy()."
+        )
+    return X[list(wanted)] if wanted else X
 
 
 def _named(estimator: Any, frame: pd.DataFrame) -> pd.DataFrame:

@@ -13,12 +13,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Floats, Matrix
 from ccl_dist.core.errors import UserError, for_all
 from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, category_keys, read_spellings
 from ccl_dist.tables.dates import read_dates
-from ccl_dist.tables.frames import read_vectors
+from ccl_dist.tables.frames import read_vectors, with_embedding
 from ccl_dist.tables.numbers import read_known_numbers
 from ccl_dist.tables.table import CellType, Table, cell_type
 
@@ -26,7 +25,15 @@ HISTOGRAM_BINS = 8
 HISTOGRAM_ROWS = 20_000
 
 
-class Number(BaseModel, frozen=True):
+class Stored(BaseModel, frozen=True):
+    """A part of a saved estimator. A field that was added since it was saved takes its default."""
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        defaults = {name: field.default for name, field in type(self).model_fields.items() if not field.is_required()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
+
+class Number(Stored, frozen=True):
     """A standardised number, date or duration. A missing value becomes the mean."""
 
     kind: Literal["number", "date", "duration"]
@@ -65,17 +72,24 @@ class Number(BaseModel, frozen=True):
             out[:, -1] = missing
 
 
-class Category(BaseModel, frozen=True):
+class Category(Stored, frozen=True):
     """One feature for each value seen in training. Any other value sets none of them."""
 
     kind: Literal["category"] = "category"
     column: str
     values: tuple[str, ...]
     flags_missing: bool
+    spellings: tuple[str, ...] = ()
+    """The other ways in which training's rows spelt those values, for ONNX, which can only look text up."""
 
     @property
     def width(self) -> int:
         return len(self.values) + self.flags_missing
+
+    def with_spellings_of(self, table: Table) -> "Category":
+        cells = [cell for cell in table[self.column].unique() if isinstance(cell, str) and cell not in self.values]
+        others = (cell for cell, slot in zip(cells, self._slots(cells), strict=True) if slot != MISSING)
+        return self.model_copy(update={"spellings": tuple(sorted(others))})
 
     def read(self, table: Table, column: str) -> NDArray[np.int16]:
         codes, cells, missing = read_spellings(table, column)
@@ -104,13 +118,15 @@ class Category(BaseModel, frozen=True):
         return {key: position for position, key in enumerate(category_keys(self.values))}
 
 
-class Vector(BaseModel, frozen=True):
+class Vector(Stored, frozen=True):
     """An embedding, centred, with one scale for all of it: one for each entry would blow quiet ones up into noise."""
 
     kind: Literal["vector"] = "vector"
     column: str
     mean: tuple[float, ...]
     scale: float
+    parts: tuple[str, ...] = ()
+    """The columns that its numbers stood in, if each had one of its own."""
 
     @property
     def width(self) -> int:
@@ -136,11 +152,17 @@ class Histogram(BaseModel, frozen=True):
     counts: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, feature: Feature, values: NDArray[Any]) -> "Histogram":
-        values, edges = values[:: max(1, len(values) // HISTOGRAM_ROWS)], tuple[float, ...]()
+    def of(cls, feature: Feature, values: NDArray[Any], of_people: NDArray[Any]) -> "Histogram":
+        """The edges come from the values `of_people`, which are those of one row for each person."""
+        values, of_people = (each[:: max(1, len(each) // HISTOGRAM_ROWS)] for each in (values, of_people))
+        edges = tuple[float, ...]()
         if not isinstance(feature, Category):
-            known = (amounts := _amounts(feature, values))[~np.isnan(amounts)]
-            edges = tuple(bin_edges(known, HISTOGRAM_BINS, FEW_PEOPLE) if len(np.unique(known)) > 2 else [0])
+            known = (amounts := _amounts(feature, of_people))[~np.isnan(amounts)]
+            edges = tuple(
+                bin_edges(known, HISTOGRAM_BINS, FEW_PEOPLE)
+                if len(np.unique(known)) > 2 and len(known) >= FEW_PEOPLE
+                else [0]
+            )
         return cls(edges=edges, counts=tuple(cls(edges=edges).count(feature, values)))
 
     def count(self, feature: Feature, values: NDArray[Any]) -> Floats:
@@ -156,7 +178,7 @@ def _amounts(feature: Number | Vector, values: Matrix) -> Matrix:
     return np.linalg.norm(values - feature.mean, axis=1) if isinstance(feature, Vector) else values
 
 
-class Preprocessing(BaseModel, frozen=True):
+class Preprocessing(Stored, frozen=True):
     """How a table becomes a matrix. It is stored as JSON."""
 
     features: tuple[Feature, ...]
@@ -164,13 +186,20 @@ class Preprocessing(BaseModel, frozen=True):
     not_missing: tuple[str, ...] = ()
     histograms: tuple[Histogram, ...] = ()
     """One for each feature, or none."""
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        super().__setstate__(migrations.preprocessing_state(state))
+    encoding: str | None = None
+    """That of the training file. A new file is taken to have it too, unless that is Unicode."""
 
     @property
     def width(self) -> int:
         return sum(feature.width for feature in self.features)
+
+    @property
+    def names_and_units(self) -> list[Any]:
+        """What the encoded matrix does not show. The scales are rounded, since processors differ in the last digits."""
+        return [
+            [each.column, each.values if isinstance(each, Category) else f"{np.mean(each.mean):.5g} {each.scale:.5g}"]
+            for each in self.features
+        ]
 
     def spans(self) -> Iterator[tuple[Feature, slice]]:
         """Each column's features, and where they lie in the matrix."""
@@ -180,6 +209,9 @@ class Preprocessing(BaseModel, frozen=True):
 
     def read(self, table: Table) -> Columns:
         table = table.read_with(missing=self.missing, not_missing=self.not_missing)
+        for feature in self.features:
+            if isinstance(feature, Vector) and feature.parts and not table.find(feature.column):
+                table = with_embedding(table, [table.require(part, "an input of the model") for part in feature.parts])
         return for_all(
             lambda each: each.read(table, table.require(each.column, "an input of the model")), self.features
         )

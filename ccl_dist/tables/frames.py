@@ -1,6 +1,8 @@
 """Frames, arrays and lists, as callers in Python pass them, and columns whose cells are embeddings."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,12 @@ from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError
+from ccl_dist.tables.numbers import require_numbers
 from ccl_dist.tables.table import Table
 
 EMBEDDING = "embedding"
 """The name of the column that an array of embeddings becomes."""
+EMBEDDING_WIDTH = 64
 
 
 def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
@@ -27,6 +31,30 @@ def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
 
 def table_of_embeddings(array: np.ndarray, column: str = EMBEDDING, origin: str = "the array") -> Table:
     return Table.of_frame(column_of_vectors(array, origin).to_frame(column), origin)
+
+
+def are_embeddings(x: pd.DataFrame | np.ndarray) -> bool:
+    """Whether it is many columns of floats on one scale, with no gaps and no codes. Anything else is a table."""
+    kinds = {dtype.kind for dtype in (x.dtypes if isinstance(x, pd.DataFrame) else [x.dtype])}
+    if kinds != {"f"} or x.shape[1] < EMBEDDING_WIDTH or pd.isna(x).any(axis=None):
+        return False
+    sample = np.asarray(x[:1000], float)
+    spreads = sample.std(axis=0)
+    return bool((sample != sample.round()).any(axis=0).all() and spreads.max() < 100 * np.median(spreads))
+
+
+def numbered_columns(table: Table) -> list[str]:
+    """The largest family of columns such as e0, e1 and e2, in which a table may hold embeddings."""
+    families = defaultdict(list)
+    for column in (each for each in table.columns if each[-1:].isdecimal()):
+        families[column.rstrip("0123456789")].append(column)
+    return max((each for each in families.values() if len(each) > 1), key=len, default=[])
+
+
+def with_embedding(table: Table, parts: Sequence[str]) -> Table:
+    """The table, with the numbers of these columns as one more column of embeddings. It has all its source's rows."""
+    numbers = np.stack([require_numbers(table, part, "Correct it.").astype(np.float32) for part in parts], axis=1)
+    return replace(table.with_column(EMBEDDING, column_of_vectors(numbers, table.origin)), embedding_parts=tuple(parts))
 
 
 def attribute_columns(values: Any, name: str) -> dict[str, Any]:

@@ -11,14 +11,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.tables.table import ALWAYS, Table, check_shape, fold, header_advice, readings_of, tidy
+from ccl_dist.tables.table import ALWAYS, UNNAMED, Table, check_shape, fold, header_advice, readings_of, tidy
 
 SAMPLE_ROWS = 200
 MAX_TITLES = 50
 MAX_FOOTNOTES = 10
 MAX_LEGEND_ROWS = 100
 MIN_ROWS_BELOW_UNITS = 5
-UNNAMED = "unnamed column "
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 _AMOUNT = re.compile(r"[-+($€£ ]*[\d.,]*\d[\d.,:/ '-]*([eE][+-]?\d+)?[ %)$€£]*")
 _NO_UNIT = re.compile(r"[-\u2013\u2014]*|[(\[].*[)\]]|text|category|\w+/\w+", re.IGNORECASE)

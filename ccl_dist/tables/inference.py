@@ -11,13 +11,21 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError, setting, warning
-from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, count_people, count_spellings, read_categories
+from ccl_dist.tables.categories import (
+    FEW_PEOPLE,
+    MISSING,
+    Categories,
+    count_people,
+    count_spellings,
+    is_first_of_person,
+    read_categories,
+)
 from ccl_dist.tables.dates import looks_like_dates, read_dates
 from ccl_dist.tables.features import Category, Feature, Number, Vector, bin_edges, read_seconds
 from ccl_dist.tables.frames import holds_vectors, read_vectors
 from ccl_dist.tables.numbers import Numbers, marks_in_file, read_numbers
-from ccl_dist.tables.people import is_called_an_id
-from ccl_dist.tables.table import CellType, Table, cell_type, matches
+from ccl_dist.tables.people import SENTENCE
+from ccl_dist.tables.table import CellType, Table, cell_type, is_called_a_row_number, matches
 
 MAX_CATEGORIES = 1000
 MAX_DOTTED_CODES = 150
@@ -47,6 +55,8 @@ class Inference:
     bins: int = 0
     ids: NDArray[np.int64] | None = None
     """[rows]: equal for one person's. With them, no value that only a few people share is kept."""
+    kept: Sequence[str] = ()
+    """The columns that the user vouches for."""
 
     def verdict(self, column: str) -> Verdict:
         if column in self.categorical:
@@ -80,7 +90,7 @@ class Inference:
         training -= mean.astype(np.float32)
         if not (scale := float(np.sqrt(np.square(training, out=training).mean(dtype=float)))):
             return CONSTANT
-        feature = Vector(column=column, mean=tuple(mean), scale=scale)
+        feature = Vector(column=column, mean=tuple(mean), scale=scale, parts=self.table.embedding_parts)
         return Verdict(f"embeddings of {feature.width:,} numbers", feature, vectors)
 
     def _dates(self, column: str) -> Verdict:
@@ -101,8 +111,9 @@ class Inference:
             text = f"{column!r} holds both {codes}, which as numbers are equal. If they are codes, set "
             text += setting("data.categorical", [*self.categorical, column])
             return verdict._replace(warning=warning("two-spellings", text))
-        if len(known) > 20 and (known == known.round()).all() and len(np.unique(known)) == len(known):
-            if is_called_an_id(column):
+        all_differ = len(known) > 20 and (known == known.round()).all() and len(np.unique(known)) == len(known)
+        if all_differ and column not in self.kept:
+            if is_called_a_row_number(column):
                 return _identifier(column)
             if (np.diff(known) > 0).all() or np.ptp(known) == len(known) - 1:
                 text = f"{column!r} may be an identifier. If so, leave it out."
@@ -138,22 +149,30 @@ class Inference:
         why: str,
         **form: Any,
     ) -> Verdict:
-        known = values[self.train & ~np.isnan(values)]
+        is_known = self.train & ~np.isnan(values)
+        known, of_people = values[is_known], self._once_a_person(values, is_known)
         absent = int(self.train.sum()) - len(known)
         if not len(known) or (not absent and np.ptp(known) == 0):
             return CONSTANT
+        if self.ids is not None and absent and len(of_people) < FEW_PEOPLE:
+            return Verdict(f"under {FEW_PEOPLE} people have a value")
         mean, scale = known.mean(), float(known.std()) if np.ptp(known) else 1.0
-        edges = tuple((bin_edges(known, self.bins, 1 if self.ids is None else FEW_PEOPLE) - mean) / scale)
+        edges = tuple((bin_edges(of_people, self.bins, 1 if self.ids is None else FEW_PEOPLE) - mean) / scale)
         feature = Number(
             kind=kind, column=column, mean=mean, scale=scale, flags_missing=absent > 0, edges=edges, **form
         )
         why += f"; {absent:,} missing in training rows" if absent else ""
         return Verdict(why, feature, feature.standardised(values))
 
+    def _once_a_person(self, values: NDArray[np.float64], among: NDArray[np.bool_]) -> NDArray[np.float64]:
+        if self.ids is None or self.table.conventions.as_formerly:
+            return values[among]
+        return values[among][is_first_of_person(self.ids[among])]
+
     def _category(self, column: str, why: str) -> Verdict:
         distinct = count_spellings(self.table, column)
-        if distinct > 20 and distinct > 0.9 * (~matches(self.table.text(column), "")).sum():
-            are_sentences = matches(self.table.text(column), r"(?s)(\S+\s+){4}.*").mean() > 0.5
+        if column not in self.kept and distinct > 20 and distinct > 0.9 * (~matches(self.table.text(column), "")).sum():
+            are_sentences = matches(self.table.text(column), SENTENCE).mean() > 0.5
             return _sentences(column) if are_sentences else _identifier(column)
         too_many = UserError(
             f"Column {column!r} of {self.table.origin} has {distinct:,} categories, and the limit is "
@@ -166,6 +185,7 @@ class Inference:
         if len(common := self._common(seen)) > MAX_CATEGORIES:
             raise too_many
         feature = Category(column=column, values=common, flags_missing=bool((seen.codes == MISSING).any()))
+        feature = feature.with_spellings_of(self.table)
         if len(seen.names) + feature.flags_missing < 2:
             return CONSTANT
         if not common:

@@ -93,9 +93,10 @@ class Leaks:
         for side in (target.codes[rows] == 1, target.codes[rows] == 0):
             taken, siblings = side, list[str]()
             for column in sorted(flags, key=lambda column: (not column.startswith(stem), -flags[column].sum())):
-                is_named_alike = bool(stem) and column.startswith(stem)
-                by_chance = flags[column].sum() * taken.mean()
-                if not (flags[column] & taken).any() and (by_chance > 10 or is_named_alike):
+                # A rare flag misses any side by chance, so it counts only beside a sibling that cannot have.
+                is_beyond_chance = flags[column].sum() * taken.mean() > 10
+                is_named_alike = bool(stem and siblings) and column.startswith(stem)
+                if not (flags[column] & taken).any() and (is_beyond_chance or is_named_alike):
                     taken, siblings = taken | flags[column], [*siblings, column]
             if siblings and taken[~side].mean() <= 0.85:
                 siblings = [column for column in siblings if stem and column.startswith(stem)]

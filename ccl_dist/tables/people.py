@@ -1,237 +1,225 @@
-"""Who the rows are: which repeat another row, which belong to one person, and which columns name that person."""
+"""Which columns may name people, and which rows may be one person's.
+
+All of this is a guess, so it only makes a run more careful: such a column is no input, and such rows stay together.
+It looks at every column alike, and so does not depend on which of them is the attribute.
+"""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cache, partial
-from itertools import chain
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ccl_dist.core.arrays import Floats, Ints, Mask
+from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.copies import combined
 from ccl_dist.tables.dates import looks_like_dates
-from ccl_dist.tables.frames import holds_vectors, read_vectors
-from ccl_dist.tables.grid import UNNAMED
+from ccl_dist.tables.frames import holds_vectors
 from ccl_dist.tables.numbers import marks_in_file, read_numbers
 from ccl_dist.tables.splits import join_ids, read_ids
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches
 
 MIN_PEOPLE = 20
-MIN_REPEATS = 10
+MANY_VALUES = 100
 MAX_SHARE = 0.05  # of the rows. A commoner value is a placeholder or a category.
-SAMPLE_ROWS = 2000
-FIRST_ROWS = 20_000
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|index|no|nr|ssn))$|[a-z]I[dD]$")
+SAMPLE_ROWS = 20_000
+PAIRS = 500
+MAX_WITNESSES = 64
+
+_PERSON = "person|patient|customer|client|user|subject|member|employee|student|applicant|participant|account"
+_CALLED_A_PERSON = re.compile(rf"(^| )({_PERSON}|ssn|e ?mail|phone) ?(id|no|nr|number|key|name|code)?$|^(full ?)?name$")
+_CALLED_PART_OF_A_NAME = re.compile(r"(^| )((first|last|given|family) ?name|surname)$|^(first|last)$")
+_CALLED_AN_ID = re.compile(r"(^| )(id|key|uuid|no|nr)$")
+_SPELT_PERSONALLY = r"\S+@\S+|.*(\D.*\d{4}|\d{4}.*\D).*|\p{Lu}\S+( \p{Lu}\S*){1,3}"
+"""An email address, a code with a long number in it, or a full name."""
+SENTENCE = r"(?s)(\S+\s+){4}.*"
 
 
 @dataclass(frozen=True)
 class People:
     ids: Ints
     """[rows]: equal for the rows of one person."""
-    is_copy: Mask
-    """[rows]: whether it repeats an earlier row, and so is no further evidence."""
-    named_by: list[str] = field(default_factory=list)
-    """The columns that identify them."""
-    tied_by: str | None = None
-    """The column that gave the `ids`, if the user named none."""
+    named_by: Sequence[str] = ()
+    """The columns that may identify them."""
+    tied_by: Sequence[str] = ()
+    """The columns that gave the `ids`, if the user named none. The coarsest comes last."""
 
 
-def find_people(
-    table: Table,
-    columns: Sequence[str],
-    groups: Categories,
-    labels: Sequence[Categories],
-    ids: Ints | None = None,
-    rows_of: Iterable[Any] | None = None,
-) -> People:
-    """From the `columns` that are neither attribute nor label. Given `ids` are trusted.
-
-    `rows_of` gives the columns of inputs that are no table.
-    """
-    cells = combined([each.codes for each in (groups, *labels)])
-    original = _originals(_readable(table, columns) if rows_of is None else rows_of, cells, ids)
-    is_copy = original != np.arange(len(cells))
-    distinct, groups, labels = table.keep(~is_copy), groups.take(~is_copy), [each.take(~is_copy) for each in labels]
-
-    found, file_mark = {}, cache(partial(marks_in_file, distinct))
-    for column in columns:
-        with suppress(UserError):  # what cannot be read is refused, with its cause, where the inputs are read
-            if suspect := _examine(distinct, column, columns, groups, labels, file_mark):
-                found[column] = suspect
-    tying = [column for column in found if found[column].ties] if ids is None else []
-    tied_by = max(tying, key=lambda column: found[column].distinct, default=None)
-    keys = [_without_placeholders(read_ids(table, tied_by))] if tied_by else [] if ids is None else [ids]
-    named_by = [column for column in found if found[column].names]
-    return People(join_ids(keys + [original] * bool(is_copy.any()), len(cells)), is_copy, named_by, tied_by)
-
-
-def is_called_an_id(column: str) -> bool:
-    return column.startswith(UNNAMED) or bool(_ID_NAME.search(column))
-
-
-def combined(columns: Iterable[Any], codes: Ints | None = None) -> Ints:
-    """[rows]: equal for rows that are alike in all columns, and in `codes`."""
-    keys = None if codes is None else codes.astype(np.uint64)
-    for column in columns:
-        own, values = pd.factorize(column, use_na_sentinel=False)
-        keys = own.astype(np.uint64) if keys is None else pd.util.hash_array(keys) + own.astype(np.uint64)
-        if len(values) > len(keys) / 50 and len(pd.unique(keys)) == len(keys):  # no further column can matter
-            break
-    return np.zeros(0, np.int64) if keys is None else pd.factorize(keys)[0]
-
-
-def _originals(columns: Iterable[Any], cells: Ints, ids: Ints | None) -> Ints:
-    """[rows]: the first row that each is a copy of, or itself. cells [rows] are its label and group together."""
-    rows = np.arange(len(cells))
-    if len(inputs := combined(columns, ids)) != len(rows) or inputs.max(initial=-1) == len(rows) - 1:
-        return rows
-    _, first, pattern, counts = np.unique(
-        combined([cells], inputs), return_index=True, return_inverse=True, return_counts=True
-    )
-    if ids is not None:
-        return first[pattern]
-    is_shared = np.bincount(inputs[first])[inputs[first]] > 1
-    return np.where(_have_copies(cells[first], counts, is_shared)[cells], first[pattern], rows)
-
-
-def _have_copies(cells: Ints, counts: Ints, is_shared: Mask) -> Mask:
-    """[cells], from each distinct row's cell, its number of rows, and whether another cell has its inputs too.
-
-    Rows whose inputs are alike by chance often differ in label or group, and copies never do. Where inputs are so
-    coarse that chance is common, a cell still stands out if its own inputs recur far more often than a larger cell's.
-    """
-    distinct, repeated, shared = (np.bincount(cells, each) for each in (None, counts > 1, is_shared))
-    is_beyond_chance = (repeated > 5 * shared + 2) & (repeated > 0.02 * distinct) & (len(distinct) > 1)
-    own = distinct - shared
-    recurring = np.bincount(cells, (counts > 1) & ~is_shared) / own.clip(1)
-    is_yardstick = (own >= MIN_PEOPLE) & (distinct >= distinct[:, None] / 2)
-    usual = np.where(is_yardstick, recurring, 1).min(axis=1)
-    stands_out = (own >= MIN_PEOPLE) & (recurring > 2 * usual + 0.1 + 1 / np.sqrt(own.clip(1)))
-    return is_beyond_chance | stands_out | (len(counts) >= MIN_PEOPLE and np.gcd.reduce(counts) > 1)
-
-
-def _hashable(table: Table, column: str) -> Any:
-    if holds_vectors(cells := table[column]):
-        return np.array([hash(row.tobytes()) for row in read_vectors(table, column)])
-    return cells.astype(str) if cells.dtype == object else cells
-
-
-def _readable(table: Table, columns: Sequence[str]) -> Iterator[Any]:
-    """Without row numbers: one that was added after the rows were copied would hide that."""
-    for column in columns:
-        with suppress(UserError):
-            values = _hashable(table, column)
-            if not (is_called_an_id(column) and pd.Series(values).is_unique):
-                yield values
+class Holds(Enum):
+    WORDS = auto()
+    """Names, codes or categories."""
+    WHOLE_NUMBERS = auto()
+    AMOUNTS = auto()
+    OTHER = auto()
+    """Dates, sentences and the like."""
 
 
 @dataclass(frozen=True)
-class _Suspect:
-    distinct: int
-    names: bool
-    """Whether its values are names or numbers of people, and no amounts."""
-    ties: bool
-    """Whether rows that share a value are one person's."""
+class Column:
+    """A sample of one column."""
+
+    name: str
+    holds: Holds
+    codes: Ints
+    """[rows]: equal for equal cells, in the order of their values, and MISSING for none."""
+    amounts: Floats | None = None
+    is_spelt_personally: bool = False
+
+    def take(self, rows: Ints) -> "Column":
+        return replace(self, codes=self.codes[rows], amounts=None if self.amounts is None else self.amounts[rows])
+
+    def differences(self, pairs: Ints) -> Floats:
+        """For pairs of rows [2, n]: how far apart their amounts lie, or 1 where their cells differ."""
+        if self.amounts is None:
+            return (self.codes[pairs[0]] != self.codes[pairs[1]]).astype(float)
+        return np.nan_to_num(np.abs(self.amounts[pairs[0]] - self.amounts[pairs[1]]))
 
 
-def _examine(
-    table: Table,
-    column: str,
-    columns: Sequence[str],
-    groups: Categories,
-    labels: Sequence[Categories],
-    file_mark: Callable[[], set[str]],
-) -> _Suspect | None:
-    """A person's value is shared by few rows, and those are all of one group."""
-    if len(table) <= MIN_PEOPLE or holds_vectors(table[column]) or _mixes_groups(table, column, groups):
-        return None
-    codes, values = pd.factorize(_hashable(table, column))
-    if len(values) < MIN_PEOPLE:
-        return None
-    is_rare = np.bincount(codes + 1)[1:] <= MAX_SHARE * len(codes)
-    is_personal = np.append(is_rare, False)[codes]
-    distinct, filled = int(is_rare.sum()), int(is_personal.sum())
-    if distinct < MIN_PEOPLE:
-        return None
-    is_pure = _is_pure(codes[is_personal], groups.codes[is_personal])
-    is_all_but_unique = distinct > 0.9 * filled
-    if not is_pure and not is_all_but_unique:
-        return None
+@dataclass(frozen=True)
+class Suspect:
+    """A column whose values may each belong to one person."""
 
-    sample, personal = _sample(table), _sample(table.keep(is_personal))
-    # A long tail of rare categories beside a few common ones is all but unique too.
-    present = (~is_missing(sample.text(column), table.conventions)).mean()
-    is_most = is_pure or is_personal.mean() > 0.5 * present or is_called_an_id(column)
-    names = is_most and _holds_names(
-        personal, column, file_mark, lambda: is_pure and _is_arbitrary(table, column, labels)
-    )
-    # A survey's weight goes with the group too. A person's income also goes with their label, or with their age.
-    others = (pd.factorize(each)[0] for each in _readable(table, [other for other in columns if other != column]))
-    witnesses = chain((each.codes for each in labels), (each for each in others if each.max() >= MIN_PEOPLE))
-    ties = names or (is_pure and any(_is_pure(codes[is_personal], each[is_personal]) for each in witnesses))
-    return _Suspect(distinct, names, ties and distinct < filled)
+    columns: list[str]
+    """There are several where the parts of a name are taken together."""
+    is_named: bool
+    """Whether its header or its spelling says so, and not only the other columns."""
+    witnesses: int
+    """How many other columns stay the same among the rows that share a value."""
+    is_amount: bool = False
 
 
-def _mixes_groups(table: Table, column: str, groups: Categories) -> bool:
-    """Whether the first rows already show that many of its values recur across groups. It spares reading the rest."""
-    if len(table) <= FIRST_ROWS:
-        return False
-    codes, values = pd.factorize(_hashable(table.head(FIRST_ROWS), column))
-    pairs = pd.unique((codes * (len(groups.names) + 1) + groups.codes[:FIRST_ROWS] + 1)[codes >= 0])
-    return len(pairs) > 1.2 * len(values)
+def find_people(
+    table: Table, declared: Collection[str], targets: Sequence[Categories], ids: Ints | None = None
+) -> People:
+    """The `declared` columns have a role that the user gave them, and any given `ids` are final too.
+
+    A column that only renames one of the `targets`, as a class's folder does, names nobody.
+    """
+    rows, sample = _sample(table)
+    witnesses = sample[:: max(1, len(sample) // MAX_WITNESSES)]
+    candidates = [column for column in sample if column.name not in declared]
+    parts = [each.name for each in candidates if each.holds is Holds.WORDS and _is_called(_CALLED_PART_OF_A_NAME, each)]
+    suspects = []
+    for column in (each for each in candidates if each.name not in parts):
+        suspect = _examine(column, [each for each in witnesses if each is not column])
+        if suspect and not any(_follows_from(column.codes, each.codes[rows]) for each in targets):
+            suspects.append(suspect)
+    named_by = [*parts, *(each.columns[0] for each in suspects if not each.is_amount)]
+    if ids is not None:
+        return People(join_ids([ids], len(table)), named_by)
+    whole_name = [Suspect(parts, is_named=True, witnesses=0)] if len(parts) > 1 else []
+    return _tied(table, suspects + whole_name, named_by)
 
 
-def _sample(table: Table) -> Table:
-    return replace(table, rows=table.rows[:: max(1, len(table) // SAMPLE_ROWS)])
-
-
-def _is_pure(codes: Ints, groups: Ints) -> bool:
-    codes, groups = codes[groups != MISSING], groups[groups != MISSING]
-    group_of = np.full(codes.max(initial=0) + 1, MISSING)
-    group_of[codes] = groups
-    repeats = len(codes) - (group_of != MISSING).sum()
-    by_chance = repeats * (1 - np.square(np.bincount(groups) / max(1, len(groups))).sum())
-    return bool(repeats >= MIN_REPEATS and by_chance > 3 and (groups != group_of[codes]).sum() < 0.1 * by_chance)
-
-
-def _holds_names(
-    sample: Table, column: str, file_mark: Callable[[], set[str]], is_arbitrary: Callable[[], bool]
-) -> bool:
-    """Words and codes do, and sentences and dates do not. Whole numbers do if they are spelt or spread like codes."""
-    kind, text = cell_type(sample[column]), sample.text(column)
-    if kind is CellType.CATEGORY:
-        return True
-    if kind in (CellType.DATE, CellType.DURATION) or (kind is CellType.TEXT and looks_like_dates(sample, column)):
-        return False
-    if (numbers := read_numbers(sample, column, file_mark)).unreadable.mean() > 0.2:
-        return bool(matches(text, r"(?s)(\S+\s+){4}.*").mean() < 0.5)
-    known = numbers.values[~np.isnan(numbers.values)]
-    if not len(known) or (known != known.round()).any():
-        return False
-    has_one_width = bool(1e7 <= known.min() <= known.max() < 10 * known.min())
-    return is_called_an_id(column) or has_one_width or bool(matches(text, r"0\d{3,}").any()) or is_arbitrary()
-
-
-def _is_arbitrary(table: Table, column: str, labels: Sequence[Categories]) -> bool:
-    """Whether its numbers are spread evenly, as no income is, and have no bearing on any label."""
-    values: Floats = np.nan_to_num(read_numbers(table, column).values)
-    distinct = np.unique(values)
-    unevenness = np.abs((distinct - distinct[0]) / np.ptp(distinct) - np.linspace(0, 1, len(distinct))).max()
-    noise = 1 / np.sqrt(len(distinct))
-    return unevenness < max(0.05, 2 * noise) and all(each < 4 * noise for each in _correlations(values, labels))
-
-
-def _correlations(values: Floats, labels: Sequence[Categories]) -> Iterator[float]:
-    for each in labels:
-        if len(np.unique(each.codes)) > 1:
-            yield abs(np.corrcoef(values, each.codes)[0, 1])
-
-
-def _without_placeholders(ids: Ints) -> Ints:
+def without_placeholders(ids: Ints) -> Ints:
+    """Each row of a value such as `unknown`, which is too common to be a person's, stands alone."""
     is_common = np.bincount(ids)[ids] > max(MAX_SHARE * len(ids), 1)
     return np.where(is_common, ids.max() + is_common.cumsum(), ids)
+
+
+def _tied(table: Table, suspects: list[Suspect], named_by: list[str]) -> People:
+    """Join what the suspects tie, the likeliest first. Skip one that cuts across the others, as a doctor's id may."""
+    ids, tied_by = np.arange(len(table)), list[str]()
+    for suspect in sorted(suspects, key=lambda each: (not each.is_named, -each.witnesses)):
+        if tied_by and not suspect.is_named and suspect.witnesses < 2:
+            continue
+        key = combined(without_placeholders(read_ids(table, column)) for column in suspect.columns)
+        joined = join_ids([ids, key], len(table))
+        if joined.max() < ids.max() and np.bincount(joined).max() <= MAX_SHARE * len(table):
+            ids, tied_by = joined, [*tied_by, *suspect.columns]
+    return People(ids, named_by, tied_by)
+
+
+def _examine(column: Column, others: list[Column]) -> Suspect | None:
+    """It takes a header such as `customer`, or else two of the signs below."""
+    counts = np.bincount(column.codes[column.codes != MISSING])
+    rare = counts[(counts > 0) & (counts <= max(1, MAX_SHARE * len(column.codes)))]
+    if len(rare) < MIN_PEOPLE or column.holds is Holds.OTHER:
+        return None
+    is_called_a_person = _is_called(_CALLED_A_PERSON, column) and column.holds is not Holds.AMOUNTS
+    if rare.sum() < counts.sum() / 2 and not is_called_a_person:
+        return None
+
+    chance_of_a_match = (rare * (rare - 1)).sum() / rare.sum() ** 2
+    has_many_values = chance_of_a_match <= 1 / MANY_VALUES
+    is_called_an_id = _is_called(_CALLED_AN_ID, column) and column.holds is not Holds.AMOUNTS
+    is_code = column.holds is Holds.WORDS or is_called_an_id or is_called_a_person
+    if not is_code and not has_many_values:
+        return None
+    witnesses = _count_witnesses(column, others)
+    if not is_code:  # an amount stays an input, and marks a person only if most of the row goes with it
+        is_personal = witnesses >= 2 and witnesses > len(others) / 2
+        return Suspect([column.name], False, witnesses, is_amount=True) if is_personal else None
+
+    is_named = is_called_a_person or is_called_an_id or column.is_spelt_personally
+    nearly_all_differ = len(rare) > 0.9 * rare.sum()
+    signs = [has_many_values, nearly_all_differ, is_named, witnesses > 0]
+    return Suspect([column.name], is_named, witnesses) if is_called_a_person or sum(signs) >= 2 else None
+
+
+def _count_witnesses(column: Column, others: list[Column]) -> int:
+    """How many `others` differ far less between rows that share a value than between rows of neighbouring values.
+
+    So a column that is only computed from this one, as an age band is from an age, is no witness.
+    """
+    order = np.argsort(column.codes, kind="stable")
+    order = order[column.codes[order] != MISSING]
+    pairs = np.stack([order[:-1], order[1:]])
+    is_shared = column.codes[pairs[0]] == column.codes[pairs[1]]
+    shared, neighbouring = (
+        each[:, :: max(1, each.shape[1] // PAIRS)] for each in (pairs[:, is_shared], pairs[:, ~is_shared])
+    )
+    if not shared.size:
+        return 0
+    count = 0
+    for other in others:
+        within, between = other.differences(shared), other.differences(neighbouring)
+        varies = np.mean(between > 0)
+        if varies > 0.1 and varies * len(within) >= 8 and within.mean() < 0.05 * between.mean():
+            count += 1
+    return count
+
+
+def _follows_from(codes: Ints, target: Ints) -> bool:
+    return len(np.unique(combined([codes, target]))) == len(np.unique(target))
+
+
+def _is_called(pattern: re.Pattern[str], column: Column) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", column.name).strip().lower()
+    return bool(pattern.search(words))
+
+
+def _sample(table: Table) -> tuple[Ints, list[Column]]:
+    """The positions of some rows that all differ, and the columns of those. Equal rows are the matter of copies.py."""
+    rows = np.sort(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
+    sample = replace(table, rows=table.rows[rows])
+    columns, file_mark = [], cache(partial(marks_in_file, sample))
+    for name in table.columns if len(table) > MIN_PEOPLE else ():
+        with suppress(UserError):  # what cannot be read is refused, with its cause, where the inputs are read
+            if not holds_vectors(sample[name]):
+                columns.append(_read(sample, name, file_mark))
+    distinct = np.sort(np.unique(combined(each.codes for each in columns), return_index=True)[1])
+    return rows[distinct], [column.take(distinct) for column in columns]
+
+
+def _read(sample: Table, name: str, file_mark: Callable[[], set[str]]) -> Column:
+    kind = cell_type(sample[name])
+    is_date = kind in (CellType.DATE, CellType.DURATION) or (kind is CellType.TEXT and looks_like_dates(sample, name))
+    if not is_date and kind is not CellType.CATEGORY:
+        numbers = read_numbers(sample, name, file_mark)
+        if numbers.unreadable.mean() <= 0.2:
+            is_whole = np.array_equal(numbers.values, numbers.values.round(), equal_nan=True)
+            codes = pd.factorize(numbers.values, sort=True)[0]
+            return Column(name, Holds.WHOLE_NUMBERS if is_whole else Holds.AMOUNTS, codes, numbers.values)
+    text = sample.text(name)
+    is_filled = ~is_missing(text, sample.conventions)
+    codes = np.where(is_filled, pd.factorize(text.to_pandas(), sort=True)[0], MISSING)
+    values = text.filter(is_filled).unique()
+    if is_date or not len(values) or matches(values, SENTENCE).mean() > 0.5:
+        return Column(name, Holds.OTHER, codes)
+    return Column(name, Holds.WORDS, codes, is_spelt_personally=bool(matches(values, _SPELT_PERSONALLY).mean() > 0.9))

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.core.storage import decode_text
+from ccl_dist.core.text import decode_text
 from ccl_dist.tables.delimited import read_delimited
 from ccl_dist.tables.files import ARCHIVES, MAX_EXPANSION, File, allowance, list_files
 from ccl_dist.tables.json_lines import JSON_LINES, read_json_lines
@@ -27,7 +27,11 @@ TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".arff", ".dta", ".sav"
 
 
 def read_table(
-    source: File | Path, expected: Sequence[str] = (), worksheet: str | None = None, encoding: str | None = None
+    source: File | Path,
+    expected: Sequence[str] = (),
+    worksheet: str | None = None,
+    encoding: str | None = None,
+    usual_encoding: str | None = None,
 ) -> Table:
     """Read a file, whose kind its first bytes tell. `expected` columns or rules help to find the header."""
     file = source if isinstance(source, File) else File.at(source)
@@ -40,7 +44,7 @@ def read_table(
         if head.startswith(b"PAR1"):
             return read_parquet(file)
         if file.member is None and (member := _only_member(file)):
-            return read_table(member, expected, worksheet, encoding)
+            return read_table(member, expected, worksheet, encoding, usual_encoding)
         if head.startswith(b"PK\x03\x04"):
             return read_worksheet(stream, str(file), expected, worksheet)
         if head.startswith(STATA + SPSS):
@@ -49,7 +53,7 @@ def read_table(
             raise UserError(f"{file} is an old or password-protected Excel file. Save it as plain .xlsx or CSV.")
         refuse_web_page(head, file)
         content = _gunzipped(stream, file) if head.startswith(b"\x1f\x8b") else stream.read()
-    text, encoding = decode_text(content, file, encoding)
+    text, encoding = decode_text(content, file, encoding, usual_encoding)
     del content
     if JSON_LINES.match(text):
         table = read_json_lines(text, str(file))

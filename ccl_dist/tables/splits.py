@@ -1,6 +1,8 @@
 """Which rows train, validate and test. It follows from keys and `data.split_seed`, never from labels or groups."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any
 
@@ -45,6 +47,18 @@ def read_split(table: Table, column: str) -> NDArray[np.int8]:
             "0, 1 and 2 stand for those, in a column that has all three and nothing else."
         )
     return split.to_numpy(np.int8)
+
+
+def find_split_column(table: Table, columns: Sequence[str]) -> str | None:
+    """One that holds nothing but the names of splits, or their codes under a header such as `split`."""
+    for column in columns:
+        is_named = re.search("split|partition", column, re.IGNORECASE)
+        with suppress(UserError):
+            if is_named or set(_plain_words(table.head(3), column)) <= SPLIT_WORDS.keys():
+                found = set(read_split(table, column))
+                if Split.TRAIN in found and len(found) > 1:
+                    return column
+    return None
 
 
 def read_ids(table: Table, column: str) -> Ints:

@@ -25,6 +25,8 @@ def read_labelled(stream: IO[bytes], origin: str, is_stata: bool, encoding: str 
         frame = pd.DataFrame(read(stream, encoding=encoding, output_format="dict")[0]).infer_objects()
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeDecodeError) as error:
         raise UserError(f"{origin} cannot be read ({error}). Save it again, or set data.encoding.") from error
+    singles = [column for column, kind in described.readstat_variable_types.items() if kind == "float"]
+    frame = frame.astype(dict.fromkeys(singles, "float32"))  # as it was stored, so that its 0.3 is a rule's 0.3
     for column, labels in described.variable_value_labels.items():
         if (is_labelled := frame[column].isin(labels)).any():
             frame[column] = frame[column].astype(object).mask(is_labelled, frame[column].map(labels))
@@ -35,13 +37,22 @@ def read_arff(text: str, origin: str) -> Table:
     import arff
 
     text = re.sub(r"(?im)^(\s*@attribute\s+('.*?'|\".*?\"|\S+)\s+)date\b.*", r"\1string", text)  # it has no dates
+    text = re.sub(r"(?im)^(\s*@(relation|attribute))\t", r"\1 ", text)
     try:
         content = arff.loads(text)
-    except arff.ArffException as error:
-        raise UserError(f"{origin} is not a whole ARFF file ({error}). Correct that line.") from error
+    except (arff.ArffException, ValueError, TypeError) as error:
+        raise UserError(f"{origin} is not a whole ARFF file ({_reason(error)}). Correct that line.") from error
     frame = pd.DataFrame(content["data"], columns=[name for name, _ in content["attributes"]])
     nominal = [name for name, kind in content["attributes"] if isinstance(kind, list)]
     return _table(frame.astype(dict.fromkeys(nominal, "category")), origin)
+
+
+def _reason(error: Exception) -> str:
+    """liac-arff formats its messages late, and fails at that if a value has a per cent sign."""
+    try:
+        return str(error)
+    except (ValueError, TypeError):
+        return str(getattr(error, "message", "")).replace("%d", str(getattr(error, "line", "?")))
 
 
 def _table(frame: pd.DataFrame, origin: str) -> Table:

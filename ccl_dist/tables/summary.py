@@ -1,5 +1,6 @@
 """What was understood of the data, and what looks wrong with it: the content of `ccl check`."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "encoding": dataset.encoding,
         "cropped": not isinstance(inputs, TableInputs) and inputs.images.crop,
         "screened": dataset.settings.screen,
+        "former_screening": asdict(dataset.settings.former) if dataset.settings.former else None,
         "dropped": [dropped._asdict() for dropped in dataset.dropped],
         "notes": [*dataset.notes, *_about_unread(dataset.unread)],
         "counts": {name: _counts(dataset, labels) for name, labels in dataset.tasks.items()},

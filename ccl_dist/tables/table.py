@@ -24,6 +24,8 @@ ALWAYS = frozenset({"", "?", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n",
 DOUBTFUL = frozenset({"none", "-", "--", "\u2013", "\u2014", ".", "missing"})
 """Missing among numbers and dates, but possibly a category among words."""
 _ZERO_DECIMALS = r"([.,]0{1,2}|[.,]0{4,})?"  # three zeros may be thousands
+_ROW_NUMBER = re.compile(r"(?i:(^|[\W_])(id|key|uuid|index|no|nr|ssn))$|[a-z]I[dD]$")
+UNNAMED = "unnamed column "
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
@@ -61,6 +63,8 @@ class Conventions:
     missing: Sequence[str] = ()
     not_missing: Sequence[str] = ()
     na_is_no_group: bool = False
+    as_formerly: bool = False
+    """For a run of an earlier format, which took every cell of a label or an attribute at its word."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ class Table:
     """Whether a caller in Python passed it."""
     place: Callable[[int], str] | None = None
     """Where a source row came from, if the table was put together from several files."""
+    embedding_parts: tuple[str, ...] = ()
+    """The columns from which its column of embeddings was put together, if it was."""
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None, unit: str = "line") -> "Table":
@@ -139,10 +145,9 @@ class Table:
         return replace(self, rows=self.rows[np.asarray(mask, dtype=bool)])
 
     def with_column(self, name: str, cells: pd.Series) -> "Table":
-        """`cells` are of all source rows."""
-        return replace(
-            self, columns=(*self.columns, name), fetch=lambda each: cells if each == name else self.fetch(each)
-        )
+        """`cells` are of all source rows. They replace any column of that name."""
+        columns = tuple(dict.fromkeys([*self.columns, name]))
+        return replace(self, columns=columns, fetch=lambda each: cells if each == name else self.fetch(each))
 
     def head(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count])
@@ -191,6 +196,10 @@ def stacked(tables: Sequence[Table]) -> Table:
     return Table(
         origin, tuple(in_order), fetch, rows, rows, first.conventions, notes, "row", first.encoding, place=place
     )
+
+
+def is_called_a_row_number(column: str) -> bool:
+    return column.startswith(UNNAMED) or bool(_ROW_NUMBER.search(column))
 
 
 def header_advice(names: Sequence[str]) -> str:

@@ -1,18 +1,28 @@
 """From columns and rules such as `age>25` to sensitive groups and task labels."""
 
 import operator
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Mask, Matrix
+from ccl_dist.core.arrays import Floats, Ints, Mask, Matrix
 from ccl_dist.core.console import log
-from ccl_dist.core.errors import UserError, did_you_mean, some
-from ccl_dist.tables.categories import MISSING, Categories, category_keys, count_spellings, read_categories, truth_key
+from ccl_dist.core.errors import UserError, did_you_mean, setting, some
+from ccl_dist.tables.categories import (
+    FEW_PEOPLE,
+    MISSING,
+    Categories,
+    category_key,
+    category_keys,
+    count_spellings,
+    read_categories,
+    truth_key,
+)
 from ccl_dist.tables.numbers import read_numbers, require_numbers
 from ccl_dist.tables.table import CellType, Table, cell_type, column_of, readings_of
 
@@ -104,13 +114,22 @@ def read_labels(table: Table, target: Target, positive: str | None, has_sides: b
     """A task's classes. Of two, the positive one is the second, if it `has_sides`."""
     labels = read_target(table, target)
     if len(labels.names) < 2:
-        raise UserError(f"The label {target.name!r} has one class or none in {table.origin}. Choose another.")
-    return orient(labels, target.name, positive) if target.relation is None and (has_sides or positive) else labels
+        blanks = setting("data.blank_is_no", [target.column])
+        remedy = f"If a blank means no, set {blanks}" if labels.names and MISSING in labels.codes else "Choose another."
+        raise UserError(f"The label {target.name!r} has one class or none in {table.origin}. {remedy}")
+    if target.relation is not None or not (has_sides or positive):
+        return labels
+    return orient(labels, target.name, positive, reads_lists=not table.conventions.as_formerly)
 
 
-def orient(labels: Categories, name: str, positive: str | None) -> Categories:
-    """Put the positive class second. Naming one of several classes sets it against the rest."""
+def orient(labels: Categories, name: str, positive: str | None, reads_lists: bool = True) -> Categories:
+    """Put the positive class second. Naming one of several classes sets it against the rest.
+
+    Where cells list several findings, as in `Fluid|Shadow`, every cell that lists the positive one counts.
+    """
     keys = category_keys(labels.names)
+    if positive is not None and reads_lists and (listing := _listing(labels.names, positive)):
+        return _binary(np.isin(labels.codes, listing), labels.codes == MISSING, (f"not {positive}", positive))
     if positive is not None:
         (wanted,) = category_keys([positive], keys)
         if wanted not in keys:  # true may stand for 1, and 1 for true
@@ -135,6 +154,32 @@ def orient(labels: Categories, name: str, positive: str | None) -> Categories:
         )
     rest = labels.names[1 - chosen] if len(keys) == 2 else f"not {labels.names[chosen]}"
     return _binary(labels.codes == chosen, labels.codes == MISSING, (rest, labels.names[chosen]))
+
+
+def findings_in(names: Sequence[str]) -> list[list[str]]:
+    """What each name lists. A comma or a semicolon parts findings only if several of those also stand alone."""
+    alone = set(map(category_key, names))
+    found = []
+    for name in names:
+        parts = [category_key(part) for part in re.split("[|;,]", name) if part.strip()]
+        found.append(parts if "|" in name or len(alone.intersection(parts)) > 1 else [category_key(name)])
+    return found
+
+
+def _listing(names: Sequence[str], finding: str) -> list[int]:
+    """The positions of the names that list it. There are none unless some name lists it among others."""
+    found = {position: parts for position, parts in enumerate(findings_in(names)) if category_key(finding) in parts}
+    return list(found) if any(len(parts) > 1 for parts in found.values()) else []
+
+
+def with_blanks_as_no(table: Table, column: str) -> Table:
+    """The table, with that column's empty cells filled by its own word for no."""
+    whole = replace(table, rows=np.arange(len(table.lines)))
+    names, text = read_categories(whole, column).names, whole.text(column).to_pandas()
+    opposites = {yes: no for no, yes in reversed(NO_AND_YES)}
+    said = [opposites[key] for key in category_keys(names) if key in opposites]
+    no = said[0] if said else f"not {names[0]}" if len(names) == 1 else "no"
+    return table.with_column(column, text.mask(text == "", no))
 
 
 def are_no_and_yes(first: str, second: str) -> bool:
@@ -192,34 +237,61 @@ def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np
     """Where the rule holds, and where the column is missing."""
     if relation in _COMPARISONS:
         threshold = target.threshold
-        values = require_numbers(table, target.column, "Correct it, or add it to data.missing.")
+        values = _amounts(table, target.column, "Correct it, or add it to data.missing.")
+        if table[target.column].dtype == np.float32 and not table.conventions.as_formerly:
+            threshold = float(np.float32(threshold))  # or its 0.3 would lie above the rule's
         return _COMPARISONS[relation](values, threshold), np.isnan(values)
     categories = read_categories(table, target.column, strict=True)
-    equal = orient(categories, target.column, target.value).codes
+    equal = orient(categories, target.column, target.value, not table.conventions.as_formerly).codes
     return equal == (relation == "=="), equal == MISSING
+
+
+def _amounts(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+    """The column's numbers. If the only negative one is a code such as -1, the user must say what that means."""
+    values, conventions = require_numbers(table, column, remedy), table.conventions
+    negative = [f"{value:g}" for value in np.unique(values[values < 0])]
+    is_doubtful = (
+        len(negative) == 1 and re.fullmatch("-(1|9+)", negative[0]) and len(np.unique(values[values >= 0])) > 1
+    )
+    if is_doubtful and negative[0] not in conventions.not_missing and not conventions.as_formerly:
+        raise UserError(
+            f"{table.where(int((values < 0).argmax()))}: {negative[0]} is the only negative number in {column!r}, so "
+            f"it may mean unknown. Set data.missing={negative[0]} or data.not_missing={negative[0]}."
+        )
+    return values
 
 
 def _binary(holds: NDArray[np.bool_], missing: NDArray[np.bool_], names: tuple[str, str]) -> Categories:
     return Categories(np.where(missing, MISSING, holds).astype(np.int64), names)
 
 
-def read_amounts(table: Table, targets: Sequence[Target], train: Mask) -> tuple[Matrix, Table]:
-    """Continuous attributes: [rows, targets], standardised by the `train` rows, and a table of their quantile bins."""
+def read_amounts(table: Table, targets: Sequence[Target], train: Mask, ids: Ints | None = None) -> tuple[Matrix, Table]:
+    """Continuous attributes: [rows, targets], standardised by the `train` rows, and a table of their quantile bins.
+
+    With the people's `ids`, no bin's name holds a value that only a few of them have.
+    """
     if not 0 < len(targets) <= MAX_AMOUNTS or any(target.relation for target in targets):
         raise UserError(
             f"data.continuous needs 1 to {MAX_AMOUNTS} plain columns of numbers in data.sensitive. Name them."
         )
     amounts, bins = [], {}
     for column in (target.column for target in targets):
-        values = require_numbers(table, column, "Correct it, or unset data.continuous.")
+        values = _amounts(table, column, "Correct it, or unset data.continuous.")
         if len(np.unique(known := values[train & ~np.isnan(values)])) < 2:
             raise UserError(f"{column!r} is the same in all training rows of {table.origin}. Check the attribute.")
         amounts.append((values - known.mean()) / known.std())
         quantiles = np.quantile(known, [0.25, 0.5, 0.75] if len(targets) == 1 else [0.5], method="lower")
         edges = np.unique(quantiles.clip(max=known[known < known.max()].max()))
-        ends = [f"{edge:.6g}" for edge in edges]
+        ends = [_name_of_edge(edge, edges, values, ids) for edge in edges]
         names = [f"up to {ends[0]}", *(f"{low} to {high}" for low, high in pairwise(ends)), f"over {ends[-1]}"]
         bins[column] = pd.Series(pd.cut(values, [-np.inf, *edges, np.inf], labels=names, ordered=False))
     rows = np.arange(len(table))
     binned = Table(table.origin, tuple(bins), bins.__getitem__, table.lines[table.rows], rows, unit=table.unit)
     return np.stack(amounts, axis=1).astype(np.float32), binned
+
+
+def _name_of_edge(edge: float, edges: Floats, values: Floats, ids: Ints | None) -> str:
+    if ids is None or len(np.unique(ids[values == edge])) >= FEW_PEOPLE:
+        return f"{edge:.6g}"
+    step = np.diff(edges).min(initial=np.nanstd(values))  # rounding to a tenth of it keeps the names apart
+    return f"about {round(edge, 1 - int(np.ceil(np.log10(step)))):.10g}"

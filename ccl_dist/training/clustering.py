@@ -35,6 +35,7 @@ class Clustering:
     seed: int
     clusters: Clusters | None = None
     """A finished model's stay as they are, since they depend on no label."""
+    shows_images: bool = False
 
     def __post_init__(self) -> None:
         data, k = self.data, self.settings.k or 0
@@ -69,7 +70,7 @@ class Clustering:
     def assess(self, model: Model, embedded: Embeddings) -> Assessment:
         head, (rows, x) = cast(Clusters, model.last).head, embedded[Split.TRAIN]
         k, (clusters, confidence) = len(head.centres), model.last.answers(x)
-        thumbnails = _thumbnails(self.data, clusters, k)
+        thumbnails = _thumbnails(self.data, clusters, k if self.shows_images else 0)
         assigned = Assignments(*Assignments.columns_of(self.data, rows, x), k, clusters, confidence, thumbnails)
         flags = [*collapse_warnings(assigned.embeddings), *cluster_warnings(clusters, k)]
         scores = as_dicts(assigned.metrics()[CLUSTERING])
@@ -82,7 +83,7 @@ def _thumbnails(data: Dataset, clusters: Ints, k: int) -> NDArray[np.uint8]:
     """Random members, not the most typical ones, with the groups taking turns."""
     shown = min(k, MAX_CLUSTERS_SHOWN) if isinstance(data.inputs, ImageInputs) else 0
     sheet = np.full((shown, THUMBNAILS, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), 255, np.uint8)
-    if not isinstance(data.inputs, ImageInputs):
+    if not isinstance(data.inputs, ImageInputs) or not shown:
         return sheet
     shuffled, groups = np.random.default_rng(0).permutation(len(clusters)), data.groups.codes
     slots, rows = [], []

@@ -25,7 +25,7 @@ from ccl_dist.tables.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.clustering import Clustering
 from ccl_dist.training.loop import Trainer, total_steps
-from ccl_dist.training.networks import Networks, Pretrained, build_networks
+from ccl_dist.training.networks import Networks, Pretrained, ancestors_of, build_networks
 from ccl_dist.training.optimizers import scheduled_steps
 from ccl_dist.training.probing import Probing
 from ccl_dist.training.quantising import Quantising
@@ -146,7 +146,13 @@ def _as_taken_by(networks: Networks, data: Dataset) -> Dataset:
 def _task_type(data: Dataset, config: Config, stored: Model | None = None) -> TaskType:
     """A stored model keeps the clusters or the codes that it has."""
     if config.clusters:
-        return Clustering(data, config.cluster, config.seed, stored.find(Clusters) if stored else None)
+        return Clustering(
+            data, config.cluster, config.seed, stored.find(Clusters) if stored else None, config.eval.show_images
+        )
     codes = stored.find(Codes) if stored else None
     quantising = Quantising(data, config) if config.quantises and not codes else None
-    return Probing(data, config.eval, config.seed, config.recipe.trains, quantising, codes)
+    # Weights for a table can only be our own, even if the run that they came from is gone.
+    has_own_weights = ancestors_of(config) or (
+        isinstance(data.inputs, TableInputs) and config.model.has_pretrained_encoder
+    )
+    return Probing(data, config.eval, config.seed, config.recipe.trains or bool(has_own_weights), quantising, codes)

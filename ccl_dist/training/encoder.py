@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -27,7 +28,14 @@ from ccl_dist.model.heads import Heads
 from ccl_dist.model.model import Model
 from ccl_dist.tables.dataset import Dataset, Records, TableInputs, build_dataset
 from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, seed_of
-from ccl_dist.tables.frames import frame_of, holds_vectors, refuse_other_orders, table_of, table_of_embeddings
+from ccl_dist.tables.frames import (
+    are_embeddings,
+    frame_of,
+    holds_vectors,
+    refuse_other_orders,
+    table_of,
+    table_of_embeddings,
+)
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.summary import summarise
 from ccl_dist.tables.table import Table
@@ -38,7 +46,6 @@ from ccl_dist.training.loop import ProgressBar
 from ccl_dist.training.probing import measure_leakage
 from ccl_dist.training.runtime import local_runtime
 
-EMBEDDING_WIDTH = 64
 MIN_ROWS_TO_HOLD_OUT = 100
 LABEL = "the label y"
 LABEL_WEIGHT = 3.0
@@ -73,7 +80,7 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         >>> embeddings = encoder.transform(new_people)  # doctest: +SKIP
     """
 
-    __metadata_request__fit = {"sensitive_features": True}  # noqa: RUF012 - scikit-learn's name for a default request
+    __metadata_request__fit = {"sensitive_features": True, "groups": True}  # noqa: RUF012 - asked for by default
 
     def __init__(
         self,
@@ -101,8 +108,11 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         a person's id. A fifth of the rows is held out of training, for the attackers, and under `max_dp` over half.
         """
         X = checked_table(self, X, reset=True)
-        takes_vectors = _are_embeddings(X)
+        names_columns = any(key.startswith("data.") for key in flatten(self.settings or {}, "settings"))
+        takes_vectors = are_embeddings(X) and not (names_columns and isinstance(X, pd.DataFrame))
         table = table_of_embeddings(np.asarray(X)) if takes_vectors else table_of(X)
+        if takes_vectors and isinstance(X, pd.DataFrame):
+            table = replace(table, embedding_parts=table_of(X).columns)
         labels = None if y is None or self.max_dp is None else _labels(y, X)
         config = self._config(_holds_embeddings(table), labels is not None)
         given = attributes_of(sensitive_features, X, len(X))
@@ -131,7 +141,8 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         """[n, dim]. A DataFrame needs the columns that are inputs, in any order."""
         check_is_fitted(self)
         X = checked_table(self, X, reset=False)
-        return self.model_.embed(X if isinstance(X, np.ndarray) or not self._takes_vectors else X.to_numpy(), 4096)
+        is_unnamed = self._takes_vectors and not hasattr(self, "feature_names_in_")
+        return self.model_.embed(np.asarray(X) if is_unnamed else X, 4096)
 
     def save(self, path: str | os.PathLike[str], *, onnx: bool = False) -> None:
         """Write an export, which `ccl_dist.load` opens. `onnx` adds model.onnx to it."""
@@ -191,14 +202,6 @@ def _leakage(model: Model, data: Dataset, should_hide: bool) -> Leakage:
     if should_hide and (found.get(WORST, {}).get("low") or 0) > LEAKY:
         warnings.warn(warning("leaks", f"{found} Add rows, or raise `strength`."), stacklevel=3)
     return found
-
-
-def _are_embeddings(X: pd.DataFrame | np.ndarray) -> bool:
-    """A wide array of floats with no gaps and no column of codes. Any other array is a table of columns."""
-    if not isinstance(X, np.ndarray) or X.dtype.kind != "f" or X.shape[1] < EMBEDDING_WIDTH or np.isnan(X).any():
-        return False
-    sample, spreads = X[:1000], X[:1000].std(axis=0, dtype=float)
-    return bool((sample != sample.round()).any(axis=0).all() and spreads.max() < 100 * np.median(spreads))
 
 
 def _holds_embeddings(table: Table) -> bool:

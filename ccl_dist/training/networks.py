@@ -1,6 +1,7 @@
 """The networks of a run, built from their names."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
@@ -8,6 +9,8 @@ from torch import nn
 from ccl_dist.core.config import Config, ModelConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.plugins import is_import_path
+from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.model.files import DESCRIPTION, DROP_IN_LISTING
 from ccl_dist.nn.backbone import Backbone, pretrained_backbone
 from ccl_dist.nn.blueprint import Blueprint
 from ccl_dist.nn.encoders import FOR_ROWS, Encoder
@@ -82,6 +85,24 @@ def build_networks(config: Config, input_shape: tuple[int, ...], n_groups: int, 
     is_tuned = checksum and method.trains and len(input_shape) == 3
     untouched = Pretrained(encoder.without_head(), checksum) if checksum and is_tuned else None
     return Networks(encoder.train(), checksum=checksum, untouched=untouched, teacher=teacher)
+
+
+def ancestors_of(config: Config) -> list[Path]:
+    """The folders of the runs and exports that the config takes any weights from."""
+    model, found = config.model, []
+    teacher = config.distill.teacher if config.recipe.has("distillation") else None
+    uses_encoder = config.recipe.encoder != "identity" and not model.backbone
+    names = [model.backbone, teacher, model.weights if uses_encoder or model.backbone else None]
+    for name in filter(None, [*names, model.encoder if uses_encoder else None]):
+        path = Path(name).expanduser().absolute()
+        folder = path if path.is_dir() else path.parent
+        folder = folder.parent if folder.name == "checkpoints" else folder
+        is_ours = RunFolder(folder).exists() or any(
+            (folder / each).is_file() for each in (DESCRIPTION, DROP_IN_LISTING)
+        )
+        if path.exists() and is_ours:
+            found.append(folder)
+    return found
 
 
 def _on_a_backbone(config: Config, input_shape: tuple[int, ...], n_groups: int, as_published: bool) -> Networks:

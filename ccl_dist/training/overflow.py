@@ -11,7 +11,7 @@ from ccl_dist.nn.batch_norm import training_layers
 
 @contextmanager
 def keeping_statistics_finite(module: nn.Module) -> Iterator[None]:
-    """If any of BatchNorm's running statistics is not finite afterwards, all go back. The host does not wait for that."""
+    """If any running statistic is not finite afterwards, all go back. The host does not wait to find that out."""
     layers = training_layers(module)
     buffers = [each for layer in layers for each in (layer.running_mean, layer.running_var) if each is not None]
     if not buffers:

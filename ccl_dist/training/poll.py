@@ -22,7 +22,7 @@ class StopPoll:
         self._arrived = torch.cuda.Event() if device.type == "cuda" else None
 
     def has_passed(self, step: int, wants_stop: bool) -> bool:
-        """Whether any rank wanted to stop at the last poll. Every rank calls this at every step, with the same result."""
+        """Whether any rank wanted to stop at the last poll. All ranks ask at every step, and get the same answer."""
         if distributed.world_size() == 1:
             return wants_stop
         if step < self._due:

@@ -17,6 +17,7 @@ from ccl_dist.core.errors import UserError, warning
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.methods.objective import Objective
 from ccl_dist.metrics.classification import Scores, score_probabilities
+from ccl_dist.metrics.comparison import difference
 from ccl_dist.metrics.heads import fit_eraser
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, as_dicts
 from ccl_dist.metrics.leakage import collapse_warnings, leakage
@@ -30,10 +31,11 @@ from ccl_dist.model.heads import Codes, EraserStage, Head, Heads
 from ccl_dist.model.model import Model
 from ccl_dist.model.stage import Stage
 from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.checks import remedy_for_copies
 from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import readings_of
-from ccl_dist.training.quantising import MAX_IMAGES, Quantising, most_rows
+from ccl_dist.training.quantising import MAX_IMAGES, Quantising, most_rows, refuse_unfit_to_judge
 
 MIN_PROBE_ROWS = 12
 PROXY_ROWS = 4000
@@ -194,6 +196,8 @@ class Task:
             return
         if reason := self.data.findings.outcomes.get(self.name):
             raise UserError(reason)
+        if self.settings.confidence:
+            refuse_unfit_to_judge(self.data, self.groups_were_seen)
         positive, classes = self.data.settings.positive, self.labels.names
         is_named = positive is not None and (not isinstance(positive, dict) or self.name in positive)
         is_rule = readings_of(self.name) and readings_of(classes[-1])
@@ -264,13 +268,18 @@ class Task:
                 warning("under-majority", "The limits leave it less accurate than the majority class.")
             )
         limits, limited = self.settings.limits, []
+        ours, plain = (self.score(test.rows, each).metrics for each in (scores, self.plain.probabilities(test.x)))
+        for gap in (name for name in HEADLINE[1:] if name not in limits):
+            if difference(gap, [ours[gap]], [plain[gap]]).verdict == "worse":
+                text = f"The limits widened {gap} from {plain[gap].value:.3f} to {ours[gap].value:.3f}."
+                tested["flags"].append(warning("widened", text))
         for attribute, groups in self._annotations.attributes.items():
             metrics = self.score(test.rows, scores, groups).metrics
             limited += [{"metric": metric, "attribute": attribute, **metrics[metric].to_dict()} for metric in limits]
         annotations = replace(self._annotations, labels=self.data.tasks[self.name]).take(test.rows)
         tested["budget"] = {
             "limits": limits,
-            "without": as_dicts(self.score(test.rows, self.plain.probabilities(test.x)).metrics),
+            "without": as_dicts(plain),
             "leans_on": self._proxy_effects(model),
             "test": limited,
             "met_on_test": all(is_within(each["metric"], each["value"], limits) for each in limited),
@@ -299,6 +308,8 @@ class Task:
     @property
     def _remedy(self) -> str:
         remedies = ["Add rows, loosen the limit or lower eval.confidence."]
+        if self.data.is_copy.any():
+            remedies.insert(0, remedy_for_copies(has_settings=True))
         if self.groups_were_seen:
             remedies.append("Only validation rows can judge an encoder that was fitted, so raise data.val_fraction.")
             remedies.append("With method=raw and no eval.erase, training rows are held out too.")
@@ -310,7 +321,8 @@ class Task:
         """The rows to learn from and those that judge, among the training rows and after them the validation rows."""
         is_val, rng = np.arange(len(annotations.ids)) >= n_train, np.random.default_rng(self.seed)
         if self.groups_were_seen:
-            return rng.permutation(n_train), rng.permutation(np.flatnonzero(is_val & annotations.counts))
+            is_unseen = ~np.isin(annotations.ids, self.data.ids[self.data.rows(Split.TRAIN)])
+            return rng.permutation(n_train), rng.permutation(np.flatnonzero(is_val & is_unseen))
         must_judge = np.isin(annotations.ids, annotations.ids[is_val])
         return hold_out(Constraints.of(self.settings), annotations, self.seed, must_judge)
 

@@ -7,12 +7,14 @@ import numpy as np
 from ccl_dist.constraints.variation import FEWEST_CODES, Judges, Uncertifiable
 from ccl_dist.core.arrays import Mask, Matrix
 from ccl_dist.core.config import Config, EvalConfig
+from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.metrics.heads import Codebook
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.heads import Codes
 from ccl_dist.nn.codebook import MAX_ROWS, fit_codebook
-from ccl_dist.tables.dataset import Dataset, ImageInputs
+from ccl_dist.tables.checks import refuse_made_up_rows
+from ccl_dist.tables.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
 
 CHOOSING_SHARE = 0.25  # of the validation rows. The others judge.
@@ -28,6 +30,22 @@ def most_rows(data: Dataset, settings: EvalConfig) -> int:
     return settings.max_rows or (MAX_IMAGES if isinstance(data.inputs, ImageInputs) else MAX_TABLE_ROWS)
 
 
+def refuse_unfit_to_judge(data: Dataset, was_fitted: bool) -> None:
+    """Refuse rows on which a certificate would not be true of their population.
+
+    If the embedding `was_fitted` to the training rows, those must have no person in common with the validation rows.
+    """
+    if data.settings.skew:
+        raise UserError(
+            "data.skew resamples the rows, so a limit that they show would not hold for the data. Unset one."
+        )
+    if was_fitted and (reason := data.findings.divided):
+        raise UserError(reason)
+    if isinstance(data.inputs, TableInputs) and data.settings.screen:
+        for classes in data.tasks.values() or [data.groups]:
+            refuse_made_up_rows(data.inputs.preprocessing, data.inputs.columns, classes.codes)
+
+
 @dataclass
 class Quantising:
     """Building it refuses a limit that the rows could never show."""
@@ -40,14 +58,16 @@ class Quantising:
             return
         if len(self.data.groups.names) < 2 or self.data.sensitive_values is not None:
             raise Uncertifiable("max_dp needs an attribute with two groups or more. Give one that is not continuous.")
+        refuse_unfit_to_judge(self.data, was_fitted=True)
         rows = self.data.rows(Split.VAL)[: most_rows(self.data, self.config.eval)]
         self._judges(rows[self._parts(rows)[1]]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
 
     def fit(self, train: Embedded, val: Embedded) -> Codes:
         order = generator(self.config.seed, Stream.SAMPLE).permutation(len(train.rows))
         z, groups, seed = train.x[order], self.data.conditions[train.rows[order]], self.config.seed
+        ids = self.data.ids[train.rows[order]]
         if (limit := self.config.hide.max_dp) is None:
-            return Codes(fit_codebook(z, self.config.hide.codes or len(z), seed, groups))
+            return Codes(fit_codebook(z, self.config.hide.codes or len(z), seed, groups, ids))
         choosing, judging = (val.where(part) for part in self._parts(val.rows))
         learners, choosers, judges = map(self._judges, (train.rows[order[:MAX_ROWS]], choosing.rows, judging.rows))
         labels = self._labels(train.rows[order])
@@ -57,7 +77,7 @@ class Quantising:
             room = judges.room(learners, k, limit)
             if tried and (room < 0 or min(forecast for _, forecast in tried[-3:]) > 1.2 * limit):
                 break
-            codebook = fit_codebook(z, k, seed, groups, USED_ROOM * max(room, 0), labels)
+            codebook = fit_codebook(z, k, seed, groups, ids, USED_ROOM * max(room, 0), labels)
             tried.append((codebook, judges.forecast(learners, choosers, codebook.codes(choosing.x))))
         forecasts = np.array([forecast for _, forecast in tried])
         chosen = np.flatnonzero(forecasts <= max(ROOM * limit, forecasts.min()))[-1]
@@ -73,7 +93,7 @@ class Quantising:
     def _parts(self, rows: np.ndarray) -> tuple[Mask, Mask]:
         """Which of these validation rows choose, and which judge. A person's rows stay together."""
         draws = generator(self.config.seed, Stream.SPLIT).random(self.data.ids.max() + 1)[self.data.ids[rows]]
-        counts = ~self.data.is_copy[rows] & ~np.isin(self.data.ids[rows], self.data.ids[self.data.rows(Split.TRAIN)])
+        counts = ~np.isin(self.data.ids[rows], self.data.ids[self.data.rows(Split.TRAIN)])
         return counts & (draws < CHOOSING_SHARE), counts & (draws >= CHOOSING_SHARE)
 
     def _judges(self, rows: np.ndarray) -> Judges:
@@ -82,6 +102,7 @@ class Quantising:
             self.data.groups.take(rows),
             self.data.ids[rows],
             self.config.eval.confidence or 0.95,
+            self.data.is_copy[rows],
         )
 
     def _labels(self, rows: np.ndarray) -> Matrix | None:

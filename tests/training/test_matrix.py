@@ -19,7 +19,8 @@ from timm.models.resnet import Bottleneck
 from torch import nn
 
 def resnet():
-    return nn.Sequential(nn.Conv2d(3, 8, 7, 2), BatchNormAct2d(8), Bottleneck(8, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    stem = nn.Conv2d(3, 8, 7, 2), BatchNormAct2d(8)
+    return nn.Sequential(*stem, Bottleneck(8, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 """
 CASES = {
     "celeba": ("celeba", "", SHALLOW),

@@ -1,4 +1,4 @@
-"""The time to the probe accuracy at which lightly's SimCLR ends. The small conv net learns UTKFace at 32 px; the task is sex.
+"""The time to the probe accuracy for sex at which lightly's SimCLR ends, with the small conv net on UTKFace at 32 px.
 
 Every contender is probed after each epoch, and its time is that of the first epoch that reaches the mark. Neither the
 probes nor preparing the images count. Each round has a seed of its own.

@@ -1,4 +1,4 @@
-"""The step of a plain PyTorch loop, to count ours against: the same network and optimiser, a dense loss, and no views."""
+"""The step of a plain PyTorch loop: the same network and optimiser as ours, a dense loss, and no views."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

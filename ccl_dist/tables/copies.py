@@ -1,0 +1,116 @@
+"""Rows that are no fresh evidence: those that may be copies of another, and those that were made up from two others."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ccl_dist.core.arrays import Ints, Mask, Matrix
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.frames import holds_vectors, read_vectors
+from ccl_dist.tables.table import Table, is_called_a_row_number
+
+FEW_REPEATS = 0.02  # of a class's distinct rows. So few change no bound, whatever they are.
+NEIGHBOURS = 20
+TRIED_ROWS = 200
+SEARCHED_ROWS = 20_000
+MAX_AMOUNTS = 128
+STRAIGHT = 1e-4  # radians
+
+Columns = Callable[[], Iterable[Any]]
+"""Gives each column as an array [rows] whose cells are equal where the rows' are."""
+
+
+def combined(columns: Iterable[Any], codes: Ints | None = None) -> Ints:
+    """[rows]: equal for rows that are alike in all columns, and in `codes`."""
+    keys = None if codes is None else codes.astype(np.uint64)
+    for column in columns:
+        own, values = pd.factorize(column, use_na_sentinel=False)
+        keys = own.astype(np.uint64) if keys is None else pd.util.hash_array(keys) + own.astype(np.uint64)
+        if len(values) > len(keys) / 50 and len(pd.unique(keys)) == len(keys):  # no further column can matter
+            break
+    return np.zeros(0, np.int64) if keys is None else pd.factorize(keys)[0]
+
+
+def comparable(table: Table, columns: Sequence[str]) -> Iterator[Any]:
+    """The columns by which rows are equal. Row numbers that were added after the rows were copied would hide that."""
+    for column in columns:
+        with suppress(UserError):
+            cells = table[column]
+            if holds_vectors(cells):
+                yield np.array([hash(row.tobytes()) for row in read_vectors(table, column)])
+            elif not (is_called_a_row_number(column) and cells.astype(str).is_unique):
+                yield cells.astype(str) if cells.dtype == object else cells
+
+
+def first_of_equals(keys: Ints) -> Ints:
+    """[rows]: the first row that has the same key."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def possible_originals(columns: Columns, classes: Ints, whole_rows: Ints | None = None) -> Ints:
+    """[rows]: the first row that each may be a copy of, or else the row itself.
+
+    Rows that are equal by chance also meet rows that are all but equal to them, and copies do not. So a class may have
+    copies if clearly more of its rows recur than have a twin with the next value in some column. `whole_rows` are keys
+    of inputs that have no columns, such as texts.
+    """
+    rows, keys = np.arange(len(classes)), combined(columns(), combined([classes], whole_rows))
+    originals = first_of_equals(keys)
+    distinct = np.flatnonzero(originals == rows)
+    tally = partial(np.bincount, classes[distinct])
+    sizes, recurring = tally(np.ones(len(distinct))), tally(np.bincount(keys)[keys[distinct]] > 1)
+    if (recurring <= FEW_REPEATS * sizes).all():
+        return rows
+    codes = [pd.factorize(each, sort=True, use_na_sentinel=False)[0][distinct] for each in (*columns(), classes)]
+    twins = _with_a_twin(codes, None if whole_rows is None else whole_rows[distinct])
+    by_chance = np.max([tally(each) for each in twins], axis=0)
+    excess, room = recurring - by_chance, np.minimum(by_chance, sizes - recurring)
+    has_copies = (excess > FEW_REPEATS * sizes) & (excess > room + 3 * np.sqrt(2 * by_chance) + 2)
+    return np.where(has_copies[classes], originals, rows)
+
+
+def _with_a_twin(codes: list[Ints], whole_rows: Ints | None) -> Iterator[Mask]:
+    """For each column, [rows]: whether another row is the same but for the neighbouring value there."""
+
+    def hashed(values: Ints, column: int) -> Any:
+        return pd.util.hash_array(values * (len(codes) + 1) + column + 1)
+
+    total = sum(hashed(values, column) for column, values in enumerate(codes))
+    total = total if whole_rows is None else total + hashed(whole_rows, len(codes))
+    for column, values in enumerate(codes):
+        yield np.isin(total - hashed(values, column) + hashed(values ^ 1, column), total)
+
+
+def share_made_up(amounts: Matrix) -> float:
+    """The share of rows [n, columns] that lie on a straight line between two others, as those of SMOTE do.
+
+    Rows on a grid or along a curve are in line too. But those lie evenly, or have all their neighbours on that line.
+    """
+    rng = np.random.default_rng(0)
+    x = np.unique(rng.permutation(amounts[~np.isnan(amounts).any(axis=1)])[:SEARCHED_ROWS], axis=0).astype(float)
+    if len(x) <= NEIGHBOURS or x.shape[1] < 2:
+        return 0.0
+    tried = rng.permutation(x)[:TRIED_ROWS]
+    nearest = (np.square(x).sum(axis=1) - 2 * tried @ x.T).argpartition(range(NEIGHBOURS + 1), axis=1)
+    steps = x[nearest[:, 1 : NEIGHBOURS + 1]] - tried[:, None]
+    lengths = np.linalg.norm(steps, axis=2).clip(1e-300)
+    cosines = steps @ steps.transpose(0, 2, 1) / lengths[:, :, None] / lengths[:, None]
+
+    place = lengths[:, :, None] / (lengths[:, :, None] + lengths[:, None])
+    multiples = place[..., None] * np.arange(2, 25)
+    is_on_a_grid = (np.abs(multiples - multiples.round()) < 1e-3).any(axis=-1)
+    is_between = ((cosines < -np.cos(STRAIGHT)) & ~is_on_a_grid).any(axis=(1, 2))
+    is_on_a_curve = (np.abs(cosines) > 0.99).all(axis=(1, 2))
+    return float((is_between & ~is_on_a_curve).mean())
+
+
+def fine_amounts(columns: Iterable[Any]) -> Matrix | None:
+    """[rows, some]: of these numeric columns and embeddings, those in which most rows differ."""
+    singles = (values for each in columns for values in np.atleast_2d(each.T)[:MAX_AMOUNTS])
+    parts = [values for values in singles if len(np.unique(some := values[:: 1 + len(values) // 2000])) > len(some) / 5]
+    return np.stack(parts[:MAX_AMOUNTS], axis=1) if parts else None

@@ -1,0 +1,92 @@
+"""Who the rows are, for commands and estimators alike. It keeps to four rules.
+
+1. What the user declares is final: ids, a split, and the columns to keep.
+2. An exact fact may act: the same pixels, a column from which the attribute follows, a row between two others.
+3. A guess only makes the result more careful. It keeps rows in one split, or values out of an export.
+4. Where rows may be copies or different people, a certificate holds under both readings.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ccl_dist.core import migrations
+from ccl_dist.core.arrays import Ints, Mask
+from ccl_dist.tables.categories import Categories
+from ccl_dist.tables.copies import combined, comparable, first_of_equals, possible_originals
+from ccl_dist.tables.people import People, find_people, without_placeholders
+from ccl_dist.tables.splits import join_ids, read_ids
+from ccl_dist.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Screened:
+    people: People
+    ids: Ints
+    """[rows]: equal for rows that stay together, which are one person's, or may be copies of each other."""
+    is_copy: Mask
+    """[rows]: whether it equals an earlier row, and may be a copy of that."""
+
+    @classmethod
+    def of(cls, people: People, originals: Ints | None = None) -> "Screened":
+        """`originals` [rows] has the first row that each may be a copy of."""
+        rows = np.arange(len(people.ids))
+        if originals is None or np.array_equal(originals, rows):
+            return cls(people, people.ids, np.zeros(len(rows), bool))
+        return cls(people, join_ids([people.ids, originals], len(rows)), originals != rows)
+
+    def tied_by(self, keys: Any) -> "Screened":
+        """With the rows that share a key kept together too."""
+        return replace(self, ids=join_ids([self.ids, combined([keys])], len(self.ids)))
+
+    def keep(self, mask: Mask) -> "Screened":
+        return Screened(replace(self.people, ids=self.people.ids[mask]), self.ids[mask], self.is_copy[mask])
+
+
+def screen(
+    table: Table,
+    declared: Collection[str],
+    groups: Categories,
+    labels: Sequence[Categories],
+    ids: Ints | None = None,
+    whole_rows: Any = None,
+    are_images: bool = False,
+) -> Screened:
+    """`declared` are the columns to which the user has given a role, and `ids` any people whom the user has named.
+
+    `whole_rows` [rows] are keys of inputs that are no columns, such as texts or the pixels of images.
+    """
+    people = find_people(table, declared, [groups, *labels], ids)
+    classes = combined([np.zeros(len(table)), *(each.codes for each in labels)])
+    keys = None if whole_rows is None else combined([whole_rows])
+
+    def columns() -> Iterator[Any]:
+        if keys is None:
+            yield from comparable(table, [column for column in table.columns if column not in people.named_by])
+        yield groups.codes
+        if people.tied_by:
+            yield people.ids
+
+    if are_images or ids is not None:  # the same pixels, or one person's equal rows, are no matter of chance
+        originals = first_of_equals(combined(columns(), combined([classes, *([] if ids is None else [ids])], keys)))
+    else:
+        originals = possible_originals(columns, classes, keys)
+    screened = Screened.of(people, originals)
+    return screened.tied_by(keys) if are_images else screened
+
+
+def as_formerly_screened(
+    table: Table, columns: Sequence[str], cells: Ints, ids: Ints | None, image_keys: Any, former: migrations.Screening
+) -> Screened:
+    """What a run of an earlier format has found. `cells` [rows] are the labels and groups together."""
+    keys = [without_placeholders(read_ids(table, former.tied_by))] if former.tied_by else [] if ids is None else [ids]
+    people = People(join_ids(keys, len(table)), former.identifiers, [former.tied_by] if former.tied_by else [])
+    if not former.has_copies:
+        return Screened.of(people)
+    inputs = combined(comparable(table, columns) if image_keys is None else [image_keys], ids)
+    originals = first_of_equals(combined([cells], inputs))
+    if ids is None:
+        originals = migrations.originals(originals, inputs, cells)
+    return Screened.of(people, originals)
