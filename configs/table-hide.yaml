@@ -3,6 +3,6 @@ method: hide
 data: {source: table, bins: 8}
 views: {noise: 0.03}
 model: {encoder: residual, width: 128, depth: 2}
-hide: {dim: 8, codes: 512}
+hide: {dim: auto, codes: auto}
 train: {epochs: null, batch_size: 512, optimizer: adamw, lr: 3e-3, weight_decay: 0.01, schedule: cosine}
 eval: {probe: auto}

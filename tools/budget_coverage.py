@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 from threadpoolctl import threadpool_limits
 
@@ -31,40 +33,60 @@ ESTIMATORS = {
     "a forest": RandomForestClassifier(25),
     "k-NN": KNeighborsClassifier(algorithm="brute"),
 }
-FORMS = ("plain", "oversampled", "weighted", "three rows a person")
+FORMS = ("plain", "equal by chance", "some twice", "oversampled", "weighted", "three rows a person", "nested ids")
 LIMITS = ({"max_dp": 0.08}, {"min_impact_ratio": 0.6}, {"max_eo": 0.2}, {"max_dp": 0.12, "min_recall": 0.4})
 
 
 @cache
-def population() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Inputs, labels and sex. The inputs are few, so that many people are alike by chance."""
+def population(is_coarse: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Inputs, labels and sex. In the coarse inputs, whoever works under 40 hours has nothing but an age."""
     table = read_adult(DataConfig()).table
     frame = pd.DataFrame({column: table[column].to_numpy() for column in table.columns})
     numbers = frame[["age", "education-num", "hours-per-week", "capital-gain"]].astype(float)
     x = np.hstack([(numbers - numbers.mean()) / numbers.std(), pd.get_dummies(frame["relationship"], dtype=float)])
+    if is_coarse:
+        x[numbers["hours-per-week"] < 40, 1:] = 0
     return x.astype(np.float32), (frame["income"] == ">50K").to_numpy(), (frame["sex"] == "Male").to_numpy()
 
 
 @cache
-def distinct_inputs() -> tuple[np.ndarray, np.ndarray]:
-    return np.unique(population()[0], axis=0, return_inverse=True)
+def distinct_inputs(is_coarse: bool) -> tuple[np.ndarray, np.ndarray]:
+    return np.unique(population(is_coarse)[0], axis=0, return_inverse=True)
 
 
-def sample(form: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+def sample(form: str, rng: np.random.Generator) -> tuple[pd.DataFrame, np.ndarray, dict[str, Any]]:
     """The arguments of `fit`."""
-    x, y, sex = population()
+    x, y, sex = population(form == "equal by chance")
     chances = np.where(y, 2.0, 1.0) * np.where(x[:, 0] > 0, 1.5, 1.0) if form == "weighted" else np.ones(len(y))
     rows, others = rng.choice(len(y), PEOPLE, p=chances / chances.sum()), dict[str, Any]()
     if form == "oversampled":
         rows = np.append(rows, rng.choice(rows[y[rows]], PEOPLE - 2 * y[rows].sum()))
+    if form == "some twice":
+        rows = np.append(rows, rows[: PEOPLE // 3])
     if form == "weighted":
         others["sample_weight"] = 1 / chances[rows]
     if form == "three rows a person":
         rows, others["groups"] = rows.repeat(3), np.arange(PEOPLE).repeat(3)
-    inputs = x[rows]
-    if "groups" in others:  # so that they are no copies
-        inputs[:, 2] += rng.normal(0, 0.01, len(rows))
+    if form == "nested ids":
+        rows = rows.repeat(4)
+    inputs = frame_of(x[rows])
+    if form in ("three rows a person", "nested ids"):  # so that a person's rows are no copies
+        inputs["x2"] += rng.normal(0, 0.01, len(rows)).astype(np.float32)
+    if form == "nested ids":  # which screening has to find
+        inputs["visit"] = [f"V{row // 2:05}" for row in inputs.index]
+        inputs["patient"] = [f"P{row // 4:05}" for row in inputs.index]
     return inputs, y[rows], others | {"sensitive_features": sex[rows]}
+
+
+def frame_of(x: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(x).add_prefix("x")
+
+
+def with_inputs_alone(estimator: Any, x: pd.DataFrame) -> Any:
+    """A user's own estimator takes no text, so its pipeline leaves any ids out."""
+    if estimator is None or "patient" not in x:
+        return estimator
+    return make_pipeline(make_column_transformer(("drop", ["visit", "patient"]), remainder="passthrough"), estimator)
 
 
 def holds(limits: dict[str, float], decisions: np.ndarray) -> bool:
@@ -78,14 +100,15 @@ def holds(limits: dict[str, float], decisions: np.ndarray) -> bool:
 def trial(estimator: str, form: str, seed: int) -> tuple[bool, float] | None:
     """Whether the certificate holds, and the accuracy in the population. None is a refusal."""
     x, y, others = sample(form, np.random.default_rng(seed))
-    model = FairClassifier(ESTIMATORS[estimator], random_state=seed, **(limits := LIMITS[seed % len(LIMITS)]))
+    limits = LIMITS[seed % len(LIMITS)]
+    model = FairClassifier(with_inputs_alone(ESTIMATORS[estimator], x), random_state=seed, **limits)
     try:
         with warnings.catch_warnings(action="ignore"):
             model.fit(x, y, **others)
     except UserError:
         return None
-    distinct, position = distinct_inputs()
-    decisions = model.predict(distinct)[position]
+    distinct, position = distinct_inputs(form == "equal by chance")
+    decisions = model.predict(frame_of(distinct).reindex(columns=x.columns, fill_value="new"))[position]
     return holds(limits, decisions), (decisions == population()[1]).mean()
 
 

@@ -46,7 +46,7 @@ class Attempts:
     def finish(self) -> dict[str, bytes]:
         if self.start().wait(300):
             raise RuntimeError(f"the run failed:\n{self.log.read_text()}")
-        if litter := [*self.run.rglob("*.partial"), *self.cache.glob("packs/*/*.partial")]:
+        if litter := [*self.run.rglob("*.partial"), *self.cache.glob("plans/**/*.partial")]:
             raise RuntimeError(f"left behind: {litter}")
         return {name: (self.run / name).read_bytes() for name in RESULTS}
 
@@ -59,7 +59,7 @@ class Attempts:
             return bool(set(self.run.glob(f"checkpoints/{pattern}")) - old)
 
         reached: dict[str, Callable[[], bool]] = {
-            "packing": lambda: any(self.cache.glob("packs/*/*.partial")),
+            "packing": lambda: any(self.cache.glob("plans/**/*.partial")),
             "at random": lambda: time.monotonic() - began > moment,
             "saving": lambda: new_checkpoints("*.partial"),
             "training": lambda: new_checkpoints("*.safetensors"),

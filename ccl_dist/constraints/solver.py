@@ -8,7 +8,8 @@ error, and solve again.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import cache
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from ccl_dist.constraints.head import (
     mean_posteriors,
     membership,
 )
-from ccl_dist.core.arrays import Floats, Ints, softmax
+from ccl_dist.core.arrays import Floats, Ints, Mask, softmax
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.categories import MISSING
@@ -40,6 +41,7 @@ TIGHTENING = 4e-4  # of each further round
 FRONTIER_POINTS = 16
 SHIFTS = 2 ** (np.arange(1, 41) / 8)  # of the odds at which the decision turns
 SCALES = np.arange(1, 61) / 30
+BISECTIONS = 16
 COARSE = 0.1  # of the rows, with the very same posteriors
 BAGS = 8
 
@@ -68,7 +70,7 @@ def fit_within(
     posteriors = mean_posteriors(models, x)
 
     labels, weights = bounds.annotations.labels.codes, bounds.annotations.aim_weights
-    p, known = posteriors[:, : bounds.n_classes], labels != MISSING
+    p, known = posteriors[:, : bounds.n_classes], (labels != MISSING) & bounds.annotations.counts
     calibration = Calibration.fit(p[known], labels[known], weights[known])
     problem = Problem(calibration(p), posteriors, bounds)
     if (rule := problem.best(or_constant)) is None:
@@ -134,8 +136,7 @@ class Problem:
             return self.plain
         # Where many rows tie, the rounds jump over the limit, and a share of their prices would have done.
         settled = next(tightened := self._tightened())
-        scaled = [replace(settled, prices=scale * settled.prices) for scale in SCALES]
-        paths = [chain([settled], tightened), scaled, *self._shifted()]
+        paths = [chain([settled], tightened), self._scaled(settled), *self._shifted()]
         if or_constant:
             paths += [[replace(self.plain, gains=gains)] for gains in np.eye(self.bounds.n_classes)]
         return max(filter(None, (self._first(path, or_constant) for path in paths)), key=self._gain, default=None)
@@ -150,6 +151,33 @@ class Problem:
     def _gain(self, rule: Rule) -> float:
         """As expected, and not as the labels have it, so that the choice does not follow their noise."""
         return float(self._row_weights @ (self.p * self.plain.gains)[np.arange(len(self.p)), self.decide(rule)])
+
+    def _scaled(self, settled: Rule) -> Iterator[Rule]:
+        """The settled rule at ever higher prices. The step that mends the plain rule's gaps is searched finely.
+
+        A large block of rows that are all but equal turns within one step, and a part of it is often enough.
+        """
+        bounds = self.bounds
+
+        def at(scale: float) -> Rule:
+            return replace(settled, prices=scale * settled.prices)
+
+        @cache
+        def are_over(scale: float) -> Mask:
+            return bounds.upper(bounds.rates(self.decide(at(scale)))) > bounds.most
+
+        to_mend = are_over(0)
+        for low, high in pairwise([0, *SCALES]):
+            if are_over(low)[to_mend].any() and not are_over(high)[to_mend].any():
+                enough = high
+                for _ in range(BISECTIONS):
+                    middle = (low + enough) / 2
+                    if are_over(middle)[to_mend].any():
+                        low = middle
+                    else:
+                        enough = middle
+                yield at(enough)
+            yield at(high)
 
     def _shifted(self) -> Iterator[Iterable[Rule]]:
         """One threshold for all, moved up or down. Where the inputs hide the group, there is little else to do."""

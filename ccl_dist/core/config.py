@@ -314,12 +314,26 @@ class ClusterConfig(Section):
 class HideConfig(Section):
     strength: NonNegative = 1.0
     """How hard `adapt`, `distill`, `hide` and `adversarial` hide the attribute. More keeps less of the rest too."""
-    dim: Annotated[Count, Field(le=256)] = 16
-    """The size of the embedding, for all of them but `adapt`. A wider one keeps more, and leaks more."""
-    codes: Annotated[Count, Field(ge=2, le=8192)] | None = None
+    dim: Annotated[Count, Field(le=256)] | Literal["auto"] = 16
+    """The size of the embedding, for all of them but `adapt`. `auto` [fits it to a table](hiding.md#the-size)."""
+    codes: Annotated[Count, Field(ge=2, le=8192)] | Literal["auto"] | None = None
     """The most distinct values that the embedding takes, so that an attacker cannot recognise single rows."""
     max_dp: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Certify that no classifier on the embedding has a larger dp. It then has as many codes as that allows."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Those that the embedding may have, from the narrowest."""
+        return (8, 16, 32) if self.dim == "auto" else (self.dim,)
+
+    @property
+    def outputs(self) -> int:
+        """How many the encoder has."""
+        return self.widths[-1]
+
+    @property
+    def is_chosen(self) -> bool:
+        return "auto" in (self.dim, self.codes)
 
     @property
     def beyond_transport(self) -> float:
@@ -479,7 +493,9 @@ class Config(Section):
 
     @property
     def quantises(self) -> bool:
-        return "hide.max_dp" in self.recipe.used_keys and bool(self.hide.codes or self.hide.max_dp)
+        return "hide.max_dp" in self.recipe.used_keys and bool(
+            self.hide.codes or self.hide.max_dp or self.hide.is_chosen
+        )
 
     @property
     def may_see_labels(self) -> bool:

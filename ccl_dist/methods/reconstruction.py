@@ -1,5 +1,6 @@
 """The terms that keep a row's content in its embedding."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -33,14 +34,15 @@ class Reconstruction(Term):
 class ConditionalReconstruction(Term):
     """The share of the inputs' variance that a decoder cannot recover. Images count at a small size.
 
-    The decoder is told the group, so keeping the group in the embedding would not help it.
+    The decoder is told the group, so keeping the group in the embedding would not help it. Where the width is still to
+    be chosen, the rows take turns at each width. This nested dropout makes the first outputs hold the most.
     """
 
     uses_projector = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
-        self.n_groups = len(setup.groups.names)
+        self.n_groups, self.widths = len(setup.groups.names), setup.config.hide.widths
         outputs = setup.input_shape[0] if len(setup.input_shape) == 1 else 3 * IMAGE_SIDE**2
         fan_in = setup.dim + self.n_groups
         self.decoder: nn.Module = nn.Linear(fan_in, outputs)  # embeddings are read linearly, and should stay so
@@ -49,6 +51,9 @@ class ConditionalReconstruction(Term):
 
     def forward(self, step: Step) -> Tensor:
         z, rows = full_precision(step.own_features), len(step.batch.rows)
+        if len(self.widths) > 1:
+            widths = np.resize(self.widths, rows)[step.batch.local]
+            z = z * step.send(np.arange(z.shape[2]) < widths[:, None])
         groups = step.send(step.host_groups[step.batch.local])
         told = (groups[:, None] == torch.arange(self.n_groups, device=z.device)).to(z).expand(2, -1, -1)
         target = _content(step).to(z)

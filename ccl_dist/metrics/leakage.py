@@ -87,6 +87,26 @@ def worst(areas: list[Resampled], sizes: Any) -> tuple[Estimate, int]:
     return Estimate(value, *ends, draws=draws.max(axis=0)), int(counted.argmax())
 
 
+def auc_of_trees(train: Labelled, val: Labelled, n_groups: int) -> float:
+    """A quick measure for choosing between embeddings: the highest AUC of the boosted trees and the forest on `val`.
+
+    Each group's AUC counts one standard error lower, or noise alone would make every embedding of few rows look leaky.
+    """
+    from sklearn.metrics import roc_auc_score
+
+    train, val = _sample(train, ATTACKED_ROWS), _sample(val, ATTACKED_ROWS)
+    cut = len(train.y) // 8
+    fitted_on, stopped_on = Labelled(train.x[cut:], train.y[cut:]), Labelled(train.x[:cut], train.y[:cut])
+    highest = 0.5
+    for attack in (_trees, _forest):
+        guesses = attack(fitted_on, stopped_on, n_groups)(val.x)
+        for group in np.unique(val.y):
+            is_member = val.y == group
+            error = np.sqrt((1 / is_member.sum() + 1 / (~is_member).sum()) / 12)  # of an AUC near chance
+            highest = max(highest, roc_auc_score(is_member, guesses[:, group]) - error)
+    return float(highest)
+
+
 def collapse_warnings(x: Matrix) -> list[str]:
     """An embedding that has collapsed looks perfectly fair."""
     x = x[:: max(1, len(x) // 1000)]

@@ -77,21 +77,26 @@ class Rates:
 
     def __getitem__(self, name: str) -> Resampled:
         """A rate of the groups that have the rows for it."""
-        if name != "accuracy" and len(self.groups.names) < 2:
+        return self.together(name)[0]
+
+    def together(self, *names: str) -> list[Resampled]:
+        """Several rates of the same groups, which are those that have the rows for all of them."""
+        if names != ("accuracy",) and len(self.groups.names) < 2:
             raise Undefined("there is only one group")
         lacking: dict[int, str] = {}
-        for each in ["selection_rate"] if name == "selection_rate" else ["selection_rate", "accuracy", name]:
+        for each in names if names == ("selection_rate",) else ("selection_rate", "accuracy", *names):
             counts, what = self._wholes[each]
             for group, label in np.argwhere(counts < 1e-9):
                 rows = what.format(self.labels.names[self._scored][label])
                 lacking.setdefault(group, f"group {self.groups.names[group]!r} has no {rows}")
         if not lacking:
-            return self.by_group[name]
+            return [self.by_group[name] for name in names]
         are_tiny = self._may_leave_out and self.groups.sizes()[list(lacking)].max() <= self._may_leave_out
         if not are_tiny or len(self.groups.names) - len(lacking) < 2:
             raise Undefined(next(iter(lacking.values())))
         self.left_out |= set(lacking)
-        return self.by_group[name][np.setdiff1d(np.arange(len(self.groups.names)), list(lacking)), :]
+        others = np.setdiff1d(np.arange(len(self.groups.names)), list(lacking))
+        return [self.by_group[name][others, :] for name in names]
 
     def overall(self, part: Resampled, whole: Resampled) -> Resampled:
         if not self.class_rows.value.any():

@@ -50,7 +50,7 @@ class Metric:
 
 def _gap(title: str, names: tuple[str, ...], meaning: str = "") -> Metric:
     def compute(rates: Rates) -> Estimate:
-        return gap(*(rates[name] for name in names))
+        return gap(*rates.together(*names))
 
     return Metric(title, compute, lower_is_better=True, greatest=len(names), rates=names, meaning=meaning)
 

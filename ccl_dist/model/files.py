@@ -14,14 +14,14 @@ from ccl_dist.core.arrays import Arrays, below, prefixed
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.outputs import atomic_folder
 from ccl_dist.core.storage import read_json, sha256, write_bytes, write_json
-from ccl_dist.model.heads import Clusters, Codes, EraserStage, Heads
+from ccl_dist.model.heads import Clusters, Codes, EraserStage, Heads, Leading
 from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.networks import BackboneStage, EncoderStage
 from ccl_dist.model.stage import Stage, State
 
 STAGES: dict[str, type[Stage]] = {
     stage.kind: stage
-    for stage in (TableColumns, Squares, BackboneStage, EncoderStage, Codes, EraserStage, Heads, Clusters)
+    for stage in (TableColumns, Squares, BackboneStage, EncoderStage, Leading, Codes, EraserStage, Heads, Clusters)
 }
 DESCRIPTION = "model.json"
 OWN_FILES = {EncoderStage.kind: "encoder.safetensors", BackboneStage.kind: "backbone.safetensors"}

@@ -52,6 +52,32 @@ class EraserStage(Transform):
 
 
 @dataclass(frozen=True)
+class Leading(Transform):
+    """Hands on the first `width` outputs of the encoder."""
+
+    kind = "leading"
+
+    width: int
+
+    @property
+    def dim(self) -> int:
+        return self.width
+
+    def __call__(self, x: Array) -> Array:
+        return x[:, : self.width]
+
+    def describe(self) -> str:
+        return f"Width: `embed` takes the encoder's first {self.width} outputs, as chosen on validation rows."
+
+    def state(self) -> State:
+        return State(self.kind, asdict(self))
+
+    @classmethod
+    def restore(cls, state: State, trust_code: bool) -> Self:
+        return cls(**state.settings)
+
+
+@dataclass(frozen=True)
 class Codes(Transform):
     kind = "codes"
 

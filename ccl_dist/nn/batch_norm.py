@@ -75,7 +75,7 @@ def global_statistics(counts: Sequence[int] | None = None) -> AbstractContextMan
 
 
 class GlobalBatchNorm(BatchNormMode):
-    def __init__(self, share: tuple[int, int] | None) -> None:
+    def __init__(self, share: tuple[int, int] | None = None) -> None:
         """`share` is this rank's number of rows and the batch's, if they are known."""
         super().__init__()
         self.share = share

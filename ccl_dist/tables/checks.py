@@ -150,7 +150,8 @@ class DataChecks:
     def _about_people(self) -> Iterator[str]:
         people = self.screened.people
         if columns := [use.name for use in self.columns.uses if use.why == IDENTIFIER and not use.warning]:
-            text = f"No input, since they seem to identify people or rows: {_quoted(columns)}. If they do not, "
+            subject = _quoted(columns) if len(columns) == 1 else f"Each of {_quoted(columns)}"
+            text = f"{subject} is an identifier of people or rows, it seems, and so no input. If that is wrong, "
             yield warning("identifier", text + self._remedy("keep", columns))
         if tied_by := list(people.tied_by):
             divided = _divided(people.ids, self.split)

@@ -89,7 +89,7 @@ def _with_a_twin(codes: list[Ints], whole_rows: Ints | None) -> Iterator[Mask]:
 def share_made_up(amounts: Matrix) -> float:
     """The share of rows [n, columns] that lie on a straight line between two others, as those of SMOTE do.
 
-    Rows on a grid or along a curve are in line too. But those lie evenly, or have all their neighbours on that line.
+    Rows that lie on a grid, follow a curve or differ in one column alone are in line too, and do not count.
     """
     rng = np.random.default_rng(0)
     x = np.unique(rng.permutation(amounts[~np.isnan(amounts).any(axis=1)])[:SEARCHED_ROWS], axis=0).astype(float)
@@ -104,7 +104,9 @@ def share_made_up(amounts: Matrix) -> float:
     place = lengths[:, :, None] / (lengths[:, :, None] + lengths[:, None])
     multiples = place[..., None] * np.arange(2, 25)
     is_on_a_grid = (np.abs(multiples - multiples.round()) < 1e-3).any(axis=-1)
-    is_between = ((cosines < -np.cos(STRAIGHT)) & ~is_on_a_grid).any(axis=(1, 2))
+    is_oblique = np.count_nonzero(steps, axis=2) > 1
+    are_oblique = is_oblique[:, :, None] & is_oblique[:, None]
+    is_between = ((cosines < -np.cos(STRAIGHT)) & are_oblique & ~is_on_a_grid).any(axis=(1, 2))
     is_on_a_curve = (np.abs(cosines) > 0.99).all(axis=(1, 2))
     return float((is_between & ~is_on_a_curve).mean())
 

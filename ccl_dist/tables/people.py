@@ -91,6 +91,7 @@ class Suspect:
     witnesses: int
     """How many other columns stay the same among the rows that share a value."""
     is_amount: bool = False
+    """An amount keeps a person's rows together, and stays an input."""
 
 
 def find_people(
@@ -152,14 +153,22 @@ def _examine(column: Column, others: list[Column]) -> Suspect | None:
     if not is_code and not has_many_values:
         return None
     witnesses = _count_witnesses(column, others)
-    if not is_code:  # an amount stays an input, and marks a person only if most of the row goes with it
+    if not is_code:  # a number marks a person only if most of the row goes with it
         is_personal = witnesses >= 2 and witnesses > len(others) / 2
-        return Suspect([column.name], False, witnesses, is_amount=True) if is_personal else None
+        return Suspect([column.name], False, witnesses, not _are_spread_like_ids(column)) if is_personal else None
 
     is_named = is_called_a_person or is_called_an_id or column.is_spelt_personally
     nearly_all_differ = len(rare) > 0.9 * rare.sum()
     signs = [has_many_values, nearly_all_differ, is_named, witnesses > 0]
     return Suspect([column.name], is_named, witnesses) if is_called_a_person or sum(signs) >= 2 else None
+
+
+def _are_spread_like_ids(column: Column) -> bool:
+    """Numbers that are handed out are whole, and lie evenly over their range. Measured amounts heap up somewhere."""
+    if column.holds is not Holds.WHOLE_NUMBERS or column.amounts is None:
+        return False
+    values = np.unique(column.amounts[column.codes != MISSING])
+    return bool(np.abs(values - np.linspace(values[0], values[-1], len(values))).max() < 0.1 * np.ptp(values))
 
 
 def _count_witnesses(column: Column, others: list[Column]) -> int:
@@ -212,9 +221,10 @@ def _read(sample: Table, name: str, file_mark: Callable[[], set[str]]) -> Column
     is_date = kind in (CellType.DATE, CellType.DURATION) or (kind is CellType.TEXT and looks_like_dates(sample, name))
     if not is_date and kind is not CellType.CATEGORY:
         numbers = read_numbers(sample, name, file_mark)
-        if numbers.unreadable.mean() <= 0.2:
+        codes, distinct = pd.factorize(numbers.values, sort=True)
+        words = len(sample.text(name).filter(numbers.unreadable).unique()) if numbers.unreadable.any() else 0
+        if words <= len(distinct) / 4:  # a word such as `unknown` counts once, however many rows have it
             is_whole = np.array_equal(numbers.values, numbers.values.round(), equal_nan=True)
-            codes = pd.factorize(numbers.values, sort=True)[0]
             return Column(name, Holds.WHOLE_NUMBERS if is_whole else Holds.AMOUNTS, codes, numbers.values)
     text = sample.text(name)
     is_filled = ~is_missing(text, sample.conventions)

@@ -13,7 +13,7 @@ from ccl_dist.core.storage import FORMAT
 from ccl_dist.data.loader import DataLoader
 from ccl_dist.data.sampler import BatchSampler
 from ccl_dist.methods.objective import Objective
-from ccl_dist.model.heads import Clusters, Codes
+from ccl_dist.model.heads import Clusters, Codes, Leading
 from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.model import Model
 from ccl_dist.model.networks import BackboneStage, EncoderStage
@@ -144,15 +144,15 @@ def _as_taken_by(networks: Networks, data: Dataset) -> Dataset:
 
 
 def _task_type(data: Dataset, config: Config, stored: Model | None = None) -> TaskType:
-    """A stored model keeps the clusters or the codes that it has."""
+    """A stored model keeps the clusters, the width and the codes that it has."""
     if config.clusters:
         return Clustering(
             data, config.cluster, config.seed, stored.find(Clusters) if stored else None, config.eval.show_images
         )
-    codes = stored.find(Codes) if stored else None
-    quantising = Quantising(data, config) if config.quantises and not codes else None
+    sized = [stage for stage in stored.middle if isinstance(stage, Leading | Codes)] if stored else []
+    quantising = Quantising(data, config) if config.quantises and not sized else None
     # Weights for a table can only be our own, even if the run that they came from is gone.
     has_own_weights = ancestors_of(config) or (
         isinstance(data.inputs, TableInputs) and config.model.has_pretrained_encoder
     )
-    return Probing(data, config.eval, config.seed, config.recipe.trains or bool(has_own_weights), quantising, codes)
+    return Probing(data, config.eval, config.seed, config.recipe.trains or bool(has_own_weights), quantising, sized)

@@ -126,9 +126,9 @@ def _with_head(blueprint: Blueprint, config: Config, n_groups: int) -> Blueprint
     blueprint = blueprint.with_spec(groups=n_groups)
     match config.recipe.head:
         case "bottleneck":
-            return blueprint.with_spec(bottleneck=config.hide.dim, head=None)
+            return blueprint.with_spec(bottleneck=config.hide.outputs, head=None)
         case "mlp":
-            return blueprint.with_spec(bottleneck=None, head=(config.model.projector_hidden, config.hide.dim))
+            return blueprint.with_spec(bottleneck=None, head=(config.model.projector_hidden, config.hide.outputs))
     return blueprint
 
 

@@ -1,5 +1,6 @@
 """The task type that ends in a head for each label: a plain probe, or one within fairness constraints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -27,9 +28,9 @@ from ccl_dist.metrics.registry import HEADLINE
 from ccl_dist.metrics.regressors import Measured, leakage_r2, r_squared, regress
 from ccl_dist.metrics.robustness import neighbour_tally, share_in_favour
 from ccl_dist.metrics.scored import Assessment, Embedded, Embeddings, HeldOut
-from ccl_dist.model.heads import Codes, EraserStage, Head, Heads
+from ccl_dist.model.heads import EraserStage, Head, Heads
 from ccl_dist.model.model import Model
-from ccl_dist.model.stage import Stage
+from ccl_dist.model.stage import Stage, Transform
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import remedy_for_copies
 from ccl_dist.tables.dataset import Dataset, TableInputs
@@ -49,8 +50,8 @@ class Probing:
     seed: int
     is_trained: bool
     quantising: Quantising | None = None
-    codes: Codes | None = None
-    """A finished model's stay as they are, and with them their certificate."""
+    sized: Sequence[Transform] = ()
+    """The width and the codes of a finished model. They stay as they are, and with them their certificate."""
 
     def __post_init__(self) -> None:
         data, settings = self.data, self.settings
@@ -92,10 +93,9 @@ class Probing:
 
     def fit(self, embedded: Embeddings, objective: Objective | None) -> list[Stage]:
         train, val, groups = embedded[Split.TRAIN], embedded[Split.VAL], self.data.groups
-        stages: list[Stage] = []
-        if codes := self.codes or (self.quantising and self.quantising.fit(train, val)):
-            stages.append(codes)
-            train, val = (Embedded(part.rows, codes(part.x)) for part in (train, val))
+        stages = self.quantising.fit(train, val) if self.quantising else list(self.sized)
+        for stage in stages:
+            train, val = (Embedded(part.rows, stage(part.x)) for part in (train, val))
         if self.settings.erase:
             stages.append(eraser := EraserStage(fit_eraser(*train.known(groups).with_labels(groups))))
             train, val = (Embedded(part.rows, eraser(part.x)) for part in (train, val))

@@ -1,21 +1,21 @@
-"""The stage that gives an embedding few distinct values: `hide.codes` of them, or as many as `hide.max_dp` allows."""
+"""The stages that narrow an embedding and give it few distinct values, such as the most that `hide.max_dp` allows."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ccl_dist.constraints.variation import FEWEST_CODES, Judges, Uncertifiable
+from ccl_dist.constraints.variation import FEWEST_CODES, EncoderCertificate, Judges, Uncertifiable
 from ccl_dist.core.arrays import Mask, Matrix
 from ccl_dist.core.config import Config, EvalConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
-from ccl_dist.metrics.heads import Codebook
 from ccl_dist.metrics.scored import Embedded
-from ccl_dist.model.heads import Codes
+from ccl_dist.model.stage import Transform
 from ccl_dist.nn.codebook import MAX_ROWS, fit_codebook
 from ccl_dist.tables.checks import refuse_made_up_rows
 from ccl_dist.tables.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
+from ccl_dist.training.sizing import Size, Sizing
 
 CHOOSING_SHARE = 0.25  # of the validation rows. The others judge.
 SIZES = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -54,6 +54,8 @@ class Quantising:
     config: Config
 
     def __post_init__(self) -> None:
+        if self.config.hide.is_chosen and not isinstance(self.data.inputs, TableInputs):
+            raise UserError("`auto` sizes are for tables and embeddings. Set hide.dim and hide.codes to numbers.")
         if (limit := self.config.hide.max_dp) is None:
             return
         if len(self.data.groups.names) < 2 or self.data.sensitive_values is not None:
@@ -62,29 +64,48 @@ class Quantising:
         rows = self.data.rows(Split.VAL)[: most_rows(self.data, self.config.eval)]
         self._judges(rows[self._parts(rows)[1]]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
 
-    def fit(self, train: Embedded, val: Embedded) -> Codes:
-        order = generator(self.config.seed, Stream.SAMPLE).permutation(len(train.rows))
-        z, groups, seed = train.x[order], self.data.conditions[train.rows[order]], self.config.seed
-        ids = self.data.ids[train.rows[order]]
-        if (limit := self.config.hide.max_dp) is None:
-            return Codes(fit_codebook(z, self.config.hide.codes or len(z), seed, groups, ids))
-        choosing, judging = (val.where(part) for part in self._parts(val.rows))
-        learners, choosers, judges = map(self._judges, (train.rows[order[:MAX_ROWS]], choosing.rows, judging.rows))
-        labels = self._labels(train.rows[order])
+    def fit(self, train: Embedded, val: Embedded) -> list[Transform]:
+        hide = self.config.hide
+        if hide.max_dp is None:
+            stages = Sizing(self.data, hide, self.config.seed, train, val).choose().stages()
+        else:
+            size, certificate = self._certified(train, val, hide.max_dp)
+            stages = size.stages(certificate)
+        return stages if hide.is_chosen else stages[1:]
 
-        tried: list[tuple[Codebook, float]] = []
+    def _certified(self, train: Embedded, val: Embedded, limit: float) -> tuple[Size, EncoderCertificate]:
+        """The most codes that the limit allows, at the width that keeps the most of the row."""
+        hide, seed = self.config.hide, self.config.seed
+        order = generator(seed, Stream.SAMPLE).permutation(len(train.rows))
+        z, rows = train.x[order], train.rows[order]
+        groups, ids, labels = self.data.conditions[rows], self.data.ids[rows], self._labels(rows)
+        choosing, judging = (val.where(part) for part in self._parts(val.rows))
+        learners, choosers, judges = map(self._judges, (rows[:MAX_ROWS], choosing.rows, judging.rows))
+
+        def fitted(width: int, k: int) -> Size:
+            allowed = USED_ROOM * max(judges.room(learners, k, limit), 0)
+            return Size(width, fit_codebook(z[:, :width], k, seed, groups, ids, allowed, labels))
+
+        def forecast(size: Size) -> float:
+            return judges.forecast(learners, choosers, size.codes(choosing.x))
+
+        tried, forecasts = list[Size](), list[float]()
         for k in SIZES:
-            room = judges.room(learners, k, limit)
-            if tried and (room < 0 or min(forecast for _, forecast in tried[-3:]) > 1.2 * limit):
+            if tried and (judges.room(learners, k, limit) < 0 or min(forecasts[-3:]) > 1.2 * limit):
                 break
-            codebook = fit_codebook(z, k, seed, groups, ids, USED_ROOM * max(room, 0), labels)
-            tried.append((codebook, judges.forecast(learners, choosers, codebook.codes(choosing.x))))
-        forecasts = np.array([forecast for _, forecast in tried])
-        chosen = np.flatnonzero(forecasts <= max(ROOM * limit, forecasts.min()))[-1]
-        for misses, (codebook, _) in enumerate(tried[chosen::-1]):
-            certificate = judges.certify(codebook.codes(judging.x), len(codebook.values), limit, misses)
+            tried.append(fitted(hide.widths[0], k))
+            forecasts.append(forecast(tried[-1]))
+        enough = max(ROOM * limit, min(forecasts))
+        chosen = max(position for position, each in enumerate(forecasts) if each <= enough)
+
+        wider = [fitted(width, SIZES[chosen]) for width in hide.widths[1:]]
+        rivals = [tried[chosen], *(size for size in wider if forecast(size) <= enough)]
+        best = Sizing(self.data, hide, seed, train, choosing).worth_their_width(rivals)[-1]
+
+        for misses, size in enumerate([best, *reversed(tried[:chosen])]):
+            certificate = judges.certify(size.codes(judging.x), size.n_codes, limit, misses)
             if certificate.bound <= limit and certificate.codes >= FEWEST_CODES:
-                return Codes(codebook, certificate)
+                return size, certificate
         raise Uncertifiable(
             f"No codebook could be certified at a dp of {limit:g}: the bound for {certificate.codes} code(s) is "
             f"{certificate.bound:.3f}. Loosen the limit, raise the strength, or give about twice as many rows."

@@ -119,7 +119,7 @@ def _target(name: Target, components: Components, prepared: Prepared) -> Rows | 
     """[rows, dim], or None if the run has no network that gives it."""
     groups, rows, hide = components.data.conditions, _fitted_rows(components), components.config.hide
     if name == "teacher" and prepared.teacher is not None:
-        return distillation_targets(prepared.teacher, groups, rows, hide.dim, hide.strength)
+        return distillation_targets(prepared.teacher, groups, rows, hide.outputs, hide.strength)
     if name == "anchor" and prepared.untouched is not None:
         return anchor_targets(prepared.untouched, groups, rows, hide.strength)
     if name == "features" and components.networks.backbone:

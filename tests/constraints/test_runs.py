@@ -75,7 +75,11 @@ def test_without_a_confidence_every_limit_still_works_with_a_warning(lender):
     for name, limit in {"released": "eval.max_dp=0.1", "new": "eval.min_impact_ratio=0.8"}.items():
         metrics = read(train(*lender, "eval.confidence=null", limit, f"out={name}"))
         assert "no-confidence" in codes(run_warnings(metrics))
-    assert metrics["validation"]["repaid"]["impact_ratio"]["value"] >= 0.8
+    claims = metrics["tasks"]["repaid"]["budget"]["certificate"]["claims"]
+    (claim,) = (each for each in claims if each["metric"] == "impact_ratio")
+    assert claim["bound"] == claim["estimate"] >= 0.8
+    assert metrics["validation"]["repaid"]["impact_ratio"]["low"] < claim["estimate"]
+    assert metrics["validation"]["repaid"]["impact_ratio"]["high"] > claim["estimate"]
     assert "no-confidence" not in codes(run_warnings(read(train(*lender))))
 
 

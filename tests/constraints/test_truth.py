@@ -134,12 +134,20 @@ def test_a_threshold_shift_serves_where_the_inputs_hide_the_group():
 def test_oversampled_rows_are_no_further_evidence_and_do_not_change_the_population(digits):
     x = (3 * X).round(digits)
     rows = np.append(np.arange(4000), np.random.default_rng(0).choice(np.flatnonzero(Y), 3000))
+    oversampled = {"X": x.iloc[rows], "y": Y[rows], "sensitive_features": GROUP[rows]}
     plain = linear(max_dp=0.04).fit(x, Y, sensitive_features=GROUP)
-    with pytest.warns(UserWarning, match=r"\[copies\]"):
-        model = linear(max_dp=0.04).fit(x.iloc[rows], Y[rows], sensitive_features=GROUP[rows])
     assert plain.certificate_.rows == pytest.approx(2400, abs=4), "rows that are alike by chance all count"
-    assert model.certificate_.rows <= 2410
-    assert model.predict_proba((3 * NEW_X).round(digits))[:, 1].mean() == pytest.approx(NEW_Y.mean(), abs=0.05)
+    with pytest.raises(UserError, match="If equal rows are copies, remove them"):
+        linear(max_dp=0.04).fit(**oversampled)
+
+    with pytest.warns(UserWarning, match=r"\[copies\]"):
+        model = linear(max_dp=0.15).fit(**oversampled)
+    new = (3 * NEW_X).round(digits)
+    assert model.predict_proba(new)[:, 1].mean() == pytest.approx(NEW_Y.mean(), abs=0.05)
+    for weight_of_a_positive in (1, 1 + 3000 / Y.sum()):  # as copies, and as different people
+        weights = np.where(NEW_Y, weight_of_a_positive, 1)
+        selected = np.bincount(NEW_GROUP, weights * model.predict(new)) / np.bincount(NEW_GROUP, weights)
+        assert np.ptp(selected) <= 0.15
 
 
 def test_an_estimator_learns_from_no_copy():

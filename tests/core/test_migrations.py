@@ -54,6 +54,15 @@ def assert_answers(frame, name):
     pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(f"{name}.csv"), atol=1e-3)
 
 
+def assert_weights(name):
+    """Processors round differently, so the weights are close and not equal."""
+    expected, found = load_file(f"{name}.safetensors"), load_file(f"{name}/encoder.safetensors")
+    if name.endswith("-backbone"):
+        # The projector's BatchNorm cancels the last bias. Its gradient is rounding error, which Adam scales up.
+        torch.testing.assert_close(found.pop("2.bias"), expected.pop("2.bias"), rtol=0, atol=1e-2)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
 @every(*RUNS, "certified", *EXPORTS)
 def test_stored_models_predict_as_they_did_also_once_saved_again(stored, name):
     run = EXPORTS.get(name, name)
@@ -84,8 +93,7 @@ def test_its_own_command_continues_a_run_on_a_network_more_than_once(stored, nam
     """The first stop writes today's format over the run's files."""
     for steps in (4, 6):
         assert ccl("train", f"{Path(name).name}.yaml", f"out={name}", f"train.max_steps={steps}") == 0
-    expected, found = load_file(f"{name}.safetensors"), load_file(f"{name}/encoder.safetensors")
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    assert_weights(name)
 
 
 @every("trees.joblib", "linear.joblib")
@@ -111,8 +119,7 @@ def test_a_saved_encoder_opens_whole(stored, name):
 def test_a_half_finished_run_ends_on_the_same_weights(stored, name, capsys):
     assert ccl("train", f"{name}/config.yaml") == 0
     assert "Resuming from step 3" in capsys.readouterr().out
-    expected, found = load_file(f"{name}.safetensors"), load_file(f"{name}/encoder.safetensors")
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)  # processors round differently
+    assert_weights(name)
 
 
 def test_the_command_that_made_a_run_leaves_its_results_alone(stored, capsys):

@@ -288,7 +288,9 @@ def test_a_stray_picture_hides_no_parquet_file_and_a_hash_is_no_image(plain):
 
 
 def test_a_decoder_that_is_missing_is_not_remembered_as_the_files_fault(monkeypatch):
-    write_files((f"in/{number}.dcm", dicom(RAMP + number)) for number in range(30))
+    write_files(
+        (f"in/{number}.dcm", dicom(RAMP + 50 * number * (RAMP == 500).astype(np.uint16))) for number in range(30)
+    )
     with monkeypatch.context() as patch, pytest.raises(UserError, match="pip install"):
         patch.setattr("pydicom.pixels.get_decoder", lambda _: SimpleNamespace(is_available=False))
         dataset("images", "data.path=in", "data.on_bad_image=drop")

@@ -45,3 +45,16 @@ def test_cut_foreign_and_huge_images_are_refused(monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 100)
     with pytest.raises(ValueError, match="over the limit"):
         decode(whole, 8)
+
+
+@pytest.mark.parametrize(
+    ("bands", "tags"),
+    [(slice(None), {"photometric": "rgb", "extrasample": 0}), (0, {"photometric": "miniswhite"})],
+    ids=["a fourth band that is no alpha", "white at zero"],
+)
+def test_a_tiffs_tags_mean_the_same_at_16_bits_as_at_8(bands, tags):
+    import imagecodecs
+
+    pixels = np.ascontiguousarray(np.broadcast_to(np.uint8([200, 90, 30, 0]), (9, 9, 4))[..., bands])
+    deep, plain = (decode(imagecodecs.tiff_encode(each, **tags), 8) for each in (pixels * np.uint16(257), pixels))
+    np.testing.assert_array_equal(deep, plain)

@@ -6,7 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 
-from ccl_dist.metrics.classification import score_predictions
+from ccl_dist.metrics.classification import score_predictions, score_probabilities
 from ccl_dist.metrics.comparison import NO_DIFFERENCE, difference, mean_over_seeds
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.tables.categories import Categories
@@ -141,3 +141,12 @@ def test_the_spread_over_seeds_widens_an_interval_and_a_degenerate_model_gets_no
 def test_an_interval_that_holds_zero_still_does_as_a_mean_over_seeds():
     for value in np.random.default_rng(0).random(200):
         assert all(mean_over_seeds([Estimate(value, 0.0, 1.0)] * seeds, "dp").low == 0 for seeds in (1, 3))
+
+
+def test_eo_leaves_a_stray_group_out_of_both_its_rates():
+    groups = Categories(np.array([0] * 4 + [1] * 4 + [2]), ("a", "b", "stray"))
+    labels = Categories(np.array([0, 0, 1, 1] * 2 + [1]), ("no", "yes"))
+    decisions = np.array([0, 1, 1, 1, 0, 0, 0, 1, 0])
+    scores = score_probabilities(labels, np.eye(2)[decisions], groups, np.arange(9))
+    assert scores.metrics["eo"].value == pytest.approx(1.0)
+    assert "'stray'" in scores.warnings[-1]

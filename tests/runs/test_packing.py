@@ -153,7 +153,7 @@ def test_batches_come_from_the_local_copies_once_those_are_made_and_stay_the_sam
     before = an_epoch()
     may_copy.set()
     copied()
-    shared = [path.with_suffix("") for path in Path("cache/shards").glob("[pf]*/*.seal")]
+    shared = [path.with_suffix("") for path in Path("cache/shards").glob("*px-*/*.seal")]
     assert len(copies) == len(shared) == len(list(Path("node1/disk").rglob("*.seal"))) == 8
     for path in shared:
         with path.open("r+b") as file:

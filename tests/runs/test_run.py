@@ -28,6 +28,7 @@ def test_a_run_writes_what_it_promises(image_run, people_csv, device):
         "eval.every=4",
         "train.log_every=2",
         "data.stable_split=false",
+        "eval.show_images=true",
     )
     metrics, predictions = read(run), pd.read_csv(run / "predictions.csv")
     assert metrics.items() >= {"format": 5, "method": "ccl", "steps": 8, "world_size": 1, "loader": "memmap"}.items()
@@ -114,10 +115,10 @@ def test_negatives_come_from_the_anchors_group(table_run):
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd train.lr=0.05", "lars train.lr=3"])
 def test_each_optimizer_learns_and_resumes_exactly(optimizer, image_run):
-    arguments = [*image_run, *f"train.optimizer={optimizer}".split(), "train.epochs=6", "train.log_every=1"]
+    arguments = [*image_run, *f"train.optimizer={optimizer}".split(), "train.epochs=15", "train.log_every=1"]
     whole = train(*arguments, "out=whole")
     losses = [value for _, value in curve(whole)]
-    assert np.mean(losses[-4:]) < np.mean(losses[:4])
+    assert np.mean(losses[-12:]) < np.mean(losses[:12])
     train(*arguments, "out=parts", "train.max_steps=6")
     assert weights(train(*arguments, "out=parts")) == weights(whole)
 

@@ -123,7 +123,7 @@ def test_a_sweep_packs_in_an_array_first_and_each_node_then_copies_the_shards(su
     assert point.state == "finished", point.error
     assert "Packing" not in Path(point.log).read_text()
     assert len(list(SWEEP.glob("packing/*_0_log.out"))) == 2
-    shards = [{path.name for path in Path(each).glob("shards/[pf]*/*.seal")} for each in ("cache", "node1", "node2")]
+    shards = [{path.name for path in Path(each).glob("shards/*px-*/*.seal")} for each in ("cache", "node1", "node2")]
     assert len(shards[0]) == 2
     assert shards[0] == shards[1] == shards[2]
 

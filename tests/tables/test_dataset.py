@@ -119,7 +119,7 @@ def test_the_split_follows_its_own_seed_and_keeps_ids_together():
 
 def test_a_split_column_is_obeyed():
     frame = people(100).assign(part=["Train"] * 80 + ["test "] * 20, person=np.arange(100) // 3)
-    split = of(frame, "data.split_column=part").split
+    split = of(frame, "data.split_column=part", "data.keep=person").split
     assert (np.bincount(split[:80]).tolist(), set(split[80:])) == (pytest.approx([72, 8], abs=2), {Split.TEST})
     with pytest.raises(UserError, match="person '26' is in two splits"):
         of(frame, "data.split_column=part", "data.id_column=person")

@@ -59,7 +59,7 @@ def on_made_up_data(preset: str, overrides: Sequence[str], folder: Path) -> Conf
         data |= {"source": "images", "path": sheet.parent, "sheet": sheet, "sensitive": "site", "label": "bright"}
     settings = {f"data.{key}": value for key, value in data.items()} | {"out": folder / "run"}
     if config.recipe.has("distillation"):
-        synthetic.tiny_dinov2(folder / "teacher", width=config.hide.dim + config.hide.dim % 2)
+        synthetic.tiny_dinov2(folder / "teacher", width=config.hide.outputs + config.hide.outputs % 2)
         settings |= {"distill.teacher": str(folder / "teacher"), "distill.teacher_size": 16}
     return request.but(settings).config
 
