@@ -42,7 +42,7 @@ def image_folder(folder: Path, n: int, size: int = 24, suffix: str = "png", seed
 
 
 def many_jpegs(folder: Path, numbers: range, size: int, photos: Sequence[Image.Image] = ()) -> Path:
-    """Add these images to a folder and its sheet, quickly. A few pictures repeat, and no two files are the same."""
+    """Add these images to a folder and its sheet, quickly. They are a few pictures, each time a little altered."""
     rng, contents = np.random.default_rng(0), []
     for number in range(min(len(numbers), 64)):
         photo = (
@@ -56,10 +56,18 @@ def many_jpegs(folder: Path, numbers: range, size: int, photos: Sequence[Image.I
     for subfolder in {name[:4] for name in names}:
         (folder / subfolder).mkdir(parents=True, exist_ok=True)
     for number, name in zip(numbers, names, strict=True):
-        (folder / name).write_bytes(contents[number % len(contents)] + str(number).encode())
+        (folder / name).write_bytes(_altered(contents[number % len(contents)], number // len(contents)))
     sheet = pd.DataFrame({"file": names, "site": rng.choice(["a", "b"], len(names)), "bright": np.array(numbers) % 2})
     sheet.to_csv(folder / "sheet.csv", index=False, mode="a", header=not (folder / "sheet.csv").exists())
     return folder / "sheet.csv"
+
+
+def _altered(jpeg: bytes, number: int) -> bytes:
+    """The number's digits in base 4 are added to the first entries of the quantisation table, which changes pixels."""
+    content, table = bytearray(jpeg), jpeg.index(b"\xff\xdb") + 5
+    for place in range(10):
+        content[table + 1 + place] += number >> 2 * place & 3
+    return bytes(content)
 
 
 def tiny_dinov2(folder: Path, width: int = 12) -> None:

@@ -6,7 +6,8 @@ import re
 from ccl_dist.core.errors import UserError, some
 
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-CODE_PAGES = (*(f"cp{number}" for number in range(1250, 1258)), "cp874", "cp932", "gb18030", "cp949", "big5hkscs")
+TWO_BYTE_PAGES = ("cp932", "gb18030", "cp949", "big5hkscs")
+CODE_PAGES = (*(f"cp{number}" for number in range(1250, 1258)), "cp874", *TWO_BYTE_PAGES)
 """Those in which Windows, and so a spreadsheet, saves text."""
 
 
@@ -27,6 +28,10 @@ def is_unicode(encoding: str) -> bool:
     return encoding.lower().startswith(("utf", "ascii"))
 
 
+def _takes_two_bytes(encoding: str) -> bool:
+    return encoding.lower().startswith((*TWO_BYTE_PAGES, "big5"))
+
+
 def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
     """chardet's guess, unless another that it finds half as likely reads the file otherwise."""
     import chardet
@@ -42,7 +47,8 @@ def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
     if usual and not is_unicode(usual):
         return usual
     cells = list(dict.fromkeys(re.findall(rb"[^,;\t\r\n]{0,40}[\x80-\xff][^,;\t\r\n]{0,40}", content)))
-    likely = [best, *rivals]
+    # chardet is sure of whether letters take one byte or two. What it confuses are code pages of one kind.
+    likely = [best, *(each for each in rivals if _takes_two_bytes(each) == _takes_two_bytes(best))]
     doubtful = [cell for cell in cells if len({cell.decode(each, "replace") for each in likely}) > 1]
     if not doubtful:
         return best

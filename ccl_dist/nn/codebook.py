@@ -26,9 +26,15 @@ LABEL_WEIGHT = 10.0  # against the whole embedding
 
 
 def fit_codebook(
-    z: Matrix, k: int, seed: int, groups: Ints, ids: Ints, allowed: float | None = None, labels: Matrix | None = None
+    z: Matrix,
+    k: int,
+    seed: int,
+    groups: Ints,
+    allowed: float | None = None,
+    labels: Matrix | None = None,
+    ids: Ints | None = None,
 ) -> Codebook:
-    """z [n, dim], groups [n] and their people's ids [n] are training rows in random order.
+    """z [n, dim], groups [n] and any people's ids [n] are training rows in random order.
 
     Without an `allowed` total variation it is k-means.
 
@@ -64,7 +70,7 @@ def fit_codebook(
 
     read = basis @ centres.T
     codes = (z @ read + (offsets := offsets - origin @ read)).argmax(axis=1)
-    people = count_people(Categories(codes, ("",) * len(offsets)), ids[:MAX_ROWS])
+    people = count_people(Categories(codes, ("",) * len(offsets)), np.arange(len(z)) if ids is None else ids[:MAX_ROWS])
     used = np.flatnonzero(people >= min(FEW_PEOPLE, people.max()))  # or a code's mean would be somebody's row
     codes = (z @ read[:, used] + offsets[used]).argmax(axis=1)
     values = [z[codes == code].mean(axis=0) for code in range(len(used))]

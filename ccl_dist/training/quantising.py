@@ -84,7 +84,7 @@ class Quantising:
 
         def fitted(width: int, k: int) -> Size:
             allowed = USED_ROOM * max(judges.room(learners, k, limit), 0)
-            return Size(width, fit_codebook(z[:, :width], k, seed, groups, ids, allowed, labels))
+            return Size(width, fit_codebook(z[:, :width], k, seed, groups, allowed, labels, ids))
 
         def forecast(size: Size) -> float:
             return judges.forecast(learners, choosers, size.codes(choosing.x))

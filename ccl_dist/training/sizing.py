@@ -112,7 +112,7 @@ class Sizing:
         if codes is None:
             return Size(width)
         z, rows = self._shuffled.x[:, :width], self._shuffled.rows
-        return Size(width, fit_codebook(z, codes, self.seed, self.data.conditions[rows], self.data.ids[rows]))
+        return Size(width, fit_codebook(z, codes, self.seed, self.data.conditions[rows], ids=self.data.ids[rows]))
 
     def _leak(self, size: Size) -> float:
         groups = self.data.groups

@@ -109,7 +109,7 @@ def test_a_larger_pack_does_not_part_the_reported_answers_from_the_served_ones(a
 def test_every_curve_reaches_from_the_first_step_to_the_last(adapted):
     names = ("auc", "worst_group_accuracy", "group_accuracy/a", "group_accuracy/b", "robustness_index", "dp")
     for tag in (*(f"bright/{name}" for name in names), "leakage/linear_auc"):
-        assert [step for step, _ in curve(adapted, f"validation/{tag}")] == [0, 15, 30, 36]
+        assert [step for step, _ in curve(adapted, f"validation/{tag}")] == [0, 15, 30, 45, 48]
 
 
 def test_a_run_that_wrecks_its_network_says_so_first(adapting, adapted, capsys):

@@ -83,7 +83,7 @@ def test_images_on_a_backbone_are_reported_and_an_export_assigns_them_alike(imag
     safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), "backbone.safetensors")
     frozen = ["model.backbone=test_resnet", "model.weights=backbone.safetensors", "model.encoder=mlp", "cluster.k=2"]
     arguments = [*image_run, *frozen, f"data.cache_dir={tmp_path}/cache"]
-    assert ccl("cluster", *arguments, "out=run", "eval.report=true") == 0
+    assert ccl("cluster", *arguments, "out=run", "eval.report=true", "eval.show_images=true") == 0
     page = (tmp_path / "run" / "report.html").read_text()
     assert all(f'alt="{plot} of cluster"' in page for plot in ("shares", "confidence", "t-SNE", "members"))
 

@@ -29,7 +29,7 @@ def embeddings(tmp_path_factory):
     SHEET.to_csv(folder / "rows.csv", index=False)
     data = [f"data.path={folder}/x.npy", f"data.sheet={folder}/rows.csv", "data.sensitive=group", "data.label=y"]
     quick = "train.epochs=40 train.batch_size=256 hide.dim=4 eval.probe=linear eval.report=false train.device=cpu"
-    return ["embeddings-hide", *data, *quick.split()]
+    return ["embeddings-hide", *data, "data.stable_split=false", *quick.split()]
 
 
 @pytest.mark.slow

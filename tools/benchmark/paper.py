@@ -19,7 +19,7 @@ def run(bench: Bench, compiled: bool = False) -> Table:
             from tools.benchmark.peers import lightly_loader, lightly_script
 
             loader = lightly_loader(jpeg_folder(bench, batch * steps, size), size, batch, 0.5, bench.device)
-            contenders["lightly"] = lightly_script(trainer, loader)
+            contenders["lightly"] = lightly_script(trainer, loader)[0]
         seconds = bench.interleaved(contenders)
     rows = [
         [

@@ -1,6 +1,7 @@
 """Synthetic 32 px JPEG files with a sheet, once for each size. Imports, and what 2,000 images take, are not counted."""
 
 import shutil
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -48,6 +49,7 @@ def costs(bench: Bench, count: int) -> dict[str, Cost]:
     found["features"] = cost_of(partial(until_a_few_steps, "images-adapt", [*adapting, f"out={folder / 'adapt'}"]))
     found["evaluation"] = cost_of(partial(train, load_config("images-adapt", [*adapting, f"out={folder / 'adapt'}"])))
     shutil.rmtree(folder)
+    print(f"{count:,} images: {found}", file=sys.stderr, flush=True)
     return found
 
 
