@@ -12,7 +12,11 @@ from ccl_dist import FairEncoder, UserError, audit, load
 from ccl_dist.metrics.intervals import Resampled
 from ccl_dist.metrics.leakage import WORST, leakage, worst
 from ccl_dist.metrics.probes import Labelled
-from tests.helpers import TRAIN, ccl, config, execute, launcher, read, train, weights
+from ccl_dist.metrics.scored import Embedded
+from ccl_dist.tables.splits import Split
+from ccl_dist.training.sizing import Sizing
+from tests.helpers import TRAIN, ccl, config, dataset, execute, launcher, read, train, weights
+from tools import synthetic
 
 RNG = np.random.default_rng(0)
 SKILL, GROUP = RNG.normal(size=(3000, 3)), RNG.integers(3, size=3000)
@@ -164,3 +168,42 @@ def test_ranks_share_the_extraction_and_fine_tune_together(on_a_backbone):
     train(*on_a_backbone, "data.cache_dir=one", "out=alone")
     (two,), (one,) = (Path(cache).glob("shards/features-*/*.bin") for cache in ("two", "one"))
     np.testing.assert_allclose(np.fromfile(two, np.float32), np.fromfile(one, np.float32), atol=1e-5)
+
+
+def sized(leaky_outputs, *settings):
+    """The stages that are chosen for 32 outputs which each hold a column, and of which some also hold the group."""
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(size=(2500, 32)).astype(np.float32), rng.integers(2, size=2500)
+    pd.DataFrame(x).add_prefix("x").assign(group=group).to_csv("t.csv", index=False)
+    arguments = ("table-hide", "data.path=t.csv", "data.sensitive=group", "data.bins=0", "data.val_fraction=0.4")
+    data, z = dataset(*arguments), x.round()
+    z[:, leaky_outputs] += 0.01 * group[:, None]
+    train, val = (Embedded(data.rows(split), z[data.rows(split)]) for split in (Split.TRAIN, Split.VAL))
+    size = Sizing(data, config(*arguments, *settings).hide, 0, train, val).choose()
+    return size.width, size.n_codes > 0
+
+
+@pytest.mark.parametrize(
+    ("leaky_outputs", "settings", "expected"),
+    [
+        ([], [], (32, False)),
+        ([20], [], (16, False)),
+        ([0], [], (8, True)),
+        ([0], ["hide.strength=0"], (32, False)),
+        ([0], ["hide.dim=16"], (16, True)),
+        ([10], ["hide.codes=null"], (8, False)),
+    ],
+    ids=str,
+)
+def test_the_richest_size_that_hides_the_group_is_chosen(leaky_outputs, settings, expected):
+    assert sized(leaky_outputs, *settings) == expected
+
+
+def test_a_chosen_size_is_served_and_stays_when_the_run_is_evaluated_again(table_run):
+    run = train(*table_run, "method=hide", "hide.dim=auto", "hide.codes=auto", "data.val_fraction=0.3", "out=run")
+    new, model = synthetic.people(20, seed=1), load(run)
+    embeddings = model.embed(new)
+    assert embeddings.shape[1] in (8, 16, 32)
+    np.testing.assert_allclose(model.to_torch()(model.prepare(new))["embedding"], embeddings, atol=1e-5)
+    assert ccl("eval", run, "eval.max_rows=60", "out=again") == 0
+    np.testing.assert_array_equal(load("again").embed(new), embeddings)

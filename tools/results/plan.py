@@ -73,6 +73,10 @@ ACS_BY_SEX = (*ACS_INCOME, "data.sensitive=SEX", "data.categorical=[COW, MAR, RE
 WITH_LABELS = ("loss.terms.supervised.weight=3", "hide.strength=5")
 
 
+def by_race(source: str, label: str, positive: str) -> tuple[str, ...]:
+    return f"data.source={source}", "data.sensitive=race", f"data.label={label}", f"data.positive={positive}"
+
+
 def hiding(title: str, preset: str, *changes: str) -> list[Experiment]:
     hide = Experiment(preset, "hide", changes, title=title)
     return [hide, hide.but(method="raw", seeds=1), hide.but("eval.erase=true", method="raw", seeds=1)]
@@ -192,11 +196,12 @@ STUDIES = {
         untrained("color-mnist"),
         pixels("color-mnist"),
     ],
-    "hiding": [
-        *hiding("UTKFace, race", "utkface-hide"),
-        *hiding("CelebA, sex", "celeba-hide"),
+    "hiding": [*hiding("UTKFace, race", "utkface-hide"), *hiding("CelebA, sex", "celeba-hide")],
+    "hiding-tables": [
         *hiding("Adult without fnlwgt, sex", "adult-hide", "data.drop=fnlwgt"),
-        *hiding("ACSIncome, sex and race", "table-hide", *ACS_INCOME),
+        *hiding("ACSIncome, sex", "table-hide", *ACS_BY_SEX[:-1]),
+        *hiding("COMPAS, race", "table-hide", *by_race("compas", "two_year_recid", "0")),
+        *hiding("Crime, race", "table-hide", *by_race("crime", "violent_crime", "low")),
     ],
     "certified": [
         *certified("Adult without fnlwgt", "adult-hide", 0.1, "data.drop=fnlwgt"),

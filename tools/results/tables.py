@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+from ccl_dist import load
 from ccl_dist.constraints.bounds import describe_limits
 from ccl_dist.core.console import TextTable
 from ccl_dist.metrics.comparison import difference
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.metrics.registry import METRICS
+from ccl_dist.model.heads import Codes
+from ccl_dist.model.model import Model
 from ccl_dist.report import evidence
 from ccl_dist.report.experiment import Configuration
 from tools.results import claims, figures
@@ -33,6 +36,23 @@ def hiding(experiments: list[Experiment]) -> Table:
         by_task = [_by_task(each, metric, interval=metric == "accuracy") for metric in ("accuracy", "dp", "eo")]
         rows.append([_titled(each), name, worst, *by_task])
     return ["data", "embedding", "worst attacker", "accuracy %", "dp", "eo"], rows
+
+
+def hiding_tables(experiments: list[Experiment]) -> Table:
+    """With the size that each seed chose, and the share of the inputs' gain over the majority class that is kept."""
+    header, rows = hiding(experiments)
+    inputs = {each.title: each for each in experiments if each.method == "raw" and not each.config(0).eval.erase}
+    for each, row in zip(experiments, rows, strict=True):
+        ours, theirs = (figures.mean(one, "accuracy").value or 0 for one in (each, inputs[each.title]))
+        majority = figures.mean(each, "majority_accuracy").value or 0
+        sizes = [_size_of(load(run.path)) for run in each.folders()] if each.method == "hide" else []
+        row += [f"{100 * (ours - majority) / (theirs - majority):.0f}", ", ".join(sizes)]
+    return [*header, "gain kept %", "outputs / codes"], rows
+
+
+def _size_of(model: Model) -> str:
+    codes = model.find(Codes)
+    return f"{model.dim} / {len(codes.codebook.values)}" if codes else str(model.dim)
 
 
 def certified(experiments: list[Experiment]) -> Table:
@@ -188,6 +208,7 @@ TABLES: dict[str, Callable[[list[Experiment]], Table]] = {
     "adapt-faces": partial(beside_baselines, ("accuracy", "worst_group_accuracy", "eo")),
     **dict.fromkeys(["backbone-sites", "backbone-faces"], backbone),
     "hiding": hiding,
+    "hiding-tables": hiding_tables,
     "certified": certified,
     "budgets": budgets,
     "scratch": scratch,
