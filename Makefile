@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test test-quick test-lowest lint test-gpu gpu-report format
+.PHONY: setup demo docs test test-quick test-lowest lint test-gpu gpu-report format
 
 setup: $(VENV)/.installed
 
@@ -22,13 +22,18 @@ demo-%:
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
 		ccl_dist/train.py demo method=$* train.threads=1 eval.report=false
 
+# The manual as a site with search. A broken link fails it.
+docs: setup
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . site
+	cp site/README.html site/index.html
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: lint
+test: lint docs
 	tools/system_packages.sh slurmctld slurmd slurm-client munge iproute2 chromium texlive-latex-recommended || true
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
 

@@ -22,7 +22,7 @@ method: simclr
 train: {epochs: 20, lr: 1e-3}
 ```
 
-The defaults below hold where the preset is silent; [configs/](../configs) has the presets, and each run's
+The defaults below hold where the preset is silent; `configs/` has the presets, and each run's
 `config.yaml` has every resolved value.
 """
 

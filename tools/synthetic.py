@@ -1,10 +1,12 @@
 """Made-up data for the manual, tests, benchmarks and the fault campaign.
 
-`python -m tools.synthetic` writes the files that the manual's examples read into the current folder.
+`python -m tools.synthetic [FOLDER]` writes the files that the manual's examples read there, or into the current folder.
 """
 
 import io
+import sys
 from collections.abc import Sequence
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +86,8 @@ def tiny_dinov2(folder: Path, width: int = 12) -> None:
 
 
 def write_the_manuals_files() -> None:
-    if taken := [name for name in ("loans.csv", "new.csv", "scores.csv", "x.npy", "photos") if Path(name).exists()]:
+    names = ("loans.csv", "new.csv", "scores.csv", "x.npy", "photos", "tiny-dinov2")
+    if taken := [name for name in names if Path(name).exists()]:
         raise SystemExit(f"{', '.join(taken)} would be overwritten, so nothing was written. Move them first.")
     loans = people(4000)
     loans.to_csv("loans.csv", index=False)
@@ -93,7 +96,11 @@ def write_the_manuals_files() -> None:
     loans.assign(p=chance, guess=np.where(chance > 0.5, "yes", "no")).to_csv("scores.csv", index=False)
     np.save("x.npy", loans[["age", "income"]].to_numpy())
     image_folder(Path("photos"), 60)
+    tiny_dinov2(Path("tiny-dinov2"))
 
 
 if __name__ == "__main__":
-    write_the_manuals_files()
+    home = Path(*sys.argv[1:2])
+    home.mkdir(parents=True, exist_ok=True)
+    with chdir(home):
+        write_the_manuals_files()

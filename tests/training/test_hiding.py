@@ -205,5 +205,5 @@ def test_a_chosen_size_is_served_and_stays_when_the_run_is_evaluated_again(table
     embeddings = model.embed(new)
     assert embeddings.shape[1] in (8, 16, 32)
     np.testing.assert_allclose(model.to_torch()(model.prepare(new))["embedding"], embeddings, atol=1e-5)
-    assert ccl("eval", run, "eval.max_rows=60", "out=again") == 0
+    assert ccl("eval", run, "eval.max_rows=100", "out=again") == 0
     np.testing.assert_array_equal(load("again").embed(new), embeddings)
