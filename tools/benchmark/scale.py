@@ -16,7 +16,8 @@ from tools.benchmark.ours import own_photos
 from tools.benchmark.timing import Bench, Table
 
 QUICK = ["train.max_steps=10", "train.batch_size=64", "eval.every=0", "eval.report=false", "eval.leakage=false"]
-FEATURES = 768
+FEATURES = 1536
+"""As many as a ViT-B gives: its class token beside the mean of its patches."""
 
 
 def until_a_few_steps(preset: str, settings: list[str]) -> None:
@@ -30,7 +31,7 @@ def write_network(folder: Path) -> None:
     from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "patch_size": 8, "image_size": 8}
-    ViTModel(ViTConfig(hidden_size=FEATURES, **sizes)).save_pretrained(folder)
+    ViTModel(ViTConfig(hidden_size=FEATURES // 2, **sizes)).save_pretrained(folder)
     ViTImageProcessor().save_pretrained(folder)
 
 
