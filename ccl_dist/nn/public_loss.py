@@ -98,7 +98,7 @@ def _gathered(pairs: Tensor, groups: Tensor, counts: list[int]) -> tuple[Tensor,
 # operators whose results have known shapes. The second lays the batch out again, since a layout is no tensor.
 
 
-@torch.library.custom_op("ccl_dist::loss", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("ccl_dist::loss", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _opaque_loss(
     pairs: Tensor, groups: Tensor, temperature: float, gather: bool, unknown: int | None, bandwidth: float | None
 ) -> Tensor:
@@ -106,7 +106,7 @@ def _opaque_loss(
     return loss_and_gradient(pairs, layout, temperature, wants_gradient=False)[0] * len(counts)
 
 
-@torch.library.custom_op("ccl_dist::gradient", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("ccl_dist::gradient", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _opaque_gradient(
     outer: Tensor,
     pairs: Tensor,

@@ -42,13 +42,13 @@ TIMED_SECONDS = 5
 
 SCALES = (1_000_000, 10_000_000, 100_000_000)
 # What an image costs besides its pixels and features, from `python -m tools.benchmark scale` on a local disk.
-INDEX_SECONDS_EACH = 20e-6
-STAT_SECONDS_EACH = 4e-6
-START_SECONDS_EACH = 1e-6
+INDEX_SECONDS_EACH = 12e-6
+STAT_SECONDS_EACH = 8e-6
+START_SECONDS_EACH = 2e-6
 SHARD_BYTES_EACH = 70
 INDEX_BYTES_EACH = 350
-RANK_BYTES_EACH = 200
-INDEXING_BYTES_EACH = 1000
+RANK_BYTES_EACH = 140
+INDEXING_BYTES_EACH = 1050
 
 
 @dataclass(frozen=True)

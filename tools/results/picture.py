@@ -23,7 +23,8 @@ COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7")
 def untouched_features(pacs: Path, files: list[Path]) -> np.ndarray:
     with TemporaryDirectory() as out:
         settings = [f"data.path={pacs}", "method=frozen", "eval.report=false", "eval.leakage=false", f"out={out}/run"]
-        return load(run(load_config("pacs-adapt", settings)).path).embed(files)
+        frozen = run(load_config("pacs-adapt", settings))
+        return load(frozen.path).embed(files)
 
 
 def draw(features: dict[str, np.ndarray], styles: np.ndarray) -> Figure:
