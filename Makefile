@@ -43,12 +43,13 @@ test-quick: setup
 	$(BIN)/pytest $(QUICK)
 
 # The same, on the lowest version of each dependency that pyproject.toml allows.
+# One stored sample is left out, since the later scikit-learn that pickled it is needed to use it.
 LOWEST ?= .venv-lowest
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml >$(LOWEST)/floors.txt
 	$(LOWEST)/bin/pip install --constraint $(LOWEST)/floors.txt --editable '.[dev]'
-	$(LOWEST)/bin/pytest $(QUICK)
+	$(LOWEST)/bin/pytest $(QUICK) -k 'not linear.joblib'
 
 # Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:

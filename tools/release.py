@@ -30,7 +30,8 @@ PEOPLE = "data: {path: people.csv, sensitive: sex, label: repaid, bins: 2, val_f
 CONFIGS = {
     "table": PEOPLE + "method: ccl-align\neval: {max_dp: 0.2, confidence: null, erase: true, report: false}\n",
     "clusters": PEOPLE + "method: cluster\ncluster: {k: 2, self_labelling: 1}\neval: {report: false}\n",
-    "certified": PEOPLE + "method: hide\nhide: {dim: 4}\neval: {max_dp: 0.9, confidence: 0.6, report: false}\n",
+    "certified": PEOPLE + "method: hide\nhide.dim: auto\nmodel.encoder: residual\n"
+    "eval: {max_dp: 0.9, confidence: 0.6, report: false}\n",
     "images": "extends: demo\ndata: {image_size: 8, test_fraction: 0.05, loader: memmap}\neval: {report: false}\n",
 }
 # Patches of 8 px do not divide these images of 20, and the files are large enough to be shrunk while decoding.

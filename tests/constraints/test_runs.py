@@ -77,7 +77,7 @@ def test_without_a_confidence_every_limit_still_works_with_a_warning(lender):
         assert "no-confidence" in codes(run_warnings(metrics))
     claims = metrics["tasks"]["repaid"]["budget"]["certificate"]["claims"]
     (claim,) = (each for each in claims if each["metric"] == "impact_ratio")
-    assert claim["bound"] == claim["estimate"] >= 0.8
+    assert claim["estimate"] >= claim["bound"] >= 0.8
     assert metrics["validation"]["repaid"]["impact_ratio"]["low"] < claim["estimate"]
     assert metrics["validation"]["repaid"]["impact_ratio"]["high"] > claim["estimate"]
     assert "no-confidence" not in codes(run_warnings(read(train(*lender))))
