@@ -162,21 +162,25 @@ class Problem:
         def at(scale: float) -> Rule:
             return replace(settled, prices=scale * settled.prices)
 
-        @cache
         def are_over(scale: float) -> Mask:
             return bounds.upper(bounds.rates(self.decide(at(scale)))) > bounds.most
 
         to_mend = are_over(0)
+
+        @cache
+        def is_enough(scale: float) -> bool:
+            return not are_over(scale)[to_mend].any()
+
+        def least_that_is_enough(low: float, high: float) -> float:
+            """It lies midway between two rows' turning points, so that rounding decides neither."""
+            least = _bisect(is_enough, low, high)
+            decisions = self.decide(at(least))
+            next_turn = _bisect(lambda scale: not np.array_equal(self.decide(at(scale)), decisions), least, high)
+            return (least + next_turn) / 2
+
         for low, high in pairwise([0, *SCALES]):
-            if are_over(low)[to_mend].any() and not are_over(high)[to_mend].any():
-                enough = high
-                for _ in range(BISECTIONS):
-                    middle = (low + enough) / 2
-                    if are_over(middle)[to_mend].any():
-                        low = middle
-                    else:
-                        enough = middle
-                yield at(enough)
+            if is_enough(high) and not is_enough(low):
+                yield at(least_that_is_enough(low, high))
             yield at(high)
 
     def _shifted(self) -> Iterator[Iterable[Rule]]:
@@ -230,6 +234,17 @@ class Problem:
         shares = self._row_weights[:SOLVER_ROWS] / self._row_weights[:SOLVER_ROWS].sum()
         gain = shares @ (scores.max(axis=1) - SMOOTHING * np.log(chances.max(axis=1)))
         return float(gain), (self._weights.T @ (shares[:, None] * chances) * self._decides).sum(axis=1)
+
+
+def _bisect(holds: Callable[[float], bool], low: float, high: float) -> float:
+    """About the least value between those two for which it holds, or else `high`."""
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        if holds(middle):
+            high = middle
+        else:
+            low = middle
+    return high
 
 
 def _measure(bounds: Bounds, decisions: Ints) -> dict[str, float]:
