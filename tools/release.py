@@ -105,7 +105,7 @@ def _write_halfway(name: str) -> None:
     run = Path("halfway", name)
     _ccl("train", f"{name}.yaml", f"out={run}", "train.max_steps=6", "train.checkpoint_every=3", "eval.leakage=false")
     (run / "encoder.safetensors").rename(run.with_suffix(".safetensors"))
-    kept = {"config.yaml", "data.json", "run.json", "step-000000003.safetensors"}
+    kept = {"config.yaml", "data.json", "run.json", "seen.safetensors", "step-000000003.safetensors"}
     for path in [path for path in run.rglob("*") if path.is_file() and path.name not in kept]:
         path.unlink()
     status = (run / "run.json").read_text().replace('"finished"', '"running"').replace('"step": 6', '"step": 3')

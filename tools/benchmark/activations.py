@@ -1,5 +1,6 @@
 """The peak memory that a forward and a backward pass add to the weights and their gradients."""
 
+import ctypes
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -14,8 +15,11 @@ from ccl_dist.nn.tuning import blocks_of
 from tools.benchmark.memory import added_bytes
 from tools.benchmark.timing import Bench, Table
 
+MMAP_THRESHOLD = -3  # glibc's number for that setting
+
 
 def bytes_of_vit(has_checkpoints: bool, views: int, side: int, device: str) -> int:
+    ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 1 << 16)  # a freed tensor then stops counting, as it does on a GPU
     network = timm.create_model("vit_base_patch14_dinov2", img_size=side).to(device)
     for weight in network.parameters():
         weight.grad = torch.ones_like(weight)
