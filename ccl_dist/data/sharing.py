@@ -18,6 +18,9 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.storage import fingerprint, locked, write_bytes
 
 PLAN = "plan.npy"
+SMALLEST_PART = 256
+MOST_OF_THE_REST = 1 / 8
+"""A part takes at most this share of the items that follow the earlier parts."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Plan:
                 shutil.rmtree(folder, ignore_errors=True)
                 np.save(content := io.BytesIO(), items)
                 write_bytes(folder / PLAN, content.getvalue())
-        return cls(folder, [items[start : start + part_size] for start in range(0, len(items), part_size)], is_new)
+        return cls(folder, _divided(items, part_size), is_new)
 
     def carry_out(self, work: Callable[[Ints, Path], None], on_done: Callable[[Ints], None]) -> None:
         """Do each part that is free, and then wait for the rest. `work` gets a part, and a folder for scratch files.
@@ -85,3 +88,13 @@ class Plan:
                 return
             (scratch := self.folder / str(number)).mkdir(exist_ok=True)
             yield scratch
+
+
+def _divided(items: Ints, part_size: int) -> list[Ints]:
+    """Cut the items into parts of `part_size`. The last parts are smaller, so that the workers finish together."""
+    parts = []
+    while len(items):
+        size = min(part_size, max(SMALLEST_PART, int(len(items) * MOST_OF_THE_REST)))
+        parts.append(items[:size])
+        items = items[size:]
+    return parts
