@@ -55,7 +55,7 @@ def audit(
     show_log(to_stderr=True)
     requirements = [Requirement.parse(rule) for rule in require or ()]
     if out and (out.suffix.lower() not in (".html", ".htm") or out.is_dir()):
-        raise UserError(f"--out {out} must name a file that ends in .html.")
+        raise UserError(f"--out {out} must name a file that ends in .html.", code="output-format")
     if out:
         from ccl_dist.report.style import is_our_page
 

@@ -147,10 +147,14 @@ def report(
 
     options = ReportOptions.parse(metrics, reference, select or stated_rule(folders))
     if absent := next((folder for folder in folders if not folder.is_dir()), None):
-        raise UserError(f"{absent} is not a folder. Give the `out` of a run, a comparison or a sweep.")
+        raise UserError(
+            f"{absent} is not a folder. Give the `out` of a run, a comparison or a sweep.", code="no-folder"
+        )
     runs = [run for folder in folders for run in find_runs(folder)]
     if not (finished := [run for run in runs if run.is_finished()]):
-        raise UserError(f"There is no finished run in {', '.join(map(str, folders))}. See `ccl status`.")
+        raise UserError(
+            f"There is no finished run in {', '.join(map(str, folders))}. See `ccl status`.", code="no-finished-run"
+        )
     common = Path(os.path.commonpath([folder.absolute() for folder in folders]))
     _report(finished, out or common, len(runs) - len(finished), options)
 

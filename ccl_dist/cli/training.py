@@ -100,7 +100,7 @@ def cache(
 
     root = folder or DataConfig().cache
     if not root.is_dir():
-        raise UserError(f"{root} is not a folder. Give the cache's, as in data.cache_dir.")
+        raise UserError(f"{root} is not a folder. Give the cache's, as in data.cache_dir.", code="no-folder")
     found = list(entries(root, days))
     sizes = [(each.bytes, each.unused_bytes) for each in found]
     rows = [

@@ -217,7 +217,8 @@ class Bounds:
         if count * len(self._decisions) > MAX_COMPARISONS:
             raise UserError(
                 f"Constraints over {max(sizes)} groups and {self.n_classes} classes need over {MAX_COMPARISONS:,} "
-                "comparisons. Merge some, or hold each attribute on its own (budget_groups=each)."
+                "comparisons. Merge some, or hold each attribute on its own (budget_groups=each).",
+                code="too-many-comparisons",
             )
 
 

@@ -136,7 +136,8 @@ def shortage(bounds: Bounds, typical: Floats, remedy: str, tolerated: float = US
         f"There are too few rows to show {describe_limits({limit: bounds.constraints.limits[limit]})} at confidence "
         f"{bounds.constraints.confidence:g}. The group {bounds.group_name(position)!r} has {present:,} rows"
         f"{which[cell.rate]} to judge by, and needs about {more:,.0f} more, as all rows grow alike. "
-        f"{_within_reach(bounds, taken)}{remedy}"
+        f"{_within_reach(bounds, taken)}{remedy}",
+        code="too-few-to-certify",
     )
 
 

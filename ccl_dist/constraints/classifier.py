@@ -180,12 +180,12 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         try:
             settings = EvalConfig(**{key: getattr(self, key) for key in keys})
         except ValidationError as error:
-            raise UserError(explain(error)) from None
+            raise UserError(explain(error), code="bad-argument") from None
         return Constraints.of(settings)
 
     def _labels(self, X: Any, y: Any) -> Categories:
         if y is None:
-            raise UserError("FairClassifier requires y to be passed, but the target y is None.")
+            raise UserError("FairClassifier requires y to be passed, but the target y is None.", code="no-label")
         refuse_other_orders({"X": X, "y": y})
         y = y.to_pandas() if hasattr(y, "to_pandas") else y
         values = column_or_1d(y.astype(object) if isinstance(y, pd.Series) and y.hasnans else y, warn=True)
@@ -194,9 +194,14 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(given)
         self.classes_, codes = np.unique(given, return_inverse=True)
         if len(self.classes_) < 2:
-            raise UserError(f"y has one class or none in its {len(values)} sample(s). Give rows of two at least.")
+            raise UserError(
+                f"y has one class or none in its {len(values)} sample(s). Give rows of two at least.", code="one-class"
+            )
         if len(self.classes_) > MAX_CLASSES:
-            raise UserError(f"y has {len(self.classes_):,} classes, and the limit is {MAX_CLASSES:,}. Merge some.")
+            raise UserError(
+                f"y has {len(self.classes_):,} classes, and the limit is {MAX_CLASSES:,}. Merge some.",
+                code="too-many-classes",
+            )
         every = np.full(len(values), MISSING)
         every[known] = codes
         return Categories(every, tuple(map(str, self.classes_)))
@@ -206,7 +211,10 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         if self.pos_label is None:
             return favourable_class(name, labels.names, constraints.limits, "pos_label") if len(classes) == 2 else None
         if self.pos_label not in classes:
-            raise UserError(f"pos_label={self.pos_label!r} is not among the classes, {some([*map(repr, classes)])}.")
+            raise UserError(
+                f"pos_label={self.pos_label!r} is not among the classes, {some([*map(repr, classes)])}.",
+                code="unknown-class",
+            )
         return classes.index(self.pos_label)
 
     def _screened(
@@ -240,7 +248,7 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         )
         (findings := checks.run()).warn(stacklevel=4)
         if constraints.limits and findings.outcomes:
-            raise UserError(findings.outcomes[name])
+            raise UserError(findings.outcomes[name], code="label-leak")
         if constraints.limits and constraints.confidence:
             refuse_made_up_rows(columns.preprocessing, columns.values, labels.codes)
         if findings.left_out:
@@ -257,7 +265,9 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         places = {name: labels.index(name) if name in labels else name for name in names if not isinstance(name, str)}
         found = {name: table.find(name if isinstance(name, str) else f"x{places[name]}") for name in names}
         for name in (name for name, column in found.items() if column is None):
-            raise UserError(f"X has no column {name!r} to keep. {did_you_mean(str(name), table.columns)}")
+            raise UserError(
+                f"X has no column {name!r} to keep. {did_you_mean(str(name), table.columns)}", code="no-column"
+            )
         return [column for column in found.values() if column]
 
     def _learner(self, n_rows: int, seed: int, classes: list[Any] | None) -> Any:
@@ -276,7 +286,8 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         if given is None:
             raise UserError(
                 "A limit needs the groups. Pass sensitive_features to fit; in a Pipeline or a search, enable "
-                "scikit-learn's metadata routing."
+                "scikit-learn's metadata routing.",
+                code="no-attribute",
             )
         table = Table.of_frame(given, "sensitive_features")
         targets = [Target(column, column) for column in table.columns]
@@ -284,7 +295,10 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         if self.budget_groups != "each":
             limited = {" & ".join(table.columns): read_groups(table, targets)}
         for name in (name for name, each in limited.items() if len(each.names) < 2):
-            raise UserError(f"All rows are in one group of {name!r}, so there is no gap. Check sensitive_features.")
+            raise UserError(
+                f"All rows are in one group of {name!r}, so there is no gap. Check sensitive_features.",
+                code="one-group",
+            )
         return attributes, limited
 
 

@@ -24,6 +24,7 @@ def favourable_class(label: str, classes: Sequence[str], limits: Collection[str]
     if not is_clear and (sided := [limit for limit in limits if limit in ONE_SIDED]):
         raise UserError(
             f"A limit on {sided[0]} is about the favourable class, and for {label!r} that could be {classes[0]!r} or "
-            f"{classes[1]!r}. Name it in {setting}."
+            f"{classes[1]!r}. Name it in {setting}.",
+            code="which-positive",
         )
     return yes

@@ -94,7 +94,10 @@ def thawed(estimator: Any) -> Any:
 
 def as_scorer(frozen: Any, classes: np.ndarray) -> Classifier:
     if strange := [each for each in frozen.classes_ if each not in classes.tolist()]:
-        raise UserError(f"The frozen estimator knows the classes {some(strange)}, and y does not. Code y as it learnt.")
+        raise UserError(
+            f"The frozen estimator knows the classes {some(strange)}, and y does not. Code y as it learnt.",
+            code="other-classes",
+        )
     return Classifier(frozen, len(classes), np.searchsorted(classes, frozen.classes_))
 
 
@@ -110,7 +113,8 @@ def refuse_seen_rows(frozen: Classifier, twin: Any, inputs: Any, labels: Ints, l
     if worth > 0.03 and lead.mean() > max(worth / 2, 3 * lead.std() / np.sqrt(len(lead))):
         raise UserError(
             "The frozen estimator is as sure of these rows as if it had been fitted on them, so they say nothing about "
-            "new ones. Pass rows that it has not seen, or the estimator without FrozenEstimator."
+            "new ones. Pass rows that it has not seen, or the estimator without FrozenEstimator.",
+            code="seen-rows",
         )
 
 

@@ -78,11 +78,13 @@ def fit_within(
         if bounds.annotations.has_copies:
             raise UserError(
                 f"Some rows equal others, and no classifier was found that keeps to {limits} both if they are copies "
-                f"and if they are different people. {remedy}"
+                f"and if they are different people. {remedy}",
+                code="copies",
             )
         raise shortage(bounds, _pooled_rates(bounds, problem.decide(problem.plain)), remedy) or UserError(
             f"Nothing but an all but constant prediction was found that keeps to {limits}. "
-            "Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy."
+            "Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy.",
+            code="constant",
         )
     _warn_if_useless(decisions := problem.decide(rule), bounds)
     certificate = certify(bounds, bounds.rates(decisions))

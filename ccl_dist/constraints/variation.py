@@ -141,5 +141,6 @@ class Judges:
             raise Uncertifiable(
                 f"There are too few rows to certify a dp of at most {limit:g} at confidence {self.confidence:g}. The "
                 f"group {name!r} has {self.sizes[smallest]:,} to judge by. That takes about "
-                f"{needed:,.0f} rows in all, not {all_rows:,}. Add rows, merge small groups or loosen the limit."
+                f"{needed:,.0f} rows in all, not {all_rows:,}. Add rows, merge small groups or loosen the limit.",
+                code="too-few-to-certify",
             )

@@ -81,19 +81,24 @@ def refuse_unused(requests: Sequence[Request]) -> None:
     for key in sorted({key for request in requests for key in request.typed if not key.startswith("eval.")}):
         if all(request.config.ignores(key) for request in requests):
             if key == "train.steps":
-                raise UserError("train.steps has no effect while train.epochs is set. Add train.epochs=null.")
+                raise UserError(
+                    "train.steps has no effect while train.epochs is set. Add train.epochs=null.", code="no-effect"
+                )
             methods = " or ".join(dict.fromkeys(request.config.method for request in requests))
             term = key.removeprefix("loss.terms.").partition(".")[0] if key.startswith("loss.terms.") else ""
             users = [name for name, each in METHODS.items() if key in each.used_keys or each.has(term)]
             users = users or [name for name, each in METHODS.items() if each.trains]
-            raise UserError(f"{key} has no effect on method={methods}. Remove it, or use one of: {', '.join(users)}.")
+            raise UserError(
+                f"{key} has no effect on method={methods}. Remove it, or use one of: {', '.join(users)}.",
+                code="no-effect",
+            )
 
 
 def _read(source: str | Path, children: tuple[Path, ...] = (), is_base: bool = True) -> Request:
     """A preset or a file, on top of those that it `extends`: one config, or a list of them."""
     path = _locate(str(source), children[-1].parent if children else Path())
     if path in children:
-        raise UserError(f"{path} extends itself. Break the loop of `extends` keys.")
+        raise UserError(f"{path} extends itself. Break the loop of `extends` keys.", code="config-loop")
     content, is_preset = read_yaml(path), path.is_relative_to(CONFIGS.resolve())
     parents = content.pop("extends", None)
     settings = flatten(migrations.config(content), str(path))
@@ -127,9 +132,14 @@ def _locate(source: str, folder: Path) -> Path:
         return (CONFIGS / f"{source}.yaml").resolve()
     path = folder / Path(source).expanduser()
     if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
-        raise UserError(f"{source} is data, not a config. Use: table data.path={source} data.sensitive=COLUMN")
+        raise UserError(
+            f"{source} is data, not a config. Use: table data.path={source} data.sensitive=COLUMN",
+            code="data-as-config",
+        )
     if not path.is_file():
-        raise UserError(f"{source!r} is neither a YAML file nor a preset. {did_you_mean(source, presets())}")
+        raise UserError(
+            f"{source!r} is neither a YAML file nor a preset. {did_you_mean(source, presets())}", code="no-config"
+        )
     return path.resolve()
 
 
@@ -138,7 +148,7 @@ def parse_overrides(overrides: Iterable[str]) -> Settings:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
-            raise UserError(f"{override!r} is not of the form key=value, as in train.epochs=10.")
+            raise UserError(f"{override!r} is not of the form key=value, as in train.epochs=10.", code="bad-override")
         settings |= flatten({key.strip(): override_value(key, text)}, "the command line")
     return settings
 
@@ -155,13 +165,15 @@ def flatten(content: Mapping[str, Any], origin: str) -> Settings:
     settings: Settings = {}
     for key, value in _leaves(content):
         if _levels_below(key) and value is not None:
-            raise UserError(f"In {origin}, {key!r} is a section. Set one of its keys, as {key}.KEY.")
+            raise UserError(
+                f"In {origin}, {key!r} is a section. Set one of its keys, as {key}.KEY.", code="section-as-key"
+            )
         if key in settings:
-            raise UserError(f"In {origin}, {key!r} is set twice. Keep one.")
+            raise UserError(f"In {origin}, {key!r} is set twice. Keep one.", code="set-twice")
         if key not in _KEYS and not _is_users_own(key):
             elsewhere = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
             hint = f"Did you mean {elsewhere[0]!r}?" if elsewhere else did_you_mean(key, _KEYS)
-            raise UserError(f"Unknown key {key!r} in {origin}. {hint}")
+            raise UserError(f"Unknown key {key!r} in {origin}. {hint}", code="unknown-key")
         settings[key] = value
     return settings
 
@@ -200,7 +212,7 @@ def build_config(settings: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
-        raise UserError(explain(error)) from None
+        raise UserError(explain(error), code="bad-setting") from None
 
 
 def flat_settings(config: Config) -> Settings:
@@ -226,15 +238,17 @@ def dump_config(config: Config) -> str:
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a file, with every scalar a string or None."""
     if not path.is_file():
-        raise UserError(f"{path} is not a file. Check the path.")
+        raise UserError(f"{path} is not a file. Check the path.", code="no-file")
     if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Is it a data file?")
+        raise UserError(
+            f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Is it a data file?", code="config-too-large"
+        )
     text = decode_text(path.read_bytes(), path)[0]
     # Editors and web pages indent with tabs and no-break spaces, both of which YAML rejects.
     text = re.sub(r"(?m)^[ \t]+|\t+", lambda run: run[0].replace("\t", "  "), text.replace("\xa0", " "))
     content = parse_yaml(text, str(path))
     if not isinstance(content, dict):
-        raise UserError(f"{path} holds no settings. Write them as `key: value` lines.")
+        raise UserError(f"{path} holds no settings. Write them as `key: value` lines.", code="empty-config")
     if str(content.get("format")).isdecimal():
         check_format(int(content["format"]), path)
     return content
@@ -247,7 +261,9 @@ def parse_yaml(text: str, origin: str) -> Any:
     def plain(node: yaml.Node) -> Any:
         nonlocal room
         if (room := room - 1) < 0:
-            raise UserError(f"{origin} expands to over {MAX_VALUES:,} values. Remove its nested aliases.")
+            raise UserError(
+                f"{origin} expands to over {MAX_VALUES:,} values. Remove its nested aliases.", code="config-too-large"
+            )
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
@@ -257,7 +273,9 @@ def parse_yaml(text: str, origin: str) -> Any:
         for key_node, value_node in node.value:
             key, value = str(plain(key_node)), plain(value_node)
             if key in own:
-                raise UserError(f"{origin}, line {key_node.start_mark.line + 1}: {key!r} is set twice. Keep one.")
+                raise UserError(
+                    f"{origin}, line {key_node.start_mark.line + 1}: {key!r} is set twice. Keep one.", code="set-twice"
+                )
             if key == "<<" and isinstance(value, dict):
                 merged |= value
             else:
@@ -271,10 +289,11 @@ def parse_yaml(text: str, origin: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(
             f"{origin}, line {line}: {error.problem}. Check the indentation, and put values that start with "
-            "a symbol or hold a colon or backslash in single quotes."
+            "a symbol or hold a colon or backslash in single quotes.",
+            code="bad-yaml",
         ) from error
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{origin} is not a YAML config ({error}).") from error
+        raise UserError(f"{origin} is not a YAML config ({error}).", code="bad-yaml") from error
 
 
 def keys_that_may_change(when: MayChange, section: Section | None = None, prefix: str = "") -> set[str]:

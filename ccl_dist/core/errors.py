@@ -16,12 +16,31 @@ _CODE = re.compile(r"\[([a-z][a-z-]+)\] ")
 _HAS_NAMES = ContextVar("has_names", default=False)
 
 
-class UserError(ValueError):
-    """A mistake in the input. The message names the file, row or key, and the remedy. Exit status 2."""
+class ExplainedError(Exception):
+    """A failure whose cause we know. It reads as `[code] message`.
+
+    Programs and tests go by the `code`, since the wording of the `message` may change.
+    """
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.message}" if self.code else self.message
 
 
-class RunError(RuntimeError):
-    """A run cannot go on, for a reason that we understand. Exit status 1."""
+class UserError(ExplainedError, ValueError):
+    """The input has a mistake. The message names the file, row or key, and the remedy.
+
+    Its `code`, such as `no-column`, names the cause, and stays the same when the wording changes.
+    A command ends with exit status 2.
+    """
+
+
+class RunError(ExplainedError, RuntimeError):
+    """A run cannot go on, for a reason other than its input, such as a full disk. A command ends with exit status 1."""
 
 
 class Stopped(BaseException):
@@ -29,7 +48,7 @@ class Stopped(BaseException):
 
 
 def warning(code: str, sentence: str) -> str:
-    """Programs and tests go by the code. The sentence may change."""
+    """Give a warning its code. Programs and tests go by that, since the sentence may change."""
     return f"[{code}] {sentence}"
 
 
@@ -55,7 +74,7 @@ def with_settings_named(name: Callable[[str], str]) -> Iterator[None]:
         if not is_outermost:
             raise
         keys = r"\bdata\.(missing|not_missing|drop_missing|decimal|day_first|encoding|worksheet|positive|file_column)\b"
-        raise UserError(re.sub(keys, lambda key: name(key[1]), str(error))) from error
+        raise UserError(re.sub(keys, lambda key: name(key[1]), error.message), error.code) from error
     finally:
         _HAS_NAMES.reset(token)
 
@@ -67,11 +86,12 @@ def for_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         try:
             results.append(function(item))
         except UserError as error:
-            problems.append(str(error))
+            problems.append(error)
             if len(problems) == MAX_PROBLEMS:
                 break
     if problems:
-        raise UserError("\n".join(dict.fromkeys(problems)))
+        _, *others = dict.fromkeys(map(str, problems))
+        raise UserError("\n".join([problems[0].message, *others]), problems[0].code)
     return results
 
 

@@ -17,13 +17,19 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def refuse_overwriting(out: Path, is_ours: Callable[[Path], bool], inputs: Iterable[Path | None] = ()) -> None:
     """Links are followed. An empty file holds nothing to lose."""
     if out.is_dir():
-        raise UserError(f"{out} is a folder. Name a file.")
+        raise UserError(f"{out} is a folder. Name a file.", code="output-is-folder")
     if not out.exists():
         return
     if any(each and each.exists() and out.samefile(each) for each in inputs):
-        raise UserError(f"{out} is an input of this command or of its model, and would be lost. Name a new file.")
+        raise UserError(
+            f"{out} is an input of this command or of its model, and would be lost. Name a new file.",
+            code="output-is-input",
+        )
     if not out.is_file() or (out.stat().st_size and not is_ours(out)):
-        raise UserError(f"{out} is there already, and this command did not write it. Move it, or write elsewhere.")
+        raise UserError(
+            f"{out} is there already, and this command did not write it. Move it, or write elsewhere.",
+            code="output-exists",
+        )
 
 
 def starts_with(*starts: bytes) -> Callable[[Path], bool]:
@@ -39,7 +45,10 @@ def atomic_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder` at one stroke, with its files but the `replaced` ones."""
     folder = folder.resolve()
     if folder.is_mount() or Path.cwd().is_relative_to(folder):
-        raise UserError(f"{folder} is a mount point or holds the working folder. Name a new folder inside it.")
+        raise UserError(
+            f"{folder} is a mount point or holds the working folder. Name a new folder inside it.",
+            code="output-is-mount",
+        )
     folder.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(folder)
     scratch = folder.with_name(f".{folder.name}.{os.getpid()}.partial")

@@ -30,7 +30,8 @@ def refuse_untrusted(name: str, trust_code: bool) -> None:
     if is_import_path(name) and not trust_code:
         raise UserError(
             f"Opening this would import {name}, which runs its code. If you trust it, add --trust-code, or in Python "
-            "trust_code=True."
+            "trust_code=True.",
+            code="untrusted-code",
         )
 
 
@@ -42,11 +43,15 @@ def resolve(name: str, setting: str) -> Callable[..., Any]:
     except (ImportError, FileNotFoundError, SyntaxError, ValueError) as error:
         raise UserError(
             f"{setting}={name} cannot be imported ({error}). Give an installed module, as in package.module:Name, or a "
-            "file, as in path/to/file.py:Name."
+            "file, as in path/to/file.py:Name.",
+            code="plugin-import",
         ) from error
     if not callable(found := getattr(module, attribute, None)):
         public = [each for each in vars(module) if not each.startswith("_")]
-        raise UserError(f"{home} has no class or function {attribute!r} ({setting}). {did_you_mean(attribute, public)}")
+        raise UserError(
+            f"{home} has no class or function {attribute!r} ({setting}). {did_you_mean(attribute, public)}",
+            code="plugin-import",
+        )
     return found
 
 
@@ -59,11 +64,13 @@ def call(function: Callable[..., Any], options: Mapping[str, Any], section: str,
         if key not in named:
             own = named.keys() - offered.keys()
             advice = did_you_mean(key, sorted(own)) if own else "It takes no settings."
-            raise UserError(f"{section}.{key} is no argument of {function.__name__}. {advice}")
+            raise UserError(f"{section}.{key} is no argument of {function.__name__}. {advice}", code="plugin-argument")
         arguments[key] = _typed(value, named[key], f"{section}.{key}")
     for key, parameter in named.items():
         if key not in arguments and parameter.default is parameter.empty:
-            raise UserError(f"{function.__name__} needs a value for {key!r}. Set {section}.{key}.")
+            raise UserError(
+                f"{function.__name__} needs a value for {key!r}. Set {section}.{key}.", code="plugin-argument"
+            )
     return function(**arguments)
 
 
@@ -75,7 +82,7 @@ def _typed(value: Any, parameter: inspect.Parameter, key: str) -> Any:
     try:
         return TypeAdapter(wanted, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
     except ValidationError as error:
-        raise UserError(f"{key} cannot be {value!r}: {error.errors()[0]['msg'].lower()}.") from None
+        raise UserError(f"{key} cannot be {value!r}: {error.errors()[0]['msg'].lower()}.", code="plugin-kind") from None
 
 
 def _import_file(path: Path) -> ModuleType:

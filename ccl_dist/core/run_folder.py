@@ -34,9 +34,11 @@ class RunFolder:
     def finished_at(cls, path: Path) -> "RunFolder":
         folder = cls(path)
         if not folder.exists():
-            raise UserError(f"{path} is not a run folder: it has no run.json. Give the `out` of a run.")
+            raise UserError(f"{path} is not a run folder: it has no run.json. Give the `out` of a run.", code="no-run")
         if not folder.is_finished():
-            raise UserError(f"The run in {path} has not finished. Run its command again to continue it.")
+            raise UserError(
+                f"The run in {path} has not finished. Run its command again to continue it.", code="unfinished-run"
+            )
         return folder
 
     def exists(self) -> bool:
@@ -66,7 +68,7 @@ class RunFolder:
             return load_file(self.path / name)
         except (SafetensorError, OSError) as error:
             remedy = "Delete metrics.json and run the command again."
-            raise UserError(f"{self.path / name} is missing or damaged. {remedy}") from error
+            raise UserError(f"{self.path / name} is missing or damaged. {remedy}", code="damaged-run") from error
 
     def write_arrays(self, name: str, arrays: dict[str, Any]) -> None:
         """They are read only with the run's JSON files, whose format covers them."""
@@ -98,7 +100,9 @@ class RunFolder:
             try:
                 held.enter_context(locked(self.path / ".lock", timeout=3))  # a killed job takes a moment to go
             except Timeout:
-                raise UserError(f"Another job is writing {self.path}. Wait for it, or choose another `out`.") from None
+                raise UserError(
+                    f"Another job is writing {self.path}. Wait for it, or choose another `out`.", code="busy"
+                ) from None
             remove_partials(self.path)
             yield
 
@@ -159,7 +163,8 @@ class RunFolder:
             found = ", ".join(f"{key}={unasked[key][0]} where the preset has {unasked[key][1]}" for key in keys)
             raise UserError(
                 f"The results in {self.path} have {found}. Add that value to replace them, choose another `out`, or "
-                f"keep them with `{self._own_command}`."
+                f"keep them with `{self._own_command}`.",
+                code="other-results",
             )
         return config
 
@@ -177,7 +182,8 @@ class RunFolder:
         if not self.exists():
             if taken := [name for name in CONTENTS if (self.path / name).exists()]:
                 raise UserError(
-                    f"{self.path} is not a run folder, and its {taken[0]} would be lost. Choose another `out`."
+                    f"{self.path} is not a run folder, and its {taken[0]} would be lost. Choose another `out`.",
+                    code="output-exists",
                 )
             return
         if not self.has_work():
@@ -191,7 +197,8 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds a run with other settings or data:\n  " + "\n  ".join(differences) + "\n"
                 f"Choose another `out`, or resume it as it was with `{self._own_command}`. To probe it for another "
-                "label, use `ccl eval`."
+                "label, use `ccl eval`.",
+                code="other-run",
             )
 
 

@@ -90,14 +90,19 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         stored = int(content["format"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is missing or damaged ({error}). Restore it, or make it again.") from error
+        raise UserError(
+            f"{path} is missing or damaged ({error}). Restore it, or make it again.", code="damaged-file"
+        ) from error
     check_format(stored, path)
     return content
 
 
 def check_format(stored: int, path: Path) -> None:
     if stored > FORMAT:
-        raise UserError(f"{path} has format {stored}, and this ccl-dist reads up to {FORMAT}. Upgrade ccl-dist.")
+        raise UserError(
+            f"{path} has format {stored}, and this ccl-dist reads up to {FORMAT}. Upgrade ccl-dist.",
+            code="newer-format",
+        )
 
 
 def sha256(path: Path) -> str:
@@ -118,7 +123,8 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
             raise
         raise UserError(
             f"The disk of {path.parent} has no file locks, so jobs could overwrite each other's work. Put `out` and "
-            "data.cache_dir on one that has, or have it mounted with them (on Lustre, `flock`)."
+            "data.cache_dir on one that has, or have it mounted with them (on Lustre, `flock`).",
+            code="no-locks",
         ) from error
     with lock:
         yield

@@ -19,9 +19,13 @@ def decode_text(
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding).read().removeprefix("\ufeff"), encoding
     except LookupError:
-        raise UserError(f"There is no encoding {encoding!r}. Set data.encoding to one such as cp1252.") from None
+        raise UserError(
+            f"There is no encoding {encoding!r}. Set data.encoding to one such as cp1252.", code="unknown-encoding"
+        ) from None
     except UnicodeError as error:
-        raise UserError(f"{origin} is not {encoding} text ({error}). Set data.encoding, or save as UTF-8.") from error
+        raise UserError(
+            f"{origin} is not {encoding} text ({error}). Set data.encoding, or save as UTF-8.", code="wrong-encoding"
+        ) from error
 
 
 def is_unicode(encoding: str) -> bool:
@@ -59,5 +63,6 @@ def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
     line = content.count(b"\n", 0, content.index(doubtful[0])) + 1
     raise UserError(
         f"{origin}, line {line}: the file does not say its encoding, and its cells have several readings: {choices}. "
-        "Set data.encoding to the right one, or save it as UTF-8."
+        "Set data.encoding to the right one, or save it as UTF-8.",
+        code="which-encoding",
     )

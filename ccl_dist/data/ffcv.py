@@ -149,7 +149,7 @@ class FfcvReader:
             for rows in batches:
                 images, served = _next_batch(epoch)
                 if not np.array_equal(served[: len(rows), 0], rows):
-                    raise RunError("FFCV served other rows than planned. Set data.loader=memmap.")
+                    raise RunError("FFCV served other rows than planned. Set data.loader=memmap.", code="ffcv-failed")
                 yield torch.from_numpy(images[: len(rows)])
         finally:
             epoch.close()
@@ -180,4 +180,6 @@ def _next_batch(epoch: Any) -> tuple[Any, Any]:
             return epoch.output_queue.get(timeout=1)[1]
         except queue.Empty:
             if not alive:
-                raise RunError("FFCV's loader thread died; its error is above. Try data.loader=memmap.") from None
+                raise RunError(
+                    "FFCV's loader thread died; its error is above. Try data.loader=memmap.", code="ffcv-failed"
+                ) from None

@@ -64,7 +64,10 @@ class FileFinder:
         if not any(scores[best[0]]):
             return None
         if len(best) > 1:
-            raise UserError(f"{some(best)} in {table.origin} all name images. Choose one with data.file_column.")
+            raise UserError(
+                f"{some(best)} in {table.origin} all name images. Choose one with data.file_column.",
+                code="which-file-column",
+            )
         return best[0]
 
     def _fit(self, table: Table, column: str) -> tuple[int, int]:
@@ -156,7 +159,8 @@ def _match_kept_columns(listing: Path, sheet: Table) -> Ints | None:
     if not ours.is_unique or not theirs.isin(ours).all():
         raise UserError(
             f"{sheet.origin} differs from {listing} in {some([*map(repr, shared)])}, so its rows are not those that "
-            "were embedded, in their order. Give that table, or embed again with --keep and a column of ids."
+            "were embedded, in their order. Give that table, or embed again with --keep and a column of ids.",
+            code="other-rows",
         )
     return ours.get_indexer(theirs)
 
@@ -167,20 +171,24 @@ def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) ->
         return _match_kept_columns(kept_columns_of(embeddings), sheet)
     header, *rows = [*csv.reader(io.StringIO(decode_text(listing.read_bytes(), listing)[0]))] or [[]]
     if len(rows) != count or len(header) < 2 or any(len(row) != len(header) for row in rows):
-        raise UserError(f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.")
+        raise UserError(
+            f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.", code="other-rows"
+        )
     # As they were before they were made safe for spreadsheets.
     places = {re.sub(r"^'(?=[=+@-])", "", row[1]): place for place, row in enumerate(rows)}
     finder = FileFinder(pa.array(list(places), pa.large_string()))
     if (column := finder.column_in(sheet, named)) is None:
         raise UserError(
             f"No column of {sheet.origin} names the images in {listing}, so its rows cannot be matched with them. Add "
-            "one, or delete that file if both have the same order."
+            "one, or delete that file if both have the same order.",
+            code="no-file-column",
         )
     positions, ambiguous = finder.find(sheet.text(column))
     if (positions == NOWHERE).any():
         row = int(positions.argmin())
         raise UserError(
             f"{sheet.where(row)}: {sheet.cell(column, row)!r} fits {len(ambiguous.get(row, []))} of the images in "
-            f"{listing}. Spell it as that file does, or remove the row."
+            f"{listing}. Spell it as that file does, or remove the row.",
+            code="which-image",
         )
     return np.array(list(places.values()))[positions]

@@ -48,7 +48,9 @@ class _Images:
         try:
             return picture.square(size, self.bits, self.crop)
         except ValueError as error:
-            raise UserError(f"{self.name(position)} cannot be read ({error}). Replace or remove it.") from error
+            raise UserError(
+                f"{self.name(position)} cannot be read ({error}). Replace or remove it.", code="bad-image"
+            ) from error
 
     def name(self, position: int) -> str:
         raise NotImplementedError

@@ -143,7 +143,10 @@ class Index:
             findings = self._findings()
         self._unread = int(findings.images.unread.sum())
         if is_final and self._unread:
-            raise RunError(f"The survey in {self.data.cache} was removed while it was being made. Run this again.")
+            raise RunError(
+                f"The survey in {self.data.cache} was removed while it was being made. Run this again.",
+                code="cache-removed",
+            )
         return self.build(self._with(self._records()[0], findings)), findings.shards
 
     def _with(self, records: Records, findings: Findings) -> Records:

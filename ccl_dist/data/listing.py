@@ -257,7 +257,10 @@ def _members(archive: File, stamp: int, cache: Path | None) -> Files:
 def _refuse_repeats(images: Files) -> None:
     name, count = Counter(images.names.to_pylist()).most_common(1)[0]
     if count > 1:
-        raise UserError(f"{images[0].path} holds {count} images called {name}. Make it again, with a name for each.")
+        raise UserError(
+            f"{images[0].path} holds {count} images called {name}. Make it again, with a name for each.",
+            code="repeated-name",
+        )
 
 
 def is_quick_to_list(roots: Sequence[Path], max_files: int, max_bytes: int) -> bool:

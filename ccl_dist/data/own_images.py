@@ -56,17 +56,19 @@ class Collection:
         if described and len(self.pictures):
             raise UserError(
                 f"{self.root} has images both in Parquet files, such as {described.parts[0][0]}, and outside them, "
-                f"such as {self.pictures[0].name}. Give a folder that has only those that you mean."
+                f"such as {self.pictures[0].name}. Give a folder that has only those that you mean.",
+                code="mixed-collection",
             )
         return described
 
     def refuse_if_empty(self) -> None:
         if not self.root.exists():
-            raise UserError(f"{self.root} does not exist. Give the folder or archive of images.")
+            raise UserError(f"{self.root} does not exist. Give the folder or archive of images.", code="no-folder")
         if not len(self.pictures):
             raise UserError(
                 f"{self.root} holds no image. The known kinds are {', '.join(SUFFIXES)}, in folders, in zip and tar "
-                "archives, or as bytes in Parquet files."
+                "archives, or as bytes in Parquet files.",
+                code="no-images",
             )
 
     @property
@@ -103,7 +105,9 @@ def _head(file: File, reader: FileReader) -> bytes:
 
 def own_roots(data: DataConfig) -> list[Path]:
     if data.path is None:
-        raise UserError("Set data.path to the folder of images, and data.sheet to any table that lists them.")
+        raise UserError(
+            "Set data.path to the folder of images, and data.sheet to any table that lists them.", code="no-data-path"
+        )
     return [data.path]
 
 
@@ -203,7 +207,9 @@ def _with_folders(records: Records, is_needed: bool) -> Records:
     codes, depths = folders.indices.fill_null(0).to_numpy(), np.array([*map(len, paths)])
     if is_needed and (is_odd := depths[codes] != depths[0]).any():
         odd = files[int(is_odd.argmax())]
-        raise UserError(f"{odd} and {files[0]} lie at different depths. Move one, or give a data.sheet.")
+        raise UserError(
+            f"{odd} and {files[0]} lie at different depths. Move one, or give a data.sheet.", code="uneven-folders"
+        )
 
     levels, split = [level for level in zip(*paths, strict=False) if len(set(level)) > 1], records.split
     has_archives = any(map(is_archive, "/".join(folders.dictionary.to_pylist()).split("/")))

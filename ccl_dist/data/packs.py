@@ -35,7 +35,9 @@ def choose_backend(wanted: str) -> str:
         return wanted
     fault = ffcv.import_fault() if find_spec("ffcv") else "it is not installed"
     if fault and wanted == "ffcv":
-        raise UserError(f"data.loader=ffcv, but {fault}. See docs/install.md, or set data.loader=memmap.")
+        raise UserError(
+            f"data.loader=ffcv, but {fault}. See docs/install.md, or set data.loader=memmap.", code="no-ffcv"
+        )
     if fault and find_spec("ffcv"):
         log.warning("FFCV is installed, but %s. Using the memmap loader.", fault)
     return "memmap" if fault else "ffcv"

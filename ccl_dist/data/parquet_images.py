@@ -38,7 +38,10 @@ def read_parquet_images(files: Files, named: str | None) -> Described | None:
     if not tables:
         return None
     if without:
-        raise UserError(f"{some(without)} hold no images, and {parts[0][0]} does. Move them away, or fetch them again.")
+        raise UserError(
+            f"{some(without)} hold no images, and {parts[0][0]} does. Move them away, or fetch them again.",
+            code="mixed-collection",
+        )
     return Described(stacked(tables), Files.joined(images), parts=parts)
 
 
@@ -46,9 +49,15 @@ def _image_column(parquet: Any, file: File, named: str | None) -> str | None:
     fields = [field for field in parquet.schema_arrow if _holds_files(field.type)]
     columns = [field.name for field in fields if pa.types.is_struct(field.type) or _has_images(parquet, field.name)]
     if named and columns and named not in columns:
-        raise UserError(f"data.file_column is {named!r}, and the images of {file} are in {some(columns)}. Correct it.")
+        raise UserError(
+            f"data.file_column is {named!r}, and the images of {file} are in {some(columns)}. Correct it.",
+            code="no-file-column",
+        )
     if len(columns) > 1 and not named:
-        raise UserError(f"{some(columns)} in {file} could all hold the images. Choose one with data.file_column.")
+        raise UserError(
+            f"{some(columns)} in {file} could all hold the images. Choose one with data.file_column.",
+            code="which-file-column",
+        )
     return (named or columns[0]) if columns else None
 
 

@@ -51,7 +51,8 @@ class Publication:
         problem = problem or f"it is not in {self.root(data)}"
         return UserError(
             f"Cannot read {self.title}: {problem}. Get it from {self.home}, put {self.layout} in a folder, and set "
-            f"data.path to that folder (or call it {self.folder} and set $CCL_DATA to its parent)."
+            f"data.path to that folder (or call it {self.folder} and set $CCL_DATA to its parent).",
+            code="no-dataset",
         )
 
     def _is_named(self, path: Path) -> bool:
@@ -85,9 +86,11 @@ def _download(url: str, checksum: str, target: Path, searched: Path) -> None:
                 shutil.copyfileobj(response, file)
         except (OSError, HTTPException) as error:
             problem = f"{target.name} is not in {searched}, and the download failed ({error})."
-            raise UserError(f"{problem} {remedy}") from error
+            raise UserError(f"{problem} {remedy}", code="download-failed") from error
         if sha256(scratch) != checksum:
-            raise UserError(f"What {url} sent has the wrong checksum, and was discarded. {remedy}")
+            raise UserError(
+                f"What {url} sent has the wrong checksum, and was discarded. {remedy}", code="wrong-checksum"
+            )
 
 
 def read_headless(file: File, names: Sequence[str], separator: str | None, hint: str = "") -> pd.DataFrame:
@@ -102,8 +105,9 @@ def read_headless(file: File, names: Sequence[str], separator: str | None, hint:
             if len(rows[number]) != len(names):
                 raise UserError(
                     f"{file}, line {number} has {len(rows[number])} cells, and the publisher's file has {len(names)}. "
-                    f"{hint}Download it again, or read your own version with the `table` preset."
+                    f"{hint}Download it again, or read your own version with the `table` preset.",
+                    code="damaged-dataset",
                 )
     if not rows:
-        raise UserError(f"{file} is empty. Download it again.")
+        raise UserError(f"{file} is empty. Download it again.", code="damaged-dataset")
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=names)

@@ -83,7 +83,10 @@ def _mnist(data: DataConfig) -> Digits:
     label_file = _find(MNIST, data, "train-labels-idx1-ubyte", "train-labels.idx1-ubyte")
     images, digits = _read_idx(image_file, 3), _read_idx(label_file, 1)
     if len(images) != len(digits) or digits.max() > 9:
-        raise UserError(f"{label_file} does not hold one digit for each image of {image_file}. Download both again.")
+        raise UserError(
+            f"{label_file} does not hold one digit for each image of {image_file}. Download both again.",
+            code="damaged-dataset",
+        )
     return images, digits
 
 
@@ -103,10 +106,12 @@ def _usps(data: DataConfig) -> Digits:
             if len(row) != 257 or row[0] not in range(10) or not (np.abs(row[1:]) <= 1.001).all():
                 raise ValueError
         except ValueError:
-            raise UserError(f"{file}, line {number} is not a digit and 256 values. Download it again.") from None
+            raise UserError(
+                f"{file}, line {number} is not a digit and 256 values. Download it again.", code="damaged-dataset"
+            ) from None
         rows.append(row)
     if not rows:
-        raise UserError(f"{file} is empty. Download it again.")
+        raise UserError(f"{file} is empty. Download it again.", code="damaged-dataset")
     table = np.array(rows)
     return ((table[:, 1:] + 1) * 127.5).round().astype(np.uint8).reshape(-1, 16, 16), table[:, 0].astype(np.uint8)
 
@@ -129,5 +134,5 @@ def _read_idx(file: File, axes: int) -> Pixels:
     content, header = decompressed(file), 4 + 4 * axes
     shape = [int.from_bytes(content[start : start + 4]) for start in range(4, header, 4)]
     if content[:4] != bytes([0, 0, 8, axes]) or not 0 < math.prod(shape) == len(content) - header:
-        raise UserError(f"{file} is not a whole IDX file. Download it again.")
+        raise UserError(f"{file} is not a whole IDX file. Download it again.", code="damaged-dataset")
     return np.frombuffer(content, np.uint8, offset=header).reshape(shape)

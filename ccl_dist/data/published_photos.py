@@ -79,7 +79,9 @@ def read_celeba(data: DataConfig, listing: Listing) -> Records:
         raise CELEBA.not_found(data, f"none of the images in {attribute_file} is in {CELEBA.root(data)}")
     split = partition.iloc[:, 0].reindex(attributes.index)
     if (unplaced := split.isna() & present).any():
-        raise UserError(f"{partition_file} does not list {unplaced.idxmax()}. Download it again.")
+        raise UserError(
+            f"{partition_file} does not list {unplaced.idxmax()}. Download it again.", code="damaged-dataset"
+        )
 
     frame = pd.DataFrame(
         {
@@ -111,14 +113,19 @@ def _celeba_list(files: Files, stem: str, data: DataConfig, allowed: tuple[int, 
         header = None if b".jpg" in first else 0
         frame = pd.read_csv(io.BytesIO(content if promised is None else rest), sep=r"\s+", header=header, index_col=0)
     except ValueError as error:
-        raise UserError(f"{file} is not one of CelebA's lists ({str(error).strip()}). Download it again.") from error
+        raise UserError(
+            f"{file} is not one of CelebA's lists ({str(error).strip()}). Download it again.", code="damaged-dataset"
+        ) from error
     if (bad := ~frame.isin(allowed).all(axis=1)).any():
-        raise UserError(f"{file}: the row of {bad.idxmax()} must hold only {allowed}. Download it again.")
+        raise UserError(
+            f"{file}: the row of {bad.idxmax()} must hold only {allowed}. Download it again.", code="damaged-dataset"
+        )
     if frame.empty or frame.index.has_duplicates:
-        raise UserError(f"{file} lists no image, or one twice. Download it again.")
+        raise UserError(f"{file} lists no image, or one twice. Download it again.", code="damaged-dataset")
     if promised not in (None, len(frame)):
         raise UserError(
-            f"{file} promises {promised:,} rows in its first line, and has {len(frame):,}. Download it again."
+            f"{file} promises {promised:,} rows in its first line, and has {len(frame):,}. Download it again.",
+            code="damaged-dataset",
         )
     return frame, file
 
@@ -162,7 +169,8 @@ def _mtfl_list(file: File) -> pd.DataFrame:
     frame = pd.DataFrame({name: cells[name].map(codes) for name, codes in MTFL_CODES.items()})
     if (bad := np.flatnonzero(frame.isna().any(axis=1))).size:
         raise UserError(
-            f"{file}, line {frame.index[bad[0]]}: {', '.join(MTFL_CODES)} must be 1 or 2. Download it again."
+            f"{file}, line {frame.index[bad[0]]}: {', '.join(MTFL_CODES)} must be 1 or 2. Download it again.",
+            code="damaged-dataset",
         )
     folder = file.name.removesuffix(file.base_name)
     return frame.assign(pose=cells["pose"], file=folder + cells["file"].str.replace("\\", "/"))

@@ -64,7 +64,8 @@ def described_by(sheets: Sequence[Sheet], pictures: Files, others: Files, root: 
         if column is None:
             raise UserError(
                 f"No column of {sheet.table.origin} names images such as {pictures[0].name}. Check data.path, or set "
-                "data.file_column."
+                "data.file_column.",
+                code="no-file-column",
             )
         columns.append(column)
 
@@ -112,7 +113,8 @@ def _positions(
             first = min(ambiguous)
             raise UserError(
                 f"{table.where(rows[first])}: {names[rows[first]].as_py()!r} could be {some(ambiguous[first], 3)}. "
-                "Give its folder and extension in the sheet."
+                "Give its folder and extension in the sheet.",
+                code="which-image",
             )
         return found
 
@@ -144,7 +146,8 @@ def _refuse_two_folders_for_one_file(table: Table, names: pa.Array, positions: I
         if folders.setdefault(positions[row], folder) != folder:
             raise UserError(
                 f"{table.where(row)}: {name!r} and an earlier row name different folders, and lead to "
-                f"{pictures[positions[row]]}. Set data.path to the folder that the sheet's paths start from."
+                f"{pictures[positions[row]]}. Set data.path to the folder that the sheet's paths start from.",
+                code="other-folders",
             )
 
 

@@ -80,5 +80,7 @@ def _contents(sidecars: Files) -> Iterator[bytes]:
                     continue
                 file = next(files)
                 if not file.path.exists():
-                    raise UserError(f"{file} is a link to a file that is not there. Mount its disk, or remove it.")
+                    raise UserError(
+                        f"{file} is a link to a file that is not there. Mount its disk, or remove it.", code="dead-link"
+                    )
                 yield reader.read(file)

@@ -41,14 +41,19 @@ if TYPE_CHECKING:  # it loads torch, which reading a table does not need
 def read_own_table(data: DataConfig) -> Records:
     """The user's own CSV, TSV, Excel or Parquet file."""
     if data.path is None:
-        raise UserError("data.path is not set. Give your file, as in data.path=loans.csv, or extend a preset.")
+        raise UserError(
+            "data.path is not set. Give your file, as in data.path=loans.csv, or extend a preset.", code="no-data-path"
+        )
     return Records(read_users_table(data.path, data))
 
 
 def read_own_embeddings(data: DataConfig) -> Records:
     """The user's own embeddings: a .npy file with a sheet of the same rows, or a table that has them as columns."""
     if data.path is None:
-        raise UserError("Set data.path to a .npy file and data.sheet to its table, or data.path to a Parquet file.")
+        raise UserError(
+            "Set data.path to a .npy file and data.sheet to its table, or data.path to a Parquet file.",
+            code="no-data-path",
+        )
     if data.path.suffix.lower() == ".npy":
         table, inputs = _beside_its_sheet(data), [EMBEDDING]
     else:
@@ -58,7 +63,8 @@ def read_own_embeddings(data: DataConfig) -> Records:
         table, inputs = with_embedding(table.read_with(decimal=data.decimal), parts), [EMBEDDING]
     if not inputs:
         raise UserError(
-            f"{data.path} has no lists of numbers, and no columns e0, e1 and so on. For a plain table, use table-hide."
+            f"{data.path} has no lists of numbers, and no columns e0, e1 and so on. For a plain table, use table-hide.",
+            code="no-embeddings",
         )
     others = [column for column in table.columns if column not in inputs]
     return Records(table, not_inputs=dict.fromkeys(others, "only the embeddings are inputs"))
@@ -68,7 +74,8 @@ def _beside_its_sheet(data: DataConfig) -> Table:
     assert data.path is not None
     if not data.sheet:
         raise UserError(
-            f"data.sheet is not set. Give the table that has one row for each of {data.path}, in its order."
+            f"data.sheet is not set. Give the table that has one row for each of {data.path}, in its order.",
+            code="no-sheet",
         )
     vectors = column_of_vectors(open_array(data.path), data.path)
     sheet = stacked([read_users_table(path, data) for path in data.sheet])
@@ -77,10 +84,14 @@ def _beside_its_sheet(data: DataConfig) -> Table:
     if len(vectors) != len(sheet):
         raise UserError(
             f"{data.path} has {len(vectors):,} rows, and {sheet.origin} has {len(sheet):,}. Give the sheet one row for "
-            "each embedding, in the same order."
+            "each embedding, in the same order.",
+            code="row-counts",
         )
     if EMBEDDING in sheet.columns:
-        raise UserError(f"{sheet.origin} has a column {EMBEDDING!r}, which is the name that the array gets. Rename it.")
+        raise UserError(
+            f"{sheet.origin} has a column {EMBEDDING!r}, which is the name that the array gets. Rename it.",
+            code="repeated-column",
+        )
     return sheet.with_column(EMBEDDING, vectors)
 
 
@@ -94,14 +105,17 @@ def read_plugin(data: DataConfig) -> Records:
             return Records(Table.of_frame(frame, origin))
         case (pd.DataFrame() as frame, images) if 0 < len(frame) == len(images):
             return _with_images(Table.of_frame(frame, origin), list(images))
-    raise UserError(f"{data.source} must return a DataFrame with rows, or (DataFrame, images) of equal lengths.")
+    raise UserError(
+        f"{data.source} must return a DataFrame with rows, or (DataFrame, images) of equal lengths.",
+        code="plugin-result",
+    )
 
 
 def _with_images(table: Table, images: list[Any]) -> Records:
     if all(isinstance(image, str | os.PathLike) for image in images):
         for row, path in enumerate(images):
             if not Path(path).is_file():
-                raise UserError(f"{table.where(row)}: {path} is not a file. Check the path.")
+                raise UserError(f"{table.where(row)}: {path} is not a file. Check the path.", code="no-file")
         paths = [Path(path).absolute() for path in images]
         return Records(
             table, ImageFiles.listed(Files.at([os.fsencode(path.name) for path in paths], [*map(bytes, paths)]))
@@ -111,7 +125,8 @@ def _with_images(table: Table, images: list[Any]) -> Records:
         if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,)):
             raise UserError(
                 f"{table.where(row)}: the image is {pixels.dtype} {list(pixels.shape)}. Give a path, or uint8 pixels "
-                "[height, width] or [height, width, 3]."
+                "[height, width] or [height, width, 3].",
+                code="plugin-result",
             )
     return Records(table, ImageArrays(arrays))
 
@@ -161,7 +176,9 @@ def load_dataset(
 ) -> Dataset:
     """A finished run passes what `build_dataset` needs of it. Ranks that load images call this together."""
     if not is_import_path(data.source) and data.source not in SOURCES:
-        raise UserError(f"Unknown data.source {data.source!r}. {did_you_mean(data.source, SOURCES)}")
+        raise UserError(
+            f"Unknown data.source {data.source!r}. {did_you_mean(data.source, SOURCES)}", code="unknown-source"
+        )
 
     def build(records: Records) -> Dataset:
         if isinstance(images := records.images, ImageFiles | ImageArrays):

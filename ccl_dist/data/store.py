@@ -75,7 +75,10 @@ class ImageStore:
                 break
             self.fill(chosen, products)
         else:
-            raise RunError(f"Images in {self.settings.path} changed while they were being read. Run this again.")
+            raise RunError(
+                f"Images in {self.settings.path} changed while they were being read. Run this again.",
+                code="images-changed",
+            )
 
         for product, each in zip(products, located, strict=True):
             usage.record(product.shards.folder, self.settings, each.paths, is_sample=rows is not None)
@@ -102,7 +105,8 @@ class ImageStore:
                 raise
             raise RunError(
                 f"Could not write to {self.settings.cache} ({error.strerror}). The finished shards are kept: make "
-                "room, perhaps with `ccl cache --prune`, and run the same command again."
+                "room, perhaps with `ccl cache --prune`, and run the same command again.",
+                code="disk-full",
             ) from error
 
     def lacking(self, images: Images, products: Sequence[Product]) -> tuple[Mask, list[Mask]]:
@@ -134,7 +138,8 @@ class ImageStore:
             raise UserError(
                 f"The cache needs about {needed / 1e9:.2f} GB more, and {self.settings.cache} has {free / 1e9:.2f} GB "
                 "free. Run `ccl cache --prune`, or set data.cache_dir to a larger disk, data.pack_format=jpeg, or a "
-                "smaller data.pack_size."
+                "smaller data.pack_size.",
+                code="disk-full",
             )
         order = images.stored_order()
         return order[np.any([unread, *lacking], axis=0)[order]]
@@ -229,7 +234,9 @@ class _Worker:
             try:
                 bits, pixel_key = self._inspect(picture, self.products[wanted[0]].size if wanted else SMALLEST_SIZE)
             except ImportError as error:  # no fault of the file, so the survey must not keep it
-                raise UserError(f"{self.images.name(position)} cannot be read here: {error}") from error
+                raise UserError(
+                    f"{self.images.name(position)} cannot be read here: {error}", code="not-installed"
+                ) from error
             except ValueError as error:
                 return _Read(key, finding(own_digest, fault=str(error) or "it cannot be decoded"), {})
 

@@ -55,7 +55,8 @@ def on_processes(function: Callable[[T], R], processes: int) -> Iterator[Callabl
     except BrokenProcessPool as error:
         raise RunError(
             "A process that decodes images was killed, perhaps for lack of memory. The same command goes on from the "
-            "last finished shard, and train.threads=1 needs the least memory."
+            "last finished shard, and train.threads=1 needs the least memory.",
+            code="worker-killed",
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)

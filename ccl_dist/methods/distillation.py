@@ -18,7 +18,7 @@ class Distillation(Term):
 
     def forward(self, step: Step) -> Tensor:
         if "teacher" not in step.batch.targets:
-            raise UserError("The term `distillation` needs a teacher. Set method=distill.")
+            raise UserError("The term `distillation` needs a teacher. Set method=distill.", code="no-teacher")
         return _squared_error(step, step.batch.targets["teacher"])
 
 

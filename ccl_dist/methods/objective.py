@@ -65,7 +65,9 @@ def choose_terms(config: Config) -> dict[str, TermSpec]:
         if name in specs:
             specs[name].arguments |= term.model_extra or {}
     if not (chosen := {name: spec for name, spec in specs.items() if any(spec.weights.values())}):
-        raise UserError(f"method={config.method} has no term with a weight. Add one, as in loss.terms.ccl.weight=1.")
+        raise UserError(
+            f"method={config.method} has no term with a weight. Add one, as in loss.terms.ccl.weight=1.", code="no-term"
+        )
     return chosen
 
 
@@ -197,7 +199,10 @@ class Objective(nn.Module):
 
     def _value(self, name: str, value: object, step: Step) -> Tensor:
         if not isinstance(value, Tensor) or value.ndim:
-            raise UserError(f"The term {name!r} must return a tensor with no axes. Take the mean of its values.")
+            raise UserError(
+                f"The term {name!r} must return a tensor with no axes. Take the mean of its values.",
+                code="plugin-result",
+            )
         if step.is_logged:
             step.record_sum(f"terms/{name}", value / step.ranks)
         return value
@@ -216,12 +221,14 @@ def _checkpointed_blocks(encoder: Encoder, is_compiled: bool) -> list[nn.Module]
     names = [name for name in blocks_of(encoder.body) if list(encoder.body.get_submodule(name).children())]
     if not names:
         raise UserError(
-            f"{encoder.spec.name} has no list of blocks for train.activation_checkpoints. Set train.chunk_size instead."
+            f"{encoder.spec.name} has no list of blocks for train.activation_checkpoints. Use train.chunk_size.",
+            code="no-blocks",
         )
     if is_compiled and training_layers(encoder.body):  # within a compiled checkpoint, torch would bypass the policy
         raise UserError(
             "train.activation_checkpoints cannot be compiled for a network whose BatchNorm trains. Set "
-            "train.chunk_size instead, or train.compile=false."
+            "train.chunk_size instead, or train.compile=false.",
+            code="cannot-compile",
         )
     return [encoder.body.get_submodule(name) for name in names]
 

@@ -38,4 +38,6 @@ class Phases(nn.Module):
 
     def log_assignments(self, projections: Tensor | None) -> Tensor:
         """[..., model.projector_dim] -> [..., k]: the logarithm of each soft assignment to the clusters."""
-        raise UserError("A term needs the clusters' centres, which only method=cluster learns. Set it.")
+        raise UserError(
+            "A term needs the clusters' centres, which only method=cluster learns. Set it.", code="no-clusters"
+        )

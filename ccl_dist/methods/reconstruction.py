@@ -22,7 +22,7 @@ class Reconstruction(Term):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         if len(setup.input_shape) > 1:
-            raise UserError("loss.reconstruction is for tables. Set it to 0.")
+            raise UserError("loss.reconstruction is for tables. Set it to 0.", code="tables-only")
         self.decoder = nn.Linear(setup.dim, setup.input_shape[0])
 
     def forward(self, step: Step) -> Tensor:

@@ -24,7 +24,7 @@ class Supervised(Term):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         if not setup.classes:
-            raise UserError("Supervised training needs labels. Set data.label.")
+            raise UserError("Supervised training needs labels. Set data.label.", code="no-label")
         self.heads = nn.ModuleList(nn.Linear(setup.dim, count) for count in setup.classes.values())
 
     def forward(self, step: Step) -> Tensor:
@@ -46,7 +46,7 @@ class Fscl(Term):
     def __init__(self, setup: Setup, temperature: Temperature) -> None:
         super().__init__()
         if not setup.classes:
-            raise UserError("FSCL needs labels. Set data.label.")
+            raise UserError("FSCL needs labels. Set data.label.", code="no-label")
         setup.require_mixed_batches("FSCL")
         self.temperature = temperature
 

@@ -22,7 +22,10 @@ def distillation_targets(features: Rows, groups: Ints, train: Ints, dim: int, st
     """
     sample = features[train]
     if dim > sample.shape[1]:
-        raise UserError(f"hide.dim={dim} is more than the teacher's {sample.shape[1]} features. Lower it.")
+        raise UserError(
+            f"hide.dim={dim} is more than the teacher's {sample.shape[1]} features. Lower it.",
+            code="wider-than-teacher",
+        )
     mean = sample.mean(axis=0)
     centred = sample - mean
     axes = principal_axes(centred)[:, :dim]

@@ -51,7 +51,9 @@ class Setup:
 
     def require_mixed_batches(self, term: str) -> None:
         if self.config.train.batches != "mixed":
-            raise UserError(f"{term} compares the groups within a batch. Set train.batches=mixed.")
+            raise UserError(
+                f"{term} compares the groups within a batch. Set train.batches=mixed.", code="unmixed-batches"
+            )
 
 
 @dataclass

@@ -89,7 +89,7 @@ def audit(
         given = {} if values is None else attribute_columns(values, role) if several else {role: values}
         named = {f"{role} {name}" if name in columns else name: each for name, each in given.items()}
         if len(named) < len(given) or named.keys() & columns.keys():
-            raise UserError(f"Two columns of the {role} have one name. Rename one.")
+            raise UserError(f"Two columns of the {role} have one name. Rename one.", code="repeated-column")
         columns.update(named)
         return list(named)
 
@@ -119,11 +119,13 @@ def audit(
 
 def audit_table(table: Table, spec: AuditSpec, embeddings: Any = None, inputs: Table | None = None) -> Audit:
     if bool(spec.predictions) == (embeddings is not None):
-        raise UserError("Give either a prediction or embeddings.")
+        raise UserError("Give either a prediction or embeddings.", code="nothing-to-audit")
     if len(spec.scores) not in (0, 1, len(spec.predictions)):
-        raise UserError("Give one score for each prediction, in the same order, or none.")
+        raise UserError("Give one score for each prediction, in the same order, or none.", code="score-count")
     if embeddings is not None and spec.weight:
-        raise UserError("Weights are for predictions: the attackers of embeddings take none. Leave them out.")
+        raise UserError(
+            "Weights are for predictions: the attackers of embeddings take none. Leave them out.", code="no-effect"
+        )
     targets = parse_targets(table, spec.groups, "the group")
     groups, attributes = read_groups(table, targets), read_attributes(table, targets)
     if spec.reference:
@@ -136,7 +138,9 @@ def audit_table(table: Table, spec: AuditSpec, embeddings: Any = None, inputs: T
     usable = np.all([np.ones(len(table), bool), *(guess.values.codes != MISSING for guess in guesses.values())], axis=0)
     complete = usable & (groups.codes != MISSING)
     if len(groups.keep(complete).names) < 2:
-        raise UserError(f"All rows of {table.origin} are in one group, {some(groups.names)}, so there is no gap.")
+        raise UserError(
+            f"All rows of {table.origin} are in one group, {some(groups.names)}, so there is no gap.", code="one-group"
+        )
     cluster_ids = read_ids(table, table.require(spec.ids, "the id")) if spec.ids else np.arange(len(table))
 
     flags = [warning("left-out", f"{(~complete).sum():,} row(s) with a missing value were left out.")]
@@ -169,7 +173,9 @@ def audit_table(table: Table, spec: AuditSpec, embeddings: Any = None, inputs: T
 def _column(table: Table, name: str, role: str) -> Column:
     first, *others = parse_targets(table, [name], f"the {role}")
     if others:
-        raise UserError(f"{name!r} names several columns as the {role}. Give each a flag of its own.")
+        raise UserError(
+            f"{name!r} names several columns as the {role}. Give each a flag of its own.", code="several-columns"
+        )
     return Column.read(table, first, "class" if role == "label" else role)
 
 
@@ -179,7 +185,8 @@ def _count_unknown(table: Table, columns: dict[str, Categories], drop_missing: b
             raise UserError(
                 f"{table.where(int(missing.argmax()))}: {name} is missing, as in {missing.sum():,} row(s) in all. Fill "
                 "them in, or count them as unknown with data.drop_missing; a real value such as NA needs "
-                "data.not_missing."
+                "data.not_missing.",
+                code="missing-value",
             )
     return {name: int((column.codes == MISSING).sum()) for name, column in columns.items()}
 
@@ -211,11 +218,15 @@ def _read_models(
 def _scores(table: Table, column: str, labels: Categories, predictions: NDArray[np.int64]) -> Floats:
     values = require_numbers(table, table.require(column, "the score"), "Correct it.")
     if len(labels.names) != 2 or np.isnan(values).any():
-        raise UserError(f"A score needs two classes, and a value in every row of {column!r}. Leave it out otherwise.")
+        raise UserError(
+            f"A score needs two classes, and a value in every row of {column!r}. Leave it out otherwise.",
+            code="unusable-score",
+        )
     if 0 < predictions.mean() < 1 and values[predictions == 1].mean() < values[predictions == 0].mean():
         raise UserError(
             f"{column!r} is lower where the positive class {labels.names[1]!r} is predicted, so the two contradict. A "
-            "score is that of the positive class, and a rule predicts 1 or yes where it holds. Turn one round."
+            "score is that of the positive class, and a rule predicts 1 or yes where it holds. Turn one round.",
+            code="reversed-score",
         )
     return values
 
@@ -223,7 +234,10 @@ def _scores(table: Table, column: str, labels: Categories, predictions: NDArray[
 def _weights(table: Table, column: str) -> Floats:
     weights = require_numbers(table, table.require(column, "the weight"), "Correct it.")
     if (bad := ~(weights >= 0)).any() or not weights.any():
-        raise UserError(f"{table.where(int(bad.argmax()))}: a weight in {column!r} must be 0 or more, and not all 0.")
+        raise UserError(
+            f"{table.where(int(bad.argmax()))}: a weight in {column!r} must be 0 or more, and not all 0.",
+            code="bad-weights",
+        )
     return weights
 
 
@@ -243,11 +257,14 @@ def checked_embeddings(embeddings: Any, n: int) -> Any:
     x = np.asarray(embeddings)
     if x.ndim != 2 or len(x) != n or x.dtype.kind not in "fiub" or not x.size:
         raise UserError(
-            f"The embeddings are {x.dtype} {list(x.shape)}, and must be numbers [{n}, d], one row for each."
+            f"The embeddings are {x.dtype} {list(x.shape)}, and must be numbers [{n}, d], one row for each.",
+            code="bad-shape",
         )
     x = x.astype(np.float32, copy=False)
     if (bad := ~np.isfinite(x).all(axis=1)).any():
-        raise UserError(f"Row {bad.argmax()} of the embeddings is not finite. Check the model that made them.")
+        raise UserError(
+            f"Row {bad.argmax()} of the embeddings is not finite. Check the model that made them.", code="not-finite"
+        )
     return x
 
 
@@ -261,7 +278,10 @@ def audit_embeddings(
     if labels is not None:
         train, val = ((split == part) & (labels.codes != MISSING) for part in (Split.TRAIN, Split.VAL))
         if len(np.unique(labels.codes[train])) < 2 or not val.any() or not test.any():
-            raise UserError("There are too few rows, or too few classes, to fit a probe on the embeddings. Add more.")
+            raise UserError(
+                "There are too few rows, or too few classes, to fit a probe on the embeddings. Add more.",
+                code="too-few-rows",
+            )
         fitted_on, chosen_on = (Labelled(x[part], labels.codes[part]) for part in (train, val))
         p = fit_probe("linear", fitted_on, chosen_on, len(labels.names)).probabilities(x[test])
         predicted = Predicted(labels.take(test), p.argmax(axis=1), ids[test], p[:, 1] if p.shape[1] == 2 else None)
@@ -280,7 +300,10 @@ def _leakage(x: Any, groups: Categories, ids: Ints) -> dict[str, Any]:
 
 def audit_inputs(inputs: Table, keep: Any, groups: Categories, ids: Ints) -> dict[str, Any]:
     if len(inputs) != len(keep):
-        raise UserError(f"The inputs have {len(inputs):,} rows, and must have {len(keep):,}, one for each embedding.")
+        raise UserError(
+            f"The inputs have {len(inputs):,} rows, and must have {len(keep):,}, one for each embedding.",
+            code="row-counts",
+        )
     is_training = draw_split(ids, None, DataConfig()) == Split.TRAIN
     try:
         columns = read_columns(table := inputs.keep(keep), DataConfig(), {}, [], is_training)

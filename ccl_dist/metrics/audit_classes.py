@@ -43,9 +43,14 @@ def without_labels(guess: Column, positive: str | None) -> tuple[Categories, Int
         yes = TRUTH[guess.keys[0]]
         guess = replace(guess, values=Categories(np.full(len(guess.values.codes), yes), ("0", "1")))
     if len(guess.keys) == 1:
-        raise UserError(f"Every row has the prediction {guess.values.names[0]!r}, so there is nothing to compare.")
+        raise UserError(
+            f"Every row has the prediction {guess.values.names[0]!r}, so there is nothing to compare.", code="constant"
+        )
     if len(guess.keys) == 2 and positive is None and not guess.is_rule and not set(guess.keys) <= TRUTH.keys():
-        raise UserError(f"Which of {some(guess.values.names)} counts as selected? Name it as the positive class.")
+        raise UserError(
+            f"Which of {some(guess.values.names)} counts as selected? Name it as the positive class.",
+            code="which-positive",
+        )
     classes = guess.oriented(positive)
     return Categories(np.full(len(classes.codes), MISSING), classes.names), classes.codes
 
@@ -62,7 +67,8 @@ def on_one_scale(label: Column, guess: Column, positive: str | None, origin: str
         raise UserError(
             f"The predictions in {origin} ({some(guess.values.names)}) are not the label's classes "
             f"({some(label.values.names)}). Spell them alike; for 0/1 name the positive class; for scores give a rule "
-            f"such as '{guess.target.column}>0.5'."
+            f"such as '{guess.target.column}>0.5'.",
+            code="other-classes",
         )
     if len(ours) == 1 and ours[0] in TRUTH:
         known = label.values.codes != MISSING
@@ -102,11 +108,13 @@ def _refuse_two_readings(label: Column, guess: Column, positive: str | None) -> 
     if label.is_rule and target.holds_for("0") and not target.holds_for("1"):
         raise UserError(
             f"The label {target.name!r} holds for 0, so a 1 in {name!r} could mean that it holds, or the value 1. Give "
-            f"the prediction as a rule too: '{name}==1' or '{name}==0'."
+            f"the prediction as a rule too: '{name}==1' or '{name}==0'.",
+            code="ambiguous-prediction",
         )
     is_one_of_many = len(label.keys) > 2 and set(guess.keys) == {"0", "1"} <= set(label.keys)
     if is_one_of_many and positive is not None and category_key(positive) != "1":
         raise UserError(
             f"A 1 in {name!r} could mean the class 1, or the positive class {positive}. Give both as rules, as in "
-            f"'{target.column}=={positive}' and '{name}==1' or '{name}=={positive}'."
+            f"'{target.column}=={positive}' and '{name}==1' or '{name}=={positive}'.",
+            code="ambiguous-prediction",
         )

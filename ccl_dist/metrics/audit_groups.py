@@ -72,7 +72,9 @@ def find_reference(name: str, candidates: list[Categories]) -> str:
     names = [each for groups in candidates for each in groups.names]
     if found := [name] * (name in names) or [each for each in names if key(each) == key(name)]:
         return found[0]
-    raise UserError(f"There is no group {name!r} to serve as the reference. {did_you_mean(name, names)}")
+    raise UserError(
+        f"There is no group {name!r} to serve as the reference. {did_you_mean(name, names)}", code="unknown-group"
+    )
 
 
 def paired(ours: Predicted, theirs: Predicted, groups: Categories) -> dict[str, Any]:

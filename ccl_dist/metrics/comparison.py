@@ -85,11 +85,17 @@ class Requirement(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Requirement":
         if not (rule := _RULE.fullmatch(text)):
-            raise UserError(f"{text!r} is no rule. Write one like 'impact_ratio>=0.8' or 'dp.high<=0.1', in quotes.")
+            raise UserError(
+                f"{text!r} is no rule. Write one like 'impact_ratio>=0.8' or 'dp.high<=0.1', in quotes.",
+                code="bad-rule",
+            )
         if rule[1] not in (known := metrics_of("task", "leakage")):
-            raise UserError(f"The rule {text!r} names no metric. {did_you_mean(rule[1], known)}")
+            raise UserError(f"The rule {text!r} names no metric. {did_you_mean(rule[1], known)}", code="unknown-metric")
         if float(rule[4]) > METRICS[rule[1]].greatest:
-            raise UserError(f"The rule {text!r} is out of range. Metrics are fractions, so write 80% as 0.8.")
+            raise UserError(
+                f"The rule {text!r} is out of range. Metrics are fractions, so write 80% as 0.8.",
+                code="rule-out-of-range",
+            )
         return cls(text.strip(), rule[1], rule[2] or "value", rule[3], float(rule[4]))
 
     def is_met_by(self, value: float | None) -> bool:
@@ -113,9 +119,14 @@ class Selection:
         limits = tuple(Requirement.parse(part) for part in parts if part not in aims)
         for name in (*aims, *(limit.metric for limit in limits)):
             if name not in (known := [*metrics_of("task"), "robustness_index"]):
-                raise UserError(f"The rule {text!r} names no validation metric. {did_you_mean(name, known)}")
+                raise UserError(
+                    f"The rule {text!r} names no validation metric. {did_you_mean(name, known)}", code="unknown-metric"
+                )
         if len(aims) > 1:
-            raise UserError(f"The rule {text!r} has two aims. Keep one, and make the other a limit, as in dp<=0.05.")
+            raise UserError(
+                f"The rule {text!r} has two aims. Keep one, and make the other a limit, as in dp<=0.05.",
+                code="two-aims",
+            )
         return cls(aims[0] if aims else "accuracy", limits) if parts else cls()
 
     def describe(self) -> str:

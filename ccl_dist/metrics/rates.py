@@ -23,7 +23,8 @@ class Undefined(Exception):
 def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
     if len(groups.names) * len(labels.names) > MAX_CELLS:
         raise UserError(
-            f"{len(groups.names)} groups times {len(labels.names)} classes is over {MAX_CELLS:,} cells. Merge some."
+            f"{len(groups.names)} groups times {len(labels.names)} classes is over {MAX_CELLS:,} cells. Merge some.",
+            code="too-many-cells",
         )
 
 

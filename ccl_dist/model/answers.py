@@ -58,8 +58,10 @@ def kept_columns(table: Table | None, names: Sequence[str], own: Sequence[str]) 
     kept = {}
     for name in names:
         if table is None:
-            raise UserError(f"Images have no column {name!r} to keep. Give a sheet that names them.")
+            raise UserError(f"Images have no column {name!r} to keep. Give a sheet that names them.", code="no-column")
         if name in own:
-            raise UserError(f"The output has a column {name!r} of its own. Rename yours to keep it.")
+            raise UserError(
+                f"The output has a column {name!r} of its own. Rename yours to keep it.", code="repeated-column"
+            )
         kept[name] = table[table.require(name, "to keep")].array.copy()
     return kept

@@ -64,7 +64,10 @@ def _write_for_transformers(encoder: Encoder, squares: Squares, folder: Path) ->
         with frozen(network), frozen(whole):
             output = hub.image_tower(whole)(pixel_values=images)
             if not torch.allclose(network.features(output), network(images), rtol=TOLERANCE, atol=TOLERANCE):
-                raise UserError(f"transformers would not give this {spec.name}'s features. Export it without --format.")
+                raise UserError(
+                    f"transformers would not give this {spec.name}'s features. Export it without --format.",
+                    code="other-features",
+                )
         whole.to(memory_format=torch.contiguous_format).save_pretrained(folder)
         square = {"height": side, "width": side}
         BitImageProcessor(
@@ -104,11 +107,11 @@ def _base_model(base: Base | None) -> Any:
     import transformers
 
     if base is None:
-        raise UserError("The run does not record its base model.")
+        raise UserError("The run does not record its base model.", code="no-base-model")
     config = json.loads(published_file(base.name, "config.json").read_bytes())
     read = hub.read_model(base.name, config)
     if read.checksum(read.readout) != base.checksum:
-        raise UserError(f"The weights of {base.name} have changed since the run. Restore them.")
+        raise UserError(f"The weights of {base.name} have changed since the run. Restore them.", code="weights-changed")
     saved_as = getattr(transformers, (config.get("architectures") or [""])[0], None)
     if saved_as is None or isinstance(read.model, saved_as) or "ImageClassification" not in saved_as.__name__:
         return read.model

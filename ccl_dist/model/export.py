@@ -66,7 +66,8 @@ def origin_of_run(run: RunFolder, step: int | None = None) -> Origin:
     config, data = run.config(), run.read("data.json")
     if migrations.holds_people(data):
         raise UserError(
-            f"An input of {run.path} seems to name people, whom an export would list. Train again with a new `out`."
+            f"An input of {run.path} seems to name people, whom an export would list. Train again with a new `out`.",
+            code="holds-people",
         )
     origin = origin_of(config, config.data.sensitive, data, WEIGHTS in run.status()["fingerprints"])
     origin["method"] = run.method_title()
@@ -100,12 +101,13 @@ def write_drop_in(model: Model, origin: Origin, out: Path, library: str) -> None
     spec = _image_network(model).spec
     if spec.library != library:
         remedy = f"Use --format {spec.library}." if spec.library else "Leave --format out, and perhaps add --onnx."
-        raise UserError(f"{spec.name} is no architecture of {library}. {remedy}")
+        raise UserError(f"{spec.name} is no architecture of {library}. {remedy}", code="foreign-architecture")
     if plain_head(model) is None:
         if not origin["tunes_backbone"]:
             raise UserError(
                 f"{library} cannot hold the stages after the {spec.name}, and the attribute is hidden only by those. "
-                "Leave --format out, and perhaps add --onnx."
+                "Leave --format out, and perhaps add --onnx.",
+                code="stages-lost",
             )
         log.warning("This is the backbone alone. It lacks the later stages, and so whatever those hide.")
     with new_drop_in(out) as scratch:

@@ -40,7 +40,9 @@ def new_export(folder: Path) -> Iterator[Path]:
     """Yield a place to write to. It becomes `folder` once it is whole, and keeps any files that the user put there."""
     is_export = _describes_a_model(folder / DESCRIPTION) and not (folder / "run.json").exists()
     if folder.exists() and not is_export and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} is neither empty nor an earlier export. Choose another folder.")
+        raise UserError(
+            f"{folder} is neither empty nor an earlier export. Choose another folder.", code="output-exists"
+        )
     has_our_backbone = (folder / BACKBONE_FOLDER / DROP_IN_LISTING).is_file()
     with atomic_folder(folder, EXPORTED | {BACKBONE_FOLDER} if has_our_backbone else EXPORTED) as scratch:
         yield scratch
@@ -51,13 +53,18 @@ def new_drop_in(folder: Path) -> Iterator[Path]:
     """`new_export` for the format of timm or transformers. A model that another program saved is never replaced."""
     listing = folder / DROP_IN_LISTING
     if folder.exists() and not listing.is_file() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} is neither empty nor an earlier export in such a format. Choose another folder.")
+        raise UserError(
+            f"{folder} is neither empty nor an earlier export in such a format. Choose another folder.",
+            code="output-exists",
+        )
     earlier = read_json(listing)["files"] if listing.is_file() else []
     with atomic_folder(folder, {*earlier, DROP_IN_LISTING}) as scratch:
         yield scratch
         written = sorted(path.name for path in scratch.iterdir())
         if users_own := [name for name in written if name not in earlier and (folder / name).exists()]:
-            raise UserError(f"{folder / users_own[0]} is in the way, and no export wrote it. Move it.")
+            raise UserError(
+                f"{folder / users_own[0]} is in the way, and no export wrote it. Move it.", code="output-exists"
+            )
         write_json(scratch / DROP_IN_LISTING, {"files": written})
 
 
@@ -90,7 +97,9 @@ def write_stages(stages: Sequence[Stage], folder: Path) -> None:
 
 def read_stages(folder: Path, trust_code: bool) -> list[Stage]:
     if not (folder / DESCRIPTION).is_file():
-        raise UserError(f"{folder} has no {DESCRIPTION}. Give an export, or the folder of a finished run.")
+        raise UserError(
+            f"{folder} has no {DESCRIPTION}. Give an export, or the folder of a finished run.", code="no-model"
+        )
     description = read_json(folder / DESCRIPTION)
     try:
         files = _read_files(folder, description["sha256"])
@@ -99,7 +108,8 @@ def read_stages(folder: Path, trust_code: bool) -> list[Stage]:
         raise
     except (SafetensorError, OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(
-            f"The model in {folder} is damaged ({error}). Copy or export it again; for a run, repeat its command."
+            f"The model in {folder} is damaged ({error}). Copy or export it again; for a run, repeat its command.",
+            code="damaged-model",
         ) from error
 
 

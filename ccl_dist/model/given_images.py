@@ -98,7 +98,7 @@ def list_inputs(inputs: Any, reading: Reading) -> Listed:
     # They are in memory, so paths can be checked now.
     images = [_located(image) for image in ([inputs] if _is_one(inputs) else inputs)]
     if not reading.skip_bad and (absent := next((each for each in images if isinstance(each, Absent)), None)):
-        raise UserError(absent.reason)
+        raise UserError(absent.reason, code="bad-image")
     return Listed(images, len(images))
 
 
@@ -128,12 +128,14 @@ def _holds_many(path: Path) -> bool:
 
 def _refuse_a_sheets_arguments(reading: Reading) -> None:
     if reading.folder or reading.file_column:
-        raise UserError("A folder of images and a file column go with a sheet, and this input is none. Drop them.")
+        raise UserError(
+            "A folder of images and a file column go with a sheet, and this input is none. Drop them.", code="no-sheet"
+        )
 
 
 def _whole(listed: ListedFiles, reading: Reading) -> ListedFiles:
     if listed.absent and not reading.skip_bad:
-        raise UserError(listed.absent[min(listed.absent)])
+        raise UserError(listed.absent[min(listed.absent)], code="bad-image")
     return listed
 
 
@@ -172,7 +174,7 @@ def _located(image: Any) -> Any:
 
 def _of_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> ListedFiles:
     if folder and not folder.exists():
-        raise UserError(f"{folder} does not exist. Give the folder or archive of images.")
+        raise UserError(f"{folder} does not exist. Give the folder or archive of images.", code="no-folder")
     if not len(sheet):
         return ListedFiles(Files.joined([]), {}, sheet)
     pictures = Collection.of(folder, Listing.of([folder]).distinct()).pictures if folder else Files.joined([])
@@ -182,7 +184,8 @@ def _of_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> Lis
     if column is None:
         raise UserError(
             f"This model takes images, and no column of {sheet.origin} names any in {place}. Say where they are, "
-            "with --folder or folder=."
+            "with --folder or folder=.",
+            code="no-file-column",
         )
 
     names = sheet.text(column)

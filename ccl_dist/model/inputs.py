@@ -67,7 +67,9 @@ class TableColumns(Preprocess):
     def open(self, path: Any, reading: Reading) -> ReadRows:
         """It takes a table in memory too."""
         if reading.skip_bad or reading.folder or reading.file_column:
-            raise UserError("Skipping, a folder and a file column are for images, and this model takes a table.")
+            raise UserError(
+                "Skipping, a folder and a file column are for images, and this model takes a table.", code="images-only"
+            )
         conventions = reading.conventions
         table = self._table(path, reading.encoding).read_with(
             decimal=conventions.decimal, day_first=conventions.day_first
@@ -111,7 +113,8 @@ class TableColumns(Preprocess):
             return table_of(inputs)
         if not is_path:
             raise UserError(
-                "This model was trained on a table. Give it a DataFrame, an array or the path of a table file."
+                "This model was trained on a table. Give it a DataFrame, an array or the path of a table file.",
+                code="tables-only",
             )
         table = read_table(Path(inputs), self._names, encoding=encoding, usual_encoding=self.preprocessing.encoding)
         if table.notes or np.ptp(table.lines) >= len(table):
@@ -187,7 +190,9 @@ class Squares(Preprocess):
             if not isinstance(result, str):
                 yield position, result
             elif skipped is None:
-                raise UserError(f"{result} To go on without bad images, pass --skip-bad or skip_bad=True.")
+                raise UserError(
+                    f"{result} To go on without bad images, pass --skip-bad or skip_bad=True.", code="bad-image"
+                )
             else:
                 log.warning("Skipped: %s", result)
                 skipped[position] = result

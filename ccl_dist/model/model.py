@@ -158,7 +158,10 @@ class Model:
 
     def refuse_without_probe(self) -> None:
         if not self.last.columns:
-            raise UserError("This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN")
+            raise UserError(
+                "This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN",
+                code="no-label",
+            )
 
     def find(self, kind: type[S]) -> S | None:
         return next((stage for stage in self.stages if isinstance(stage, kind)), None)

@@ -116,4 +116,6 @@ def usable_device(wanted: str | torch.device) -> torch.device:
         return torch.zeros(1, device=device).device
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).splitlines()[0][:200]
-        raise UserError(f"The device {str(wanted)!r} cannot be used ({reason}). Try cpu or auto.") from error
+        raise UserError(
+            f"The device {str(wanted)!r} cannot be used ({reason}). Try cpu or auto.", code="bad-device"
+        ) from error

@@ -73,7 +73,9 @@ def _network(model: Model) -> tuple[onnx.ModelProto, list[str]]:
     """The torch module, under names that no column will have, and what its outputs are to be called."""
     module, example = model.to_torch(), torch.zeros(2, *model.first.shape)
     if sum(tensor.nbytes for tensor in module.state_dict().values()) > MAX_BYTES:
-        raise UserError("An ONNX file holds 2 GB at most, and this model is larger. Use to_torch() instead.")
+        raise UserError(
+            "An ONNX file holds 2 GB at most, and this model is larger. Use to_torch() instead.", code="onnx-too-large"
+        )
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -81,11 +83,16 @@ def _network(model: Model) -> tuple[onnx.ModelProto, list[str]]:
             )
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().splitlines()[0][:300]
-        raise UserError(f"torch cannot write this network as ONNX ({reason}). Export without --onnx.") from error
+        raise UserError(
+            f"torch cannot write this network as ONNX ({reason}). Export without --onnx.", code="onnx-failed"
+        ) from error
     assert program is not None
     proto = onnx.compose.add_prefix(program.model_proto, "ccl/network/")
     if not proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
-        raise UserError("This network's code fixes the number of rows, as len(x) does. Use x.shape[0] instead.")
+        raise UserError(
+            "This network's code fixes the number of rows, as len(x) does. Use x.shape[0] instead.",
+            code="onnx-fixed-rows",
+        )
     for node in proto.graph.node:
         node.ClearField("metadata_props")  # stack traces, with this machine's paths
     return proto, list(module(example))

@@ -66,7 +66,7 @@ class Reading:
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
-            raise UserError(f"The batch size cannot be {self.batch_size}. Use 1 or more.")
+            raise UserError(f"The batch size cannot be {self.batch_size}. Use 1 or more.", code="bad-argument")
 
 
 @dataclass(frozen=True)

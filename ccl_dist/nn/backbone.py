@@ -47,14 +47,22 @@ def pretrained_backbone(
     """The network that `model.backbone` names, and the checksum of its weights."""
     name = model.backbone or ""
     if len(input_shape) == 1 or name in BUILT_IN:
-        raise UserError("A backbone or teacher is a pretrained model for images, like facebook/dinov2-small. Unset it.")
+        raise UserError(
+            "A backbone or teacher is a pretrained model for images, like facebook/dinov2-small. Unset it.",
+            code="images-only",
+        )
     named = ModelConfig(encoder=name, weights=model.weights, mean=model.mean, std=model.std)
     blueprint = Finder(named, input_shape, as_published, wants_weights=True).find()
     if blueprint.checksum is None:
-        raise UserError(f"{name} names no pretrained weights, which a backbone or teacher needs. Choose another.")
+        raise UserError(
+            f"{name} names no pretrained weights, which a backbone or teacher needs. Choose another.",
+            code="not-pretrained",
+        )
     with seeded():
         backbone = Backbone(blueprint.build(whole_patches=as_published))
         image = torch.rand(1, *backbone.encoder.spec.input_shape)
         if not torch.allclose(backbone(image), backbone(image), rtol=1e-3, atol=1e-4):
-            raise UserError(f"{name} gives one image other features at each call. Choose another backbone.")
+            raise UserError(
+                f"{name} gives one image other features at each call. Choose another backbone.", code="random-features"
+            )
     return backbone, blueprint.checksum

@@ -46,7 +46,10 @@ class Blueprint:
             return
         stored = fitted_to(encoder.body, within("body.", stored))
         if unfit := misfits(stored, encoder.body):
-            raise UserError(f"{self.origin} does not fit a {self.spec.name}: see {some(unfit, 3)}. {_remedy(encoder)}")
+            raise UserError(
+                f"{self.origin} does not fit a {self.spec.name}: see {some(unfit, 3)}. {_remedy(encoder)}",
+                code="weights-misfit",
+            )
         encoder.body.load_state_dict(stored)
 
 

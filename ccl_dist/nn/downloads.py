@@ -14,10 +14,13 @@ def published_file(name: str, file: str) -> Path:
     """The local path of a `file` of the folder or hub repository `name`. The cache comes before the hub."""
     if Path(name).is_dir():
         if not Path(name, file).is_file():
-            raise UserError(f"{name} has no {file}. Give a folder that transformers, timm or ccl-dist has saved to.")
+            raise UserError(
+                f"{name} has no {file}. Give a folder that transformers, timm or ccl-dist has saved to.",
+                code="no-model",
+            )
         return Path(name, file)
     if name.startswith(("/", ".", "~")):
-        raise UserError(f"{name} is not a folder. Check the path.")
+        raise UserError(f"{name} is not a folder. Check the path.", code="no-folder")
     from huggingface_hub import hf_hub_download
 
     if cached := cached_file(name, file):
@@ -27,7 +30,8 @@ def published_file(name: str, file: str) -> Path:
     except Exception as error:  # the hub's client raises those of its HTTP library too
         raise UserError(
             f"{name} is no folder, and its {file} could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name. {OFFLINE_ADVICE}"
+            f"({type(error).__name__}). Check the name. {OFFLINE_ADVICE}",
+            code="download-failed",
         ) from error
 
 

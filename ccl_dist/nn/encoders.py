@@ -87,11 +87,13 @@ class Encoder(nn.Module):
         except (RuntimeError, AssertionError, ValueError) as error:
             raise UserError(
                 f"{spec.name} cannot take inputs of shape {list(spec.input_shape)} ({str(error).splitlines()[0]}). For "
-                "images, set data.image_size to the size that it was made for."
+                "images, set data.image_size to the size that it was made for.",
+                code="input-shape",
             ) from error
         if not isinstance(output, Tensor) or output.ndim != 2:
             raise UserError(
-                f"model.encoder={spec.name} must return one tensor [rows, dim]. Flatten or pool its output."
+                f"model.encoder={spec.name} must return one tensor [rows, dim]. Flatten or pool its output.",
+                code="plugin-result",
             )
         self.dim: int = output.shape[1]
         self._body_dim = self.dim
@@ -192,7 +194,10 @@ def _users(spec: EncoderSpec) -> nn.Module:
     build = plugins.resolve(spec.name, "model.encoder")
     network = plugins.call(build, spec.options, "model.options", input_shape=spec.input_shape)
     if not isinstance(network, nn.Module):
-        raise UserError(f"model.encoder={spec.name} must give a torch.nn.Module, not a {type(network).__name__}.")
+        raise UserError(
+            f"model.encoder={spec.name} must give a torch.nn.Module, not a {type(network).__name__}.",
+            code="plugin-result",
+        )
     return network
 
 
@@ -215,10 +220,13 @@ def _timm(spec: EncoderSpec) -> nn.Module:
     except (AssertionError, RuntimeError, ValueError, TypeError, ZeroDivisionError) as error:
         published = timm.models.get_pretrained_cfg(name)
         if not (published and published.fixed_input_size):
-            raise UserError(f"timm cannot build {name} ({error}). Upgrade timm, or choose another.") from error
+            raise UserError(
+                f"timm cannot build {name} ({error}). Upgrade timm, or choose another.", code="cannot-build"
+            ) from error
         raise UserError(
             f"{name} cannot be built for images of {spec.input_shape[-1]} px. Set "
-            f"data.image_size={published.input_size[-1]}."
+            f"data.image_size={published.input_size[-1]}.",
+            code="input-shape",
         ) from error
 
 

@@ -116,7 +116,8 @@ def read_model(name: str, config: dict[str, Any]) -> HubModel:
         found = some(sorted(loading["unexpected_keys"]), 2) or "no others"
         raise UserError(
             f"{name} lacks {len(missing)} of its network's weights, such as {missing[0]}, and has {found}. Save it "
-            "again with save_pretrained, or take the prefix off its keys."
+            "again with save_pretrained, or take the prefix off its keys.",
+            code="weights-missing",
         )
     return HubModel(model, drawn)
 
@@ -161,7 +162,10 @@ def read_normalisation(name: str) -> Normalisation:
         pixels = processor(colours, return_tensors="pt")
     black, white, red = pixels["pixel_values"].flatten(2).median(dim=2).values.double()
     if not torch.allclose(red[0], white[0], atol=1e-3):
-        raise UserError(f"{name} takes its colours in another order than RGB, which is not supported. Choose another.")
+        raise UserError(
+            f"{name} takes its colours in another order than RGB, which is not supported. Choose another.",
+            code="channel-order",
+        )
     mean, std = (tuple(each.round(decimals=5).tolist()) for each in (black / (black - white), 1 / (white - black)))
     return mean, std
 
@@ -203,7 +207,7 @@ def asking_transformers(name: str, remedy: str) -> Iterator[None]:
             yield
     except Exception as error:  # the hub's client raises those of its HTTP library too
         reason = str(error).strip().partition("\n")[0][:200]
-        raise UserError(f"Could not load {name} ({reason}). {remedy} {OFFLINE_ADVICE}") from error
+        raise UserError(f"Could not load {name} ({reason}). {remedy} {OFFLINE_ADVICE}", code="cannot-load") from error
 
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:

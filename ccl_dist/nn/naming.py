@@ -51,7 +51,10 @@ class Finder:
         if is_import_path(name):
             return Blueprint(self._spec(name, options=self.model.options))
         if self.model.options and name != "identity":
-            raise UserError(f"model.options are for your own encoder, and {name} takes none. Set model.options=null.")
+            raise UserError(
+                f"model.options are for your own encoder, and {name} takes none. Set model.options=null.",
+                code="no-effect",
+            )
         if name in BUILT_IN:
             return Blueprint(self._spec(name, mean=(0.5,) * 3, std=(0.25,) * 3))
         import timm
@@ -63,9 +66,15 @@ class Finder:
         if Path(name, "model.json").is_file() or RunFolder(Path(name)).exists():
             return self._ours(Path(name))
         if Path(name).is_file():
-            raise UserError(f"{name} is a file. Give its folder, or name an architecture and set model.weights to it.")
+            raise UserError(
+                f"{name} is a file. Give its folder, or name an architecture and set model.weights to it.",
+                code="file-as-network",
+            )
         if "/" not in name and not Path(name).is_dir():
-            raise UserError(f"There is no network {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}")
+            raise UserError(
+                f"There is no network {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}",
+                code="unknown-network",
+            )
         name = str(Path(name).absolute()) if Path(name).is_dir() else name
         config = _read_config(name)
         return self._transformers(name, config) if "model_type" in config else self._timm_folder(name, config)
@@ -85,7 +94,10 @@ class Finder:
 
         architecture, published = config.get("architecture", ""), config.get("pretrained_cfg", config)
         if not (timm.is_model(architecture) and "mean" in published and "std" in published):
-            raise UserError(f"The config.json of {name} describes no model of transformers or timm. Check the name.")
+            raise UserError(
+                f"The config.json of {name} describes no model of transformers or timm. Check the name.",
+                code="no-model",
+            )
         normalisation = {"mean": tuple(published["mean"]), "std": tuple(published["std"])}
         spec = self._spec(architecture, options=config.get("model_args") or {}, **normalisation)
         licence = published.get("license") or stated_licence(name)
@@ -93,7 +105,7 @@ class Finder:
 
     def _transformers(self, name: str, config: dict[str, Any]) -> Blueprint:
         if self.model.weights:
-            raise UserError(f"{name} brings its own weights. Unset model.weights.")
+            raise UserError(f"{name} brings its own weights. Unset model.weights.", code="weights-twice")
         with seeded():
             read = hub.read_model(name, config)
         readout = read.readout if self.as_published else "tokens"
@@ -109,19 +121,25 @@ class Finder:
     def _ours(self, folder: Path) -> Blueprint:
         """The network that takes the inputs: a model's backbone if it has one, and else its encoder with any head."""
         if RunFolder(folder).exists() and not RunFolder(folder).is_finished():
-            raise UserError(f"The run in {folder} has not finished. Name what `ccl export {folder} --out DIR` writes.")
+            raise UserError(
+                f"The run in {folder} has not finished. Name what `ccl export {folder} --out DIR` writes.",
+                code="unfinished-run",
+            )
         stages = _stages(folder)
         kind = "backbone" if "backbone" in stages else "encoder"
         spec = TypeAdapter(EncoderSpec).validate_python(stages[kind])
         if is_import_path(spec.name):
-            raise UserError(f"{folder} needs its own code. Set model.encoder={spec.name} model.weights={folder}.")
+            raise UserError(
+                f"{folder} needs its own code. Set model.encoder={spec.name} model.weights={folder}.",
+                code="needs-own-code",
+            )
         following = [each for each in stages if each in ("encoder", "codes", "eraser") and each != kind]
         if following:
             log.warning("Only the %s of %s is taken, without its %s.", kind, folder, " and ".join(following))
         file = folder / f"{kind}.safetensors"
         weights = within("encoder.network.", read_weights(file))
         if sha256(file) != read_json(folder / "model.json")["sha256"][file.name]:
-            raise UserError(f"{file} does not match its checksum. Copy or export it again.")
+            raise UserError(f"{file} does not match its checksum. Copy or export it again.", code="wrong-checksum")
         return Blueprint(replace(spec, input_shape=self.input_shape), weights, sha256(file), str(file))
 
     def _with_weights(self, found: Blueprint, weights: str) -> Blueprint:
@@ -132,13 +150,14 @@ class Finder:
         if path.suffix in _PICKLES:
             raise UserError(
                 f"model.weights={weights} is a pickle, which can run code. If you trust it, convert it with "
-                "safetensors.torch.save_file(torch.load(PATH), 'weights.safetensors')."
+                "safetensors.torch.save_file(torch.load(PATH), 'weights.safetensors').",
+                code="pickle",
             )
         if path.is_file():
             earlier = self._trained_as(path) or spec
             return _from_file(replace(spec, mean=earlier.mean, std=earlier.std, base=earlier.base), path)
         if path.suffix == ".safetensors" or path.is_absolute():
-            raise UserError(f"model.weights={weights} is not a file. Check the path.")
+            raise UserError(f"model.weights={weights} is not a file. Check the path.", code="no-file")
         import timm
 
         tag = weights.removeprefix("timm/")
@@ -167,10 +186,13 @@ class Finder:
         is_table = len(self.input_shape) == 1
         if is_table != (spec.name in FOR_ROWS):
             kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
-            raise UserError(f"model.encoder={self.model.encoder} cannot encode {kind}. Use {use}.")
+            raise UserError(
+                f"model.encoder={self.model.encoder} cannot encode {kind}. Use {use}.", code="wrong-encoder"
+            )
         if spec.name in ("convnet", "layoutnet") and self.input_shape[-1] < 2**spec.depth:
             raise UserError(
-                f"model.depth={spec.depth} halves the image to nothing. Lower it, or raise data.image_size."
+                f"model.depth={spec.depth} halves the image to nothing. Lower it, or raise data.image_size.",
+                code="too-deep",
             )
 
 
@@ -192,7 +214,7 @@ def _read_config(name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error}). Fetch or save the model again.") from error
+        raise UserError(f"{path} is damaged ({error}). Fetch or save the model again.", code="damaged-model") from error
 
 
 def _architecture(tag: str) -> str:
@@ -207,13 +229,15 @@ def _timm_record(tag: str) -> Any:
         return timm.models.get_pretrained_cfg(tag)
     except RuntimeError as error:
         tags = timm.list_pretrained(f"{_architecture(tag)}.*")
-        raise UserError(f"timm has no weights {tag!r}. {did_you_mean(tag, tags)}") from error
+        raise UserError(f"timm has no weights {tag!r}. {did_you_mean(tag, tags)}", code="unknown-network") from error
 
 
 def _with_timm_weights(spec: EncoderSpec, tag: str) -> Blueprint:
     published = _timm_record(tag)
     if not (published and published.hf_hub_id):
-        raise UserError(f"timm publishes no safetensors weights for {tag}. Choose a tag that has some.")
+        raise UserError(
+            f"timm publishes no safetensors weights for {tag}. Choose a tag that has some.", code="no-safetensors"
+        )
     # timm's record may name a pickle, which has a safetensors file beside it.
     file = {"open_clip_pytorch_model.bin": "open_clip_model.safetensors"}.get(published.hf_hub_filename, _TIMM_WEIGHTS)
     return _from_file(spec, published_file(published.hf_hub_id, file), published.hf_hub_id, published.license)

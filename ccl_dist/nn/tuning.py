@@ -21,7 +21,10 @@ def choose_trained(encoder: Encoder, train_blocks: int | None, lora_rank: int | 
     if train_blocks is not None or lora_rank is not None:
         blocks = blocks_of(body)
         if not blocks:
-            raise UserError(f"{encoder.spec.name} has no list of blocks. Unset model.train_blocks and model.lora_rank.")
+            raise UserError(
+                f"{encoder.spec.name} has no list of blocks. Unset model.train_blocks and model.lora_rank.",
+                code="no-blocks",
+            )
         first_trained = max(0, len(blocks) - (train_blocks or 0))
         trained = _weights_from(body, blocks[first_trained]) if train_blocks else []
         body.requires_grad_(False)
@@ -95,7 +98,9 @@ def _freeze_unused(encoder: Encoder) -> None:
     with torch.enable_grad():
         output = bare.eval()(torch.zeros(1, *encoder.spec.input_shape))
         if not output.requires_grad:
-            raise UserError(f"No weight of {encoder.spec.name} is left to train. Raise model.train_blocks.")
+            raise UserError(
+                f"No weight of {encoder.spec.name} is left to train. Raise model.train_blocks.", code="nothing-to-train"
+            )
         output.sum().backward()
     for weight in bare.parameters():
         weight.requires_grad_(weight.grad is not None)

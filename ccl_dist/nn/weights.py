@@ -52,7 +52,9 @@ def read_weights(path: Path) -> Weights:
     try:
         return within("model.encoder.network.", load_file(path))
     except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is not a whole safetensors file ({error}). Fetch or export it again.") from error
+        raise UserError(
+            f"{path} is not a whole safetensors file ({error}). Fetch or export it again.", code="damaged-weights"
+        ) from error
 
 
 def fitted_to(network: nn.Module, stored: Weights) -> Weights:

@@ -50,7 +50,9 @@ class ReportOptions:
             (*metrics_of("task", "embedding", "clustering"), WORST, WORST_R2),
         )
         if unknown := next((name for name in names if name not in known), None):
-            raise UserError(f"--metrics: there is no {unknown!r}. {did_you_mean(unknown, known)}")
+            raise UserError(
+                f"--metrics: there is no {unknown!r}. {did_you_mean(unknown, known)}", code="unknown-metric"
+            )
         return cls(tuple(dict.fromkeys(names)), reference, Selection.parse(selection))
 
     def metrics_among(self, offered: Collection[str], default: Sequence[str]) -> tuple[str, ...]:
@@ -59,11 +61,16 @@ class ReportOptions:
     def refuse_unless_offered(self, references: Collection[str], clusters: Collection[bool]) -> None:
         """`clusters` says of each experiment whether it is a clustering."""
         if self.reference and self.reference not in references:
-            raise UserError(f"--reference: no run is {self.reference!r}. {did_you_mean(self.reference, references)}")
+            raise UserError(
+                f"--reference: no run is {self.reference!r}. {did_you_mean(self.reference, references)}",
+                code="unknown-reference",
+            )
         for name in self.metrics:
             if (is_score := METRICS[name].kind == "clustering") not in clusters:
                 offered = [*metrics_of("task"), WORST] if is_score else metrics_of("clustering")
-                raise UserError(f"--metrics: these runs have no {name!r}. They have {', '.join(offered)}.")
+                raise UserError(
+                    f"--metrics: these runs have no {name!r}. They have {', '.join(offered)}.", code="absent-metric"
+                )
 
 
 @dataclass(eq=False)

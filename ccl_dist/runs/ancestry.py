@@ -100,6 +100,7 @@ def _read_again(run: RunFolder, config: Config) -> Seen | None:
     if is_same_place and old.recipe.trains and config.data.holds_rows_out and not config.data.split_column:
         raise UserError(
             f"{run.path} kept no record of the rows that it trained on, and its data has changed since, so this run "
-            "might be tested on them. Name the rows that are new as val and test in a data.split_column."
+            "might be tested on them. Name the rows that are new as val and test in a data.split_column.",
+            code="unknown-trained-rows",
         )
     return None

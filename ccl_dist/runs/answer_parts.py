@@ -73,7 +73,9 @@ def holding(folder: Path) -> Iterator[None]:
         try:
             held.enter_context(locked(folder / "lock", timeout=3))  # a killed job takes a moment to go
         except Timeout:
-            raise UserError(f"Another command is writing to {folder}. Wait for it, or name another output.") from None
+            raise UserError(
+                f"Another command is writing to {folder}. Wait for it, or name another output.", code="busy"
+            ) from None
         try:
             yield
         except BaseException:

@@ -132,7 +132,7 @@ class Job:
             for row in np.flatnonzero(answers[ERROR].is_valid())
         }
         if skipped and not self.reading.skip_bad:  # they were skipped before the command was cut short
-            raise UserError(f"{skipped[min(skipped)]} To go on without bad images, pass --skip-bad.")
+            raise UserError(f"{skipped[min(skipped)]} To go on without bad images, pass --skip-bad.", code="bad-image")
         if self._writes_array:
             self._write_array(parts, skipped)
         else:
@@ -215,5 +215,6 @@ def _refuse_unlike(commands: list[Any]) -> None:
     if len(set(commands)) > 1:
         raise UserError(
             "The processes of this job have different models, inputs or outputs, so they cannot share one command. "
-            "Give them the same, or start each with an srun of its own."
+            "Give them the same, or start each with an srun of its own.",
+            code="ranks-differ",
         )

@@ -94,7 +94,8 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     except OSError as error:
         raise RunError(
             f"Could not write {path} ({error.strerror}). Earlier checkpoints are intact: make room, and run the "
-            "same command again."
+            "same command again.",
+            code="disk-full",
         ) from error
     for old in _newest_first(folder)[KEPT:]:
         old.unlink()
@@ -134,11 +135,14 @@ def restore(path: Path, objective: Objective, optimizer: torch.optim.Optimizer) 
     except UserError:
         raise
     except _BROKEN as error:
-        raise UserError(f"{path} is broken ({error}). Take the checkpoint before it.") from error
+        raise UserError(
+            f"{path} is broken ({error}). Take the checkpoint before it.", code="damaged-checkpoint"
+        ) from error
     except RuntimeError as error:
         raise UserError(
             f"{path} holds other weights than this run's networks have. If your own term or encoder has changed, "
-            "undo that, or choose another `out`."
+            "undo that, or choose another `out`.",
+            code="weights-misfit",
         ) from error
     return checkpoint
 

@@ -89,7 +89,8 @@ def _refuse_unlike_ranks(config: Config, components: Components) -> None:
     if unlike := sorted({key for other in others for key in first | other if other.get(key) != first.get(key)}):
         raise UserError(
             f"The processes of this job differ in {', '.join(unlike)}, so they cannot be ranks of one run. Give them "
-            "one command and the same files, or start separate runs as separate jobs."
+            "one command and the same files, or start separate runs as separate jobs.",
+            code="ranks-differ",
         )
 
 

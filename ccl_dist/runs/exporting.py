@@ -13,16 +13,20 @@ def export_run(path: Path, out: Path, library: str | None = None, trust_code: bo
     run = StoredRun.at(path)
     config = run.folder.config()
     if library and onnx:
-        raise UserError(f"--onnx goes with ccl-dist's own format. Leave out either it or --format {library}.")
+        raise UserError(
+            f"--onnx goes with ccl-dist's own format. Leave out either it or --format {library}.", code="no-effect"
+        )
     if run.checkpoint and (config.quantises or config.eval.erase or config.clusters):
         raise UserError(
             f"A checkpoint lacks the codes, eraser or clusters that this run ends in. Run `ccl eval {path}`, which "
-            "fits them, and export the folder that it writes."
+            "fits them, and export the folder that it writes.",
+            code="unfinished-stages",
         )
     if config.eval.probe == "knn" and config.data.label and not run.checkpoint and not library:
         raise UserError(
             "A k-NN probe holds the training rows' embeddings and labels, and an export holds no row. Run "
-            f"`ccl eval {path} eval.probe=linear`, and export that."
+            f"`ccl eval {path} eval.probe=linear`, and export that.",
+            code="holds-people",
         )
     origin = origin_of_run(run.folder, run.step if run.checkpoint else None)
     model = run.model(config, trust_code)

@@ -151,7 +151,10 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
     """An override names a key of the sweep file (`out`, `seeds`, `slurm.time`, `grid.train.lr`) or of the config."""
     path = Path(source) if Path(source).is_file() else shipped_sweeps().get(source.removesuffix(".yaml"))
     if path is None:
-        raise UserError(f"{source!r} is neither a file nor a shipped sweep. {did_you_mean(source, shipped_sweeps())}")
+        raise UserError(
+            f"{source!r} is neither a file nor a shipped sweep. {did_you_mean(source, shipped_sweeps())}",
+            code="no-sweep",
+        )
     content, pinned = {key: value for key, value in read_yaml(path).items() if value is not None}, []
     for override in overrides:
         key, _, text = override.partition("=")
@@ -180,7 +183,9 @@ def slurm_of(overrides: Iterable[str], is_wanted: bool) -> tuple[Slurm, list[str
         else:
             others.append(override)
     if settings and not is_wanted:
-        raise UserError(f"slurm.{next(iter(settings))} has no effect on runs on this machine. Add --slurm.")
+        raise UserError(
+            f"slurm.{next(iter(settings))} has no effect on runs on this machine. Add --slurm.", code="no-effect"
+        )
     return _validated({"slurm": settings}, "the command line").slurm, others
 
 
@@ -192,8 +197,10 @@ def _validated(content: dict[str, Any], path: Path | str) -> SweepFile:
         if first["type"] == "extra_forbidden":
             known = [*SweepFile.model_fields, *(f"slurm.{key}" for key in Slurm.model_fields)]
             key = ".".join(map(str, first["loc"]))
-            raise UserError(f"Unknown key {key!r} in {path}. {did_you_mean(key, known)}") from None
-        raise UserError(f"{path}: {first['msg'] if first['loc'] == ('slurm',) else explain(error)}") from None
+            raise UserError(f"Unknown key {key!r} in {path}. {did_you_mean(key, known)}", code="unknown-key") from None
+        raise UserError(
+            f"{path}: {first['msg'] if first['loc'] == ('slurm',) else explain(error)}", code="bad-setting"
+        ) from None
 
 
 def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict[str, Request]:
@@ -205,7 +212,10 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
     if file.seeds is not None:
         grid["seed"] = file.seeds if isinstance(file.seeds, list) else range(file.seeds)  # type: ignore[assignment]
     if not 0 < (count := len(file.points) * math.prod(map(len, grid.values()))) <= MAX_POINTS:
-        raise UserError(f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values.")
+        raise UserError(
+            f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values.",
+            code="point-count",
+        )
 
     @cache
     def bases(name: str) -> Request:
@@ -216,16 +226,19 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
         varied = dotted(listed) | dict(zip(grid, values, strict=True))
         base_name = varied.pop("config", file.config)
         if not isinstance(base_name, str):
-            raise UserError(f"{path} names no config. Add a line such as `config: adult`.")
+            raise UserError(f"{path} names no config. Add a line such as `config: adult`.", code="no-config")
         common = bases(base_name).but({"eval.report": False}) | Request.typed_in(dotted(file.set) | pinned)
         request = common | Request.typed_in(varied | pinned)
         try:
             config = request.config
         except UserError as error:
-            raise UserError(f"{path}, at the point {varied}: {error}") from None
+            raise UserError(f"{path}, at the point {varied}: {error.message}", error.code) from None
         name = _name(config, common.settings, varied.keys() - {"method", "seed"}, folder)
         if points.setdefault(name, request).config != config:
-            raise UserError(f"Two different points of {path} would share {name!r}. Give their configs a `name` each.")
+            raise UserError(
+                f"Two different points of {path} would share {name!r}. Give their configs a `name` each.",
+                code="same-folder",
+            )
     return points
 
 
@@ -265,7 +278,7 @@ def plan_comparison(request: Request, methods: list[str], seeds: int, folds: int
         request = request.but({"data.purpose": "cluster"})
     config, points = request.config, {}
     if folds and config.clusters:
-        raise UserError("A clustering is scored on all its rows, so it has no folds. Drop --folds.")
+        raise UserError("A clustering is scored on all its rows, so it has no folds. Drop --folds.", code="no-folds")
     for number in range(seeds * (folds or 1)):
         settings, name = {"seed": config.seed + number, "eval.report": False}, f"seed{config.seed + number}"
         split = {"data.fold": number % folds, "data.test_fraction": 1 / folds} if folds else {}
@@ -279,7 +292,9 @@ def plan_tradeoff(request: Request, strengths: list[str], limits: list[str], see
     """The inputs, LEACE on them, each hiding method at each strength, and `hide` at each certified limit."""
     config = request.config
     if not config.data.label or config.clusters:
-        raise UserError("A trade-off needs a task to score. Set data.label, and a method other than cluster.")
+        raise UserError(
+            "A trade-off needs a task to score. Set data.label, and a method other than cluster.", code="no-label"
+        )
     lines: dict[str, Settings] = {"inputs": {"method": "raw"}, "leace": {"method": "raw", "eval.erase": True}}
     for method, given in itertools.product(("hide", "adversarial"), strengths):
         strength = request.but({"hide.strength": given}).config.hide.strength

@@ -67,7 +67,8 @@ def _holding_back(rows: Ints, load: Callable[[Ints | None], Dataset]) -> Dataset
     try:
         data = load(rows)
     except UserError as error:
-        raise UserError(f"{error} Note that {note}. Their run's data.split_seed and shares avoid that.") from error
+        advice = f"Note that {note}. Their run's data.split_seed and shares avoid that."
+        raise UserError(f"{error.message} {advice}", error.code) from error
     return replace(data, notes=(*data.notes, note))
 
 
@@ -116,20 +117,27 @@ def refuse_unless_continuable(components: Components) -> None:
     """For a run that has more to do. Its saved steps must lie on the way, and have seen what it would see."""
     folder = RunFolder(components.config.folder)
     if (saved := folder.saved_step()) > components.steps:
-        raise UserError(f"{folder.path} is already at step {saved:,}, past {components.steps:,}. Choose another `out`.")
+        raise UserError(
+            f"{folder.path} is already at step {saved:,}, past {components.steps:,}. Choose another `out`.",
+            code="past-the-end",
+        )
     spec = components.networks.first.spec
     stored = stored_spec(folder.path, "backbone" if components.networks.backbone else "encoder") if saved else None
     if stored and not np.allclose((stored.mean, stored.std), (spec.mean, spec.std), atol=1e-4):
         raise UserError(
             f"{folder.path} was trained on images that were normalised otherwise. Choose another `out`, or ask it "
-            "another question with `ccl eval`."
+            "another question with `ccl eval`.",
+            code="other-normalisation",
         )
 
 
 def _refuse_early(config: Config) -> None:
     refuse_absent_trackers(config)
     if not config.data.sensitive and (config.recipe.hides or config.clusters):
-        raise UserError("data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.")
+        raise UserError(
+            "data.sensitive is not set. Name the column that holds the groups, as in data.sensitive=sex.",
+            code="no-attribute",
+        )
 
 
 def _data_of(config: Config) -> DataConfig:

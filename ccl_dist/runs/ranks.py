@@ -37,7 +37,8 @@ def joined(shared_folder: Path, use_cuda: bool, timeout: float, threads: int | N
         if ranks > 1 and (isinstance(error, dist.DistNetworkError | dist.DistStoreError) or _is_lost_peer(error)):
             raise RunError(
                 f"Rank {os.environ['RANK']} lost another rank, which died or was stuck for train.timeout="
-                f"{timeout:g} seconds. The same command resumes from what was last saved. ({str(error)[:300]})"
+                f"{timeout:g} seconds. The same command resumes from what was last saved. ({str(error)[:300]})",
+                code="rank-lost",
             ) from error
         raise
     finally:
@@ -49,7 +50,9 @@ def _join(rendezvous: str, ranks: int, use_cuda: bool, timeout: float) -> None:
         # A task that SLURM bound to its own GPU sees just that one.
         visible, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
         if local >= visible and not (visible == 1 and rendezvous != "env://"):
-            raise UserError(f"More processes than the {visible} GPU(s) on this node. Lower --num_processes.")
+            raise UserError(
+                f"More processes than the {visible} GPU(s) on this node. Lower --num_processes.", code="too-few-gpus"
+            )
         torch.cuda.set_device(local % visible)
     wait = timedelta(seconds=timeout)
     with _new_threads_wait_their_turn() if sys.platform == "linux" and not use_cuda else nullcontext():

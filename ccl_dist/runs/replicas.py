@@ -35,7 +35,10 @@ def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
                 cpu=not use_cuda, mixed_precision="no", kwargs_handlers=[ddp]
             )  # the loop autocasts
             if accelerator.num_processes != ranks:
-                raise UserError(f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/.")
+                raise UserError(
+                    f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/.",
+                    code="rank-count",
+                )
             refuse_lost_ranks(ranks)
             threads = train.threads or default_threads()
             torch.set_num_threads(threads)
@@ -58,7 +61,8 @@ def refuse_empty_ranks(components: Components) -> None:
     except (RuntimeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"A batch of {smallest} row(s) leaves a rank without any, and this encoder cannot take an empty batch. "
-            "Raise train.batch_size, use fewer ranks, or set train.batches=mixed."
+            "Raise train.batch_size, use fewer ranks, or set train.batches=mixed.",
+            code="empty-rank",
         ) from error
 
 
@@ -80,5 +84,6 @@ def refuse_lost_ranks(world_size: int) -> None:
     if asked and int(asked[1]) > 1:
         raise UserError(
             f"accelerate was asked for {asked[1]} processes and started one. Add --config_file launch/cpu.yaml or "
-            "launch/multi_gpu.yaml, or add --multi_gpu, which works on CPUs too."
+            "launch/multi_gpu.yaml, or add --multi_gpu, which works on CPUs too.",
+            code="rank-count",
         )

@@ -77,7 +77,10 @@ def _checked_config(source: StoredRun, settings: Settings, trust_code: bool) -> 
     plugins.refuse_untrusted(config.data.source, trust_code or "data.source" in settings)
     folder = RunFolder(config.folder)
     if folder.exists() and not folder.status().get("probes"):
-        raise UserError(f"{folder.path} holds a trained run, whose results would be lost. Choose another `out`.")
+        raise UserError(
+            f"{folder.path} holds a trained run, whose results would be lost. Choose another `out`.",
+            code="output-exists",
+        )
     if not folder.exists():
         folder.check(config)
     if folder.is_finished() and "eval.confidence" not in settings and folder.config().eval.limits:
@@ -115,12 +118,14 @@ def _config(source: StoredRun, settings: Settings) -> Config:
         if key not in allowed and not describes_other_data:
             raise UserError(
                 f"{key} would need training again. `ccl eval` takes eval.*, data.label and data.sensitive, and with "
-                "data.path the settings of another dataset."
+                "data.path the settings of another dataset.",
+                code="needs-training",
             )
     if "eval.label_fraction" in settings and trained_as.may_see_labels:
         raise UserError(
             f"The encoder in {source.folder.path} may have already seen its labels. Train again with "
-            "eval.label_fraction."
+            "eval.label_fraction.",
+            code="seen-labels",
         )
     words = [f"step={source.step}"] if source.checkpoint else []
     words += [f"{key}={value}" for key, value in sorted(settings.items())]

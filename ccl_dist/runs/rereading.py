@@ -48,7 +48,10 @@ class DataReader:
             return self._other(asked)
         fixed = typed - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
         if fixed:
-            raise UserError(f"This is the data that the run was trained on, so {min(fixed)} cannot change. Remove it.")
+            raise UserError(
+                f"This is the data that the run was trained on, so {min(fixed)} cannot change. Remove it.",
+                code="same-data",
+            )
         # Another attribute may drop other rows, but the split stays the one that training drew.
         data = own if asked == moved else self._load_own(asked, trained_as=self.run.data_as_read(moved))
         return Reread(data, is_other=False, seen=np.union1d(self._seen(own), seen_digests(data)))
@@ -69,7 +72,8 @@ class DataReader:
         if "data.path" in typed and is_carried_over and asked.sheet and asked.sheet[0].exists():
             raise UserError(
                 f"{asked.path} is not what {self.run.path} was trained on, and {asked.sheet[0]} is that run's sheet. "
-                "Name this dataset's with data.sheet, even if it is the same, or set data.sheet=null."
+                "Name this dataset's with data.sheet, even if it is the same, or set data.sheet=null.",
+                code="stale-sheet",
             )
 
     def _other(self, asked: DataConfig) -> Reread:
@@ -78,7 +82,10 @@ class DataReader:
             asked = asked.model_copy(update={"crop": first.crop, "image_bits": first.bits})
         data, seen = self._load(asked), self._seen()
         if isinstance(data.inputs, ImageInputs) != isinstance(first, Squares):
-            raise UserError(f"The model in {self.run.path} takes {first.kind}, and this dataset has none. Check it.")
+            raise UserError(
+                f"The model in {self.run.path} takes {first.kind}, and this dataset has none. Check it.",
+                code="other-inputs",
+            )
         rows = rows_among(seen, data)
         if not len(rows):
             return Reread(data, is_other=True, seen=seen)
@@ -86,7 +93,7 @@ class DataReader:
         try:
             data = self._load(asked, seen=rows)
         except UserError as error:
-            raise UserError(f"{error} Note that {note}.") from error
+            raise UserError(f"{error.message} Note that {note}.", error.code) from error
         return Reread(replace(data, notes=(*data.notes, note)), is_other=True, seen=seen)
 
     def _seen(self, own: Dataset | None = None) -> Keys:
@@ -100,7 +107,8 @@ class DataReader:
         if any(data.fingerprints[part] != stored[part] for part in ("inputs", "split")):
             raise UserError(
                 f"The data is not what {self.run.path} was trained on, so test rows may have been seen. Restore it, "
-                "and name any other dataset with data.path."
+                "and name any other dataset with data.path.",
+                code="data-changed",
             )
         return data
 

@@ -65,7 +65,9 @@ def _submit_array(
         with _outside_any_job():
             return [job.job_id for job in executor.map_array(task, arguments)]
     except FailedJobError as error:
-        raise UserError(f"SLURM refused the jobs: {str(error).strip()} Check the slurm settings.") from error
+        raise UserError(
+            f"SLURM refused the jobs: {str(error).strip()} Check the slurm settings.", code="slurm-refused"
+        ) from error
 
 
 @contextmanager
@@ -103,13 +105,16 @@ def ask(*command: str) -> str:
         # Taking silence for an empty queue would submit everything twice.
         detail = (getattr(error, "stderr", None) or str(error)).strip()
         raise RunError(
-            f"{command[0]} does not answer ({detail}), so the jobs' states are unknown. Try again."
+            f"{command[0]} does not answer ({detail}), so the jobs' states are unknown. Try again.", code="slurm-silent"
         ) from error
 
 
 def _parameters(folder: Path, slurm: Slurm) -> dict[str, Any]:
     if odd := re.search(r"[%\\\x00-\x1f]", str(folder)):
-        raise UserError(f"SLURM cannot write logs below {str(folder)!r}, for its {odd[0]!r}. Choose another `out`.")
+        raise UserError(
+            f"SLURM cannot write logs below {str(folder)!r}, for its {odd[0]!r}. Choose another `out`.",
+            code="slurm-path",
+        )
     # NCCL fails between the tasks of one node if each sees only its own GPU.
     unbound = ["--gpu-bind=none"] if slurm.gpus_per_task else []
     extra = {key.replace("_", "-"): SWITCHES.get(value.lower(), value) for key, value in slurm.extra.items()}

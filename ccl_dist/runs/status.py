@@ -62,7 +62,9 @@ def stated_rule(folders: Iterable[Path]) -> str | None:
         {migrations.selection_rule(read_json(path)["rule"]) for folder in folders for path in folder.rglob(RULE_FILE)}
     )
     if len(rules) > 1:
-        raise UserError(f"These sweeps select by different rules: {some(rules)}. Give one with --select.")
+        raise UserError(
+            f"These sweeps select by different rules: {some(rules)}. Give one with --select.", code="different-rules"
+        )
     return rules[0] if rules else None
 
 
@@ -100,7 +102,9 @@ class PointStatus:
 def read_status(folder: Path, names: list[str] | None = None) -> list[PointStatus]:
     """For a sweep, or for any run or folder of runs: of the points with these `names`, or else of all."""
     if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. Give the `out` of a run, a comparison or a sweep.")
+        raise UserError(
+            f"{folder} is not a folder. Give the `out` of a run, a comparison or a sweep.", code="no-folder"
+        )
     registry = JobRegistry.read(folder)
     # The queue is read first: a job that ends in between then shows as finished, not as vanished.
     queue = slurm.queued(folder) if any(registry.jobs.values()) and slurm.is_available() else {}

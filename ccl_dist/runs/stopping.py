@@ -64,7 +64,9 @@ def stoppable(max_requeues: int, what_is_kept: Callable[[], str]) -> Iterator[St
         if int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))):
             raise SystemExit(0) from None
         cause = f" by {stop.received.name}" if stop.received else ""
-        raise RunError(f"{STOPPED_MESSAGE}{cause} {what_is_kept()}. {requeue(stop, max_requeues)}") from None
+        raise RunError(
+            f"{STOPPED_MESSAGE}{cause} {what_is_kept()}. {requeue(stop, max_requeues)}", code="stopped"
+        ) from None
 
 
 def requeue(stop: StopRequest, limit: int) -> str:

@@ -34,12 +34,17 @@ class StoredRun:
             return cls(RunFolder(path.absolute().parents[1]), path)
         folder = RunFolder(path)
         if not folder.exists():
-            raise UserError(f"{path} is not a run folder, nor a checkpoint in one. Give the `out` of a run.")
+            raise UserError(
+                f"{path} is not a run folder, nor a checkpoint in one. Give the `out` of a run.", code="no-run"
+            )
         if folder.is_finished():
             return cls(folder, None)
         newest = checkpoints.newest_intact(path / "checkpoints")
         if newest is None:
-            raise UserError(f"The run in {path} has not finished, and has saved no step. Run its command again.")
+            raise UserError(
+                f"The run in {path} has not finished, and has saved no step. Run its command again.",
+                code="unfinished-run",
+            )
         return cls(folder, newest)
 
     @property
@@ -58,7 +63,9 @@ class StoredRun:
         stored = self.folder.status()["fingerprints"]
         for part, now in components.fingerprints.items():
             if part != PLUGIN_CODE and stored.get(part) != now:
-                raise UserError(f"The {part} of {self.folder.path} changed since it was trained. Restore that.")
+                raise UserError(
+                    f"The {part} of {self.folder.path} changed since it was trained. Restore that.", code="data-changed"
+                )
         return _restored(components, self.checkpoint)
 
 

@@ -41,7 +41,9 @@ def dry_run(sweep: Sweep) -> str:
 
 def submit(sweep: Sweep) -> None:
     if not slurm.is_available():
-        raise UserError("There is no sbatch on this machine. Run the sweep on a login node, or add --local.")
+        raise UserError(
+            "There is no sbatch on this machine. Run the sweep on a login node, or add --local.", code="no-slurm"
+        )
     slurm.batch_script(sweep, 1)  # which refuses what sbatch would misread
     needs = glance(list(sweep.points.values()), sweep.slurm.ranks)
     with _lock(sweep):
@@ -49,7 +51,8 @@ def submit(sweep: Sweep) -> None:
         if strays := sorted(slurm.queued(sweep.folder).keys() - set(registry.jobs.values())):
             raise UserError(
                 f"Jobs {some(strays)} are this sweep's, but not in its sweep.json: a submission was cut short. "
-                "Wait for them or scancel them, then run this again."
+                "Wait for them or scancel them, then run this again.",
+                code="stray-jobs",
             )
         due, size = _register(sweep, registry), slurm.max_array_size()
         packing = submit_packing(needs, sweep.folder / PACKING_FOLDER, sweep.slurm) if due else None
@@ -63,7 +66,9 @@ def submit(sweep: Sweep) -> None:
 def pack_on_slurm(config: Config, settings: Slurm) -> str | None:
     """`ccl pack --slurm`. Without a job id, the cache lacks nothing."""
     if not slurm.is_available():
-        raise UserError("There is no sbatch on this machine. Run this on a login node, or leave out --slurm.")
+        raise UserError(
+            "There is no sbatch on this machine. Run this on a login node, or leave out --slurm.", code="no-slurm"
+        )
     folder = Path("runs", config.name, f"{PACKING_FOLDER}-{fingerprint(dump_config(config))[:6]}").absolute()
     return submit_packing(glance([config]), folder, settings)
 
@@ -114,7 +119,9 @@ def without_uncertifiable(sweep: Sweep) -> Sweep:
 def refuse_failures(sweep: Sweep) -> None:
     if failed := read_status(sweep.folder, due) if (due := _due(_states(sweep))) else []:
         lines = "".join(f"\n  {point.name}: {point.error or f'see {point.log}'}" for point in failed[:5])
-        raise RunError(f"{len(failed)} point(s) did not finish. See `ccl status {sweep.folder}`.{lines}")
+        raise RunError(
+            f"{len(failed)} point(s) did not finish. See `ccl status {sweep.folder}`.{lines}", code="points-failed"
+        )
 
 
 def _run_here(registry: JobRegistry, name: str) -> None:
@@ -127,7 +134,7 @@ def _run_here(registry: JobRegistry, name: str) -> None:
     except Stopped:
         process.terminate()
         process.join()
-        raise RunError(f"The sweep was stopped in {name}. The same command resumes it.") from None
+        raise RunError(f"The sweep was stopped in {name}. The same command resumes it.", code="stopped") from None
 
 
 def _point(config_path: Path, log_path: Path, environment: dict[str, str]) -> None:

@@ -69,7 +69,9 @@ def tracking(config: Config) -> Iterator[Trackers]:
 def refuse_absent_trackers(config: Config) -> None:
     for name in config.train.trackers:
         if not find_spec(name):
-            raise UserError(f"train.trackers names {name}, which is not installed. Run: pip install {name}")
+            raise UserError(
+                f"train.trackers names {name}, which is not installed. Run: pip install {name}", code="not-installed"
+            )
 
 
 def _start(name: str, config: Config, run_id: str | None, settings: dict[str, Any]) -> tuple[Any, str]:
@@ -85,7 +87,9 @@ def _start(name: str, config: Config, run_id: str | None, settings: dict[str, An
         tracker.store_init_configuration(settings)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
-        raise UserError(f"{name} could not start ({reason}). Set it up, or set train.trackers=null.") from error
+        raise UserError(
+            f"{name} could not start ({reason}). Set it up, or set train.trackers=null.", code="tracker-failed"
+        ) from error
     return tracker, tracker.tracker.id if name == "wandb" else tracker.tracker.info.run_id
 
 

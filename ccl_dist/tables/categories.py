@@ -146,7 +146,8 @@ def _refuse_synonyms(table: Table, column: str, spellings: dict[str, str]) -> No
         if len(alike := [cell for key, cell in spellings.items() if key in words]) > 1:
             raise UserError(
                 f"{table.where(pc.index(table.text(column), alike[1]).as_py())}: {alike[1]!r} in {column!r} may mean "
-                f"the same as {alike[0]!r}. Spell them alike, or give one a name of its own."
+                f"the same as {alike[0]!r}. Spell them alike, or give one a name of its own.",
+                code="synonyms",
             )
 
 
@@ -156,5 +157,6 @@ def _refuse_doubtful(table: Table, column: str, spellings: list[str]) -> None:
             first = pc.index(table.text(column), spelling).as_py()
             raise UserError(
                 f"{table.where(first)}: {spelling!r} in {column!r} could be a real value or a missing one. "
-                f"Set data.not_missing={spelling} or data.missing={spelling}."
+                f"Set data.not_missing={spelling} or data.missing={spelling}.",
+                code="doubtful-missing",
             )

@@ -254,7 +254,8 @@ def refuse_made_up_rows(preprocessing: Preprocessing, values: Columns, classes: 
         raise UserError(
             f"About {share:.0%} of some class's rows lie exactly between two others, as SMOTE's do. A limit that "
             "was shown on made-up rows would not hold for people. Give the measured rows alone; to favour a rare "
-            "class, set a floor on its recall."
+            "class, set a floor on its recall.",
+            code="made-up-rows",
         )
 
 

@@ -60,7 +60,7 @@ class InputColumns:
     def without(self, columns: Sequence[str], why: str) -> "InputColumns":
         features, histograms = self.preprocessing.features, self.preprocessing.histograms
         if not (kept := [position for position, each in enumerate(features) if each.column not in columns]):
-            raise UserError(f"No input is left, since each is {why}. Add other columns.")
+            raise UserError(f"No input is left, since each is {why}. Add other columns.", code="no-inputs")
         left = {"features": tuple(features[i] for i in kept), "histograms": tuple(histograms[i] for i in kept)}
         uses = [ColumnUse(use.name, Role.LEFT_OUT, why) if use.name in columns else use for use in self.uses]
         return InputColumns(uses, self.preprocessing.model_copy(update=left), [self.values[i] for i in kept])
@@ -72,7 +72,8 @@ class InputColumns:
             raise UserError(
                 f"{table.origin} encodes to {width:,} features and {needed / 1e9:.1f} GB; the limits are "
                 f"{MAX_FEATURES:,} and this machine's {memory / 1e9:.0f} GB. Add columns with many categories to "
-                "data.drop."
+                "data.drop.",
+                code="too-many-features",
             )
 
 
@@ -95,7 +96,10 @@ def reserved_columns(
     dropped = columns_named(table, data.drop, "data.drop")
     targets = {each.column for each in (*hidden, *labels)}
     if inputs := [column for column in columns_named(table, data.blank_is_no, "") if column not in targets]:
-        raise UserError(f"data.blank_is_no names {inputs[0]!r}, which is no label. An input's blanks need no setting.")
+        raise UserError(
+            f"data.blank_is_no names {inputs[0]!r}, which is no label. An input's blanks need no setting.",
+            code="no-effect",
+        )
     uses = [ColumnUse(column, Role.LEFT_OUT, why) for column, why in not_inputs.items()]
     former_copies = data.former.copies_of_attribute if data.former else ()
     uses += [ColumnUse(column, Role.LEFT_OUT, COPY_OF_ATTRIBUTE) for column in former_copies]
@@ -131,7 +135,9 @@ def read_columns(
         inference = Inference(table, train, categorical, data.bins, ids, columns_named(table, data.keep, "data.keep"))
         verdicts = dict(zip(candidates, for_all(inference.verdict, candidates), strict=True))
     if not any(verdict.feature for verdict in verdicts.values()):
-        raise UserError(f"No column of {table.origin} is left as an input. Check data.drop and the separator.")
+        raise UserError(
+            f"No column of {table.origin} is left as an input. Check data.drop and the separator.", code="no-inputs"
+        )
 
     uses, attributes = dict(reserved), {target.column for target in sensitive}
     for column, verdict in verdicts.items():
@@ -161,7 +167,8 @@ def _as_in_training(table: Table, known: Preprocessing, reserved: Mapping[str, C
         if column in reserved and reserved[column].role is Role.LABEL:
             raise UserError(
                 f"{column!r} was an input of this encoder, so it cannot be its label. Train with data.drop={column} "
-                "first."
+                "first.",
+                code="label-was-input",
             )
     read = zip(known.features, known.read(table), strict=True)
     return {feature.column: Verdict("as in training", feature, values) for feature, values in read}

@@ -283,13 +283,16 @@ def build_dataset(
     screened = screened.keep(keep)
     groups = _with_names_of_many(groups, sensitive[0].column if sensitive else "", screened.people.ids, data)
     if sensitive and len(groups.names) < 2:
-        raise UserError(f"All rows of {source.origin} are in one group, {some(groups.names)}. Check the attribute.")
+        raise UserError(
+            f"All rows of {source.origin} are in one group, {some(groups.names)}. Check the attribute.",
+            code="one-group",
+        )
     tasks = {each.name: read_labels(table, each, _positive(data, each, labels), hold_out) for each in labels}
     for name in (name for name, classes in tasks.items() if len(classes.names) > 2):
         tasks[name] = _with_names_of_many(tasks[name], name, screened.people.ids, data)
     if data.skew:
         if len(tasks) != 1:
-            raise UserError("data.skew ties one label to the groups. Name just one in data.label.")
+            raise UserError("data.skew ties one label to the groups. Name just one in data.label.", code="one-label")
         split = skewed(split, next(iter(tasks.values())), groups, data)
         unused = np.flatnonzero(split == UNUSED)
         dropped.append(Dropped("data.skew leaves it out", len(unused), [table.line(i) for i in unused[:10]]))
@@ -428,7 +431,8 @@ def _usable_rows(
         if data.on_bad_image == "refuse":
             raise UserError(
                 f"{len(faults):,} image(s) cannot be read: {some(faults, 3)}. Replace them, or set "
-                "data.on_bad_image=drop to leave their rows out."
+                "data.on_bad_image=drop to leave their rows out.",
+                code="bad-image",
             )
         keep[list(records.bad_images)] = False
         dropped.append(Dropped("the image cannot be read", len(faults), [*map(table.line, records.bad_images)][:10]))
@@ -437,7 +441,8 @@ def _usable_rows(
             raise UserError(
                 f"{table.where(unknown[0])}: {some(data.sensitive)} is missing, as in {len(unknown):,} row(s) in all. "
                 "Fill them in, or set data.on_missing_sensitive=drop or keep. If a word such as NA is a "
-                "real group, set data.not_missing=NA."
+                "real group, set data.not_missing=NA.",
+                code="missing-attribute",
             )
         keep[unknown] = False
         dropped.append(Dropped("the sensitive value is missing", len(unknown), [table.line(i) for i in unknown[:10]]))
@@ -449,7 +454,8 @@ def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig
         return groups
     if data.sensitive_as_input:
         raise UserError(
-            "data.known_fraction hides nothing while the attribute is an input. Set data.sensitive_as_input=false."
+            "data.known_fraction hides nothing while the attribute is an input. Set data.sensitive_as_input=false.",
+            code="no-effect",
         )
     hidden = generator(data.split_seed, Stream.KNOWN).random(len(split)) >= data.known_fraction
     return Categories(np.where(hidden & (split != Split.TEST), MISSING, groups.codes), groups.names)
@@ -465,7 +471,10 @@ def _positive(data: DataConfig, label: Target, labels: list[Target]) -> str | No
     if not isinstance(data.positive, dict):
         return data.positive
     for task in data.positive.keys() - {each.name for each in labels}:
-        raise UserError(f"data.positive names {task!r}, which is no data.label. Correct it, or set it to null.")
+        raise UserError(
+            f"data.positive names {task!r}, which is no data.label. Correct it, or set it to null.",
+            code="unknown-label",
+        )
     return data.positive.get(label.name)
 
 
@@ -474,12 +483,14 @@ def _refuse_unprobeable(table: Table, split: NDArray[np.int8], tasks: dict[str, 
     if train < 4 or not val or not test:
         raise UserError(
             f"{table.origin} leaves {train} training, {val} validation and {test} test rows, which is too few. Add "
-            "rows, or check data.id_column and data.split_column."
+            "rows, or check data.id_column and data.split_column.",
+            code="too-few-rows",
         )
     for name, labels in tasks.items():
         n_classes = [len(labels.keep(split == part).names) for part in Split]
         if n_classes[Split.TRAIN] < 2 or not all(n_classes):
             raise UserError(
                 f"The label {name!r} needs two classes among the training rows of {table.origin}, and labelled "
-                "validation and test rows. Label more rows, or unset data.label to pre-train only."
+                "validation and test rows. Label more rows, or unset data.label to pre-train only.",
+                code="too-few-labels",
             )

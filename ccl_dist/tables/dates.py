@@ -60,7 +60,7 @@ def read_dates(
             dates[part] = pd.to_datetime(full[part], format="mixed", dayfirst=first, errors="coerce", utc=True)
     if dates.isna().any():
         cell = spellings[dates.isna().argmax()]
-        raise UserError(f"{_quote(table, column, cell)} is not a date. {remedy}")
+        raise UserError(f"{_quote(table, column, cell)} is not a date. {remedy}", code="bad-date")
 
     days = np.full(len(table), np.nan)
     days[known] = _days(dates)[codes]
@@ -82,7 +82,9 @@ def _day_first(table: Table, column: str, spellings: list[str], trained_order: b
     proves_day_first, proves_month_first = (parts[:, 0] > 12).any(), (parts[:, 1] > 12).any()
     if proves_day_first and proves_month_first:
         examples = " and ".join(repr(spellings[i]) for i in (parts > 12).argmax(axis=0))
-        raise UserError(f"Column {column!r} of {table.origin} mixes {examples}. Write its dates as YYYY-MM-DD.")
+        raise UserError(
+            f"Column {column!r} of {table.origin} mixes {examples}. Write its dates as YYYY-MM-DD.", code="mixed-dates"
+        )
 
     said = table.conventions.day_first
     if proves_day_first or proves_month_first:
@@ -92,7 +94,8 @@ def _day_first(table: Table, column: str, spellings: list[str], trained_order: b
                 f"{_quote(table, column, spellings[ambiguous.argmax()])} would be read with the "
                 f"{'day' if trained_order else 'month'} first, as in training, but "
                 f"{spellings[(parts > 12).any(axis=1).argmax()]!r} has the other order. If the whole file has, set "
-                f"data.day_first={str(proves_day_first).lower()}."
+                f"data.day_first={str(proves_day_first).lower()}.",
+                code="other-date-order",
             )
         return bool(proves_day_first)
     for order in (said, trained_order):
@@ -102,7 +105,8 @@ def _day_first(table: Table, column: str, spellings: list[str], trained_order: b
         return True
     raise UserError(
         f"{_quote(table, column, spellings[0])} could start with the day or the month. Set data.day_first=true or "
-        "data.day_first=false."
+        "data.day_first=false.",
+        code="which-date-order",
     )
 
 

@@ -26,7 +26,9 @@ BLOCK_BYTES = 16 << 20
 def read_delimited(content: bytes, origin: str, expected: Sequence[str]) -> Table:
     """`content` is UTF-8, and its lines end in a line feed."""
     if b"\0" in content[: 1 << 16]:
-        raise UserError(f"{origin} is no table of a kind that we read. Save it as CSV, Excel or Parquet.")
+        raise UserError(
+            f"{origin} is no table of a kind that we read. Save it as CSV, Excel or Parquet.", code="not-a-table"
+        )
     if declared := re.match(rb'"?sep=(.)"?\s*\n', content):
         separator = declared[1].decode()
     else:
@@ -172,5 +174,6 @@ def _refuse_stray_quotes(
 
 def _stray_quote(origin: str, place: str) -> UserError:
     return UserError(
-        f"{origin}, {place}: a quoted cell runs on over the rows below it. Close or remove the stray quotation mark."
+        f"{origin}, {place}: a quoted cell runs on over the rows below it. Close or remove the stray quotation mark.",
+        code="stray-quote",
     )

@@ -44,7 +44,8 @@ def in_fitted_order(estimator: Any, X: Any, reset: bool) -> Any:
     wanted = fitted or range(getattr(estimator, "n_features_in_", 0))
     if absent := [label for label in wanted if label not in X.columns]:
         raise UserError(
-            f"X lacks the columns {some(absent)}. Name them as in fit, or match by position with .to_numpy()."
+            f"X lacks the columns {some(absent)}. Name them as in fit, or match by position with .to_numpy().",
+            code="no-column",
         )
     return X[list(wanted)] if wanted else X
 
@@ -62,7 +63,10 @@ def attributes_of(sensitive_features: Any, X: Any, n_rows: int) -> pd.DataFrame 
     name = getattr(sensitive_features, "name", None)
     attributes = frame_of(attribute_columns(sensitive_features, name if isinstance(name, str) else "group"))
     if len(attributes) != n_rows:
-        raise UserError(f"X has {n_rows:,} rows, and sensitive_features has {len(attributes):,}. Give one for each.")
+        raise UserError(
+            f"X has {n_rows:,} rows, and sensitive_features has {len(attributes):,}. Give one for each.",
+            code="row-counts",
+        )
     return attributes
 
 
@@ -81,7 +85,8 @@ def ids_of(groups: Any, X: Any, n_rows: int) -> np.ndarray | None:
     if len(ids) != n_rows or len(np.unique(ids)) < MIN_IDS <= n_rows / 10:
         raise UserError(
             f"groups must hold a person's id for each of the {n_rows:,} rows, and has {len(np.unique(ids)):,} values "
-            f"in {len(ids):,}. The attribute goes into sensitive_features."
+            f"in {len(ids):,}. The attribute goes into sensitive_features.",
+            code="bad-ids",
         )
     return ids
 
@@ -92,5 +97,8 @@ def weights_of(sample_weight: Any, X: Any, n_rows: int) -> np.ndarray | None:
     refuse_other_orders({"X": X, "sample_weight": sample_weight})
     weights = np.asarray(sample_weight, float)
     if weights.shape != (n_rows,) or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
-        raise UserError(f"sample_weight must be {n_rows:,} numbers of 0 or more, and not all weights can be zero.")
+        raise UserError(
+            f"sample_weight must be {n_rows:,} numbers of 0 or more, and not all weights can be zero.",
+            code="bad-weights",
+        )
     return weights / weights.mean()

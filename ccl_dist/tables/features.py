@@ -227,7 +227,10 @@ class Preprocessing(Stored, frozen=True):
 def read_seconds(table: Table, column: str) -> NDArray[np.float64]:
     cells = table[column]
     if cell_type(cells) is not CellType.DURATION and cells.notna().any():
-        raise UserError(f"Column {column!r} of {table.origin} held durations in training. Use pandas.to_timedelta.")
+        raise UserError(
+            f"Column {column!r} of {table.origin} held durations in training. Use pandas.to_timedelta.",
+            code="not-durations",
+        )
     return pd.to_timedelta(cells).dt.total_seconds().to_numpy(float, na_value=np.nan)
 
 

@@ -129,7 +129,9 @@ class FileReader(ExitStack):
             try:
                 cell = cells_of(group)[file.offset - starts[group]].as_py()
             except (OSError, ValueError) as error:
-                raise UserError(f"{file.path} is not a whole Parquet file ({error}). Download it again.") from error
+                raise UserError(
+                    f"{file.path} is not a whole Parquet file ({error}). Download it again.", code="damaged-file"
+                ) from error
             return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
         return read
@@ -162,7 +164,7 @@ def decompressed(file: File) -> bytes:
         with (bz2 if content.startswith(b"BZh") else gzip).open(io.BytesIO(content)) as stream:
             content = stream.read(MAX_MEMBER_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{file} is cut off or damaged ({error}). Download it again.") from error
+        raise UserError(f"{file} is cut off or damaged ({error}). Download it again.", code="damaged-file") from error
     _check_size(str(file), len(content))
     return content
 
@@ -203,7 +205,9 @@ def _is_litter(name: bytes) -> bool:
 def members(path: Path) -> Iterator[Member]:
     """The regular files of an archive, in their stored order. Links and hidden files are left out."""
     if not path.exists():
-        raise UserError(f"{path} is a link to a file that is not there. Mount its disk, or remove the link.")
+        raise UserError(
+            f"{path} is a link to a file that is not there. Mount its disk, or remove the link.", code="dead-link"
+        )
     left = allowance(path.stat().st_size)
     with _as_cut_off(path):
         for member in _zip_members(path) if path.suffix.lower() == ".zip" else _tar_members(path):
@@ -211,7 +215,8 @@ def members(path: Path) -> Iterator[Member]:
             if left < 0:
                 raise UserError(
                     f"{path} expands to over {MAX_EXPANSION} times its size. If you trust it, unpack it and "
-                    "move the archive away."
+                    "move the archive away.",
+                    code="expands-too-far",
                 )
             if not any(map(_is_litter, os.fsencode(member.path).split(b"/"))):
                 yield member
@@ -248,10 +253,13 @@ def _as_cut_off(path: Path) -> Iterator[None]:
     except _DAMAGED as error:
         raise UserError(
             f"{path} is not a whole, readable archive ({str(error).splitlines()[0]}). It may be a cut-off "
-            "download, or a web page saved under its name. Download it again."
+            "download, or a web page saved under its name. Download it again.",
+            code="damaged-archive",
         ) from error
 
 
 def _check_size(name: object, size: int) -> None:
     if size > MAX_MEMBER_BYTES:
-        raise UserError(f"{name} is over {MAX_MEMBER_BYTES >> 30} GiB. Shrink an image; unpack a table.")
+        raise UserError(
+            f"{name} is over {MAX_MEMBER_BYTES >> 30} GiB. Shrink an image; unpack a table.", code="file-too-large"
+        )

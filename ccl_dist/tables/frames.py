@@ -25,7 +25,7 @@ def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
     if isinstance(inputs, pd.DataFrame):
         return Table.of_frame(inputs, "the DataFrame")
     if inputs.ndim != 2:
-        raise UserError(f"The array has shape {inputs.shape}, and must be [rows, columns].")
+        raise UserError(f"The array has shape {inputs.shape}, and must be [rows, columns].", code="bad-shape")
     return Table.of_frame(pd.DataFrame(inputs, copy=False).add_prefix("x"), "the array")
 
 
@@ -63,7 +63,7 @@ def attribute_columns(values: Any, name: str) -> dict[str, Any]:
     if isinstance(values, pd.DataFrame | dict):
         names = [str(label) for label, _ in values.items()]
         if twice := [each for each in names if names.count(each) > 1]:
-            raise UserError(f"{name} has two columns named {twice[0]!r}. Rename one.")
+            raise UserError(f"{name} has two columns named {twice[0]!r}. Rename one.", code="repeated-column")
         return {str(label): column for label, column in values.items()}
     if np.ndim(values) == 2:
         return {f"{name}{number}": column for number, column in enumerate(np.asarray(values, dtype=object).T, start=1)}
@@ -76,7 +76,7 @@ def frame_of(columns: Mapping[str, Any]) -> pd.DataFrame:
     series = {name: _series(values, name) for name, values in columns.items()}
     if len(lengths := {len(values) for values in series.values()}) > 1 or not any(lengths):
         found = ", ".join(f"{name} has {len(values):,}" for name, values in series.items())
-        raise UserError(f"The arguments need the same number of rows, one at least: {found}.")
+        raise UserError(f"The arguments need the same number of rows, one at least: {found}.", code="row-counts")
     return pd.DataFrame(series)
 
 
@@ -88,7 +88,8 @@ def refuse_other_orders(arguments: Mapping[str, Any]) -> None:
             if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
                 raise UserError(
                     f"{other_name} and {name} have the same index labels in different orders. Match them by label with "
-                    ".loc or .reindex, or by position with .to_numpy()."
+                    ".loc or .reindex, or by position with .to_numpy().",
+                    code="other-order",
                 )
 
 
@@ -99,7 +100,7 @@ def _series(values: Any, name: str) -> pd.Series:
         return pd.Series(values)
     array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
     if array.ndim != 1 and array.shape[1:] != (1,):
-        raise UserError(f"{name} has shape {array.shape}, and must have one value for each row.")
+        raise UserError(f"{name} has shape {array.shape}, and must have one value for each row.", code="bad-shape")
     return pd.Series(array.ravel())
 
 
@@ -117,17 +118,25 @@ def read_vectors(table: Table, column: str, length: int | None = None) -> NDArra
     vectors = np.empty((len(cells), length), np.float32)
     for row, cell in enumerate(cells):
         if np.shape(cell) != (length,):
-            raise UserError(f"{table.where(row)}: {column!r} must hold {length} numbers in every row. Fill it in.")
+            raise UserError(
+                f"{table.where(row)}: {column!r} must hold {length} numbers in every row. Fill it in.",
+                code="uneven-embeddings",
+            )
         vectors[row] = cell
     if not (finite := np.isfinite(vectors).all(axis=1)).all():
-        raise UserError(f"{table.where(int(finite.argmin()))}: {column!r} is not finite. Check the model that made it.")
+        raise UserError(
+            f"{table.where(int(finite.argmin()))}: {column!r} is not finite. Check the model that made it.",
+            code="not-finite",
+        )
     return vectors
 
 
 def column_of_vectors(array: NDArray[Any], origin: object) -> pd.Series:
     """Each cell is a view of one row of array [rows, length]."""
     if array.ndim != 2 or array.dtype.kind not in "fiub" or not array.shape[1]:
-        raise UserError(f"{origin} holds {array.dtype} {list(array.shape)}, and must be numbers [rows, length].")
+        raise UserError(
+            f"{origin} holds {array.dtype} {list(array.shape)}, and must be numbers [rows, length].", code="bad-shape"
+        )
     return pd.Series(list(np.asarray(array)), dtype=object)
 
 
@@ -135,4 +144,6 @@ def open_array(path: Path) -> NDArray[Any]:
     try:
         return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
     except (OSError, ValueError) as error:
-        raise UserError(f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save.") from error
+        raise UserError(
+            f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save.", code="not-an-array"
+        ) from error

@@ -75,7 +75,7 @@ def named_width(header: list[str]) -> int:
 
 
 def no_rows(origin: str) -> UserError:
-    return UserError(f"{origin} has no rows below its header. Check that it was saved whole.")
+    return UserError(f"{origin} has no rows below its header. Check that it was saved whole.", code="no-rows")
 
 
 def table_of_grid(grid: Grid, origin: str) -> Table:
@@ -94,7 +94,8 @@ def table_of_grid(grid: Grid, origin: str) -> Table:
     for line in np.intersect1d(grid.lines[rows], list(grid.misfits)):
         raise UserError(
             f"{origin}, line {line} has {grid.misfits[line]} cells, and the header has {named}. Give every row "
-            "one cell for each column, and put quotation marks around a cell that holds the separator."
+            "one cell for each column, and put quotation marks around a cell that holds the separator.",
+            code="ragged-row",
         )
 
     skipped = {
@@ -184,5 +185,8 @@ def _name_columns(header: list[str], columns: list[pd.Series], origin: str) -> d
         elif name not in named:
             named[name] = cells
         elif not cells.equals(named[name]):
-            raise UserError(f"{origin} has two different columns named {name!r}. Rename one.{header_advice(header)}")
+            raise UserError(
+                f"{origin} has two different columns named {name!r}. Rename one.{header_advice(header)}",
+                code="repeated-column",
+            )
     return named

@@ -137,7 +137,8 @@ class Inference:
         if cell_type(self.table[column]) is CellType.NUMBER or (has_few_words and len(np.unique(known)) > 10):
             raise UserError(
                 f"{self.table.where(first)}: {words[0].as_py()!r} is not a number, though {column!r} holds many. "
-                "Correct it, add it to data.missing, or name the column in data.categorical."
+                "Correct it, add it to data.missing, or name the column in data.categorical.",
+                code="not-a-number",
             )
         return self._category(column, "text")
 
@@ -176,7 +177,8 @@ class Inference:
             return _sentences(column) if are_sentences else _identifier(column)
         too_many = UserError(
             f"Column {column!r} of {self.table.origin} has {distinct:,} categories, and the limit is "
-            f"{MAX_CATEGORIES:,}. Merge some, add it to data.drop, or make it the data.id_column."
+            f"{MAX_CATEGORIES:,}. Merge some, add it to data.drop, or make it the data.id_column.",
+            code="too-many-categories",
         )
         if distinct > 10 * MAX_CATEGORIES:  # merging spellings would take long, and could not help
             raise too_many

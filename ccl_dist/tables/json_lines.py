@@ -38,7 +38,9 @@ def _parsed(text: str | bytes, place: Callable[[int], str], row: int) -> dict[st
         content = json.loads(text)
         return dict(_leaves(content)) if isinstance(content, dict) else {"json": content}
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{place(row)} is not one whole JSON object ({error}). Correct or remove it.") from error
+        raise UserError(
+            f"{place(row)} is not one whole JSON object ({error}). Correct or remove it.", code="bad-json"
+        ) from error
 
 
 def _leaves(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -65,7 +65,8 @@ class Marks:
         if len(proofs) == 2:
             raise UserError(
                 f"Column {self.column!r} mixes decimal marks: {self.quote(proofs['point'])} and "
-                f"{self.quote(proofs['comma'])}. Use one mark, or name the column in data.categorical."
+                f"{self.quote(proofs['comma'])}. Use one mark, or name the column in data.categorical.",
+                code="mixed-decimal-marks",
             )
         return next(iter(proofs), None)
 
@@ -74,7 +75,8 @@ class Marks:
         if len(found := np.flatnonzero(self.bare_commas)):
             raise UserError(
                 f"Column {self.column!r} holds {some([*map(self.quote, found.tolist())])}, with "
-                "no digit before the comma. Correct that, or if it is a decimal comma, set data.decimal=comma."
+                "no digit before the comma. Correct that, or if it is a decimal comma, set data.decimal=comma.",
+                code="bare-comma",
             )
 
     @cached_property
@@ -94,7 +96,8 @@ class Marks:
         first = int(self.marked.argmax())
         return UserError(
             f"{self.table.where(first)}: the mark in {self.text[first].as_py()!r} (column {self.column!r}) could set "
-            "off decimals or thousands. Set data.decimal=point or data.decimal=comma."
+            "off decimals or thousands. Set data.decimal=point or data.decimal=comma.",
+            code="which-decimal-mark",
         )
 
 
@@ -114,7 +117,9 @@ class Numbers:
         if self.unreadable.any():
             first = int(self.unreadable.argmax())
             cell = table.cell(column, first)
-            raise UserError(f"{table.where(first)}: {cell!r} in {column!r} is not a number. {remedy}")
+            raise UserError(
+                f"{table.where(first)}: {cell!r} in {column!r} is not a number. {remedy}", code="not-a-number"
+            )
         return self.values
 
 
@@ -260,7 +265,8 @@ def mark_to_predict(marks: Marks, expected: str | None) -> str:
         raise UserError(
             f"The model reads {marks.quote(int(marks.ambiguous.argmax()))} in {marks.column!r} with a decimal "
             f"{expected}, but {marks.quote(marks.proofs[proven])} has a decimal {proven}. If the whole file has, set "
-            f"data.decimal={proven}."
+            f"data.decimal={proven}.",
+            code="other-decimal-mark",
         )
     if mark := expected or proven:
         return mark

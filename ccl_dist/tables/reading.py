@@ -37,7 +37,9 @@ def read_table(
     file = source if isinstance(source, File) else File.at(source)
     if not file.path.is_file():
         problem = "is a folder" if file.path.is_dir() else "does not exist"
-        raise UserError(f"{file} {problem}. Give the path of a table, such as a CSV, Excel or Parquet file.")
+        raise UserError(
+            f"{file} {problem}. Give the path of a table, such as a CSV, Excel or Parquet file.", code="no-file"
+        )
     with file.open() as stream:
         head = stream.read(512)
         stream.seek(0)
@@ -50,7 +52,9 @@ def read_table(
         if head.startswith(STATA + SPSS):
             return read_labelled(stream, str(file), head.startswith(STATA), encoding)
         if head.startswith(b"\xd0\xcf\x11\xe0"):
-            raise UserError(f"{file} is an old or password-protected Excel file. Save it as plain .xlsx or CSV.")
+            raise UserError(
+                f"{file} is an old or password-protected Excel file. Save it as plain .xlsx or CSV.", code="old-excel"
+            )
         refuse_web_page(head, file)
         content = _gunzipped(stream, file) if head.startswith(b"\x1f\x8b") else stream.read()
     text, encoding = decode_text(content, file, encoding, usual_encoding)
@@ -79,13 +83,19 @@ def _only_member(file: File) -> File | None:
         return None
     tables = [member for member in members if member.name.lower().endswith(TABLES)] or members
     if len(tables) != 1:
-        raise UserError(f"{file} must hold one table, and has {some([t.name for t in tables]) or 'none'}. Unpack it.")
+        raise UserError(
+            f"{file} must hold one table, and has {some([t.name for t in tables]) or 'none'}. Unpack it.",
+            code="not-one-table",
+        )
     return tables[0]
 
 
 def refuse_web_page(head: bytes, file: File) -> None:
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head|table)", head, re.IGNORECASE):
-        raise UserError(f"{file} is a web page, not data: a download saved a sign-in or error page. Fetch it again.")
+        raise UserError(
+            f"{file} is a web page, not data: a download saved a sign-in or error page. Fetch it again.",
+            code="web-page",
+        )
 
 
 def _gunzipped(stream: IO[bytes], file: File) -> bytes:
@@ -93,11 +103,16 @@ def _gunzipped(stream: IO[bytes], file: File) -> bytes:
     try:
         with gzip.open(stream) as unpacked:
             if unpacked.seek(limit) == limit:
-                raise UserError(f"{file} expands to over {MAX_EXPANSION} times its size. If you trust it, unpack it.")
+                raise UserError(
+                    f"{file} expands to over {MAX_EXPANSION} times its size. If you trust it, unpack it.",
+                    code="expands-too-far",
+                )
             unpacked.seek(0)
             return unpacked.read()
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(f"{file} is cut off or damaged ({error}). Save or download it again.") from error
+        raise UserError(
+            f"{file} is cut off or damaged ({error}). Save or download it again.", code="damaged-file"
+        ) from error
 
 
 def open_parquet(file: File) -> Any:
@@ -106,7 +121,9 @@ def open_parquet(file: File) -> Any:
     try:
         return pq.ParquetFile(file.path if file.member is None else file.open())
     except (pa.ArrowInvalid, OSError) as error:
-        raise UserError(f"{file} is not a whole Parquet file ({error}). Save or download it again.") from error
+        raise UserError(
+            f"{file} is not a whole Parquet file ({error}). Save or download it again.", code="damaged-file"
+        ) from error
 
 
 def read_parquet(file: File) -> Table:
@@ -116,7 +133,7 @@ def read_parquet(file: File) -> Table:
     names = {tidy(name): name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")}
     check_shape(str(file), parquet.metadata.num_rows, len(names))
     if not parquet.metadata.num_rows:
-        raise UserError(f"{file} has no rows. Check that it was saved whole.")
+        raise UserError(f"{file} has no rows. Check that it was saved whole.", code="no-rows")
 
     @lru_cache(maxsize=1)
     def fetch(column: str) -> pd.Series:

@@ -44,7 +44,8 @@ def read_split(table: Table, column: str) -> NDArray[np.int8]:
         first = int(split.isna().argmax())
         raise UserError(
             f"{table.where(first)}: {table.cell(column, first)!r} in {column!r} must be train, val or test. The codes "
-            "0, 1 and 2 stand for those, in a column that has all three and nothing else."
+            "0, 1 and 2 stand for those, in a column that has all three and nothing else.",
+            code="bad-split",
         )
     return split.to_numpy(np.int8)
 
@@ -129,7 +130,10 @@ def draw_split(
     if not data.holds_rows_out:
         return np.full(len(ids), Split.TRAIN, np.int8)
     if data.fold and given is not None and (given == Split.TEST).any():
-        raise UserError("Folds cannot move a test set that the data itself names. Drop --folds, or set data.fold=0.")
+        raise UserError(
+            "Folds cannot move a test set that the data itself names. Drop --folds, or set data.fold=0.",
+            code="no-folds",
+        )
     split = np.zeros(len(ids), np.int8) if given is None else given.copy()
     for part, fraction, fold in ((Split.TEST, data.test_fraction, data.fold), (Split.VAL, data.val_fraction, 0)):
         if (split == part).any():
@@ -164,7 +168,8 @@ def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.in
     if (strays := np.flatnonzero(split != split[first[inverse]])).size:
         raise UserError(
             f"{table.where(strays[0])}: {column} {table.cell(column, strays[0])!r} is in two splits. Move its rows "
-            "into one, or unset data.split_column or data.id_column."
+            "into one, or unset data.split_column or data.id_column.",
+            code="divided-person",
         )
 
 
@@ -180,7 +185,10 @@ def skewed(split: NDArray[np.int8], labels: Categories, groups: Categories, data
     """
     shape, result = (len(labels.names), len(groups.names)), np.full_like(split, UNUSED)
     if min(shape) < 2:
-        raise UserError("data.skew ties classes to groups, and needs two of each. Set data.sensitive, or unset it.")
+        raise UserError(
+            "data.skew ties classes to groups, and needs two of each. Set data.sensitive, or unset it.",
+            code="cannot-skew",
+        )
     classes, members = np.indices(shape).reshape(2, -1)
     is_paired = goes_with(classes, members, min(shape))
     skewed_shares = np.where(is_paired, (data.skew or 1) * (~is_paired).sum() / is_paired.sum(), 1)
@@ -193,7 +201,8 @@ def skewed(split: NDArray[np.int8], labels: Categories, groups: Categories, data
         if not unit:
             raise UserError(
                 f"The {part.name.lower()} rows are too few in some cell of label and group. Lower data.skew, or merge "
-                "rare classes or groups."
+                "rare classes or groups.",
+                code="too-few-rows",
             )
         for cell, share in zip(cells, shares, strict=True):
             result[cell[: round(unit * share)]] = part

@@ -24,7 +24,9 @@ def read_labelled(stream: IO[bytes], origin: str, is_stata: bool, encoding: str 
         stream.seek(0)
         frame = pd.DataFrame(read(stream, encoding=encoding, output_format="dict")[0]).infer_objects()
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeDecodeError) as error:
-        raise UserError(f"{origin} cannot be read ({error}). Save it again, or set data.encoding.") from error
+        raise UserError(
+            f"{origin} cannot be read ({error}). Save it again, or set data.encoding.", code="damaged-file"
+        ) from error
     singles = [column for column, kind in described.readstat_variable_types.items() if kind == "float"]
     frame = frame.astype(dict.fromkeys(singles, "float32"))  # as it was stored, so that its 0.3 is a rule's 0.3
     for column, labels in described.variable_value_labels.items():
@@ -41,7 +43,9 @@ def read_arff(text: str, origin: str) -> Table:
     try:
         content = arff.loads(text)
     except (arff.ArffException, ValueError, TypeError) as error:
-        raise UserError(f"{origin} is not a whole ARFF file ({_reason(error)}). Correct that line.") from error
+        raise UserError(
+            f"{origin} is not a whole ARFF file ({_reason(error)}). Correct that line.", code="damaged-file"
+        ) from error
     frame = pd.DataFrame(content["data"], columns=[name for name, _ in content["attributes"]])
     nominal = [name for name, kind in content["attributes"] if isinstance(kind, list)]
     return _table(frame.astype(dict.fromkeys(nominal, "category")), origin)
@@ -57,6 +61,6 @@ def _reason(error: Exception) -> str:
 
 def _table(frame: pd.DataFrame, origin: str) -> Table:
     if not len(frame):
-        raise UserError(f"{origin} has no rows. Check that it was saved whole.")
+        raise UserError(f"{origin} has no rows. Check that it was saved whole.", code="no-rows")
     check_shape(origin, *frame.shape)
     return Table.of_frame(frame, origin, range(1, len(frame) + 1), unit="row")

@@ -97,7 +97,7 @@ class Table:
         columns: dict[str, pd.Series] = {}
         for label, cells in frame.items():
             if columns.setdefault(name := tidy(str(label)), cells) is not cells:
-                raise UserError(f"{origin} has two columns named {name!r}. Rename one.")
+                raise UserError(f"{origin} has two columns named {name!r}. Rename one.", code="repeated-column")
         rows = np.arange(len(frame))
         if lines is None:
             return cls(origin, tuple(columns), columns.__getitem__, rows, rows, unit="row", is_in_memory=True)
@@ -128,7 +128,8 @@ class Table:
             codes, values = pd.factorize(cells.array)
         except (TypeError, NotImplementedError) as error:
             raise UserError(
-                f"Column {column!r} of {self.origin} holds lists or records. Flatten it, or add it to data.drop."
+                f"Column {column!r} of {self.origin} holds lists or records. Flatten it, or add it to data.drop.",
+                code="nested-cells",
             ) from error
         return pa.array([*map(spelling, values), ""], pa.large_string()).take(codes % (len(values) + 1))
 
@@ -166,7 +167,7 @@ class Table:
     def require(self, name: str, setting: str) -> str:
         if (column := self.find(name)) is None:
             advice = did_you_mean(name, self.columns) + header_advice(self.columns)
-            raise UserError(f"{self.origin} has no column {name!r} ({setting}). {advice}")
+            raise UserError(f"{self.origin} has no column {name!r} ({setting}). {advice}", code="no-column")
         return column
 
 
@@ -220,9 +221,13 @@ def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
 
 def check_shape(origin: str, rows: int, columns: int) -> None:
     if rows > MAX_ROWS:
-        raise UserError(f"{origin} has over {MAX_ROWS:,} rows, which is the limit. Use a sample of it.")
+        raise UserError(
+            f"{origin} has over {MAX_ROWS:,} rows, which is the limit. Use a sample of it.", code="too-many-rows"
+        )
     if columns > MAX_COLUMNS:
-        raise UserError(f"{origin} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer.")
+        raise UserError(
+            f"{origin} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer.", code="too-many-columns"
+        )
 
 
 def tidy(text: str) -> str:

@@ -57,7 +57,7 @@ class Target:
         try:
             return float(self.value.removesuffix("%")) / (100 if self.value.endswith("%") else 1)
         except ValueError:
-            raise UserError(f"The rule {self.name!r} needs a plain number, such as 1250.5.") from None
+            raise UserError(f"The rule {self.name!r} needs a plain number, such as 1250.5.", code="bad-rule") from None
 
 
 def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Target]:
@@ -98,7 +98,8 @@ def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
     if len(combinations) > MAX_GROUPS:
         raise UserError(
             f"{some([target.name for target in targets])} combine into {len(combinations):,} groups, and the "
-            f"limit is {MAX_GROUPS}. Use fewer attributes, or rules such as 'age>25'."
+            f"limit is {MAX_GROUPS}. Use fewer attributes, or rules such as 'age>25'.",
+            code="too-many-groups",
         )
     spelt = [
         [name if target.relation else f"{target.column}={name}" for name in part.names]
@@ -116,7 +117,9 @@ def read_labels(table: Table, target: Target, positive: str | None, has_sides: b
     if len(labels.names) < 2:
         blanks = setting("data.blank_is_no", [target.column])
         remedy = f"If a blank means no, set {blanks}" if labels.names and MISSING in labels.codes else "Choose another."
-        raise UserError(f"The label {target.name!r} has one class or none in {table.origin}. {remedy}")
+        raise UserError(
+            f"The label {target.name!r} has one class or none in {table.origin}. {remedy}", code="one-class"
+        )
     if target.relation is not None or not (has_sides or positive):
         return labels
     return orient(labels, target.name, positive, reads_lists=not table.conventions.as_formerly)
@@ -135,7 +138,10 @@ def orient(labels: Categories, name: str, positive: str | None, reads_lists: boo
         if wanted not in keys:  # true may stand for 1, and 1 for true
             keys, wanted = [truth_key(key) for key in keys], truth_key(positive)
         if wanted not in keys:
-            raise UserError(f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}")
+            raise UserError(
+                f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}",
+                code="unknown-class",
+            )
         chosen = keys.index(wanted)
     elif len(keys) != 2:
         return labels
@@ -203,7 +209,8 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
         if len(values) > MAX_NUMERIC_VALUES and not _are_codes(values, noun):
             raise UserError(
                 f"Column {column!r} of {table.origin} has {len(values):,} different numbers, too many for a {noun} "
-                f"each. Give a rule, such as '{column}>{np.nanmedian(numbers.values):g}' (quoted in a shell)."
+                f"each. Give a rule, such as '{column}>{np.nanmedian(numbers.values):g}' (quoted in a shell).",
+                code="too-many-numbers",
             )
     if distinct <= 10 * limit:
         categories = read_categories(_with_na_settled(table, column) if noun == "group" else table, column, strict=True)
@@ -211,7 +218,8 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
             return categories
     raise UserError(
         f"Column {column!r} of {table.origin} has over {limit:,} values, too many for a {noun} each. Merge some, "
-        f"or give a rule such as '{column}==VALUE'."
+        f"or give a rule such as '{column}==VALUE'.",
+        code="too-many-values",
     )
 
 
@@ -256,7 +264,8 @@ def _amounts(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
     if is_doubtful and negative[0] not in conventions.not_missing and not conventions.as_formerly:
         raise UserError(
             f"{table.where(int((values < 0).argmax()))}: {negative[0]} is the only negative number in {column!r}, so "
-            f"it may mean unknown. Set data.missing={negative[0]} or data.not_missing={negative[0]}."
+            f"it may mean unknown. Set data.missing={negative[0]} or data.not_missing={negative[0]}.",
+            code="doubtful-missing",
         )
     return values
 
@@ -272,13 +281,17 @@ def read_amounts(table: Table, targets: Sequence[Target], train: Mask, ids: Ints
     """
     if not 0 < len(targets) <= MAX_AMOUNTS or any(target.relation for target in targets):
         raise UserError(
-            f"data.continuous needs 1 to {MAX_AMOUNTS} plain columns of numbers in data.sensitive. Name them."
+            f"data.continuous needs 1 to {MAX_AMOUNTS} plain columns of numbers in data.sensitive. Name them.",
+            code="not-continuous",
         )
     amounts, bins = [], {}
     for column in (target.column for target in targets):
         values = _amounts(table, column, "Correct it, or unset data.continuous.")
         if len(np.unique(known := values[train & ~np.isnan(values)])) < 2:
-            raise UserError(f"{column!r} is the same in all training rows of {table.origin}. Check the attribute.")
+            raise UserError(
+                f"{column!r} is the same in all training rows of {table.origin}. Check the attribute.",
+                code="constant-attribute",
+            )
         amounts.append((values - known.mean()) / known.std())
         quantiles = np.quantile(known, [0.25, 0.5, 0.75] if len(targets) == 1 else [0.5], method="lower")
         edges = np.unique(quantiles.clip(max=known[known < known.max()].max()))

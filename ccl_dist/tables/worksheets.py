@@ -24,7 +24,9 @@ def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], work
     sheets = {sheet.title: sheet for sheet in _workbook(stream, origin, read_only=not has_merges).worksheets}
     worksheet = worksheet or _likeliest(sheets, origin, expected)
     if worksheet not in sheets:
-        raise UserError(f"{origin} has no worksheet {worksheet!r}. {did_you_mean(worksheet, sheets)}")
+        raise UserError(
+            f"{origin} has no worksheet {worksheet!r}. {did_you_mean(worksheet, sheets)}", code="no-worksheet"
+        )
     sheet, origin = sheets[worksheet], f"{origin} [{worksheet}]" if len(sheets) > 1 else origin
 
     sample = list(islice(_filled_lines(sheet), SAMPLE_ROWS))
@@ -51,7 +53,8 @@ def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], work
         if (is_uncomputed := (column := table.fetch(name)) == UNCOMPUTED).any():
             raise UserError(
                 f"{origin}, row {table.lines[is_uncomputed.argmax()]}: {name!r} holds a formula whose value was never "
-                "stored. Open the file in a spreadsheet and save it."
+                "stored. Open the file in a spreadsheet and save it.",
+                code="uncomputed-formula",
             )
         return column.mask(column == "")
 
@@ -63,7 +66,9 @@ def _markup(stream: IO[bytes], origin: str) -> bytes:
     try:
         parts = (archive := zipfile.ZipFile(stream)).infolist()
         if sum(part.file_size for part in parts) > allowance(sum(part.compress_size for part in parts)):
-            raise UserError(f"{origin} expands to over {MAX_EXPANSION} times its size. Save it as CSV.")
+            raise UserError(
+                f"{origin} expands to over {MAX_EXPANSION} times its size. Save it as CSV.", code="expands-too-far"
+            )
         return b"".join(archive.read(part) for part in parts if re.match(r"xl/work.*\.xml$", part.filename))
     except zipfile.BadZipFile as error:
         raise _broken(origin) from error
@@ -82,7 +87,9 @@ def _workbook(stream: IO[bytes], origin: str, read_only: bool = True, data_only:
 
 
 def _broken(origin: str) -> UserError:
-    return UserError(f"{origin} is not a whole Excel workbook. Unpack it, or save it as .xlsx or CSV.")
+    return UserError(
+        f"{origin} is not a whole Excel workbook. Unpack it, or save it as .xlsx or CSV.", code="damaged-file"
+    )
 
 
 def _uncomputed(values: Any, formulas: Any, awaits_calculation: bool) -> list[tuple[int, int]]:
@@ -120,5 +127,7 @@ def _likeliest(sheets: dict[str, Any], origin: str, expected: Sequence[str]) -> 
     scores = {title: score(sheet) for title, sheet in sheets.items() if sheet.sheet_state == "visible"}
     best = [title for title in scores if scores[title] == max(scores.values())]
     if len(best) > 1 and any(scores[best[0]]):
-        raise UserError(f"{origin} has data in {best}. Set data.worksheet, or save one on its own.")
+        raise UserError(
+            f"{origin} has data in {best}. Set data.worksheet, or save one on its own.", code="which-worksheet"
+        )
     return best[0]

@@ -18,12 +18,18 @@ SUFFIXES = (*SEPARATORS, ".parquet", ".xlsx")
 
 def refuse_unknown_suffix(out: Path, *others: str) -> None:
     if out.suffix.lower() not in (known := (*others, *SUFFIXES)):
-        raise UserError(f"{out} names a format that is not written. End it in one of: {' '.join(filter(None, known))}")
+        raise UserError(
+            f"{out} names a format that is not written. End it in one of: {' '.join(filter(None, known))}",
+            code="output-format",
+        )
 
 
 def refuse_too_many_rows(out: Path, count: int) -> None:
     if out.suffix.lower() == ".xlsx" and count > MAX_WORKSHEET_ROWS:
-        raise UserError(f"A worksheet holds {MAX_WORKSHEET_ROWS:,} rows, and these are more. Write .csv or .parquet.")
+        raise UserError(
+            f"A worksheet holds {MAX_WORKSHEET_ROWS:,} rows, and these are more. Write .csv or .parquet.",
+            code="too-many-rows",
+        )
 
 
 def as_arrow(cells: Any) -> pa.Array:

@@ -40,12 +40,13 @@ class Clustering:
     def __post_init__(self) -> None:
         data, k = self.data, self.settings.k or 0
         if len(data.tasks) > 1:
-            raise UserError("Clusters are scored against one label. Name just one in data.label.")
+            raise UserError("Clusters are scored against one label. Name just one in data.label.", code="one-label")
         widest = max(len(each.names) for each in (data.groups, *data.tasks.values()))
         if k > len(data.split) // 2 or k * widest > MAX_CELLS:
             raise UserError(
                 f"cluster.k={k} needs twice as many rows, and at most {MAX_CELLS // k:,} groups or classes. There are "
-                f"{len(data.split):,} and {widest}. Lower it."
+                f"{len(data.split):,} and {widest}. Lower it.",
+                code="cluster-count",
             )
 
     def rows(self) -> dict[Split, Ints]:

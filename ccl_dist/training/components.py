@@ -106,7 +106,8 @@ def assemble(data: Dataset, config: Config, first_format: int = FORMAT) -> Compo
     if objective and "anchor" in objective.targets and not (networks.untouched and networks.keeps_feature_space):
         raise UserError(
             "The term `anchor` needs a pretrained encoder of images, with no backbone before it and no head after it. "
-            "Name one, as in model.encoder=facebook/dinov2-small. For a table or embeddings, use method=hide."
+            "Name one, as in model.encoder=facebook/dinov2-small. For a table or embeddings, use method=hide.",
+            code="not-pretrained",
         )
     is_sampled = migrations.fits_on_a_sample(first_format)
     return Components(data, config, _task_type(data, config), networks, objective, fits_on_a_sample=is_sampled)

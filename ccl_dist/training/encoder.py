@@ -163,7 +163,8 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         for key in own:
             if not key.startswith(_SETTINGS):
                 raise UserError(
-                    f"{key} is no setting of FairEncoder, which reads no file and sees no label. Remove it."
+                    f"{key} is no setting of FairEncoder, which reads no file and sees no label. Remove it.",
+                    code="no-effect",
                 )
         preset = "table"
         if self.method in METHODS and METHODS[self.method].hides:
@@ -179,7 +180,10 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         refuse_unused([request])
         config = request.config
         if config.recipe.uses_labels:
-            raise UserError(f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.")
+            raise UserError(
+                f"FairEncoder sees no label, so its method cannot be {config.method!r}. Choose another.",
+                code="needs-labels",
+            )
         return config
 
 
@@ -187,7 +191,7 @@ def _labels(y: Any, X: Any) -> pd.Series:
     """As numbered classes, so that none is stored by name. A real-valued target counts by its quartiles."""
     refuse_other_orders({"X": X, "y": y})
     if len(values := frame_of({"y": y})["y"]) != len(X):
-        raise UserError(f"X has {len(X):,} rows, and y has {len(values):,}. Give one for each.")
+        raise UserError(f"X has {len(X):,} rows, and y has {len(values):,}. Give one for each.", code="row-counts")
     is_amount = values.dtype.kind in "fiu" and values.nunique() > MAX_NUMERIC_VALUES
     codes = pd.Series(pd.factorize(pd.qcut(values, 4, duplicates="drop") if is_amount else values, sort=True)[0])
     return codes.where(codes >= 0).astype("Int64")

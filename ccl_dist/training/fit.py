@@ -61,7 +61,9 @@ def fit(
         return None
     stop_if_asked()
     if not all(np.isfinite(part.x.sum(dtype=float)) for part in embedded.values()):
-        raise RunError("The encoder's output is not finite: training diverged. Lower train.lr, with a new `out`.")
+        raise RunError(
+            "The encoder's output is not finite: training diverged. Lower train.lr, with a new `out`.", code="diverged"
+        )
     model = Model([*components.stages(), *components.task.fit(embedded, components.objective)])
     return Fitted(model, embedded, loader, None if components.networks.has_frozen_backbone else prepared.untouched)
 

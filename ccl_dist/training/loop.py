@@ -140,7 +140,8 @@ class Trainer:
         if not math.isfinite(mean_loss + mean_norm) and not is_skipped:
             raise RunError(
                 f"The loss or its gradient is not finite at step {self.step + 1}, so the run stopped before it saved "
-                "that. Lower train.lr or raise loss.temperature, with a new `out`."
+                "that. Lower train.lr or raise loss.temperature, with a new `out`.",
+                code="diverged",
             )
         return {"train/loss": mean_loss, "train/gradient_norm": mean_norm}, stops > 0
 

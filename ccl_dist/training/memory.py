@@ -28,7 +28,9 @@ def naming_what_saves_memory(config: Config, ranks: int) -> Iterator[None]:
         if not is_out_of_memory and "DefaultCPUAllocator" not in str(error):
             raise
         cause = ". ".join(str(error).split(". ")[:2])[:200]
-        raise RunError(f"The run is out of memory ({cause}). {_remedies(config, ranks)}") from error
+        raise RunError(
+            f"The run is out of memory ({cause}). {_remedies(config, ranks)}", code="out-of-memory"
+        ) from error
 
 
 def _remedies(config: Config, ranks: int) -> str:

@@ -110,11 +110,15 @@ def _on_a_backbone(config: Config, input_shape: tuple[int, ...], n_groups: int, 
     backbone, checksum = pretrained_backbone(model, input_shape, as_published)
     name = model.encoder if method.encoder == "any" else "identity"
     if name not in (*FOR_ROWS, "identity") and not is_import_path(name):
-        raise UserError("With model.backbone, the encoder works on its features. Set model.encoder=mlp.")
+        raise UserError(
+            "With model.backbone, the encoder works on its features. Set model.encoder=mlp.", code="wrong-encoder"
+        )
     if config.tunes_backbone:
         choose_trained(backbone.encoder, model.train_blocks, model.lora_rank)
     elif model.trains_a_part and method.trains:
-        raise UserError("model.backbone is frozen, so none of its blocks would train. Set model.fine_tune=true.")
+        raise UserError(
+            "model.backbone is frozen, so none of its blocks would train. Set model.fine_tune=true.", code="no-effect"
+        )
     # The weights and the normalisation are the backbone's.
     on_features = model.model_copy(update={"encoder": name, "weights": None, "mean": None, "std": None})
     encoder = _with_head(Finder(on_features, (backbone.encoder.dim,)).find(), config, n_groups).build()
@@ -134,7 +138,7 @@ def _with_head(blueprint: Blueprint, config: Config, n_groups: int) -> Blueprint
 
 def _teacher(config: Config, input_shape: tuple[int, ...], as_published: bool) -> Pretrained:
     if len(input_shape) == 1:
-        raise UserError("method=distill is for images. For a table or embeddings, use method=hide.")
+        raise UserError("method=distill is for images. For a table or embeddings, use method=hide.", code="images-only")
     side = config.distill.teacher_size
     teacher, checksum = pretrained_backbone(ModelConfig(backbone=config.distill.teacher), (3, side, side), as_published)
     return Pretrained(teacher.encoder, checksum)
@@ -144,10 +148,12 @@ def _refuse_without_weights(config: Config, checksum: str | None) -> None:
     remedy = "Name a pretrained network, as in model.encoder=facebook/dinov2-small."
     if not checksum and config.recipe.encoder == "pretrained":
         raise UserError(
-            f"method={config.method} needs pretrained weights, and {config.model.encoder} has none. {remedy}"
+            f"method={config.method} needs pretrained weights, and {config.model.encoder} has none. {remedy}",
+            code="not-pretrained",
         )
     if not checksum and config.recipe.trains and config.model.trains_a_part:
         raise UserError(
             f"model.train_blocks and model.lora_rank are for pretrained weights, and "
-            f"{config.model.encoder} has none. Set them to null. Or: {remedy}"
+            f"{config.model.encoder} has none. Set them to null. Or: {remedy}",
+            code="not-pretrained",
         )

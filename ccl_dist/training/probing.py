@@ -56,11 +56,14 @@ class Probing:
     def __post_init__(self) -> None:
         data, settings = self.data, self.settings
         if settings.limits and not data.tasks:
-            raise UserError("Fairness limits need a label to probe. Set data.label, or unset them.")
+            raise UserError("Fairness limits need a label to probe. Set data.label, or unset them.", code="no-label")
         if settings.erase and len(data.groups.keep(data.rows(Split.TRAIN)).names) < 2:
-            raise UserError("eval.erase needs training rows of two known groups. Fill the attribute in, or unset it.")
+            raise UserError(
+                "eval.erase needs training rows of two known groups. Fill the attribute in, or unset it.",
+                code="one-group",
+            )
         if settings.limits and len(data.groups.names) < 2:
-            raise UserError("Fairness limits need groups. Set data.sensitive.")
+            raise UserError("Fairness limits need groups. Set data.sensitive.", code="no-attribute")
         for labels in data.tasks.values():
             refuse_too_many_cells(data.groups, labels)
         self.tasks = [Task(name, data, settings, self.seed, self.is_trained or settings.erase) for name in data.tasks]
@@ -195,7 +198,7 @@ class Task:
         if not self.settings.limits:
             return
         if reason := self.data.findings.outcomes.get(self.name):
-            raise UserError(reason)
+            raise UserError(reason, code="label-leak")
         if self.settings.confidence:
             refuse_unfit_to_judge(self.data, self.groups_were_seen)
         positive, classes = self.data.settings.positive, self.labels.names

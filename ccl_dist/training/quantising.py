@@ -37,10 +37,11 @@ def refuse_unfit_to_judge(data: Dataset, was_fitted: bool) -> None:
     """
     if data.settings.skew:
         raise UserError(
-            "data.skew resamples the rows, so a limit that they show would not hold for the data. Unset one."
+            "data.skew resamples the rows, so a limit that they show would not hold for the data. Unset one.",
+            code="skewed-rows",
         )
     if was_fitted and (reason := data.findings.divided):
-        raise UserError(reason)
+        raise UserError(reason, code="divided-person")
     if isinstance(data.inputs, TableInputs) and data.settings.screen:
         for classes in data.tasks.values() or [data.groups]:
             refuse_made_up_rows(data.inputs.preprocessing, data.inputs.columns, classes.codes)
@@ -55,11 +56,16 @@ class Quantising:
 
     def __post_init__(self) -> None:
         if self.config.hide.is_chosen and not isinstance(self.data.inputs, TableInputs):
-            raise UserError("`auto` sizes are for tables and embeddings. Set hide.dim and hide.codes to numbers.")
+            raise UserError(
+                "`auto` sizes are for tables and embeddings. Set hide.dim and hide.codes to numbers.",
+                code="tables-only",
+            )
         if (limit := self.config.hide.max_dp) is None:
             return
         if len(self.data.groups.names) < 2 or self.data.sensitive_values is not None:
-            raise Uncertifiable("max_dp needs an attribute with two groups or more. Give one that is not continuous.")
+            raise Uncertifiable(
+                "max_dp needs an attribute with two groups or more. Give one that is not continuous.", code="one-group"
+            )
         refuse_unfit_to_judge(self.data, was_fitted=True)
         rows = self.data.rows(Split.VAL)[: most_rows(self.data, self.config.eval)]
         self._judges(rows[self._parts(rows)[1]]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
@@ -108,7 +114,8 @@ class Quantising:
                 return size, certificate
         raise Uncertifiable(
             f"No codebook could be certified at a dp of {limit:g}: the bound for {certificate.codes} code(s) is "
-            f"{certificate.bound:.3f}. Loosen the limit, raise the strength, or give about twice as many rows."
+            f"{certificate.bound:.3f}. Loosen the limit, raise the strength, or give about twice as many rows.",
+            code="not-certified",
         )
 
     def _parts(self, rows: np.ndarray) -> tuple[Mask, Mask]:

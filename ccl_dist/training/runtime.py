@@ -58,9 +58,9 @@ def uses_cuda(train: TrainConfig) -> bool:
         return True
     advice = f"{_cuda_versions()} Run `ccl doctor` on that machine, or set train.device=cpu."
     if train.device == "cuda":
-        raise UserError(f"train.device=cuda, but torch sees no GPU. {advice}")
+        raise UserError(f"train.device=cuda, but torch sees no GPU. {advice}", code="no-gpu")
     if int(os.environ.get("SLURM_GPUS_ON_NODE") or 0):
-        raise UserError(f"SLURM gave this job GPUs, but torch cannot use them. {advice}")
+        raise UserError(f"SLURM gave this job GPUs, but torch cannot use them. {advice}", code="no-gpu")
     if any(DEVICES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         log.warning("There seems to be a GPU, but torch cannot use it, so this runs on the CPU. %s", advice)
     return False
@@ -79,7 +79,9 @@ def choose_precision(wanted: str, device: torch.device, input_shape: tuple[int, 
     if wanted == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
         wanted = os.environ["ACCELERATE_MIXED_PRECISION"]
     if wanted == "fp16" and device.type == "cpu":
-        raise UserError("train.precision=fp16 needs a GPU. On a CPU use fp32, or bf16 if it has such instructions.")
+        raise UserError(
+            "train.precision=fp16 needs a GPU. On a CPU use fp32, or bf16 if it has such instructions.", code="no-gpu"
+        )
     if wanted != "auto":
         return wanted
     if device.type == "cuda":

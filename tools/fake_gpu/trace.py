@@ -71,7 +71,7 @@ def tracing(config: Config, backend: str = "aot_eager") -> Iterator["Tracer"]:
     The `backend` "eager" traces no backward pass, which takes half the time and finds the same graph breaks.
     """
     if not config.recipe.trains:
-        raise UserError(f"method={config.method} takes no step. Choose one that trains.")
+        raise UserError(f"method={config.method} takes no step. Choose one that trains.", code="nothing-to-train")
     with patch("torch.compile", partial(torch.compile, backend=backend)):
         components = components_of(config)
         yield Tracer(components, start(components, torch.device("cpu"))[0])
