@@ -44,8 +44,9 @@ def check(
 ) -> None:
     """Read the data and say what was understood, then check the other settings. Starts no run."""
     from ccl_dist.data.index import FirstRead
+    from ccl_dist.data.summary import summarise
+    from ccl_dist.report.data import long_form
     from ccl_dist.runs.preparation import components_for, dataset_of
-    from ccl_dist.tables.summary import long_form, summarise
 
     show_log(to_stderr=as_json)
     settings = _as_a_new_run(config_of(config, overrides))

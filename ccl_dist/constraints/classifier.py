@@ -16,7 +16,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
 from ccl_dist.constraints import inputs as own
-from ccl_dist.constraints import learners
+from ccl_dist.constraints import scorers
+from ccl_dist.constraints.arguments import attributes_of, checked_table, ids_of, in_fitted_order, seed_of, weights_of
 from ccl_dist.constraints.bounds import Annotations, Constraints
 from ccl_dist.constraints.favourable import favourable_class
 from ccl_dist.constraints.holdout import hold_out, refuse_hopeless
@@ -26,11 +27,10 @@ from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.config import DataConfig, EvalConfig
 from ccl_dist.core.errors import UserError, did_you_mean, some, warning
 from ccl_dist.core.fields import explain
+from ccl_dist.metrics.drift import warn_of_drift
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import DataChecks, refuse_made_up_rows, remedy_for_copies
 from ccl_dist.tables.columns import COPY_OF_ATTRIBUTE, ColumnUse, Role, identifying_columns, read_columns
-from ccl_dist.tables.drift import warn_of_drift
-from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, in_fitted_order, seed_of, weights_of
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.frames import refuse_other_orders, table_of
 from ccl_dist.tables.screening import Screened, screen
@@ -120,14 +120,14 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         learnt, judged = rows = hold_out(constraints, annotations, seed)
         refuse_hopeless(constraints, annotations.take(judged), remedy)
         learn_groups, learn_label = (
-            partial(learners.learn, self._learner(len(learnt), seed, classes), inputs, weights)
+            partial(scorers.learn, self._learner(len(learnt), seed, classes), inputs, weights)
             for classes in (None, self.classes_.tolist())
         )
-        frozen = learners.as_scorer(self.estimator, self.classes_) if learners.is_frozen(self.estimator) else None
+        frozen = scorers.as_scorer(self.estimator, self.classes_) if scorers.is_frozen(self.estimator) else None
         if frozen and constraints.limits:
             known = learnt[labels.codes[learnt] != MISSING]
             twin = learn_label(known, labels.codes[known], len(labels.names))
-            learners.refuse_seen_rows(frozen, twin, inputs, labels.codes, learnt, judged)
+            scorers.refuse_seen_rows(frozen, twin, inputs, labels.codes, learnt, judged)
         of_label = (lambda *_: frozen) if frozen else learn_label
         inputs_of = partial(_safe_indexing, inputs)
         self.head_ = fit_within(
@@ -164,7 +164,7 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         if self.preprocessing_ is not None:
             columns = self.preprocessing_.read(table_of(checked_table(self, X, reset=False)))
             warn_of_drift(self.preprocessing_, columns, is_certified)
-            return self.head_.answer(learners.tree_inputs(columns))
+            return self.head_.answer(scorers.tree_inputs(columns))
         X = in_fitted_order(self, own.indexable(X), reset=False)
         if self._constants:  # they go by position
             validate_data(self, X, skip_check_array=True, reset=False)
@@ -257,7 +257,7 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         self.preprocessing_: Preprocessing | None = columns.preprocessing if is_default else None
         self._checked = None if is_default else columns.preprocessing
         self._constants = {} if is_default else own.constants_for(X, table, [*reserved, *findings.left_out])
-        return learners.tree_inputs(columns.values) if is_default else own.blanked(X, self._constants), screened
+        return scorers.tree_inputs(columns.values) if is_default else own.blanked(X, self._constants), screened
 
     def _kept(self, table: Table) -> list[str]:
         names = [self.keep] if isinstance(self.keep, str | int) else self.keep or ()
@@ -273,8 +273,8 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
     def _learner(self, n_rows: int, seed: int, classes: list[Any] | None) -> Any:
         """Of the label with these `classes`, or else of the groups."""
         if self.preprocessing_ is not None:
-            return learners.boosted_trees(self.preprocessing_, n_rows, seed)
-        return learners.with_class_weights_for(learners.with_seed(learners.thawed(self.estimator), seed), classes)
+            return scorers.boosted_trees(self.preprocessing_, n_rows, seed)
+        return scorers.with_class_weights_for(scorers.with_seed(scorers.thawed(self.estimator), seed), classes)
 
     def _groups(self, given: pd.DataFrame | None, constraints: Constraints) -> tuple[Attributes, Attributes]:
         """Each attribute on its own, and those that the limits hold for."""

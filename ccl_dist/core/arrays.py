@@ -19,6 +19,8 @@ Array = Any
 """A numpy array or a torch tensor."""
 
 ROWS_AT_A_TIME = 8192
+FULL_DEPTH = 16
+"""The most bits that a channel of an image can have."""
 
 
 class Rows(Protocol):

@@ -299,6 +299,7 @@ def certificate(content: dict[str, Any]) -> dict[str, Any]:
 
 _GONE = "core.migrations:_Record"
 _SECTIONS = "Recipe ViewsConfig ModelConfig LossConfig TermConfig ClusterConfig HideConfig TrainConfig EvalConfig"
+_SCORERS = {name: f"constraints.scorers:{name}" for name in ("Shares", "Classifier")}
 _PICKLED = {
     "budgets.certificate": {name: f"constraints.certificate:{name}" for name in ("Certificate", "Claim")},
     "budgets.certified": {"CertifiedHead": "constraints.head:ConstrainedHead"},
@@ -310,11 +311,13 @@ _PICKLED = {
     },
     "estimators.classifier": {"FairClassifier": "constraints.classifier:FairClassifier"},
     "estimators.encoder": {"FairEncoder": "training.encoder:FairEncoder"},
-    "estimators.learners": {name: f"constraints.learners:{name}" for name in ("Shares", "Classifier")},
+    "estimators.learners": _SCORERS,
+    "constraints.learners": _SCORERS,
+    "metrics.heads": {name: f"core.layers:{name}" for name in ("Layers", "Eraser", "Codebook", "ClusterHead")},
     "export.writing": {"Origin": _GONE},
     "stages.model": {"_unpickle": "model.model:_unpickle"},
 }
-"""By the module that a saved estimator of format 2 names: where each of its classes is now."""
+"""For each module that a saved estimator may name and that is gone, this says where its classes are now."""
 
 
 class PickledModules:

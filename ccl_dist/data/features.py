@@ -11,12 +11,12 @@ import torch
 from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.storage import fingerprint
+from ccl_dist.data.dataset import Images
 from ccl_dist.data.image_views import resized
 from ccl_dist.data.images import DECODING_VERSION, Pixels
 from ccl_dist.data.shards import Mapped, Shards
 from ccl_dist.nn.encoders import Encoder
 from ccl_dist.nn.weights import frozen
-from ccl_dist.tables.dataset import Images
 
 
 @dataclass(frozen=True)

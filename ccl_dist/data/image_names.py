@@ -15,12 +15,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ccl_dist.core.archives import ARCHIVES
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.text import decode_text
 from ccl_dist.data.images import SUFFIXES
 from ccl_dist.tables.categories import category_key
-from ccl_dist.tables.files import ARCHIVES
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table, matches
 

@@ -9,13 +9,14 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Ints, Keys, Mask
+from ccl_dist.core.archives import FileReader, read_bytes
+from ccl_dist.core.arrays import FULL_DEPTH, Ints, Keys, Mask
 from ccl_dist.core.errors import UserError
+from ccl_dist.data.dataset import DIGEST, keys_of
 from ccl_dist.data.images import Picture, Pixels
 from ccl_dist.data.listing import ABSENT, FILES_AT_A_TIME, Files
 from ccl_dist.data.workers import on_threads
-from ccl_dist.tables.dataset import DIGEST, FULL_DEPTH, Library, keys_of
-from ccl_dist.tables.files import FileReader, read_bytes
+from ccl_dist.nn.encoders import Library
 
 T = TypeVar("T")
 Content = bytes | Pixels
@@ -25,7 +26,7 @@ Fetch = Callable[[], Content]
 
 @dataclass(frozen=True, kw_only=True)
 class _Images:
-    """What both kinds share. `tables.dataset.Images` describes the fields."""
+    """What both kinds share. `data.dataset.Images` describes the fields."""
 
     bits: int = FULL_DEPTH
     crop: bool = True

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ccl_dist.core.arrays import FULL_DEPTH
 from ccl_dist.data.dicom import is_dicom, shown
-from ccl_dist.tables.dataset import FULL_DEPTH, Library
+from ccl_dist.nn.encoders import Library
 
 Pixels = NDArray[np.uint8]
 

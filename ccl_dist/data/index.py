@@ -11,17 +11,19 @@ from functools import cache
 from pathlib import Path
 from typing import cast
 
+from ccl_dist.core.arrays import FULL_DEPTH
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import RunError, UserError
 from ccl_dist.core.storage import fingerprint, one_at_a_time
 from ccl_dist.data import usage
+from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.index_files import StoredIndex, write_index
 from ccl_dist.data.listing import Files, Listing
+from ccl_dist.data.records import Records
 from ccl_dist.data.store import ImageStore
 from ccl_dist.data.survey import Findings, survey_in
 from ccl_dist.nn import distributed
-from ccl_dist.tables.dataset import FULL_DEPTH, Dataset, ImageInputs, Records
 
 FEW_IMAGES = 2000
 """So many are read in seconds."""
@@ -171,5 +173,5 @@ class Index:
 def _code_version() -> str:
     """An index is what this very code makes of the files, so any edit to the code outdates it."""
     package = Path(__file__).parents[1]
-    paths = sorted([*package.glob("tables/*.py"), *package.glob("data/*.py")])
+    paths = sorted([*package.glob("tables/*.py"), *package.glob("data/*.py"), package / "core" / "archives.py"])
     return fingerprint(*(path.read_bytes() for path in paths))

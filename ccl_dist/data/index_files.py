@@ -13,12 +13,12 @@ from pydantic import TypeAdapter
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.storage import write_text
+from ccl_dist.data.dataset import DIGEST, Dataset, Dropped, ImageInputs
 from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.listing import SCHEMA, Files, read_arrow, stamps_of, write_arrow
 from ccl_dist.tables.categories import Categories
 from ccl_dist.tables.checks import Findings
 from ccl_dist.tables.columns import ColumnUse
-from ccl_dist.tables.dataset import DIGEST, Dataset, Dropped, ImageInputs
 
 DESCRIPTION = "index.json"
 ROWS, WATCHED = "rows", "watched"

@@ -16,11 +16,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ccl_dist.core.archives import ARCHIVES, File, FileReader, is_archive, is_parquet, members, walk
 from ccl_dist.core.arrays import Ints, Keys, Mask
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import atomic, fingerprint
 from ccl_dist.data.images import SUFFIXES
-from ccl_dist.tables.files import ARCHIVES, File, FileReader, is_archive, is_parquet, members, walk
 
 ABSENT = 0
 """The stamp of a file that is not there, such as the target of a dead link."""

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ccl_dist.core.archives import File, FileReader, is_archive
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.data.dicom import HEAD_BYTES, is_dicom
@@ -19,10 +20,9 @@ from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.images import SUFFIXES
 from ccl_dist.data.listing import ABSENT, Files, Listing
 from ccl_dist.data.parquet_images import read_parquet_images
+from ccl_dist.data.records import Records
 from ccl_dist.data.sheets import Described, Sheet, described_by
 from ccl_dist.data.sidecars import read_sidecars
-from ccl_dist.tables.dataset import Records
-from ccl_dist.tables.files import File, FileReader, is_archive
 from ccl_dist.tables.reading import read_table, read_users_table
 from ccl_dist.tables.splits import SPLIT_WORDS, Split
 from ccl_dist.tables.table import Table

@@ -19,10 +19,10 @@ from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.data import ffcv
+from ccl_dist.data.dataset import Images
 from ccl_dist.data.images import DECODING_VERSION, Pixels
 from ccl_dist.data.loader import Reader
 from ccl_dist.data.shards import Add, Mapped, Shards
-from ccl_dist.tables.dataset import Images
 
 JPEG_QUALITY = 90
 JPEG_SHARE = 1 / 6  # of the raw size, for photographs

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ccl_dist.core.archives import File
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.data.images import Picture
 from ccl_dist.data.listing import Files, stamps_inside
 from ccl_dist.data.sheets import Described
-from ccl_dist.tables.files import File
 from ccl_dist.tables.reading import open_parquet, read_parquet
 from ccl_dist.tables.table import Table, stacked, tidy
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from ccl_dist.core.archives import ARCHIVES, File, list_files
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import atomic, sha256
-from ccl_dist.tables.files import ARCHIVES, File, list_files
 from ccl_dist.tables.reading import refuse_web_page
 
 

@@ -5,14 +5,14 @@ import math
 import numpy as np
 import pandas as pd
 
+from ccl_dist.core.archives import File, decompressed
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.data.image_sets import ImageArrays
 from ccl_dist.data.images import Pixels
 from ccl_dist.data.published import Publication
-from ccl_dist.tables.dataset import Records
-from ccl_dist.tables.files import File, decompressed
+from ccl_dist.data.records import Records
 from ccl_dist.tables.splits import Split, draw_split
 from ccl_dist.tables.table import Table
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ccl_dist.core.archives import File
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
@@ -18,8 +19,7 @@ from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.images import SUFFIXES
 from ccl_dist.data.listing import Files, Listing
 from ccl_dist.data.published import Publication, read_headless
-from ccl_dist.tables.dataset import Records
-from ccl_dist.tables.files import File
+from ccl_dist.data.records import Records
 from ccl_dist.tables.reading import refuse_web_page
 from ccl_dist.tables.table import Table
 

@@ -5,7 +5,7 @@ import pandas as pd
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.data.published import Publication, read_headless
-from ccl_dist.tables.dataset import Records
+from ccl_dist.data.records import Records
 from ccl_dist.tables.numbers import require_numbers
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.splits import Split

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ccl_dist.core.archives import FileReader
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError
 from ccl_dist.data.listing import FILES_AT_A_TIME, Files
 from ccl_dist.data.sheets import Described
-from ccl_dist.tables.files import FileReader
 from ccl_dist.tables.json_lines import frame_of_objects
 from ccl_dist.tables.table import Table
 

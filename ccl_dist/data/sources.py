@@ -18,10 +18,12 @@ from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.data import own_images, published_digits, published_photos, published_tables
+from ccl_dist.data.building import build_dataset
+from ccl_dist.data.dataset import Dataset
 from ccl_dist.data.image_names import match_rows
 from ccl_dist.data.image_sets import ImageArrays, ImageFiles
 from ccl_dist.data.listing import Files, Listing
-from ccl_dist.tables.dataset import Dataset, Records, build_dataset
+from ccl_dist.data.records import Records
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.frames import (
     EMBEDDING,

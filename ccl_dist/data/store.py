@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Ints, Keys, Mask
+from ccl_dist.core.archives import FileReader
+from ccl_dist.core.arrays import FULL_DEPTH, Ints, Keys, Mask
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.console import log, progress
 from ccl_dist.core.errors import RunError, UserError
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.data import usage
+from ccl_dist.data.dataset import Images
 from ccl_dist.data.image_sets import AnyImages, Fetch, ImageFiles, digest
 from ccl_dist.data.images import Picture, Pixels
 from ccl_dist.data.local_cache import copy_in_background
@@ -27,8 +29,6 @@ from ccl_dist.data.shards import Located, Mapped, Shards
 from ccl_dist.data.sharing import Plan
 from ccl_dist.data.survey import Findings, finding, sound_images, survey_in
 from ccl_dist.data.workers import on_processes
-from ccl_dist.tables.dataset import FULL_DEPTH, Images
-from ccl_dist.tables.files import FileReader
 
 MIN_SHARD_IMAGES = 256
 SPARE_BYTES = 32 << 20

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Keys
+from ccl_dist.data.dataset import DIGEST
 from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.images import DECODING_VERSION
 from ccl_dist.data.shards import Located, Mapped, Shards
-from ccl_dist.tables.dataset import DIGEST
 
 FINDING = np.dtype([("digest", DIGEST), ("bits", "u1"), ("pixels", "<u8")])
 """A record starts with this. What follows it, if anything, says what is wrong with the file."""

@@ -14,6 +14,7 @@ from ccl_dist.core import plugins
 from ccl_dist.core.config import Config
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import TERMS, PhaseKind, Target
+from ccl_dist.data.dataset import Dataset
 from ccl_dist.data.loader import Batch, DataLoader, embed, rows_at_a_time
 from ccl_dist.methods.passes import Encoding, Passes
 from ccl_dist.methods.phases import Phases
@@ -29,7 +30,6 @@ from ccl_dist.nn.recompute import add_activation_checkpoints
 from ccl_dist.nn.transport import Transport
 from ccl_dist.nn.tuning import blocks_of
 from ccl_dist.tables.categories import MISSING
-from ccl_dist.tables.dataset import Dataset
 
 MONITORED_ROWS = 1024
 

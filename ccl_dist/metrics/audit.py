@@ -22,8 +22,9 @@ from ccl_dist.metrics.rates import auc
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.columns import read_columns
 from ccl_dist.tables.frames import attribute_columns, frame_of, table_of
+from ccl_dist.tables.ids import read_ids
 from ccl_dist.tables.numbers import require_numbers
-from ccl_dist.tables.splits import Split, draw_split, read_ids
+from ccl_dist.tables.splits import Split, draw_split
 from ccl_dist.tables.table import Table, spelling
 from ccl_dist.tables.targets import parse_targets, read_attributes, read_groups
 

@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Array, Floats, Ints, Matrix, by_parts, kth_largest, namespace, softmax, unit
-from ccl_dist.metrics.heads import Layers
+from ccl_dist.core.layers import Layers
 
 PENALTIES = (0.001, 0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, strongest first
 NEWTON_FEATURES = 512

@@ -5,11 +5,10 @@ Each measure is a tally [n, 2]: for each scored row, how often it spoke for the 
 
 import numpy as np
 
-from ccl_dist.core.arrays import Ints, Matrix, unit
+from ccl_dist.core.arrays import Ints, Mask, Matrix, unit
 from ccl_dist.metrics.intervals import Bootstrap, Estimate
 from ccl_dist.metrics.probes import Labelled, fit_probe
 from ccl_dist.tables.categories import MISSING
-from ccl_dist.tables.splits import goes_with
 
 NEIGHBOURS = 15
 MAX_ROWS = 5000
@@ -74,3 +73,8 @@ def share_in_favour(tally: Ints, ids: Ints) -> Estimate:
 
 def _where(rows: Labelled, mask: np.ndarray) -> Labelled:
     return Labelled(rows.x[mask], rows.y[mask])
+
+
+def goes_with(labels: Ints, groups: Ints, cycle: int) -> Mask:
+    """Whether each class is paired with its group: the nth with the nth, starting again after `cycle` of them."""
+    return labels % cycle == groups % cycle

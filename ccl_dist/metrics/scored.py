@@ -15,7 +15,6 @@ from ccl_dist.metrics.probes import Labelled
 from ccl_dist.metrics.registry import metrics_of
 from ccl_dist.metrics.robustness import share_in_favour
 from ccl_dist.tables.categories import MISSING, Categories
-from ccl_dist.tables.dataset import Dataset
 from ccl_dist.tables.splits import Split
 
 CLUSTERING = "clustering"
@@ -43,18 +42,17 @@ class ScoredRows:
     embeddings: Matrix
 
     @staticmethod
-    def columns_of(data: Dataset, rows: Ints, x: Matrix) -> tuple[Ints, Ints, Categories, Any, Ints, Matrix]:
-        """The fields above. x [rows, dim]: the embeddings of these `rows` of the dataset."""
-        labels = {task: labels.take(rows) for task, labels in data.tasks.items()}
-        sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:KEPT_EMBEDDINGS])
-        return data.source_rows[rows], data.ids[rows], data.groups.take(rows), labels, sample, x[sample]
-
-    @staticmethod
-    def _stored_columns(arrays: Arrays, summary: dict[str, Any]) -> tuple[Ints, Ints, Categories, Any, Ints, Matrix]:
-        """`summary`, as in data.json, has the names of groups and classes."""
-        groups, tasks = Categories(arrays["groups"], tuple(summary["groups"])), enumerate(summary["tasks"].items())
-        labels = {task: Categories(arrays[f"labels{i}"], tuple(classes)) for i, (task, classes) in tasks}
-        return arrays["source_rows"], arrays["units"], groups, labels, arrays["sample"], arrays["embeddings"]
+    def stored_in(arrays: Arrays, summary: dict[str, Any]) -> "ScoredRows":
+        """Undo `to_arrays`. The `summary`, as in data.json, has the names of the groups and classes."""
+        tasks = enumerate(summary["tasks"].items())
+        return ScoredRows(
+            source_rows=arrays["source_rows"],
+            ids=arrays["units"],
+            groups=Categories(arrays["groups"], tuple(summary["groups"])),
+            labels={task: Categories(arrays[f"labels{i}"], tuple(classes)) for i, (task, classes) in tasks},
+            sample=arrays["sample"],
+            embeddings=arrays["embeddings"],
+        )
 
     def to_arrays(self) -> Arrays:
         arrays: Arrays = {"source_rows": self.source_rows, "units": self.ids, "groups": self.groups.codes}
@@ -78,7 +76,8 @@ class HeldOut(ScoredRows):
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, summary: dict[str, Any]) -> "HeldOut":
-        own = cls(*cls._stored_columns(arrays, summary), {}, {})._with_answers(arrays)
+        rows = ScoredRows.stored_in(arrays, summary)
+        own = cls(**vars(rows), probabilities={}, unconstrained={})._with_answers(arrays)
         stored = {name: below(f"{name}/", arrays) for name in BASELINES}
         return replace(own, baselines={name: own._with_answers(each) for name, each in stored.items() if each})
 
@@ -152,8 +151,14 @@ class Assignments(ScoredRows):
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, summary: dict[str, Any]) -> "Assignments":
-        own = int(arrays["k"][0]), arrays["clusters"], arrays["confidence"], arrays["thumbnails"]
-        return cls(*cls._stored_columns(arrays, summary), *own)
+        rows = ScoredRows.stored_in(arrays, summary)
+        return cls(
+            **vars(rows),
+            k=int(arrays["k"][0]),
+            clusters=arrays["clusters"],
+            confidence=arrays["confidence"],
+            thumbnails=arrays["thumbnails"],
+        )
 
     def to_arrays(self) -> Arrays:
         own = {name: getattr(self, name) for name in ("clusters", "confidence", "thumbnails")}

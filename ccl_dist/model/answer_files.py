@@ -9,7 +9,7 @@ from ccl_dist.core.arrays import Matrix
 from ccl_dist.core.outputs import refuse_overwriting, starts_with
 from ccl_dist.core.storage import atomic
 from ccl_dist.data.image_names import kept_columns_of, listing_of
-from ccl_dist.tables.writing import has_columns, refuse_unknown_suffix
+from ccl_dist.model.table_files import has_columns, refuse_unknown_suffix
 
 NPY_HEADER = 246  # numpy would pad it to 118 bytes, so by this length we know our own files
 NPY_START = b"\x93NUMPY\x01\x00" + NPY_HEADER.to_bytes(2, "little")

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import torch
 from PIL import Image, ImageOps
 
+from ccl_dist.core.archives import File, is_archive, is_parquet, read_bytes
 from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
@@ -24,8 +25,7 @@ from ccl_dist.data.listing import Files, Listing
 from ccl_dist.data.own_images import Collection, self_described
 from ccl_dist.data.parquet_images import read_parquet_images
 from ccl_dist.model.stage import Opened, Reading
-from ccl_dist.tables.dataset import Library
-from ccl_dist.tables.files import File, is_archive, is_parquet, read_bytes
+from ccl_dist.nn.encoders import Library
 from ccl_dist.tables.frames import table_of
 from ccl_dist.tables.reading import TABLES, read_table
 from ccl_dist.tables.table import Table

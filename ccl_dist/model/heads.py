@@ -12,7 +12,7 @@ from ccl_dist.constraints.head import ConstrainedHead
 from ccl_dist.constraints.variation import EncoderCertificate
 from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Array, Arrays, Matrix, below, namespace, prefixed
-from ccl_dist.metrics.heads import ClusterHead, Codebook, Eraser
+from ccl_dist.core.layers import ClusterHead, Codebook, Eraser
 from ccl_dist.metrics.probes import Neighbours, Probe
 from ccl_dist.model.stage import Predictor, State, Transform
 

@@ -12,18 +12,18 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.archives import File, FileReader, read_each
+from ccl_dist.core.arrays import FULL_DEPTH, Ints, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.data.workers import on_threads
+from ccl_dist.metrics.drift import warn_of_drift
 from ccl_dist.model.given_images import Absent, Listed, ListedFiles, detached, list_inputs, list_path, square_of
 from ccl_dist.model.modules import Resize
 from ccl_dist.model.stage import BatchStream, Opened, Preprocess, Reading, State
-from ccl_dist.tables.dataset import FULL_DEPTH, Library
-from ccl_dist.tables.drift import warn_of_drift
+from ccl_dist.nn.encoders import Library
 from ccl_dist.tables.features import Columns, Preprocessing, Vector
-from ccl_dist.tables.files import File, FileReader, read_each
 from ccl_dist.tables.frames import open_array, table_of, table_of_embeddings
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ccl_dist.metrics.heads import Eraser
+from ccl_dist.core.layers import Eraser
 from ccl_dist.model.heads import Codes, EraserStage
 from ccl_dist.model.model import Model
 

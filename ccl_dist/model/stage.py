@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from ccl_dist.core.archives import FileReader
 from ccl_dist.core.arrays import Array, Arrays, Ints, Matrix
 from ccl_dist.core.errors import UserError
 from ccl_dist.model.modules import Formula
-from ccl_dist.tables.files import FileReader
 from ccl_dist.tables.table import Conventions, Table
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ccl_dist.core.arrays import Ints, Matrix, in_parts, unit
 from ccl_dist.core.config import ClusterConfig
+from ccl_dist.core.layers import K_MEANS_ROWS, k_means, k_means_sample
 from ccl_dist.core.methods import PhaseKind
-from ccl_dist.metrics.heads import K_MEANS_ROWS, k_means, k_means_sample
 from ccl_dist.nn import distributed
 from ccl_dist.nn.tiles import unit_length
 from ccl_dist.nn.weights import frozen

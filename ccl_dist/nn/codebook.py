@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ccl_dist.core.arrays import Ints, Matrix
-from ccl_dist.metrics.heads import Codebook
+from ccl_dist.core.layers import Codebook
 from ccl_dist.tables.categories import FEW_PEOPLE, Categories, count_people
 
 MAX_ROWS = 20_000

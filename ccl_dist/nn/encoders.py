@@ -5,7 +5,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,12 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from ccl_dist.core import plugins
 from ccl_dist.core.errors import UserError
-from ccl_dist.metrics.heads import Layers
+from ccl_dist.core.layers import Layers
 from ccl_dist.nn.hub import HubNetwork, Readout
 from ccl_dist.nn.transport import COMPONENTS, Transport
-from ccl_dist.tables.dataset import Library
 
+Library = Literal["timm", "transformers"] | None
+"""The library whose way of decoding and resizing images a network expects, or None for ours."""
 FOR_ROWS = ("mlp", "residual", "transport")
 GRID = 0.75  # in standard deviations
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix, softmax
-from ccl_dist.metrics.heads import fit_eraser
+from ccl_dist.core.layers import fit_eraser
 from ccl_dist.metrics.probes import Labelled, fit_probe
 
 COMPONENTS = 64

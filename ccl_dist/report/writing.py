@@ -20,12 +20,12 @@ from ccl_dist.metrics.leakage import ABOUT_LEAKAGE
 from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS, ABOUT_ROBUSTNESS, METRICS, metrics_of
 from ccl_dist.metrics.scored import BASELINES, CLUSTERING
 from ccl_dist.report import embedding_plots, evidence, latex, plots, tables
+from ccl_dist.report.data import details, short_form
 from ccl_dist.report.experiment import Configuration, Experiment, ReportOptions, experiments
 from ccl_dist.report.results import OF_FEATURES, OF_HEADS, Key, constraint_tables
 from ccl_dist.report.style import house_style, is_our_page, render_html
 from ccl_dist.report.tables import paper_tables, provenance
 from ccl_dist.report.verdicts import tried_hiding, verdicts
-from ccl_dist.tables.summary import details, short_form
 
 Plot = Callable[[], Figure | None]
 MARK = "<!-- Written by ccl-dist, and replaced by the next report. -->"

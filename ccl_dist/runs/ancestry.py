@@ -15,9 +15,9 @@ from ccl_dist.core.errors import UserError, warning
 from ccl_dist.core.plugins import refuse_untrusted
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import sha256, write_bytes
+from ccl_dist.data.dataset import Dataset, TableInputs
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.runs.seen import SEEN_FILE, Seen, row_keys
-from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.networks import ancestors_of
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ccl_dist.core.archives import FileReader
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.console import log, progress
 from ccl_dist.core.errors import UserError
@@ -22,12 +23,11 @@ from ccl_dist.model.answers import ERROR, frame_of_answers, in_order, kept_colum
 from ccl_dist.model.files import DESCRIPTION
 from ccl_dist.model.model import Model, load
 from ccl_dist.model.stage import Opened, Reading
+from ccl_dist.model.table_files import as_arrow, refuse_too_many_rows, write_table
 from ccl_dist.nn import distributed
 from ccl_dist.runs.answer_parts import Parts, folder_of_parts, holding
 from ccl_dist.runs.ranks import default_threads, joined, leave
 from ccl_dist.runs.stopping import StopRequest, stoppable
-from ccl_dist.tables.files import FileReader
-from ccl_dist.tables.writing import as_arrow, refuse_too_many_rows, write_table
 
 TIMEOUT = 4 * 3600
 """The ranks wait while rank 0 lists the inputs."""

@@ -17,13 +17,13 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.console import log
 from ccl_dist.core.machine import versions
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.dataset import ImageInputs
 from ccl_dist.data.loader import ArrayReader, DataLoader, embed, rows_at_a_time
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.nn import distributed
 from ccl_dist.runs import checkpoints
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.runs.trackers import TensorBoard
-from ccl_dist.tables.dataset import ImageInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 from ccl_dist.training.loop import Callback, StepOutput, Trainer

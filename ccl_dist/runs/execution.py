@@ -9,10 +9,13 @@ from ccl_dist.core.config_files import RUNTIME_ONLY, dump_config, flat_settings
 from ccl_dist.core.console import log, log_to
 from ccl_dist.core.errors import Stopped, UserError
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.dataset import Dataset
 from ccl_dist.data.index import FirstRead
 from ccl_dist.data.store import ImageStore
+from ccl_dist.data.summary import summarise
 from ccl_dist.model.files import is_intact
 from ccl_dist.nn import distributed
+from ccl_dist.report.data import short_form
 from ccl_dist.runs.callbacks import Checkpoints, OnlineProbe, Provenance, Signals, Status
 from ccl_dist.runs.finishing import finish, present
 from ccl_dist.runs.gauges import Gauges
@@ -20,8 +23,6 @@ from ccl_dist.runs.preparation import Start, components_for, fill_cache, refuse_
 from ccl_dist.runs.replicas import refuse_empty_ranks, start_runtime
 from ccl_dist.runs.stopping import StopRequest
 from ccl_dist.runs.trackers import TensorBoard, Trackers, tracking
-from ccl_dist.tables.dataset import Dataset
-from ccl_dist.tables.summary import short_form, summarise
 from ccl_dist.training.components import Components
 from ccl_dist.training.fit import fit
 from ccl_dist.training.loop import Callback, ProgressBar

@@ -12,10 +12,11 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import warning
+from ccl_dist.core.layers import Eraser
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import fingerprint, remembered, write_csv
+from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
-from ccl_dist.metrics.heads import Eraser
 from ccl_dist.metrics.intervals import as_dicts
 from ccl_dist.metrics.leakage import ATTACKED_ROWS
 from ccl_dist.metrics.scored import Embedded, HeldOut
@@ -24,7 +25,6 @@ from ccl_dist.model.model import Model
 from ccl_dist.report.results import run_summary
 from ccl_dist.runs.callbacks import probed_rows
 from ccl_dist.runs.trackers import Trackers, final_logs, write_final_board
-from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 from ccl_dist.training.evidence import Evidence, fit_leace, harm_warnings, stored_heads_answers

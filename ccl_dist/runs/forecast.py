@@ -12,9 +12,11 @@ from typing import cast
 import numpy as np
 import torch
 
+from ccl_dist.core.archives import read_each
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import TextTable, in_bytes, quiet
+from ccl_dist.data.dataset import ImageInputs, Images
 from ccl_dist.data.image_sets import AnyImages, ImageFiles
 from ccl_dist.data.listing import Files
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
@@ -25,8 +27,6 @@ from ccl_dist.data.store import ImageStore, Product
 from ccl_dist.data.survey import Findings, survey_in
 from ccl_dist.runs import checkpoints
 from ccl_dist.runs.ranks import keep_freed_memory
-from ccl_dist.tables.dataset import ImageInputs, Images
-from ccl_dist.tables.files import read_each
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 from ccl_dist.training.loop import Trainer

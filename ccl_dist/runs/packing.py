@@ -8,6 +8,7 @@ import torch
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import log
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.dataset import ImageInputs
 from ccl_dist.data.features import Extraction
 from ccl_dist.data.index import FirstRead
 from ccl_dist.data.listing import is_quick_to_list
@@ -19,7 +20,6 @@ from ccl_dist.nn.weights import seeded
 from ccl_dist.runs.preparation import checked, components_for, dataset_of, fill_cache
 from ccl_dist.runs.replicas import start_runtime
 from ccl_dist.runs.stopping import StopRequest
-from ccl_dist.tables.dataset import ImageInputs
 from ccl_dist.training.networks import Networks, build_networks
 from ccl_dist.training.startup import products_of
 

@@ -11,6 +11,7 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import Config, DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.data.index import FEW_IMAGES, FirstRead
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.data.store import ImageStore
@@ -18,7 +19,6 @@ from ccl_dist.nn.naming import stored_spec
 from ccl_dist.runs.ancestry import Ancestry, ancestry_of
 from ccl_dist.runs.seen import Seen, held_back_by
 from ccl_dist.runs.trackers import refuse_absent_trackers
-from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.training.components import Components, assemble
 from ccl_dist.training.networks import ancestors_of
 from ccl_dist.training.startup import products_of

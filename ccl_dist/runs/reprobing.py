@@ -9,16 +9,19 @@ from ccl_dist.core.config_files import RUNTIME_ONLY, Settings, keys_that_may_cha
 from ccl_dist.core.console import log, log_to
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.fields import MayChange
+from ccl_dist.core.layers import Eraser
 from ccl_dist.core.run_folder import WEIGHTS, RunFolder
 from ccl_dist.core.storage import slug
+from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.data.index import FirstRead
 from ccl_dist.data.sources import PUBLISHED
 from ccl_dist.data.store import ImageStore
-from ccl_dist.metrics.heads import Eraser
+from ccl_dist.data.summary import summarise
 from ccl_dist.model.heads import Clusters
 from ccl_dist.model.model import Model
 from ccl_dist.nn import distributed
 from ccl_dist.nn.weights import seeded
+from ccl_dist.report.data import short_form
 from ccl_dist.runs.callbacks import Provenance, Signals
 from ccl_dist.runs.finishing import LEACE_FILE, Inherited, finish, present
 from ccl_dist.runs.preparation import fill_cache
@@ -28,8 +31,6 @@ from ccl_dist.runs.seen import pass_on
 from ccl_dist.runs.stopping import stoppable
 from ccl_dist.runs.stored import StoredRun
 from ccl_dist.runs.trackers import refuse_absent_trackers, tracking
-from ccl_dist.tables.dataset import Dataset, ImageInputs
-from ccl_dist.tables.summary import short_form, summarise
 from ccl_dist.training.components import Components, reassemble
 from ccl_dist.training.fit import Fitted, fit
 from ccl_dist.training.networks import Pretrained, build_networks

@@ -13,12 +13,12 @@ from ccl_dist.core.config_files import keys_that_may_change
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.fields import MayChange
 from ccl_dist.core.run_folder import RunFolder
+from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.data.index import FirstRead
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.model import Model
 from ccl_dist.runs.seen import SEEN_FILE, held_back_by, rows_among, seen_digests
-from ccl_dist.tables.dataset import Dataset, ImageInputs
 
 LOCATION = {"data.path", "data.sheet", "data.source"}
 """The keys that may lead to another dataset."""

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ccl_dist.core.arrays import Arrays, Ints, Keys
 from ccl_dist.core.run_folder import RunFolder
-from ccl_dist.tables.dataset import Dataset, TableInputs, keys_of
+from ccl_dist.data.dataset import Dataset, TableInputs, keys_of
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.splits import Split
 

@@ -20,8 +20,8 @@ from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.copies import combined
 from ccl_dist.tables.dates import looks_like_dates
 from ccl_dist.tables.frames import holds_vectors
+from ccl_dist.tables.ids import join_ids, read_ids
 from ccl_dist.tables.numbers import marks_in_file, read_numbers
-from ccl_dist.tables.splits import join_ids, read_ids
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches
 
 MIN_PEOPLE = 20

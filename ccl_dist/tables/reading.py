@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ccl_dist.core.archives import ARCHIVES, MAX_EXPANSION, File, allowance, list_files
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.text import decode_text
 from ccl_dist.tables.delimited import read_delimited
-from ccl_dist.tables.files import ARCHIVES, MAX_EXPANSION, File, allowance, list_files
 from ccl_dist.tables.json_lines import JSON_LINES, read_json_lines
-from ccl_dist.tables.statistical import ARFF, SPSS, STATA, read_arff, read_labelled
+from ccl_dist.tables.stata_spss_arff import ARFF, SPSS, STATA, read_arff, read_labelled
 from ccl_dist.tables.table import Table, check_shape, tidy
 from ccl_dist.tables.worksheets import read_worksheet
 

@@ -16,8 +16,8 @@ from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.tables.categories import Categories
 from ccl_dist.tables.copies import combined, comparable, first_of_equals, possible_originals
+from ccl_dist.tables.ids import join_ids, read_ids
 from ccl_dist.tables.people import People, find_people, without_placeholders
-from ccl_dist.tables.splits import join_ids, read_ids
 from ccl_dist.tables.table import Table
 
 

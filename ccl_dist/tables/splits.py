@@ -4,18 +4,16 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Floats, Ints, Keys, Mask
+from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
-from ccl_dist.tables.categories import Categories
-from ccl_dist.tables.table import Table, is_missing
+from ccl_dist.tables.ids import plain_words
+from ccl_dist.tables.table import Table
 
 
 class Split(IntEnum):
@@ -33,12 +31,11 @@ SPLIT_WORDS = {
 }
 SPLIT_CODES = {"0": Split.TRAIN, "1": Split.VAL, "2": Split.TEST}
 MOST_FOLDS = 20
-BLOCK = 100
 
 
 def read_split(table: Table, column: str) -> NDArray[np.int8]:
     """Codes count only if all three occur: among two, 1 may well mean "is training"."""
-    words = _plain_words(table, column)
+    words = plain_words(table, column)
     split = words.map(SPLIT_CODES if set(words.unique()) >= SPLIT_CODES.keys() else SPLIT_WORDS)
     if split.isna().any():
         first = int(split.isna().argmax())
@@ -55,69 +52,11 @@ def find_split_column(table: Table, columns: Sequence[str]) -> str | None:
     for column in columns:
         is_named = re.search("split|partition", column, re.IGNORECASE)
         with suppress(UserError):
-            if is_named or set(_plain_words(table.head(3), column)) <= SPLIT_WORDS.keys():
+            if is_named or set(plain_words(table.head(3), column)) <= SPLIT_WORDS.keys():
                 found = set(read_split(table, column))
                 if Split.TRAIN in found and len(found) > 1:
                     return column
     return None
-
-
-def read_ids(table: Table, column: str) -> Ints:
-    """A number for each distinct id. A row without an id stands alone."""
-    ids, distinct = pd.factorize(_plain_words(table, column))
-    absent = is_missing(table.text(column), table.conventions)
-    return np.where(absent, len(distinct) + absent.cumsum(), ids)
-
-
-def _plain_words(table: Table, column: str) -> pd.Series:
-    """A spreadsheet may change their case, and save 7 as 7.0."""
-    return table.text(column).to_pandas().str.lower().str.removesuffix(".0")
-
-
-def points_by_key(keys: Keys, seed: int) -> Floats:
-    """A random point in [0, 1) for each key. A row's split is the stretch of that line on which its point lies."""
-    salt = generator(seed, Stream.SPLIT).integers(2**64, dtype=np.uint64)
-    return (pd.util.hash_array(keys ^ salt) >> 11) / 2**53
-
-
-def points_by_place(rows: Ints, seed: int) -> Floats:
-    """The same for a table's rows. Each hundred in a row has one point in each hundredth, so the shares are exact."""
-    places = np.arange((rows.max(initial=0) // BLOCK + 1) * BLOCK, dtype=np.uint64)
-    slots = points_by_key(places, seed).reshape(-1, BLOCK).argsort(axis=1).ravel()
-    return (slots[rows] + points_by_key(~places[rows], seed)) / BLOCK
-
-
-def keys_of_people(table: Table, column: str, ids: Ints) -> tuple[Keys, Mask]:
-    """For each row, a key of the person that `column` names in it or in a row of the same id, and whether there is one.
-
-    A blank names nobody, and nor does a placeholder, whose rows have not been given one id.
-    """
-    named, nobody = read_ids(table, column), np.uint64(2**64 - 1)
-    is_person = np.bincount(named)[named] <= np.bincount(ids)[ids]
-    is_person &= ~is_missing(table.text(column), table.conventions)
-    names = pd.util.hash_array(_plain_words(table, column).to_numpy(object))
-    keys = least_of_id(np.where(is_person, names, nobody), ids)
-    return keys, keys != nobody
-
-
-def least_of_id(values: Any, ids: Ints) -> Any:
-    """For each row, the least of the `values` of all rows with its id."""
-    least = np.full(ids.max(initial=0) + 1, values.max(initial=0))
-    np.minimum.at(least, ids, values)
-    return least[ids]
-
-
-def join_ids(keys: Sequence[Ints], n: int) -> Ints:
-    """A number for each set of rows that any of `keys` [n] ties together, in order of first appearance."""
-    if not keys:
-        return np.arange(n)
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    firsts = [np.unique(key, return_index=True, return_inverse=True)[1:] for key in keys]
-    links = np.tile(np.arange(n), len(keys)), np.concatenate([first[inverse] for first, inverse in firsts])
-    _, ids = connected_components(coo_array((np.ones(len(links[0]), bool), links), (n, n)), directed=False)
-    return pd.factorize(ids)[0]
 
 
 def draw_split(
@@ -171,39 +110,3 @@ def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.in
             "into one, or unset data.split_column or data.id_column.",
             code="divided-person",
         )
-
-
-def goes_with(labels: Ints, groups: Ints, cycle: int) -> NDArray[np.bool_]:
-    """Whether each class is paired with its group: the nth with the nth, starting again after `cycle` of them."""
-    return labels % cycle == groups % cycle
-
-
-def skewed(split: NDArray[np.int8], labels: Categories, groups: Categories, data: DataConfig) -> NDArray[np.int8]:
-    """FSCL's bias protocol (Park et al., 2022), on as many rows as it allows.
-
-    The nth class goes with the nth group. If there are more of one, the other starts again from its first.
-    """
-    shape, result = (len(labels.names), len(groups.names)), np.full_like(split, UNUSED)
-    if min(shape) < 2:
-        raise UserError(
-            "data.skew ties classes to groups, and needs two of each. Set data.sensitive, or unset it.",
-            code="cannot-skew",
-        )
-    classes, members = np.indices(shape).reshape(2, -1)
-    is_paired = goes_with(classes, members, min(shape))
-    skewed_shares = np.where(is_paired, (data.skew or 1) * (~is_paired).sum() / is_paired.sum(), 1)
-    order = generator(data.split_seed, Stream.SKEW).permutation(len(split))
-    for part in Split:
-        rows = order[split[order] == part]
-        cells = [rows[(labels.codes[rows] == y) & (groups.codes[rows] == g)] for y, g in np.ndindex(shape)]
-        shares = skewed_shares if part is Split.TRAIN else np.ones(len(cells))
-        unit = int(min(len(cell) / share for cell, share in zip(cells, shares, strict=True)))
-        if not unit:
-            raise UserError(
-                f"The {part.name.lower()} rows are too few in some cell of label and group. Lower data.skew, or merge "
-                "rare classes or groups.",
-                code="too-few-rows",
-            )
-        for cell, share in zip(cells, shares, strict=True):
-            result[cell[: round(unit * share)]] = part
-    return result

@@ -10,8 +10,8 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
+from ccl_dist.core.archives import MAX_EXPANSION, allowance
 from ccl_dist.core.errors import UserError, did_you_mean
-from ccl_dist.tables.files import MAX_EXPANSION, allowance
 from ccl_dist.tables.grid import MAX_TITLES, SAMPLE_ROWS, Grid, Line, count_expected, find_header, table_of_grid
 from ccl_dist.tables.table import Table, check_shape
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import ClusterConfig
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.layers import ClusterHead, Layers
+from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.methods.objective import Objective
 from ccl_dist.metrics.clustering import cluster_warnings
-from ccl_dist.metrics.heads import ClusterHead, Layers
 from ccl_dist.metrics.intervals import as_dicts
 from ccl_dist.metrics.leakage import collapse_warnings
 from ccl_dist.metrics.rates import MAX_CELLS
@@ -20,7 +21,6 @@ from ccl_dist.model.heads import Clusters
 from ccl_dist.model.model import Model
 from ccl_dist.model.stage import Stage
 from ccl_dist.nn.encoders import as_layers
-from ccl_dist.tables.dataset import Dataset, ImageInputs
 from ccl_dist.tables.splits import Split
 
 THUMBNAIL_SIZE = 32
@@ -72,7 +72,8 @@ class Clustering:
         head, (rows, x) = cast(Clusters, model.last).head, embedded[Split.TRAIN]
         k, (clusters, confidence) = len(head.centres), model.last.answers(x)
         thumbnails = _thumbnails(self.data, clusters, k if self.shows_images else 0)
-        assigned = Assignments(*Assignments.columns_of(self.data, rows, x), k, clusters, confidence, thumbnails)
+        scored = self.data.scored_rows(rows, x)
+        assigned = Assignments(**vars(scored), k=k, clusters=clusters, confidence=confidence, thumbnails=thumbnails)
         flags = [*collapse_warnings(assigned.embeddings), *cluster_warnings(clusters, k)]
         scores = as_dicts(assigned.metrics()[CLUSTERING])
         scores["counts"] = dict(zip(self.data.groups.names, assigned.counts().T.tolist(), strict=True))

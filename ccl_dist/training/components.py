@@ -10,6 +10,7 @@ from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.run_folder import PLUGIN_CODE, WEIGHTS
 from ccl_dist.core.storage import FORMAT
+from ccl_dist.data.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.data.loader import DataLoader
 from ccl_dist.data.sampler import BatchSampler
 from ccl_dist.methods.objective import Objective
@@ -21,7 +22,6 @@ from ccl_dist.model.stage import Stage
 from ccl_dist.nn.distributed import shares
 from ccl_dist.nn.norm_policy import NormPolicy
 from ccl_dist.nn.weights import seeded
-from ccl_dist.tables.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.clustering import Clustering
 from ccl_dist.training.loop import Trainer, total_steps

@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from ccl_dist.constraints.arguments import attributes_of, checked_table, ids_of, seed_of
 from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Matrix, by_parts
 from ccl_dist.core.config import Config
@@ -21,13 +22,15 @@ from ccl_dist.core.config_files import Request, flatten, refuse_unused
 from ccl_dist.core.console import shown_log
 from ccl_dist.core.errors import UserError, warning
 from ccl_dist.core.methods import METHODS
+from ccl_dist.data.building import build_dataset
+from ccl_dist.data.dataset import Dataset, TableInputs
+from ccl_dist.data.records import Records
+from ccl_dist.data.summary import summarise
 from ccl_dist.metrics.leakage import WORST, Leakage
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.export import origin_of, write_export
 from ccl_dist.model.heads import Heads
 from ccl_dist.model.model import Model
-from ccl_dist.tables.dataset import Dataset, Records, TableInputs, build_dataset
-from ccl_dist.tables.estimators import attributes_of, checked_table, ids_of, seed_of
 from ccl_dist.tables.frames import (
     are_embeddings,
     frame_of,
@@ -37,7 +40,6 @@ from ccl_dist.tables.frames import (
     table_of_embeddings,
 )
 from ccl_dist.tables.splits import Split
-from ccl_dist.tables.summary import summarise
 from ccl_dist.tables.table import Table
 from ccl_dist.tables.targets import MAX_NUMERIC_VALUES
 from ccl_dist.training.components import assemble

@@ -10,8 +10,9 @@ import numpy as np
 
 from ccl_dist.core.arrays import Floats, Ints, Rows
 from ccl_dist.core.errors import warning
+from ccl_dist.core.layers import Eraser, fit_eraser
+from ccl_dist.data.dataset import Dataset
 from ccl_dist.metrics.comparison import difference
-from ccl_dist.metrics.heads import Eraser, fit_eraser
 from ccl_dist.metrics.probes import Neighbours, Probe
 from ccl_dist.metrics.registry import METRICS
 from ccl_dist.metrics.robustness import tied_tally
@@ -19,7 +20,6 @@ from ccl_dist.metrics.scored import Embedded, Embeddings, HeldOut
 from ccl_dist.model.heads import Heads
 from ccl_dist.model.model import Model
 from ccl_dist.tables.categories import MISSING
-from ccl_dist.tables.dataset import Dataset
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.probing import Probing
 

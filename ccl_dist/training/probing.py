@@ -15,11 +15,12 @@ from ccl_dist.constraints.solver import Solution, fit_within
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.config import EvalConfig
 from ccl_dist.core.errors import UserError, warning
+from ccl_dist.core.layers import fit_eraser
 from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.data.dataset import Dataset, TableInputs
 from ccl_dist.methods.objective import Objective
 from ccl_dist.metrics.classification import Scores, score_probabilities
 from ccl_dist.metrics.comparison import difference
-from ccl_dist.metrics.heads import fit_eraser
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, as_dicts
 from ccl_dist.metrics.leakage import collapse_warnings, leakage
 from ccl_dist.metrics.probes import Labelled, Neighbours, Probe, equal_weights, fit_probe, probe_of_shares
@@ -33,7 +34,6 @@ from ccl_dist.model.model import Model
 from ccl_dist.model.stage import Stage, Transform
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import remedy_for_copies
-from ccl_dist.tables.dataset import Dataset, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import readings_of
 from ccl_dist.training.quantising import MAX_IMAGES, Quantising, most_rows, refuse_unfit_to_judge
@@ -141,7 +141,8 @@ class Probing:
         train, val, test = (Embedded(embedded[each].rows, model.after_encoder(embedded[each].x)) for each in Split)
         scores = {task.name: task.head.answer(test.x)[0] for task in self.tasks}
         plain = {task.name: task.plain.probabilities(test.x) for task in self.tasks if task.solution}
-        held_out = HeldOut(*HeldOut.columns_of(self.data, *test), scores, plain, self.tallies(test))
+        scored = self.data.scored_rows(test.rows, test.x)
+        held_out = HeldOut(**vars(scored), probabilities=scores, unconstrained=plain, tallies=self.tallies(test))
         validation, tallies = {}, self.tallies(val)
         for task in self.tasks:
             of_head = task.score(val.rows, task.validation_scores).to_dict()

@@ -9,11 +9,11 @@ from ccl_dist.core.arrays import Mask, Matrix
 from ccl_dist.core.config import Config, EvalConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.data.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.stage import Transform
 from ccl_dist.nn.codebook import MAX_ROWS, fit_codebook
 from ccl_dist.tables.checks import refuse_made_up_rows
-from ccl_dist.tables.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.sizing import Size, Sizing
 

@@ -12,14 +12,14 @@ import numpy as np
 from ccl_dist.constraints.variation import EncoderCertificate
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.config import HideConfig
+from ccl_dist.core.layers import Codebook
 from ccl_dist.core.seeds import Stream, generator
-from ccl_dist.metrics.heads import Codebook
+from ccl_dist.data.dataset import Dataset, TableInputs
 from ccl_dist.metrics.leakage import auc_of_trees
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.heads import Codes, Leading
 from ccl_dist.model.stage import Transform
 from ccl_dist.nn.codebook import fit_codebook
-from ccl_dist.tables.dataset import Dataset, TableInputs
 
 CODES = (2048, 512, 128)
 CAUTIOUS_CODES = 512

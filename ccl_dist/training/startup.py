@@ -8,6 +8,7 @@ import torch
 from ccl_dist.core.arrays import Computed, Ints, Rows
 from ccl_dist.core.methods import Target
 from ccl_dist.core.seeds import Stream, generator
+from ccl_dist.data.dataset import ImageInputs, TableInputs
 from ccl_dist.data.features import Extraction
 from ccl_dist.data.image_views import ImageViews
 from ccl_dist.data.loader import ArrayReader, DataLoader, Reader
@@ -18,7 +19,6 @@ from ccl_dist.methods.targets import anchor_targets, distillation_targets
 from ccl_dist.nn import distributed
 from ccl_dist.nn.transport import TRANSPORT_ROWS, Transport, fit_transport
 from ccl_dist.tables.categories import MISSING
-from ccl_dist.tables.dataset import ImageInputs, TableInputs
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.components import Components
 

@@ -54,8 +54,8 @@ def logged(monkeypatch):
 
 @pytest.mark.parametrize("estimator", [None, DecisionTreeClassifier(), KNeighborsClassifier()], ids=str)
 def test_the_served_decisions_are_those_that_were_judged_and_no_model_saw_those_rows(estimator, monkeypatch):
-    learnt, parts, learn, hold_out = set(), [], classifier.learners.learn, classifier.hold_out
-    monkeypatch.setattr(classifier.learners, "learn", lambda *each: learnt.update(each[3]) or learn(*each))
+    learnt, parts, learn, hold_out = set(), [], classifier.scorers.learn, classifier.hold_out
+    monkeypatch.setattr(classifier.scorers, "learn", lambda *each: learnt.update(each[3]) or learn(*each))
     monkeypatch.setattr(classifier, "hold_out", lambda *each: parts.append(hold_out(*each)) or parts[0])
     model = FairClassifier(estimator, max_dp=0.1).fit(X, Y, sensitive_features=GROUP)
     judged = parts[0][1]

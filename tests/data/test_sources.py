@@ -18,10 +18,10 @@ import pytest
 from PIL import Image
 
 from ccl_dist import UserError
+from ccl_dist.core import archives
 from ccl_dist.data import published_tables
-from ccl_dist.tables import files
+from ccl_dist.data.summary import summarise
 from ccl_dist.tables.splits import Split
-from ccl_dist.tables.summary import summarise
 from tests.helpers import dataset, read, train
 from tools.synthetic import image_folder
 
@@ -153,15 +153,15 @@ def test_archives_write_nothing_and_may_not_expand_without_bound(tmp_path, monke
         link.type, link.linkname = tarfile.SYMTYPE, "../outside.png"
         for info in (link, tarfile.TarInfo("../escaped.png"), tarfile.TarInfo("fine.png")):
             tar.addfile(info, io.BytesIO())
-    listed = files.list_files(Path("in"))
-    assert ([file.name for file in listed], dict(files.read_each(listed))) == (["fine.png"], {0: b""})
+    listed = archives.list_files(Path("in"))
+    assert ([file.name for file in listed], dict(archives.read_each(listed))) == (["fine.png"], {0: b""})
     assert [path.name for path in tmp_path.rglob("*")] == ["in", "a.tar"]
 
-    monkeypatch.setattr(files, "ALWAYS_ALLOWED_BYTES", 1000)
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 1000)
     with zipfile.ZipFile("in/b.zip", "w", zipfile.ZIP_DEFLATED) as zipped:
         zipped.writestr("zeros.png", bytes(5_000_000))
     with pytest.raises(UserError, match="expands to over 200 times"):
-        files.list_files(Path("in"))
+        archives.list_files(Path("in"))
 
 
 def test_a_missing_file_is_downloaded_once_and_checked(monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.datasets import make_moons
 
-from ccl_dist.metrics.heads import ClusterHead
+from ccl_dist.core.layers import ClusterHead
 from ccl_dist.nn.clusterer import diffused, log_assignments, paired_clusters
 from ccl_dist.nn.encoders import as_layers, projector
 

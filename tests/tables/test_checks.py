@@ -10,7 +10,8 @@ import pytest
 from ccl_dist import FairClassifier, load
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import code_of
-from ccl_dist.tables.summary import short_form, summarise
+from ccl_dist.data.summary import summarise
+from ccl_dist.report.data import short_form
 from tests.helpers import dataset, train
 from tools.synthetic import people
 

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from ccl_dist import UserError
+from ccl_dist.data.summary import summarise
 from ccl_dist.tables.splits import Split
-from ccl_dist.tables.summary import summarise
 from ccl_dist.tables.table import Table
 from tests.helpers import dataset, encoded
 from tools.synthetic import people

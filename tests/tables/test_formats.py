@@ -9,7 +9,8 @@ import pyreadstat
 import pytest
 
 from ccl_dist import UserError
-from ccl_dist.tables.summary import short_form, summarise
+from ccl_dist.data.summary import summarise
+from ccl_dist.report.data import short_form
 from tests.helpers import dataset
 from tools.synthetic import people
 

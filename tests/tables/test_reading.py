@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccl_dist import UserError
+from ccl_dist.data.summary import summarise
 from ccl_dist.tables import inference, table
 from ccl_dist.tables.categories import read_categories
 from ccl_dist.tables.dates import read_dates
 from ccl_dist.tables.numbers import read_known_numbers, require_numbers
 from ccl_dist.tables.reading import read_table
-from ccl_dist.tables.summary import summarise
 from tests.helpers import dataset
 from tools.synthetic import people
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ccl_dist.core.config import DataConfig
-from ccl_dist.tables.splits import Split, draw_split, points_by_key
+from ccl_dist.data.split_points import points_by_key
+from ccl_dist.tables.splits import Split, draw_split
 from tests.helpers import dataset
 from tools import synthetic
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from ccl_dist import UserError
 from ccl_dist.core.config import DataConfig
-from ccl_dist.tables.dataset import Records, build_dataset
+from ccl_dist.data.building import build_dataset
+from ccl_dist.data.records import Records
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table
 from tests.helpers import encoded

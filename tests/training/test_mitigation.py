@@ -7,7 +7,7 @@ import torch
 from concept_erasure import LeaceEraser
 
 from ccl_dist import load
-from ccl_dist.metrics.heads import fit_eraser
+from ccl_dist.core.layers import fit_eraser
 from tests.helpers import ccl, codes, dataset, read, train
 from tools.synthetic import people
 

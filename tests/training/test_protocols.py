@@ -9,12 +9,12 @@ from sklearn.metrics import r2_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from ccl_dist import load
+from ccl_dist.data.summary import summarise
 from ccl_dist.metrics.intervals import Bootstrap
 from ccl_dist.metrics.regressors import r_squared
 from ccl_dist.runs import callbacks
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.tables.splits import Split
-from ccl_dist.tables.summary import summarise
 from ccl_dist.training.probing import Probing
 from ccl_dist.training.runtime import local_runtime
 from ccl_dist.training.startup import start

@@ -9,10 +9,10 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
+from ccl_dist.core.archives import list_files, read_each
 from ccl_dist.core.config_files import load_config
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.replicas import start_runtime
-from ccl_dist.tables.files import list_files, read_each
 from ccl_dist.training.loop import Trainer
 from ccl_dist.training.startup import start
 from tools import synthetic

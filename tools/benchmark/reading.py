@@ -8,7 +8,7 @@ import pandas as pd
 
 from ccl_dist.core.config import DataConfig
 from ccl_dist.data.sources import load_dataset
-from ccl_dist.tables.summary import summarise
+from ccl_dist.data.summary import summarise
 from tools.benchmark.timing import Bench, Table, spread
 
 

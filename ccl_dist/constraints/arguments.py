@@ -9,7 +9,7 @@ from sklearn.utils.validation import validate_data
 
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.tables.frames import attribute_columns, frame_of, refuse_other_orders
-from ccl_dist.tables.splits import read_ids
+from ccl_dist.tables.ids import read_ids
 from ccl_dist.tables.table import Table
 
 MIN_IDS = 10

@@ -1,0 +1,202 @@
+"""Build a `Dataset`. Rows from a file and rows from Python both come through here, and get the same checks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.arrays import Ints, Mask
+from ccl_dist.core.config import DataConfig
+from ccl_dist.core.errors import UserError, some
+from ccl_dist.data.annotations import Annotations, UsableRows, annotate
+from ccl_dist.data.dataset import Dataset, Dropped, ImageInputs, TableInputs, identity
+from ccl_dist.data.identities import attribute_table, identify_rows, with_conventions, with_own_split
+from ccl_dist.data.records import Records
+from ccl_dist.data.split_points import split_points
+from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.checks import DataChecks, Findings
+from ccl_dist.tables.columns import (
+    COPY_OF_ATTRIBUTE,
+    InputColumns,
+    columns_named,
+    identifying_columns,
+    read_columns,
+    refuse_unknown_columns,
+    reserved_columns,
+)
+from ccl_dist.tables.features import Preprocessing
+from ccl_dist.tables.screening import Screened
+from ccl_dist.tables.splits import UNUSED, Split, draw_split
+from ccl_dist.tables.table import Table
+from ccl_dist.tables.targets import Target, parse_targets, read_amounts, read_groups
+
+
+def build_dataset(
+    records: Records,
+    data: DataConfig,
+    preprocessing: Preprocessing | None = None,
+    trained_as: DataConfig | None = None,
+    seen: Ints | None = None,
+) -> Dataset:
+    """Split, check and encode what a source has handed over.
+
+    Args:
+        records: The source's rows.
+        data: The settings under which they are read.
+        preprocessing: How a finished model encodes its columns. Without it, that is learnt from the training rows.
+        trained_as: The settings that drew a finished model's split.
+        seen: The places in the source of rows that a model has learnt from. They go into the training part, together
+            with all other rows of the same people.
+    """
+    asked = data
+    table = with_conventions(records.table, data)
+    refuse_unknown_columns(table, data.model_copy(update={"sensitive": []}) if records.attributes else data)
+    data = with_own_split(records, data)
+    if data.split_column != asked.split_column:
+        note = f"the split is that of {data.split_column!r}, as if it were data.split_column; data.drop overrules that"
+        table = replace(table, notes=(*table.notes, note))
+    source = attribute_table(records, table, data)
+    sensitive = parse_targets(source, data.sensitive, "data.sensitive")
+    labels = parse_targets(table, data.label, "data.label")
+
+    screened, given_split = identify_rows(records, with_own_split(records, trained_as) if trained_as else data)
+    split = _split(records, table, screened, given_split, data, seen)
+    amounts = None
+    if data.continuous:
+        amounts, source = read_amounts(source, sensitive, split == Split.TRAIN, screened.ids if data.screen else None)
+    groups = read_groups(source, sensitive)
+
+    is_usable, dropped = _usable(records, source, groups, data)
+    rows = UsableRows(table, source, split, screened, groups, amounts).keep(is_usable)
+    known = annotate(rows, sensitive, labels, data)
+    if data.skew:
+        dropped.append(Dropped.of("data.skew leaves it out", rows.table, np.flatnonzero(known.split == UNUSED)))
+
+    columns = _columns(records, rows, known, sensitive, labels, data, preprocessing)
+    findings = _check(columns, rows, known, data, inputs_are_fixed=preprocessing is not None)
+    inputs: TableInputs | ImageInputs
+    if records.images is None:
+        if findings.left_out:
+            columns = columns.without(findings.left_out, COPY_OF_ATTRIBUTE)
+        columns.refuse_too_many_features(rows.table)
+        inputs = TableInputs(columns.preprocessing, columns.values)
+    else:
+        images = records.images if is_usable.all() else records.images.take(np.flatnonzero(is_usable))
+        inputs = ImageInputs(images, data.image_size, data.stored_size, identity(images))
+
+    return Dataset(
+        inputs=inputs,
+        source_rows=rows.table.rows,
+        split=known.split,
+        ids=rows.screened.ids,
+        is_copy=rows.screened.is_copy,
+        groups=known.groups,
+        attributes=known.attributes,
+        conditions=known.conditions,
+        tasks=known.tasks,
+        sensitive_values=known.sensitive_values,
+        columns=columns.uses,
+        dropped=dropped,
+        notes=table.notes,
+        encoding=table.encoding,
+        findings=findings,
+        settings=asked,
+        left_out=records.warnings_of_files(),
+    )
+
+
+def _split(
+    records: Records,
+    table: Table,
+    screened: Screened,
+    given: NDArray[np.int8] | None,
+    data: DataConfig,
+    seen: Ints | None,
+) -> NDArray[np.int8]:
+    """Complete the `given` split, and move every person with a `seen` row into the training part."""
+    points = None
+    if data.stable_split and data.holds_rows_out:
+        points = split_points(table, records.images, screened, data)
+    split = draw_split(screened.ids, given, data, points)
+    if seen is not None:
+        seen_people = screened.ids[np.isin(table.rows, seen)]
+        split[np.isin(screened.ids, seen_people)] = Split.TRAIN
+    return split
+
+
+def _usable(records: Records, table: Table, groups: Categories, data: DataConfig) -> tuple[Mask, list[Dropped]]:
+    """Return which rows are kept, and an account of the others. By default a row that cannot be used is refused."""
+    is_usable = np.ones(len(table), bool)
+    dropped = list(records.dropped)
+    if records.bad_images:
+        faults = list(records.bad_images.values())
+        if data.on_bad_image == "refuse":
+            raise UserError(
+                f"{len(faults):,} image(s) cannot be read: {some(faults, 3)}. Replace them, or set "
+                "data.on_bad_image=drop to leave their rows out.",
+                code="bad-image",
+            )
+        bad = np.array(list(records.bad_images))
+        is_usable[bad] = False
+        dropped.append(Dropped.of("the image cannot be read", table, bad))
+
+    unknown = np.flatnonzero(is_usable & (groups.codes == MISSING))
+    if len(unknown) and data.on_missing_sensitive == "refuse":
+        raise UserError(
+            f"{table.where(unknown[0])}: {some(data.sensitive)} is missing, as in {len(unknown):,} row(s) in all. "
+            "Fill them in, or set data.on_missing_sensitive=drop or keep. If a word such as NA is a "
+            "real group, set data.not_missing=NA.",
+            code="missing-attribute",
+        )
+    if len(unknown) and data.on_missing_sensitive == "drop":
+        is_usable[unknown] = False
+        dropped.append(Dropped.of("the sensitive value is missing", table, unknown))
+    return is_usable, dropped
+
+
+def _columns(
+    records: Records,
+    rows: UsableRows,
+    known: Annotations,
+    sensitive: Sequence[Target],
+    labels: Sequence[Target],
+    data: DataConfig,
+    preprocessing: Preprocessing | None,
+) -> InputColumns:
+    """Give every column its role, and read those that are inputs. With images, none is."""
+    table = rows.table
+    attributes = []
+    for target in sensitive:
+        column = table.find(target.column)
+        if column:
+            attributes.append(replace(target, column=column))
+    are_inputs = data.sensitive_as_input and records.images is None
+    reserved = reserved_columns(table, data, records.not_inputs, [] if are_inputs else attributes, labels)
+    if records.images is not None:
+        return InputColumns(uses=[reserved[column] for column in table.columns if column in reserved])
+
+    reserved = identifying_columns(rows.screened.people) | reserved
+    ids = rows.screened.ids if data.screen else None
+    return read_columns(table, data, reserved, attributes, known.split == Split.TRAIN, preprocessing, ids)
+
+
+def _check(
+    columns: InputColumns, rows: UsableRows, known: Annotations, data: DataConfig, inputs_are_fixed: bool
+) -> Findings:
+    # A clustering holds no rows out. It decides nothing about anyone, so it keeps any copy of the attribute.
+    leaves_out = data.screen and data.holds_rows_out and not inputs_are_fixed and not data.former
+    checks = DataChecks(
+        columns=columns,
+        split=known.split,
+        groups=known.groups,
+        attributes=known.attributes,
+        tasks=known.tasks,
+        screened=rows.screened,
+        kept=columns_named(rows.table, data.keep, "data.keep"),
+        leaves_out=leaves_out,
+        conditions=known.conditions,
+        data=data,
+        line=rows.table.line,
+    )
+    return checks.run()

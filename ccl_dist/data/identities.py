@@ -1,0 +1,112 @@
+"""Find out which of a source's rows belong together, and which split the source or the user gives them.
+
+This comes before any row is dropped, so that choosing another attribute or label leaves the split as it is.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.arrays import Ints
+from ccl_dist.core.config import DataConfig
+from ccl_dist.data.dataset import keys_of
+from ccl_dist.data.records import Records
+from ccl_dist.tables.columns import columns_named
+from ccl_dist.tables.copies import combined
+from ccl_dist.tables.ids import join_ids, read_ids
+from ccl_dist.tables.people import People
+from ccl_dist.tables.screening import Screened, as_formerly_screened, screen
+from ccl_dist.tables.splits import find_split_column, read_split, refuse_straddling
+from ccl_dist.tables.table import Table, column_of
+from ccl_dist.tables.targets import parse_targets, read_amounts, read_groups, read_target, with_blanks_as_no
+
+
+def with_conventions(table: Table, data: DataConfig) -> Table:
+    """Return the table, set to read its cells as the settings say."""
+    table = table.read_with(
+        decimal=data.decimal,
+        day_first=data.day_first,
+        missing=data.missing,
+        not_missing=data.not_missing,
+        na_is_no_group=not data.screen,
+        as_formerly=bool(data.former),
+    )
+    for column in filter(None, map(table.find, data.blank_is_no)):
+        table = with_blanks_as_no(table, column)
+    return table
+
+
+def attribute_table(records: Records, table: Table, data: DataConfig) -> Table:
+    """Return the table that holds the sensitive columns. It is `table` unless the records keep those apart."""
+    return with_conventions(records.attributes, data) if records.attributes else table
+
+
+def with_own_split(records: Records, data: DataConfig) -> DataConfig:
+    """Set `data.split_column` to a column that holds the names of splits, if the records have one."""
+    has_split = data.split_column or records.split is not None
+    if has_split or data.former or not (data.screen and data.holds_rows_out):
+        return data
+    table = with_conventions(records.table, data)
+    taken = _declared_columns(table, data) | set(columns_named(table, data.drop, "data.drop"))
+    found = find_split_column(table, [column for column in table.columns if column not in taken])
+    return data.model_copy(update={"split_column": found})
+
+
+def _declared_columns(table: Table, data: DataConfig) -> set[str]:
+    """Return the columns to which the user has given a role."""
+    rules = [*data.sensitive, *data.label]
+    names = [*rules, *map(column_of, rules), data.id_column, data.split_column]
+    declared = set(columns_named(table, data.keep, "data.keep"))
+    for name in filter(None, names):
+        declared.update(filter(None, map(table.find, [name, *name.split(",")])))
+    return declared
+
+
+def identify_rows(records: Records, data: DataConfig) -> tuple[Screened, NDArray[np.int8] | None]:
+    """Return which rows belong together, and the split [rows] that the source or the user gives, if there is one."""
+    table = with_conventions(records.table, data)
+    given_split = records.split
+    if data.split_column:
+        given_split = read_split(table, table.require(data.split_column, "data.split_column"))
+
+    ids = records.ids
+    if data.id_column:
+        column = table.require(data.id_column, "data.id_column")
+        ids = read_ids(table, column)
+        if given_split is not None:
+            refuse_straddling(table, column, ids, given_split)
+
+    if data.screen:
+        screened = _screened(records, table, data, ids)
+    else:
+        screened = Screened.of(People(join_ids([] if ids is None else [ids], len(table))))
+    if records.images is not None:
+        screened = screened.tied_by(keys_of(records.images))
+    return screened, given_split
+
+
+def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None) -> Screened:
+    """Look for people and copies. `ids` [rows] are the people whom the user has named, if any."""
+    source = attribute_table(records, table, data)
+    sensitive = parse_targets(source, data.sensitive, "data.sensitive")
+    labels = parse_targets(table, data.label, "data.label")
+    if data.continuous:
+        _, source = read_amounts(source, sensitive, np.ones(len(table), bool))
+    groups = read_groups(source, sensitive)
+    classes = [read_target(table, label) for label in labels]
+    names = [data.id_column, data.split_column, *(target.column for target in (*sensitive, *labels))]
+    roles = {table.find(name) for name in names if name}
+    image_keys = None if records.images is None else keys_of(records.images)
+
+    if data.former:
+        columns = [column for column in table.columns if column not in roles]
+        cells = combined(each.codes for each in (groups, *classes))
+        return as_formerly_screened(table, columns, cells, ids, image_keys, data.former)
+
+    declared = {*filter(None, roles), *columns_named(table, data.keep, "data.keep")}
+    table = replace(table, columns=tuple(column for column in table.columns if column not in table.embedding_parts))
+    if records.images is None:
+        return screen(table, declared, groups, classes, ids)
+    pixel_keys = image_keys if records.pixel_keys is None else records.pixel_keys
+    return screen(table, declared | set(records.not_inputs), groups, classes, ids, pixel_keys, are_images=True)

@@ -1,0 +1,56 @@
+"""What a source hands over, before anything is checked, split or encoded."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.arrays import Ints, Keys
+from ccl_dist.core.errors import some
+from ccl_dist.data.dataset import Dropped, Images
+from ccl_dist.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Records:
+    """What a source hands over."""
+
+    table: Table
+    """One row for each example: its annotations and, without `images`, its features."""
+    images: Images | None = None
+    bad_images: dict[int, str] = field(default_factory=dict)
+    """By position in the table, what is wrong."""
+    split: NDArray[np.int8] | None = None
+    """The publisher's split."""
+    dropped: tuple[Dropped, ...] = ()
+    not_inputs: dict[str, str] = field(default_factory=dict)
+    """Columns that must not be features, each with the reason."""
+    attributes: Table | None = None
+    """The sensitive columns of the same rows, if they stand apart from the table."""
+    ids: Ints | None = None
+    """Likewise the people's ids."""
+    left_out: tuple[str, ...] = ()
+    """Warnings that name files. A file's name may be a person's, so they are shown and go into no output."""
+    pixel_keys: Keys | None = None
+    """Equal for images that have the same pixels, however they were saved."""
+
+    def keep(self, mask: Any, reason: str, names: Any = None) -> "Records":
+        """Drop the other rows, on the record. Call it before attaching images."""
+        mask = np.asarray(mask, dtype=bool)
+        if mask.all():
+            return self
+        gone = np.flatnonzero(~mask)
+        examples = [self.table.line(i) if names is None else str(names[i]) for i in gone[:10]]
+        return replace(
+            self,
+            table=self.table.keep(mask),
+            split=None if self.split is None else self.split[mask],
+            dropped=(*self.dropped, Dropped(reason, len(gone), examples)),
+        )
+
+    def warnings_of_files(self) -> tuple[str, ...]:
+        """Return the warnings in `left_out`, and one that names the bad images."""
+        if not self.bad_images:
+            return self.left_out
+        return *self.left_out, f"Left out: {some(list(self.bad_images.values()), 10)}"
