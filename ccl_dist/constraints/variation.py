@@ -1,7 +1,7 @@
 """A bound on the dp of every classifier on an embedding that has few distinct values.
 
 With shares p and q of those codes in two groups, no classifier has a dp above their total variation, half the sum of
-|p_k - q_k|. On rows that chose nothing, its measured value is too high on average, and one person moves it by at most
+|p_k - q_k|. On the certification rows, its measured value is too high on average, and one person moves it by at most
 their share of their group. So by McDiarmid's inequality, with probability 1 - delta,
 
     true <= measured + sqrt(ln(1 / delta) * (the sum of those shares' squares) / 2)
@@ -34,12 +34,12 @@ class Uncertifiable(UserError):
 
 @dataclass(frozen=True, repr=False)
 class EncoderCertificate:
-    """Prints as a sentence."""
+    """A bound on the demographic parity gap of every classifier on an embedding. It prints as a sentence."""
 
     limit: float
     confidence: float
     estimate: float
-    """The total variation on the rows that judged it."""
+    """The total variation on the certification rows."""
     bound: float
     codes: int
     rows: int
@@ -59,88 +59,113 @@ class EncoderCertificate:
         )
 
 
-class Judges:
-    """Rows of known groups, as evidence about pairs of groups."""
+class GroupSample:
+    """Some rows of known groups, from which the total variation between each two groups is estimated.
+
+    If any row may be a copy, each group counts a second time without those rows, so that a bound holds either way.
+    """
 
     def __init__(
         self, attribute: str, groups: Categories, ids: Ints, confidence: float, is_copy: Mask | None = None
     ) -> None:
-        """If any row may be a copy, each group is judged a second time, without those rows."""
-        self.attribute, self.confidence, self.names = attribute, confidence, groups.names
-        known, pairs = np.flatnonzero(groups.codes != MISSING), np.array(list(combinations(range(len(self.names)), 2)))
-        self._rows, self._groups, self._n_pairs, self._n_known = known, groups.codes[known], len(pairs), len(known)
-        readings = 1
+        self.attribute = attribute
+        self.confidence = confidence
+        self.names = groups.names
+        n_groups = len(self.names)
+        known = np.flatnonzero(groups.codes != MISSING)
+        pairs = np.array(list(combinations(range(n_groups), 2)))
+        self._n_pairs = len(pairs)
+        self._n_known = len(known)
+
+        self._rows = known
+        self._groups = groups.codes[known]
         if is_copy is not None and is_copy.any():
-            originals, readings = known[~is_copy[known]], 2
+            originals = known[~is_copy[known]]
             self._rows = np.append(known, originals)
-            self._groups = np.append(self._groups, groups.codes[originals] + len(self.names))
-            pairs = np.vstack([pairs, pairs + len(self.names)])
+            self._groups = np.append(self._groups, groups.codes[originals] + n_groups)
+            pairs = np.vstack([pairs, pairs + n_groups])
+            n_groups *= 2
         self.first, self.second = pairs.T
-        codes, self.sizes = self._groups, np.bincount(self._groups, minlength=readings * len(self.names))
-        shares = sparse.csr_array(
-            (1 / self.sizes[codes], (ids[self._rows], codes)), (ids.max(initial=0) + 1, len(self.sizes))
-        )
-        products = (shares.T @ shares).toarray() + np.diag(np.where(self.sizes, 0, 1.0))
-        self.spread = (
-            products[self.first, self.first]
-            + products[self.second, self.second]
-            + 2 * products[self.first, self.second]
-        )
-        """[pairs]: 1 / n + 1 / m, if each row is a person of their own."""
+        self.sizes = np.bincount(self._groups, minlength=n_groups)
+        self.spread = self._spread(ids)
         self.margins = self._margins(misses=0)
+
+    def _spread(self, ids: Ints) -> Floats:
+        """Return for each pair of groups the sum of the squares of each person's share of those two.
+
+        For groups of n and m rows, each of which is another person, that is 1 / n + 1 / m.
+        """
+        shape = (ids.max(initial=0) + 1, len(self.sizes))
+        shares = sparse.csr_array((1 / self.sizes[self._groups], (ids[self._rows], self._groups)), shape)
+        products = (shares.T @ shares).toarray() + np.diag(np.where(self.sizes, 0, 1.0))
+        squares = products.diagonal()
+        return squares[self.first] + squares[self.second] + 2 * products[self.first, self.second]
 
     def _margins(self, misses: int) -> Floats:
         risk = (1 - self.confidence) / self._n_pairs / 2 ** (1 + misses)
         return np.sqrt(-math.log(risk) * self.spread / 2)
 
     def shares(self, codes: Ints) -> Floats:
-        """[groups, codes]."""
+        """Return each group's shares of the codes, as [groups, codes]."""
         counts = np.zeros((len(self.sizes), codes.max() + 1))
         np.add.at(counts, (self._groups, codes[self._rows]), 1)
         return counts / self.sizes.clip(1)[:, None]
 
     def variation(self, codes: Ints) -> Floats:
-        """[pairs], for the rows' codes."""
+        """Return the total variation between each pair of groups, given the rows' `codes`."""
         shares = self.shares(codes)
         return np.abs(shares[self.first] - shares[self.second]).sum(axis=1) / 2
 
     def noise(self, shares: Floats) -> Floats:
-        """[pairs]: the variation that chance alone gives, where all groups have these shares [codes]."""
+        """Return the variation [pairs] that chance alone gives if all groups have these `shares` [codes]."""
         return np.sqrt(shares * (1 - shares)).sum() * np.sqrt(self.spread / (2 * math.pi))
 
-    def room(self, learners: "Judges", k: int, limit: float) -> float:
-        """The true variation that k codes may have, beside the noise of these rows and of the `learners`."""
-        shares, left = np.full(k, 1 / k), (limit - self.margins).clip(0)
-        squares = (left**2 - self.noise(shares) ** 2 - learners.noise(shares) ** 2).min()
+    def room(self, training: "GroupSample", k: int, limit: float) -> float:
+        """Return the true variation that k codes may have, beside the noise of these rows and the `training` rows."""
+        shares = np.full(k, 1 / k)
+        left = (limit - self.margins).clip(0)
+        squares = (left**2 - self.noise(shares) ** 2 - training.noise(shares) ** 2).min()
         return float(np.sign(squares) * np.sqrt(abs(squares)))
 
-    def forecast(self, learners: "Judges", choosers: "Judges", codes: Ints) -> float:
-        """The bound that these rows will likely give, from the choosers' `codes`.
+    def forecast(self, training: "GroupSample", selection: "GroupSample", codes: Ints) -> float:
+        """Estimate the bound that these rows will give, from the `codes` of the `selection` rows.
 
-        A codebook that evens out the learners' shares has taken on their noise, so the truth is at least that.
+        A codebook that evens out the `training` rows' shares has taken on their noise, so the truth is at least that.
         """
         shares = np.bincount(codes) / len(codes)
-        signal = np.maximum(choosers.variation(codes) ** 2 - choosers.noise(shares) ** 2, learners.noise(shares) ** 2)
+        measured = selection.variation(codes) ** 2 - selection.noise(shares) ** 2
+        signal = np.maximum(measured, training.noise(shares) ** 2)
         return float((np.sqrt(signal + self.noise(shares) ** 2) + self.margins).max())
 
     def certify(self, codes: Ints, n_codes: int, limit: float, misses: int = 0) -> EncoderCertificate:
-        """Its bound may be over the limit, as were those of `misses` codebooks before it."""
-        worst = int((bounds := (variation := self.variation(codes)) + self._margins(misses)).argmax())
-        pair = [self.names[each[worst] % len(self.names)] for each in (self.first, self.second)]
-        rows = self._n_known
+        """Bound the variation of these rows' `codes`, after `misses` other codebooks have missed the limit.
+
+        The caller checks whether the bound is within the limit.
+        """
+        variation = self.variation(codes)
+        bounds = variation + self._margins(misses)
+        worst = int(bounds.argmax())
         return EncoderCertificate(
-            limit, self.confidence, float(variation[worst]), float(bounds[worst]), n_codes, rows, pair, self.attribute
+            limit=limit,
+            confidence=self.confidence,
+            estimate=float(variation[worst]),
+            bound=float(bounds[worst]),
+            codes=n_codes,
+            rows=self._n_known,
+            groups=[self.names[side[worst] % len(self.names)] for side in (self.first, self.second)],
+            attribute=self.attribute,
         )
 
     def refuse_too_few(self, limit: float, all_rows: int) -> None:
-        """Even two codes need room for the margin and for twice their noise."""
+        """Refuse a limit that leaves no room for the margin and for twice the noise of only two codes."""
         least = self.margins + 2 * self.noise(np.full(FEWEST_CODES, 1 / FEWEST_CODES))
         if least.max() > limit:
-            smallest, needed = int(self.sizes.argmin()), float(f"{all_rows * (1.1 * least.max() / limit) ** 2:.2g}")
+            smallest = int(self.sizes.argmin())
+            needed = float(f"{all_rows * (1.1 * least.max() / limit) ** 2:.2g}")
             name = self.names[smallest % len(self.names)]
             raise Uncertifiable(
                 f"There are too few rows to certify a dp of at most {limit:g} at confidence {self.confidence:g}. The "
-                f"group {name!r} has {self.sizes[smallest]:,} to judge by. That takes about "
+                f"group {name!r} has {self.sizes[smallest]:,} certification rows. That takes about "
                 f"{needed:,.0f} rows in all, not {all_rows:,}. Add rows, merge small groups or loosen the limit.",
                 code="too-few-to-certify",
             )

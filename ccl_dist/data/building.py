@@ -10,26 +10,20 @@ from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.data.annotations import Annotations, UsableRows, annotate
+from ccl_dist.data.continuous import read_amounts
 from ccl_dist.data.dataset import Dataset, Dropped, ImageInputs, TableInputs, identity
 from ccl_dist.data.identities import attribute_table, identify_rows, with_conventions, with_own_split
 from ccl_dist.data.records import Records
+from ccl_dist.data.roles import refuse_unknown_columns, reserved_columns
 from ccl_dist.data.split_points import split_points
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import DataChecks, Findings
-from ccl_dist.tables.columns import (
-    COPY_OF_ATTRIBUTE,
-    InputColumns,
-    columns_named,
-    identifying_columns,
-    read_columns,
-    refuse_unknown_columns,
-    reserved_columns,
-)
+from ccl_dist.tables.columns import COPY_OF_ATTRIBUTE, InputColumns, columns_named, identifying_columns, read_columns
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.screening import Screened
 from ccl_dist.tables.splits import UNUSED, Split, draw_split
 from ccl_dist.tables.table import Table
-from ccl_dist.tables.targets import Target, parse_targets, read_amounts, read_groups
+from ccl_dist.tables.targets import Target, parse_targets, read_groups
 
 
 def build_dataset(

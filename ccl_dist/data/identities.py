@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
+from ccl_dist.data.continuous import read_amounts
 from ccl_dist.data.dataset import keys_of
+from ccl_dist.data.own_split import find_split_column, read_split, refuse_straddling
 from ccl_dist.data.records import Records
 from ccl_dist.tables.columns import columns_named
 from ccl_dist.tables.copies import combined
 from ccl_dist.tables.ids import join_ids, read_ids
 from ccl_dist.tables.people import People
 from ccl_dist.tables.screening import Screened, as_formerly_screened, screen
-from ccl_dist.tables.splits import find_split_column, read_split, refuse_straddling
 from ccl_dist.tables.table import Table, column_of
-from ccl_dist.tables.targets import parse_targets, read_amounts, read_groups, read_target, with_blanks_as_no
+from ccl_dist.tables.targets import parse_targets, read_groups, read_target, with_blanks_as_no
 
 
 def with_conventions(table: Table, data: DataConfig) -> Table:

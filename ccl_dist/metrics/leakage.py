@@ -87,8 +87,8 @@ def worst(areas: list[Resampled], sizes: Any) -> tuple[Estimate, int]:
     return Estimate(value, *ends, draws=draws.max(axis=0)), int(counted.argmax())
 
 
-def auc_of_trees(train: Labelled, val: Labelled, n_groups: int) -> float:
-    """A quick measure for choosing between embeddings: the highest AUC of the boosted trees and the forest on `val`.
+def quick_auc(train: Labelled, val: Labelled, n_groups: int) -> float:
+    """A quick measure for choosing between embeddings: the highest AUC of the trees, forest and MLP on `val`.
 
     Each group's AUC counts one standard error lower, or noise alone would make every embedding of few rows look leaky.
     """
@@ -98,8 +98,8 @@ def auc_of_trees(train: Labelled, val: Labelled, n_groups: int) -> float:
     cut = len(train.y) // 8
     fitted_on, stopped_on = Labelled(train.x[cut:], train.y[cut:]), Labelled(train.x[:cut], train.y[:cut])
     highest = 0.5
-    for attack in (_trees, _forest):
-        guesses = attack(fitted_on, stopped_on, n_groups)(val.x)
+    for name in ("trees", "forest", "nonlinear"):
+        guesses = ATTACKERS[name](fitted_on, stopped_on, n_groups)(val.x)
         for group in np.unique(val.y):
             is_member = val.y == group
             error = np.sqrt((1 / is_member.sum() + 1 / (~is_member).sum()) / 12)  # of an AUC near chance

@@ -1,1 +1,1 @@
-"""Rows on their way in: read, checked, split and encoded."""
+"""Read a table, screen its rows, and encode its columns."""

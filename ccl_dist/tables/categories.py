@@ -26,19 +26,21 @@ _NO = {"no", "n", "false", "f", "0"}
 
 @dataclass(frozen=True)
 class Categories:
+    """The category of each row, such as its group or its class."""
+
     codes: NDArray[np.int64]
     """[rows]: positions in `names`, or MISSING."""
     names: tuple[str, ...]
 
     def sizes(self) -> NDArray[np.int64]:
-        """[names]: how many rows each category has."""
+        """Count the rows of each category."""
         return np.bincount(self.codes[self.codes != MISSING], minlength=len(self.names))
 
     def take(self, rows: NDArray[Any]) -> "Categories":
         return Categories(self.codes[rows], self.names)
 
     def keep(self, mask: NDArray[Any]) -> "Categories":
-        """The rows of `mask`, without the categories that they lack."""
+        """Return the rows of `mask`, without the categories that they lack."""
         kept = self.take(mask)
         used = np.flatnonzero(kept.sizes())
         renumbered = np.full(len(self.names) + 1, MISSING)
@@ -47,8 +49,9 @@ class Categories:
 
 
 def count_people(categories: Categories, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-    """[categories]: how many different `ids` [rows] have each."""
-    known, count = categories.codes != MISSING, len(categories.names)
+    """Count the different `ids` [rows] in each category."""
+    known = categories.codes != MISSING
+    count = len(categories.names)
     pairs = pd.unique(ids[known] * count + categories.codes[known])
     return np.bincount(pairs % max(1, count), minlength=count)
 
@@ -58,7 +61,7 @@ def is_first_of_person(ids: NDArray[np.int64]) -> NDArray[np.bool_]:
 
 
 def without_rare_names(groups: Categories, ids: NDArray[np.int64]) -> Categories:
-    """A group or class of a few people among many may be a name typed into the wrong column, so it gets a number."""
+    """Give a number to each category of very few people, since its name may be a person's in the wrong column."""
     people = count_people(groups, ids)
     is_rare = (people < FEW_PEOPLE) & (people < 0.01 * people.sum())
     numbered = zip(groups.names, is_rare, is_rare.cumsum(), strict=True)
@@ -66,7 +69,7 @@ def without_rare_names(groups: Categories, ids: NDArray[np.int64]) -> Categories
 
 
 def category_key(text: str) -> str:
-    """Equal for spellings of one category."""
+    """Return a key that is equal for the spellings of one category."""
     text = fold(text)
     if _NUMBER.fullmatch(text) and len(text) < 25:  # Decimal would round longer ones together
         return f"{Decimal(text.replace(',', '.')).normalize() + 0:f}"
@@ -74,8 +77,9 @@ def category_key(text: str) -> str:
 
 
 def category_keys(texts: Sequence[str], known: Collection[str] = ()) -> list[str]:
-    """`category_key` for each. But 1.1 and 1.10 are two codes where both occur, here or among the `known` keys."""
-    keys, fractions = [category_key(text) for text in texts], defaultdict(set)
+    """Return each text's `category_key`. 1.1 and 1.10 stay two codes if both occur, here or among the `known` keys."""
+    keys = [category_key(text) for text in texts]
+    fractions = defaultdict(set)
     for key, text in zip(keys, texts, strict=True):
         if _FRACTION.fullmatch(text):
             fractions[key].add(text)
@@ -86,7 +90,7 @@ def category_keys(texts: Sequence[str], known: Collection[str] = ()) -> list[str
 
 
 def truth_key(text: str) -> str:
-    """`category_key`, under which true is also 1, and false 0."""
+    """Return the `category_key`, but with 1 for true and 0 for false."""
     key = category_key(text)
     return {"true": "1", "false": "0"}.get(key, key)
 
@@ -98,7 +102,7 @@ class Spellings(NamedTuple):
     """[rows]: positions in `cells`."""
     cells: list[str]
     missing: NDArray[np.bool_]
-    """[cells]."""
+    """[cells]: which of them mean "no value"."""
 
 
 def read_spellings(table: Table, column: str) -> Spellings:
@@ -112,13 +116,14 @@ def count_spellings(table: Table, column: str) -> int:
 
 
 def read_categories(table: Table, column: str, *, strict: bool = False) -> Categories:
-    """The column's categories, in an order that depends on their names alone.
+    """Read the column's categories, in an order that depends on their names alone.
 
     Groups and classes are read with `strict`, which refuses a word that may stand for "no value", or for another.
     """
     codes, cells, missing = read_spellings(table, column)
     present = np.flatnonzero(~missing)
-    keys, counts = category_keys(cells), np.bincount(codes)
+    keys = category_keys(cells)
+    counts = np.bincount(codes)
     if strict:
         _refuse_doubtful(table, column, [cells[i] for i in present])
         _refuse_synonyms(table, column, {keys[i]: cells[i] for i in present})
@@ -139,11 +144,12 @@ def _numbers_first(key: str) -> tuple[float, str]:
 
 
 def _refuse_synonyms(table: Table, column: str, spellings: dict[str, str]) -> None:
-    """`spellings` has a cell for each key."""
+    """Refuse a column with two words for yes or for no. `spellings` has one cell for each category's key."""
     if not spellings.keys() & {"yes", "no", "true", "false"}:  # letters and numbers alone may mean anything
         return
     for words in (_YES, _NO):
-        if len(alike := [cell for key, cell in spellings.items() if key in words]) > 1:
+        alike = [cell for key, cell in spellings.items() if key in words]
+        if len(alike) > 1:
             raise UserError(
                 f"{table.where(pc.index(table.text(column), alike[1]).as_py())}: {alike[1]!r} in {column!r} may mean "
                 f"the same as {alike[0]!r}. Spell them alike, or give one a name of its own.",

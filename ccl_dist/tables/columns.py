@@ -1,9 +1,8 @@
 """Give each column of a source its role, and encode those that are inputs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import partial
 
 import numpy as np
 import psutil
@@ -16,7 +15,7 @@ from ccl_dist.tables.features import Columns, Histogram, Preprocessing
 from ccl_dist.tables.inference import Inference, Verdict
 from ccl_dist.tables.people import People
 from ccl_dist.tables.table import Table
-from ccl_dist.tables.targets import Target, parse_targets
+from ccl_dist.tables.targets import Target
 
 MAX_FEATURES = 50_000
 IDENTIFIER = "an identifier"
@@ -34,11 +33,13 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class ColumnUse:
+    """The role of one column, and the reason for it."""
+
     name: str
     role: Role
     why: str
     kind: str | None = None
-    """Of an input: number, date, category and so on."""
+    """What an input holds: number, date, category and so on."""
     is_sensitive: bool = False
     warning: str | None = None
 
@@ -53,13 +54,16 @@ class InputColumns:
     """A table's inputs, parsed but not yet one-hot. Images have none."""
 
     uses: list[ColumnUse]
-    """Of every column."""
+    """One for every column, whether it is an input or not."""
     preprocessing: Preprocessing = field(default_factory=lambda: Preprocessing(features=()))
     values: Columns = ()
 
     def without(self, columns: Sequence[str], why: str) -> "InputColumns":
-        features, histograms = self.preprocessing.features, self.preprocessing.histograms
-        if not (kept := [position for position, each in enumerate(features) if each.column not in columns]):
+        """Return the inputs without these `columns`, which are left out because of `why`."""
+        features = self.preprocessing.features
+        histograms = self.preprocessing.histograms
+        kept = [position for position, feature in enumerate(features) if feature.column not in columns]
+        if not kept:
             raise UserError(f"No input is left, since each is {why}. Add other columns.", code="no-inputs")
         left = {"features": tuple(features[i] for i in kept), "histograms": tuple(histograms[i] for i in kept)}
         uses = [ColumnUse(use.name, Role.LEFT_OUT, why) if use.name in columns else use for use in self.uses]
@@ -67,7 +71,8 @@ class InputColumns:
 
     def refuse_too_many_features(self, table: Table) -> None:
         width = self.preprocessing.width
-        needed, memory = 4 * width * len(table), psutil.virtual_memory().total
+        needed = 4 * width * len(table)
+        memory = psutil.virtual_memory().total
         if width > MAX_FEATURES or needed > memory:
             raise UserError(
                 f"{table.origin} encodes to {width:,} features and {needed / 1e9:.1f} GB; the limits are "
@@ -75,42 +80,6 @@ class InputColumns:
                 "data.drop.",
                 code="too-many-features",
             )
-
-
-def refuse_unknown_columns(table: Table, data: DataConfig) -> None:
-    """Every setting that names a column which the table lacks, in one error."""
-    checks: list[Callable[[], object]] = []
-    for key in ("sensitive", "label"):
-        checks += [partial(parse_targets, table, [name], f"data.{key}") for name in getattr(data, key)]
-    for key in ("drop", "keep", "categorical", "blank_is_no"):
-        checks += [partial(columns_named, table, [name], f"data.{key}") for name in getattr(data, key)]
-    for key in ("split_column", "id_column"):
-        checks += [partial(table.require, name, f"data.{key}") for name in [getattr(data, key)] if name]
-    for_all(lambda check: check(), checks)
-
-
-def reserved_columns(
-    table: Table, data: DataConfig, not_inputs: Mapping[str, str], hidden: Sequence[Target], labels: Sequence[Target]
-) -> dict[str, ColumnUse]:
-    """The columns that are no input, whatever they hold. `hidden` are the attributes among them."""
-    dropped = columns_named(table, data.drop, "data.drop")
-    targets = {each.column for each in (*hidden, *labels)}
-    if inputs := [column for column in columns_named(table, data.blank_is_no, "") if column not in targets]:
-        raise UserError(
-            f"data.blank_is_no names {inputs[0]!r}, which is no label. An input's blanks need no setting.",
-            code="no-effect",
-        )
-    uses = [ColumnUse(column, Role.LEFT_OUT, why) for column, why in not_inputs.items()]
-    former_copies = data.former.copies_of_attribute if data.former else ()
-    uses += [ColumnUse(column, Role.LEFT_OUT, COPY_OF_ATTRIBUTE) for column in former_copies]
-    uses += [ColumnUse(column, Role.LEFT_OUT, "a part of the embedding") for column in table.embedding_parts]
-    uses += [ColumnUse(column, Role.LEFT_OUT, "named in data.drop") for column in dropped]
-    uses += [ColumnUse(each.column, Role.SENSITIVE, "named in data.sensitive; no input", None, True) for each in hidden]
-    for role, name in ((Role.SPLIT, data.split_column), (Role.ID, data.id_column)):
-        if name:
-            uses.append(ColumnUse(table.require(name, f"data.{role}_column"), role, f"named in data.{role}_column"))
-    uses += [ColumnUse(each.column, Role.LABEL, "named in data.label; never an input") for each in labels]
-    return {use.name: use for use in uses}  # of a column's several roles, the last counts
 
 
 def identifying_columns(people: People) -> dict[str, ColumnUse]:
@@ -126,7 +95,7 @@ def read_columns(
     known: Preprocessing | None = None,
     ids: Ints | None = None,
 ) -> InputColumns:
-    """Learn from the `train` rows how to encode every column that is not `reserved`, unless that is `known`."""
+    """Learn from the `train` rows how to encode every column that is not `reserved`, unless that is already `known`."""
     candidates = [column for column in table.columns if column not in reserved]
     if known:
         verdicts = dict.fromkeys(candidates, Verdict("as in training")) | _as_in_training(table, known, reserved)
@@ -139,10 +108,17 @@ def read_columns(
             f"No column of {table.origin} is left as an input. Check data.drop and the separator.", code="no-inputs"
         )
 
-    uses, attributes = dict(reserved), {target.column for target in sensitive}
+    uses = dict(reserved)
+    attributes = {target.column for target in sensitive}
     for column, verdict in verdicts.items():
-        role, kind = (Role.INPUT, verdict.feature.kind) if verdict.feature else (Role.LEFT_OUT, None)
-        uses[column] = ColumnUse(column, role, verdict.why, kind, column in attributes, verdict.warning)
+        uses[column] = ColumnUse(
+            name=column,
+            role=Role.INPUT if verdict.feature else Role.LEFT_OUT,
+            why=verdict.why,
+            kind=verdict.feature.kind if verdict.feature else None,
+            is_sensitive=column in attributes,
+            warning=verdict.warning,
+        )
     preprocessing = known or preprocessing_of(verdicts.values(), train, data, ids, table.encoding)
     values = [verdicts[feature.column].values for feature in preprocessing.features]
     return InputColumns([uses[column] for column in table.columns], preprocessing, values)
@@ -151,13 +127,15 @@ def read_columns(
 def preprocessing_of(
     verdicts: Iterable[Verdict], train: Mask, data: DataConfig, ids: Ints | None, encoding: str | None = None
 ) -> Preprocessing:
-    of_people = train if ids is None else train & is_first_of_person(np.where(train, ids, -1))
+    """Collect the features of the `verdicts`, with a histogram of each over the `train` rows."""
+    rows = np.flatnonzero(train)
+    first_rows = rows if ids is None else rows[is_first_of_person(ids[rows])]
     inputs = [(each.feature, each.values) for each in verdicts if each.feature]
     return Preprocessing(
         features=tuple(feature for feature, _ in inputs),
         missing=tuple(data.missing),
         not_missing=tuple(data.not_missing),
-        histograms=tuple(Histogram.of(feature, values[train], values[of_people]) for feature, values in inputs),
+        histograms=tuple(Histogram.of(feature, values, rows, first_rows) for feature, values in inputs),
         encoding=encoding,
     )
 
@@ -175,6 +153,6 @@ def _as_in_training(table: Table, known: Preprocessing, reserved: Mapping[str, C
 
 
 def columns_named(table: Table, names: list[str], setting: str) -> list[str]:
-    """The columns that a list names. An entry that is no column may itself be a comma-separated list."""
+    """Return the columns that a list names. An entry that is no column may itself be a comma-separated list."""
     parts = (part for name in names for part in ([name] if table.find(name) else name.split(",")))
     return [table.require(part, setting) for part in parts]

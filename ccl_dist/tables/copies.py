@@ -11,6 +11,7 @@ import pandas as pd
 from ccl_dist.core.arrays import Ints, Mask, Matrix
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.frames import holds_vectors, read_vectors
+from ccl_dist.tables.ids import first_of_equals
 from ccl_dist.tables.table import Table, is_called_a_row_number
 
 FEW_REPEATS = 0.02  # of a class's distinct rows. So few change no bound, whatever they are.
@@ -25,7 +26,7 @@ Columns = Callable[[], Iterable[Any]]
 
 
 def combined(columns: Iterable[Any], codes: Ints | None = None) -> Ints:
-    """[rows]: equal for rows that are alike in all columns, and in `codes`."""
+    """Return numbers [rows] that are equal for rows which are alike in all `columns`, and in `codes`."""
     keys = None if codes is None else codes.astype(np.uint64)
     for column in columns:
         own, values = pd.factorize(column, use_na_sentinel=False)
@@ -36,7 +37,7 @@ def combined(columns: Iterable[Any], codes: Ints | None = None) -> Ints:
 
 
 def comparable(table: Table, columns: Sequence[str]) -> Iterator[Any]:
-    """The columns by which rows are equal. Row numbers that were added after the rows were copied would hide that."""
+    """Yield the columns by which rows are compared. Row numbers are left out, since they would hide copies."""
     for column in columns:
         with suppress(UserError):
             cells = table[column]
@@ -46,36 +47,33 @@ def comparable(table: Table, columns: Sequence[str]) -> Iterator[Any]:
                 yield cells.astype(str) if cells.dtype == object else cells
 
 
-def first_of_equals(keys: Ints) -> Ints:
-    """[rows]: the first row that has the same key."""
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return first[inverse]
-
-
 def possible_originals(columns: Columns, classes: Ints, whole_rows: Ints | None = None) -> Ints:
-    """[rows]: the first row that each may be a copy of, or else the row itself.
+    """Return for each row the first row that it may be a copy of, or else the row itself.
 
     Rows that are equal by chance also meet rows that are all but equal to them, and copies do not. So a class may have
     copies if clearly more of its rows recur than have a twin with the next value in some column. `whole_rows` are keys
     of inputs that have no columns, such as texts.
     """
-    rows, keys = np.arange(len(classes)), combined(columns(), combined([classes], whole_rows))
+    rows = np.arange(len(classes))
+    keys = combined(columns(), combined([classes], whole_rows))
     originals = first_of_equals(keys)
     distinct = np.flatnonzero(originals == rows)
-    tally = partial(np.bincount, classes[distinct])
-    sizes, recurring = tally(np.ones(len(distinct))), tally(np.bincount(keys)[keys[distinct]] > 1)
+    count_by_class = partial(np.bincount, classes[distinct])
+    sizes = count_by_class(np.ones(len(distinct)))
+    recurring = count_by_class(np.bincount(keys)[keys[distinct]] > 1)
     if (recurring <= FEW_REPEATS * sizes).all():
         return rows
     codes = [pd.factorize(each, sort=True, use_na_sentinel=False)[0][distinct] for each in (*columns(), classes)]
     twins = _with_a_twin(codes, None if whole_rows is None else whole_rows[distinct])
-    by_chance = np.max([tally(each) for each in twins], axis=0)
-    excess, room = recurring - by_chance, np.minimum(by_chance, sizes - recurring)
+    by_chance = np.max([count_by_class(has_twin) for has_twin in twins], axis=0)
+    excess = recurring - by_chance
+    room = np.minimum(by_chance, sizes - recurring)
     has_copies = (excess > FEW_REPEATS * sizes) & (excess > room + 3 * np.sqrt(2 * by_chance) + 2)
     return np.where(has_copies[classes], originals, rows)
 
 
 def _with_a_twin(codes: list[Ints], whole_rows: Ints | None) -> Iterator[Mask]:
-    """For each column, [rows]: whether another row is the same but for the neighbouring value there."""
+    """Yield for each column whether each row has a twin: a row that differs only by the next value in that column."""
 
     def hashed(values: Ints, column: int) -> Any:
         return pd.util.hash_array(values * (len(codes) + 1) + column + 1)
@@ -87,7 +85,7 @@ def _with_a_twin(codes: list[Ints], whole_rows: Ints | None) -> Iterator[Mask]:
 
 
 def share_made_up(amounts: Matrix) -> float:
-    """The share of rows [n, columns] that lie on a straight line between two others, as those of SMOTE do.
+    """Return the share of the rows [n, columns] that lie on a straight line between two others, as those of SMOTE do.
 
     Rows that lie on a grid, follow a curve or differ in one column alone are in line too, and do not count.
     """
@@ -112,7 +110,11 @@ def share_made_up(amounts: Matrix) -> float:
 
 
 def fine_amounts(columns: Iterable[Any]) -> Matrix | None:
-    """[rows, some]: of these numeric columns and embeddings, those in which most rows differ."""
-    singles = (values for each in columns for values in np.atleast_2d(each.T)[:MAX_AMOUNTS])
-    parts = [values for values in singles if len(np.unique(some := values[:: 1 + len(values) // 2000])) > len(some) / 5]
+    """Of these numeric columns and embeddings, stack those with many different values as [rows, some]."""
+    parts = []
+    for column in columns:
+        for values in np.atleast_2d(column.T)[:MAX_AMOUNTS]:
+            sample = values[:: 1 + len(values) // 2000]
+            if len(np.unique(sample)) > len(sample) / 5:
+                parts.append(values)
     return np.stack(parts[:MAX_AMOUNTS], axis=1) if parts else None

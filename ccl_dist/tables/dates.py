@@ -43,7 +43,10 @@ def looks_like_dates(table: Table, column: str) -> bool:
 def read_dates(
     table: Table, column: str, trained_order: bool | None = None, remedy: str = "Correct it, or add it to data.missing."
 ) -> Dates:
-    """With the `trained_order` of day and month, a cell's value depends on no other cell."""
+    """Read a column of dates. `trained_order` says whether the day came first when a model was trained.
+
+    With it, no cell's value depends on another cell.
+    """
     if cell_type(table[column]) is CellType.DATE and not table.conventions.missing:
         return Dates(_days(pd.to_datetime(table[column], utc=True)))
     text = table.text(column)
@@ -73,13 +76,15 @@ def _days(dates: pd.Series) -> NDArray[np.float64]:
 
 
 def _with_century(date: re.Match[str]) -> str:
-    """A fixed window. The parser's own moves with today's date, and puts births of the 1960s in the future."""
+    """Complete a two-digit year. The parser's own rule moves with today's date, and puts old births in the future."""
     return f"{date[1]}{FIRST_SHORT_YEAR + (int(date[2]) - FIRST_SHORT_YEAR) % 100}"
 
 
 def _day_first(table: Table, column: str, spellings: list[str], trained_order: bool | None) -> bool:
+    """Tell whether the day comes before the month in dates such as 03/04/2024, or refuse if that is open."""
     parts = np.array([re.split(r"\D", cell)[:2] for cell in spellings], dtype=int)
-    proves_day_first, proves_month_first = (parts[:, 0] > 12).any(), (parts[:, 1] > 12).any()
+    proves_day_first = (parts[:, 0] > 12).any()
+    proves_month_first = (parts[:, 1] > 12).any()
     if proves_day_first and proves_month_first:
         examples = " and ".join(repr(spellings[i]) for i in (parts > 12).argmax(axis=0))
         raise UserError(

@@ -24,18 +24,20 @@ BLOCK_BYTES = 16 << 20
 
 
 def read_delimited(content: bytes, origin: str, expected: Sequence[str]) -> Table:
-    """`content` is UTF-8, and its lines end in a line feed."""
+    """Read text in UTF-8 whose lines end in a line feed. The `expected` columns help to find the header."""
     if b"\0" in content[: 1 << 16]:
         raise UserError(
             f"{origin} is no table of a kind that we read. Save it as CSV, Excel or Parquet.", code="not-a-table"
         )
-    if declared := re.match(rb'"?sep=(.)"?\s*\n', content):
+    declared = re.match(rb'"?sep=(.)"?\s*\n', content)
+    if declared:
         separator = declared[1].decode()
     else:
         head = [line.decode() for line in islice(io.BytesIO(content), SAMPLE_ROWS)]
         separator = max(SEPARATORS, key=lambda candidate: _regularity(head, candidate))
         if _is_spaced(head, separator):
-            content, separator = _with_tabs(content, origin), "\t"
+            content = _with_tabs(content, origin)
+            separator = "\t"
 
     lines = (line for line in _lines(content, separator, origin) if line.filled and not (declared and line.number == 1))
     sample = list(islice(lines, SAMPLE_ROWS))
@@ -45,7 +47,7 @@ def read_delimited(content: bytes, origin: str, expected: Sequence[str]) -> Tabl
 
 
 def _regularity(head: list[str], separator: str) -> int:
-    """How many lines `separator` cuts into the same number of cells, two at least."""
+    """Count the lines that `separator` cuts into the same number of cells, two at least."""
     widths: Counter[int] = Counter()
     with suppress(csv.Error):
         widths.update(len(cells) for cells in csv.reader(head, delimiter=separator, skipinitialspace=True))
@@ -53,8 +55,9 @@ def _regularity(head: list[str], separator: str) -> int:
 
 
 def _is_spaced(head: list[str], separator: str) -> bool:
-    """Whether spaces part the cells. R writes a header that has no cell for its row names."""
-    if not (lines := [line.strip() for line in head if line.strip()]) or separator in lines[0]:
+    """Tell whether spaces separate the cells. R writes a header that has no cell for its row names."""
+    lines = [line.strip() for line in head if line.strip()]
+    if not lines or separator in lines[0]:
         return False
     with suppress(csv.Error):
         header, *widths = map(len, csv.reader(lines, delimiter=" ", skipinitialspace=True))
@@ -64,12 +67,13 @@ def _is_spaced(head: list[str], separator: str) -> bool:
 
 
 def _with_tabs(content: bytes, origin: str) -> bytes:
-    """Arrow cannot take a run of spaces as one separator."""
+    """Put tabs between the cells, since Arrow cannot take a run of spaces as one separator."""
     stripped = b"\n".join(line.strip() for line in content.split(b"\n"))
     rows = [line.cells for line in _lines(stripped, " ", origin)]
     header, first = islice(filter(None, rows), 2)
     header[:0] = [""] * (len(first) - len(header))
-    csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n").writerows(rows)
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
     return text.getvalue().encode()
 
 
@@ -85,20 +89,22 @@ def _lines(content: bytes, separator: str, origin: str) -> Iterator[Line]:
 
 
 def _read_body(content: bytes, separator: str, origin: str, titles: list[Line], header: list[str], first: int) -> Grid:
-    """Everything from line `first` on."""
+    """Read everything from line `first` on."""
     regular, odd = _parse(content, separator, origin, len(header), first)
     columns = regular.columns
     if odd:  # they go back to their places, cut or padded to the header's width
         places = np.concatenate([np.delete(np.arange(len(regular) + len(odd)), list(odd)), list(odd)])
         padded = zip(*([*cells, *[""] * len(header)][: len(header)] for cells in odd.values()), strict=True)
         joined = (
-            pa.chunked_array([*column.chunks, pa.array(more)]) for column, more in zip(columns, padded, strict=True)
+            pa.chunked_array([*column.chunks, pa.array(more, column.type)])
+            for column, more in zip(columns, padded, strict=True)
         )
         columns = [column.take(places.argsort()) for column in joined]
 
     breaks = np.zeros(len(columns[0]), np.int64)  # within each row's cells
-    for position, column in enumerate(columns if b'"' in content else ()):
-        if pc.any(pc.match_substring_regex(column, r'["\n]')).as_py():
+    has_quotes = b'"' in content
+    for position, column in enumerate(columns):
+        if has_quotes and pc.any(pc.match_substring_regex(column, r'["\n]')).as_py():
             breaks += pc.count_substring(column, "\n").to_numpy()
             columns[position] = _unquoted(column)
     lines = first + np.arange(len(breaks)) + breaks.cumsum() - breaks
@@ -107,23 +113,23 @@ def _read_body(content: bytes, separator: str, origin: str, titles: list[Line], 
     misfits = {int(lines[row]): len(cells) for row, cells in odd.items() if not _fits(cells, header)}
     if not content.isascii() or b" " in content or (b"\t" in content and separator != "\t"):
         columns = [pc.utf8_trim_whitespace(column) for column in columns]
-    text = (column.cast(pa.large_string()) for column in columns)
-    return Grid(titles, header, [pd.Series(pd.arrays.ArrowStringArray(column)) for column in text], lines, misfits)
+    return Grid(titles, header, [pd.Series(pd.arrays.ArrowStringArray(column)) for column in columns], lines, misfits)
 
 
 def _parse(
     content: bytes, separator: str, origin: str, width: int, first: int
 ) -> tuple[pa.Table, dict[int, list[str]]]:
-    """The rows of `width` cells, as text, and by their position the others."""
+    """Return the rows that have `width` cells as a table of text, and the cells of each other row by its position."""
     odd: dict[int, str] = {}
 
     def set_aside(row: pyarrow.csv.InvalidRow) -> str:
         odd[row.number - 1] = row.text
         return "skip"
 
-    schema = pa.schema([(str(position), pa.string()) for position in range(width)])
+    schema = pa.schema([(str(position), pa.large_string()) for position in range(width)])
     start = sum(map(len, islice(io.BytesIO(content), first - 1)))
-    batches, rows = [], 0
+    batches = []
+    rows = 0
     try:
         for batch in pyarrow.csv.open_csv(
             pa.py_buffer(content)[start:],
@@ -134,7 +140,8 @@ def _parse(
             pyarrow.csv.ConvertOptions(column_types=schema),
         ):
             batches.append(batch)
-            check_shape(origin, rows := rows + len(batch), width)
+            rows += len(batch)
+            check_shape(origin, rows, width)
         others = {
             row: next(csv.reader([text], delimiter=separator, skipinitialspace=True)) for row, text in odd.items()
         }
@@ -144,7 +151,7 @@ def _parse(
 
 
 def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow keeps quotation marks that follow a space, and those of ="01", by which exports keep leading zeros."""
+    """Remove the quotation marks that Arrow keeps: after a space, and in ="01", which protects leading zeros."""
     after_a_space = pc.match_substring_regex(column, r'^ +".*"\s*$')
     inner = pc.replace_substring(pc.replace_substring_regex(column, r'^ +"(.*)"\s*$', r"\1"), '""', '"')
     return pc.replace_substring_regex(pc.if_else(after_a_space, inner, column), r'^\s*="(.*)"\s*$', r"\1")
@@ -162,7 +169,7 @@ def _refuse_stray_quotes(
     separator: str,
     origin: str,
 ) -> None:
-    """After a stray quotation mark, a cell runs on over lines that are whole rows."""
+    """Refuse a cell that runs on over lines that are whole rows, as happens after a stray quotation mark."""
     width = len(columns)
     for row, *cells in zip(long_rows, *(column.take(long_rows).to_pylist() for column in columns), strict=True):
         further = [line for cell in cells for line in cell.splitlines()[1:]]

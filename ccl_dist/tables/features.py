@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from ccl_dist.core.arrays import Floats, Matrix
+from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.errors import UserError, for_all
 from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, category_keys, read_spellings
 from ccl_dist.tables.dates import read_dates
@@ -43,7 +43,7 @@ class Number(Stored, frozen=True):
     flags_missing: bool
     """Whether a second feature marks missing values, because training rows had some."""
     edges: tuple[float, ...] = ()
-    """In standard units. A further feature rises from 0 to 1 between each two (Gorishniy et al., 2022)."""
+    """Bin edges, in standard units. A further feature rises from 0 to 1 between each two (Gorishniy et al., 2022)."""
     decimal: str | None = None
     day_first: bool | None = None
 
@@ -65,7 +65,8 @@ class Number(Stored, frozen=True):
 
     def encode(self, values: Matrix, out: Matrix) -> None:
         missing = np.isnan(values)
-        out[:, 0] = filled = np.where(missing, 0, values)
+        filled = np.where(missing, 0, values)
+        out[:, 0] = filled
         for position, ramp in enumerate(pairwise(self.edges), start=1):
             out[:, position] = np.interp(filled, ramp, (0, 1))
         if self.flags_missing:
@@ -87,6 +88,7 @@ class Category(Stored, frozen=True):
         return len(self.values) + self.flags_missing
 
     def with_spellings_of(self, table: Table) -> "Category":
+        """Return the feature with the `spellings` that occur in this table."""
         cells = [cell for cell in table[self.column].unique() if isinstance(cell, str) and cell not in self.values]
         others = (cell for cell, slot in zip(cells, self._slots(cells), strict=True) if slot != MISSING)
         return self.model_copy(update={"spellings": tuple(sorted(others))})
@@ -107,7 +109,7 @@ class Category(Stored, frozen=True):
         out[seen, slots[seen]] = 1
 
     def _slots(self, names: Sequence[str | None]) -> NDArray[np.int16]:
-        """The feature that each name sets, or MISSING for none. None stands for a missing value."""
+        """Return the feature that each name sets, or MISSING if it sets none. None stands for a missing value."""
         flag = len(self.values) if self.flags_missing else MISSING
         keys = (None if name is None else category_keys([name], self._positions)[0] for name in names)
         slots = [flag if key is None else self._positions.get(key, MISSING) for key in keys]
@@ -119,14 +121,14 @@ class Category(Stored, frozen=True):
 
 
 class Vector(Stored, frozen=True):
-    """An embedding, centred, with one scale for all of it: one for each entry would blow quiet ones up into noise."""
+    """A centred embedding. It has one scale, since a scale for each entry would blow quiet entries up into noise."""
 
     kind: Literal["vector"] = "vector"
     column: str
     mean: tuple[float, ...]
     scale: float
     parts: tuple[str, ...] = ()
-    """The columns that its numbers stood in, if each had one of its own."""
+    """The columns that held the embedding's numbers, if each number had a column of its own."""
 
     @property
     def width(self) -> int:
@@ -152,18 +154,16 @@ class Histogram(BaseModel, frozen=True):
     counts: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, feature: Feature, values: NDArray[Any], of_people: NDArray[Any]) -> "Histogram":
-        """The edges come from the values `of_people`, which are those of one row for each person."""
-        values, of_people = (each[:: max(1, len(each) // HISTOGRAM_ROWS)] for each in (values, of_people))
-        edges = tuple[float, ...]()
+    def of(cls, feature: Feature, values: NDArray[Any], rows: Ints, first_rows: Ints) -> "Histogram":
+        """Count a sample of the `values` in these `rows`. The edges come from `first_rows`, one for each person."""
+        edges: tuple[float, ...] = ()
         if not isinstance(feature, Category):
-            known = (amounts := _amounts(feature, of_people))[~np.isnan(amounts)]
-            edges = tuple(
-                bin_edges(known, HISTOGRAM_BINS, FEW_PEOPLE)
-                if len(np.unique(known)) > 2 and len(known) >= FEW_PEOPLE
-                else [0]
-            )
-        return cls(edges=edges, counts=tuple(cls(edges=edges).count(feature, values)))
+            amounts = _amounts(feature, values[_thinned(first_rows)])
+            known = amounts[~np.isnan(amounts)]
+            can_be_binned = len(np.unique(known)) > 2 and len(known) >= FEW_PEOPLE
+            edges = tuple(bin_edges(known, HISTOGRAM_BINS, FEW_PEOPLE)) if can_be_binned else (0,)
+        counts = cls(edges=edges).count(feature, values[_thinned(rows)])
+        return cls(edges=edges, counts=tuple(counts))
 
     def count(self, feature: Feature, values: NDArray[Any]) -> Floats:
         if isinstance(feature, Category):
@@ -173,8 +173,12 @@ class Histogram(BaseModel, frozen=True):
         return np.bincount(bins, minlength=2 + len(self.edges)).astype(float)
 
 
+def _thinned(rows: Ints) -> Ints:
+    return rows[:: max(1, len(rows) // HISTOGRAM_ROWS)]
+
+
 def _amounts(feature: Number | Vector, values: Matrix) -> Matrix:
-    """An embedding counts by its distance from the mean."""
+    """Return one number for each row. That of an embedding is its distance from the mean."""
     return np.linalg.norm(values - feature.mean, axis=1) if isinstance(feature, Vector) else values
 
 
@@ -185,9 +189,9 @@ class Preprocessing(Stored, frozen=True):
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
     histograms: tuple[Histogram, ...] = ()
-    """One for each feature, or none."""
+    """One for each feature. A model of an early format has none."""
     encoding: str | None = None
-    """That of the training file. A new file is taken to have it too, unless that is Unicode."""
+    """The training file's encoding. A new file that is not Unicode is taken to have it too."""
 
     @property
     def width(self) -> int:
@@ -195,17 +199,21 @@ class Preprocessing(Stored, frozen=True):
 
     @property
     def names_and_units(self) -> list[Any]:
-        """What the encoded matrix does not show. The scales are rounded, since processors differ in the last digits."""
+        """The columns' names, categories and scales, which the encoded matrix does not show.
+
+        The scales are rounded, since processors differ in the last digits.
+        """
         return [
             [each.column, each.values if isinstance(each, Category) else f"{np.mean(each.mean):.5g} {each.scale:.5g}"]
             for each in self.features
         ]
 
     def spans(self) -> Iterator[tuple[Feature, slice]]:
-        """Each column's features, and where they lie in the matrix."""
+        """Yield each column's feature, and the columns of the matrix that it fills."""
         start = 0
         for feature in self.features:
-            yield feature, slice(start, start := start + feature.width)
+            yield feature, slice(start, start + feature.width)
+            start += feature.width
 
     def read(self, table: Table) -> Columns:
         table = table.read_with(missing=self.missing, not_missing=self.not_missing)
@@ -217,7 +225,7 @@ class Preprocessing(Stored, frozen=True):
         )
 
     def encode(self, columns: Columns, rows: slice = slice(None)) -> Matrix:
-        """[rows, width]."""
+        """Return these rows of the `columns` as a matrix [rows, width]."""
         matrix = np.zeros((len(columns[0][rows]), self.width), np.float32)
         for (feature, span), values in zip(self.spans(), columns, strict=True):
             feature.encode(values[rows], matrix[:, span])
@@ -235,11 +243,14 @@ def read_seconds(table: Table, column: str) -> NDArray[np.float64]:
 
 
 def bin_edges(values: NDArray[Any], bins: int, least: int = 1) -> NDArray[np.float64]:
-    """Quantiles in which no value counts for more than one bin, or a column of mostly zeros would get none.
+    """Return the edges of `bins` quantile bins.
 
+    No value counts for more than one bin, or a column of mostly zeros would get none.
     An edge that fewer than `least` rows share would be somebody's value, so its neighbours' mean stands for it.
     """
-    distinct, counts = np.unique(values if bins else values[:0], return_counts=True)
+    if not bins:
+        return values[:0]
+    distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) < 3:
         return distinct[:0]
     weights = counts.astype(float)
@@ -247,6 +258,7 @@ def bin_edges(values: NDArray[Any], bins: int, least: int = 1) -> NDArray[np.flo
         weights = np.minimum(weights, max(weights.sum() / bins, weights.min()))
     inner = np.searchsorted(weights.cumsum() / weights.sum(), np.arange(1, bins) / bins)
     chosen = np.unique([0, *inner, len(distinct) - 1])
-    ordered, before = np.sort(values).astype(float), counts.cumsum() - counts
-    around = (ordered[max(0, start - least) : start + least + 1].mean() for start in before[chosen])
-    return np.unique(np.where(counts[chosen] >= least, distinct[chosen], list(around)))
+    ordered = np.sort(values).astype(float)
+    starts = (counts.cumsum() - counts)[chosen]
+    around = [ordered[max(0, start - least) : start + least + 1].mean() for start in starts]
+    return np.unique(np.where(counts[chosen] >= least, distinct[chosen], around))

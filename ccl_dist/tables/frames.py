@@ -21,7 +21,7 @@ EMBEDDING_WIDTH = 64
 
 
 def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
-    """The columns of an array are called x0, x1 and so on."""
+    """Wrap a frame or an array. The columns of an array are called x0, x1 and so on."""
     if isinstance(inputs, pd.DataFrame):
         return Table.of_frame(inputs, "the DataFrame")
     if inputs.ndim != 2:
@@ -34,7 +34,7 @@ def table_of_embeddings(array: np.ndarray, column: str = EMBEDDING, origin: str 
 
 
 def are_embeddings(x: pd.DataFrame | np.ndarray) -> bool:
-    """Whether it is many columns of floats on one scale, with no gaps and no codes. Anything else is a table."""
+    """Tell whether x has many columns of floats on one scale, with no gaps and no codes. If not, it is a table."""
     kinds = {dtype.kind for dtype in (x.dtypes if isinstance(x, pd.DataFrame) else [x.dtype])}
     if kinds != {"f"} or x.shape[1] < EMBEDDING_WIDTH or pd.isna(x).any(axis=None):
         return False
@@ -44,7 +44,7 @@ def are_embeddings(x: pd.DataFrame | np.ndarray) -> bool:
 
 
 def numbered_columns(table: Table) -> list[str]:
-    """The largest family of columns such as e0, e1 and e2, in which a table may hold embeddings."""
+    """Return the largest family of columns such as e0, e1 and e2, in which a table may hold embeddings."""
     families = defaultdict(list)
     for column in (each for each in table.columns if each[-1:].isdecimal()):
         families[column.rstrip("0123456789")].append(column)
@@ -52,17 +52,18 @@ def numbered_columns(table: Table) -> list[str]:
 
 
 def with_embedding(table: Table, parts: Sequence[str]) -> Table:
-    """The table, with the numbers of these columns as one more column of embeddings. It has all its source's rows."""
+    """Add a column of embeddings, made of the columns `parts`. The table must still have all its source's rows."""
     numbers = np.stack([require_numbers(table, part, "Correct it.").astype(np.float32) for part in parts], axis=1)
     return replace(table.with_column(EMBEDDING, column_of_vectors(numbers, table.origin)), embedding_parts=tuple(parts))
 
 
 def attribute_columns(values: Any, name: str) -> dict[str, Any]:
-    """One attribute [n], or several: a DataFrame, a dict or an array [n, k]."""
+    """Return the attributes by name. `values` is one attribute [n], or a DataFrame, dict or array [n, k] of several."""
     values = values.to_pandas() if hasattr(values, "to_pandas") else values  # Arrow's and Polars's
     if isinstance(values, pd.DataFrame | dict):
         names = [str(label) for label, _ in values.items()]
-        if twice := [each for each in names if names.count(each) > 1]:
+        twice = [each for each in names if names.count(each) > 1]
+        if twice:
             raise UserError(f"{name} has two columns named {twice[0]!r}. Rename one.", code="repeated-column")
         return {str(label): column for label, column in values.items()}
     if np.ndim(values) == 2:
@@ -71,17 +72,18 @@ def attribute_columns(values: Any, name: str) -> dict[str, Any]:
 
 
 def frame_of(columns: Mapping[str, Any]) -> pd.DataFrame:
-    """Arguments with one value for each row, side by side. They are matched by position."""
+    """Put arguments that have one value for each row side by side, matching them by position."""
     refuse_other_orders(columns)
     series = {name: _series(values, name) for name, values in columns.items()}
-    if len(lengths := {len(values) for values in series.values()}) > 1 or not any(lengths):
+    lengths = {len(values) for values in series.values()}
+    if len(lengths) > 1 or not any(lengths):
         found = ", ".join(f"{name} has {len(values):,}" for name, values in series.items())
         raise UserError(f"The arguments need the same number of rows, one at least: {found}.", code="row-counts")
     return pd.DataFrame(series)
 
 
 def refuse_other_orders(arguments: Mapping[str, Any]) -> None:
-    """Two indexes with the same labels in different orders leave open which rows belong together."""
+    """Refuse two indexes with the same labels in different orders, which leave open which rows belong together."""
     indexed = [(name, each.index) for name, each in arguments.items() if isinstance(each, pd.Series | pd.DataFrame)]
     for position, (name, index) in enumerate(indexed):
         for other_name, other in indexed[:position]:
@@ -112,7 +114,7 @@ def holds_vectors(cells: pd.Series) -> bool:
 
 
 def read_vectors(table: Table, column: str, length: int | None = None) -> NDArray[np.float32]:
-    """[rows, length]. The first row gives the `length`, unless a model does."""
+    """Read a column of embeddings as [rows, length]. By default the first row gives the `length`."""
     cells = list(table[column])
     length = np.size(cells[0]) if length is None else length
     vectors = np.empty((len(cells), length), np.float32)
@@ -123,7 +125,8 @@ def read_vectors(table: Table, column: str, length: int | None = None) -> NDArra
                 code="uneven-embeddings",
             )
         vectors[row] = cell
-    if not (finite := np.isfinite(vectors).all(axis=1)).all():
+    finite = np.isfinite(vectors).all(axis=1)
+    if not finite.all():
         raise UserError(
             f"{table.where(int(finite.argmin()))}: {column!r} is not finite. Check the model that made it.",
             code="not-finite",
@@ -132,7 +135,7 @@ def read_vectors(table: Table, column: str, length: int | None = None) -> NDArra
 
 
 def column_of_vectors(array: NDArray[Any], origin: object) -> pd.Series:
-    """Each cell is a view of one row of array [rows, length]."""
+    """Return a column whose cells are views of the rows of array [rows, length]."""
     if array.ndim != 2 or array.dtype.kind not in "fiub" or not array.shape[1]:
         raise UserError(
             f"{origin} holds {array.dtype} {list(array.shape)}, and must be numbers [rows, length].", code="bad-shape"

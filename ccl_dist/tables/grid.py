@@ -47,7 +47,7 @@ class Grid:
 
 
 def find_header(sample: Sequence[Line], origin: str, expected: Sequence[str]) -> int:
-    """Of a file's first filled lines, the first that names the most expected columns and is as wide as the rest."""
+    """Find the header: the first line of the `sample` that names the most expected columns and is wide enough."""
     if len(sample) < 2:
         raise no_rows(origin)
     usual = Counter(line.filled for line in sample).most_common(1)[0][0]
@@ -64,13 +64,13 @@ def find_header(sample: Sequence[Line], origin: str, expected: Sequence[str]) ->
 
 
 def count_expected(cells: list[str], expected: Sequence[str]) -> int:
-    """How many of the `expected` columns, or rules on columns, a would-be header names."""
+    """Count the `expected` columns, or rules on columns, that a would-be header names."""
     names = set(map(fold, cells)) - {""}
     return sum(any(fold(name) in names for name, *_ in [(spec,), *readings_of(spec)]) for spec in expected)
 
 
 def named_width(header: list[str]) -> int:
-    """The header's cells, less the empty ones at its end."""
+    """Count the header's cells, less the empty ones at its end."""
     return max(position for position, name in enumerate(header, 1) if name.strip())
 
 
@@ -91,7 +91,9 @@ def table_of_grid(grid: Grid, origin: str) -> Table:
     units, rows = np.split(rows, [int(_starts_with_units(grid, rows))])
     if not len(rows):
         raise no_rows(origin)
-    for line in np.intersect1d(grid.lines[rows], list(grid.misfits)):
+    misfits = np.intersect1d(grid.lines[rows], list(grid.misfits))
+    if len(misfits):
+        line = misfits[0]
         raise UserError(
             f"{origin}, line {line} has {grid.misfits[line]} cells, and the header has {named}. Give every row "
             "one cell for each column, and put quotation marks around a cell that holds the separator.",
@@ -105,14 +107,15 @@ def table_of_grid(grid: Grid, origin: str) -> Table:
         "footer": grid.lines[footer].tolist(),
     }
     notes = tuple(f"skipped {kind} line(s) {some(lines)}" for kind, lines in skipped.items() if lines)
-    notes += (f"skipped a legend in column(s) {some([position + 1 for position in aside])}",) * bool(aside)
+    if aside:
+        notes += (f"skipped a legend in column(s) {some([position + 1 for position in aside])}",)
     body = grid.columns if len(rows) == len(grid.lines) else [column.take(rows) for column in grid.columns]
     columns = _name_columns(grid.header, body, origin)
     return Table(origin, tuple(columns), columns.__getitem__, grid.lines[rows], np.arange(len(rows)), notes=notes)
 
 
 def _columns_aside(grid: Grid) -> list[int]:
-    """A legend: a few cells close together, which have no header or stand beyond an empty column."""
+    """Find the columns of a legend: a few cells close together, with no header or beyond an empty column."""
     if all(name.strip() for name in grid.header):
         return []
     filled = [np.flatnonzero((column != "").to_numpy(bool)) for column in grid.columns]
@@ -129,9 +132,11 @@ def _columns_aside(grid: Grid) -> list[int]:
 
 
 def _starts_with_units(grid: Grid, rows: NDArray[np.int64]) -> bool:
-    """Whether the first row has a word or a dash over the numbers, and nothing that a person could have elsewhere."""
+    """Tell whether the first row gives units: a word or dash above the numbers, and no real value anywhere else."""
+    if len(rows) <= MIN_ROWS_BELOW_UNITS:
+        return False
     has_unit = False
-    for column in grid.columns if len(rows) > MIN_ROWS_BELOW_UNITS else ():
+    for column in grid.columns:
         first, *below = (str(cell) for cell in column.take(rows[:SAMPLE_ROWS]))
         below = [cell for cell in below if cell.lower() not in ALWAYS]
         if below and all(map(_AMOUNT.fullmatch, below)):
@@ -144,7 +149,7 @@ def _starts_with_units(grid: Grid, rows: NDArray[np.int64]) -> bool:
 
 
 def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> NDArray[np.int64]:
-    """The rows whose first cells are `texts`, but for case."""
+    """Find the rows whose first cells are `texts`, but for case."""
     rows = np.arange(len(columns[0]))
     for column, text in zip(columns, texts, strict=False):
         if len(rows):
@@ -153,7 +158,7 @@ def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> NDArray[np.in
 
 
 def _count_footnotes(grid: Grid, rows: NDArray[np.int64]) -> int:
-    """How many of the last `rows` are totals or remarks."""
+    """Count the totals and remarks at the end of the `rows`."""
     count = 0
     for row in rows[::-1][:MAX_FOOTNOTES]:
         first, *others = (str(column.iloc[row]) for column in grid.columns)
@@ -165,7 +170,7 @@ def _count_footnotes(grid: Grid, rows: NDArray[np.int64]) -> int:
 
 
 def _is_total(grid: Grid, row: int, above: NDArray[np.int64]) -> bool:
-    """A row of data can start with the word too. A total has gaps, or the sum of a column."""
+    """Tell a total from a row of data that starts with the same word. A total has gaps, or the sum of a column."""
     first, *others = grid.columns[: named_width(grid.header)]
     if (first.take(above).astype("string").str.lower() == str(first.iloc[row]).lower()).sum() > 1:
         return False
@@ -176,7 +181,7 @@ def _is_total(grid: Grid, row: int, above: NDArray[np.int64]) -> bool:
 
 
 def _name_columns(header: list[str], columns: list[pd.Series], origin: str) -> dict[str, pd.Series]:
-    """Without empty nameless columns and exact copies."""
+    """Return the columns by name, without those that are nameless and empty, and without exact copies."""
     named: dict[str, pd.Series] = {}
     for number, (name, cells) in enumerate(zip(map(tidy, header), columns, strict=True), start=1):
         if not name or re.fullmatch(r"Unnamed: \d+", name):

@@ -1,4 +1,4 @@
-"""Decide what each column is, and fit its encoding. Its text, if it has any, is parsed here and never again."""
+"""Decide what each column holds, and fit its encoding."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Floats, Mask
 from ccl_dist.core.errors import UserError, setting, warning
 from ccl_dist.tables.categories import (
     FEW_PEOPLE,
@@ -36,7 +37,7 @@ class Verdict(NamedTuple):
 
     why: str
     feature: Feature | None = None
-    """None for a column that is no input."""
+    """How the column is encoded, or None if it is no input."""
     values: Any = None
     """The column, as `feature.read` would give it."""
     warning: str | None = None
@@ -47,14 +48,14 @@ CONSTANT = Verdict("the same in all training rows")
 
 @dataclass(frozen=True)
 class Inference:
-    """A column's type comes from all rows, so that none is misread; its statistics from `train` alone."""
+    """A column's type comes from all rows, so that none is misread, and its statistics from the `train` rows."""
 
     table: Table
     train: NDArray[np.bool_]
     categorical: Sequence[str] = ()
     bins: int = 0
     ids: NDArray[np.int64] | None = None
-    """[rows]: equal for one person's. With them, no value that only a few people share is kept."""
+    """[rows]: equal for one person's rows. If they are given, no value that only a few people share is stored."""
     kept: Sequence[str] = ()
     """The columns that the user vouches for."""
 
@@ -88,7 +89,8 @@ class Inference:
         training = vectors[self.train]
         mean = training.mean(axis=0, dtype=float)
         training -= mean.astype(np.float32)
-        if not (scale := float(np.sqrt(np.square(training, out=training).mean(dtype=float)))):
+        scale = float(np.sqrt(np.square(training, out=training).mean(dtype=float)))
+        if not scale:
             return CONSTANT
         feature = Vector(column=column, mean=tuple(mean), scale=scale, parts=self.table.embedding_parts)
         return Verdict(f"embeddings of {feature.width:,} numbers", feature, vectors)
@@ -107,7 +109,8 @@ class Inference:
         verdict = self._scaled("number", column, numbers.values, why, decimal=decimal)
 
         known = numbers.values[~np.isnan(numbers.values)]
-        if numbers.decimal == "point" and (codes := self._two_spellings(column, known)):
+        codes = self._two_spellings(column, known) if numbers.decimal == "point" else None
+        if codes:
             text = f"{column!r} holds both {codes}, which as numbers are equal. If they are codes, set "
             text += setting("data.categorical", [*self.categorical, column])
             return verdict._replace(warning=warning("two-spellings", text))
@@ -121,7 +124,7 @@ class Inference:
         return verdict
 
     def _two_spellings(self, column: str, known: NDArray[np.float64]) -> str | None:
-        """Such as 1.1 and 1.10, in a column with few enough values to be codes."""
+        """Find two spellings of one number, such as 1.1 and 1.10, in a column with few enough values to be codes."""
         if cell_type(self.table[column]) is not CellType.TEXT or len(np.unique(known[:1000])) > MAX_DOTTED_CODES:
             return None
         cells = set(self.table.head(10_000).text(column).unique().to_pylist())
@@ -129,7 +132,7 @@ class Inference:
         return next((f"{cell} and {cell}0" for cell in short), None)
 
     def _words(self, column: str, numbers: Numbers) -> Verdict:
-        """A column that is not all numbers is a category, unless its words look like slips."""
+        """Take a column that is not all numbers as a category, or refuse it if its words look like slips."""
         first = int(numbers.unreadable.argmax())
         words = self.table.text(column).filter(numbers.unreadable)
         known = numbers.values[~np.isnan(numbers.values)]
@@ -150,25 +153,35 @@ class Inference:
         why: str,
         **form: Any,
     ) -> Verdict:
+        """Standardise the `values` [rows]. `form` says how the column was written, as in its decimal mark."""
         is_known = self.train & ~np.isnan(values)
-        known, of_people = values[is_known], self._once_a_person(values, is_known)
+        known = values[is_known]
+        of_people = self._once_a_person(values, is_known)
         absent = int(self.train.sum()) - len(known)
         if not len(known) or (not absent and np.ptp(known) == 0):
             return CONSTANT
         if self.ids is not None and absent and len(of_people) < FEW_PEOPLE:
             return Verdict(f"under {FEW_PEOPLE} people have a value")
-        mean, scale = known.mean(), float(known.std()) if np.ptp(known) else 1.0
-        edges = tuple((bin_edges(of_people, self.bins, 1 if self.ids is None else FEW_PEOPLE) - mean) / scale)
+        mean = known.mean()
+        scale = float(known.std()) if np.ptp(known) else 1.0
+        least = 1 if self.ids is None else FEW_PEOPLE
+        edges = tuple((bin_edges(of_people, self.bins, least) - mean) / scale)
         feature = Number(
             kind=kind, column=column, mean=mean, scale=scale, flags_missing=absent > 0, edges=edges, **form
         )
-        why += f"; {absent:,} missing in training rows" if absent else ""
+        if absent:
+            why += f"; {absent:,} missing in training rows"
         return Verdict(why, feature, feature.standardised(values))
 
-    def _once_a_person(self, values: NDArray[np.float64], among: NDArray[np.bool_]) -> NDArray[np.float64]:
-        if self.ids is None or self.table.conventions.as_formerly:
+    def _once_a_person(self, values: Floats, among: Mask) -> Floats:
+        """Return the value of each person's first row `among` some rows."""
+        if self.ids is None or self.table.conventions.as_formerly or self._are_all_different_people:
             return values[among]
         return values[among][is_first_of_person(self.ids[among])]
+
+    @cached_property
+    def _are_all_different_people(self) -> bool:
+        return self.ids is None or bool(is_first_of_person(self.ids).all())
 
     def _category(self, column: str, why: str) -> Verdict:
         distinct = count_spellings(self.table, column)
@@ -184,7 +197,8 @@ class Inference:
             raise too_many
         categories = read_categories(self.table, column)
         seen = categories.keep(self.train)
-        if len(common := self._common(seen)) > MAX_CATEGORIES:
+        common = self._common(seen)
+        if len(common) > MAX_CATEGORIES:
             raise too_many
         feature = Category(column=column, values=common, flags_missing=bool((seen.codes == MISSING).any()))
         feature = feature.with_spellings_of(self.table)
@@ -193,12 +207,16 @@ class Inference:
         if not common:
             return Verdict(f"none of its values is shared by {FEW_PEOPLE} people")
         why += f"; {len(common)} categories"
-        why += f", and {rare} that under {FEW_PEOPLE} people share" if (rare := len(seen.names) - len(common)) else ""
-        why += " and missing" if feature.flags_missing else ""
-        why += "; 'NA' is one of them" if "NA" in seen.names else ""
+        if len(common) < len(seen.names):
+            why += f", and {len(seen.names) - len(common)} that under {FEW_PEOPLE} people share"
+        if feature.flags_missing:
+            why += " and missing"
+        if "NA" in seen.names:
+            why += "; 'NA' is one of them"
         return Verdict(why, feature, feature.slots_of(categories), self._na_warning(column, seen.names))
 
     def _common(self, seen: Categories) -> tuple[str, ...]:
+        """Return the names of the categories that enough people share for the names to be stored."""
         if self.ids is None:
             return seen.names
         people = count_people(seen, self.ids[self.train])

@@ -13,7 +13,7 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.tables.table import Table, check_shape
 
 JSON_LINES = re.compile(r'\s*\{\s*"')
-"""How such a file starts."""
+"""Matches the start of a file of JSON lines."""
 
 
 def read_json_lines(text: str, origin: str) -> Table:
@@ -25,7 +25,7 @@ def read_json_lines(text: str, origin: str) -> Table:
 
 
 def frame_of_objects(texts: Iterable[str | bytes], place: Callable[[int], str]) -> pd.DataFrame:
-    """A row for each text. The keys of an inner object become columns such as `person.age`."""
+    """Make a row of each JSON text. The keys of an inner object become columns such as `person.age`."""
     rows = (_parsed(text, place, row) for row, text in enumerate(texts))
     parts = []
     while part := list(islice(rows, ROWS_AT_A_TIME)):

@@ -21,6 +21,8 @@ COPY = 0.95
 
 
 class Column(NamedTuple):
+    """One input column."""
+
     feature: Number | Category
     values: Any
     """[rows]: standardised numbers, or the positions of categories."""
@@ -30,12 +32,14 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Leaks:
+    """Compares the input columns with a target, on a sample of the `train` rows."""
+
     inputs: InputColumns
     train: Ints
 
     @cached_property
     def columns(self) -> dict[str, Column]:
-        """An embedding is no single column: the run's attackers judge it."""
+        """The inputs by name, apart from embeddings, which the run's attackers examine."""
         read = zip(self.inputs.preprocessing.features, self.inputs.values, strict=True)
         return {each.column: Column(each, x, _levels(each, x)) for each, x in read if not isinstance(each, Vector)}
 
@@ -47,14 +51,17 @@ class Leaks:
         return generator(0, Stream.SAMPLE).permutation(self.train)
 
     def strengths(self, target: Categories) -> dict[str, float]:
-        """How well each column alone predicts `target`, strongest first.
+        """Measure how well each column alone predicts `target`, strongest first.
 
         This is the balanced accuracy on training rows that the guess was not fitted on, rescaled so that chance is 0.
         """
         rows = self.sample(target, SAMPLE_ROWS)
-        known, truth, strengths = target.codes[rows[::2]], target.codes[rows[1::2]], {}
-        if (n_classes := len(np.unique(truth))) < 2:
+        known = target.codes[rows[::2]]
+        truth = target.codes[rows[1::2]]
+        n_classes = len(np.unique(truth))
+        if n_classes < 2:
             return {}
+        strengths = {}
         weights = 1 / np.bincount(truth)[truth] / n_classes
         for name, column in self.columns.items():
             bins = _cut(column.values[rows], known) if column.levels is None else column.levels[rows] + 1
@@ -64,23 +71,28 @@ class Leaks:
         return dict(sorted(strengths.items(), key=lambda item: -item[1]))
 
     def copies_of(self, name: str, groups: Categories, strengths: dict[str, float]) -> list[str]:
-        """The columns that tell the group, that the group tells, or that are its one-hot form together with it."""
-        rows, found = self.sample(groups, SAMPLE_ROWS), []
-        for each in (each for each, strength in strengths.items() if strength >= GIVEAWAY):
-            _, values, levels = self.columns[each]
-            if _is_cut_from(values[rows], groups.codes[rows]) if levels is None else strengths[each] >= COPY:
-                found.append(each)
+        """Find the columns that give the group, that follow from it, or that are other columns of its one-hot form."""
+        rows = self.sample(groups, SAMPLE_ROWS)
+        found = []
+        for key, strength in strengths.items():
+            _, values, levels = self.columns[key]
+            if levels is None:
+                gives_group = strength >= GIVEAWAY and _is_cut_from(values[rows], groups.codes[rows])
+            else:
+                gives_group = strength >= COPY
+            if gives_group:
+                found.append(key)
         found += [each for each, column in self.columns.items() if _follows_from(column.levels, groups)]
         return list(dict.fromkeys(found + self.one_hot_siblings(name, groups)))
 
     def outcomes_of(self, name: str, labels: Categories, strengths: dict[str, float]) -> list[str]:
-        """An amount may follow a label closely and still be a measurement of its own, so it must come closer."""
+        """Find the columns that give a label away. An amount may be a real measurement, so it must come closer."""
         least = {key: COPY if each.levels is None else GIVEAWAY for key, each in self.columns.items()}
         found = [key for key, strength in strengths.items() if strength >= least[key]]
         return list(dict.fromkeys(found + self.one_hot_siblings(name, labels)))
 
     def one_hot_siblings(self, name: str, target: Categories) -> list[str]:
-        """The yes-or-no columns that, with one side of the two-class `target`, are the one-hot form of one column.
+        """Find the yes-or-no columns that, with one side of the two-class `target`, are one column's one-hot form.
 
         No two of them are set together. They leave few rows with none set, or share the start of the target's `name`.
         """
@@ -91,13 +103,15 @@ class Leaks:
         flags = {key: levels == 1 for key, levels in discrete.items() if levels.max(initial=0) == 1}
         stem = "".join(column_of(name).rpartition("_")[:2])  # grade_ for grade_A
         for side in (target.codes[rows] == 1, target.codes[rows] == 0):
-            taken, siblings = side, list[str]()
+            taken = side
+            siblings: list[str] = []
             for column in sorted(flags, key=lambda column: (not column.startswith(stem), -flags[column].sum())):
                 # A rare flag misses any side by chance, so it counts only beside a sibling that cannot have.
                 is_beyond_chance = flags[column].sum() * taken.mean() > 10
                 is_named_alike = bool(stem and siblings) and column.startswith(stem)
                 if not (flags[column] & taken).any() and (is_beyond_chance or is_named_alike):
-                    taken, siblings = taken | flags[column], [*siblings, column]
+                    taken = taken | flags[column]
+                    siblings.append(column)
             if siblings and taken[~side].mean() <= 0.85:
                 siblings = [column for column in siblings if stem and column.startswith(stem)]
             if siblings:
@@ -115,13 +129,16 @@ def _levels(feature: Number | Category, values: Any) -> Ints | None:
 
 
 def _counts(levels: Ints, targets: Ints, n_levels: int) -> Ints:
-    """[levels, classes]."""
+    """Count the rows by level and class, as [levels, classes]."""
     width = targets.max() + 1
     return np.bincount(levels * width + targets, minlength=n_levels * width).reshape(n_levels, width)
 
 
 def _cut(values: Matrix, known: Ints) -> Ints:
-    """[rows]: bins between quantiles, and at each class's least and greatest value. Every other row has a `known`."""
+    """Return each value's bin, with edges at quantiles and at each class's least and greatest value.
+
+    The edges come from every second row. `known` has the classes of those rows.
+    """
     least, greatest = np.full((2, known.max() + 1), np.nan)
     np.fmin.at(least, known, values[::2])
     np.fmax.at(greatest, known, values[::2])
@@ -133,13 +150,13 @@ def _cut(values: Matrix, known: Ints) -> Ints:
 
 
 def _is_cut_from(values: Matrix, groups: Ints) -> bool:
-    """Whether the groups are ranges of these amounts, as age>25 is of age."""
+    """Tell whether the groups are ranges of these amounts, as age>25 is of age."""
     in_order = groups[np.argsort(values, kind="stable")[: (~np.isnan(values)).sum()]]
     return int(np.count_nonzero(np.diff(in_order))) <= 2 * len(np.unique(groups))
 
 
 def _follows_from(levels: Ints | None, groups: Categories) -> bool:
-    """Whether the column is a recoding of the groups, or a dummy of some of them."""
+    """Tell whether the column is a recoding of the groups, or a dummy of some of them."""
     if levels is None or levels.max() >= len(groups.names):
         return False
     known = (levels != MISSING) & (groups.codes != MISSING)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches, missing_numbers
 
+FIRST_CELLS = 100
 _CLEAN_UP = [
     ("[\u2212\u2013]", "-"),
     ("[\xa0\u202f\u2009]", " "),
@@ -46,7 +47,7 @@ class Marks:
 
     @cached_property
     def marked(self) -> NDArray[np.bool_]:
-        """The numbers that hold a point or a comma."""
+        """Which cells are numbers with a point or a comma in them."""
         return matches(self.text, ".*[.,].*") & self.is_number
 
     @property
@@ -61,6 +62,7 @@ class Marks:
         return {mark: int(cells.argmax()) for mark, cells in only.items() if cells.any()}
 
     def proven(self) -> str | None:
+        """Return the mark that the cells prove, if any. A column that proves both is refused."""
         proofs = self.proofs
         if len(proofs) == 2:
             raise UserError(
@@ -71,8 +73,9 @@ class Marks:
         return next(iter(proofs), None)
 
     def refuse_bare_commas(self) -> None:
-        """`,30` may be 0.3, or 30 after a slip."""
-        if len(found := np.flatnonzero(self.bare_commas)):
+        """Refuse a cell such as `,30`, which may be 0.3, or 30 after a slip."""
+        found = np.flatnonzero(self.bare_commas)
+        if len(found):
             raise UserError(
                 f"Column {self.column!r} holds {some([*map(self.quote, found.tolist())])}, with "
                 "no digit before the comma. Correct that, or if it is a decimal comma, set data.decimal=comma.",
@@ -84,7 +87,7 @@ class Marks:
         return matches(self.text, r",\d+")
 
     def usual_for_the_separator(self) -> str | None:
-        """Commas separate cells, and tabs stand beside points, only where the decimal mark is a point."""
+        """Return `point` for a file of commas, or for a number with a point in a file that has no semicolons."""
         separator = self.table.conventions.separator
         has_comma = "," in self.text[int(self.marked.argmax())].as_py()
         return "point" if separator == "," or (separator != ";" and not has_comma) else None
@@ -106,6 +109,8 @@ ChooseMark = Callable[[Marks], str]
 
 @dataclass(frozen=True)
 class Numbers:
+    """A column, read as numbers."""
+
     values: NDArray[np.float64]
     """NaN where the cell is missing or is no number."""
     unreadable: NDArray[np.bool_]
@@ -124,12 +129,12 @@ class Numbers:
 
 
 def read_numbers(table: Table, column: str, file_mark: Callable[[], set[str]] | None = None) -> Numbers:
-    """For a column that no model knows yet. Readers of many columns pass a cached `marks_in_file`."""
+    """Read a column that no model knows yet. Readers of many columns pass a cached `marks_in_file`."""
     return _read(table, column, partial(mark_to_learn, in_file=file_mark or partial(marks_in_file, table)))
 
 
 def read_known_numbers(table: Table, column: str, trained_mark: str | None) -> Numbers:
-    """For a model's input. A cell's value then depends on no other cell."""
+    """Read an input of a trained model, so that no cell's value depends on another cell."""
     expected = table.conventions.decimal or trained_mark
     is_point = expected == "point" or (expected is None and table.conventions.separator == ",")
     return _read(table, column, partial(mark_to_predict, expected=expected), is_point)
@@ -140,8 +145,9 @@ def require_numbers(table: Table, column: str, remedy: str) -> NDArray[np.float6
 
 
 def marks_in_file(table: Table) -> set[str]:
-    """The decimal marks that the first rows of the table's numeric columns prove."""
-    sample, proven = table.head(2000), set[str]()
+    """Return the decimal marks that the first rows of the table's numeric columns prove."""
+    sample = table.head(2000)
+    proven: set[str] = set()
     for column in table.columns[:200]:
         with suppress(UserError):  # a column of lists proves nothing
             marks = Marks(sample, column, _cleaned(sample.text(column)))
@@ -173,10 +179,12 @@ def _floats(cells: pd.Series) -> NDArray[np.float64]:
 
 
 def _parse(table: Table, column: str, choose_mark: ChooseMark, is_point: bool) -> Numbers:
-    cells, text = table[column], table.text(column)
+    cells = table[column]
+    text = table.text(column)
     if cells.dtype not in (object, "category") and not table.conventions.missing:
         with suppress(pa.ArrowInvalid):  # most columns have no gap, and looking for one takes longer than parsing
-            if not np.isnan(values := text.cast(pa.float64()).to_numpy()).any():
+            values = text.cast(pa.float64()).to_numpy()
+            if not np.isnan(values).any():
                 return _with_mark(values, Marks(table, column, text), choose_mark, is_point)
     # A worksheet stores numbers beside words. No decimal mark applies to those.
     stored = np.zeros(len(cells), bool)
@@ -203,16 +211,17 @@ def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Number
 
 
 def _with_mark(values: NDArray[np.float64], marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
-    """Arrow has parsed the `values`, taking any point for a decimal one."""
-    has_point = pc.any(pc.match_substring(marks.text, ".")).as_py()
-    mark = None if not has_point else "point" if is_point else _choose_quickly(marks, choose_mark)
+    """Keep the `values` that Arrow has parsed, unless the points in them turn out to set off thousands."""
+    mark = None
+    if any(pc.any(pc.match_substring(text, ".")).as_py() for text in (marks.text[:FIRST_CELLS], marks.text)):
+        mark = "point" if is_point else _choose_quickly(marks, choose_mark)
     return _parse_written(marks, choose_mark) if mark == "comma" else Numbers(values, np.isnan(values), mark)
 
 
 def _choose_quickly(marks: Marks, choose_mark: ChooseMark) -> str:
-    """For a column without commas. If its first cells settle on a point, no later one can say otherwise."""
+    """Choose the mark of a column without commas. If its first cells give a point, no later one can say otherwise."""
     with suppress(UserError):
-        if choose_mark(replace(marks, text=marks.text[:1000])) == "point":
+        if choose_mark(replace(marks, text=marks.text[:FIRST_CELLS])) == "point":
             return "point"
     return choose_mark(marks)
 
@@ -229,7 +238,7 @@ def _parse_written(written: Marks, choose_mark: ChooseMark) -> Numbers:
 
 
 def _cleaned(text: pa.Array) -> pa.Array:
-    """Without currencies, per cent signs, and the spaces and apostrophes that group digits."""
+    """Remove currencies, per cent signs, and the spaces and apostrophes that group digits."""
     if matches(text, r"[\d.,eE+-]*\d").all():
         return text
     if matches(text, ".*[\uff10-\uff19].*").any():  # full-width digits
@@ -240,17 +249,20 @@ def _cleaned(text: pa.Array) -> pa.Array:
 
 
 def mark_to_learn(marks: Marks, in_file: Callable[[], set[str]]) -> str:
-    """What the column's own cells prove; else what the user said, what other columns prove, or the separator."""
+    """Choose the mark by the column's own cells, or else by data.decimal, by the other columns or by the separator."""
     is_rare = marks.marked.mean() < 0.05 and np.array_equal(marks.marked, marks.bare_commas)
     if is_rare and marks.table.conventions.decimal != "comma":
         marks.refuse_bare_commas()
-    if mark := marks.proven() or marks.table.conventions.decimal:
+    mark = marks.proven() or marks.table.conventions.decimal
+    if mark:
         return mark
-    if len(elsewhere := in_file()) == 1:
+    elsewhere = in_file()
+    if len(elsewhere) == 1:
         return next(iter(elsewhere))
-    if not elsewhere and (mark := marks.usual_for_the_separator()):
-        return mark
-    raise marks.undecided()
+    mark = marks.usual_for_the_separator()
+    if elsewhere or not mark:
+        raise marks.undecided()
+    return mark
 
 
 def mark_to_predict(marks: Marks, expected: str | None) -> str:
@@ -268,6 +280,7 @@ def mark_to_predict(marks: Marks, expected: str | None) -> str:
             f"data.decimal={proven}.",
             code="other-decimal-mark",
         )
-    if mark := expected or proven:
-        return mark
-    raise marks.undecided()
+    mark = expected or proven
+    if not mark:
+        raise marks.undecided()
+    return mark

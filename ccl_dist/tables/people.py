@@ -13,8 +13,9 @@ from functools import cache, partial
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Floats, Ints
+from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.copies import combined
@@ -42,15 +43,19 @@ SENTENCE = r"(?s)(\S+\s+){4}.*"
 
 @dataclass(frozen=True)
 class People:
+    """Who the rows of a table are."""
+
     ids: Ints
     """[rows]: equal for the rows of one person."""
     named_by: Sequence[str] = ()
-    """The columns that may identify them."""
+    """The columns that may identify people."""
     tied_by: Sequence[str] = ()
     """The columns that gave the `ids`, if the user named none. The coarsest comes last."""
 
 
 class Holds(Enum):
+    """What a column's cells are."""
+
     WORDS = auto()
     """Names, codes or categories."""
     WHOLE_NUMBERS = auto()
@@ -73,11 +78,32 @@ class Column:
     def take(self, rows: Ints) -> "Column":
         return replace(self, codes=self.codes[rows], amounts=None if self.amounts is None else self.amounts[rows])
 
+
+@dataclass(frozen=True)
+class Witnesses:
+    """The columns against which a suspect is checked. Most of them stay the same among one person's rows."""
+
+    names: NDArray[np.str_]
+    """[columns]."""
+    cells: Floats
+    """[rows, columns]: the amounts, or else the codes."""
+    are_amounts: Mask
+    """[columns]."""
+
+    @classmethod
+    def among(cls, columns: Sequence[Column]) -> "Witnesses":
+        columns = columns[:: max(1, len(columns) // MAX_WITNESSES)]
+        cells = [column.codes if column.amounts is None else column.amounts for column in columns]
+        return cls(
+            names=np.array([column.name for column in columns]),
+            cells=np.array(cells, float).T.copy(),
+            are_amounts=np.array([column.amounts is not None for column in columns]),
+        )
+
     def differences(self, pairs: Ints) -> Floats:
-        """For pairs of rows [2, n]: how far apart their amounts lie, or 1 where their cells differ."""
-        if self.amounts is None:
-            return (self.codes[pairs[0]] != self.codes[pairs[1]]).astype(float)
-        return np.nan_to_num(np.abs(self.amounts[pairs[0]] - self.amounts[pairs[1]]))
+        """For pairs of rows [2, n], return [n, columns]: how far apart their amounts lie, or 1 where codes differ."""
+        distances = np.nan_to_num(np.abs(self.cells[pairs[0]] - self.cells[pairs[1]]))
+        return np.where(self.are_amounts, distances, distances > 0)
 
 
 @dataclass(frozen=True)
@@ -85,9 +111,9 @@ class Suspect:
     """A column whose values may each belong to one person."""
 
     columns: list[str]
-    """There are several where the parts of a name are taken together."""
+    """Its name. There are several if the parts of a person's name are taken together."""
     is_named: bool
-    """Whether its header or its spelling says so, and not only the other columns."""
+    """Whether its header or its spelling suggests people, and not only the other columns."""
     witnesses: int
     """How many other columns stay the same among the rows that share a value."""
     is_amount: bool = False
@@ -97,47 +123,57 @@ class Suspect:
 def find_people(
     table: Table, declared: Collection[str], targets: Sequence[Categories], ids: Ints | None = None
 ) -> People:
-    """The `declared` columns have a role that the user gave them, and any given `ids` are final too.
+    """Find the columns that may name people, and the rows that may be one person's.
 
+    The `declared` columns have a role that the user gave them, and any given `ids` are final too.
     A column that only renames one of the `targets`, as a class's folder does, names nobody.
     """
     rows, sample = _sample(table)
-    witnesses = sample[:: max(1, len(sample) // MAX_WITNESSES)]
+    witnesses = Witnesses.among(sample)
     candidates = [column for column in sample if column.name not in declared]
-    parts = [each.name for each in candidates if each.holds is Holds.WORDS and _is_called(_CALLED_PART_OF_A_NAME, each)]
-    suspects = []
-    for column in (each for each in candidates if each.name not in parts):
-        suspect = _examine(column, [each for each in witnesses if each is not column])
-        if suspect and not any(_follows_from(column.codes, each.codes[rows]) for each in targets):
+    name_parts, suspects = [], []
+    for column in candidates:
+        if column.holds is Holds.WORDS and _is_called(_CALLED_PART_OF_A_NAME, column):
+            name_parts.append(column.name)
+            continue
+        suspect = _examine(column, witnesses)
+        if suspect and not any(_follows_from(column.codes, target.codes[rows]) for target in targets):
             suspects.append(suspect)
-    named_by = [*parts, *(each.columns[0] for each in suspects if not each.is_amount)]
+
+    named_by = name_parts + [suspect.columns[0] for suspect in suspects if not suspect.is_amount]
     if ids is not None:
         return People(join_ids([ids], len(table)), named_by)
-    whole_name = [Suspect(parts, is_named=True, witnesses=0)] if len(parts) > 1 else []
-    return _tied(table, suspects + whole_name, named_by)
+    if len(name_parts) > 1:
+        suspects.append(Suspect(name_parts, is_named=True, witnesses=0))
+    return _tied(table, suspects, named_by)
 
 
 def without_placeholders(ids: Ints) -> Ints:
-    """Each row of a value such as `unknown`, which is too common to be a person's, stands alone."""
+    """Give an id of its own to each row whose id is too common to be a person's, as `unknown` is."""
     is_common = np.bincount(ids)[ids] > max(MAX_SHARE * len(ids), 1)
     return np.where(is_common, ids.max() + is_common.cumsum(), ids)
 
 
 def _tied(table: Table, suspects: list[Suspect], named_by: list[str]) -> People:
-    """Join what the suspects tie, the likeliest first. Skip one that cuts across the others, as a doctor's id may."""
-    ids, tied_by = np.arange(len(table)), list[str]()
+    """Join the rows that share a suspect's value, taking the likeliest suspect first.
+
+    A suspect is skipped if it would merge too many people, as a doctor's id would.
+    """
+    ids = np.arange(len(table))
+    tied_by: list[str] = []
     for suspect in sorted(suspects, key=lambda each: (not each.is_named, -each.witnesses)):
         if tied_by and not suspect.is_named and suspect.witnesses < 2:
             continue
         key = combined(without_placeholders(read_ids(table, column)) for column in suspect.columns)
         joined = join_ids([ids, key], len(table))
         if joined.max() < ids.max() and np.bincount(joined).max() <= MAX_SHARE * len(table):
-            ids, tied_by = joined, [*tied_by, *suspect.columns]
+            ids = joined
+            tied_by += suspect.columns
     return People(ids, named_by, tied_by)
 
 
-def _examine(column: Column, others: list[Column]) -> Suspect | None:
-    """It takes a header such as `customer`, or else two of the signs below."""
+def _examine(column: Column, others: Witnesses) -> Suspect | None:
+    """Return the column as a suspect if it has a header such as `customer`, or else two of the signs below."""
     counts = np.bincount(column.codes[column.codes != MISSING])
     rare = counts[(counts > 0) & (counts <= max(1, MAX_SHARE * len(column.codes)))]
     if len(rare) < MIN_PEOPLE or column.holds is Holds.OTHER:
@@ -154,8 +190,9 @@ def _examine(column: Column, others: list[Column]) -> Suspect | None:
         return None
     witnesses = _count_witnesses(column, others)
     if not is_code:  # a number marks a person only if most of the row goes with it
-        is_personal = witnesses >= 2 and witnesses > len(others) / 2
-        return Suspect([column.name], False, witnesses, not _are_spread_like_ids(column)) if is_personal else None
+        if witnesses < 2 or witnesses <= np.sum(others.names != column.name) / 2:
+            return None
+        return Suspect([column.name], is_named=False, witnesses=witnesses, is_amount=not _are_spread_like_ids(column))
 
     is_named = is_called_a_person or is_called_an_id or column.is_spelt_personally
     nearly_all_differ = len(rare) > 0.9 * rare.sum()
@@ -164,15 +201,15 @@ def _examine(column: Column, others: list[Column]) -> Suspect | None:
 
 
 def _are_spread_like_ids(column: Column) -> bool:
-    """Numbers that are handed out are whole, and lie evenly over their range. Measured amounts heap up somewhere."""
+    """Tell whether the numbers are whole and lie evenly over their range. Measured amounts heap up somewhere."""
     if column.holds is not Holds.WHOLE_NUMBERS or column.amounts is None:
         return False
     values = np.unique(column.amounts[column.codes != MISSING])
     return bool(np.abs(values - np.linspace(values[0], values[-1], len(values))).max() < 0.1 * np.ptp(values))
 
 
-def _count_witnesses(column: Column, others: list[Column]) -> int:
-    """How many `others` differ far less between rows that share a value than between rows of neighbouring values.
+def _count_witnesses(column: Column, others: Witnesses) -> int:
+    """Count the `others` that differ far less between rows that share a value than between rows of neighbouring values.
 
     So a column that is only computed from this one, as an age band is from an age, is no witness.
     """
@@ -180,21 +217,22 @@ def _count_witnesses(column: Column, others: list[Column]) -> int:
     order = order[column.codes[order] != MISSING]
     pairs = np.stack([order[:-1], order[1:]])
     is_shared = column.codes[pairs[0]] == column.codes[pairs[1]]
-    shared, neighbouring = (
-        each[:, :: max(1, each.shape[1] // PAIRS)] for each in (pairs[:, is_shared], pairs[:, ~is_shared])
-    )
-    if not shared.size:
+    if not is_shared.any():
         return 0
-    count = 0
-    for other in others:
-        within, between = other.differences(shared), other.differences(neighbouring)
-        varies = np.mean(between > 0)
-        if varies > 0.1 and varies * len(within) >= 8 and within.mean() < 0.05 * between.mean():
-            count += 1
-    return count
+    within = others.differences(_thinned(pairs[:, is_shared]))
+    between = others.differences(_thinned(pairs[:, ~is_shared]))
+    share_varying = (between > 0).mean(axis=0)
+    could_differ = (share_varying > 0.1) & (share_varying * len(within) >= 8)
+    stays_the_same = within.mean(axis=0) < 0.05 * between.mean(axis=0)
+    return int(np.sum(could_differ & stays_the_same & (others.names != column.name)))
+
+
+def _thinned(pairs: Ints) -> Ints:
+    return pairs[:, :: max(1, pairs.shape[1] // PAIRS)]
 
 
 def _follows_from(codes: Ints, target: Ints) -> bool:
+    """Tell whether rows with the same `target` always have the same code."""
     return len(np.unique(combined([codes, target]))) == len(np.unique(target))
 
 
@@ -204,11 +242,14 @@ def _is_called(pattern: re.Pattern[str], column: Column) -> bool:
 
 
 def _sample(table: Table) -> tuple[Ints, list[Column]]:
-    """The positions of some rows that all differ, and the columns of those. Equal rows are the matter of copies.py."""
+    """Return the positions of some rows that all differ, and their columns. copies.py deals with equal rows."""
+    if len(table) <= MIN_PEOPLE:
+        return np.zeros(0, np.int64), []
     rows = np.sort(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
-    sample = replace(table, rows=table.rows[rows])
-    columns, file_mark = [], cache(partial(marks_in_file, sample))
-    for name in table.columns if len(table) > MIN_PEOPLE else ():
+    sample = table.sample(rows)
+    file_mark = cache(partial(marks_in_file, sample))
+    columns = []
+    for name in table.columns:
         with suppress(UserError):  # what cannot be read is refused, with its cause, where the inputs are read
             if not holds_vectors(sample[name]):
                 columns.append(_read(sample, name, file_mark))

@@ -45,7 +45,8 @@ def read_table(
         stream.seek(0)
         if head.startswith(b"PAR1"):
             return read_parquet(file)
-        if file.member is None and (member := _only_member(file)):
+        member = _only_member(file) if file.member is None else None
+        if member:
             return read_table(member, expected, worksheet, encoding, usual_encoding)
         if head.startswith(b"PK\x03\x04"):
             return read_worksheet(stream, str(file), expected, worksheet)
@@ -69,13 +70,13 @@ def read_table(
 
 
 def read_users_table(path: Path, data: DataConfig) -> Table:
-    """The columns that the settings name help to find the header."""
+    """Read a user's file. The columns that the settings name help to find the header."""
     named = [*data.sensitive, *data.label, *data.drop, data.split_column, data.id_column, data.file_column]
     return read_table(path, [name for name in named if name], data.worksheet, data.encoding)
 
 
 def _only_member(file: File) -> File | None:
-    """The table in an archive. None for any other file, such as a workbook that is called .zip."""
+    """Return the table in an archive, or None for any other file, such as a workbook that is called .zip."""
     if not file.name.lower().endswith(ARCHIVES):
         return None
     members = list_files(file.path)
@@ -127,7 +128,7 @@ def open_parquet(file: File) -> Any:
 
 
 def read_parquet(file: File) -> Table:
-    """A column is read when it is asked for."""
+    """Open a Parquet file. A column is read when it is asked for."""
     parquet = open_parquet(file)
     # pandas stores an unnamed index as a column of its own.
     names = {tidy(name): name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")}

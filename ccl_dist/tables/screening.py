@@ -1,4 +1,4 @@
-"""Who the rows are, for commands and estimators alike. It keeps to four rules.
+"""Screening finds out which rows belong together, for commands and estimators alike. It keeps to four rules.
 
 1. What the user declares is final: ids, a split, and the columns to keep.
 2. An exact fact may act: the same pixels, a column from which the attribute follows, a row between two others.
@@ -15,30 +15,32 @@ import numpy as np
 from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.tables.categories import Categories
-from ccl_dist.tables.copies import combined, comparable, first_of_equals, possible_originals
-from ccl_dist.tables.ids import join_ids, read_ids
+from ccl_dist.tables.copies import combined, comparable, possible_originals
+from ccl_dist.tables.ids import first_of_equals, join_ids, read_ids
 from ccl_dist.tables.people import People, find_people, without_placeholders
 from ccl_dist.tables.table import Table
 
 
 @dataclass(frozen=True)
 class Screened:
+    """What screening has found."""
+
     people: People
     ids: Ints
     """[rows]: equal for rows that stay together, which are one person's, or may be copies of each other."""
     is_copy: Mask
-    """[rows]: whether it equals an earlier row, and may be a copy of that."""
+    """[rows]: whether the row equals an earlier row, and may be a copy of that."""
 
     @classmethod
     def of(cls, people: People, originals: Ints | None = None) -> "Screened":
-        """`originals` [rows] has the first row that each may be a copy of."""
+        """Keep each row with its person and with its original, the first row that it may be a copy of."""
         rows = np.arange(len(people.ids))
         if originals is None or np.array_equal(originals, rows):
             return cls(people, people.ids, np.zeros(len(rows), bool))
         return cls(people, join_ids([people.ids, originals], len(rows)), originals != rows)
 
     def tied_by(self, keys: Any) -> "Screened":
-        """With the rows that share a key kept together too."""
+        """Also keep the rows together that share one of these `keys` [rows]."""
         return replace(self, ids=join_ids([self.ids, combined([keys])], len(self.ids)))
 
     def keep(self, mask: Mask) -> "Screened":
@@ -54,8 +56,9 @@ def screen(
     whole_rows: Any = None,
     are_images: bool = False,
 ) -> Screened:
-    """`declared` are the columns to which the user has given a role, and `ids` any people whom the user has named.
+    """Find the people and the possible copies in a table.
 
+    `declared` are the columns to which the user has given a role, and `ids` any people whom the user has named.
     `whole_rows` [rows] are keys of inputs that are no columns, such as texts or the pixels of images.
     """
     people = find_people(table, declared, [groups, *labels], ids)
@@ -70,7 +73,8 @@ def screen(
             yield people.ids
 
     if are_images or ids is not None:  # the same pixels, or one person's equal rows, are no matter of chance
-        originals = first_of_equals(combined(columns(), combined([classes, *([] if ids is None else [ids])], keys)))
+        known = [classes] if ids is None else [classes, ids]
+        originals = first_of_equals(combined(columns(), combined(known, keys)))
     else:
         originals = possible_originals(columns, classes, keys)
     screened = Screened.of(people, originals)
@@ -80,8 +84,10 @@ def screen(
 def as_formerly_screened(
     table: Table, columns: Sequence[str], cells: Ints, ids: Ints | None, image_keys: Any, former: migrations.Screening
 ) -> Screened:
-    """What a run of an earlier format has found. `cells` [rows] are the labels and groups together."""
-    keys = [without_placeholders(read_ids(table, former.tied_by))] if former.tied_by else [] if ids is None else [ids]
+    """Repeat the screening of a run of an earlier format. `cells` [rows] are the labels and groups together."""
+    keys = [] if ids is None else [ids]
+    if former.tied_by:
+        keys = [without_placeholders(read_ids(table, former.tied_by))]
     people = People(join_ids(keys, len(table)), former.identifiers, [former.tied_by] if former.tied_by else [])
     if not former.has_copies:
         return Screened.of(people)

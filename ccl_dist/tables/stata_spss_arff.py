@@ -14,7 +14,7 @@ ARFF = re.compile(r"(\s*%.*\n)*+\s*@relation\s", re.IGNORECASE)
 
 
 def read_labelled(stream: IO[bytes], origin: str, is_stata: bool, encoding: str | None) -> Table:
-    """A code is read as its label, and one that the file declares missing as missing."""
+    """Read a Stata or SPSS file. A code becomes its label, or a missing value if the file declares it one."""
     import pyreadstat
 
     read: Any = pyreadstat.read_dta if is_stata else pyreadstat.read_sav
@@ -30,7 +30,8 @@ def read_labelled(stream: IO[bytes], origin: str, is_stata: bool, encoding: str 
     singles = [column for column, kind in described.readstat_variable_types.items() if kind == "float"]
     frame = frame.astype(dict.fromkeys(singles, "float32"))  # as it was stored, so that its 0.3 is a rule's 0.3
     for column, labels in described.variable_value_labels.items():
-        if (is_labelled := frame[column].isin(labels)).any():
+        is_labelled = frame[column].isin(labels)
+        if is_labelled.any():
             frame[column] = frame[column].astype(object).mask(is_labelled, frame[column].map(labels))
     return _table(frame, origin)
 
@@ -52,7 +53,7 @@ def read_arff(text: str, origin: str) -> Table:
 
 
 def _reason(error: Exception) -> str:
-    """liac-arff formats its messages late, and fails at that if a value has a per cent sign."""
+    """Return an error's message. liac-arff fails to format it if a value has a per cent sign."""
     try:
         return str(error)
     except (ValueError, TypeError):

@@ -30,13 +30,15 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
 class CellType(Enum):
+    """The type with which a column was stored."""
+
     NUMBER = auto()
     DATE = auto()
     DURATION = auto()
     CATEGORY = auto()
-    """Booleans too."""
+    """Booleans count as categories."""
     TEXT = auto()
-    """Still to be parsed. A worksheet's column of numbers with a word among them counts as text."""
+    """Text has yet to be parsed. A worksheet's column of numbers with a word among them counts as text."""
 
 
 _TYPES = {
@@ -58,46 +60,50 @@ class Conventions:
     decimal: str | None = None
     """`point` or `comma`, as the user said."""
     separator: str | None = None
-    """Of a text file's cells."""
+    """The character between a text file's cells."""
     day_first: bool | None = None
     missing: Sequence[str] = ()
     not_missing: Sequence[str] = ()
     na_is_no_group: bool = False
     as_formerly: bool = False
-    """For a run of an earlier format, which took every cell of a label or an attribute at its word."""
+    """Whether a run of an earlier format reads the table. It takes every label and attribute as it is written."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """Some rows of a source. A column is fetched only when it is asked for."""
+
     origin: str
     """Where the table came from, for messages."""
     columns: tuple[str, ...]
     fetch: Callable[[str], pd.Series]
-    """A column's cells in all source rows."""
+    """Gives a column's cells in all source rows."""
     lines: NDArray[np.int64]
     """The line on which each source row stands, for messages."""
     rows: NDArray[np.int64]
-    """The source rows that are still in the table, counted from zero."""
+    """The source rows that are still in the table, counted from zero, in ascending order."""
     conventions: Conventions = Conventions()
     notes: tuple[str, ...] = ()
     """What the reader skipped or repaired."""
     unit: str = "line"
     encoding: str | None = None
-    """Of a text file."""
+    """The encoding of a text file."""
     is_in_memory: bool = False
-    """Whether a caller in Python passed it."""
+    """Whether a caller in Python passed the table."""
     place: Callable[[int], str] | None = None
-    """Where a source row came from, if the table was put together from several files."""
+    """Tells where a source row came from, if the table was put together from several files."""
     embedding_parts: tuple[str, ...] = ()
     """The columns from which its column of embeddings was put together, if it was."""
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None, unit: str = "line") -> "Table":
-        """Without `lines`, messages count the rows from zero."""
+        """Wrap a frame. Without the `lines` on which its rows stand, messages count the rows from zero."""
         columns: dict[str, pd.Series] = {}
         for label, cells in frame.items():
-            if columns.setdefault(name := tidy(str(label)), cells) is not cells:
+            name = tidy(str(label))
+            if name in columns:
                 raise UserError(f"{origin} has two columns named {name!r}. Rename one.", code="repeated-column")
+            columns[name] = cells
         rows = np.arange(len(frame))
         if lines is None:
             return cls(origin, tuple(columns), columns.__getitem__, rows, rows, unit="row", is_in_memory=True)
@@ -107,14 +113,15 @@ class Table:
         return len(self.rows)
 
     def __getitem__(self, column: str) -> pd.Series:
-        """The column's cells, with their own type. Go by position: the index means nothing."""
+        """Return the column's cells, with their own type. They go by position, and their index means nothing."""
         cells = self.fetch(column)
         if isinstance(cells.dtype, pd.SparseDtype):
             cells = cells.sparse.to_dense()
-        return cells if len(self) == len(self.lines) else cells.take(self.rows)
+        are_first_rows = len(self) == 0 or self.rows[-1] == len(self) - 1
+        return cells.iloc[: len(self)] if are_first_rows else cells.take(self.rows)
 
     def text(self, column: str) -> pa.Array:
-        """The column's cells as they are spelt, without spaces around them. An empty cell is the empty string."""
+        """Return the column's cells as they are spelt, without spaces around them. An empty cell is `""`."""
         cells = self[column]
         if pd.api.types.infer_dtype(cells) == "string" or cells.dtype.kind == "M":
             text = pa.array(cells.array, from_pandas=True).cast(pa.large_string())
@@ -146,33 +153,42 @@ class Table:
         return replace(self, rows=self.rows[np.asarray(mask, dtype=bool)])
 
     def with_column(self, name: str, cells: pd.Series) -> "Table":
-        """`cells` are of all source rows. They replace any column of that name."""
+        """Add or replace a column. It needs `cells` for all source rows."""
         columns = tuple(dict.fromkeys([*self.columns, name]))
         return replace(self, columns=columns, fetch=lambda each: cells if each == name else self.fetch(each))
 
     def head(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count])
 
+    def sample(self, positions: NDArray[np.int64]) -> "Table":
+        """Return these rows as a source of their own, which fetches each column only once."""
+        rows = self.rows[positions]
+        fetch = cache(lambda column: self.fetch(column).take(rows))
+        return replace(self, fetch=fetch, lines=self.lines[rows], rows=np.arange(len(rows)), place=None)
+
     def read_with(self, **conventions: Any) -> "Table":
+        """Return the table with these `Conventions`, apart from those that are None or empty."""
         given = {name: value for name, value in conventions.items() if value not in (None, [], ())}
         return replace(self, conventions=replace(self.conventions, **given))
 
     def find(self, name: str) -> str | None:
-        """The column called `name`, exactly or else but for case and spacing."""
+        """Return the column called `name`. Failing that, return the only one that differs just in case and spacing."""
         if name in self.columns:
             return name
         alike = [column for column in self.columns if fold(column) == fold(name)]
         return alike[0] if len(alike) == 1 else None
 
     def require(self, name: str, setting: str) -> str:
-        if (column := self.find(name)) is None:
+        """Return the column called `name`, or refuse the `setting` that names it."""
+        column = self.find(name)
+        if column is None:
             advice = did_you_mean(name, self.columns) + header_advice(self.columns)
             raise UserError(f"{self.origin} has no column {name!r} ({setting}). {advice}", code="no-column")
         return column
 
 
 def stacked(tables: Sequence[Table]) -> Table:
-    """The rows of all `tables`, one after another. A column that a table lacks is empty there."""
+    """Put the rows of all `tables` one after another. A column that a table lacks is empty there."""
     if len(tables) == 1:
         return tables[0]
     starts = np.cumsum([0, *map(len, tables)])
@@ -191,11 +207,17 @@ def stacked(tables: Sequence[Table]) -> Table:
         number = int(np.searchsorted(starts, row, side="right")) - 1
         return tables[number].where(row - starts[number])
 
-    origin, rows = some([table.origin for table in tables], 2), np.arange(starts[-1])
-    notes = tuple(dict.fromkeys(note for table in tables for note in table.notes))
-    first = tables[0]
     return Table(
-        origin, tuple(in_order), fetch, rows, rows, first.conventions, notes, "row", first.encoding, place=place
+        origin=some([table.origin for table in tables], 2),
+        columns=tuple(in_order),
+        fetch=fetch,
+        lines=np.arange(starts[-1]),
+        rows=np.arange(starts[-1]),
+        conventions=tables[0].conventions,
+        notes=tuple(dict.fromkeys(note for table in tables for note in table.notes)),
+        unit="row",
+        encoding=tables[0].encoding,
+        place=place,
     )
 
 
@@ -205,7 +227,7 @@ def is_called_a_row_number(column: str) -> bool:
 
 def header_advice(names: Sequence[str]) -> str:
     has_numbers = any(re.fullmatch(r"-?\d[\d.,]*", name.strip()) for name in names)
-    return " If the first row is data, add a header row that names the columns." * has_numbers
+    return " If the first row is data, add a header row that names the columns." if has_numbers else ""
 
 
 def spelling(value: object) -> str:
@@ -215,7 +237,7 @@ def spelling(value: object) -> str:
 
 
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    """Which cells fit the regular expression as a whole."""
+    """Tell which cells fit the regular expression as a whole."""
     return pc.match_substring_regex(text, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
 
 
@@ -231,27 +253,28 @@ def check_shape(origin: str, rows: int, columns: int) -> None:
 
 
 def tidy(text: str) -> str:
-    """`text` without stray spaces and invisible marks."""
+    """Return `text` without stray spaces and invisible marks."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
 def fold(text: str) -> str:
-    """Equal for texts that differ only in case, spacing and the width of their letters."""
+    """Return a key that is equal for texts that differ only in case, spacing and the width of their letters."""
     return tidy(unicodedata.normalize("NFKC", text)).casefold()
 
 
 def column_of(rule: str) -> str:
-    """`age` for `age>25`."""
+    """Return the column of a rule: `age` for `age>25`."""
     return re.split("[<>=!]", rule)[0]
 
 
 def readings_of(rule: str) -> list[tuple[str, str, str]]:
-    """Each way to cut it into a column, a relation and a value."""
+    """Return each way to cut a rule into a column, a relation and a value."""
     cuts = ((rule[: sign.start()], sign[0], rule[sign.end() :]) for sign in re.finditer(">=|<=|==|!=|>|<|=", rule))
     return [(column.strip(), sign, value.strip()) for column, sign, value in cuts if column.strip() and value.strip()]
 
 
 def is_missing(text: pa.Array, conventions: Conventions, *, in_numbers: bool = False) -> NDArray[np.bool_]:
+    """Tell which cells mean "no value". More words do so `in_numbers`, where they cannot be categories."""
     words = ALWAYS | DOUBTFUL if in_numbers else ALWAYS - {word.lower() for word in conventions.not_missing}
     lower = pc.utf8_lower(text)
     missing = pc.is_in(lower, _as_array(words)).to_numpy(zero_copy_only=False)
@@ -261,7 +284,7 @@ def is_missing(text: pa.Array, conventions: Conventions, *, in_numbers: bool = F
 
 
 def missing_numbers(conventions: Conventions) -> list[float]:
-    """The numbers, such as -999, that the user has declared to mean "no value"."""
+    """Return the numbers, such as -999, that the user has declared to mean "no value"."""
     numbers = []
     for word in conventions.missing:
         with suppress(ValueError):

@@ -4,17 +4,13 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Floats, Ints, Mask, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean, setting, some
 from ccl_dist.tables.categories import (
-    FEW_PEOPLE,
     MISSING,
     Categories,
     category_key,
@@ -30,7 +26,7 @@ MAX_NUMERIC_VALUES = 20
 MAX_GROUP_CODES = 50
 MAX_GROUPS = 200
 MAX_CLASSES = 1000
-MAX_AMOUNTS = 7  # two bins each must stay within MAX_GROUPS
+
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "==": "!=", "!=": "=="}
@@ -47,7 +43,7 @@ class Target:
     value: str = ""
 
     def holds_for(self, cell: str) -> bool:
-        """Whether the rule holds for a cell that is a plain number."""
+        """Tell whether the rule holds for a cell that is a plain number."""
         if self.relation in _COMPARISONS:
             return _COMPARISONS[self.relation](float(cell), self.threshold)
         return (truth_key(self.value) == truth_key(cell)) == (self.relation == "==")
@@ -61,11 +57,12 @@ class Target:
 
 
 def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Target]:
-    """An exact column name wins over a comma-separated list, and that over a rule."""
+    """Read each spec as a column's name, or else as a comma-separated list, or else as a rule."""
     targets = []
     for spec in specs:
         rule = _as_rule(spec.strip(), table)
-        if column := table.find(spec):
+        column = table.find(spec)
+        if column:
             targets.append(Target(spec, column))
         elif "," in spec and all(table.find(column_of(part)) for part in spec.split(",")):
             targets += parse_targets(table, [part.strip() for part in spec.split(",")], setting)
@@ -78,18 +75,18 @@ def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Targ
 
 
 def _as_rule(spec: str, table: Table) -> tuple[str, str, str] | None:
-    """A column's name may hold a sign itself, and so may a value. The longest name that is a column wins."""
+    """Cut a spec into column, relation and value. Names may hold signs too, so the longest that is a column wins."""
     readings = readings_of(spec)
     return next((each for each in reversed(readings) if table.find(each[0])), readings[0] if readings else None)
 
 
 def read_attributes(table: Table, targets: Sequence[Target]) -> dict[str, Categories]:
-    """Each target's own groups."""
+    """Return each target's own groups."""
     return {target.name: read_target(table, target, "group", MAX_GROUPS) for target in targets}
 
 
 def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
-    """The combinations of the targets' values that occur. A row that lacks any of them is MISSING."""
+    """Return the combinations of the targets' values that occur. A row that lacks any of them is MISSING."""
     parts = [read_target(table, target, "group", MAX_GROUPS) for target in targets]
     if len(parts) < 2:
         return parts[0] if parts else Categories(np.zeros(len(table), np.int64), ("all",))
@@ -112,7 +109,7 @@ def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
 
 
 def read_labels(table: Table, target: Target, positive: str | None, has_sides: bool = True) -> Categories:
-    """A task's classes. Of two, the positive one is the second, if it `has_sides`."""
+    """Return a task's classes. If the task `has_sides`, a positive and a negative one, the positive class is second."""
     labels = read_target(table, target)
     if len(labels.names) < 2:
         blanks = setting("data.blank_is_no", [target.column])
@@ -131,12 +128,14 @@ def orient(labels: Categories, name: str, positive: str | None, reads_lists: boo
     Where cells list several findings, as in `Fluid|Shadow`, every cell that lists the positive one counts.
     """
     keys = category_keys(labels.names)
-    if positive is not None and reads_lists and (listing := _listing(labels.names, positive)):
+    listing = _listing(labels.names, positive) if positive is not None and reads_lists else []
+    if positive is not None and listing:
         return _binary(np.isin(labels.codes, listing), labels.codes == MISSING, (f"not {positive}", positive))
     if positive is not None:
         (wanted,) = category_keys([positive], keys)
         if wanted not in keys:  # true may stand for 1, and 1 for true
-            keys, wanted = [truth_key(key) for key in keys], truth_key(positive)
+            keys = [truth_key(key) for key in keys]
+            wanted = truth_key(positive)
         if wanted not in keys:
             raise UserError(
                 f"The label {name!r} has no class {positive!r}. {did_you_mean(positive, labels.names)}",
@@ -163,7 +162,7 @@ def orient(labels: Categories, name: str, positive: str | None, reads_lists: boo
 
 
 def findings_in(names: Sequence[str]) -> list[list[str]]:
-    """What each name lists. A comma or a semicolon parts findings only if several of those also stand alone."""
+    """Return what each name lists. A comma or semicolon separates findings only if several of them also occur alone."""
     alone = set(map(category_key, names))
     found = []
     for name in names:
@@ -173,19 +172,20 @@ def findings_in(names: Sequence[str]) -> list[list[str]]:
 
 
 def _listing(names: Sequence[str], finding: str) -> list[int]:
-    """The positions of the names that list it. There are none unless some name lists it among others."""
+    """Return the positions of the names that list the `finding`. There are none unless one lists it among others."""
     found = {position: parts for position, parts in enumerate(findings_in(names)) if category_key(finding) in parts}
     return list(found) if any(len(parts) > 1 for parts in found.values()) else []
 
 
 def with_blanks_as_no(table: Table, column: str) -> Table:
-    """The table, with that column's empty cells filled by its own word for no."""
+    """Fill the column's empty cells with its own word for no."""
     whole = replace(table, rows=np.arange(len(table.lines)))
-    names, text = read_categories(whole, column).names, whole.text(column).to_pandas()
+    names = read_categories(whole, column).names
+    text = whole.text(column).to_pandas()
     opposites = {yes: no for no, yes in reversed(NO_AND_YES)}
     said = [opposites[key] for key in category_keys(names) if key in opposites]
-    no = said[0] if said else f"not {names[0]}" if len(names) == 1 else "no"
-    return table.with_column(column, text.mask(text == "", no))
+    fallback = f"not {names[0]}" if len(names) == 1 else "no"
+    return table.with_column(column, text.mask(text == "", said[0] if said else fallback))
 
 
 def are_no_and_yes(first: str, second: str) -> bool:
@@ -193,18 +193,15 @@ def are_no_and_yes(first: str, second: str) -> bool:
 
 
 def read_target(table: Table, target: Target, noun: str = "class", limit: int = MAX_CLASSES) -> Categories:
-    """The target's values, each of which is a `noun`. A rule has two, and the second is where it holds."""
+    """Read the target's values, each of which is a `noun`. A rule has two, and the second is where it holds."""
     column, relation = target.column, target.relation
     if relation is not None:
         names = (f"{column}{_OPPOSITES[relation]}{target.value}", f"{column}{relation}{target.value}")
         return _binary(*_apply_rule(table, target, relation), names)
     distinct = count_spellings(table, column)
     is_named = cell_type(table[column]) is CellType.CATEGORY
-    if (
-        distinct > MAX_NUMERIC_VALUES
-        and not is_named
-        and (numbers := read_numbers(table, column)).unreadable.mean() < 0.2
-    ):
+    numbers = read_numbers(table, column) if distinct > MAX_NUMERIC_VALUES and not is_named else None
+    if numbers and numbers.unreadable.mean() < 0.2:
         values = np.unique(numbers.values[~np.isnan(numbers.values)])
         if len(values) > MAX_NUMERIC_VALUES and not _are_codes(values, noun):
             raise UserError(
@@ -224,8 +221,9 @@ def read_target(table: Table, target: Target, noun: str = "class", limit: int = 
 
 
 def _with_na_settled(table: Table, column: str) -> Table:
-    """NA is a group beside other codes, such as EU, and in Python, which has None for a missing value."""
-    conventions, cells = table.conventions, table.text(column).unique().to_pylist()
+    """Read NA as a group if it stands beside codes such as EU, or comes from Python, where None means missing."""
+    conventions = table.conventions
+    cells = table.text(column).unique().to_pylist()
     has_codes = any(cell != "NA" and len(cell) > 1 and cell.isalpha() and cell.isupper() for cell in cells)
     if "NA" in cells and (has_codes or table.is_in_memory) and not conventions.na_is_no_group:
         return table.read_with(not_missing=[*conventions.not_missing, "NA"])
@@ -233,7 +231,7 @@ def _with_na_settled(table: Table, column: str) -> Table:
 
 
 def _are_codes(values: NDArray[np.float64], noun: str) -> bool:
-    """Whether many distinct numbers, which are sorted, each name a `noun` and measure nothing."""
+    """Tell whether many distinct numbers, which are sorted, each name a `noun` and measure nothing."""
     if (values != values.round()).any():
         return False
     if noun == "class":  # they are counted off, though a few may not occur
@@ -242,10 +240,10 @@ def _are_codes(values: NDArray[np.float64], noun: str) -> bool:
 
 
 def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Where the rule holds, and where the column is missing."""
+    """Return where the rule holds, and where the column is missing."""
     if relation in _COMPARISONS:
         threshold = target.threshold
-        values = _amounts(table, target.column, "Correct it, or add it to data.missing.")
+        values = amounts_in(table, target.column, "Correct it, or add it to data.missing.")
         if table[target.column].dtype == np.float32 and not table.conventions.as_formerly:
             threshold = float(np.float32(threshold))  # or its 0.3 would lie above the rule's
         return _COMPARISONS[relation](values, threshold), np.isnan(values)
@@ -254,9 +252,10 @@ def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np
     return equal == (relation == "=="), equal == MISSING
 
 
-def _amounts(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
-    """The column's numbers. If the only negative one is a code such as -1, the user must say what that means."""
-    values, conventions = require_numbers(table, column, remedy), table.conventions
+def amounts_in(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+    """Read the column's numbers. If the only negative one is a code such as -1, the user must say what it means."""
+    values = require_numbers(table, column, remedy)
+    conventions = table.conventions
     negative = [f"{value:g}" for value in np.unique(values[values < 0])]
     is_doubtful = (
         len(negative) == 1 and re.fullmatch("-(1|9+)", negative[0]) and len(np.unique(values[values >= 0])) > 1
@@ -272,39 +271,3 @@ def _amounts(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
 
 def _binary(holds: NDArray[np.bool_], missing: NDArray[np.bool_], names: tuple[str, str]) -> Categories:
     return Categories(np.where(missing, MISSING, holds).astype(np.int64), names)
-
-
-def read_amounts(table: Table, targets: Sequence[Target], train: Mask, ids: Ints | None = None) -> tuple[Matrix, Table]:
-    """Continuous attributes: [rows, targets], standardised by the `train` rows, and a table of their quantile bins.
-
-    With the people's `ids`, no bin's name holds a value that only a few of them have.
-    """
-    if not 0 < len(targets) <= MAX_AMOUNTS or any(target.relation for target in targets):
-        raise UserError(
-            f"data.continuous needs 1 to {MAX_AMOUNTS} plain columns of numbers in data.sensitive. Name them.",
-            code="not-continuous",
-        )
-    amounts, bins = [], {}
-    for column in (target.column for target in targets):
-        values = _amounts(table, column, "Correct it, or unset data.continuous.")
-        if len(np.unique(known := values[train & ~np.isnan(values)])) < 2:
-            raise UserError(
-                f"{column!r} is the same in all training rows of {table.origin}. Check the attribute.",
-                code="constant-attribute",
-            )
-        amounts.append((values - known.mean()) / known.std())
-        quantiles = np.quantile(known, [0.25, 0.5, 0.75] if len(targets) == 1 else [0.5], method="lower")
-        edges = np.unique(quantiles.clip(max=known[known < known.max()].max()))
-        ends = [_name_of_edge(edge, edges, values, ids) for edge in edges]
-        names = [f"up to {ends[0]}", *(f"{low} to {high}" for low, high in pairwise(ends)), f"over {ends[-1]}"]
-        bins[column] = pd.Series(pd.cut(values, [-np.inf, *edges, np.inf], labels=names, ordered=False))
-    rows = np.arange(len(table))
-    binned = Table(table.origin, tuple(bins), bins.__getitem__, table.lines[table.rows], rows, unit=table.unit)
-    return np.stack(amounts, axis=1).astype(np.float32), binned
-
-
-def _name_of_edge(edge: float, edges: Floats, values: Floats, ids: Ints | None) -> str:
-    if ids is None or len(np.unique(ids[values == edge])) >= FEW_PEOPLE:
-        return f"{edge:.6g}"
-    step = np.diff(edges).min(initial=np.nanstd(values))  # rounding to a tenth of it keeps the names apart
-    return f"about {round(edge, 1 - int(np.ceil(np.log10(step)))):.10g}"

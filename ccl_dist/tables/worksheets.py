@@ -27,13 +27,16 @@ def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], work
         raise UserError(
             f"{origin} has no worksheet {worksheet!r}. {did_you_mean(worksheet, sheets)}", code="no-worksheet"
         )
-    sheet, origin = sheets[worksheet], f"{origin} [{worksheet}]" if len(sheets) > 1 else origin
+    sheet = sheets[worksheet]
+    if len(sheets) > 1:
+        origin = f"{origin} [{worksheet}]"
 
     sample = list(islice(_filled_lines(sheet), SAMPLE_ROWS))
     top = find_header(sample, origin, expected)
     first = sample[top].number + 1
     rows = [sample[top].cells, *islice(_rows(sheet), first - 1, None)]
-    check_shape(origin, len(rows), width := max(map(len, rows)))
+    width = max(map(len, rows))
+    check_shape(origin, len(rows), width)
     values = np.array([row + [""] * (width - len(row)) for row in rows], object)  # a row ends at its last filled cell
     body = values[1:]
     if re.search(rb"<(\w+:)?f[ >/]", markup):
@@ -41,16 +44,16 @@ def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], work
         for row, column in _uncomputed(sheet, formulas, b'fullCalcOnLoad="1"' in markup):
             if row >= first:
                 body[row - first, column - 1] = UNCOMPUTED
-    for merged in sheet.merged_cells.ranges if has_merges else ():
-        block = body[merged.min_row - first : merged.max_row - first + 1, merged.min_col - 1 : merged.max_col]
-        if merged.min_row >= first and block.size and (body[merged.min_row - first] != "").sum() > 1:  # no note
-            block[:] = block[0, 0]
+    if has_merges:
+        _fill_merged_cells(body, first, sheet)
 
     columns = [pd.Series(column, dtype=object) for column in body.T]
     table = table_of_grid(Grid(sample[:top], list(values[0]), columns, first + np.arange(len(body)), {}), origin)
 
     def fetch(name: str) -> pd.Series:
-        if (is_uncomputed := (column := table.fetch(name)) == UNCOMPUTED).any():
+        column = table.fetch(name)
+        is_uncomputed = column == UNCOMPUTED
+        if is_uncomputed.any():
             raise UserError(
                 f"{origin}, row {table.lines[is_uncomputed.argmax()]}: {name!r} holds a formula whose value was never "
                 "stored. Open the file in a spreadsheet and save it.",
@@ -61,10 +64,19 @@ def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], work
     return replace(table, fetch=fetch, unit="row")
 
 
+def _fill_merged_cells(body: np.ndarray, first: int, sheet: Any) -> None:
+    """Copy a merged range's value into all its cells, unless it is a note. `body` starts at the sheet's row `first`."""
+    for merged in sheet.merged_cells.ranges:
+        block = body[merged.min_row - first : merged.max_row - first + 1, merged.min_col - 1 : merged.max_col]
+        if merged.min_row >= first and block.size and (body[merged.min_row - first] != "").sum() > 1:
+            block[:] = block[0, 0]
+
+
 def _markup(stream: IO[bytes], origin: str) -> bytes:
-    """The XML of the workbook and of its sheets."""
+    """Return the XML of the workbook and of its sheets."""
     try:
-        parts = (archive := zipfile.ZipFile(stream)).infolist()
+        archive = zipfile.ZipFile(stream)
+        parts = archive.infolist()
         if sum(part.file_size for part in parts) > allowance(sum(part.compress_size for part in parts)):
             raise UserError(
                 f"{origin} expands to over {MAX_EXPANSION} times its size. Save it as CSV.", code="expands-too-far"
@@ -81,8 +93,9 @@ def _workbook(stream: IO[bytes], origin: str, read_only: bool = True, data_only:
         book = openpyxl.load_workbook(stream, read_only=read_only, data_only=data_only)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
         raise _broken(origin) from error
-    for sheet in book.worksheets if read_only else ():
-        sheet.reset_dimensions()  # some programs declare a size that would cut the sheet short
+    if read_only:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs declare a size that would cut the sheet short
     return book
 
 
@@ -93,7 +106,7 @@ def _broken(origin: str) -> UserError:
 
 
 def _uncomputed(values: Any, formulas: Any, awaits_calculation: bool) -> list[tuple[int, int]]:
-    """Rows and columns. openpyxl stores no value for a formula, and XlsxWriter a 0 for each."""
+    """Return the row and column of each formula without a value. openpyxl stores none, and XlsxWriter stores 0."""
     rows = zip(values.iter_rows(), formulas.iter_rows(), strict=False)
     cells = [(own, cell) for row in rows for own, cell in zip(*row, strict=False) if cell.data_type == "f"]
     are_placeholders = awaits_calculation and all(own.value in (0, None) for own, _ in cells)
@@ -117,7 +130,7 @@ def _filled_lines(sheet: Any) -> Iterator[Line]:
 
 
 def _likeliest(sheets: dict[str, Any], origin: str, expected: Sequence[str]) -> str:
-    """The visible worksheet that names the most expected columns, or else the only one that holds a table."""
+    """Choose the visible worksheet that names the most expected columns, or else the only one that holds a table."""
 
     def score(sheet: Any) -> tuple[int, bool]:
         lines = list(islice(_filled_lines(sheet), MAX_TITLES))

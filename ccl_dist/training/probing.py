@@ -36,7 +36,7 @@ from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import remedy_for_copies
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import readings_of
-from ccl_dist.training.quantising import MAX_IMAGES, Quantising, most_rows, refuse_unfit_to_judge
+from ccl_dist.training.quantising import MAX_IMAGES, Quantising, most_rows, refuse_unfit_to_certify
 
 MIN_PROBE_ROWS = 12
 PROXY_ROWS = 4000
@@ -201,7 +201,7 @@ class Task:
         if reason := self.data.findings.outcomes.get(self.name):
             raise UserError(reason, code="label-leak")
         if self.settings.confidence:
-            refuse_unfit_to_judge(self.data, self.groups_were_seen)
+            refuse_unfit_to_certify(self.data, self.groups_were_seen)
         positive, classes = self.data.settings.positive, self.labels.names
         is_named = positive is not None and (not isinstance(positive, dict) or self.name in positive)
         is_rule = readings_of(self.name) and readings_of(classes[-1])

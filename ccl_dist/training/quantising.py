@@ -4,20 +4,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ccl_dist.constraints.variation import FEWEST_CODES, EncoderCertificate, Judges, Uncertifiable
-from ccl_dist.core.arrays import Mask, Matrix
+from ccl_dist.constraints.variation import FEWEST_CODES, EncoderCertificate, GroupSample, Uncertifiable
+from ccl_dist.core.arrays import Ints, Mask, Matrix
 from ccl_dist.core.config import Config, EvalConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.data.dataset import Dataset, ImageInputs, TableInputs
 from ccl_dist.metrics.scored import Embedded
+from ccl_dist.model.heads import Codes, Leading
 from ccl_dist.model.stage import Transform
-from ccl_dist.nn.codebook import MAX_ROWS, fit_codebook
+from ccl_dist.nn.codebook import MAX_ROWS
 from ccl_dist.tables.checks import refuse_made_up_rows
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.sizing import Size, Sizing
 
-CHOOSING_SHARE = 0.25  # of the validation rows. The others judge.
+SELECTION_SHARE = 0.25  # of the validation rows. The others are certification rows.
 SIZES = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 USED_ROOM = 0.75  # of the variation that noise leaves, since new rows show more than those that were fitted to
 ROOM = 0.97  # of the limit, for the forecast of the chosen codebook
@@ -30,7 +31,7 @@ def most_rows(data: Dataset, settings: EvalConfig) -> int:
     return settings.max_rows or (MAX_IMAGES if isinstance(data.inputs, ImageInputs) else MAX_TABLE_ROWS)
 
 
-def refuse_unfit_to_judge(data: Dataset, was_fitted: bool) -> None:
+def refuse_unfit_to_certify(data: Dataset, was_fitted: bool) -> None:
     """Refuse rows on which a certificate would not be true of their population.
 
     If the embedding `was_fitted` to the training rows, those must have no person in common with the validation rows.
@@ -40,8 +41,8 @@ def refuse_unfit_to_judge(data: Dataset, was_fitted: bool) -> None:
             "data.skew resamples the rows, so a limit that they show would not hold for the data. Unset one.",
             code="skewed-rows",
         )
-    if was_fitted and (reason := data.findings.divided):
-        raise UserError(reason, code="divided-person")
+    if was_fitted and data.findings.divided:
+        raise UserError(data.findings.divided, code="divided-person")
     if isinstance(data.inputs, TableInputs) and data.settings.screen:
         for classes in data.tasks.values() or [data.groups]:
             refuse_made_up_rows(data.inputs.preprocessing, data.inputs.columns, classes.codes)
@@ -49,7 +50,7 @@ def refuse_unfit_to_judge(data: Dataset, was_fitted: bool) -> None:
 
 @dataclass
 class Quantising:
-    """Building it refuses a limit that the rows could never show."""
+    """Fits the size of an embedding after training. When it is built, it refuses a limit that the rows cannot show."""
 
     data: Dataset
     config: Config
@@ -60,56 +61,65 @@ class Quantising:
                 "`auto` sizes are for tables and embeddings. Set hide.dim and hide.codes to numbers.",
                 code="tables-only",
             )
-        if (limit := self.config.hide.max_dp) is None:
+        limit = self.config.hide.max_dp
+        if limit is None:
             return
         if len(self.data.groups.names) < 2 or self.data.sensitive_values is not None:
             raise Uncertifiable(
                 "max_dp needs an attribute with two groups or more. Give one that is not continuous.", code="one-group"
             )
-        refuse_unfit_to_judge(self.data, was_fitted=True)
+        refuse_unfit_to_certify(self.data, was_fitted=True)
         rows = self.data.rows(Split.VAL)[: most_rows(self.data, self.config.eval)]
-        self._judges(rows[self._parts(rows)[1]]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
+        _, is_for_certification = self._parts(rows)
+        self._sample(rows[is_for_certification]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
 
     def fit(self, train: Embedded, val: Embedded) -> list[Transform]:
+        """Return the stages that follow the encoder, whose whole output `train` and `val` hold."""
         hide = self.config.hide
+        certificate = None
         if hide.max_dp is None:
-            stages = Sizing(self.data, hide, self.config.seed, train, val).choose().stages()
+            size = Sizing(self.data, hide, self.config.seed, train, val).choose()
         else:
             size, certificate = self._certified(train, val, hide.max_dp)
-            stages = size.stages(certificate)
-        return stages if hide.is_chosen else stages[1:]
+
+        stages: list[Transform] = [Leading(size.width)] if hide.is_chosen else []
+        if size.codebook:
+            stages.append(Codes(size.codebook, certificate))
+        return stages
 
     def _certified(self, train: Embedded, val: Embedded, limit: float) -> tuple[Size, EncoderCertificate]:
-        """The most codes that the limit allows, at the width that keeps the most of the row."""
-        hide, seed = self.config.hide, self.config.seed
-        order = generator(seed, Stream.SAMPLE).permutation(len(train.rows))
-        z, rows = train.x[order], train.rows[order]
-        groups, ids, labels = self.data.conditions[rows], self.data.ids[rows], self._labels(rows)
-        choosing, judging = (val.where(part) for part in self._parts(val.rows))
-        learners, choosers, judges = map(self._judges, (rows[:MAX_ROWS], choosing.rows, judging.rows))
+        """Find the most codes that the limit allows, at the width that keeps the most of the row, and certify them."""
+        narrowest, *wider = self.config.hide.widths
+        selection, certification = (val.where(part) for part in self._parts(val.rows))
+        sizing = Sizing(self.data, self.config.hide, self.config.seed, train, selection)
+        labels = self._labels(sizing.shuffled.rows)
+        training_sample = self._sample(sizing.shuffled.rows[:MAX_ROWS])
+        selection_sample = self._sample(selection.rows)
+        sample = self._sample(certification.rows)
 
         def fitted(width: int, k: int) -> Size:
-            allowed = USED_ROOM * max(judges.room(learners, k, limit), 0)
-            return Size(width, fit_codebook(z[:, :width], k, seed, groups, allowed, labels, ids))
+            variation = USED_ROOM * max(sample.room(training_sample, k, limit), 0)
+            return sizing.coded(width, k, variation, labels)
 
         def forecast(size: Size) -> float:
-            return judges.forecast(learners, choosers, size.codes(choosing.x))
+            return sample.forecast(training_sample, selection_sample, size.codes(selection.x))
 
-        tried, forecasts = list[Size](), list[float]()
+        tried: list[Size] = []
+        forecasts: list[float] = []
         for k in SIZES:
-            if tried and (judges.room(learners, k, limit) < 0 or min(forecasts[-3:]) > 1.2 * limit):
+            if tried and (sample.room(training_sample, k, limit) < 0 or min(forecasts[-3:]) > 1.2 * limit):
                 break
-            tried.append(fitted(hide.widths[0], k))
+            tried.append(fitted(narrowest, k))
             forecasts.append(forecast(tried[-1]))
         enough = max(ROOM * limit, min(forecasts))
-        chosen = max(position for position, each in enumerate(forecasts) if each <= enough)
+        chosen = max(position for position, bound in enumerate(forecasts) if bound <= enough)
 
-        wider = [fitted(width, SIZES[chosen]) for width in hide.widths[1:]]
-        rivals = [tried[chosen], *(size for size in wider if forecast(size) <= enough)]
-        best = Sizing(self.data, hide, seed, train, choosing).worth_their_width(rivals)[-1]
+        rivals = [fitted(width, SIZES[chosen]) for width in wider]
+        rivals = [size for size in rivals if forecast(size) <= enough]
+        best = sizing.worth_their_width([tried[chosen], *rivals])[-1]
 
         for misses, size in enumerate([best, *reversed(tried[:chosen])]):
-            certificate = judges.certify(size.codes(judging.x), size.n_codes, limit, misses)
+            certificate = sample.certify(size.codes(certification.x), size.n_codes, limit, misses)
             if certificate.bound <= limit and certificate.codes >= FEWEST_CODES:
                 return size, certificate
         raise Uncertifiable(
@@ -118,25 +128,31 @@ class Quantising:
             code="not-certified",
         )
 
-    def _parts(self, rows: np.ndarray) -> tuple[Mask, Mask]:
-        """Which of these validation rows choose, and which judge. A person's rows stay together."""
-        draws = generator(self.config.seed, Stream.SPLIT).random(self.data.ids.max() + 1)[self.data.ids[rows]]
-        counts = ~np.isin(self.data.ids[rows], self.data.ids[self.data.rows(Split.TRAIN)])
-        return counts & (draws < CHOOSING_SHARE), counts & (draws >= CHOOSING_SHARE)
+    def _parts(self, rows: Ints) -> tuple[Mask, Mask]:
+        """Divide validation `rows` into selection rows and certification rows.
 
-    def _judges(self, rows: np.ndarray) -> Judges:
-        return Judges(
-            " & ".join(self.data.attributes),
-            self.data.groups.take(rows),
-            self.data.ids[rows],
-            self.config.eval.confidence or 0.95,
-            self.data.is_copy[rows],
+        A person's rows stay together, and anyone who also has a training row is in neither part.
+        """
+        people = self.data.ids[rows]
+        draws = generator(self.config.seed, Stream.SPLIT).random(self.data.ids.max() + 1)[people]
+        is_new = ~np.isin(people, self.data.ids[self.data.rows(Split.TRAIN)])
+        return is_new & (draws < SELECTION_SHARE), is_new & (draws >= SELECTION_SHARE)
+
+    def _sample(self, rows: Ints) -> GroupSample:
+        return GroupSample(
+            attribute=" & ".join(self.data.attributes),
+            groups=self.data.groups.take(rows),
+            ids=self.data.ids[rows],
+            confidence=self.config.eval.confidence or 0.95,
+            is_copy=self.data.is_copy[rows],
         )
 
-    def _labels(self, rows: np.ndarray) -> Matrix | None:
-        """[rows, all tasks' classes], if the encoder may see labels."""
+    def _labels(self, rows: Ints) -> Matrix | None:
+        """Return the one-hot labels [rows, all tasks' classes], or None if the encoder may not see any."""
+        if not self.config.may_see_labels:
+            return None
         parts = []
-        for name, labels in self.data.tasks.items() if self.config.may_see_labels else ():
+        for name, labels in self.data.tasks.items():
             is_usable = np.isin(rows, self.data.labelled(name, self.config.eval.label_fraction, self.config.seed))
             parts.append(is_usable[:, None] & (labels.codes[rows, None] == np.arange(len(labels.names))))
         return np.hstack(parts).astype(np.float32) if parts else None

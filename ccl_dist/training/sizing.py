@@ -9,21 +9,20 @@ from functools import cached_property
 
 import numpy as np
 
-from ccl_dist.constraints.variation import EncoderCertificate
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.config import HideConfig
 from ccl_dist.core.layers import Codebook
 from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.data.dataset import Dataset, TableInputs
-from ccl_dist.metrics.leakage import auc_of_trees
+from ccl_dist.metrics.leakage import quick_auc
 from ccl_dist.metrics.scored import Embedded
-from ccl_dist.model.heads import Codes, Leading
-from ccl_dist.model.stage import Transform
 from ccl_dist.nn.codebook import fit_codebook
 
 CODES = (2048, 512, 128)
 CAUTIOUS_CODES = 512
-"""For rows that are too few to attack."""
+"""The number of codes where the rows are too few to attack."""
+VARIATIONS = (1.5, 1.0, 0.5)
+"""The total variations that balanced codes may have between two groups, as multiples of the tolerated leak."""
 TOLERATED_LEAK = 0.1
 """How far an attacker's AUC may lie above chance, at a strength of 1."""
 NEGLIGIBLE = 0.01
@@ -51,14 +50,10 @@ class Size:
     def n_codes(self) -> int:
         return len(self.codebook.values) if self.codebook else 0
 
-    def stages(self, certificate: EncoderCertificate | None = None) -> list[Transform]:
-        codes = [Codes(self.codebook, certificate)] if self.codebook else []
-        return [Leading(self.width), *codes]
-
 
 @dataclass
 class Sizing:
-    """`train` and `val` hold the encoder's whole output."""
+    """Chooses the size of an embedding. `train` and `val` hold the encoder's whole output for those rows."""
 
     data: Dataset
     settings: HideConfig
@@ -67,32 +62,48 @@ class Sizing:
     val: Embedded
 
     def choose(self) -> Size:
-        """The richest size that the attackers cannot read. If they read all, the richest of those that leak least."""
-        hide, groups = self.settings, self.data.groups
-        can_attack = all(len(groups.keep(part.rows).names) > 1 for part in (self.train, self.val))
+        """Return the richest size that the attackers cannot read, or else the richest of those that leak least."""
+        hide = self.settings
+        can_attack = all(len(self.data.groups.keep(part.rows).names) > 1 for part in (self.train, self.val))
         if not hide.is_chosen or not can_attack or len(self.val.rows) < MIN_VALIDATION_ROWS:
-            return self._coded(hide.widths[0], CAUTIOUS_CODES if hide.codes == "auto" else hide.codes)
+            return self.coded(hide.widths[0], CAUTIOUS_CODES if hide.codes == "auto" else hide.codes)
 
-        tolerated = 0.5 + TOLERATED_LEAK / hide.strength if hide.strength else 1.0
         leaks = []
         for size in self._richest_first():
             leak = self._leak(size)
-            if leak <= tolerated:
+            if leak <= 0.5 + self._tolerated_leak:
                 return size
             leaks.append((size, leak))
         least = min(leak for _, leak in leaks)
         return next(size for size, leak in leaks if leak <= least + NEGLIGIBLE)
 
     def worth_their_width(self, sizes: list[Size]) -> list[Size]:
-        """Of sizes that grow wider, the first, and each that keeps clearly more of the row than those before it."""
-        worth = sizes[:1]
-        for size in sizes[1:]:
-            if self._share_kept(size) > self._share_kept(worth[-1]) + NEGLIGIBLE:
+        """Filter sizes that grow wider: keep the first, and each that keeps clearly more of the row than the last."""
+        worth = []
+        most_kept = -np.inf
+        for size in sizes:
+            kept = self._share_kept(size)
+            if kept > most_kept + NEGLIGIBLE:
                 worth.append(size)
+                most_kept = kept
         return worth
 
+    def coded(
+        self, width: int, codes: int | None, variation: float | None = None, labels: Matrix | None = None
+    ) -> Size:
+        """Fit so many `codes` to the first `width` outputs. `fit_codebook` describes the other arguments."""
+        if codes is None:
+            return Size(width)
+        rows, z = self.shuffled
+        groups = self.data.conditions[rows]
+        return Size(width, fit_codebook(z[:, :width], codes, self.seed, groups, variation, labels, self.data.ids[rows]))
+
+    @property
+    def _tolerated_leak(self) -> float:
+        return TOLERATED_LEAK / self.settings.strength if self.settings.strength else 0.5
+
     def _share_kept(self, size: Size) -> float:
-        """How much of the rows' variance within their groups a linear decoder recovers from this embedding."""
+        """Measure the share of the rows' variance within their groups that a linear decoder recovers at this size."""
         from sklearn.linear_model import Ridge
         from sklearn.metrics import r2_score
 
@@ -101,35 +112,35 @@ class Sizing:
         return r2_score(new_rows, decoder.predict(_as_features(size, scored_on)), multioutput="variance_weighted")
 
     def _richest_first(self) -> Iterator[Size]:
-        """Codes lose more of a wide embedding than of a narrow one, so they are tried on the narrowest alone."""
+        """Yield the sizes to try. Codes lose more of a wide embedding, so they are tried on the narrowest alone."""
         hide = self.settings
-        codes = None if hide.codes == "auto" else hide.codes
-        yield from reversed(self.worth_their_width([self._coded(width, codes) for width in hide.widths]))
-        if hide.codes == "auto":
-            yield from (self._coded(hide.widths[0], count) for count in CODES)
-
-    def _coded(self, width: int, codes: int | None) -> Size:
-        if codes is None:
-            return Size(width)
-        z, rows = self._shuffled.x[:, :width], self._shuffled.rows
-        return Size(width, fit_codebook(z, codes, self.seed, self.data.conditions[rows], ids=self.data.ids[rows]))
+        fixed_codes = None if hide.codes == "auto" else hide.codes
+        yield from reversed(self.worth_their_width([self.coded(width, fixed_codes) for width in hide.widths]))
+        if hide.codes != "auto":
+            return
+        for codes in CODES:
+            yield self.coded(hide.widths[0], codes)
+        # Training may have left much of the group in, as it does where a table's few columns all follow the group.
+        for multiple in VARIATIONS:
+            yield self.coded(hide.widths[0], CODES[-1], multiple * self._tolerated_leak)
 
     def _leak(self, size: Size) -> float:
         groups = self.data.groups
         train, val = (Embedded(part.rows, size(part.x)).with_labels(groups) for part in (self.train, self.val))
-        return auc_of_trees(train, val, len(groups.names))
+        return quick_auc(train, val, len(groups.names))
 
     @cached_property
-    def _shuffled(self) -> Embedded:
+    def shuffled(self) -> Embedded:
+        """The training rows in a random order."""
         order = generator(self.seed, Stream.SAMPLE).permutation(len(self.train.rows))
         return Embedded(self.train.rows[order], self.train.x[order])
 
     @cached_property
     def _decoded(self) -> list[tuple[Matrix, Floats]]:
-        """For some training rows and some validation rows: the encoder's output, and the row less its group's mean."""
+        """The encoder's output and the inputs less their group's mean, for some training and some validation rows."""
         assert isinstance(self.data.inputs, TableInputs)
         found = []
-        for part in (self._shuffled, self.val):
+        for part in (self.shuffled, self.val):
             rows = part.rows[:DECODED_ROWS]
             centred = _within_groups(self.data.inputs.matrix[rows], self.data.conditions[rows])
             found.append((part.x[:DECODED_ROWS], centred))
@@ -137,7 +148,7 @@ class Sizing:
 
 
 def _as_features(size: Size, z: Matrix) -> Matrix:
-    """A code is one-hot, so that the decoder can give each its own mean row."""
+    """Return what the decoder reads. Codes are one-hot, so that it can give each its own mean row."""
     return np.eye(size.n_codes, dtype=np.float32)[size.codes(z)] if size.codebook else size(z)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from ccl_dist import FairEncoder, UserError, load
-from ccl_dist.constraints.variation import Judges
+from ccl_dist.constraints.variation import GroupSample
 from ccl_dist.nn.codebook import fit_codebook
 from ccl_dist.tables.categories import Categories
 from tests.helpers import ccl, read, train
@@ -85,9 +85,9 @@ def test_too_few_rows_are_refused_with_a_number_that_then_suffices():
 def test_the_bound_holds_as_often_as_it_says_and_a_persons_rows_count_once(rows_each):
     rng, shares = np.random.default_rng(0), np.array([[0.6, 0.4], [0.4, 0.6]])
     ids, groups = np.arange(400).repeat(rows_each), np.repeat([0, 1], 200)
-    judges = Judges("g", Categories(groups[ids], ("a", "b")), ids, confidence=0.6)
-    assert judges.margins == pytest.approx(np.sqrt(np.log(2 / 0.4) * (1 / 200 + 1 / 200) / 2))
-    bounds = [judges.certify((rng.random(400) < shares[groups, 1]).astype(int)[ids], 2, 1).bound for _ in range(300)]
+    sample = GroupSample("g", Categories(groups[ids], ("a", "b")), ids, confidence=0.6)
+    assert sample.margins == pytest.approx(np.sqrt(np.log(2 / 0.4) * (1 / 200 + 1 / 200) / 2))
+    bounds = [sample.certify((rng.random(400) < shares[groups, 1]).astype(int)[ids], 2, 1).bound for _ in range(300)]
     assert 0.8 <= np.mean(np.array(bounds) >= 0.2) < 1
 
 
@@ -112,7 +112,7 @@ def test_codes_are_evened_out_where_the_label_sets_them_far_apart(k):
 
 
 def test_each_codebook_that_misses_halves_the_risk_left_for_the_next():
-    judges = Judges("g", Categories(np.arange(2000) % 2, ("a", "b")), np.arange(2000), 0.95)
-    margins = np.array([judges.certify(np.zeros(2000, int), 1, 0.1, misses).bound for misses in range(12)])
+    sample = GroupSample("g", Categories(np.arange(2000) % 2, ("a", "b")), np.arange(2000), 0.95)
+    margins = np.array([sample.certify(np.zeros(2000, int), 1, 0.1, misses).bound for misses in range(12)])
     risks = np.exp(-2 * margins**2 / (1 / 1000 + 1 / 1000))
     assert 0.0499 < risks.sum() < 0.05

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
 
 from ccl_dist import FairEncoder, UserError, audit, load
 from ccl_dist.metrics.intervals import Resampled
@@ -197,6 +198,24 @@ def sized(leaky_outputs, *settings):
 )
 def test_the_richest_size_that_hides_the_group_is_chosen(leaky_outputs, settings, expected):
     assert sized(leaky_outputs, *settings) == expected
+
+
+def test_codes_are_balanced_where_training_has_left_the_group_in():
+    rng = np.random.default_rng(0)
+    group = rng.integers(2, size=4000)
+    z = rng.normal(size=(4000, 8)).astype(np.float32)
+    z[:, 0] += group
+    pd.DataFrame(z).add_prefix("x").assign(group=group).to_csv("t.csv", index=False)
+    arguments = ("table-hide", "data.path=t.csv", "data.sensitive=group", "data.val_fraction=0.3", "hide.dim=8")
+    data = dataset(*arguments)
+    train, val, test = (Embedded(data.rows(split), z[data.rows(split)]) for split in Split)
+
+    def leak(codes):
+        size = Sizing(data, config(*arguments, f"hide.codes={codes}").hide, 0, train, val).choose()
+        share_in_group = pd.Series(group[train.rows]).groupby(size.codes(train.x)).mean()
+        return roc_auc_score(group[test.rows], share_in_group[size.codes(test.x)])
+
+    assert leak("auto") < 0.62 < 0.68 < leak(128)
 
 
 def test_a_chosen_size_is_served_and_stays_when_the_run_is_evaluated_again(table_run):

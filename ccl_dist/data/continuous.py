@@ -1,0 +1,57 @@
+"""A continuous attribute, such as an age. Training uses its values, and the metrics use its bins as groups."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from ccl_dist.core.arrays import Floats, Ints, Mask, Matrix
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.categories import FEW_PEOPLE
+from ccl_dist.tables.table import Table
+from ccl_dist.tables.targets import Target, amounts_in
+
+MAX_AMOUNTS = 7  # two bins each must stay within the limit on groups
+
+
+def read_amounts(table: Table, targets: Sequence[Target], train: Mask, ids: Ints | None = None) -> tuple[Matrix, Table]:
+    """Return the attributes as [rows, targets], standardised by the `train` rows, and a table of their quantile bins.
+
+    If the people's `ids` are given, no bin's name holds a value that only a few people have.
+    """
+    if not 0 < len(targets) <= MAX_AMOUNTS or any(target.relation for target in targets):
+        raise UserError(
+            f"data.continuous needs 1 to {MAX_AMOUNTS} plain columns of numbers in data.sensitive. Name them.",
+            code="not-continuous",
+        )
+    amounts, bins = [], {}
+    for target in targets:
+        values = amounts_in(table, target.column, "Correct it, or unset data.continuous.")
+        known = values[train & ~np.isnan(values)]
+        if len(np.unique(known)) < 2:
+            raise UserError(
+                f"{target.column!r} is the same in all training rows of {table.origin}. Check the attribute.",
+                code="constant-attribute",
+            )
+        amounts.append((values - known.mean()) / known.std())
+        quantiles = np.quantile(known, [0.25, 0.5, 0.75] if len(targets) == 1 else [0.5], method="lower")
+        second_greatest = known[known < known.max()].max()
+        bins[target.column] = _binned(values, np.unique(quantiles.clip(max=second_greatest)), ids)
+    rows = np.arange(len(table))
+    binned = Table(table.origin, tuple(bins), bins.__getitem__, table.lines[table.rows], rows, unit=table.unit)
+    return np.stack(amounts, axis=1).astype(np.float32), binned
+
+
+def _binned(values: Floats, edges: Floats, ids: Ints | None) -> pd.Series:
+    """Return the name of each value's bin, such as `25 to 40`."""
+    ends = [_name_of_edge(edge, edges, values, ids) for edge in edges]
+    names = [f"up to {ends[0]}", *(f"{low} to {high}" for low, high in pairwise(ends)), f"over {ends[-1]}"]
+    return pd.Series(pd.cut(values, [-np.inf, *edges, np.inf], labels=names, ordered=False))
+
+
+def _name_of_edge(edge: float, edges: Floats, values: Floats, ids: Ints | None) -> str:
+    if ids is None or len(np.unique(ids[values == edge])) >= FEW_PEOPLE:
+        return f"{edge:.6g}"
+    step = np.diff(edges).min(initial=np.nanstd(values))  # rounding to a tenth of it keeps the names apart
+    return f"about {round(edge, 1 - int(np.ceil(np.log10(step)))):.10g}"

@@ -1,0 +1,56 @@
+"""A split that the user has written into a column of the table."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccl_dist.core.arrays import Ints
+from ccl_dist.core.errors import UserError
+from ccl_dist.tables.ids import first_of_equals, plain_words
+from ccl_dist.tables.splits import SPLIT_WORDS, Split
+from ccl_dist.tables.table import Table
+
+SPLIT_CODES = {"0": Split.TRAIN, "1": Split.VAL, "2": Split.TEST}
+
+
+def read_split(table: Table, column: str) -> NDArray[np.int8]:
+    """Return the split [rows] that the column names.
+
+    The codes 0, 1 and 2 count only if all three occur. In a column with two, 1 may well mean "is training".
+    """
+    words = plain_words(table, column)
+    split = words.map(SPLIT_CODES if set(words.unique()) >= SPLIT_CODES.keys() else SPLIT_WORDS)
+    if split.isna().any():
+        first = int(split.isna().argmax())
+        raise UserError(
+            f"{table.where(first)}: {table.cell(column, first)!r} in {column!r} must be train, val or test. The codes "
+            "0, 1 and 2 stand for those, in a column that has all three and nothing else.",
+            code="bad-split",
+        )
+    return split.to_numpy(np.int8)
+
+
+def find_split_column(table: Table, columns: Sequence[str]) -> str | None:
+    """Find a column that holds nothing but the names of splits, or their codes under a header such as `split`."""
+    for column in columns:
+        is_named = re.search("split|partition", column, re.IGNORECASE)
+        with suppress(UserError):
+            if is_named or set(plain_words(table.head(3), column)) <= SPLIT_WORDS.keys():
+                found = set(read_split(table, column))
+                if Split.TRAIN in found and len(found) > 1:
+                    return column
+    return None
+
+
+def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.int8]) -> None:
+    """Refuse a split that puts the rows of one id, from this `column`, into two parts."""
+    strays = np.flatnonzero(split != split[first_of_equals(ids)])
+    if len(strays):
+        raise UserError(
+            f"{table.where(strays[0])}: {column} {table.cell(column, strays[0])!r} is in two splits. Move its rows "
+            "into one, or unset data.split_column or data.id_column.",
+            code="divided-person",
+        )
