@@ -20,7 +20,7 @@ from ccl_dist.tables.targets import Target, read_attributes, read_labels
 
 @dataclass(frozen=True)
 class Annotations:
-    """`Dataset` describes the fields. They have one entry for each usable row."""
+    """The fields of a `Dataset` that `annotate` works out. Each has one entry for each usable row."""
 
     split: NDArray[np.int8]
     groups: Categories
@@ -36,11 +36,12 @@ class UsableRows:
 
     table: Table
     attribute_table: Table
+    """The table that holds the sensitive columns."""
     split: NDArray[np.int8]
     screened: Screened
     groups: Categories
     amounts: Matrix | None
-    """[rows, columns] of a continuous attribute."""
+    """[rows, columns]: the values of the attribute, if it is continuous."""
 
     def keep(self, mask: Mask) -> "UsableRows":
         return UsableRows(
@@ -56,7 +57,8 @@ class UsableRows:
 def annotate(rows: UsableRows, sensitive: Sequence[Target], labels: Sequence[Target], data: DataConfig) -> Annotations:
     """Read the labels and attributes of the rows, and apply `data.skew` and `data.known_fraction`."""
     people = rows.screened.people.ids
-    groups = _without_personal_names(rows.groups, sensitive[0].column if sensitive else "", people, data)
+    first_column = sensitive[0].column if sensitive else ""
+    groups = _without_personal_names(rows.groups, first_column, people, data)
     if sensitive and len(groups.names) < 2:
         raise UserError(
             f"All rows of {rows.attribute_table.origin} are in one group, {some(groups.names)}. Check the attribute.",
@@ -68,29 +70,32 @@ def annotate(rows: UsableRows, sensitive: Sequence[Target], labels: Sequence[Tar
     if data.skew:
         if len(tasks) != 1:
             raise UserError("data.skew ties one label to the groups. Name just one in data.label.", code="one-label")
-        split = skewed(split, next(iter(tasks.values())), groups, data)
+        (classes,) = tasks.values()
+        split = skewed(split, classes, groups, data)
     if data.holds_rows_out:
         _refuse_unprobeable(rows.table, split, tasks)
 
-    known = _partly_hidden(groups, split, data)
+    known_groups = _partly_hidden(groups, split, data)
     attributes = {
         name: _without_personal_names(_partly_hidden(values, split, data), name, people, data)
         for name, values in read_attributes(rows.attribute_table, sensitive).items()
     }
     amounts = rows.amounts
     if amounts is not None:
-        amounts = np.where(known.codes[:, None] == MISSING, np.nan, amounts)
+        amounts = np.where(known_groups.codes[:, None] == MISSING, np.nan, amounts)
     return Annotations(
         split=split,
-        groups=known if data.holds_rows_out else groups,  # a clustering is scored on all rows, with their true groups
+        # A clustering is scored on all rows, with their true groups.
+        groups=known_groups if data.holds_rows_out else groups,
         attributes=attributes,
-        conditions=_conditions(known, split, data),
+        conditions=_conditions(known_groups, split, data),
         tasks=tasks,
         sensitive_values=amounts,
     )
 
 
 def _read_tasks(table: Table, labels: Sequence[Target], people: Ints, data: DataConfig) -> dict[str, Categories]:
+    """Return the class of each row for each label, by the label's name. `people` [rows] are the rows' ids."""
     tasks = {}
     for label in labels:
         classes = read_labels(table, label, _positive_class(data, label, labels), data.holds_rows_out)
@@ -101,9 +106,10 @@ def _read_tasks(table: Table, labels: Sequence[Target], people: Ints, data: Data
 
 
 def _positive_class(data: DataConfig, label: Target, labels: Sequence[Target]) -> str | None:
+    """Return the class that `data.positive` names for `label`, which is one of `labels`, or None if it names none."""
     if not isinstance(data.positive, dict):
         return data.positive
-    unknown = data.positive.keys() - {each.name for each in labels}
+    unknown = data.positive.keys() - {target.name for target in labels}
     if unknown:
         raise UserError(
             f"data.positive names {min(unknown)!r}, which is no data.label. Correct it, or set it to null.",
@@ -114,7 +120,9 @@ def _positive_class(data: DataConfig, label: Target, labels: Sequence[Target]) -
 
 def _without_personal_names(categories: Categories, column: str, people: Ints, data: DataConfig) -> Categories:
     """Replace the names of categories that very few people have, unless the user vouches for the `column`."""
-    return without_rare_names(categories, people) if data.screen and column not in data.keep else categories
+    if data.screen and column not in data.keep:
+        return without_rare_names(categories, people)
+    return categories
 
 
 def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Categories:
@@ -133,7 +141,8 @@ def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig
 def _conditions(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Ints:
     """Mark rare groups as missing. Their rows would hardly ever meet a negative, and so would not train at all."""
     codes, counts = np.unique(groups.codes[split == Split.TRAIN], return_counts=True)
-    return np.where(np.isin(groups.codes, codes[counts >= data.min_group_size]), groups.codes, MISSING)
+    common_codes = codes[counts >= data.min_group_size]
+    return np.where(np.isin(groups.codes, common_codes), groups.codes, MISSING)
 
 
 def _refuse_unprobeable(table: Table, split: NDArray[np.int8], tasks: dict[str, Categories]) -> None:

@@ -49,32 +49,33 @@ def build_dataset(
         seen: The places in the source of rows that a model has learnt from. They go into the training part, together
             with all other rows of the same people.
     """
-    asked = data
-    table = with_conventions(records.table, data)
-    refuse_unknown_columns(table, data.model_copy(update={"sensitive": []}) if records.attributes else data)
-    data = with_own_split(records, data)
-    if data.split_column != asked.split_column:
-        note = f"the split is that of {data.split_column!r}, as if it were data.split_column; data.drop overrules that"
-        table = replace(table, notes=(*table.notes, note))
-    source = attribute_table(records, table, data)
-    sensitive = parse_targets(source, data.sensitive, "data.sensitive")
+    given_settings = data
+    table, data = _table_and_settings(records, given_settings)
+    sensitive_table = attribute_table(records, table, data)
+    sensitive = parse_targets(sensitive_table, data.sensitive, "data.sensitive")
     labels = parse_targets(table, data.label, "data.label")
 
-    screened, given_split = identify_rows(records, with_own_split(records, trained_as) if trained_as else data)
+    split_settings = with_own_split(records, trained_as) if trained_as else data
+    screened, given_split = identify_rows(records, split_settings)
     split = _split(records, table, screened, given_split, data, seen)
     amounts = None
     if data.continuous:
-        amounts, source = read_amounts(source, sensitive, split == Split.TRAIN, screened.ids if data.screen else None)
-    groups = read_groups(source, sensitive)
+        ids = screened.ids if data.screen else None
+        amounts, sensitive_table = read_amounts(sensitive_table, sensitive, split == Split.TRAIN, ids)
+    groups = read_groups(sensitive_table, sensitive)
 
-    is_usable, dropped = _usable(records, source, groups, data)
-    rows = UsableRows(table, source, split, screened, groups, amounts).keep(is_usable)
-    known = annotate(rows, sensitive, labels, data)
+    is_usable, dropped = _usable(records, sensitive_table, groups, data)
+    rows = UsableRows(
+        table=table, attribute_table=sensitive_table, split=split, screened=screened, groups=groups, amounts=amounts
+    ).keep(is_usable)
+    annotations = annotate(rows, sensitive, labels, data)
     if data.skew:
-        dropped.append(Dropped.of("data.skew leaves it out", rows.table, np.flatnonzero(known.split == UNUSED)))
+        dropped.append(Dropped.of("data.skew leaves it out", rows.table, np.flatnonzero(annotations.split == UNUSED)))
 
-    columns = _columns(records, rows, known, sensitive, labels, data, preprocessing)
-    findings = _check(columns, rows, known, data, inputs_are_fixed=preprocessing is not None)
+    columns = _columns(
+        records, rows, annotations, data, sensitive=sensitive, labels=labels, preprocessing=preprocessing
+    )
+    findings = _check(columns, rows, annotations, data, inputs_are_fixed=preprocessing is not None)
     inputs: TableInputs | ImageInputs
     if records.images is None:
         if findings.left_out:
@@ -83,27 +84,44 @@ def build_dataset(
         inputs = TableInputs(columns.preprocessing, columns.values)
     else:
         images = records.images if is_usable.all() else records.images.take(np.flatnonzero(is_usable))
-        inputs = ImageInputs(images, data.image_size, data.stored_size, identity(images))
+        inputs = ImageInputs(images, size=data.image_size, stored_size=data.stored_size, identity=identity(images))
 
     return Dataset(
         inputs=inputs,
         source_rows=rows.table.rows,
-        split=known.split,
+        split=annotations.split,
         ids=rows.screened.ids,
         is_copy=rows.screened.is_copy,
-        groups=known.groups,
-        attributes=known.attributes,
-        conditions=known.conditions,
-        tasks=known.tasks,
-        sensitive_values=known.sensitive_values,
+        groups=annotations.groups,
+        attributes=annotations.attributes,
+        conditions=annotations.conditions,
+        tasks=annotations.tasks,
+        sensitive_values=annotations.sensitive_values,
         columns=columns.uses,
         dropped=dropped,
         notes=table.notes,
         encoding=table.encoding,
         findings=findings,
-        settings=asked,
+        settings=given_settings,
         left_out=records.warnings_of_files(),
     )
+
+
+def _table_and_settings(records: Records, given: DataConfig) -> tuple[Table, DataConfig]:
+    """Return the records' table, and the `given` settings with any column of split names that the table has.
+
+    A setting that names an unknown column is refused.
+    """
+    table = with_conventions(records.table, given)
+    if records.attributes:  # the sensitive columns are in a table of their own
+        refuse_unknown_columns(table, given.model_copy(update={"sensitive": []}))
+    else:
+        refuse_unknown_columns(table, given)
+    data = with_own_split(records, given)
+    if data.split_column != given.split_column:
+        note = f"the split is that of {data.split_column!r}, as if it were data.split_column; data.drop overrules that"
+        table = replace(table, notes=(*table.notes, note))
+    return table, data
 
 
 def _split(
@@ -158,44 +176,48 @@ def _usable(records: Records, table: Table, groups: Categories, data: DataConfig
 def _columns(
     records: Records,
     rows: UsableRows,
-    known: Annotations,
+    annotations: Annotations,
+    data: DataConfig,
+    *,
     sensitive: Sequence[Target],
     labels: Sequence[Target],
-    data: DataConfig,
     preprocessing: Preprocessing | None,
 ) -> InputColumns:
-    """Give every column its role, and read those that are inputs. With images, none is."""
+    """Give every column its role, and read the columns that are inputs. In a dataset of images, no column is."""
     table = rows.table
     attributes = []
     for target in sensitive:
         column = table.find(target.column)
         if column:
             attributes.append(replace(target, column=column))
-    are_inputs = data.sensitive_as_input and records.images is None
-    reserved = reserved_columns(table, data, records.not_inputs, [] if are_inputs else attributes, labels)
+    attributes_are_inputs = data.sensitive_as_input and records.images is None
+    reserved_attributes = [] if attributes_are_inputs else attributes
+    reserved = reserved_columns(table, data, records.not_inputs, reserved_attributes, labels)
     if records.images is not None:
         return InputColumns(uses=[reserved[column] for column in table.columns if column in reserved])
 
     reserved = identifying_columns(rows.screened.people) | reserved
     ids = rows.screened.ids if data.screen else None
-    return read_columns(table, data, reserved, attributes, known.split == Split.TRAIN, preprocessing, ids)
+    is_train = annotations.split == Split.TRAIN
+    return read_columns(table, data, reserved, attributes, train=is_train, known=preprocessing, ids=ids)
 
 
 def _check(
-    columns: InputColumns, rows: UsableRows, known: Annotations, data: DataConfig, inputs_are_fixed: bool
+    columns: InputColumns, rows: UsableRows, annotations: Annotations, data: DataConfig, inputs_are_fixed: bool
 ) -> Findings:
+    """Run the checks of the data. If `inputs_are_fixed` by a finished model, they may leave no column out."""
     # A clustering holds no rows out. It decides nothing about anyone, so it keeps any copy of the attribute.
     leaves_out = data.screen and data.holds_rows_out and not inputs_are_fixed and not data.former
     checks = DataChecks(
         columns=columns,
-        split=known.split,
-        groups=known.groups,
-        attributes=known.attributes,
-        tasks=known.tasks,
+        split=annotations.split,
+        groups=annotations.groups,
+        attributes=annotations.attributes,
+        tasks=annotations.tasks,
         screened=rows.screened,
         kept=columns_named(rows.table, data.keep, "data.keep"),
         leaves_out=leaves_out,
-        conditions=known.conditions,
+        conditions=annotations.conditions,
         data=data,
         line=rows.table.line,
     )

@@ -22,7 +22,7 @@ from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import Table
 
 DIGEST = np.dtype([("key", ">u8"), ("rest", ">u4")])
-"""The first twelve bytes of a SHA-256."""
+"""An image's digest is the first twelve bytes of the SHA-256 of its content. The first eight are its key."""
 
 
 class Images(Protocol):
@@ -32,10 +32,11 @@ class Images(Protocol):
 
     @property
     def digests(self) -> NDArray[np.void]:
-        """[images] of `DIGEST`: equal for identical images. One that has not been read has a stand-in."""
+        """The `DIGEST` of each image, which is equal for identical images. An unread image has a stand-in."""
 
     @property
-    def unread(self) -> Mask: ...
+    def unread(self) -> Mask:
+        """[images]: whether each image's file has yet to be read."""
 
     @property
     def bits(self) -> int:
@@ -43,30 +44,34 @@ class Images(Protocol):
 
     @property
     def crop(self) -> bool:
-        """Whether each is cut to its centre square. If not, it is squeezed into one."""
+        """Whether each image is cut to its centre square. If not, the whole image is squeezed into a square."""
 
     @property
     def library(self) -> Library:
-        """The one whose way of decoding and resizing they follow, so that an exported network gets the same pixels."""
+        """The library whose decoding and resizing we follow, so that an exported network gets the same pixels."""
 
-    def read_as(self, library: Library) -> "Images": ...
+    def read_as(self, library: Library) -> "Images":
+        """Return the same images, to be decoded and resized as `library` does it."""
 
     def take(self, positions: Ints) -> "Images": ...
 
     def decoded(self, size: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """(position, [size, size, 3]) for each image, in whatever order reads fastest."""
+        """Yield each image's position and its pixels [size, size, 3], in whatever order reads fastest."""
 
 
 def keys_of(images: Images) -> Keys:
+    """Return a 64-bit key of each image's content, as [images]."""
     return images.digests["key"].astype(np.uint64)
 
 
 def identity(images: Images) -> str:
-    """Equal for sets that decode to the same pixels, if the same library reads them."""
-    digests = images.digests.tobytes().hex(" ", DIGEST.itemsize).split()
-    return fingerprint(
-        [*digests, *[f"{images.bits} bits"] * (images.bits != FULL_DEPTH), *["whole"] * (not images.crop)]
-    )
+    """Return a fingerprint that is equal for sets that decode to the same pixels, if the same library reads them."""
+    parts = images.digests.tobytes().hex(" ", DIGEST.itemsize).split()
+    if images.bits != FULL_DEPTH:
+        parts.append(f"{images.bits} bits")
+    if not images.crop:
+        parts.append("whole")
+    return fingerprint(parts)
 
 
 class Dropped(NamedTuple):
@@ -78,37 +83,43 @@ class Dropped(NamedTuple):
 
     @classmethod
     def of(cls, reason: str, table: Table, positions: Ints) -> "Dropped":
-        """Give the lines of the first few of these rows as the examples."""
+        """Account for the rows of `table` at `positions`. The lines of the first few are the examples."""
         return cls(reason, len(positions), [table.line(position) for position in positions[:10]])
 
 
 @dataclass(frozen=True)
 class TableInputs:
+    """The input columns of a table, with the preprocessing that turns them into features."""
+
     preprocessing: Preprocessing
     columns: Columns
 
     @cached_property
     def matrix(self) -> Matrix:
-        """[rows, features]."""
+        """The encoded inputs, as [rows, features]."""
         return self.preprocessing.encode(self.columns)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one row, as a network sees it."""
+        """The shape of one row, as a network sees it."""
         return (self.preprocessing.width,)
 
 
 @dataclass(frozen=True)
 class ImageInputs:
+    """The images of a dataset, with the sizes at which they are used."""
+
     images: Images
     size: int
-    """The side that a network sees."""
+    """The side, in pixels, of the squares that a network sees."""
     stored_size: int
     """The side of the squares that views are cut from."""
     identity: str
+    """The fingerprint of the images, from the function `identity`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one image, as a network sees it."""
         return (3, self.size, self.size)
 
 
@@ -118,36 +129,43 @@ class Dataset:
 
     inputs: TableInputs | ImageInputs
     source_rows: Ints
-    """Counted from zero, before any row was dropped."""
+    """The place of each row in the source, counted from zero before any row was dropped."""
     split: NDArray[np.int8]
+    """The `Split` of each row, or `UNUSED` for a row that `data.skew` leaves out."""
     ids: Ints
-    """Equal for one person's rows, and for those that share an image."""
+    """One person's rows have the same id, and so do rows that share an image."""
     is_copy: Mask
-    """Whether it equals an earlier row, and may be a copy of that."""
+    """Whether each row equals an earlier row, and so may be a copy."""
     groups: Categories
     attributes: dict[str, Categories]
-    """Each on its own. The groups are their combinations."""
+    """Each sensitive attribute on its own, by name. The groups are the combinations of their values."""
     conditions: Ints
     """The groups as training sees them: a rare one counts as MISSING."""
     tasks: dict[str, Categories]
+    """The class of each row for each label, by the label's name."""
     columns: list[ColumnUse]
+    """The role that each of the source's columns was given."""
     dropped: list[Dropped]
     notes: tuple[str, ...]
+    """What the reader skipped, repaired or assumed."""
     encoding: str | None
+    """The text encoding of the source, if that is a text file."""
     findings: Findings
+    """What the checks of the data found."""
     settings: DataConfig
-    """Under which it was read."""
+    """The settings under which the dataset was read."""
     sensitive_values: Matrix | None = None
     """[rows, columns]: a continuous attribute, standardised, and NaN where unknown. The groups are then its bins."""
     left_out: tuple[str, ...] = ()
-    """As in `Records`."""
+    """Warnings that name files. A file's name may be a person's, so they are shown and go into no output."""
 
     @property
     def unread(self) -> int:
-        """How many of its images have not been read. Until all are, it is a draft, whose split may still change."""
+        """The number of unread images. Until all are read, the dataset is a draft, whose split may still change."""
         return int(self.inputs.images.unread.sum()) if isinstance(self.inputs, ImageInputs) else 0
 
     def rows(self, split: Split) -> Ints:
+        """Return the positions of the rows in one part of the split."""
         return np.flatnonzero(self.split == split)
 
     def scored_rows(self, rows: Ints, x: Matrix) -> ScoredRows:
@@ -163,32 +181,41 @@ class Dataset:
         )
 
     def for_network(self, size: int, library: Library) -> "Dataset":
-        """With its images as a network of that library takes them, at a side of `size`."""
+        """Return the dataset with its images as a network of `library` takes them, at a side of `size`."""
         assert isinstance(self.inputs, ImageInputs)
         stored_size = max(size, self.inputs.stored_size)
         images = self.inputs.images.read_as(library)
         return replace(self, inputs=replace(self.inputs, images=images, size=size, stored_size=stored_size))
 
     def labelled(self, task: str, fraction: float, seed: int) -> Ints:
-        """The training rows whose label may be used: `fraction` of each class, and at least one."""
-        labels = self.tasks[task].codes
-        rows = generator(seed, Stream.LABELS).permutation(self.rows(Split.TRAIN))
-        by_class = (rows[labels[rows] == label] for label in range(len(self.tasks[task].names)))
-        return np.sort(np.concatenate([part[: max(1, round(fraction * len(part)))] for part in by_class]))
+        """Return the training rows whose label may be used: `fraction` of each class, and at least one row of it."""
+        labels = self.tasks[task]
+        shuffled = generator(seed, Stream.LABELS).permutation(self.rows(Split.TRAIN))
+        chosen = []
+        for code in range(len(labels.names)):
+            class_rows = shuffled[labels.codes[shuffled] == code]
+            count = max(1, round(fraction * len(class_rows)))
+            chosen.append(class_rows[:count])
+        return np.sort(np.concatenate(chosen))
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """Digests that tell whether a run's data is still the same."""
-        inputs = self.inputs
+        if isinstance(self.inputs, TableInputs):
+            inputs = fingerprint(self.inputs.matrix)
+            names_and_units = self.inputs.preprocessing.names_and_units
+        else:
+            inputs = self.inputs.identity
+            names_and_units = None
+        if self.sensitive_values is None:
+            groups = fingerprint(self.groups.codes)
+        else:
+            groups = fingerprint(self.groups.codes, self.sensitive_values)
+        category_names = [categories.names for categories in (self.groups, *self.tasks.values())]
         return {
-            "inputs": fingerprint(inputs.matrix) if isinstance(inputs, TableInputs) else inputs.identity,
+            "inputs": inputs,
             "split": fingerprint(self.split),
-            "groups": fingerprint(
-                self.groups.codes, *([] if self.sensitive_values is None else [self.sensitive_values])
-            ),
+            "groups": groups,
             "labels": fingerprint(*(labels.codes for labels in self.tasks.values())),
-            "names or units": fingerprint(
-                inputs.preprocessing.names_and_units if isinstance(inputs, TableInputs) else None,
-                [each.names for each in (self.groups, *self.tasks.values())],
-            ),
+            "names or units": fingerprint(names_and_units, category_names),
         }

@@ -32,8 +32,10 @@ def with_conventions(table: Table, data: DataConfig) -> Table:
         na_is_no_group=not data.screen,
         as_formerly=bool(data.former),
     )
-    for column in filter(None, map(table.find, data.blank_is_no)):
-        table = with_blanks_as_no(table, column)
+    for name in data.blank_is_no:
+        column = table.find(name)
+        if column:
+            table = with_blanks_as_no(table, column)
     return table
 
 
@@ -49,8 +51,8 @@ def with_own_split(records: Records, data: DataConfig) -> DataConfig:
         return data
     table = with_conventions(records.table, data)
     taken = _declared_columns(table, data) | set(columns_named(table, data.drop, "data.drop"))
-    found = find_split_column(table, [column for column in table.columns if column not in taken])
-    return data.model_copy(update={"split_column": found})
+    split_column = find_split_column(table, [column for column in table.columns if column not in taken])
+    return data.model_copy(update={"split_column": split_column})
 
 
 def _declared_columns(table: Table, data: DataConfig) -> set[str]:
@@ -59,7 +61,8 @@ def _declared_columns(table: Table, data: DataConfig) -> set[str]:
     names = [*rules, *map(column_of, rules), data.id_column, data.split_column]
     declared = set(columns_named(table, data.keep, "data.keep"))
     for name in filter(None, names):
-        declared.update(filter(None, map(table.find, [name, *name.split(",")])))
+        columns = [table.find(part) for part in (name, *name.split(","))]
+        declared.update(column for column in columns if column)
     return declared
 
 
@@ -80,7 +83,8 @@ def identify_rows(records: Records, data: DataConfig) -> tuple[Screened, NDArray
     if data.screen:
         screened = _screened(records, table, data, ids)
     else:
-        screened = Screened.of(People(join_ids([] if ids is None else [ids], len(table))))
+        keys = [] if ids is None else [ids]
+        screened = Screened.of(People(join_ids(keys, len(table))))
     if records.images is not None:
         screened = screened.tied_by(keys_of(records.images))
     return screened, given_split
@@ -88,12 +92,12 @@ def identify_rows(records: Records, data: DataConfig) -> tuple[Screened, NDArray
 
 def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None) -> Screened:
     """Look for people and copies. `ids` [rows] are the people whom the user has named, if any."""
-    source = attribute_table(records, table, data)
-    sensitive = parse_targets(source, data.sensitive, "data.sensitive")
+    sensitive_table = attribute_table(records, table, data)
+    sensitive = parse_targets(sensitive_table, data.sensitive, "data.sensitive")
     labels = parse_targets(table, data.label, "data.label")
     if data.continuous:
-        _, source = read_amounts(source, sensitive, np.ones(len(table), bool))
-    groups = read_groups(source, sensitive)
+        _, sensitive_table = read_amounts(sensitive_table, sensitive, np.ones(len(table), bool))
+    groups = read_groups(sensitive_table, sensitive)
     classes = [read_target(table, label) for label in labels]
     names = [data.id_column, data.split_column, *(target.column for target in (*sensitive, *labels))]
     roles = {table.find(name) for name in names if name}
@@ -101,7 +105,7 @@ def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None
 
     if data.former:
         columns = [column for column in table.columns if column not in roles]
-        cells = combined(each.codes for each in (groups, *classes))
+        cells = combined(categories.codes for categories in (groups, *classes))
         return as_formerly_screened(table, columns, cells, ids, image_keys, data.former)
 
     declared = {*filter(None, roles), *columns_named(table, data.keep, "data.keep")}
@@ -109,4 +113,5 @@ def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None
     if records.images is None:
         return screen(table, declared, groups, classes, ids)
     pixel_keys = image_keys if records.pixel_keys is None else records.pixel_keys
-    return screen(table, declared | set(records.not_inputs), groups, classes, ids, pixel_keys, are_images=True)
+    declared |= set(records.not_inputs)
+    return screen(table, declared, groups, classes, ids, whole_rows=pixel_keys, are_images=True)

@@ -14,29 +14,34 @@ from ccl_dist.tables.table import Table
 
 @dataclass(frozen=True)
 class Records:
-    """What a source hands over."""
+    """The rows that a source has read, with whatever it knows about them. `build_dataset` makes a dataset of them."""
 
     table: Table
     """One row for each example: its annotations and, without `images`, its features."""
     images: Images | None = None
+    """One image for each row of the table, if the inputs are images."""
     bad_images: dict[int, str] = field(default_factory=dict)
-    """By position in the table, what is wrong."""
+    """What is wrong with each image that cannot be read, by its position in the table."""
     split: NDArray[np.int8] | None = None
     """The publisher's split."""
     dropped: tuple[Dropped, ...] = ()
+    """An account of the rows that the source has left out."""
     not_inputs: dict[str, str] = field(default_factory=dict)
     """Columns that must not be features, each with the reason."""
     attributes: Table | None = None
     """The sensitive columns of the same rows, if they stand apart from the table."""
     ids: Ints | None = None
-    """Likewise the people's ids."""
+    """The id of each row's person, if the ids stand apart from the table."""
     left_out: tuple[str, ...] = ()
     """Warnings that name files. A file's name may be a person's, so they are shown and go into no output."""
     pixel_keys: Keys | None = None
-    """Equal for images that have the same pixels, however they were saved."""
+    """A key for each image. Images with the same pixels have the same key, however they were saved."""
 
     def keep(self, mask: Any, reason: str, names: Any = None) -> "Records":
-        """Drop the other rows, on the record. Call it before attaching images."""
+        """Keep the rows of `mask`, and note in `dropped` that the others went for this `reason`.
+
+        The note's examples come from `names` [rows], or else are line numbers. Call this before attaching images.
+        """
         mask = np.asarray(mask, dtype=bool)
         if mask.all():
             return self

@@ -12,31 +12,36 @@ from ccl_dist.tables.splits import UNUSED, Split
 
 
 def skewed(split: NDArray[np.int8], labels: Categories, groups: Categories, data: DataConfig) -> NDArray[np.int8]:
-    """FSCL's bias protocol (Park et al., 2022), on as many rows as it allows.
+    """Return the split [rows] under FSCL's bias protocol (Park et al., 2022). Rows that it leaves out become UNUSED.
 
-    The nth class goes with the nth group. If there are more of one, the other starts again from its first.
+    The nth class is paired with the nth group. If there are more of one, the other starts again from its first. In
+    training, the paired cells have `data.skew` times as many rows as the others together. In validation and test, all
+    cells have the same size. As many rows are kept as that allows.
     """
-    shape, result = (len(labels.names), len(groups.names)), np.full_like(split, UNUSED)
+    shape = (len(labels.names), len(groups.names))
     if min(shape) < 2:
         raise UserError(
             "data.skew ties classes to groups, and needs two of each. Set data.sensitive, or unset it.",
             code="cannot-skew",
         )
-    classes, members = np.indices(shape).reshape(2, -1)
-    is_paired = goes_with(classes, members, min(shape))
-    skewed_shares = np.where(is_paired, (data.skew or 1) * (~is_paired).sum() / is_paired.sum(), 1)
+    cell_classes, cell_groups = np.indices(shape).reshape(2, -1)
+    is_paired = goes_with(cell_classes, cell_groups, min(shape))
+    paired_share = (data.skew or 1) * (~is_paired).sum() / is_paired.sum()
+    skewed_shares = np.where(is_paired, paired_share, 1)
+
+    result = np.full_like(split, UNUSED)
     order = generator(data.split_seed, Stream.SKEW).permutation(len(split))
     for part in Split:
         rows = order[split[order] == part]
         cells = [rows[(labels.codes[rows] == y) & (groups.codes[rows] == g)] for y, g in np.ndindex(shape)]
         shares = skewed_shares if part is Split.TRAIN else np.ones(len(cells))
-        unit = int(min(len(cell) / share for cell, share in zip(cells, shares, strict=True)))
-        if not unit:
+        rows_per_share = int(min(len(cell) / share for cell, share in zip(cells, shares, strict=True)))
+        if not rows_per_share:
             raise UserError(
                 f"The {part.name.lower()} rows are too few in some cell of label and group. Lower data.skew, or merge "
                 "rare classes or groups.",
                 code="too-few-rows",
             )
         for cell, share in zip(cells, shares, strict=True):
-            result[cell[: round(unit * share)]] = part
+            result[cell[: round(rows_per_share * share)]] = part
     return result

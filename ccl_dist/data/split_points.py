@@ -17,6 +17,7 @@ from ccl_dist.tables.screening import Screened
 from ccl_dist.tables.table import Table, is_missing
 
 BLOCK = 100
+"""So many consecutive rows of a table have their points spread evenly over [0, 1)."""
 
 
 def split_points(table: Table, images: Images | None, screened: Screened, data: DataConfig) -> Floats:
@@ -38,24 +39,31 @@ def split_points(table: Table, images: Images | None, screened: Screened, data: 
 
 
 def points_by_key(keys: Keys, seed: int) -> Floats:
-    """A random point in [0, 1) for each key. A row's split is the stretch of that line on which its point lies."""
+    """Return a random point in [0, 1) for each key. A row's split is the stretch on which its point lies."""
     salt = generator(seed, Stream.SPLIT).integers(2**64, dtype=np.uint64)
-    return (pd.util.hash_array(keys ^ salt) >> 11) / 2**53
+    return (pd.util.hash_array(keys ^ salt) >> 11) / 2**53  # a float holds 53 of the hash's 64 bits
 
 
 def points_by_place(rows: Ints, seed: int) -> Floats:
-    """The same for a table's rows. Each hundred in a row has one point in each hundredth, so the shares are exact."""
-    places = np.arange((rows.max(initial=0) // BLOCK + 1) * BLOCK, dtype=np.uint64)
+    """Return a random point in [0, 1) for each of a table's `rows`, which are places in the source.
+
+    Each block of a hundred consecutive rows has one point in each hundredth, so the shares of the split are exact.
+    """
+    n_blocks = rows.max(initial=0) // BLOCK + 1
+    places = np.arange(n_blocks * BLOCK, dtype=np.uint64)
     slots = points_by_key(places, seed).reshape(-1, BLOCK).argsort(axis=1).ravel()
-    return (slots[rows] + points_by_key(~places[rows], seed)) / BLOCK
+    within_slot = points_by_key(~places[rows], seed)
+    return (slots[rows] + within_slot) / BLOCK
 
 
 def keys_of_people(table: Table, column: str, ids: Ints) -> tuple[Keys, Mask]:
-    """For each row, a key of the person that `column` names in it or in a row of the same id, and whether there is one.
+    """Return a key of each row's person, and whether the row has a person.
 
-    A blank names nobody, and nor does a placeholder, whose rows have not been given one id.
+    The person is the one that `column` names in that row, or in a row with the same id. A blank names nobody, and nor
+    does a placeholder, whose rows have not been given one id.
     """
-    named, nobody = read_ids(table, column), np.uint64(2**64 - 1)
+    nobody = np.uint64(2**64 - 1)
+    named = read_ids(table, column)
     is_person = np.bincount(named)[named] <= np.bincount(ids)[ids]
     is_person &= ~is_missing(table.text(column), table.conventions)
     names = pd.util.hash_array(plain_words(table, column).to_numpy(object))
@@ -64,7 +72,7 @@ def keys_of_people(table: Table, column: str, ids: Ints) -> tuple[Keys, Mask]:
 
 
 def least_of_id(values: Any, ids: Ints) -> Any:
-    """For each row, the least of the `values` of all rows with its id."""
+    """Return, for each row, the least of the `values` of all rows with its id."""
     least = np.full(ids.max(initial=0) + 1, values.max(initial=0))
     np.minimum.at(least, ids, values)
     return least[ids]

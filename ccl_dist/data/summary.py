@@ -13,7 +13,10 @@ from ccl_dist.tables.splits import UNUSED, Split
 
 
 def summarise(dataset: Dataset) -> dict[str, Any]:
-    groups, inputs = dataset.groups.take(dataset.split != UNUSED), dataset.inputs
+    """Return what `ccl check` shows about a dataset, as values that JSON can write."""
+    groups = dataset.groups.take(dataset.split != UNUSED)
+    inputs = dataset.inputs
+    proxies = dataset.findings.proxies
     return {
         "rows": {split.name.lower(): len(dataset.rows(split)) for split in Split},
         "groups": dict(zip(groups.names, groups.sizes().tolist(), strict=True)),
@@ -29,7 +32,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "dropped": [dropped._asdict() for dropped in dataset.dropped],
         "notes": [*dataset.notes, *_about_unread(dataset.unread)],
         "counts": {name: _counts(dataset, labels) for name, labels in dataset.tasks.items()},
-        "proxies": [{"column": column, "strength": each} for column, each in dataset.findings.proxies.items()],
+        "proxies": [{"column": column, "strength": strength} for column, strength in proxies.items()],
         "copies": dataset.findings.copies,
         "warnings": dataset.findings.warnings,
     }
@@ -41,16 +44,17 @@ def _about_unread(count: int) -> list[str]:
 
 
 def _counts(dataset: Dataset, labels: Categories) -> dict[str, dict[str, dict[str, int]]]:
-    """By split, group and class."""
-    classes = [*labels.names, *([NO_LABEL] if (labels.codes == MISSING).any() else [])]
+    """Count the rows by split, group and class. A part of the split that has no rows is left out."""
+    classes = list(labels.names)
+    if (labels.codes == MISSING).any():
+        classes.append(NO_LABEL)  # MISSING is -1, and so counts as this last class
     counts = np.zeros((len(Split), len(dataset.groups.names), len(classes)), int)
     known = (dataset.groups.codes != MISSING) & (dataset.split != UNUSED)
     np.add.at(counts, (dataset.split[known], dataset.groups.codes[known], labels.codes[known]), 1)
-    return {
-        split.name.lower(): {
-            group: dict(zip(classes, row, strict=True))
-            for group, row in zip(dataset.groups.names, counts[split].tolist(), strict=True)
-        }
-        for split in Split
-        if len(dataset.rows(split))
-    }
+
+    by_split = {}
+    for split in Split:
+        if len(dataset.rows(split)):
+            by_group = zip(dataset.groups.names, counts[split].tolist(), strict=True)
+            by_split[split.name.lower()] = {group: dict(zip(classes, row, strict=True)) for group, row in by_group}
+    return by_split
