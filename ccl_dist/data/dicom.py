@@ -1,4 +1,4 @@
-"""A DICOM file as a viewer shows it: rescaled, in its own window, and with the least value black."""
+"""Decode a DICOM file as a viewer shows it: rescaled, in its own window, and with the least value black."""
 
 import io
 from typing import Any
@@ -9,6 +9,7 @@ from PIL import Image
 from ccl_dist.core.arrays import Floats
 
 HEAD_BYTES = 132
+"""A DICOM file starts with a preamble of 128 bytes, and then the letters DICM."""
 
 
 def is_dicom(content: bytes) -> bool:
@@ -16,7 +17,7 @@ def is_dicom(content: bytes) -> bool:
 
 
 def shown(content: bytes, max_pixels: int) -> Image.Image:
-    """An 8-bit image. A file of several frames is refused."""
+    """Return the 8-bit image that a viewer would show. A file of several frames is refused."""
     import pydicom
     from pydicom.pixels import apply_color_lut, get_decoder
 
@@ -32,31 +33,36 @@ def shown(content: bytes, max_pixels: int) -> Image.Image:
     if not get_decoder(syntax).is_available:
         raise ImportError(f"{syntax.name} needs one of pydicom's decoders. Run: pip install pylibjpeg[all]")
 
-    pixels, kind = file.pixel_array, file.PhotometricInterpretation
-    if kind == "PALETTE COLOR":
+    pixels = file.pixel_array
+    interpretation = file.PhotometricInterpretation
+    if interpretation == "PALETTE COLOR":
         colours = apply_color_lut(pixels, file)
-        shares = colours / np.iinfo(colours.dtype).max
+        brightness = colours / np.iinfo(colours.dtype).max
     elif pixels.ndim == 3:  # pydicom has made it RGB
-        shares = pixels / (2**file.BitsStored - 1)
+        brightness = pixels / (2**file.BitsStored - 1)
     else:
-        shares = _windowed(pixels, file)
-    if kind == "MONOCHROME1":
-        shares = 1 - shares
-    return Image.fromarray((255 * shares).round().astype(np.uint8))
+        brightness = _windowed(pixels, file)
+    if interpretation == "MONOCHROME1":  # its least value is white
+        brightness = 1 - brightness
+    return Image.fromarray((255 * brightness).round().astype(np.uint8))
 
 
 def _windowed(pixels: np.ndarray, file: Any) -> Floats:
-    """From 0 to 1 across the file's first window or lookup table. Without either, across the image's own values."""
+    """Scale grey pixels to [0, 1] across the file's first window or lookup table, or else across their own range."""
     from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
     values = apply_modality_lut(pixels, file)
     if file.get("VOILUTSequence"):
         values = apply_voi_lut(values.astype(np.int64), file)
-        low, high = 0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1
+        table_bits = file.VOILUTSequence[0].LUTDescriptor[2]
+        low = 0
+        high = 2**table_bits - 1
     elif file.get("WindowCenter") is not None and file.get("WindowWidth") is not None:
         with np.errstate(over="ignore"):
             values = apply_voi_lut(values, file)
             low, high = apply_voi_lut(np.array([-np.inf, np.inf]), file)  # the range that pydicom maps a window onto
     else:
-        low, high = values.min(), values.max()
-    return ((values.astype(float) - low) / (float(high) - float(low) or 1)).clip(0, 1)
+        low = values.min()
+        high = values.max()
+    span = float(high) - float(low) or 1
+    return ((values.astype(float) - low) / span).clip(0, 1)

@@ -1,7 +1,8 @@
-"""Crop, resize, flip and blur as one weighted sum of pixels along each axis.
+"""The operations on pixels from which image views are made.
 
-All four are linear and act on rows and columns separately, so they compose as small tables of taps, and the
-pixels are touched only twice.
+Cropping, resizing, flipping and blurring are one weighted sum of pixels along each axis. All four are linear and act
+on rows and columns separately, so they compose as small tables of taps, and the pixels are touched only twice.
+Warping, gamma correction and erasing are optional, and each takes a pass of its own.
 """
 
 import math
@@ -18,8 +19,8 @@ from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.config import ViewsConfig
 
 KNOTS = 4  # an elastic bend is smooth between this many random displacements along each side
-SIDES = (0.2, 0.5)
-CENTRES = (0.15, 0.85)
+BOX_SIDES = (0.2, 0.5)  # the range of an erased box's height and width, as shares of the image's side
+BOX_CENTRES = (0.15, 0.85)  # the range of its centre, likewise
 
 
 class Taps(NamedTuple):
@@ -29,34 +30,40 @@ class Taps(NamedTuple):
     weight: Tensor
 
     def select(self, images: slice) -> "Taps":
-        """For taps [views, n, size, k]."""
+        """Return the taps of some of the n images, for taps [views, n, size, k]."""
         return Taps(self.source[:, images], self.weight[:, images])
 
 
 def crop_taps(start: Tensor, length: Tensor, direction: Tensor, side: int, size: int) -> Taps:
-    """Bilinear, antialiased resizing of [start, start + length) to `size` pixels. A `direction` of -1 mirrors it.
+    """Return taps [n, size, k] that resize [start, start + length) to `size` pixels, bilinearly and antialiased.
 
-    All three are [n, 1, 1].
+    `start`, `length` and `direction` are [n, 1, 1], and a `direction` of -1 mirrors the crop. The image has `side`
+    pixels along this axis.
     """
-    scale, last = length / size, length - 1
+    scale = length / size
+    last = length - 1
     reach = scale.clamp(min=1)
     from_the_middle = torch.arange((1 - size) / 2, size / 2, device=start.device)[:, None]
     centre = torch.addcmul(last / 2, from_the_middle, scale * direction)
-    source = (centre - reach).floor_() + torch.arange(1, 1 + math.ceil(2 * max(side, size) / size), device=start.device)
+    n_taps = math.ceil(2 * max(side, size) / size)
+    source = (centre - reach).floor_() + torch.arange(1, 1 + n_taps, device=start.device)
     inside = source.clamp(min=0).minimum(last)
-    weight = (reach - (source - centre).abs_()).clamp_(min=0).mul_(inside == source)
+    weight = (reach - (source - centre).abs_()).clamp_(min=0)  # a triangle around the centre
+    weight.mul_(inside == source)  # pixels outside the crop count for nothing
     return Taps(inside.add_(start).long(), weight.div_(weight.sum(dim=2, keepdim=True)))
 
 
 def gaussian_kernels(sigma: Floats, radius: int) -> Floats:
-    """[n] -> [n, 2 * radius + 1]. A `sigma` of 0 gives no blur."""
-    kernels = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma[:, None].clip(min=1e-3)) ** 2)
+    """Return kernels [n, 2 * radius + 1] for `sigma` [n]. A `sigma` of 0 gives no blur."""
+    offsets = np.arange(-radius, radius + 1)
+    kernels = np.exp(-0.5 * (offsets / sigma[:, None].clip(min=1e-3)) ** 2)
     return kernels / kernels.sum(axis=1, keepdims=True)
 
 
 def neighbours_within(radius: int, size: int) -> Ints:
-    """[size, 2 * radius + 1]: the pixels around each, reflected at the edges."""
-    return sliding_window_view(np.pad(np.arange(size), radius, "reflect"), 2 * radius + 1).copy()
+    """Return the pixels around each pixel of a line, reflected at its ends, as [size, 2 * radius + 1]."""
+    padded = np.pad(np.arange(size), radius, "reflect")
+    return sliding_window_view(padded, 2 * radius + 1).copy()
 
 
 def blurred(taps: Taps, kernels: Tensor, neighbours: Tensor) -> Taps:
@@ -67,36 +74,45 @@ def blurred(taps: Taps, kernels: Tensor, neighbours: Tensor) -> Taps:
 
 
 def by_columns(images: Tensor) -> Tensor:
-    """uint8 [n, side, side, 3] -> floats [n, columns, 3 * rows]. Both views start from it."""
+    """Turn uint8 images [n, side, side, 3] into floats [n, columns, 3 * rows], from which both views start."""
     n, side = images.shape[:2]
     return _transposed(images.flatten(2)).float().view(n, side, 3 * side)
 
 
 def resample(images: Tensor, rows: Taps, columns: Taps) -> Tensor:
-    """Images `by_columns` -> [views * n, 3, size, size], for taps [views, n, size, k].
+    """Apply taps [views, n, size, k] along both axes of images from `by_columns`. Return [views * n, 3, size, size].
 
     Only whole lines mix fast, hence the transpose between the two axes.
     """
-    (views, n, size, _), side = rows.source.shape, images.shape[1]
+    views, n, size, _ = rows.source.shape
+    side = images.shape[1]
     planes = _transposed(_mix_lines(images, columns).flatten(0, 1)).view(views * n * 3, side, size)
-    of_each_colour = Taps(*(part[:, :, None].expand(-1, -1, 3, -1, -1) for part in rows))
-    return _mix_lines(planes, of_each_colour, stacks=(views, n, 3)).flatten(0, 1)
+    rows_of_each_colour = Taps(
+        source=rows.source[:, :, None].expand(-1, -1, 3, -1, -1),
+        weight=rows.weight[:, :, None].expand(-1, -1, 3, -1, -1),
+    )
+    return _mix_lines(planes, rows_of_each_colour, stacks=(views, n, 3)).flatten(0, 1)
 
 
 def _mix_lines(lines: Tensor, taps: Taps, stacks: tuple[int, ...] = (-1,)) -> Tensor:
-    """[n, count, length] -> [..., size, length], for taps [..., size, k] whose last `stacks` axes count the n.
+    """Return weighted sums [..., size, length] of lines [n, count, length], for taps [..., size, k].
 
-    `embedding_bag` is a fused gather and weighted sum.
+    `stacks` is the shape of the taps' axes, just before `size`, that run over the n stacks of lines.
+    `embedding_bag` does the work, since it is a fused gather and weighted sum.
     """
     n, count, length = lines.shape
-    source = taps.source + torch.arange(0, n * count, count, device=lines.device).view(*stacks, 1, 1)
+    first_lines = torch.arange(0, n * count, count, device=lines.device)
+    source = taps.source + first_lines.view(*stacks, 1, 1)
     weight = taps.weight.contiguous().flatten(0, -2)
     mixed = F.embedding_bag(source.flatten(0, -2), lines.flatten(0, 1), per_sample_weights=weight, mode="sum")
     return mixed.view(*source.shape[:-1], length)
 
 
 def _transposed(x: Tensor) -> Tensor:
-    """`x.mT.contiguous()` for x [n, a, b]. On a CPU that is a scalar loop, and the channel shuffle a vectorised one."""
+    """Return `x.mT.contiguous()` for x [n, a, b].
+
+    On a CPU that call is a scalar loop, so a channel shuffle, which is vectorised, takes its place.
+    """
     n, a, b = x.shape
     if not x.is_cpu or torch.compiler.is_compiling():
         return x.mT.contiguous()
@@ -105,17 +121,20 @@ def _transposed(x: Tensor) -> Tensor:
 
 
 def is_warped(config: ViewsConfig) -> bool:
+    """Return whether the settings ask for any rotation, shear, shift, bend or zoom."""
     return any((config.rotation, config.shear, config.shift, config.elastic, config.zoom != (1, 1)))
 
 
 def draw_warps(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """[*shape, 2, KNOTS, KNOTS]: the point (x, y) of the image, in [-1, 1], that each knot of the view shows."""
+    """Draw the point (x, y) of the image, in [-1, 1], that each knot of a view shows, as [*shape, 2, KNOTS, KNOTS]."""
     angle = np.radians(rng.uniform(-config.rotation, config.rotation, shape))
     shear = rng.uniform(-config.shear, config.shear, shape)
-    cos, sin = np.cos(angle), np.sin(angle)
+    cos = np.cos(angle)
+    sin = np.sin(angle)
     linear = np.stack([cos, cos * shear - sin, sin, sin * shear + cos], axis=-1).reshape(*shape, 2, 2)
     linear /= _log_uniform(rng, config.zoom, (*shape, 1, 2))
-    knots = np.reshape(np.meshgrid(*[np.linspace(-1, 1, KNOTS)] * 2), (2, -1))
+    along_a_side = np.linspace(-1, 1, KNOTS)
+    knots = np.reshape(np.meshgrid(along_a_side, along_a_side), (2, -1))
     points = linear @ knots + 2 * rng.uniform(-config.shift, config.shift, (*shape, 2, 1))
     points += 2 * config.elastic * rng.standard_normal(points.shape)
     return points.reshape(*shape, 2, KNOTS, KNOTS).astype(np.float32)
@@ -124,8 +143,9 @@ def draw_warps(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, 
 def warp(images: Tensor, knots: Tensor) -> Tensor:
     """Bend images [n, 3, size, size] by knots [n, 2, KNOTS, KNOTS]. The border repeats, whatever its colour."""
     size = images.shape[-1]
-    between = F.interpolate(torch.eye(KNOTS, device=images.device)[None], size, mode="linear", align_corners=True)[0]
-    grid = (between.T @ knots @ between).permute(0, 2, 3, 1)
+    identity = torch.eye(KNOTS, device=images.device)
+    knot_weights = F.interpolate(identity[None], size, mode="linear", align_corners=True)[0]  # [KNOTS, size]
+    grid = (knot_weights.T @ knots @ knot_weights).permute(0, 2, 3, 1)
     return F.grid_sample(images, grid, padding_mode="border", align_corners=True)
 
 
@@ -134,7 +154,7 @@ def draw_gammas(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int,
 
 
 def gamma_corrected(images: Tensor, gammas: Tensor) -> Tensor:
-    """images [n, 3, size, size] to the power of gammas [n], which thickens or thins a stroke."""
+    """Raise images [n, 3, size, size] to the powers `gammas` [n], which thickens or thins a stroke."""
     return images.clamp(min=1e-6).log_().mul_(gammas[:, None, None, None]).exp_()
 
 
@@ -144,13 +164,21 @@ def _log_uniform(rng: np.random.Generator, limits: tuple[float, float], shape: t
 
 
 def draw_boxes(chance: float, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """[*shape, 2, 2]: the centre (y, x) and the height and width, as shares of the side."""
-    sides = rng.uniform(*SIDES, (*shape, 2)) * (rng.random((*shape, 1)) < chance)
-    return np.stack([rng.uniform(*CENTRES, (*shape, 2)), sides], axis=-2).astype(np.float32)
+    """Draw boxes [*shape, 2, 2] to erase: the centre (y, x), and the height and width, as shares of the side.
+
+    A view has a box with probability `chance`. The other views get a box of no size.
+    """
+    sides = rng.uniform(*BOX_SIDES, (*shape, 2))
+    has_box = rng.random((*shape, 1)) < chance
+    centres = rng.uniform(*BOX_CENTRES, (*shape, 2))
+    return np.stack([centres, sides * has_box], axis=-2).astype(np.float32)
 
 
 def erased(images: Tensor, boxes: Tensor) -> Tensor:
     """Fill boxes [n, 2, 2] of images [n, 3, size, size] with the first pixel's colour, which is the background's."""
-    size, (centres, sides) = images.shape[-1], boxes[..., None].unbind(1)
-    rows, columns = (((torch.arange(size, device=images.device) + 0.5) / size - centres).abs() < sides / 2).unbind(1)
-    return torch.where(rows[:, None, :, None] & columns[:, None, None, :], images[:, :, :1, :1], images)
+    size = images.shape[-1]
+    centres, sides = boxes[..., None].unbind(1)
+    pixel_centres = (torch.arange(size, device=images.device) + 0.5) / size
+    in_rows, in_columns = ((pixel_centres - centres).abs() < sides / 2).unbind(1)
+    in_box = in_rows[:, None, :, None] & in_columns[:, None, None, :]
+    return torch.where(in_box, images[:, :, :1, :1], images)

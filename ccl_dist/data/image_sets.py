@@ -21,12 +21,12 @@ from ccl_dist.nn.encoders import Library
 T = TypeVar("T")
 Content = bytes | Pixels
 Fetch = Callable[[], Content]
-"""Gives an image's file or array. Any thread or process may call it."""
+"""A function that returns an image's file content or its array. Any thread or process may call it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Images:
-    """What both kinds share. `data.dataset.Images` describes the fields."""
+    """What `ImageArrays` and `ImageFiles` share. `dataset.Images` describes the fields and their methods."""
 
     bits: int = FULL_DEPTH
     crop: bool = True
@@ -45,7 +45,7 @@ class _Images:
             yield from on_threads(decode_one, zip(order.tolist(), self.fetches(order, reader), strict=True))
 
     def square(self, position: int, picture: Picture, size: int) -> Pixels:
-        """For an image that is known to be sound."""
+        """Return the pixels [size, size, 3] of the image at `position`. It should be sound, so a fault is an error."""
         try:
             return picture.square(size, self.bits, self.crop)
         except ValueError as error:
@@ -54,20 +54,24 @@ class _Images:
             ) from error
 
     def name(self, position: int) -> str:
+        """Return what messages call the image at `position`."""
         raise NotImplementedError
 
     def stored_order(self) -> Ints:
-        """The order in which the images read fastest."""
+        """Return the images' positions, in the order in which they read fastest."""
         raise NotImplementedError
 
     def fetches(self, positions: Ints, reader: FileReader) -> Iterator[Fetch]:
+        """Yield a `Fetch` for the image at each of `positions`. Members of archives are read with `reader`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class ImageArrays(_Images):
+    """Images that are already in memory."""
+
     pixels: Sequence[Pixels] | Pixels
-    """Each is [height, width] or [height, width, 3]."""
+    """Each image is [height, width] or [height, width, 3]."""
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -82,11 +86,12 @@ class ImageArrays(_Images):
 
     @cached_property
     def keys(self) -> Keys:
-        """Under which the cache keeps them. Equal bytes in another shape are another image."""
+        """The keys under which the cache keeps the images. Equal bytes in another shape are another image."""
         return keys_of(self) ^ np.array([hash(image.shape) for image in self.pixels]).astype(np.uint64)
 
     @property
     def stamps(self) -> Keys:
+        """The keys stand in for stamps, since an array has no file."""
         return self.keys
 
     def take(self, positions: Ints) -> "ImageArrays":
@@ -104,14 +109,17 @@ class ImageArrays(_Images):
 
 @dataclass(frozen=True)
 class ImageFiles(_Images):
+    """Images that are files on a disk, members of archives, or cells of Parquet files."""
+
     files: Files
     digests: NDArray[np.void]
     unread: Mask
 
     @classmethod
     def listed(cls, files: Files) -> "ImageFiles":
-        """Files that have not been read. A stamp stands in for each digest, or the position where there is no file."""
-        digests, is_there = np.zeros(len(files), DIGEST), files.stamps != ABSENT
+        """Return `files` as unread images. A stamp stands in for each digest, or the position if there is no file."""
+        is_there = files.stamps != ABSENT
+        digests = np.zeros(len(files), DIGEST)
         digests["key"] = np.where(is_there, files.stamps, np.arange(len(files), dtype=np.uint64))
         return cls(files, digests, unread=is_there)
 
@@ -120,15 +128,16 @@ class ImageFiles(_Images):
 
     @property
     def keys(self) -> Keys:
-        """Under which the cache keeps them."""
+        """The keys under which the cache keeps the images."""
         return keys_of(self)
 
     @property
     def stamps(self) -> Keys:
+        """The stamp of each image's file, under which the survey keeps its finding."""
         return self.files.stamps
 
     def dead_links(self) -> dict[int, str]:
-        """By position, the fault of each file that is listed and is not there."""
+        """Return a message for each file that is listed and is not there, by position."""
         dead = np.flatnonzero((self.stamps == ABSENT) & self.files.names.is_valid().to_numpy())
         faults = (f"{file} (a link to a file that is not there)" for file in self.files.take(dead))
         return dict(zip(dead.tolist(), faults, strict=True))
@@ -144,7 +153,11 @@ class ImageFiles(_Images):
         return self.files.stored_order()
 
     def fetches(self, positions: Ints, reader: FileReader) -> Iterator[Fetch]:
-        """Members are read here, in turn. A loose file is read by whoever calls, so a slow disk gets many requests."""
+        """Yield a `Fetch` for the image at each of `positions`.
+
+        Members of archives are read here, in turn. A loose file is read by whoever calls its `Fetch`, so that a slow
+        disk gets many requests at once.
+        """
         for start in range(0, len(positions), FILES_AT_A_TIME):
             files = self.files.take(positions[start : start + FILES_AT_A_TIME])
             if files.table["member"].null_count == len(files):
@@ -157,10 +170,12 @@ AnyImages = ImageArrays | ImageFiles
 
 
 def digest(content: bytes) -> bytes:
+    """Return the bytes of the `DIGEST` of `content`."""
     return hashlib.sha256(content).digest()[: DIGEST.itemsize]
 
 
 def _ready(value: T) -> Callable[[], T]:
+    """Return a function that returns `value`."""
     return partial(_itself, value)  # unlike a lambda, it can be pickled
 
 

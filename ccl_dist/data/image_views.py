@@ -1,4 +1,4 @@
-"""Image views: uint8 [n, side, side, 3] -> float32 [2, n, 3, size, size] in [0, 1]."""
+"""Make two random views of each image: uint8 [n, side, side, 3] -> float32 [2, n, 3, size, size] in [0, 1]."""
 
 import math
 from collections.abc import Callable
@@ -30,16 +30,21 @@ from ccl_dist.data.geometry import (
     resample,
     warp,
 )
-from ccl_dist.data.sampler import local_blocks
+from ccl_dist.data.sampler import Block, local_blocks
 from ccl_dist.nn.distributed import send
 
 CPU_CHUNK_PIXELS = 1 << 16  # as many as stay in a core's cache through all the passes
 CROP_ATTEMPTS = 10
-LUMA = (0.2989, 0.587, 0.114)
+LUMA = (0.2989, 0.587, 0.114)  # the shares of red, green and blue in grey
+
+Sampler = Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]
+"""A function that takes a generator and the shape (views, rows), and draws parameters [views, rows, ...]."""
 
 
 @dataclass(frozen=True)
 class ImageViews:
+    """The `loader.Views` of images: random crops, flips, colour changes and blurs, and optionally warps and erasing."""
+
     config: ViewsConfig
     size: int
     fused: bool = False
@@ -47,26 +52,25 @@ class ImageViews:
 
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Ints, local: slice) -> Tensor:
         blocks = list(local_blocks(rng, len(rows), local))
-
-        def drawn(draw: Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]) -> NDArray[Any]:
-            """[2 * local rows, ...]."""
-            values = np.concatenate([draw(block.rng, (2, block.size))[:, block.local] for block in blocks], axis=1)
-            return values.reshape(-1, *values.shape[2:])
-
-        def sent(draw: Callable[[np.random.Generator, tuple[int, int]], NDArray[Any]]) -> Tensor:
-            return send(drawn(draw), batch.device, torch.float32)
-
         if not len(batch):
             return torch.empty(2, 0, 3, self.size, self.size, device=batch.device)
-        config, side = self.config, batch.shape[1]
-        draws = Draws(*drawn(lambda rng, shape: np.stack(draw(config, rng, shape, side), axis=-1)).T)
-        views = render(batch, draws, self.size, config.blur > 0, self.fused)
+        config = self.config
+        side = batch.shape[1]
+
+        def draw_stacked(rng: np.random.Generator, shape: tuple[int, int]) -> NDArray[Any]:
+            return np.stack(draw(config, rng, shape, side), axis=-1)
+
+        def draw_and_send(sampler: Sampler) -> Tensor:
+            return send(_draw_for_local_rows(sampler, blocks), batch.device, torch.float32)
+
+        draws = Draws(*_draw_for_local_rows(draw_stacked, blocks).T)
+        views = render(batch, draws, self.size, blurs=config.blur > 0, fused=self.fused)
         if is_warped(config):
-            views = warp(views, sent(partial(draw_warps, config)))
+            views = warp(views, draw_and_send(partial(draw_warps, config)))
         if config.erase:
-            views = erased(views, sent(partial(draw_boxes, config.erase)))
+            views = erased(views, draw_and_send(partial(draw_boxes, config.erase)))
         if config.gamma != (1, 1):
-            views = gamma_corrected(views, sent(partial(draw_gammas, config)))
+            views = gamma_corrected(views, draw_and_send(partial(draw_gammas, config)))
         if config.plain_first:
             views[: len(batch)] = self.plain(batch)
         return views.unflatten(0, (2, len(batch)))
@@ -75,35 +79,67 @@ class ImageViews:
         return resized(batch, self.size)
 
 
+def _draw_for_local_rows(sampler: Sampler, blocks: list[Block]) -> NDArray[Any]:
+    """Draw parameters for two views of all rows of `blocks`, and return this rank's, as [2 * local rows, ...]."""
+    by_block = [sampler(block.rng, (2, block.size))[:, block.local] for block in blocks]
+    values = np.concatenate(by_block, axis=1)
+    return values.reshape(-1, *values.shape[2:])
+
+
 def resized(batch: Tensor, size: int) -> Tensor:
-    """uint8 [n, side, side, 3] -> float32 [n, 3, size, size] in [0, 1]."""
+    """Turn uint8 images [n, side, side, 3] into float32 [n, 3, size, size] in [0, 1], without any augmentation."""
     images = batch.permute(0, 3, 1, 2) / 255
     return images if batch.shape[1] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
 def render(batch: Tensor, draws: "Draws", size: int, blurs: bool = True, fused: bool = False) -> Tensor:
-    """[views * n, 3, size, size], for draws [views * n]. What is small is worked out on the host, and sent at once."""
-    radius, mirrored = max(1, size // 20), 1 - 2.0 * draws.flip
-    crops = np.array([[draws.top, draws.height, np.ones_like(mirrored)], [draws.left, draws.width, mirrored]])
+    """Return the views [views * n, 3, size, size] that draws [views * n] describe, of images [n, side, side, 3].
+
+    The small tables of parameters are worked out on the host, and sent to the device in one copy.
+    """
+    direction = 1 - 2.0 * draws.flip
+    along_rows = [draws.top, draws.height, np.ones_like(direction)]
+    along_columns = [draws.left, draws.width, direction]
+    crops = np.array([along_rows, along_columns]).transpose(1, 0, 2).reshape(3, -1, 1, 1)
     colours = np.concatenate(colour_maps(draws.brightness, draws.contrast, draws.saturation, draws.hue), axis=2) / 255
+    radius = max(1, size // 20)
     kernels = gaussian_kernels(draws.sigma, radius)
-    parts = crops.transpose(1, 0, 2).reshape(3, -1, 1, 1), colours, np.vstack([kernels, kernels])
-    flat = send(np.concatenate(parts, axis=None, dtype=np.float32), batch.device)
-    pieces = flat.split([part.size for part in parts])
-    sent = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+
+    parameters = [crops, colours, np.vstack([kernels, kernels])]
+    sent_crops, sent_colours, sent_kernels = _send_together(parameters, batch.device)
     neighbours = send(neighbours_within(radius, size), batch.device) if blurs else None
-    return (_fused_render() if fused else _render)(batch, sent[0], sent[1], sent[2], neighbours, size)
+    renderer = _fused_render() if fused else _render
+    return renderer(batch, sent_crops, sent_colours, sent_kernels, neighbours, size)
+
+
+def _send_together(arrays: list[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    """Return the arrays as float32 tensors on the device, to which they go in one copy."""
+    flat = send(np.concatenate(arrays, axis=None, dtype=np.float32), device)
+    pieces = flat.split([array.size for array in arrays])
+    return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
 
 def _render(
     batch: Tensor, crops: Tensor, colours: Tensor, kernels: Tensor, neighbours: Tensor | None, size: int
 ) -> Tensor:
-    """For m views: crops [3, 2m, 1, 1] and kernels [2m, k], each for rows and then columns, and colours [m, 3, 6]."""
+    """Do the part of `render` that runs on the device, for m = views * n views in all.
+
+    Args:
+        batch: The uint8 images [n, side, side, 3].
+        crops: The start, length and direction [3, 2m, 1, 1] of each crop, along the rows and then along the columns.
+        colours: The two `colour_maps` of each view, side by side in [m, 3, 6].
+        kernels: The blur kernels [2m, k], for the rows and then for the columns.
+        neighbours: The pixels [size, k] that a kernel weighs, or None for no blur.
+        size: The side of a view.
+    """
     n, side = batch.shape[:2]
     taps = crop_taps(crops[0], crops[1], crops[2], side, size)
     if neighbours is not None:
         taps = blurred(taps, kernels, neighbours)
-    rows, columns = (Taps(*(part.unflatten(0, (2, -1, n))[axis] for part in taps)) for axis in (0, 1))
+    source = taps.source.unflatten(0, (2, -1, n))
+    weight = taps.weight.unflatten(0, (2, -1, n))
+    rows = Taps(source[0], weight[0])
+    columns = Taps(source[1], weight[1])
     colours = colours.unflatten(0, (-1, n))
 
     def render_some(images: slice) -> Tensor:
@@ -126,7 +162,7 @@ def _fused_render() -> Callable[..., Tensor]:
 
 
 class Draws(NamedTuple):
-    """One value of each parameter for each view of each image: arrays of equal shape."""
+    """The random parameters of views. All fields have the same shape, with one value for each view of each image."""
 
     top: Floats
     left: Floats
@@ -136,14 +172,14 @@ class Draws(NamedTuple):
     brightness: Floats
     contrast: Floats
     saturation: Floats
-    """Zero for a greyscale view."""
+    """A greyscale view has a saturation of zero."""
     hue: Floats
     sigma: Floats
-    """Zero for no blur."""
+    """The blur's standard deviation in pixels, which is zero for no blur."""
 
 
 def draw(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], side: int) -> Draws:
-    """Independent parameters for square images of `side` pixels."""
+    """Draw independent parameters, each of this `shape`, for views of square images of `side` pixels."""
 
     def chance(probability: float) -> NDArray[np.bool_]:
         return rng.random(shape) < probability
@@ -151,9 +187,11 @@ def draw(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], 
     def factor(strength: float) -> Floats:
         return np.where(jitter, rng.uniform(max(0, 1 - strength), 1 + strength, shape), 1)
 
-    (height, width), gave_up = _crop_sizes(config, rng, shape, side)
-    room = side - np.array([height, width])
-    top, left = np.floor(np.where(gave_up, room / 2, rng.random(room.shape) * (room + 1)))
+    sizes, is_centred = _crop_sizes(config, rng, shape, side)
+    height, width = sizes
+    room = side - sizes
+    random_corners = rng.random(room.shape) * (room + 1)
+    top, left = np.floor(np.where(is_centred, room / 2, random_corners))
     jitter = chance(config.jitter)
     return Draws(
         top=top,
@@ -172,34 +210,48 @@ def draw(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], 
 def _crop_sizes(
     config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], side: int
 ) -> tuple[Floats, NDArray[np.bool_]]:
-    """Heights and widths [2, *shape] of the first attempt that fits, and where none did: those take the centre."""
+    """Return the crops' heights and widths [2, *shape], and a mask of the crops that are to be centred.
+
+    A crop takes the first of its random attempts that fits in the image. If none does, it falls back on the centre.
+    """
     area = side**2 * rng.uniform(*config.crop_scale, (CROP_ATTEMPTS + 1, *shape))
     least, greatest = np.log(config.crop_ratio)
     ratio = np.exp(rng.uniform(least, greatest, area.shape))
-    ratio[-1] = fallback = np.clip(1, *config.crop_ratio)
-    area[-1] = side**2 * min(fallback, 1 / fallback)
+    # The last attempt is the fallback: the largest crop that has the allowed ratio nearest to a square's.
+    fallback_ratio = np.clip(1, *config.crop_ratio)
+    ratio[-1] = fallback_ratio
+    area[-1] = side**2 * min(fallback_ratio, 1 / fallback_ratio)
     sizes = np.sqrt([area / ratio, area * ratio]).round().clip(min=1)
-    first = (sizes <= side).all(axis=0).argmax(axis=0)
-    return np.take_along_axis(sizes, first[None, None], axis=1)[:, 0], first == CROP_ATTEMPTS
+    first_fit = (sizes <= side).all(axis=0).argmax(axis=0)
+    chosen = np.take_along_axis(sizes, first_fit[None, None], axis=1)[:, 0]
+    return chosen, first_fit == CROP_ATTEMPTS
 
 
 def colour_maps(brightness: Floats, contrast: Floats, saturation: Floats, hue: Floats) -> tuple[Floats, Floats]:
-    """Parameters [n] -> the matrices [n, 3, 3] for a pixel's own colour and for its image's mean colour."""
-    brightness, contrast, saturation, angle = (
-        x[:, None, None] for x in (brightness, contrast, saturation, 2 * math.pi * hue)
-    )
-    eye, grey = np.eye(3), np.tile(LUMA, (3, 1))
+    """Turn parameters [n] into two matrices [n, 3, 3], for a pixel's own colour and for its image's mean colour.
+
+    The pixel's new colour is the sum of the two products.
+    """
+    brightness = brightness[:, None, None]
+    contrast = contrast[:, None, None]
+    saturation = saturation[:, None, None]
+    angle = 2 * math.pi * hue[:, None, None]
+    eye = np.eye(3)
+    grey = np.tile(LUMA, (3, 1))
+    # The hue turns about the axis of greys, by Rodrigues' formula.
     cross = (np.roll(eye, 1, 0) - np.roll(eye, 1, 1)) / math.sqrt(3)
     rotation = np.cos(angle) * eye + np.sin(angle) * cross + (1 - np.cos(angle)) / 3
     of_pixel = brightness * contrast * rotation @ (saturation * eye + (1 - saturation) * grey)
-    return of_pixel, brightness * (1 - contrast) * grey
+    of_mean = brightness * (1 - contrast) * grey
+    return of_pixel, of_mean
 
 
 def recoloured(images: Tensor, colours: Tensor) -> Tensor:
-    """Images [n, 3, size, size] under the two `colour_maps`, side by side in [n, 3, 6], and clipped to [0, 1]."""
-    pixels, (of_pixel, of_mean) = images.flatten(2), colours.chunk(2, dim=2)
+    """Apply the two `colour_maps`, side by side in [n, 3, 6], to images [n, 3, size, size], and clip to [0, 1]."""
+    pixels = images.flatten(2)
+    of_pixel, of_mean = colours.chunk(2, dim=2)
     offset = torch.bmm(of_mean, pixels.mean(dim=2, keepdim=True))
-    if torch.compiler.is_compiling():  # it fuses a sum of products with the clipping, but not a matrix product
+    if torch.compiler.is_compiling():  # the compiler fuses a sum of products with the clipping, but not a matmul
         mixed = offset + (of_pixel[..., None] * pixels[:, None]).sum(dim=2)
     else:
         mixed = torch.baddbmm(offset, of_pixel, pixels)

@@ -1,4 +1,4 @@
-"""The one way in which an image file becomes pixels."""
+"""The one way in which an image file becomes pixels. A "deep" image is one with 16 bits in each channel."""
 
 import hashlib
 import io
@@ -16,10 +16,15 @@ from ccl_dist.data.dicom import is_dicom, shown
 from ccl_dist.nn.encoders import Library
 
 Pixels = NDArray[np.uint8]
+Decoded = tuple[Image.Image, NDArray[np.uint16] | None]
+"""An image, and its pixels [height, width, channels] if they have 16 bits."""
 
 MAX_PIXELS = 150_000_000
-MAX_COMPARED_PIXELS = 512 * 512
-BITS_PER_SAMPLE, PHOTOMETRIC, EXTRA_SAMPLES = 258, 262, 338  # TIFF tags
+MAX_COMPARED_PIXELS = 512 * 512  # a larger JPEG is compared with others by its compressed data
+TIFF_BITS_PER_SAMPLE = 258
+TIFF_PHOTOMETRIC = 262
+TIFF_EXTRA_SAMPLES = 338
+PNG_DEPTH_BYTE = 24  # where a PNG file's header gives the bits of a channel
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .dcm .dicom".split())
 DECODING_VERSION = 1  # part of every cache key; raise it when a file's pixels change
@@ -28,84 +33,105 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 
 
 def decode(content: bytes, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
-    """An image file as an upright, opaque, 8-bit RGB square: [size, size, 3]."""
+    """Decode an image file into an upright, opaque, 8-bit RGB square [size, size, 3].
+
+    `dataset.Images` describes `bits`, `crop` and `library`.
+    """
     return Picture(content, library).square(size, bits, crop)
 
 
 class Picture:
     """One image, from which squares of several sizes are made. Whatever is wrong with it becomes a ValueError.
 
-    It is decoded once. Only a JPEG that no `library` reads is decoded for each size, since it shrinks as it decodes.
+    The image is decoded once. The exception is a JPEG without a `library`, which shrinks as it decodes, and so is
+    decoded for each size.
     """
 
     def __init__(self, content: bytes | Pixels, library: Library = None) -> None:
-        self._content, self._library = content, library
+        self._content = content
+        self._library = library
         self._shrinks = isinstance(content, bytes) and content.startswith(b"\xff\xd8") and not library
         self._squares: dict[tuple[int, int, bool], Pixels] = {}
-        self._decoded: dict[int | None, tuple[Image.Image, NDArray[np.uint16] | None]] = {}
+        self._decoded: dict[int | None, Decoded] = {}
+        self._stored_pixels = 0
+        """The number of pixels in the file, before any shrinking. Decoding sets it."""
 
     def used_bits(self, size: int) -> int:
-        """How many bits a 16-bit image uses, and 8 at least. Any other image has 0. It is decoded for that `size`."""
-        _, deep = self._at(size)
+        """Return how many bits a 16-bit image uses, which is 8 at least, or 0 for any other image.
+
+        This decodes the image as a square of `size` needs it.
+        """
+        _, deep = self._decoded_for(size)
         return 0 if deep is None else _used_bits(deep)
 
     def pixel_key(self, size: int) -> int:
-        """Equal for images with the same pixels. A large JPEG goes by its compressed data, without its metadata.
+        """Return a key that is equal for images with the same pixels.
 
-        It is decoded for that `size`, and only a small JPEG that has shrunk for it is decoded again.
+        A large JPEG goes by its compressed data, without its metadata. The image is decoded as a square of `size`
+        needs it, and only a small JPEG that has shrunk in that decoding is decoded again.
         """
-        image, deep = self._at(size)
+        image, deep = self._decoded_for(size)
         if isinstance(self._content, bytes) and image.format in ("JPEG", "MPO"):
             if self._stored_pixels > MAX_COMPARED_PIXELS:
                 return _key_of(_without_metadata(self._content))
-            image = image if image.width * image.height == self._stored_pixels else self._decode(None)[0]
+            if image.width * image.height != self._stored_pixels:
+                image, _ = self._decode(None)
         with faults_as_value_errors():
             plain = image.convert("RGBA") if image.has_transparency_data else image
-            pixels = (
-                (plain if plain.mode == "RGB" else plain.convert("RGB")).tobytes() if deep is None else deep.tobytes()
-            )
+            if deep is not None:
+                pixels = deep.tobytes()
+            elif plain.mode == "RGB":
+                pixels = plain.tobytes()
+            else:
+                pixels = plain.convert("RGB").tobytes()
         return _key_of(pixels) ^ image.width
 
     def square(self, size: int, bits: int, crop: bool) -> Pixels:
+        """Return the pixels [size, size, 3] that `decode` describes. Each square is made only once."""
         if (size, bits, crop) not in self._squares:
             self._squares[size, bits, crop] = self._square(size, bits, crop)
         return self._squares[size, bits, crop]
 
     def _square(self, size: int, bits: int, crop: bool) -> Pixels:
-        image, deep = self._at(size)
+        image, deep = self._decoded_for(size)
         with faults_as_value_errors():
             if deep is not None and image.mode.startswith("RGB"):
-                image, exif = eight_bit(deep, bits), image.getexif()
-                image.info["exif"] = exif.tobytes()
-                ImageOps.exif_transpose(image, in_place=True)
+                upright = eight_bit(deep, bits)
+                upright.info["exif"] = image.getexif().tobytes()
+                ImageOps.exif_transpose(upright, in_place=True)
+                image = upright
             return square(image, size, bits, crop, self._library)
 
-    def _at(self, size: int) -> tuple[Image.Image, NDArray[np.uint16] | None]:
-        """The image, and its pixels if they have 16 bits. All but one of 16-bit colour are upright."""
+    def _decoded_for(self, size: int) -> Decoded:
+        """Return the image, decoded for squares of `size`. It is upright, unless it has 16-bit colour."""
         towards = size if self._shrinks else None
         if towards not in self._decoded:
             self._decoded[towards] = self._decode(towards)
         return self._decoded[towards]
 
-    def _decode(self, towards: int | None) -> tuple[Image.Image, NDArray[np.uint16] | None]:
+    def _decode(self, towards: int | None) -> Decoded:
+        """Decode the image. A JPEG shrinks `towards` that side, if one is given."""
         if not isinstance(self._content, bytes):
             return Image.fromarray(self._content), None
         with _opened(self._content) as image:
             self._stored_pixels = image.width * image.height
             if towards:
                 image.draft("RGB", (towards, towards))  # a JPEG then decodes at a fraction of its size
-            if (deep := _deep_colour(image, self._content)) is not None:
+            deep = _deep_colour(image, self._content)
+            if deep is not None:
                 return image, deep
-            is_negative = image.format == "TIFF" and image.tag_v2.get(PHOTOMETRIC) == 0  # type: ignore[attr-defined]
+            is_tiff = image.format == "TIFF"
+            is_negative = is_tiff and image.tag_v2.get(TIFF_PHOTOMETRIC) == 0  # type: ignore[attr-defined]
             ImageOps.exif_transpose(image, in_place=True)  # which also loads it
             deep = _deep_grey(image)
-            if deep is not None and is_negative:  # Pillow inverts only those of 8 bits
+            if deep is not None and is_negative:  # Pillow inverts only 8-bit negatives
                 return Image.fromarray(~deep[:, :, 0]), ~deep
             return image, deep
 
 
 @contextmanager
 def _opened(content: bytes) -> Iterator[Image.Image]:
+    """Open an image file of an allowed format and size. Any fault within the block becomes a ValueError."""
     with faults_as_value_errors():
         if is_dicom(content):
             yield shown(content, MAX_PIXELS)
@@ -121,29 +147,35 @@ def _key_of(content: bytes | memoryview) -> int:
 
 
 def _without_metadata(jpeg: bytes) -> memoryview:
-    """What follows the first segments, which hold EXIF, comments and the like."""
+    """Return a JPEG file without its first segments (APP0 to APP15, and comments), which hold EXIF and the like."""
     start = 2
     while start + 4 < len(jpeg) and (0xE0 <= jpeg[start + 1] <= 0xEF or jpeg[start + 1] == 0xFE):
-        start += 2 + int.from_bytes(jpeg[start + 2 : start + 4])
+        segment_length = int.from_bytes(jpeg[start + 2 : start + 4])
+        start += 2 + segment_length
     return memoryview(jpeg)[start:]
 
 
 def _deep_colour(image: Any, content: bytes) -> NDArray[np.uint16] | None:
-    """[height, width, channels], if they have 16 bits each. Pillow would keep only the upper eight."""
-    is_deep_tiff = image.format == "TIFF" and image.tag_v2.get(BITS_PER_SAMPLE, (8,))[0] == FULL_DEPTH
-    if not image.mode.startswith("RGB") or not (is_deep_tiff or (image.format == "PNG" and content[24] == FULL_DEPTH)):
+    """Return the pixels [height, width, channels] of a 16-bit colour image, or None for any other image.
+
+    They are decoded from the file's `content`, since Pillow would keep only the upper eight bits.
+    """
+    is_deep_tiff = image.format == "TIFF" and image.tag_v2.get(TIFF_BITS_PER_SAMPLE, (8,))[0] == FULL_DEPTH
+    is_deep_png = image.format == "PNG" and content[PNG_DEPTH_BYTE] == FULL_DEPTH
+    if not (is_deep_tiff or is_deep_png) or not image.mode.startswith("RGB"):
         return None
     import imagecodecs
 
     pixels = imagecodecs.tiff_decode(content) if is_deep_tiff else imagecodecs.png_decode(content)
-    pixels = pixels if pixels.shape[-1] <= 4 else np.moveaxis(pixels, 0, -1)  # a TIFF file may store plane after plane
-    has_no_alpha = is_deep_tiff and image.tag_v2.get(EXTRA_SAMPLES) == (0,)
+    if pixels.shape[-1] > 4:  # a TIFF file may store plane after plane
+        pixels = np.moveaxis(pixels, 0, -1)
+    has_no_alpha = is_deep_tiff and image.tag_v2.get(TIFF_EXTRA_SAMPLES) == (0,)
     return pixels[:, :, :3] if has_no_alpha else pixels
 
 
 @contextmanager
 def faults_as_value_errors() -> Iterator[None]:
-    """Whatever is wrong with an image becomes a ValueError that says so in a few words."""
+    """Turn whatever is wrong with an image into a ValueError that says so in a few words."""
     try:
         yield
     except Image.DecompressionBombError as error:
@@ -157,16 +189,20 @@ def faults_as_value_errors() -> Iterator[None]:
 
 
 def _deep_grey(image: Image.Image) -> NDArray[np.uint16] | None:
+    """Return the pixels [height, width, 1] of a 16-bit grey image, or None for an 8-bit one. 32 bits are refused."""
     if not image.mode.startswith(("I", "F")):
         return None
-    if image.mode == "F" or ((pixels := np.asarray(image, np.int64)) >> FULL_DEPTH).any():
-        raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
-    return pixels.astype(np.uint16)[:, :, None]
+    if image.mode != "F":
+        pixels = np.asarray(image, np.int64)
+        if not (pixels >> FULL_DEPTH).any():
+            return pixels.astype(np.uint16)[:, :, None]
+    raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
 
 
 def _colours(pixels: NDArray[np.uint16]) -> NDArray[np.uint16]:
-    """Without any alpha channel, which always uses its whole range."""
-    return pixels[:, :, : 1 if pixels.shape[2] < 3 else 3]
+    """Return pixels [height, width, channels] without any alpha channel, which always uses its whole range."""
+    n_colours = 1 if pixels.shape[2] < 3 else 3
+    return pixels[:, :, :n_colours]
 
 
 def _used_bits(pixels: NDArray[np.uint16]) -> int:
@@ -174,17 +210,23 @@ def _used_bits(pixels: NDArray[np.uint16]) -> int:
 
 
 def eight_bit(pixels: NDArray[np.uint16], bits: int) -> Image.Image:
-    """From [height, width, channels] that use so many `bits`. Pillow's `convert` would clip to white."""
-    if (used := _used_bits(pixels)) > bits:
+    """Scale 16-bit pixels [height, width, channels], which use so many `bits`, down to an 8-bit image.
+
+    Pillow's `convert` would clip them to white.
+    """
+    used = _used_bits(pixels)
+    if used > bits:
         raise ValueError(f"it uses {used} bits, and the model's data.image_bits is {bits}")
     colours = _colours(pixels)
-    narrow = np.dstack([colours >> (bits - 8), pixels[:, :, colours.shape[2] :] >> 8]).astype(np.uint8)
+    alpha = pixels[:, :, colours.shape[2] :]
+    narrow = np.dstack([colours >> (bits - 8), alpha >> 8]).astype(np.uint8)
     return Image.fromarray(narrow[:, :, 0] if narrow.shape[2] == 1 else narrow)
 
 
 def square(image: Image.Image, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
-    """`decode` for an image that is open and upright."""
-    if (deep := _deep_grey(image)) is not None:
+    """Return the pixels [size, size, 3] that `decode` describes, for an image that is already open and upright."""
+    deep = _deep_grey(image)
+    if deep is not None:
         image = eight_bit(deep, bits)
     if library:
         return _square_as(library, image.convert("RGB"), size, crop)
@@ -197,12 +239,14 @@ def square(image: Image.Image, size: int, bits: int = FULL_DEPTH, crop: bool = T
 
 
 def _square_as(library: Library, image: Image.Image, size: int, crop: bool) -> Pixels:
-    """The pixels that the library's own preprocessing gives. Each of the two rounds in its own way."""
+    """Return the pixels that the library's own preprocessing gives. timm and transformers each round in their way."""
     from torchvision.transforms.v2 import functional as transforms
 
-    sides = [size] if crop else [size, size]  # one number is that of the shorter side
+    sides = [size] if crop else [size, size]  # a single number sets the shorter side
     if library == "timm":
         return np.asarray(transforms.center_crop(transforms.resize(image, sides), [size, size]))
     pixels = transforms.resize(transforms.pil_to_tensor(image), sides)
-    top, left = ((side - size) // 2 for side in pixels.shape[1:])
+    _, height, width = pixels.shape
+    top = (height - size) // 2
+    left = (width - size) // 2
     return transforms.crop(pixels, top, left, size, size).permute(1, 2, 0).contiguous().numpy()

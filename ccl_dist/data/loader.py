@@ -23,10 +23,12 @@ T = TypeVar("T")
 
 
 class Reader(Protocol):
+    """Serves the stored inputs of a dataset's rows, from memory or from a pack."""
+
     name: str
 
     def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
-        """Exactly the rows asked for, batch by batch, in tensors that the caller may keep."""
+        """Yield exactly the rows asked for, batch by batch, in tensors that the caller may keep."""
         ...
 
 
@@ -43,15 +45,18 @@ class ArrayReader:
 
 
 class Views(Protocol):
-    def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Ints, local: slice) -> Tensor:
-        """[n, ...] -> [2, n, ...], for a `batch` that is the part `local` of the global batch of dataset `rows`.
+    """Turns a batch of stored inputs into what the encoder sees."""
 
-        A row's views depend on `rng` and its place in the global batch, and not on the rank it is on.
+    def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Ints, local: slice) -> Tensor:
+        """Return two random views [2, n, ...] of `batch` [n, ...].
+
+        `rows` are the dataset rows of the global batch, and `batch` is its part `local`. A row's views depend on `rng`
+        and on its place in the global batch, and not on the rank that it is on.
         """
         ...
 
     def plain(self, batch: Tensor) -> Tensor:
-        """The encoder's input for `batch` without any augmentation."""
+        """Return the encoder's input for `batch` without any augmentation."""
         ...
 
 
@@ -60,76 +65,83 @@ class Batch:
     """This rank's slice of one global batch."""
 
     views: Tensor
-    """[2, local rows, ...]."""
+    """[2, local rows, ...]: the two augmented views of each row."""
     inputs: Tensor
-    """[local rows, ...]: as they are stored."""
+    """[local rows, ...]: the rows as they are stored, without any augmentation."""
     rows: Ints
     """The dataset rows of the whole global batch."""
     counts: list[int]
-    """How many of them each rank holds."""
+    """How many of the global batch's rows each rank holds."""
     step: int
     targets: Mapping[Target, Tensor] = field(default_factory=dict)
-    """Each [local rows, dim]: those that the method's terms aim at."""
+    """The targets that the method's terms aim at. Each is [local rows, dim]."""
 
     @property
     def local(self) -> slice:
+        """Where this rank's rows lie in the global batch."""
         return distributed.local_rows(self.counts)
 
     @property
     def unit(self) -> str:
-        """What to call a row."""
+        """What messages call the rows: "images" or "rows"."""
         return "images" if self.views.ndim == 5 else "rows"
 
     def gather(self, x: Tensor) -> Tensor:
-        """[2, local rows, d] -> [all rows, 2, d], with gradients."""
+        """Gather x [2, local rows, d] from all ranks into [all rows, 2, d], with gradients."""
         return distributed.gather_rows(x.transpose(0, 1), self.counts)
 
 
 @dataclass(frozen=True)
 class DataLoader:
+    """Reads this rank's share of each batch, sends it to the device, and makes its views there."""
+
     reader: Reader
     views: Views
     seed: int
     device: torch.device
     targets: Mapping[Target, Rows] = field(default_factory=dict)
-    """Each [rows, dim]."""
+    """The targets that the method's terms aim at, for the whole dataset. Each is [rows, dim]."""
     stop_if_asked: Callable[[], None] = lambda: None
-    """All ranks call it together between the batches of long work that is not training."""
+    """All ranks call this together between the batches of long work that is not training."""
 
     def batches(self, sampler: BatchSampler, start: int, stop: int) -> Iterator[Batch]:
-        """The batches of steps start to stop - 1. Nothing here has state that a checkpoint would need."""
+        """Yield the batches of steps `start` to `stop` - 1. Nothing here has state that a checkpoint would need."""
         step = start
         while step < stop:
             epoch, offset = divmod(step, sampler.steps_per_epoch)
             batches = sampler.epoch(epoch)[offset : offset + stop - step]
             for rows, counts, inputs in self.slices(batches, sampler.rank_shares):
                 rng = generator(self.seed, Stream.VIEWS, step)
-                views = self.views(inputs, rng, rows, local := distributed.local_rows(counts))
+                local = distributed.local_rows(counts)
+                views = self.views(inputs, rng, rows, local)
                 targets = {name: send(values[rows[local]], self.device) for name, values in self.targets.items()}
-                yield Batch(views, inputs, rows, counts, step, targets)
+                yield Batch(views=views, inputs=inputs, rows=rows, counts=counts, step=step, targets=targets)
                 step += 1
 
     def slices(
         self, batches: list[Ints], rank_shares: Callable[[int, int], list[int]] = shares
     ) -> Iterator[tuple[Ints, list[int], Tensor]]:
-        """For each global batch: its rows, the ranks' shares, and this rank's stored inputs on the device."""
+        """Yield each global batch's rows, the number that each rank holds, and this rank's inputs on the device."""
         counts = [rank_shares(len(rows), distributed.world_size()) for rows in batches]
-        local = [rows[distributed.local_rows(each)] for rows, each in zip(batches, counts, strict=True)]
-        return zip(batches, counts, to_device(self.reader.batches(local), self.device), strict=True)
+        local = [rows[distributed.local_rows(by_rank)] for rows, by_rank in zip(batches, counts, strict=True)]
+        inputs = to_device(self.reader.batches(local), self.device)
+        return zip(batches, counts, inputs, strict=True)
 
 
 def to_device(batches: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """Yield the batches on `device`. For a GPU, a thread reads each and copies it on a side stream, one batch ahead."""
     if device.type == "cpu":  # a second thread would only take a core from the step
         yield from batches
         return
-    copies = torch.cuda.Stream(device)
+    copy_stream = torch.cuda.Stream(device)
 
     def sent() -> Iterator[tuple[Tensor, torch.cuda.Event]]:
-        torch.cuda.set_device(copies.device)  # a new thread starts on GPU 0, where the loader would pin its buffers
+        # A new thread starts on GPU 0, where the loader would pin its buffers.
+        torch.cuda.set_device(copy_stream.device)
         for batch in batches:
-            with torch.cuda.stream(copies):
+            with torch.cuda.stream(copy_stream):
                 copy = send(batch, device)
-            yield copy, copies.record_event()
+            yield copy, copy_stream.record_event()
 
     for batch, arrived in one_ahead(sent()):
         compute = torch.cuda.current_stream(device)
@@ -139,24 +151,30 @@ def to_device(batches: Iterator[Tensor], device: torch.device) -> Iterator[Tenso
 
 
 def one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """`items`, each made on another thread while the caller works on the one before."""
+    """Yield the `items`, each made on another thread while the caller works on the one before. No item may be None."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
+        while True:
+            item = coming.result()
+            if item is None:
+                return
             coming = thread.submit(next, items, None)
             yield item
 
 
 def rows_at_a_time(train: TrainConfig) -> int:
-    """A global batch for `embed` that needs no more memory than training did."""
+    """Return a global batch size for `embed` that needs no more memory than training did."""
     if train.chunk_size:
         return min(train.batch_size, train.chunk_size * distributed.world_size())
     return max(64, train.batch_size)
 
 
 def embed(encoder: nn.Module, loader: DataLoader, rows: Ints, batch_size: int) -> NDArray[np.float32]:
-    """[len(rows), dim] on rank 0, and no rows elsewhere. Each row is encoded once, in float32, on one rank."""
-    out = np.empty((0, 0), np.float32)
+    """Return the embeddings of `rows`, as [len(rows), dim] on rank 0 and as an empty array on the other ranks.
+
+    All ranks call this together. Each row is encoded once, in float32, on one rank.
+    """
+    embeddings = np.empty((0, 0), np.float32)
     starts = range(0, len(rows), batch_size)
     with frozen(encoder):
         slices = loader.slices([rows[start : start + batch_size] for start in starts])
@@ -164,11 +182,15 @@ def embed(encoder: nn.Module, loader: DataLoader, rows: Ints, batch_size: int) -
             loader.stop_if_asked()
             gathered = distributed.gather_rows(_encode(encoder, loader.views.plain(inputs)), counts)
             if distributed.is_main():
-                out = out if start else np.empty((len(rows), gathered.shape[1]), np.float32)
-                out[start : start + batch_size] = gathered.cpu().numpy()
-    return out
+                if start == 0:
+                    embeddings = np.empty((len(rows), gathered.shape[1]), np.float32)
+                embeddings[start : start + batch_size] = gathered.cpu().numpy()
+    return embeddings
 
 
 def _encode(encoder: nn.Module, x: Tensor) -> Tensor:
-    """A last batch may leave this rank no rows, which many networks cannot take."""
-    return encoder(x) if len(x) else encoder(x.new_zeros(1, *x.shape[1:]))[:0]
+    """Return `encoder(x)`. A last batch may leave this rank no rows, which many networks cannot take."""
+    if len(x):
+        return encoder(x)
+    one_row = x.new_zeros(1, *x.shape[1:])
+    return encoder(one_row)[:0]

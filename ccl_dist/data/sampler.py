@@ -11,6 +11,7 @@ from ccl_dist.core.seeds import Stream, generator
 from ccl_dist.nn.distributed import shares
 
 BLOCK_ROWS = 512
+"""The random draws for a batch's views are made in blocks of this many rows, so that no rank draws for all rows."""
 
 
 class BatchSampler:
@@ -30,25 +31,26 @@ class BatchSampler:
         rank_shares: Callable[[int, int], list[int]] = shares,
     ) -> None:
         self.rank_shares = rank_shares
-        """Takes a batch's number of rows and the number of ranks, and gives the rows that each rank loads."""
+        """A function of a batch's number of rows and the number of ranks: how many rows each rank loads."""
         self._pools = [rows] if mode == "mixed" else [rows[groups == group] for group in np.unique(groups)]
+        """The sets of rows that may share a batch."""
         self._cuts = [math.ceil(len(pool) / batch_size) for pool in self._pools]
+        """How many batches each pool is cut into."""
         self._seed = seed
         self.steps_per_epoch = sum(self._cuts)
         self.smallest_batch = min(len(pool) // cuts for pool, cuts in zip(self._pools, self._cuts, strict=True))
 
     def epoch(self, epoch: int) -> list[Ints]:
+        """Return the dataset rows of each global batch of this epoch, in the order of the steps."""
         rng = generator(self._seed, Stream.BATCHES, epoch)
-        batches = [
-            batch
-            for pool, cuts in zip(self._pools, self._cuts, strict=True)
-            for batch in np.array_split(rng.permutation(pool), cuts)
-        ]
+        batches = []
+        for pool, cuts in zip(self._pools, self._cuts, strict=True):
+            batches += np.array_split(rng.permutation(pool), cuts)
         return [batches[i] for i in rng.permutation(len(batches))]
 
 
 class Block(NamedTuple):
-    """A stretch of the global batch with a generator of its own. Whoever holds a row of it draws for all of them."""
+    """A stretch of the global batch with a generator of its own. A rank with any of its rows draws for all of them."""
 
     rng: np.random.Generator
     size: int
@@ -59,10 +61,12 @@ class Block(NamedTuple):
 
 
 def local_blocks(rng: np.random.Generator, n: int, local: slice) -> Iterator[Block]:
-    """Those blocks of a batch of `n` rows that hold the rows `local`. A rank without rows gets one all the same."""
-    first = min(local.start, n - 1) // BLOCK_ROWS
-    for start in range(first * BLOCK_ROWS, max(local.stop, first * BLOCK_ROWS + 1), BLOCK_ROWS):
-        low, high = max(local.start, start), min(local.stop, start + BLOCK_ROWS)
+    """Yield the blocks that hold the rows `local` of a batch of `n` rows. A rank without rows still gets one."""
+    first_start = min(local.start, n - 1) // BLOCK_ROWS * BLOCK_ROWS
+    stop = max(local.stop, first_start + 1)
+    for start in range(first_start, stop, BLOCK_ROWS):
+        low = max(local.start, start)
+        high = min(local.stop, start + BLOCK_ROWS)
         yield Block(
             rng=np.random.Generator(rng.bit_generator.jumped(start // BLOCK_ROWS)),  # type: ignore[attr-defined]
             size=min(BLOCK_ROWS, n - start),

@@ -1,5 +1,6 @@
-"""Table views: float32 [n, features] -> [2, n, features]."""
+"""Make two random views of each row of a table: float32 [n, features] -> [2, n, features]."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,10 @@ MAX_DONORS = 50_000
 
 @dataclass(frozen=True)
 class TableViews:
-    """The paper's Gaussian noise, and optionally a neighbour as the second view and corruption (Bahri et al., 2022)."""
+    """The `loader.Views` of a table, which add Gaussian noise as the CCL paper does.
+
+    Optionally the second view is a neighbour of the row, and columns are corrupted (Bahri et al., 2022).
+    """
 
     config: ViewsConfig
     donors: Tensor | None = None
@@ -26,19 +30,22 @@ class TableViews:
     columns: Tensor | None = None
     """[features]: the column that each feature encodes, since a column's features are replaced together."""
     neighbours: Ints | None = None
-    """[dataset rows, k]: the nearest donors."""
+    """[dataset rows, k]: the positions in `donors` of each row's nearest neighbours."""
 
     @classmethod
     def of(
         cls, config: ViewsConfig, matrix: Rows, widths: list[int], groups: Ints, train: Ints, device: torch.device
     ) -> "TableViews":
-        """`widths` are the columns' numbers of features, and `train` are the training rows, shuffled."""
+        """Make the views of a dataset with the inputs `matrix` [rows, features] and the `groups` [rows].
+
+        `widths` are the columns' numbers of features, and `train` are the training rows, shuffled.
+        """
         if not config.corruption and not config.neighbours:
             return cls(config)
         donors = train[:MAX_DONORS]
         columns = torch.repeat_interleave(torch.tensor(widths)).to(device) if config.corruption else None
         neighbours = nearest(matrix, groups, donors, config.neighbours) if config.neighbours else None
-        return cls(config, torch.from_numpy(matrix[donors]).to(device), columns, neighbours)
+        return cls(config, donors=torch.from_numpy(matrix[donors]).to(device), columns=columns, neighbours=neighbours)
 
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Ints, local: slice) -> Tensor:
         blocks = local_blocks(rng, len(rows), local)
@@ -46,15 +53,19 @@ class TableViews:
         return torch.cat(views, dim=1) if len(views) > 1 else views[0]
 
     def _of_block(self, batch: Tensor, rows: Ints, block: Block) -> Tensor:
+        """Return views [2, n, features] of this rank's n `rows` in one block, whose inputs are `batch`."""
+        device = batch.device
+        shape = (2, block.size, batch.shape[1])
+        local = block.local
         # torch's normal draws are vectorised, and three times as fast as numpy's.
-        device, shape, local = batch.device, (2, block.size, batch.shape[1]), block.local
         generator = torch.Generator(device).manual_seed(int(block.rng.integers(2**63)))
         noise = torch.randn(shape, generator=generator, device=device)
         if self.donors is not None and self.neighbours is not None:
-            partners = self.neighbours[rows, block.rng.integers(self.neighbours.shape[1], size=block.size)[local]]
+            choices = block.rng.integers(self.neighbours.shape[1], size=block.size)
+            partners = self.neighbours[rows, choices[local]]
             batch = torch.stack([batch, self.donors[send(partners, device)]])
         if self.donors is not None and self.columns is not None:
-            # One draw for each feature is more than one for each column.
+            # A column's features share one draw. There is a draw for each feature, so there are enough.
             swap = torch.rand(shape, generator=generator, device=device)[:, local, self.columns]
             donor = torch.randint(len(self.donors), shape, generator=generator, device=device)[:, local, self.columns]
             others = self.donors.gather(0, donor.flatten(0, 1)).view_as(donor)
@@ -66,18 +77,21 @@ class TableViews:
 
 
 def nearest(matrix: Rows, groups: Ints, donors: Ints, k: int) -> NDArray[np.int64]:
-    """[rows, k]: for each row of matrix [rows, features], the positions in `donors` of the nearest other rows.
+    """Return the positions [rows, k] in `donors` of the nearest other rows to each row of `matrix` [rows, features].
 
     Nearness is the cosine, after each group's mean is taken away, so that neighbours may cross groups.
     """
     _, codes = np.unique(groups, return_inverse=True)
-    offered = torch.from_numpy(matrix[donors])
-    members = (offered[codes[donors] == code] for code in range(codes.max() + 1))
-    means = torch.stack([each.sum(dim=0) / max(len(each), 1) for each in members])
-    candidates = F.normalize(offered - means[codes[donors]])
-    found = []
-    for rows in np.array_split(np.arange(len(matrix)), -(-len(matrix) // 1024)):
+    donor_inputs = torch.from_numpy(matrix[donors])
+    donor_codes = codes[donors]
+    by_group = (donor_inputs[donor_codes == code] for code in range(codes.max() + 1))
+    means = torch.stack([members.sum(dim=0) / max(len(members), 1) for members in by_group])
+    candidates = F.normalize(donor_inputs - means[donor_codes])
+
+    neighbours = []
+    n_chunks = math.ceil(len(matrix) / 1024)
+    for rows in np.array_split(np.arange(len(matrix)), n_chunks):
         similarity = (torch.from_numpy(matrix[rows]) - means[codes[rows]]) @ candidates.T
         similarity.masked_fill_(torch.from_numpy(rows[:, None] == donors), -torch.inf)
-        found.append(similarity.topk(min(k, len(donors) - 1)).indices)
-    return torch.cat(found).numpy()
+        neighbours.append(similarity.topk(min(k, len(donors) - 1)).indices)
+    return torch.cat(neighbours).numpy()
