@@ -21,7 +21,7 @@ from ccl_dist.nn.weights import frozen
 
 @dataclass(frozen=True)
 class Features:
-    """[images, dim], of which `features[rows]` reads some."""
+    """A matrix [images, dim] that stays on the disk. `features[rows]` reads some of its rows."""
 
     records: Mapped
     dim: int
@@ -34,27 +34,32 @@ class Features:
 
 
 class Extraction:
-    """The `store.Product` of a network whose weights have this `checksum`."""
+    """The `store.Product` that holds an encoder's features. `checksum` is the checksum of the encoder's weights."""
 
     def __init__(self, images: Images, data: DataConfig, encoder: Encoder, checksum: str, device: torch.device) -> None:
-        self._encoder, self._device = encoder, device
-        self.size, self.bytes_each = encoder.spec.input_shape[-1], 4.0 * encoder.dim
+        self._encoder = encoder
+        self._device = device
+        self.size = encoder.spec.input_shape[-1]
+        self.bytes_each = 4.0 * encoder.dim
         self.title = f"features of {encoder.spec.name}"
         spec = {key: value for key, value in asdict(encoder.spec).items() if key not in ("base", "groups")}
         key = fingerprint(DECODING_VERSION, checksum, spec, images.bits, images.crop, images.library)
         self.shards = Shards(data.cache / "shards" / f"features-{self.size}px-{encoder.dim}-{key}")
 
     def encode(self, pixels: Pixels) -> Pixels:
+        """Pass the pixels on as they are. The encoder runs in `adding`, on whole batches and in the main process."""
         return pixels
 
     @contextmanager
     def adding(self, scratch: Path, most: int) -> Iterator[Callable[[int, Pixels], None]]:
+        """Yield a function that takes an image's key and pixels. The features of those images become one shard."""
         waiting: dict[int, Pixels] = {}
         batch_size = 16 if self._device.type == "cpu" else 256
 
         def flush() -> None:
             pixels = torch.from_numpy(np.stack(list(waiting.values()))).to(self._device)
-            for key, row in zip(waiting, self._encoder(resized(pixels, self.size)).cpu().numpy(), strict=True):
+            features = self._encoder(resized(pixels, self.size)).cpu().numpy()
+            for key, row in zip(waiting, features, strict=True):
                 add_record(key, row.tobytes())
             waiting.clear()
 

@@ -21,7 +21,7 @@ from ccl_dist.data.shards import Mapped
 
 @cache
 def import_fault() -> str | None:
-    """Import FFCV, or say why that fails. Nothing else here may run before it."""
+    """Import FFCV, and return why that fails, or None if it works. Call this before anything else in this module."""
     threads = torch.get_num_threads()
     try:
         from ffcv.loader import epoch_iterator
@@ -38,9 +38,10 @@ def import_fault() -> str | None:
 
 @contextmanager
 def beton(path: Path, most: int, size: int, encoding: str) -> Iterator[Callable[[bytes], int]]:
-    """A `shards.Container` for up to `most` encoded images. FFCV opens the file, with its default `os_cache=True`.
+    """Write an FFCV file of up to `most` encoded images. This is a `shards.Container`.
 
-    FFCV's writer makes the header and the tables. Its own workers would hang on any error, and outlive a killed parent.
+    FFCV can open the file with its default `os_cache=True`. Its writer makes only the header and the tables, since
+    its own workers would hang on any error, and outlive a killed parent.
     """
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
@@ -49,17 +50,19 @@ def beton(path: Path, most: int, size: int, encoding: str) -> Iterator[Callable[
     writer.num_samples = most
     writer.prepare()
     writer.metadata_sm.unlink()  # the memory stays ours, and a kill now leaves nothing in /dev/shm
-    allocations: list[tuple[int, int, int]] = []
+    allocations: list[tuple[int, int, int]] = []  # each record's number, start and length
     with path.open("r+b") as file:
         file.seek(writer.data_region_start)
 
         def append(record: bytes) -> int:
             start = file.tell()
-            allocations.append((len(allocations), start, file.write(record)))
+            length = file.write(record)
+            allocations.append((len(allocations), start, length))
             return start
 
         yield append
-    metadata = _metadata(writer.metadata_type, np.array([start for _, start, _ in allocations]), size, encoding)
+    starts = np.array([start for _, start, _ in allocations])
+    metadata = _metadata(writer.metadata_type, starts, size, encoding)
     writer.metadata_sm.buf[: metadata.nbytes] = metadata.tobytes()
     writer.header["num_samples"] = len(allocations)
     writer.finalize(allocations)
@@ -67,7 +70,7 @@ def beton(path: Path, most: int, size: int, encoding: str) -> Iterator[Callable[
 
 
 def _metadata(dtype: np.dtype, pointers: Ints, size: int, encoding: str) -> np.ndarray:
-    """FFCV's table of samples: how each image is stored and where, and its row."""
+    """Return FFCV's table of samples, which says how and where each image is stored, and gives its row."""
     from ffcv.fields.rgb_image import IMAGE_MODES
 
     metadata = np.zeros(len(pointers), dtype)
@@ -80,20 +83,22 @@ def _metadata(dtype: np.dtype, pointers: Ints, size: int, encoding: str) -> np.n
 
 
 class _AcrossShards:
-    """Takes the place of FFCV's memory manager, which knows one file. An image's pointer is its row."""
+    """A stand-in for FFCV's memory manager, which knows only one file. Here an image's pointer is its row."""
 
     def __init__(self, records: Mapped) -> None:
         located = records.located
         self.state = (records.addresses, located.shard, located.start, located.length)
 
     def compile_reader(self) -> Callable[..., Any]:
+        """Return the compiled function with which FFCV gets the bytes of a row's record."""
         from ffcv.pipeline.compiler import Compiler
         from ffcv.utils import cast_int_to_byte_ptr
         from numba import carray
 
         def read(row: int, state: Any) -> Any:
             addresses, shard, start, length = state
-            return carray(cast_int_to_byte_ptr(addresses[shard[row]] + np.uint64(start[row])), length[row])
+            address = addresses[shard[row]] + np.uint64(start[row])
+            return carray(cast_int_to_byte_ptr(address), length[row])
 
         return Compiler.compile(read)
 
@@ -111,6 +116,8 @@ class _AcrossShards:
 
 
 class FfcvReader:
+    """A `loader.Reader` that serves all shards of a pack through one FFCV loader."""
+
     name = "ffcv"
 
     def __init__(self, records: Mapped, size: int, encoding: str) -> None:
@@ -120,9 +127,10 @@ class FfcvReader:
         # Copying raw pixels takes less time than waking a thread pool.
         workers = min(torch.get_num_threads(), usable_cores()) if encoding == "jpeg" else 1
         pipelines = {"image": [SimpleRGBImageDecoder()], "row": [IntDecoder()]}
-        loader = Loader(str(records.located.paths[0]), 1, workers, os_cache=True, seed=0, pipelines=pipelines)
+        first_shard = str(records.located.paths[0])
+        loader = Loader(first_shard, batch_size=1, num_workers=workers, os_cache=True, seed=0, pipelines=pipelines)
 
-        # It has opened the first shard. From here on, its samples are the rows of the dataset.
+        # The loader has opened the first shard. From here on, its samples are the rows of the dataset.
         metadata = _metadata(loader.reader.metadata_type, np.arange(len(records)), size, encoding)
         loader.reader.metadata = loader.graph.metadata = metadata
         loader.memory_manager = _AcrossShards(records)
@@ -130,19 +138,21 @@ class FfcvReader:
         loader.generate_code()
         allocate = loader.graph.allocate_memory
         loader.graph.allocate_memory = lambda batch_size, _: _never_reused(allocate(batch_size, 1))
-        self._loader, self._records = loader, records
-        self._any_row = int(records.located.found.argmax())
+        self._loader = loader
+        self._records = records
+        self._padding_row = int(records.located.found.argmax())
 
     def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
         for rows in batches:
             self._records.check(rows)
         # FFCV knows one batch size, so shorter batches are padded with some row and cut again.
-        order = np.full((len(batches), max([1, *map(len, batches)])), self._any_row, np.uint64)
+        batch_size = max([1, *map(len, batches)])
+        order = np.full((len(batches), batch_size), self._padding_row, np.uint64)
         for padded, rows in zip(order, batches, strict=True):
             padded[: len(rows)] = rows
         loader = self._loader
-        loader.batch_size = order.shape[1]
-        # The first gives the order and the second the length; a stale second one would cut the epoch short.
+        loader.batch_size = batch_size
+        # FFCV takes the epoch's length from `first_traversal_order`, so a stale one would cut the epoch short.
         loader.traversal_order.indices = loader.first_traversal_order = order.ravel()
         epoch = iter(loader)
         try:
@@ -158,14 +168,16 @@ class FfcvReader:
 
 
 def _never_reused(buffers: Any) -> Any:
-    """FFCV decodes into a ring of buffers, from which we would have to copy. This ring has a new one at every turn."""
+    """Replace FFCV's rings of buffers, from which we would have to copy, by rings with a new buffer at every turn."""
     if isinstance(buffers, dict):
-        return {key: _never_reused(each) for key, each in buffers.items()}
+        return {key: _never_reused(ring) for key, ring in buffers.items()}
     return _Fresh(buffers[0]) if isinstance(buffers, np.ndarray) else buffers
 
 
 @dataclass(frozen=True)
 class _Fresh:
+    """A ring of buffers in which every slot is a new array with the shape and type of `like`."""
+
     like: np.ndarray
 
     def __getitem__(self, slot: int) -> np.ndarray:
@@ -173,7 +185,7 @@ class _Fresh:
 
 
 def _next_batch(epoch: Any) -> tuple[Any, Any]:
-    """`next(epoch)`, which would wait forever if the loader's thread had died."""
+    """Return the next images and their rows. A plain `next(epoch)` would wait forever if FFCV's thread had died."""
     while True:
         alive = epoch.is_alive()
         try:

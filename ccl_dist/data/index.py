@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from ccl_dist.core.arrays import FULL_DEPTH
 from ccl_dist.core.config import DataConfig
@@ -26,7 +26,7 @@ from ccl_dist.data.survey import Findings, survey_in
 from ccl_dist.nn import distributed
 
 FEW_IMAGES = 2000
-"""So many are read in seconds."""
+"""So many images are read in seconds. If no more are unread, an error in the draft does not stop their reading."""
 
 
 @dataclass(frozen=True)
@@ -34,43 +34,56 @@ class FirstRead:
     """What is to happen with the images that the cache does not know yet."""
 
     prepare: Callable[[Dataset], None] | None = None
-    """Takes the draft, and makes from each image all that a run needs. Without it, the images are only surveyed."""
+    """A function that takes the draft, and makes all that a run needs of each image. None only surveys the images."""
     most: float = float("inf")
-    """If there are more of them, none is read, and the draft is the result."""
+    """If more images than this are unread, none is read, and the draft is the result."""
     store: ImageStore | None = None
+    """The store that reads the images. By default the index makes one of its own."""
     job: str | None = None
-    """Shared by the tasks of one SLURM array, of which only the first then looks whether the files have changed."""
+    """An id that the tasks of one SLURM array share. Only the first of them then checks whether files have changed."""
+
+
+class _Source(NamedTuple):
+    """What a source's reader has returned, and the files and folders that it has come from."""
+
+    records: Records
+    watched: Files
 
 
 @dataclass
 class Index:
-    """Any number of processes may load it at once. Ranks do so together."""
+    """Loads a dataset of image files from the cache, and builds and stores it first if that is needed.
+
+    Any number of processes may load it at once. The ranks of a run do so together.
+    """
 
     data: DataConfig
     read: Callable[[Listing], Records]
+    """The source's reader."""
     build: Callable[[Records], Dataset]
+    """The function that makes the dataset from the source's records."""
     roots: Sequence[Path]
-    """What is listed for `read`. Without any, nothing is stored."""
+    """The folders and archives that are listed for `read`. Without any, no index is stored."""
     sheets: Sequence[Path]
     """Any other files that `read` depends on."""
     key: str
-    """Whatever else `build` depends on."""
+    """A fingerprint of whatever else `build` depends on."""
     first_read: FirstRead
 
     def __post_init__(self) -> None:
-        key = fingerprint(
-            _code_version(), self.data.content_settings, [*map(str, [*self.roots, *self.sheets])], self.key
-        )
+        paths = [str(path) for path in (*self.roots, *self.sheets)]
+        key = fingerprint(_code_version(), self.data.content_settings, paths, self.key)
         self._folder = self.data.cache / "indexes" / key
-        self._archives = self.data.cache / "archives" / fingerprint([*map(str, self.roots)])
+        self._archives = self.data.cache / "archives" / fingerprint([str(root) for root in self.roots])
         self._store = self.first_read.store or ImageStore(self.data)
-        self._source: tuple[Records, Files] | None = None
+        self._source: _Source | None = None
         self._outdated: str | None = None
         """The name of a stored index that is not to be used."""
         self._unread = 0
         """How many of the source's images the latest dataset had not read."""
 
     def load(self) -> Dataset:
+        """Return the dataset. It is a draft if more images are unread than `first_read.most`."""
         self._look_for_changes()
         try:
             draft = self._dataset()
@@ -87,7 +100,7 @@ class Index:
         return self._dataset(is_final=True)
 
     def _look_for_changes(self) -> None:
-        """Each rank looks at its share of the files."""
+        """Set a stored index aside if any of its files has changed. Each rank looks at its share of the files."""
         if not self.roots:
             return
         if self.first_read.job:
@@ -95,34 +108,44 @@ class Index:
                 self._look_once_for(self.first_read.job)
             return
         stored = StoredIndex.in_folder(self._folder)
-        share = distributed.rank(), distributed.world_size()
-        is_current = distributed.together(lambda: not stored or stored.is_current(*share))
+        rank = distributed.rank()
+        ranks = distributed.world_size()
+        is_current = distributed.together(lambda: not stored or stored.is_current(rank, ranks))
         if not all(distributed.all_objects(is_current)) and stored:
             self._outdated = stored.description.name
 
     def _look_once_for(self, job: str) -> None:
+        """Withdraw a stored index whose files have changed, unless another task of this `job` has already looked."""
         mark = self._folder / "job"
         if mark.is_file() and mark.read_text() == job:
             return
-        if (stored := StoredIndex.in_folder(self._folder)) and not stored.is_current(0, 1):
+        stored = StoredIndex.in_folder(self._folder)
+        if stored and not stored.is_current(rank=0, ranks=1):
             stored.withdraw()
         mark.write_text(job)
 
     def _dataset(self, is_final: bool = False) -> Dataset:
-        """The first process that finds none stored makes it, and the others wait for that."""
+        """Return the stored dataset. If there is none, the first process to notice makes it, and the others wait.
+
+        With `is_final`, a draft will not do.
+        """
         if not self.roots:
-            return self._made(is_final)[0]
-        if dataset := self._stored(is_final):
+            dataset, _ = self._make(is_final)
             return dataset
+        stored = self._stored(is_final)
+        if stored:
+            return stored
         with one_at_a_time(self._folder / "lock"):
-            if dataset := self._stored(is_final):
-                return dataset
-            dataset, survey = self._made(is_final)
+            stored = self._stored(is_final)  # another process may have made it meanwhile
+            if stored:
+                return stored
+            dataset, survey = self._make(is_final)
             with suppress(OSError):  # a cache that is read-only or full only costs time
-                write_index(self._folder, dataset, self._records()[1], survey, self._unread)
+                write_index(self._folder, dataset, self._read_source().watched, survey, self._unread)
         return self._stored(is_final) or dataset
 
     def _stored(self, is_final: bool) -> Dataset | None:
+        """Return the dataset in the cache and note its use, or return None if there is no usable one."""
         stored = StoredIndex.in_folder(self._folder)
         if stored is None or stored.description.name == self._outdated:
             return None
@@ -133,11 +156,12 @@ class Index:
         if self._archives.is_dir():
             usage.record(self._archives, self.data)
         if not self._unread:
-            usage.record(survey_in(self.data.cache).folder, self.data, [*map(Path, stored.description.survey)])
+            survey_shards = [Path(name) for name in stored.description.survey]
+            usage.record(survey_in(self.data.cache).folder, self.data, survey_shards)
         return stored.dataset(self.data)
 
-    def _made(self, is_final: bool) -> tuple[Dataset, list[Path]]:
-        """The dataset as far as the survey knows its images, and the survey's shards that it rests on."""
+    def _make(self, is_final: bool) -> tuple[Dataset, list[Path]]:
+        """Build the dataset as far as the survey knows its images. Return it, and the survey's shards that it used."""
         findings = self._findings()
         if is_final and findings.images.unread.any():
             # Rows that the draft has dropped count too, since a copy of an image ties its person to another.
@@ -149,29 +173,33 @@ class Index:
                 f"The survey in {self.data.cache} was removed while it was being made. Run this again.",
                 code="cache-removed",
             )
-        return self.build(self._with(self._records()[0], findings)), findings.shards
-
-    def _with(self, records: Records, findings: Findings) -> Records:
-        images = replace(findings.images, bits=findings.bits or FULL_DEPTH)
-        faults = {position: f"{images.name(position)} ({fault})" for position, fault in findings.faults().items()}
-        faults = dict(sorted((records.bad_images | faults).items()))
-        return replace(records, images=images, bad_images=faults, pixel_keys=findings.pixel_keys)
+        records = _with_findings(self._read_source().records, findings)
+        return self.build(records), findings.shards
 
     def _findings(self) -> Findings:
-        return Findings(cast(ImageFiles, self._records()[0].images), survey_in(self.data.cache))
+        images = cast(ImageFiles, self._read_source().records.images)
+        return Findings(images, survey_in(self.data.cache))
 
-    def _records(self) -> tuple[Records, Files]:
-        """What the source gives, and the files and folders that it has come from."""
+    def _read_source(self) -> _Source:
+        """List the roots and call the source's reader. That happens only once."""
         if self._source is None:
-            sheets = Files.at([b""] * len(self.sheets), [*map(bytes, self.sheets)])
+            sheets = Files.at(names=[b""] * len(self.sheets), paths=[bytes(path) for path in self.sheets])
             listing = Listing.of(self.roots, self._archives)
-            self._source = self.read(listing), Files.joined([sheets, listing.watched])
+            self._source = _Source(self.read(listing), watched=Files.joined([sheets, listing.watched]))
         return self._source
+
+
+def _with_findings(records: Records, findings: Findings) -> Records:
+    """Return the records with the digests, depth, faults and pixel keys that the survey has found."""
+    images = replace(findings.images, bits=findings.bits or FULL_DEPTH)
+    faults = {position: f"{images.name(position)} ({fault})" for position, fault in findings.faults().items()}
+    faults = dict(sorted((records.bad_images | faults).items()))
+    return replace(records, images=images, bad_images=faults, pixel_keys=findings.pixel_keys)
 
 
 @cache
 def _code_version() -> str:
-    """An index is what this very code makes of the files, so any edit to the code outdates it."""
+    """Return a fingerprint of the code that makes an index, so that any edit to that code outdates the index."""
     package = Path(__file__).parents[1]
     paths = sorted([*package.glob("tables/*.py"), *package.glob("data/*.py"), package / "core" / "archives.py"])
     return fingerprint(*(path.read_bytes() for path in paths))

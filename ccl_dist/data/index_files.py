@@ -1,4 +1,4 @@
-"""A dataset of image files on disk: a table with a row for each image, and a description that names that table."""
+"""The files of a stored index: a table of the rows, a table of the watched files, and a description of the rest."""
 
 import json
 import os
@@ -21,8 +21,10 @@ from ccl_dist.tables.checks import Findings
 from ccl_dist.tables.columns import ColumnUse
 
 DESCRIPTION = "index.json"
-ROWS, WATCHED = "rows", "watched"
+ROWS = "rows"
+WATCHED = "watched"
 _PER_ROW = ("source_rows", "split", "ids", "is_copy", "conditions")
+"""The fields of a `Dataset` that are stored as they are, each as a column of the table of rows."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,13 @@ class Description:
     """All of a `Dataset` that has no entry for each row, and what the index needs to know of itself."""
 
     name: str
-    """Of this version of the index, whose tables it starts the names of."""
+    """A random name for this version of the index. The file names of its tables start with it."""
     stamps: list[list[int]]
-    """The sizes and times of those tables."""
+    """The size and modification time of each of the two tables."""
     unread: int
-    """How many of the source's images had not been read. Unless that is none, it is a draft."""
+    """How many of the source's images had not been read. If there are any, the index is a draft."""
     survey: list[str]
-    """The survey's shards that it was made from."""
+    """The names of the survey's shards that the index was made from."""
     identity: str
     bits: int
     crop: bool
@@ -55,35 +57,45 @@ class Description:
 
 @dataclass(frozen=True)
 class StoredIndex:
+    """An index in the cache, with its table of rows mapped into memory."""
+
     folder: Path
     description: Description
     rows: pa.Table
 
     @classmethod
     def in_folder(cls, folder: Path) -> "StoredIndex | None":
-        """None if there is none, or it is damaged."""
+        """Open the index in `folder`. Return None if there is none, or if it is damaged."""
         with suppress(OSError, ValueError):
-            description = TypeAdapter(Description).validate_python(json.loads((folder / DESCRIPTION).read_bytes()))
+            content = json.loads((folder / DESCRIPTION).read_bytes())
+            description = TypeAdapter(Description).validate_python(content)
             if _stamps(folder, description.name) == description.stamps:
-                return cls(folder, description, read_arrow(_table(folder, description.name, ROWS)))
+                return cls(folder, description, read_arrow(_table_path(folder, description.name, ROWS)))
         return None
 
     def is_current(self, rank: int, ranks: int) -> bool:
-        """Whether this rank's share of the dataset's files and folders is as it was."""
+        """Return whether this rank's share of the dataset's files and folders is unchanged."""
         try:
-            watched = read_arrow(_table(self.folder, self.description.name, WATCHED))
-        except OSError:  # another process has just replaced it
+            watched = read_arrow(_table_path(self.folder, self.description.name, WATCHED))
+        except OSError:  # another process has just replaced the index
             return False
-        share = watched[len(watched) * rank // ranks : len(watched) * (rank + 1) // ranks]
-        return all(
-            np.array_equal(stamps_of(batch["path"].to_pylist()), batch["stamp"]) for batch in share.to_batches(8192)
-        )
+        start = len(watched) * rank // ranks
+        stop = len(watched) * (rank + 1) // ranks
+        for batch in watched[start:stop].to_batches(8192):
+            current_stamps = stamps_of(batch["path"].to_pylist())
+            if not np.array_equal(current_stamps, batch["stamp"]):
+                return False
+        return True
 
     def withdraw(self) -> None:
+        """Remove the description, so that no process opens this index again."""
         (self.folder / DESCRIPTION).unlink(missing_ok=True)
 
     def dataset(self, data: DataConfig) -> Dataset:
-        """Its arrays are copied, since a later index replaces the file. Only the names of the files stay mapped."""
+        """Return the dataset. Its arrays are copies, since a later index replaces the file.
+
+        Only the table of the images' files stays mapped.
+        """
         stored = self.description
 
         def column(name: str) -> Any:
@@ -92,12 +104,13 @@ class StoredIndex:
         def categories(name: str, names: tuple[str, ...]) -> Categories:
             return Categories(column(name), names)
 
-        digests = np.frombuffer(self.rows["digests"].combine_chunks().buffers()[1], DIGEST, len(self.rows)).copy()
+        _, digest_bytes = self.rows["digests"].combine_chunks().buffers()
+        digests = np.frombuffer(digest_bytes, DIGEST, len(self.rows)).copy()
         files = Files(self.rows.select(SCHEMA.names))
         images = ImageFiles(files, digests, column("unread"), bits=stored.bits, crop=stored.crop)
         amounts = [column(f"amount {number}") for number in range(stored.amounts)]
         return Dataset(
-            ImageInputs(images, data.image_size, data.stored_size, stored.identity),
+            inputs=ImageInputs(images, size=data.image_size, stored_size=data.stored_size, identity=stored.identity),
             **{name: column(name) for name in _PER_ROW},
             groups=categories("groups", stored.groups),
             attributes={name: categories(f"attribute {name}", names) for name, names in stored.attributes.items()},
@@ -114,21 +127,20 @@ class StoredIndex:
 
 
 def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Path], unread: int) -> None:
-    """It takes the place of any other at one stroke. The caller holds the folder's lock."""
-    inputs = cast(ImageInputs, dataset.inputs)
-    images, name = cast(ImageFiles, inputs.images), os.urandom(6).hex()
-    amounts = [] if dataset.sensitive_values is None else list(dataset.sensitive_values.T)
-    columns = {each: getattr(dataset, each) for each in _PER_ROW}
-    columns |= {"unread": images.unread, "groups": dataset.groups.codes}
-    columns |= {f"attribute {each}": groups.codes for each, groups in dataset.attributes.items()}
-    columns |= {f"task {each}": labels.codes for each, labels in dataset.tasks.items()}
-    columns |= {f"amount {number}": values for number, values in enumerate(amounts)}
-    digests = [None, pa.py_buffer(images.digests.tobytes())]
-    columns["digests"] = pa.Array.from_buffers(pa.binary(DIGEST.itemsize), len(images), digests)
+    """Store `dataset` as the folder's index, which replaces any other at one stroke. The caller holds the lock.
 
-    files = dict(zip(SCHEMA.names, images.files.table.columns, strict=True))
-    write_arrow(_table(folder, name, ROWS), pa.table(files | columns))
-    write_arrow(_table(folder, name, WATCHED), watched.table.select(["path", "stamp"]))
+    Args:
+        folder: The index's folder in the cache.
+        dataset: A dataset of image files.
+        watched: The files and folders whose change outdates the index.
+        survey: The survey's shards that the dataset was made from.
+        unread: How many of the source's images have not been read.
+    """
+    inputs = cast(ImageInputs, dataset.inputs)
+    images = cast(ImageFiles, inputs.images)
+    name = os.urandom(6).hex()
+    write_arrow(_table_path(folder, name, ROWS), _table_of_rows(dataset, images))
+    write_arrow(_table_path(folder, name, WATCHED), watched.table.select(["path", "stamp"]))
     description = Description(
         name=name,
         stamps=_stamps(folder, name),
@@ -138,9 +150,9 @@ def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Pat
         bits=images.bits,
         crop=images.crop,
         groups=dataset.groups.names,
-        attributes={each: groups.names for each, groups in dataset.attributes.items()},
-        tasks={each: labels.names for each, labels in dataset.tasks.items()},
-        amounts=len(amounts),
+        attributes={attribute: groups.names for attribute, groups in dataset.attributes.items()},
+        tasks={task: labels.names for task, labels in dataset.tasks.items()},
+        amounts=0 if dataset.sensitive_values is None else dataset.sensitive_values.shape[1],
         columns=dataset.columns,
         dropped=dataset.dropped,
         notes=dataset.notes,
@@ -154,10 +166,24 @@ def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Pat
             path.unlink(missing_ok=True)
 
 
-def _table(folder: Path, name: str, kind: str) -> Path:
+def _table_of_rows(dataset: Dataset, images: ImageFiles) -> pa.Table:
+    """Return a table with each image's file, and every array of `dataset` that has an entry for each row."""
+    columns = dict(zip(SCHEMA.names, images.files.table.columns, strict=True))
+    columns |= {field: getattr(dataset, field) for field in _PER_ROW}
+    columns |= {"unread": images.unread, "groups": dataset.groups.codes}
+    columns |= {f"attribute {name}": groups.codes for name, groups in dataset.attributes.items()}
+    columns |= {f"task {name}": labels.codes for name, labels in dataset.tasks.items()}
+    if dataset.sensitive_values is not None:
+        columns |= {f"amount {number}": values for number, values in enumerate(dataset.sensitive_values.T)}
+    digest_bytes = pa.py_buffer(images.digests.tobytes())
+    columns["digests"] = pa.Array.from_buffers(pa.binary(DIGEST.itemsize), len(images), [None, digest_bytes])
+    return pa.table(columns)
+
+
+def _table_path(folder: Path, name: str, kind: str) -> Path:
     return folder / f"{name}-{kind}.arrow"
 
 
 def _stamps(folder: Path, name: str) -> list[list[int]]:
-    stats = (_table(folder, name, kind).stat() for kind in (ROWS, WATCHED))
+    stats = (_table_path(folder, name, kind).stat() for kind in (ROWS, WATCHED))
     return [[stat.st_size, stat.st_mtime_ns] for stat in stats]

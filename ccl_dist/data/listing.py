@@ -1,4 +1,7 @@
-"""The files of a dataset, as a table that holds millions, and the stamps that tell whether any has changed."""
+"""The files of a dataset, as a table that holds millions, and the stamps that tell whether any has changed.
+
+A loose file lies on the disk by itself, and a member lies in an archive. A loose file with a member's name is its twin.
+"""
 
 import errno
 import os
@@ -7,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +28,11 @@ from ccl_dist.data.images import SUFFIXES
 ABSENT = 0
 """The stamp of a file that is not there, such as the target of a dead link."""
 SIDECARS = (".json", ".cls")
-"""A file that describes the image beside it. In an archive it is read as it is listed."""
+"""The suffixes of files that describe the image beside them. Those in an archive are read while it is listed."""
 MAX_SIDECAR_BYTES = 1 << 24
 FILES_AT_A_TIME = 65_536
 COMPARED_TWINS = 32
+"""So many of an archive's members are compared with their twins byte by byte."""
 SCHEMA = pa.schema(
     {
         "name": pa.large_string(),
@@ -51,15 +55,16 @@ class Files:
 
     @classmethod
     def of(cls, **columns: Any) -> "Files":
-        """From columns of `SCHEMA`. `name` is needed; the others are empty by default."""
+        """Make the table from columns of `SCHEMA`. Only `name` is needed, and the others are empty by default."""
         count = len(columns["name"])
         zeros = np.zeros(count, np.int64)
         columns = {"offset": zeros, "size": zeros} | columns
-        return cls(pa.table({each.name: columns.get(each.name, pa.nulls(count)) for each in SCHEMA}).cast(SCHEMA))
+        table = pa.table({name: columns.get(name, pa.nulls(count)) for name in SCHEMA.names})
+        return cls(table.cast(SCHEMA))
 
     @classmethod
     def at(cls, names: Sequence[bytes], paths: Sequence[bytes]) -> "Files":
-        """Files on a disk, with their stamps as they are now."""
+        """Return the loose files at `paths`, under these `names` and with their current stamps."""
         return cls.of(name=_as_text(names), path=pa.array(paths, pa.large_binary()), stamp=stamps_of(paths))
 
     @classmethod
@@ -86,14 +91,16 @@ class Files:
         return self.table["stamp"].fill_null(ABSENT).to_numpy()
 
     def take(self, positions: Ints) -> "Files":
-        """A negative position gives a row without a file."""
+        """Return the files at `positions`. A negative position gives a row without a file."""
         return Files(self.table.take(pa.array(positions, mask=positions < 0)))
 
     def where(self, mask: Mask) -> "Files":
         return self if mask.all() else Files(self.table.filter(mask))
 
     def end_in(self, *suffixes: str) -> Mask:
-        ends = pc.utf8_lower(pc.utf8_slice_codeunits(self.names, -max(map(len, suffixes))))
+        """Return whether each name, in lower case, ends in one of the `suffixes`."""
+        longest = max(map(len, suffixes))
+        ends = pc.utf8_lower(pc.utf8_slice_codeunits(self.names, -longest))
         return np.any([pc.ends_with(ends, suffix).to_numpy() for suffix in suffixes], axis=0)
 
     def renamed(self, names: Any) -> "Files":
@@ -103,23 +110,29 @@ class Files:
         return Files(self.table.sort_by("name"))
 
     def below(self, folder: str) -> slice:
-        """Where the files lie whose names start with `folder`, which ends in a slash. The names must be sorted."""
-        after = f"{folder[:-1]}0"  # the character after the slash
-        start, stop = (bisect_left(self.names, end, key=lambda name: name.as_py()) for end in (folder, after))
-        return slice(start, stop)
+        """Return the positions of the files in `folder`, whose name ends in a slash. The files must be sorted."""
+
+        def first_from(bound: str) -> int:
+            return bisect_left(self.names, bound, key=lambda name: name.as_py())
+
+        after = f"{folder[:-1]}0"  # "0" is the character after the slash
+        return slice(first_from(folder), first_from(after))
 
     def stored_order(self) -> Ints:
-        """The order in which each archive takes one pass."""
+        """Return the files' positions in the order that takes one pass over each archive."""
         if self.table["member"].null_count == len(self):
             return np.arange(len(self))
         return pc.sort_indices(self.table, [("path", "ascending"), ("offset", "ascending")]).to_numpy().astype(np.int64)
 
 
 def stamps_of(paths: Sequence[bytes]) -> Keys:
-    """A hash of each file's path, size and times. Whoever copies a file's times changes its ctime in doing so."""
-    times = np.fromiter(map(_hash_of_times, paths), np.int64, len(paths)).view(np.uint64)
-    places = pd.util.hash_array(np.array(paths, object), categorize=False)
-    return np.where(times == ABSENT, times, places ^ times)
+    """Return a hash of each file's path, size and times, or ABSENT for a file that is not there.
+
+    The ctime counts too, because whoever copies a file's other times changes its ctime in doing so.
+    """
+    time_hashes = np.fromiter(map(_hash_of_times, paths), np.int64, len(paths)).view(np.uint64)
+    path_hashes = pd.util.hash_array(np.array(paths, object), categorize=False)
+    return np.where(time_hashes == ABSENT, time_hashes, path_hashes ^ time_hashes)
 
 
 def _hash_of_times(path: bytes) -> int:
@@ -133,11 +146,12 @@ def _hash_of_times(path: bytes) -> int:
 
 
 def stamps_inside(stamp: int, offsets: Any) -> Keys:
-    """Those of the members of a file that has this stamp."""
+    """Return the stamps of the members at `offsets` in an archive or a Parquet file that has this `stamp`."""
     return pd.util.hash_array(np.asarray(offsets).astype(np.uint64) + np.uint64(stamp))
 
 
 def _as_text(names: Sequence[bytes]) -> pa.Array:
+    """Return file names as an Arrow array of text, in which bytes that are not UTF-8 are escaped."""
     try:
         return pa.array(names, pa.large_binary()).cast(pa.large_string())
     except pa.ArrowInvalid:
@@ -146,43 +160,38 @@ def _as_text(names: Sequence[bytes]) -> pa.Array:
 
 @dataclass(frozen=True)
 class Listing:
-    """What lies at or below some roots."""
+    """All files that lie at or below some roots."""
 
     loose: Files
+    """The files on the disk, other than archives."""
     archives: dict[str, Files]
-    """By each archive's name, its members, which are named as if it were unpacked where it lies."""
+    """Each archive's members, by the archive's name. They are named as if it were unpacked where it lies."""
     watched: Files
     """The folders and all files on the disk. While their stamps stay the same, so does the listing."""
 
     @classmethod
     def of(cls, roots: Sequence[Path], cache: Path | None = None) -> "Listing":
-        """In a `cache`, each archive's members are kept until it changes."""
-        folders, parts = [Files.at([b""] * len(roots), [bytes(root) for root in roots])], []
-        subfolders: list[tuple[bytes, Keys]] = []
-        found = (each for root in roots if root.exists() for each in _files_below(root, subfolders))
-        while chunk := list(islice(found, FILES_AT_A_TIME)):
-            parts.append(Files.at(*zip(*chunk, strict=True)))
-        if subfolders:
-            paths, stamps = zip(*subfolders, strict=True)
-            folders.append(Files.of(name=[""] * len(paths), path=paths, stamp=np.array(stamps)))
-
-        on_disk = Files.joined(parts)
+        """List the `roots`. In a `cache` folder, each archive's list of members is kept until the archive changes."""
+        on_disk, folders = _files_and_folders(roots)
         are_archives = on_disk.end_in(*ARCHIVES)
         archives = on_disk.where(are_archives)
-        listed = {
-            file.name: _members(file, int(stamp), cache) for file, stamp in zip(archives, archives.stamps, strict=True)
-        }
-        return cls(on_disk.where(~are_archives), listed, Files.joined([*folders, on_disk]))
+        members_by_archive = {}
+        for archive, stamp in zip(archives, archives.stamps, strict=True):
+            members_by_archive[archive.name] = _members(archive, int(stamp), cache)
+        return cls(
+            loose=on_disk.where(~are_archives), archives=members_by_archive, watched=Files.joined([*folders, on_disk])
+        )
 
     def unpacked(self) -> Files:
-        """All files, sorted by name. Of several with one name, a loose one counts, or else the first."""
+        """Return all files, sorted by name. Of several with one name, the loose one is kept, or else the first."""
         files = Files.joined([self.loose, *self.archives.values()]).sorted()
         if not self.archives or not len(files):
             return files
-        return files.where(np.append(True, pc.not_equal(files.names[1:], files.names[:-1]).to_numpy()))
+        differs_from_previous = pc.not_equal(files.names[1:], files.names[:-1]).to_numpy()
+        return files.where(np.append(True, differs_from_previous))
 
     def distinct(self) -> Files:
-        """All files, sorted by name, where no image hides another.
+        """Return all files, sorted by name, under names with which no image hides another.
 
         If any of an archive's images has the name of another, all its members are called `archive/member`. Loose files
         that were unpacked from it stand in for its members.
@@ -196,65 +205,95 @@ class Listing:
         is_repeated = pc.is_in(archived.names, repeated).to_numpy()
         twins = pc.index_in(archived.names, self.loose.names.combine_chunks()).fill_null(-1).to_numpy()
 
-        parts, start = [self.loose], 0
+        parts = [self.loose]
+        start = 0
         for name, files in self.archives.items():
-            own = slice(start, start + len(files))
-            start = own.stop
-            paired = np.flatnonzero((twins[own] >= 0) & is_image[own])
-            if is_repeated[own].any() or not _are_unpacked(files.take(paired), self.loose.take(twins[own][paired])):
-                _refuse_repeats(files.where(is_image[own]))
-                parts.append(files.renamed(pc.utf8_replace_slice(files.names, 0, name.rfind("/") + 1, f"{name}/")))
+            span = slice(start, start + len(files))  # where this archive's members lie in `archived`
+            start = span.stop
+            paired = np.flatnonzero((twins[span] >= 0) & is_image[span])
+            if is_repeated[span].any() or not _are_unpacked(files.take(paired), self.loose.take(twins[span][paired])):
+                _refuse_repeats(files.where(is_image[span]))
+                folder_length = name.rfind("/") + 1
+                parts.append(files.renamed(pc.utf8_replace_slice(files.names, 0, folder_length, f"{name}/")))
             else:
-                parts.append(files.where(twins[own] < 0))
+                parts.append(files.where(twins[span] < 0))
         return Files.joined(parts).sorted()
 
 
 def _are_unpacked(members: Files, twins: Files) -> bool:
-    """Whether each loose twin has its member's size, and the first few its content. Reading all would take too long."""
-    if not all(
-        twin.path.exists() and twin.path.stat().st_size == member.size
-        for member, twin in zip(members, twins, strict=True)
-    ):
-        return False
+    """Return whether the loose `twins` seem to have been unpacked from the `members`.
+
+    Each must have its member's size, and the first few must have its content. Reading all would take too long.
+    """
+    for member, twin in zip(members, twins, strict=True):
+        if not twin.path.exists() or twin.path.stat().st_size != member.size:
+            return False
     with FileReader() as reader:
         pairs = islice(zip(members, twins, strict=True), COMPARED_TWINS)
         return all(reader.read(member) == reader.read(twin) for member, twin in pairs)
 
 
+def _files_and_folders(roots: Sequence[Path]) -> tuple[Files, list[Files]]:
+    """Return the files on the disk at or below the `roots`, and tables of the roots and their subfolders."""
+    folders = [Files.at(names=[b""] * len(roots), paths=[bytes(root) for root in roots])]
+    subfolders: list[tuple[bytes, Keys]] = []
+    names_and_paths = chain.from_iterable(_files_below(root, subfolders) for root in roots if root.exists())
+    parts = []
+    while chunk := list(islice(names_and_paths, FILES_AT_A_TIME)):
+        names, paths = zip(*chunk, strict=True)
+        parts.append(Files.at(names, paths))
+    if subfolders:
+        paths, stamps = zip(*subfolders, strict=True)
+        folders.append(Files.of(name=[""] * len(paths), path=paths, stamp=np.array(stamps)))
+    return Files.joined(parts), folders
+
+
 def _files_below(root: Path, subfolders: list[tuple[bytes, Keys]]) -> Iterator[tuple[bytes, bytes]]:
-    """Each file's name and path. A subfolder's stamp is noted before it is listed, so that no change is missed."""
+    """Yield the name and path of each file below `root`, and append the path and stamp of each folder to `subfolders`.
+
+    A subfolder's stamp is taken before it is listed, so that no change is missed.
+    """
     for folder in walk(root):
-        if paths := [folder.path + b"/" + name for name in folder.subfolders]:
+        if folder.subfolders:
+            paths = [folder.path + b"/" + name for name in folder.subfolders]
             subfolders += zip(paths, stamps_of(paths), strict=True)
         for name in folder.files:
             yield folder.prefix + name, folder.path + b"/" + name
 
 
 def _members(archive: File, stamp: int, cache: Path | None) -> Files:
-    kept = cache / f"{fingerprint(stamp, archive.name)}.arrow" if cache else None
-    if kept:
+    """Return the members of an archive that has this `stamp`. With a `cache` folder, it is listed only once."""
+    cached = cache / f"{fingerprint(stamp, archive.name)}.arrow" if cache else None
+    if cached:
         with suppress(OSError, pa.ArrowException):
-            return Files(read_arrow(kept))
+            return Files(read_arrow(cached))
 
-    folder, rows = os.fsencode(archive.name.removesuffix(archive.base_name)), []
+    folder = os.fsencode(archive.name.removesuffix(archive.base_name))
+    rows = []
     for member in members(archive.path):
         is_sidecar = member.name.lower().endswith(SIDECARS) and member.size <= MAX_SIDECAR_BYTES
         sidecar = member.read() if is_sidecar else None
         rows.append((folder + os.fsencode(member.path), os.fsencode(member.name), member.offset, member.size, sidecar))
     if not rows:
         return Files.joined([])
-    names, spelt, offsets, sizes, sidecars = zip(*rows, strict=True)
-    paths, stamps = [bytes(archive.path)] * len(rows), stamps_inside(stamp, offsets)
+    names, member_names, offsets, sizes, sidecars = zip(*rows, strict=True)
     files = Files.of(
-        name=_as_text(names), path=paths, member=spelt, offset=offsets, size=sizes, stamp=stamps, sidecar=sidecars
+        name=_as_text(names),
+        path=[bytes(archive.path)] * len(rows),
+        member=member_names,
+        offset=offsets,
+        size=sizes,
+        stamp=stamps_inside(stamp, offsets),
+        sidecar=sidecars,
     )
-    if kept:
+    if cached:
         with suppress(OSError):  # a read-only cache only costs time
-            write_arrow(kept, files.table)
+            write_arrow(cached, files.table)
     return files
 
 
 def _refuse_repeats(images: Files) -> None:
+    """Refuse one archive's `images` if two of them have the same name."""
     name, count = Counter(images.names.to_pylist()).most_common(1)[0]
     if count > 1:
         raise UserError(
@@ -264,14 +303,19 @@ def _refuse_repeats(images: Files) -> None:
 
 
 def is_quick_to_list(roots: Sequence[Path], max_files: int, max_bytes: int) -> bool:
-    """Whether the files, and the bytes in archives, are few enough. It stops looking as soon as they are not."""
-    for folder in (each for root in roots if root.exists() for each in walk(root)):
-        max_files -= len(folder.files)
-        if max_files < 0:
+    """Return whether the `roots` hold at most `max_files` files, and `max_bytes` in archives and Parquet files.
+
+    The search stops as soon as a limit is passed.
+    """
+    n_files = 0
+    n_bytes = 0
+    for folder in chain.from_iterable(walk(root) for root in roots if root.exists()):
+        n_files += len(folder.files)
+        if n_files > max_files:
             return False
         paths = [Path(os.fsdecode(folder.path), name) for name in map(os.fsdecode, folder.files) if _holds_files(name)]
-        max_bytes -= sum(path.stat().st_size for path in paths if path.exists())
-        if max_bytes < 0:
+        n_bytes += sum(path.stat().st_size for path in paths if path.exists())
+        if n_bytes > max_bytes:
             return False
     return True
 
@@ -286,6 +330,6 @@ def write_arrow(path: Path, table: pa.Table) -> None:
 
 
 def read_arrow(path: Path) -> pa.Table:
-    """The table is mapped, and takes no memory of its own."""
+    """Map the table in an Arrow file into memory. It takes no memory of its own."""
     with pa.memory_map(str(path)) as file:
         return pa.ipc.open_file(file).read_all()

@@ -1,4 +1,4 @@
-"""`data.local_cache`: copy shards to a node's own disk while training goes on, and read each from there once it is."""
+"""`data.local_cache` copies shards to a node's own disk during training. A copied shard is then read from there."""
 
 import os
 import shutil
@@ -18,11 +18,14 @@ from ccl_dist.data import usage
 from ccl_dist.data.shards import Mapped, Shard, Shards, seal_of
 
 SPARE_BYTES = 1 << 30
-"""Of the node's disk, which other programs need too."""
+"""So much of the node's disk is left free, since other programs need it too."""
 
 
 def copy_in_background(sets: Sequence[Mapped], data: DataConfig) -> threading.Thread:
-    """All ranks of a node call it, and each shard is copied by one of them. What does not fit stays where it is."""
+    """Start a thread that copies the shards of these sets of records. A shard that does not fit stays where it is.
+
+    All ranks of a node call this, and each shard is copied by one of them.
+    """
     thread = threading.Thread(target=_copy_all, args=(sets, data), name="local cache", daemon=True)
     thread.start()
     return thread
@@ -40,25 +43,29 @@ def _copy_all(sets: Sequence[Mapped], data: DataConfig) -> None:
 
 
 def _copy(records: Mapped, root: Path, data: DataConfig) -> None:
+    """Copy the shards of `records` into a folder below `root`, and switch `records` to each copy once it is there."""
     paths = records.located.paths
     local = Shards(root / "shards" / paths[0].parent.name, paths[0].suffix)
     local.folder.mkdir(parents=True, exist_ok=True)
     usage.record(local.folder, data, paths)
-    left = dict(enumerate(paths))
-    for waits in (False, True):  # first those that no other rank is copying
-        for number, path in list(left.items()):
+    remaining = dict(enumerate(paths))
+    for waits in (False, True):  # first the shards that no other rank is copying
+        for number, path in list(remaining.items()):
             with suppress(Timeout), locked(local.folder / f"{path.name}.lock", timeout=-1 if waits else 0):
-                records.read_from(number, _local_copy(left.pop(number), local))
+                del remaining[number]
+                records.read_from(number, _local_copy(path, local))
     log.info("%s shard(s) are now read from %s", f"{len(paths):,}", local.folder)
 
 
 def _local_copy(path: Path, local: Shards) -> Path:
-    there = Shard.sealed_by(seal_of(local.folder / path.name))
-    if there and there.is_intact():
-        return there.path
+    """Return the path of an intact copy in `local` of the shard at `path`. If there is none yet, it is made."""
+    existing = Shard.sealed_by(seal_of(local.folder / path.name))
+    if existing and existing.is_intact():
+        return existing.path
     if shutil.disk_usage(local.folder).free < path.stat().st_size + SPARE_BYTES:
         raise OSError("its disk is nearly full")
-    shard, partial = Shard.sealed_by(seal_of(path)), local.folder / f"{path.name}.partial"
+    shard = Shard.sealed_by(seal_of(path))
+    partial = local.folder / f"{path.name}.partial"
     try:
         shutil.copyfile(path, partial)
         if shard is None or sha256(partial) != shard.checksum:

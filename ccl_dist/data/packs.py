@@ -30,7 +30,7 @@ MAX_RAW_BYTES = 32e9  # more is unlikely to stay in a node's memory, and the dis
 
 
 def choose_backend(wanted: str) -> str:
-    """Resolve `data.loader`."""
+    """Return "ffcv" or "memmap" for the setting `data.loader`, which may be "auto"."""
     if wanted == "memmap":
         return wanted
     fault = ffcv.import_fault() if find_spec("ffcv") else "it is not installed"
@@ -44,17 +44,19 @@ def choose_backend(wanted: str) -> str:
 
 
 def choose_encoding(wanted: str, count: int, size: int) -> str:
-    """Resolve `data.pack_format` for so many images of this side."""
+    """Return "jpeg" or "raw" for the setting `data.pack_format`, given `count` images of `size` pixels a side."""
     if wanted != "auto":
         return wanted
-    return "jpeg" if count * 3 * size**2 > MAX_RAW_BYTES else "raw"
+    raw_bytes = count * 3 * size**2
+    return "jpeg" if raw_bytes > MAX_RAW_BYTES else "raw"
 
 
 class Pack:
-    """The `store.Product` that the loader reads."""
+    """The `store.Product` that holds pixels for the loader. By default `data.pack_format` decides the `encoding`."""
 
     def __init__(self, images: Images, data: DataConfig, size: int, encoding: str | None = None) -> None:
-        self.size, self.backend = size, choose_backend(data.loader)
+        self.size = size
+        self.backend = choose_backend(data.loader)
         self.encoding = encoding or choose_encoding(data.pack_format, len(images), size)
         self.title = f"{self.encoding} pixels at {size} px"
         self.bytes_each = 3 * size**2 * (JPEG_SHARE if self.encoding == "jpeg" else 1.0)
@@ -78,16 +80,22 @@ class Pack:
 
 
 class MemmapReader:
+    """A `loader.Reader` that serves a pack without FFCV."""
+
     name = "memmap"
 
     def __init__(self, records: Mapped, size: int, encoding: str) -> None:
-        self._records, self._shape, self._encoding = records, (size, size, 3), encoding
+        self._records = records
+        self._shape = (size, size, 3)
+        self._encoding = encoding
 
     def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
         for rows in batches:
             self._records.check(rows)
             batch = np.empty((len(rows), *self._shape), np.uint8)
             for image, record in zip(batch, self._records.records(rows), strict=True):
-                is_jpeg = self._encoding == "jpeg"
-                image[:] = np.asarray(Image.open(io.BytesIO(record.data))) if is_jpeg else record.reshape(self._shape)
+                if self._encoding == "jpeg":
+                    image[:] = np.asarray(Image.open(io.BytesIO(record.data)))
+                else:
+                    image[:] = record.reshape(self._shape)
             yield torch.from_numpy(batch)

@@ -23,19 +23,20 @@ from ccl_dist.core.console import log
 from ccl_dist.core.storage import fingerprint, sha256, write_bytes
 
 ENTRY = np.dtype([("key", "<u8"), ("start", "<i8"), ("length", "<i4")])
+"""A record's key, and where the record lies in its shard, in bytes."""
 SEAL = ".seal"
 RESIDENT_BYTES = 1 << 28
-"""Of larger sets, what has been read is left to the system's cache, and not kept in this process."""
+"""Of a larger set of shards, the pages that were read are left to the system's cache, and not kept in this process."""
 
 Add = Callable[[int, bytes], None]
-"""Takes a key and its record."""
+"""A function that takes a key and its record."""
 Container = Callable[[Path], AbstractContextManager[Callable[[bytes], int]]]
-"""Opens a new file, and gives a function that appends a record and returns where it starts."""
+"""A context manager that opens a new file, and yields a function that appends a record and returns where it starts."""
 
 
 @contextmanager
 def plain_file(path: Path) -> Iterator[Callable[[bytes], int]]:
-    """The records one after another, and nothing else."""
+    """Write the records one after another, and nothing else. This is the default `Container`."""
     with path.open("wb") as file:
 
         def append(record: bytes) -> int:
@@ -48,32 +49,43 @@ def plain_file(path: Path) -> Iterator[Callable[[bytes], int]]:
 
 @dataclass(frozen=True)
 class Shard:
+    """One file of records, as its seal describes it."""
+
     path: Path
     entries: NDArray[np.void]
+    """The `ENTRY` of each record."""
     checksum: str
     stamp: list[int]
     """The file's size and times when it last matched the checksum."""
 
     @classmethod
     def sealed_by(cls, seal: Path) -> "Shard | None":
-        """None if the seal is gone or damaged."""
+        """Return the shard that a seal describes, or None if the seal is gone or damaged."""
         try:
             head, _, entries = seal.read_bytes().partition(b"\n")
             stated = json.loads(head)
             if stated["entries"] != fingerprint(entries):
                 return None
-            return cls(seal.with_suffix(""), np.frombuffer(entries, ENTRY), stated["sha256"], stated["stamp"])
+            return cls(
+                path=seal.with_suffix(""),
+                entries=np.frombuffer(entries, ENTRY),
+                checksum=stated["sha256"],
+                stamp=stated["stamp"],
+            )
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
     def seal(self) -> None:
-        """Vouch for the file as it is now."""
+        """Write the seal, which vouches for the file in its present state."""
         entries = self.entries.tobytes()
         head = {"entries": fingerprint(entries), "sha256": self.checksum, "stamp": _stamp(self.path)}
         write_bytes(seal_of(self.path), json.dumps(head).encode() + b"\n" + entries)
 
     def is_intact(self) -> bool:
-        """FFCV serves a cut or altered file without complaint. It is hashed again whenever its times have changed."""
+        """Return whether the file matches its checksum. It is hashed again only if its size or times have changed.
+
+        This matters because FFCV serves a cut or altered file without complaint.
+        """
         try:
             if _stamp(self.path) == self.stamp:
                 return True
@@ -107,14 +119,16 @@ class Located:
     shard: NDArray[np.int32]
     """[rows]: a position in `paths`, or -1 where no shard has the record."""
     start: Ints
+    """[rows]: the offset of the record in its shard, in bytes."""
     length: NDArray[np.int32]
 
     @property
     def found(self) -> Mask:
+        """[rows]: whether a shard has the record."""
         return self.shard >= 0
 
     def take(self, rows: Ints) -> "Located":
-        """A negative row has no record."""
+        """Return the locations of some `rows`. A negative row gets no record."""
         shard = np.where(rows < 0, np.int32(-1), self.shard[rows])
         return Located(self.paths, shard, self.start[rows], self.length[rows])
 
@@ -133,14 +147,19 @@ class Shards:
         partial = scratch / f"{self.folder.name}.partial"
         try:
             with container(partial) as append:
-                yield lambda key, record: entries.append((key, append(record), len(record)))
+
+                def add(key: int, record: bytes) -> None:
+                    start = append(record)
+                    entries.append((key, start, len(record)))
+
+                yield add
             if entries:
-                self.adopt(Shard(partial, np.array(entries, ENTRY), sha256(partial), []))
+                self.adopt(Shard(partial, np.array(entries, ENTRY), checksum=sha256(partial), stamp=[]))
         finally:
             partial.unlink(missing_ok=True)
 
     def adopt(self, shard: Shard) -> Path:
-        """Move a finished file here, under the name of its content, and seal it."""
+        """Move a finished file into the folder, under a name made from its content, and seal it. Return its path."""
         with shard.path.open("rb") as file:
             os.fsync(file.fileno())
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -152,40 +171,44 @@ class Shards:
     def locate(self, keys: Keys) -> Located:
         """Find these keys in intact shards. A damaged shard that holds any is removed, so that it is made again."""
         wanted, rows = np.unique(keys, return_inverse=True)
-        shard_of, start, length = (
-            np.full(len(wanted), -1, np.int32),
-            np.zeros(len(wanted), np.int64),
-            np.zeros(len(wanted), np.int32),
-        )
+        shard_of = np.full(len(wanted), -1, np.int32)
+        start = np.zeros(len(wanted), np.int64)
+        length = np.zeros(len(wanted), np.int32)
         seals = self.seals() if len(keys) else []
         # Processes that must hash the shards begin with different ones, and so share that work.
         for number in random.Random().sample(range(len(seals)), len(seals)):
-            if (shard := Shard.sealed_by(seals[number])) is None:
+            shard = Shard.sealed_by(seals[number])
+            if shard is None:
                 continue
             places, is_wanted = find(wanted, shard.entries["key"])
-            is_wanted &= shard_of[places] < number  # of two records, all processes take the same
-            if is_wanted.any() and self._is_kept(shard):
-                places, entries = places[is_wanted], shard.entries[is_wanted]
-                shard_of[places], start[places], length[places] = number, entries["start"], entries["length"]
+            is_wanted &= shard_of[places] < number  # if two shards have a key, all processes take the later one
+            if is_wanted.any() and self._keep_if_intact(shard):
+                places = places[is_wanted]
+                entries = shard.entries[is_wanted]
+                shard_of[places] = number
+                start[places] = entries["start"]
+                length[places] = entries["length"]
 
+        # Only the shards that are used get a number. The last entry of `renumbered` keeps -1 as -1.
         used = np.flatnonzero(np.bincount(shard_of + 1, minlength=1)[1:])
         renumbered = np.full(len(seals) + 1, -1, np.int32)
         renumbered[used] = np.arange(len(used))
         paths = [seals[number].with_suffix("") for number in used]
-        return Located(paths, renumbered[shard_of][rows], start[rows], length[rows])
+        return Located(paths, shard=renumbered[shard_of][rows], start=start[rows], length=length[rows])
 
     def intact(self) -> Iterator[Shard]:
         return (shard for shard in map(Shard.sealed_by, self.seals()) if shard and shard.is_intact())
 
     def keys(self) -> Keys:
-        """Those of all intact shards, sorted."""
+        """Return the sorted keys of all intact shards."""
         return np.sort(np.concatenate([np.empty(0, np.uint64), *(shard.entries["key"] for shard in self.intact())]))
 
     def seals(self) -> list[Path]:
         return sorted(self.folder.glob(f"*{SEAL}"))
 
     @staticmethod
-    def _is_kept(shard: Shard) -> bool:
+    def _keep_if_intact(shard: Shard) -> bool:
+        """Return whether the shard is intact, and remove it if it is not."""
         if shard.is_intact():
             return True
         log.warning("%s was cut, altered or removed. It is made again.", shard.path)
@@ -195,7 +218,7 @@ class Shards:
 
 
 def find(sorted_keys: Keys, keys: Keys) -> tuple[Ints, Mask]:
-    """Where each of `keys` stands among `sorted_keys`, of which there is at least one, and whether it is there."""
+    """Return where each of `keys` stands among `sorted_keys`, which must not be empty, and whether it is there."""
     places = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
     return places, sorted_keys[places] == keys
 
@@ -207,7 +230,7 @@ class Mapped:
         _allow_open_files()
         self.located = located
         self.addresses = np.zeros(len(located.paths), np.uint64)
-        """[shards]: where each begins in memory, for compiled code."""
+        """[shards]: the address at which each shard begins in memory, for compiled code."""
         self._maps: dict[int, mmap.mmap] = {}
         self._bytes: dict[int, NDArray[np.uint8]] = {}
         self._former: list[NDArray[np.uint8]] = []
@@ -219,41 +242,51 @@ class Mapped:
         return len(self.located.shard)
 
     def read_from(self, number: int, path: Path) -> None:
-        """Serve a shard from this copy of it. Other threads may be reading meanwhile, so the former map stays."""
+        """Serve shard `number` from the file at `path`. Any former map stays, since other threads may be reading it."""
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         if number in self._bytes:
             self._former.append(self._bytes[number])
-        self._maps[number], self._bytes[number] = mapped, np.frombuffer(mapped, np.uint8)
+        self._maps[number] = mapped
+        self._bytes[number] = np.frombuffer(mapped, np.uint8)
         self.addresses[number] = self._bytes[number].ctypes.data
 
     def check(self, rows: Ints) -> None:
-        """FFCV would answer a row that has no record with another row, or with a segmentation fault."""
+        """Raise IndexError if a row has no record. FFCV would serve another row, or crash with a segmentation fault."""
         if len(rows) and (rows.min() < 0 or rows.max() >= len(self) or self.located.shard[rows].min() < 0):
             raise IndexError(f"a row is asked for that is not among the cache's {len(self)}")
 
     def records(self, rows: Ints) -> Iterator[NDArray[np.uint8]]:
-        located = self.located
-        spans = zip(
-            located.shard[rows].tolist(), located.start[rows].tolist(), located.length[rows].tolist(), strict=True
-        )
+        """Yield the bytes of each row's record, without copying them."""
+        shards = self.located.shard[rows].tolist()
+        starts = self.located.start[rows].tolist()
+        lengths = self.located.length[rows].tolist()
+        spans = zip(shards, starts, lengths, strict=True)
         return (self._bytes[shard][start : start + length] for shard, start, length in spans)
 
     def gather(self, rows: Ints, dtype: Any, count: int = 1) -> NDArray[Any]:
-        """[rows, count]: the first `count` values of each row's record."""
+        """Return the first `count` values of type `dtype` in each row's record, as [rows, count]."""
         self.check(rows)
-        width, shards = count * np.dtype(dtype).itemsize, self.located.shard[rows]
-        gathered, order = np.empty((len(rows), width), np.uint8), np.argsort(shards, kind="stable")
-        for part in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(rows) else ():
+        width = count * np.dtype(dtype).itemsize
+        shards = self.located.shard[rows]
+        gathered = np.empty((len(rows), width), np.uint8)
+        if not len(rows):
+            return gathered.view(dtype)
+
+        # Each shard is visited once, for all of its rows.
+        order = np.argsort(shards, kind="stable")
+        boundaries = np.flatnonzero(np.diff(shards[order])) + 1
+        for part in np.split(order, boundaries):
             number = int(shards[part[0]])
-            gathered[part] = sliding_window_view(self._bytes[number], width)[self.located.start[rows[part]]]
+            starts = self.located.start[rows[part]]
+            gathered[part] = sliding_window_view(self._bytes[number], width)[starts]
             if self._is_large:
                 self._maps[number].madvise(mmap.MADV_DONTNEED)
         return gathered.view(dtype)
 
 
 def _allow_open_files() -> None:
-    """Each map holds a file open, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Raise the soft limit on open files, which is usually 1,024, to the hard limit. Each map holds a file open."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

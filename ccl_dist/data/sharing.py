@@ -25,27 +25,31 @@ MOST_OF_THE_REST = 1 / 8
 
 @dataclass(frozen=True)
 class Plan:
+    """A list of items to work on, cut into parts that processes claim one at a time."""
+
     folder: Path
-    """It has the list of items, and for each part a place for unfinished files and a mark once it is done."""
+    """This folder has the list of items, and for each part a scratch folder and, once it is done, a mark."""
     parts: list[Ints]
     is_new: bool
-    """Whether this process wrote it."""
+    """Whether this process made the plan, and did not join one that was under way."""
 
     @classmethod
     def in_folder(cls, root: Path, items_to_do: Callable[[], Ints], part_size: int) -> "Plan":
-        """The plan that is under way in `root`, or else a new one."""
+        """Return the plan that is under way in `root`, or else write a new one for what `items_to_do` returns."""
         root.mkdir(parents=True, exist_ok=True)
         with locked(root / "lock"):
-            items, is_new = None, False
+            items = None
             for path in root.glob(f"*/{PLAN}"):
                 with suppress(OSError, ValueError, EOFError):
                     items = np.load(path, allow_pickle=False)
+            is_new = items is None
             if items is None:
-                items, is_new = items_to_do(), True
+                items = items_to_do()
             folder = root / fingerprint(items)
             if is_new and len(items):
                 shutil.rmtree(folder, ignore_errors=True)
-                np.save(content := io.BytesIO(), items)
+                content = io.BytesIO()
+                np.save(content, items)
                 write_bytes(folder / PLAN, content.getvalue())
         return cls(folder, _divided(items, part_size), is_new)
 
@@ -54,14 +58,15 @@ class Plan:
 
         `on_done` is called for each part once it is done, by whichever process.
         """
-        left = dict(enumerate(self.parts))
+        remaining = dict(enumerate(self.parts))
         for waits in (False, True):
-            for number, part in list(left.items()):
+            for number, part in list(remaining.items()):
                 with suppress(Timeout), self._claimed(number, waits) as scratch:
                     if scratch:
                         work(part, scratch)
                         (self.folder / f"{number}.done").touch()
-                    on_done(left.pop(number))
+                    del remaining[number]
+                    on_done(part)
         with locked(self.folder.parent / "lock"):
             (self.folder / PLAN).unlink(missing_ok=True)
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -69,16 +74,19 @@ class Plan:
                 self._lock(number).unlink(missing_ok=True)
 
     def is_done(self, number: int) -> bool:
-        """The plan is removed once all its parts are."""
+        """Return whether a part is done. The plan is removed once all parts are, so without a plan every part is."""
         return (self.folder / f"{number}.done").exists() or not (self.folder / PLAN).exists()
 
     def _lock(self, number: int) -> Path:
-        """It lies outside the plan's folder, which another process may be removing."""
+        """Return the path of a part's lock. It is outside the plan's folder, which another process may be removing."""
         return self.folder.with_name(f"{self.folder.name}-{number}.lock")
 
     @contextmanager
     def _claimed(self, number: int, waits: bool) -> Iterator[Path | None]:
-        """Hold a part, and yield its scratch folder. A part that is done has none."""
+        """Hold a part's lock and yield its scratch folder, or yield None if the part is done.
+
+        If another process holds the lock, this `waits` for it, or else raises `Timeout`.
+        """
         if self.is_done(number):
             yield None
             return
@@ -86,7 +94,8 @@ class Plan:
             if self.is_done(number):
                 yield None
                 return
-            (scratch := self.folder / str(number)).mkdir(exist_ok=True)
+            scratch = self.folder / str(number)
+            scratch.mkdir(exist_ok=True)
             yield scratch
 
 

@@ -31,47 +31,51 @@ from ccl_dist.data.survey import Findings, finding, sound_images, survey_in
 from ccl_dist.data.workers import on_processes
 
 MIN_SHARD_IMAGES = 256
-SPARE_BYTES = 32 << 20
-SMALLEST_SIZE = 8
+SPARE_BYTES = 32 << 20  # the room that a disk must have beyond the expected size of the new shards
+SMALLEST_SIZE = 8  # the side at which an image is decoded if it is only surveyed
 IMAGES_WORTH_A_PROCESS = 64
 
 
 class Product(Protocol):
-    """Something that the cache keeps of each image."""
+    """Something that the cache keeps of each image: its pixels (`packs.Pack`), or features (`features.Extraction`)."""
 
     title: str
+    """What messages call the product."""
     shards: Shards
     size: int
-    """The side of the squares that it is made from."""
+    """The side of the squares that the product is made from."""
     bytes_each: float
-    """What an image is expected to take."""
+    """How many bytes one image's record is expected to take."""
 
     def encode(self, pixels: Pixels) -> Any:
-        """The part of the work that a forked process can do."""
+        """Do the part of the work on a square [size, size, 3] that a forked process can do."""
 
     def adding(self, scratch: Path, most: int) -> AbstractContextManager[Callable[[int, Any], None]]:
         """Yield a function that takes a key and what `encode` gave, up to `most` times. They become one shard."""
 
 
 def shard_images(count: int) -> int:
-    """How many images of a set go into a shard: few enough to share the work, and enough to keep the shards few."""
+    """Return a shard's size for `count` images: small enough to share the work, large enough to keep shards few."""
     return max(MIN_SHARD_IMAGES, 4 * math.isqrt(count))
 
 
 @dataclass
 class ImageStore:
-    """Any number of processes may use it at once, and they then share the work."""
+    """Fills the cache with products of images, and opens them. Processes that use it at once share the work."""
 
     settings: DataConfig
     on_progress: Callable[[], None] = lambda: None
-    """Called whenever a shard is finished, by this process or another."""
+    """This is called whenever a shard is finished, by this process or another."""
 
     def open(self, images: Images, products: Sequence[Product], rows: Ints | None = None) -> list[Mapped]:
-        """The records of each product, for all images or only for these `rows`. What the cache lacks is made first."""
+        """Return each product's records, for all images or only for `rows`. What the cache lacks is made first.
+
+        Either way, the records are indexed by an image's position in `images`.
+        """
         chosen = cast(AnyImages, images if rows is None else images.take(rows))
         for _ in range(3):  # a shard of a plan that was under way may have been damaged since
             located = [product.shards.locate(chosen.keys) for product in products]
-            if all(each.found.all() for each in located):
+            if all(records.found.all() for records in located):
                 break
             self.fill(chosen, products)
         else:
@@ -80,20 +84,20 @@ class ImageStore:
                 code="images-changed",
             )
 
-        for product, each in zip(products, located, strict=True):
-            usage.record(product.shards.folder, self.settings, each.paths, is_sample=rows is not None)
+        for product, records in zip(products, located, strict=True):
+            usage.record(product.shards.folder, self.settings, records.paths, is_sample=rows is not None)
         if rows is not None:
             places = np.full(len(images), -1)
             places[rows] = np.arange(len(rows))
-            located = [each.take(places) for each in located]
+            located = [records.take(places) for records in located]
         return self._mapped(located)
 
     def fill(self, images: Images, products: Sequence[Product] = ()) -> None:
         """Survey the images that have not been read, and make what the cache lacks of the `products`."""
         images = cast(AnyImages, images)
-        products = list(
-            {product.shards.folder: product for product in products}.values()
-        )  # a teacher may be the student
+        # Two products may be the same, as when a network is its own teacher.
+        by_folder = {product.shards.folder: product for product in products}
+        products = list(by_folder.values())
         key = fingerprint(images.stamps, images.unread.any(), [product.shards.folder.name for product in products])
         root = self.settings.cache / "plans" / key
         try:
@@ -110,54 +114,62 @@ class ImageStore:
             ) from error
 
     def lacking(self, images: Images, products: Sequence[Product]) -> tuple[Mask, list[Mask]]:
-        """Which images have not been read, and which lack each product. An image with a fault lacks nothing."""
-        images, is_wanted = cast(AnyImages, images), np.ones(len(images), bool)
+        """Return which images are unread, and which images lack each product. An image with a fault lacks nothing."""
+        images = cast(AnyImages, images)
+        is_wanted = np.ones(len(images), bool)
         if isinstance(images, ImageFiles) and images.unread.any():
             findings = Findings(images, survey_in(self.settings.cache))
             is_wanted[list(findings.faults())] = False
-            if not self.settings.image_bits:  # their scale is known only once all are read
+            if not self.settings.image_bits:  # the scale of 16-bit images is known only once all are read
                 is_wanted[findings.deep] = False
             images = findings.images
         return images.unread, [is_wanted & ~product.shards.locate(images.keys).found for product in products]
 
     def _mapped(self, located: list[Located]) -> list[Mapped]:
-        mapped = [Mapped(each) for each in located]
+        """Map the located records into memory, and start to copy their shards to any `data.local_cache`."""
+        mapped = [Mapped(records) for records in located]
         if self.settings.local_cache:
             copy_in_background(mapped, self.settings)
         return mapped
 
     def _to_do(self, images: AnyImages, products: Sequence[Product]) -> Ints:
+        """Return the positions of the images that are unread or lack a product, in the order that reads fastest."""
         unread, lacking = self.lacking(images, products)
-        # Beside older shards, a file that has not been read may only have been moved, and then takes no room.
-        new = [
-            each & ~unread if product.shards.seals() else each for product, each in zip(products, lacking, strict=True)
-        ]
-        needed = SPARE_BYTES + sum(product.bytes_each * each.sum() for product, each in zip(products, new, strict=True))
+        self._refuse_without_room(products, unread, lacking)
+        needs_work = np.any([unread, *lacking], axis=0)
+        order = images.stored_order()
+        return order[needs_work[order]]
+
+    def _refuse_without_room(self, products: Sequence[Product], unread: Mask, lacking: list[Mask]) -> None:
+        """Refuse to start if the cache's disk has no room for the images that are `lacking` from each product."""
+        new_counts = []
+        for product, is_lacking in zip(products, lacking, strict=True):
+            # Beside older shards, a file that has not been read may only have been moved, and then takes no room.
+            is_new = is_lacking & ~unread if product.shards.seals() else is_lacking
+            new_counts.append(is_new.sum())
+        new_bytes = sum(product.bytes_each * count for product, count in zip(products, new_counts, strict=True))
+        needed = SPARE_BYTES + new_bytes
         free = shutil.disk_usage(self.settings.cache).free
-        if needed > free and np.any(new):
+        if needed > free and any(new_counts):
             raise UserError(
                 f"The cache needs about {needed / 1e9:.2f} GB more, and {self.settings.cache} has {free / 1e9:.2f} GB "
                 "free. Run `ccl cache --prune`, or set data.cache_dir to a larger disk, data.pack_format=jpeg, or a "
                 "smaller data.pack_size.",
                 code="disk-full",
             )
-        order = images.stored_order()
-        return order[np.any([unread, *lacking], axis=0)[order]]
 
     def _carry_out(self, plan: Plan, images: AnyImages, products: Sequence[Product]) -> None:
-        count, survey = sum(map(len, plan.parts)), survey_in(self.settings.cache)
+        """Work on the plan with forked processes, and show the progress, until all of its parts are done."""
+        count = sum(map(len, plan.parts))
+        survey = survey_in(self.settings.cache)
         title = "Packing" if products else "Checking"
         if products:
-            made = " and ".join(product.title for product in products)
-            log.info(
-                "%s %s images into %s: %s",
-                title if plan.is_new else "Helping with",
-                f"{count:,}",
-                self.settings.cache,
-                made,
-            )
+            verb = title if plan.is_new else "Helping with"
+            titles = " and ".join(product.title for product in products)
+            log.info("%s %s images into %s: %s", verb, f"{count:,}", self.settings.cache, titles)
         for shards in (survey, *(product.shards for product in products)):
             usage.record(shards.folder, self.settings)
+        # A part is known by its first item.
         were_done = {int(part[0]) for number, part in enumerate(plan.parts) if plan.is_done(number)}
 
         def on_done(part: Ints) -> None:
@@ -173,43 +185,60 @@ class ImageStore:
 
 
 class _Read(NamedTuple):
-    """What came of one image."""
+    """The result of reading one image."""
 
     key: int
     finding: bytes
     encoded: dict[int, Any]
-    """By the product's number."""
+    """What `encode` gave for each product that lacks the image, by the product's position in the worker's list."""
 
 
 @dataclass(frozen=True)
 class _Worker:
+    """Reads images and writes their shards. `read` runs in forked processes, and `make_shards` in their parent."""
+
     images: AnyImages
     products: Sequence[Product]
     survey: Shards
     reader: FileReader
     stamps: Keys
     unread: Mask
-    kept: list[Keys]
+    cached_keys: list[Keys]
     """For each product, the keys that its shards had when this process began."""
-    sound: Keys
+    sound_keys: Keys
     """The keys of all contents that were then known to decode."""
     sound_findings: NDArray[np.void]
+    """The survey's finding for each of the `sound_keys`."""
     packs_deep_images: bool
+    """Whether the scale of 16-bit images is known. Until it is, they are only surveyed."""
 
     @classmethod
     def of(
         cls, images: AnyImages, products: Sequence[Product], survey: Shards, reader: FileReader, knows_bits: bool
     ) -> "_Worker":
-        unread, kept = images.unread, [product.shards.keys() for product in products]
-        sound, found = sound_images(survey)
+        unread = images.unread
+        cached_keys = [product.shards.keys() for product in products]
+        sound_keys, sound_findings = sound_images(survey)
         return cls(
-            images, products, survey, reader, images.stamps, unread, kept, sound, found, knows_bits or not unread.any()
+            images=images,
+            products=products,
+            survey=survey,
+            reader=reader,
+            stamps=images.stamps,
+            unread=unread,
+            cached_keys=cached_keys,
+            sound_keys=sound_keys,
+            sound_findings=sound_findings,
+            packs_deep_images=knows_bits or not unread.any(),
         )
 
     def make_shards(
         self, read_all: Callable[[Iterable[tuple[int, Fetch]]], Iterator[_Read]], part: Ints, scratch: Path
     ) -> None:
-        """One shard of each product, and one of the survey. That comes last, so a surveyed file needs nothing more."""
+        """Read the images of `part`, and write one shard of each product and one of the survey.
+
+        The survey's shard is finished last, so that a file that is surveyed needs nothing more.
+        """
         with ExitStack() as shards:
             add_finding = shards.enter_context(self.survey.adding(scratch))
             adds = [shards.enter_context(product.adding(scratch, len(part))) for product in self.products]
@@ -221,39 +250,47 @@ class _Worker:
                     adds[number](read.key, encoded)
 
     def read(self, item: tuple[int, Fetch]) -> _Read:
-        """It is decoded only if its content is new, or some product lacks it."""
+        """Read the image at a position. It is decoded only if its content is new, or some product lacks it."""
         position, fetch = item
         content = fetch()
-        own_digest = digest(content) if isinstance(content, bytes) else int(self.stamps[position]).to_bytes(8)
-        key, picture = int.from_bytes(own_digest[:8]), Picture(content, self.images.library)
-        wanted = [number for number, keys in enumerate(self.kept) if _place(keys, key) is None]
+        # An array's stamp is already the key of its content.
+        content_digest = digest(content) if isinstance(content, bytes) else int(self.stamps[position]).to_bytes(8)
+        key = int.from_bytes(content_digest[:8])
+        picture = Picture(content, self.images.library)
+        wanted = [number for number, keys in enumerate(self.cached_keys) if _place(keys, key) is None]
 
-        if (place := _place(self.sound, key)) is not None:
-            bits, pixel_key = (int(self.sound_findings[place][name]) for name in ("bits", "pixels"))
+        place = _place(self.sound_keys, key)
+        if place is not None:
+            known = self.sound_findings[place]
+            bits = int(known["bits"])
+            pixel_key = int(known["pixels"])
         else:
+            size = self.products[wanted[0]].size if wanted else SMALLEST_SIZE
             try:
-                bits, pixel_key = self._inspect(picture, self.products[wanted[0]].size if wanted else SMALLEST_SIZE)
+                bits, pixel_key = self._inspect(picture, size)
             except ImportError as error:  # no fault of the file, so the survey must not keep it
                 raise UserError(
                     f"{self.images.name(position)} cannot be read here: {error}", code="not-installed"
                 ) from error
             except ValueError as error:
-                return _Read(key, finding(own_digest, fault=str(error) or "it cannot be decoded"), {})
+                return _Read(key, finding(content_digest, fault=str(error) or "it cannot be decoded"), {})
 
         encoded = {}
-        for number in wanted if self.packs_deep_images or not bits else ():
-            product = self.products[number]
-            encoded[number] = product.encode(self.images.square(position, picture, product.size))
-        return _Read(key, finding(own_digest, bits, pixel_key), encoded)
+        if self.packs_deep_images or not bits:
+            for number in wanted:
+                product = self.products[number]
+                encoded[number] = product.encode(self.images.square(position, picture, product.size))
+        return _Read(key, finding(content_digest, bits, pixel_key), encoded)
 
     def _inspect(self, picture: Picture, size: int) -> tuple[int, int]:
-        """The bits that it uses, and the key of its pixels. Its square is made too, since a fault may show there."""
+        """Return the picture's `used_bits` and `pixel_key`. Its square is made too, since a fault may show there."""
         bits = picture.used_bits(size)
         picture.square(size, FULL_DEPTH if bits else self.images.bits, self.images.crop)
         return bits, picture.pixel_key(size)
 
 
 def _place(sorted_keys: Keys, key: int) -> int | None:
+    """Return the position of `key` among `sorted_keys`, or None if it is not there."""
     if not len(sorted_keys):
         return None
     place = int(sorted_keys.searchsorted(np.uint64(key)))

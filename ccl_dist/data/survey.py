@@ -1,4 +1,7 @@
-"""What reading each file has shown: its digests, its depth, and whatever is wrong with it. It is kept by file stamp."""
+"""The survey keeps what reading each file has shown: its digest, its depth, its pixels' key, and any fault.
+
+The record of one file is called a finding, and is kept under the file's stamp.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,55 +16,65 @@ from ccl_dist.data.images import DECODING_VERSION
 from ccl_dist.data.shards import Located, Mapped, Shards
 
 FINDING = np.dtype([("digest", DIGEST), ("bits", "u1"), ("pixels", "<u8")])
-"""A record starts with this. What follows it, if anything, says what is wrong with the file."""
+"""The fields that start a finding. Any bytes after them say what is wrong with the file."""
 
 
 def survey_in(cache: Path) -> Shards:
+    """Return the shards of the survey in this cache."""
     return Shards(cache / "shards" / f"findings-{DECODING_VERSION}")
 
 
 def finding(digest: bytes, bits: int = 0, pixel_key: int = 0, fault: str = "") -> bytes:
+    """Encode one file's finding. `bits` is 0 unless the image has 16 bits, and `pixel_key` is 0 if it is unknown."""
     return digest + bytes([bits]) + pixel_key.to_bytes(8, "little") + fault.encode(errors="replace")
 
 
 class Findings:
-    """What the survey knows of those of some images that have not been read."""
+    """What the survey knows about those of the `images` that are marked as unread."""
 
     def __init__(self, images: ImageFiles, survey: Shards) -> None:
         unread = np.flatnonzero(images.unread)
         located = survey.locate(images.stamps[unread])
         self.shards = located.paths
+        """The survey's shards that hold the findings."""
         self._positions = unread[located.found]
         self._records = Mapped(located.take(np.flatnonzero(located.found)))
-        found = self._records.gather(np.arange(len(self._positions)), FINDING)[:, 0]
+        findings = self._records.gather(np.arange(len(self._positions)), FINDING)[:, 0]
 
-        digests, still_unread = images.digests.copy(), images.unread.copy()
-        digests[self._positions], still_unread[self._positions] = found["digest"], False
+        digests = images.digests.copy()
+        digests[self._positions] = findings["digest"]
+        still_unread = images.unread.copy()
+        still_unread[self._positions] = False
         self.images = replace(images, digests=digests, unread=still_unread)
-        """With their own digests in place of the stand-ins."""
+        """The images, with their true digests in place of the stand-ins wherever the survey has them."""
+
         self.pixel_keys = self.images.keys
-        """Equal for images with the same pixels. One that has not been decoded goes by its content."""
-        self.pixel_keys[self._positions[found["pixels"] > 0]] = found["pixels"][found["pixels"] > 0]
-        self.deep = self._positions[found["bits"] > 0]
-        """The 16-bit images."""
-        self.bits = int(found["bits"].max(initial=0))
-        """The most that any of those uses."""
+        """Keys that are equal for images with the same pixels. An image that was not decoded goes by its content."""
+        is_decoded = findings["pixels"] > 0
+        self.pixel_keys[self._positions[is_decoded]] = findings["pixels"][is_decoded]
+
+        self.deep = self._positions[findings["bits"] > 0]
+        """The positions of the 16-bit images."""
+        self.bits = int(findings["bits"].max(initial=0))
+        """The most bits that any 16-bit image uses, or 0 if there is none."""
 
     def faults(self) -> dict[int, str]:
-        """By position, what is wrong."""
+        """Return what is wrong with each bad image, by position."""
         bad = np.flatnonzero(self._records.located.length > FINDING.itemsize)
         texts = (record[FINDING.itemsize :].tobytes().decode() for record in self._records.records(bad))
         return dict(zip(self._positions[bad].tolist(), texts, strict=True))
 
 
 def sound_images(survey: Shards) -> tuple[Keys, NDArray[np.void]]:
-    """The sorted keys of all contents that are known to decode, under whatever name, and the finding of each."""
+    """Return the sorted keys of all contents that are known to decode, under any name, and the finding of each."""
     parts = [np.empty(0, FINDING)]
     for shard in survey.intact():
         entries = shard.entries[shard.entries["length"] == FINDING.itemsize]
-        located = Located([shard.path], np.zeros(len(entries), np.int32), entries["start"], entries["length"])
+        located = Located(
+            [shard.path], shard=np.zeros(len(entries), np.int32), start=entries["start"], length=entries["length"]
+        )
         parts.append(Mapped(located).gather(np.arange(len(entries)), FINDING)[:, 0])
-    found = np.concatenate(parts)
-    keys = found["digest"]["key"].astype(np.uint64)
+    findings = np.concatenate(parts)
+    keys = findings["digest"]["key"].astype(np.uint64)
     order = np.argsort(keys)
-    return keys[order], found[order]
+    return keys[order], findings[order]

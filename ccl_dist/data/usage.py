@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ccl_dist.core import migrations
 from ccl_dist.core.config import DataConfig
@@ -18,9 +19,9 @@ DAY = 86_400
 
 
 def record(folder: Path, data: DataConfig, shards: Sequence[Path] | None = None, is_sample: bool = False) -> None:
-    """Note that this dataset has just used these shards of the folder, or else may use all that is in it.
+    """Note that the dataset has just used these `shards` of the folder. None means that it may use all that is there.
 
-    The note replaces the dataset's last one. That of a sample of its rows does not replace that of all.
+    The note replaces the dataset's last one. But a sample of the rows has a note of its own, beside that of all rows.
     """
     places = [str(path) for path in (data.path, *data.sheet) if path]
     names = None if shards is None else sorted(path.name for path in shards)
@@ -39,8 +40,9 @@ class Entry:
 
     path: Path
     used_by: list[str]
+    """The names of the datasets that still use the folder."""
     unused: list[Path]
-    """The files and folders in it that nothing uses."""
+    """The files and folders that nothing uses, which may include the folder itself."""
 
     @property
     def bytes(self) -> int:
@@ -59,50 +61,74 @@ class Entry:
 
 
 def entries(cache: Path, days: float) -> Iterator[Entry]:
-    """A use counts while its dataset is there, for so many `days`. Only what we made is ever called unused."""
+    """Yield the folders of the cache, each with what is unused in it.
+
+    A use counts for so many `days`, and only while its dataset is still there. Only what we made is ever called unused.
+    """
     for kind in ("indexes", "archives", "shards"):
         for notes in sorted(cache.glob(f"{kind}/*/{USES}")):
-            yield _noted(notes.parent, time.time() - days * DAY)
-    if plans := [path for path in cache.glob("plans/*") if re.fullmatch("[0-9a-f]{20}", path.name)]:
-        yield Entry(cache / "plans", [], [plan for plan in plans if _is_abandoned(plan)])
+            yield _entry_from_notes(notes.parent, since=time.time() - days * DAY)
+    plans = [path for path in cache.glob("plans/*") if re.fullmatch("[0-9a-f]{20}", path.name)]
+    if plans:
+        yield Entry(cache / "plans", used_by=[], unused=[plan for plan in plans if _is_abandoned(plan)])
     for name, pattern in migrations.FORMER_CACHES.items():
-        if ours := [path for path in cache.glob(f"{name}/*") if re.fullmatch(pattern, path.name)]:
-            yield Entry(cache / name, [], ours)
+        ours = [path for path in cache.glob(f"{name}/*") if re.fullmatch(pattern, path.name)]
+        if ours:
+            yield Entry(cache / name, used_by=[], unused=ours)
     for name in ("datasets", "leakage", "seen"):
         if (cache / name).is_dir():
-            yield Entry(cache / name, ["any run"], [])
+            yield Entry(cache / name, used_by=["any run"], unused=[])
 
 
-def _noted(folder: Path, since: float) -> Entry:
-    uses, expired = [], []
+def _entry_from_notes(folder: Path, since: float) -> Entry:
+    """Work out from a folder's notes who has used it after the time `since`, and what in it nobody has."""
+    uses = []
+    expired = []
     for note in (folder / USES).glob("*.json"):
-        with suppress(OSError, ValueError):
-            use = json.loads(note.read_bytes())
-            if note.stat().st_mtime >= since and all(Path(place).exists() for place in use["places"]):
-                uses.append(use)
-                continue
-        expired.append(note)
+        use = _current_use(note, since)
+        if use is None:
+            expired.append(note)
+        else:
+            uses.append(use)
     if not uses:
-        return Entry(folder, [], [folder])
+        return Entry(folder, used_by=[], unused=[folder])
     users = sorted({use["dataset"] for use in uses})
     if any(use["shards"] is None for use in uses):
-        return Entry(folder, users, expired)
-    used = {name.partition(".")[0] for use in uses for name in use["shards"]}
-    files = [
-        path for path in folder.iterdir() if path.is_file() and path.name.lstrip(".").partition(".")[0] not in used
-    ]
-    return Entry(folder, users, expired + files)
+        return Entry(folder, used_by=users, unused=expired)
+
+    # A shard shares the first part of its name with its seal, its lock and any unfinished copy.
+    used_stems = {name.partition(".")[0] for use in uses for name in use["shards"]}
+    unused_files = []
+    for path in folder.iterdir():
+        stem = path.name.lstrip(".").partition(".")[0]
+        if path.is_file() and stem not in used_stems:
+            unused_files.append(path)
+    return Entry(folder, used_by=users, unused=expired + unused_files)
+
+
+def _current_use(note: Path, since: float) -> dict[str, Any] | None:
+    """Return what a note says, or None if it is damaged, is older than `since`, or its dataset is gone."""
+    with suppress(OSError, ValueError):
+        use = json.loads(note.read_bytes())
+        if note.stat().st_mtime >= since and all(Path(place).exists() for place in use["places"]):
+            return use
+    return None
 
 
 def _is_abandoned(plan: Path) -> bool:
-    """A finished plan leaves only its lock. One that was cut short is given a day in which to go on."""
+    """Return whether nothing in a plan's folder has changed for a day.
+
+    A finished plan leaves only its lock there. A plan that was cut short is given that day in which to go on.
+    """
     newest = max(path.stat().st_mtime for path in (plan, *plan.rglob("*")))
     return newest < time.time() - DAY
 
 
-def _size(path: Path) -> int:
+def _size(root: Path) -> int:
+    """Return the bytes in a file, or in all files below a folder."""
     total = 0
-    for each in (path, *path.rglob("*")):
+    for path in (root, *root.rglob("*")):
         with suppress(FileNotFoundError):  # a running job renames its files
-            total += each.stat().st_size if each.is_file() else 0
+            if path.is_file():
+                total += path.stat().st_size
     return total

@@ -24,12 +24,13 @@ MAX_WORKERS = 16
 ITEMS_IN_A_TASK = 16
 
 _function: Callable[[Any], Any]
-"""In a forked worker, what it applies to each item."""
+"""The function that a forked worker applies to each item. It is set only in such a worker."""
 
 
 def on_threads(function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
-    """By default it takes all cores."""
-    items, threads = iter(items), min(threads or usable_cores(), MAX_WORKERS)
+    """Yield `function` of each item, in order, computed on so many `threads`. By default there is one for each core."""
+    items = iter(items)
+    threads = min(threads or usable_cores(), MAX_WORKERS)
     first = list(islice(items, 2))
     if len(first) < 2 or threads == 1:  # starting a thread takes longer than decoding a small image
         yield from map(function, chain(first, items))
@@ -48,7 +49,9 @@ def on_processes(function: Callable[[T], R], processes: int) -> Iterator[Callabl
     if processes == 1 or sys.platform != "linux":
         yield partial(on_threads, function, threads=processes)
         return
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _become_a_worker, (function,))
+    pool = ProcessPoolExecutor(
+        processes, mp_context=multiprocessing.get_context("fork"), initializer=_become_a_worker, initargs=(function,)
+    )
     try:
         pool.submit(int).result()  # forks now, before the caller holds any lock that the workers would inherit
         yield partial(_in_order, pool, _work_on, processes)
@@ -63,6 +66,7 @@ def on_processes(function: Callable[[T], R], processes: int) -> Iterator[Callabl
 
 
 def _become_a_worker(function: Callable[[Any], Any]) -> None:
+    """Set up a newly forked process to apply `function`, and to end when its parent does."""
     global _function
     _function = function
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
@@ -77,11 +81,12 @@ def _work_on(task: list[Any]) -> list[Any]:
 
 
 def _in_order(pool: Executor, work_on: Callable[[list[T]], list[R]], workers: int, items: Iterable[T]) -> Iterator[R]:
+    """Hand the items to the pool in small tasks, about two a worker at a time, and yield the results in order."""
     items = iter(items)
     ahead: deque[Future[list[R]]] = deque()
     while task := list(islice(items, ITEMS_IN_A_TASK)):
         ahead.append(pool.submit(work_on, task))
         if len(ahead) > 2 * workers:
             yield from ahead.popleft().result()
-    for each in ahead:
-        yield from each.result()
+    for future in ahead:
+        yield from future.result()
