@@ -1,11 +1,11 @@
-"""Which image a sheet's row means."""
+"""Find the image that a sheet's row names, among a collection's files or among the rows that `ccl embed` wrote."""
 
 import csv
 import io
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,11 @@ from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table, matches
 
 NOWHERE = -1
-MAX_ALIKE = 100  # names that differ only in case or extension
-JUDGED_ROWS = 200  # of a sheet, to find its column of file names
+"""The position of a name that fits no file."""
+MAX_ALIKE = 100
+"""At most so many files are reported for an ambiguous name, such as files that differ only in case or extension."""
+JUDGED_ROWS = 200
+"""So many of a sheet's first rows are looked at to find its column of file names."""
 _ARCHIVE_SUFFIX = re.compile(f"({'|'.join(map(re.escape, ARCHIVES))})$", re.IGNORECASE)
 
 
@@ -34,32 +37,36 @@ class FileFinder:
     """Finds an image however a sheet spells it: with backslashes, part of its path, or no extension."""
 
     def __init__(self, names: Any) -> None:
-        """`names` is an Arrow array of the files' names, of which no two are the same."""
+        """Search among `names`, an Arrow array of the files' names, of which no two are the same."""
         self._names = names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names
 
     def find(self, cells: pa.Array) -> tuple[Ints, dict[int, list[str]]]:
-        """Each cell's position among the files, or NOWHERE. Also, by row, the names that an unclear cell fits."""
+        """Return each cell's position among the files, or NOWHERE, and by row the names that an ambiguous cell fits."""
         positions = self.find_exactly(cells)
-        rows, ambiguous = np.flatnonzero(positions == NOWHERE), {}
-        if len(rows):
-            inexact = cells.take(rows)
-            spellings = self._spellings_near(inexact)
-            for row, name in zip(rows.tolist(), inexact.to_pylist(), strict=True):
-                found = spellings.lookup(name)
-                if len(found) == 1:
-                    positions[row] = found[0]
-                elif found:
-                    ambiguous[row] = self._names.take(found[:MAX_ALIKE]).to_pylist()
+        inexact_rows = np.flatnonzero(positions == NOWHERE)
+        if not len(inexact_rows):
+            return positions, {}
+
+        inexact = cells.take(inexact_rows)
+        spellings = self._spellings_near(inexact)
+        ambiguous = {}
+        for row, name in zip(inexact_rows.tolist(), inexact.to_pylist(), strict=True):
+            candidates = spellings.lookup(name)
+            if len(candidates) == 1:
+                positions[row] = candidates[0]
+            elif candidates:
+                ambiguous[row] = self._names.take(candidates[:MAX_ALIKE]).to_pylist()
         return positions, ambiguous
 
     def find_exactly(self, cells: pa.Array) -> Ints:
+        """Return the position of the file that has exactly each cell's name, or NOWHERE."""
         return pc.index_in(cells, self._names).fill_null(NOWHERE).to_numpy().astype(np.int64)
 
     def column_in(self, table: Table, named: str | None) -> str | None:
-        """The column that names the images, if there is one."""
+        """Return the column of `table` that names the images, or None. `named` is the user's choice, if any."""
         if named:
             return table.require(named, "data.file_column")
-        scores = {column: self._fit(table, column) for column in table.columns}
+        scores = {column: self._score(table, column) for column in table.columns}
         best = [column for column in table.columns if scores[column] == max(scores.values())]
         if not any(scores[best[0]]):
             return None
@@ -70,17 +77,19 @@ class FileFinder:
             )
         return best[0]
 
-    def _fit(self, table: Table, column: str) -> tuple[int, int]:
+    def _score(self, table: Table, column: str) -> tuple[int, int]:
+        """Count the names in a column's first rows that fit a file: those with an image's extension, and all."""
         cells = table.head(JUDGED_ROWS).text(column)
         names = cells.unique()
         if matches(cells, r"[\d.,]*").all() and len(names) < 0.9 * len(cells):
             return 0, 0  # numbers that repeat, such as ages, fit 1.jpg and 2.jpg by chance
         spellings = self._spellings_near(names)
-        found = [name for name in names.to_pylist() if spellings.lookup(name)]
-        return sum(name.lower().endswith(SUFFIXES) for name in found), len(found)
+        fitting = [name for name in names.to_pylist() if spellings.lookup(name)]
+        with_extension = sum(name.lower().endswith(SUFFIXES) for name in fitting)
+        return with_extension, len(fitting)
 
     def _spellings_near(self, cells: pa.Array) -> "_Spellings":
-        """Those of the files that these cells could mean. For all of millions, they would take gigabytes."""
+        """Return the spellings of only the files that `cells` could mean. Those of millions would take gigabytes."""
         near = np.flatnonzero(pc.is_in(self._digits, _digits_of(cells)).to_numpy(zero_copy_only=False))
         return _Spellings(dict(zip(near.tolist(), self._names.take(near).to_pylist(), strict=True)))
 
@@ -90,7 +99,7 @@ class FileFinder:
 
 
 def _digits_of(names: pa.Array) -> pa.Array:
-    """Those of each base name before any dot or comma. All spellings of a name have the same."""
+    """Return the digits of each base name, up to any dot or comma. All spellings of a name have the same digits."""
     return pc.replace_substring_regex(names, r"^.*[/\\]|[.,].*|[^\d.,]+", "")
 
 
@@ -98,8 +107,11 @@ class _Spellings:
     """All the ways in which some files may be named."""
 
     def __init__(self, names: Mapping[int, str]) -> None:
+        """Index the files' `names`, which are given by position. Each counts with and without its extension."""
         self._by_path: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        """The positions of the files, by their whole path."""
         self._by_end: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        """The positions of the files, by their path without one or more of its first folders."""
         for position, name in names.items():
             *folders, base = path_parts(name)
             for last in (base, base.rpartition(".")[0]):
@@ -108,76 +120,100 @@ class _Spellings:
                     self._by_end[*folders[start:], last].append(position)
 
     def lookup(self, name: str) -> list[int]:
-        """The positions of the files that fit `name` best."""
+        """Return the positions of the files that fit `name` best."""
         *folders, base = path_parts(name)
-        whole = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
-        for last in (base, whole):
-            # One path must end in the other: the sheet may leave folders out, or start above this one.
+        as_integer = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
+        for last in (base, as_integer):
+            # One path must end in the other. The sheet may leave out the first folders...
             path = (*folders, last)
-            tails = (self._by_path.get(path[start:]) for start in range(1, len(path)))
-            if found := self._by_path.get(path) or self._by_end.get(path) or next(filter(None, tails), None):
-                return found
+            positions = self._by_path.get(path) or self._by_end.get(path)
+            if positions:
+                return positions
+            # ...or start above the collection's root.
+            for start in range(1, len(path)):
+                positions = self._by_path.get(path[start:])
+                if positions:
+                    return positions
         return []
 
 
 def path_parts(name: str) -> list[str]:
+    """Split a path into its folders and its base name, in a form that ignores case and the kind of slash."""
     path = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
     *folders, base = [part for part in path.split("/") if part not in ("", ".")] or [""]
     return [*map(without_archive_suffix, folders), base]
 
 
 def without_archive_suffix(folder: str) -> str:
-    """An archive in a path is the folder that it would unpack to."""
+    """Return a part of a path without any archive's suffix, since an archive stands for the folder it unpacks to."""
     return _ARCHIVE_SUFFIX.sub("", folder) if "." in folder else folder
 
 
 def listing_of(embeddings: Path) -> Path:
-    """Where `ccl embed` names the image of each row."""
+    """Return the path of the file in which `ccl embed` names the image of each row."""
     return embeddings.with_suffix(".files.csv")
 
 
 def kept_columns_of(embeddings: Path) -> Path:
-    """Where `ccl embed --keep` writes the columns that it copies from a table."""
+    """Return the path of the file to which `ccl embed --keep` writes the columns that it copies from a table."""
     return embeddings.with_suffix(".rows.csv")
 
 
 def _match_kept_columns(listing: Path, sheet: Table) -> Ints | None:
-    """None means that the sheet has those columns in the same order, or has none of them."""
+    """Return each sheet row's place among the embeddings, going by the columns that `ccl embed` kept in `listing`.
+
+    None means that the sheet has those columns with its rows in the same order, or has none of those columns.
+    """
     if not listing.is_file():
         return None
     kept = read_table(listing)
-    if not (shared := {column: name for column in kept.columns[1:] if (name := sheet.find(column))}):
+    shared = {}  # the sheet's name for each kept column that it has
+    for column in kept.columns[1:]:
+        name = sheet.find(column)
+        if name:
+            shared[column] = name
+    if not shared:
         return None
-    ours, theirs = (
-        pd.MultiIndex.from_arrays(
-            [[category_key(cell.removeprefix("'")) for cell in table.text(each).to_pylist()] for each in names]
-        )
-        for table, names in ((kept, shared), (sheet, shared.values()))
-    )
-    if ours.equals(theirs):
+
+    embedded_keys = _row_keys(kept, shared.keys())
+    sheet_keys = _row_keys(sheet, shared.values())
+    if embedded_keys.equals(sheet_keys):
         return None
-    if not ours.is_unique or not theirs.isin(ours).all():
+    if not embedded_keys.is_unique or not sheet_keys.isin(embedded_keys).all():
         raise UserError(
             f"{sheet.origin} differs from {listing} in {some([*map(repr, shared)])}, so its rows are not those that "
             "were embedded, in their order. Give that table, or embed again with --keep and a column of ids.",
             code="other-rows",
         )
-    return ours.get_indexer(theirs)
+    return embedded_keys.get_indexer(sheet_keys)
+
+
+def _row_keys(table: Table, columns: Iterable[str]) -> pd.MultiIndex:
+    """Return a key for each row, which is equal for rows whose cells in `columns` differ only in spelling."""
+    keys_by_column = []
+    for column in columns:
+        keys_by_column.append([category_key(cell.removeprefix("'")) for cell in table.text(column).to_pylist()])
+    return pd.MultiIndex.from_arrays(keys_by_column)
 
 
 def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) -> Ints | None:
-    """Each sheet row's place among the `count` embeddings. None means in order."""
-    if not (listing := listing_of(embeddings)).is_file():
+    """Return each sheet row's place among the `count` embeddings, or None if the rows are to be taken in order.
+
+    `named` is the sheet's column of file names, if the user has chosen one.
+    """
+    listing = listing_of(embeddings)
+    if not listing.is_file():
         return _match_kept_columns(kept_columns_of(embeddings), sheet)
-    header, *rows = [*csv.reader(io.StringIO(decode_text(listing.read_bytes(), listing)[0]))] or [[]]
+    header, *rows = _csv_rows(listing) or [[]]
     if len(rows) != count or len(header) < 2 or any(len(row) != len(header) for row in rows):
         raise UserError(
             f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.", code="other-rows"
         )
-    # As they were before they were made safe for spreadsheets.
+    # A name that a spreadsheet would run as a formula was written with an apostrophe before it.
     places = {re.sub(r"^'(?=[=+@-])", "", row[1]): place for place, row in enumerate(rows)}
     finder = FileFinder(pa.array(list(places), pa.large_string()))
-    if (column := finder.column_in(sheet, named)) is None:
+    column = finder.column_in(sheet, named)
+    if column is None:
         raise UserError(
             f"No column of {sheet.origin} names the images in {listing}, so its rows cannot be matched with them. Add "
             "one, or delete that file if both have the same order.",
@@ -192,3 +228,8 @@ def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) ->
             code="which-image",
         )
     return np.array(list(places.values()))[positions]
+
+
+def _csv_rows(path: Path) -> list[list[str]]:
+    text = decode_text(path.read_bytes(), path)[0]
+    return list(csv.reader(io.StringIO(text)))

@@ -1,4 +1,4 @@
-"""A user's own images, and what says something about each: sheets, metadata, files beside them, or their folders."""
+"""Read a user's own images, and what describes each: sheets, metadata, files beside them, or their folders."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ccl_dist.core.archives import File, FileReader, is_archive
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.data.dicom import HEAD_BYTES, is_dicom
@@ -30,7 +31,7 @@ from ccl_dist.tables.table import Table
 NOT_PICTURES = tuple(".csv .tsv .txt .md .json .jsonl .cls .xml .yaml .xlsx .parquet .npy .db .ini".split())
 METADATA = r"(^|/)metadata\.(jsonl|csv|parquet)$"
 METADATA_COLUMN = "file_name"
-"""These two are the convention of Hugging Face's image folders."""
+"""A file that fits `METADATA` names its images in this column, by the convention of Hugging Face's image folders."""
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,19 @@ class Collection:
     root: Path
     files: Files
     pictures: Files
+    """The files that are images of a kind that we read."""
     others: Files
-    """Those that may be pictures of a kind that we cannot read."""
+    """The files that may be images of a kind that we cannot read."""
 
     @classmethod
     def of(cls, root: Path, files: Files) -> "Collection":
         is_picture = files.end_in(*SUFFIXES)
         is_other = ~is_picture & ~files.end_in(*NOT_PICTURES)
         is_picture[is_other] = _are_dicom(files.where(is_other))
-        return cls(root, files, files.where(is_picture), files.where(is_other & ~is_picture))
+        return cls(root, files, pictures=files.where(is_picture), others=files.where(is_other & ~is_picture))
 
     def in_parquet(self, column: str | None) -> Described | None:
-        """The images that Parquet files hold, if any do."""
+        """Return the images that Parquet files hold, or None. `column` holds them, if the user has chosen one."""
         described = read_parquet_images(self.files, column)
         if described and len(self.pictures):
             raise UserError(
@@ -77,24 +79,29 @@ class Collection:
         if not len(self.others):
             return ()
         names = self.others.names[:10].to_pylist()
-        listed = some([*names, *[""] * (len(self.others) - len(names))], 10)
+        placeholders = [""] * (len(self.others) - len(names))  # `some` only counts these
+        listed = some([*names, *placeholders], 10)
         advice = "If they are pictures, convert them to JPEG or PNG."
         return (f"{len(self.others):,} file(s) in {self.root} are left out: {listed}. {advice}",)
 
 
 def _are_dicom(files: Files) -> NDArray[np.bool_]:
-    """Scanners name their files IM0001, or by a number with dots in it."""
-    found = np.zeros(len(files), bool)
-    unnamed = np.flatnonzero(pc.match_substring_regex(files.names, r"(^|/)[^./]*$|\.\d+$").to_numpy())
-    unnamed = unnamed[files.stamps[unnamed] != ABSENT]
-    unnamed = unnamed[files.take(unnamed).stored_order()]
+    """Return which of the files are DICOM images without an extension.
+
+    Scanners name their files IM0001, or by a number with dots in it. Only files with such names are opened.
+    """
+    is_image = np.zeros(len(files), bool)
+    candidates = np.flatnonzero(pc.match_substring_regex(files.names, r"(^|/)[^./]*$|\.\d+$").to_numpy())
+    candidates = candidates[files.stamps[candidates] != ABSENT]
+    candidates = candidates[files.take(candidates).stored_order()]
     with FileReader() as reader:
-        for position, file in zip(unnamed, files.take(unnamed), strict=True):
-            found[position] = file.base_name.upper() != "DICOMDIR" and is_dicom(_head(file, reader))
-    return found
+        for position, file in zip(candidates, files.take(candidates), strict=True):
+            is_image[position] = file.base_name.upper() != "DICOMDIR" and is_dicom(_head(file, reader))
+    return is_image
 
 
 def _head(file: File, reader: FileReader) -> bytes:
+    """Return enough of a file's first bytes to tell whether it is DICOM."""
     if file.member:
         return reader.read(file)
     if not file.path.is_file():
@@ -104,6 +111,7 @@ def _head(file: File, reader: FileReader) -> bytes:
 
 
 def own_roots(data: DataConfig) -> list[Path]:
+    """Return the one folder or archive to list for the user's own images."""
     if data.path is None:
         raise UserError(
             "Set data.path to the folder of images, and data.sheet to any table that lists them.", code="no-data-path"
@@ -112,26 +120,30 @@ def own_roots(data: DataConfig) -> list[Path]:
 
 
 def sheet_paths(data: DataConfig) -> list[Path]:
-    """A bare name may mean the sheet inside the folder."""
-    inside = [(data.path or Path()) / path.name for path in data.sheet]
-    return [
-        other if not path.exists() and other.is_file() else path for path, other in zip(data.sheet, inside, strict=True)
-    ]
+    """Return the paths of `data.sheet`. A sheet that is not where it is said to be is looked for in `data.path`."""
+    paths = []
+    for path in data.sheet:
+        inside = (data.path or Path()) / path.name
+        paths.append(inside if not path.exists() and inside.is_file() else path)
+    return paths
 
 
 def read_own_images(data: DataConfig, listing: Listing) -> Records:
+    """Return the listed images, described by `data.sheet`, or else by the collection's own files or its folders."""
     (root,) = own_roots(data)
-    names_only = bool(data.options.get("names_only"))  # as a run of an earlier release has read them
+    names_only = bool(data.options.get("names_only"))  # how a run of an earlier release read its images
     collection = Collection.of(root, listing.unpacked() if names_only else listing.distinct())
     if data.sheet:
         sheets = [Sheet(read_users_table(path, data), _name_below(path, root)) for path in sheet_paths(data)]
         collection.refuse_if_empty()
         records = _records(described_by(sheets, collection.pictures, collection.others, root, data.file_column))
-        return replace(records, table=_with_folders(records, is_needed=False).table)  # a folder may name a person
+        # The folders become columns, since a folder may name a person. They do not give the split here.
+        return replace(records, table=_with_folders(records, is_needed=False).table)
 
     described = None if names_only else self_described(collection, data.file_column, data.encoding)
     needs_folders = described is None and bool(data.sensitive or data.label)
-    records = _with_folders(_records(described or _by_name_alone(collection)), needs_folders)
+    records = _records(described or _by_name_alone(collection))
+    records = _with_folders(records, is_needed=needs_folders)
     if len(collection.others):
         notes = (*records.table.notes, f"{len(collection.others):,} file(s) that are no images are left out")
         records = replace(records, table=replace(records.table, notes=notes), left_out=collection.left_out)
@@ -139,16 +151,19 @@ def read_own_images(data: DataConfig, listing: Listing) -> Records:
 
 
 def self_described(collection: Collection, column: str | None, encoding: str | None) -> Described | None:
-    """From the collection's own Parquet files, metadata or sidecars, if it has any of those."""
-    if described := collection.in_parquet(column):
+    """Describe the images by the collection's own Parquet files, metadata or sidecars. Return None if it has none."""
+    described = collection.in_parquet(column)
+    if described:
         return described
     collection.refuse_if_empty()
-    if sheets := list(_metadata(collection, encoding)):
+    sheets = list(_metadata(collection, encoding))
+    if sheets:
         return described_by(sheets, collection.pictures, collection.others, collection.root, METADATA_COLUMN)
     return read_sidecars(collection.pictures, collection.files, collection.root)
 
 
 def _metadata(collection: Collection, encoding: str | None) -> Iterator[Sheet]:
+    """Yield each metadata file that names images, as a sheet for the folder that it lies in."""
     files = collection.files
     for file in files.where(pc.match_substring_regex(files.names, METADATA).to_numpy()):
         table = read_table(file, [METADATA_COLUMN], encoding=encoding)
@@ -161,6 +176,7 @@ def _name_below(path: Path, root: Path) -> str:
 
 
 def _by_name_alone(collection: Collection) -> Described:
+    """Describe the images by a table that has only their names."""
     collection.refuse_if_empty()
     frame = pd.DataFrame({"file": collection.pictures.names.to_pandas()})
     table = Table.of_frame(frame, f"{collection.root}, which has no data.sheet,")
@@ -168,58 +184,86 @@ def _by_name_alone(collection: Collection) -> Described:
 
 
 def _records(described: Described) -> Records:
+    """Turn described images into records, with any split that the names of their sheets or shards give."""
     images = ImageFiles.listed(described.files)
-    faults, split = described.faults | images.dead_links(), _split_by_file(described.parts)
+    faults = described.faults | images.dead_links()
+    split = _split_by_file(described.parts)
     table = described.table
     if split is None and len(described.parts) > 1 and any(_splits_in(name) for name, _ in described.parts):
         note = "the files' names do not each give one split, so none is taken from them"
         table = replace(table, notes=(*table.notes, note))
     not_inputs = {described.column: "names the image"} if described.column else {}
-    return Records(table, images, faults, split, not_inputs=not_inputs)
+    return Records(table, images, bad_images=faults, split=split, not_inputs=not_inputs)
 
 
 def _split_by_file(parts: Sequence[tuple[str, int]]) -> NDArray[np.int8] | None:
-    """Sheets and shards may be named after their split, as `labels_val.csv` or `train-00000.parquet` are."""
-    said = [_splits_in(name) for name, _ in parts]
-    if any(len(splits) != 1 for splits in said):
-        return None
-    splits = [each.pop() for each in said]
+    """Return the split [rows] that the names of the files give, or None. `parts` is as in `Described`.
+
+    Sheets and shards may be named after their split, as `labels_val.csv` or `train-00000.parquet` are.
+    """
+    splits = []
+    for name, _ in parts:
+        named_splits = _splits_in(name)
+        if len(named_splits) != 1:
+            return None
+        splits.append(named_splits.pop())
     if Split.TRAIN not in splits or len(set(splits)) < 2:
         return None
     return np.repeat(np.array(splits, np.int8), [rows for _, rows in parts])
 
 
 def _splits_in(name: str) -> set[Split]:
-    """The validation rows of `train_val` are drawn, as those of `train` are."""
+    """Return the splits that a file's name mentions. `train_val` counts as `train`: its validation rows are drawn."""
     splits = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
     return {Split.TRAIN} if splits == {Split.TRAIN, Split.VAL} else splits
 
 
 def _with_folders(records: Records, is_needed: bool) -> Records:
-    """One level of folders is the column `folder`, and more are `folder1`, `folder2` and so on.
+    """Add the images' folders to the table: one level as the column `folder`, and more as `folder1` and so on.
 
-    A first level of train, val and test is the split. Folders that all images share do not count.
+    A first level of train, val and test is the split. Folders that all images share do not count. If the folders are
+    needed, because nothing else describes the images, all images must lie at the same depth.
     """
     assert isinstance(records.images, ImageFiles)
     files = records.images.files
-    folders = pc.replace_substring_regex(files.names, "/?[^/]*$", "").combine_chunks().dictionary_encode()
-    paths = [[*filter(None, map(without_archive_suffix, each.split("/")))] for each in folders.dictionary.to_pylist()]
-    codes, depths = folders.indices.fill_null(0).to_numpy(), np.array([*map(len, paths)])
-    if is_needed and (is_odd := depths[codes] != depths[0]).any():
+    encoded = pc.replace_substring_regex(files.names, "/?[^/]*$", "").combine_chunks().dictionary_encode()
+    folders = encoded.dictionary.to_pylist()
+    codes = encoded.indices.fill_null(0).to_numpy()  # [images]: a position in `folders`
+    paths = [_folder_parts(folder) for folder in folders]
+    if is_needed:
+        _refuse_uneven_depths(files, paths, codes)
+
+    # A level has one name for each of the `folders`.
+    levels = [level for level in zip(*paths, strict=False) if len(set(level)) > 1]
+    split = records.split
+    has_archives = any(map(is_archive, "/".join(folders).split("/")))
+    searched_levels = 2 if has_archives else 1  # an archive's name may come before the split's
+    for number, level in enumerate(levels[:searched_levels]):
+        if {name.lower() for name in level} <= SPLIT_WORDS.keys():
+            split = np.array([SPLIT_WORDS[name.lower()] for name in level], np.int8)[codes]
+            del levels[number]
+            break
+
+    columns = ["folder"] if len(levels) == 1 else [f"folder{number}" for number in range(1, len(levels) + 1)]
+    table = records.table
+    for column, level in zip(columns, levels, strict=True):
+        if column not in table.columns:
+            table = table.with_column(column, pa.array(level).take(codes).to_pandas())
+    return replace(records, table=table, split=split)
+
+
+def _folder_parts(folder: str) -> list[str]:
+    """Split a folder's path into its names, without the suffixes of archives."""
+    parts = map(without_archive_suffix, folder.split("/"))
+    return [part for part in parts if part]
+
+
+def _refuse_uneven_depths(files: Files, paths: list[list[str]], codes: Ints) -> None:
+    """Refuse files that lie at different depths. `codes` [files] gives each file's folder among the `paths`."""
+    depths = np.array([len(path) for path in paths])
+    is_odd = depths[codes] != depths[0]
+    if is_odd.any():
         odd = files[int(is_odd.argmax())]
         raise UserError(
             f"{odd} and {files[0]} lie at different depths. Move one, or give a data.sheet.", code="uneven-folders"
         )
-
-    levels, split = [level for level in zip(*paths, strict=False) if len(set(level)) > 1], records.split
-    has_archives = any(map(is_archive, "/".join(folders.dictionary.to_pylist()).split("/")))
-    for number, level in enumerate(levels[: 1 + has_archives]):  # an archive's name may have come before it
-        if {name.lower() for name in level} <= SPLIT_WORDS.keys():
-            split = np.array([SPLIT_WORDS[name.lower()] for name in levels.pop(number)], np.int8)[codes]
-            break
-    names = ["folder"] if len(levels) == 1 else [f"folder{number}" for number in range(1, len(levels) + 1)]
-    table = records.table
-    for name, level in zip(names, levels, strict=True):
-        if name not in table.columns:
-            table = table.with_column(name, pa.array(level).take(codes).to_pandas())
-    return replace(records, table=table, split=split)

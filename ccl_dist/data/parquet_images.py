@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,35 +16,55 @@ from ccl_dist.data.sheets import Described
 from ccl_dist.tables.reading import open_parquet, read_parquet
 from ccl_dist.tables.table import Table, stacked, tidy
 
-JUDGED_CELLS = 8
+TRIED_CELLS = 8
+"""So many of a column's first cells are decoded to see whether it holds images."""
 
 
 def read_parquet_images(files: Files, named: str | None) -> Described | None:
-    """Of all Parquet files among these. An image is called `FILE/ROW`, and its row's other cells describe it."""
+    """Return the images in all loose Parquet files among `files`, or None if those hold no images.
+
+    An image is called `FILE/ROW`, and its row's other cells describe it. `named` is the column of images, if the user
+    has chosen one.
+    """
     loose = files.where(files.end_in(".parquet") & files.table["member"].is_null().to_numpy())
-    tables, images, parts, without = [], [], [], []
+    tables = []
+    images = []
+    parts = []
+    without_images = []
     for file, stamp in zip(loose, loose.stamps.tolist(), strict=True):
         with open_parquet(file) as parquet:
-            rows, column = np.arange(parquet.metadata.num_rows), _image_column(parquet, file, named)
+            n_rows = parquet.metadata.num_rows
+            column = _image_column(parquet, file, named)
             if column is None:
-                without.append(file.name)
-            elif len(rows):
-                tables.append(_described(file, parquet, column))
-                places = {"path": [bytes(file.path)] * len(rows), "member": [column.encode()] * len(rows)}
-                names = [f"{file.name}/{row}" for row in rows]
-                images.append(Files.of(name=names, offset=rows, stamp=stamps_inside(stamp, rows), **places))
-                parts.append((file.name, len(rows)))
+                without_images.append(file.name)
+            elif n_rows:
+                tables.append(_table_without_bytes(file, parquet, column))
+                images.append(_cells_as_files(file, stamp, column, n_rows))
+                parts.append((file.name, n_rows))
     if not tables:
         return None
-    if without:
+    if without_images:
         raise UserError(
-            f"{some(without)} hold no images, and {parts[0][0]} does. Move them away, or fetch them again.",
+            f"{some(without_images)} hold no images, and {parts[0][0]} does. Move them away, or fetch them again.",
             code="mixed-collection",
         )
     return Described(stacked(tables), Files.joined(images), parts=parts)
 
 
+def _cells_as_files(file: File, stamp: int, column: str, n_rows: int) -> Files:
+    """Return the cells of `column` as members of the Parquet file, which has this `stamp`."""
+    rows = np.arange(n_rows)
+    return Files.of(
+        name=[f"{file.name}/{row}" for row in rows],
+        path=[bytes(file.path)] * n_rows,
+        member=[column.encode()] * n_rows,
+        offset=rows,
+        stamp=stamps_inside(stamp, rows),
+    )
+
+
 def _image_column(parquet: Any, file: File, named: str | None) -> str | None:
+    """Return the column that holds the file's images, or None. If several do, the user must have `named` one."""
     fields = [field for field in parquet.schema_arrow if _holds_files(field.type)]
     columns = [field.name for field in fields if pa.types.is_struct(field.type) or _has_images(parquet, field.name)]
     if named and columns and named not in columns:
@@ -58,30 +77,36 @@ def _image_column(parquet: Any, file: File, named: str | None) -> str | None:
             f"{some(columns)} in {file} could all hold the images. Choose one with data.file_column.",
             code="which-file-column",
         )
-    return (named or columns[0]) if columns else None
+    if not columns:
+        return None
+    return named or columns[0]
 
 
 def _has_images(parquet: Any, column: str) -> bool:
-    """Bytes may as well be a hash."""
-    for batch in islice(parquet.iter_batches(JUDGED_CELLS, columns=[column]), 1):
-        for content in batch.column(0).drop_null().to_pylist():
-            with suppress(ValueError):
-                Picture(content).used_bits(8)
-                return True
+    """Return whether any of the first cells of a column of bytes decodes as an image. They could also be hashes."""
+    first_batch = next(parquet.iter_batches(TRIED_CELLS, columns=[column]), None)
+    if first_batch is None:
+        return False
+    for content in first_batch.column(0).drop_null().to_pylist():
+        with suppress(ValueError):
+            Picture(content).used_bits(8)  # this decodes it
+            return True
     return False
 
 
 def _holds_files(kind: pa.DataType) -> bool:
+    """Return whether cells of this type are bytes, or records with a field `bytes`."""
     if pa.types.is_struct(kind):
         return "bytes" in {field.name for field in kind}
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
-def _described(file: File, parquet: Any, column: str) -> Table:
-    """All but the columns of bytes, with the path that an image may have been saved with."""
-    table, schema = read_parquet(file), parquet.schema_arrow
-    files = {tidy(field.name) for field in schema if _holds_files(field.type)}
-    cells = {name: table[name] for name in table.columns if name not in files}
+def _table_without_bytes(file: File, parquet: Any, column: str) -> Table:
+    """Return the file's table without its columns of bytes, and with any path that `column` gives for its images."""
+    table = read_parquet(file)
+    schema = parquet.schema_arrow
+    byte_columns = {tidy(field.name) for field in schema if _holds_files(field.type)}
+    cells = {name: table[name] for name in table.columns if name not in byte_columns}
     for name, classes in _class_names(schema).items():
         if name in cells:
             cells[name] = cells[name].map(dict(enumerate(classes)))
@@ -92,8 +117,8 @@ def _described(file: File, parquet: Any, column: str) -> Table:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The hub stores a class as its number, and the names in the file's metadata."""
+    """Return the names of the classes, by column. The hub stores a class as a number, and the names as metadata."""
     with suppress(KeyError, TypeError, ValueError):
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {tidy(name): each["names"] for name, each in features.items() if "names" in each}
+        return {tidy(name): feature["names"] for name, feature in features.items() if "names" in feature}
     return {}

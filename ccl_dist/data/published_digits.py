@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ccl_dist.core.archives import File, decompressed
+from ccl_dist.core.arrays import Floats
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.seeds import Stream, generator
@@ -26,16 +27,16 @@ USPS = Publication(
     "USPS", "usps", "https://hastie.su.domains/ElemStatLearn/datasets/", "zip.train.gz (or LIBSVM's usps.bz2)"
 )
 Digits = tuple[Pixels, Pixels]
-"""Images [n, side, side], and their digits [n]."""
+"""A set of digits is its images [n, side, side], and the digit [n] that each shows."""
 
 
 TINTS = {"blue": (40, 130, 255), "orange": (255, 140, 20)}
-AGREEMENT = 0.9
-COLOUR_NOISE = 40
+AGREEMENT = 0.9  # the share of the demo's training rows in which tint and label agree
+COLOUR_NOISE = 40  # the standard deviation of ColorMNIST's colours around those of the palette, out of 255
 
 
 def read_demo(data: DataConfig) -> Records:
-    """Tinted digits: scikit-learn's handwritten digits, where the colour is a shortcut to the label.
+    """Make the tinted digits: scikit-learn's handwritten digits, where the colour is a shortcut to the label.
 
     The label is whether the digit is 5 or more, and the group is the tint. They agree in 90% of the training
     rows and are independent in the validation and test rows. For clustering, the tint is random in all rows.
@@ -47,41 +48,44 @@ def read_demo(data: DataConfig) -> Records:
     agreement = np.where((split == Split.TRAIN) & data.holds_rows_out, AGREEMENT, 0.5)
     agrees = generator(data.split_seed, Stream.SAMPLE).random(len(split)) < agreement
     tint = (agrees == (digits.target >= 5)).astype(int)
-    pixels = digits.images[..., None] / 16 * np.array(list(TINTS.values()))[tint, None, None]
+    colours = np.array(list(TINTS.values()))[tint]
+    pixels = digits.images[..., None] / 16 * colours[:, None, None]
+    images = ImageArrays(pixels.round().astype(np.uint8))
     frame = pd.DataFrame({"digit": digits.target, "tint": np.array(list(TINTS))[tint]})
-    return Records(
-        Table.of_frame(frame, "the tinted digits"), ImageArrays(pixels.round().astype(np.uint8)), split=split
-    )
+    return Records(Table.of_frame(frame, "the tinted digits"), images, split=split)
 
 
 def read_mnist_usps(data: DataConfig) -> Records:
-    """The training splits of MNIST and USPS. The group is where a digit comes from."""
+    """Read the training splits of MNIST and USPS. The group is the set that a digit comes from."""
     return _records("MNIST-USPS", {"MNIST": _mnist(data), "USPS": _usps(data)})
 
 
 def read_reverse_mnist(data: DataConfig) -> Records:
-    """MNIST's training images, and the same ones inverted. The group is which of the two an image is."""
+    """Read MNIST's training images, and add the same ones inverted. The group is which of the two an image is."""
     images, digits = _mnist(data)
     return _records("Reverse MNIST", {"original": (images, digits), "inverted": (~images, digits)})
 
 
 def read_color_mnist(data: DataConfig) -> Records:
-    """After CCL-K (Tsai et al., 2022): black digits on a ground whose colour is drawn at random."""
+    """Make ColorMNIST as in CCL-K (Tsai et al., 2022): black digits on a ground whose colour is drawn at random."""
     from matplotlib import colormaps
 
-    (images, digits), rng = _mnist(data), generator(data.split_seed, Stream.SAMPLE)
+    images, digits = _mnist(data)
+    rng = generator(data.split_seed, Stream.SAMPLE)
     palette = 255 * colormaps["tab10"](range(10))[:, :3]
-    colours = rng.normal(rng.choice(palette, len(images)), COLOUR_NOISE).clip(0, 255).round().astype(np.uint16)
+    base_colours = rng.choice(palette, len(images))
+    colours = rng.normal(base_colours, COLOUR_NOISE).clip(0, 255).round().astype(np.uint16)
     pixels = (~images[..., None] * colours[:, None, None] // 255).astype(np.uint8)
     frame = pd.DataFrame(colours, columns=["red", "green", "blue"]).assign(digit=digits)
     return Records(Table.of_frame(frame, "ColorMNIST"), ImageArrays(pixels))
 
 
 def _mnist(data: DataConfig) -> Digits:
-    """The training split."""
+    """Read MNIST's training split."""
     image_file = _find(MNIST, data, "train-images-idx3-ubyte", "train-images.idx3-ubyte")
     label_file = _find(MNIST, data, "train-labels-idx1-ubyte", "train-labels.idx1-ubyte")
-    images, digits = _read_idx(image_file, 3), _read_idx(label_file, 1)
+    images = _read_idx(image_file, axes=3)
+    digits = _read_idx(label_file, axes=1)
     if len(images) != len(digits) or digits.max() > 9:
         raise UserError(
             f"{label_file} does not hold one digit for each image of {image_file}. Download both again.",
@@ -91,39 +95,54 @@ def _mnist(data: DataConfig) -> Digits:
 
 
 def _usps(data: DataConfig) -> Digits:
-    """The training split. A line is a digit and 256 values in [-1, 1]; LIBSVM numbers both from 1."""
+    """Read the training split of USPS."""
     file = _find(USPS, data, "zip.train", "usps")
     rows = []
     for number, line in enumerate(decompressed(file).splitlines(), start=1):
+        if not line.strip():
+            continue
         try:
-            if not (cells := line.split()):
-                continue
-            if b":" in line:
-                values = {int(key): float(value) for key, value in (cell.split(b":") for cell in cells[1:])}
-                row = np.array([float(cells[0]) - 1, *(values.pop(key, 0) for key in range(1, 257)), *values])
-            else:
-                row = np.array(cells, float)
-            if len(row) != 257 or row[0] not in range(10) or not (np.abs(row[1:]) <= 1.001).all():
-                raise ValueError
+            rows.append(_usps_row(line))
         except ValueError:
             raise UserError(
                 f"{file}, line {number} is not a digit and 256 values. Download it again.", code="damaged-dataset"
             ) from None
-        rows.append(row)
     if not rows:
         raise UserError(f"{file} is empty. Download it again.", code="damaged-dataset")
     table = np.array(rows)
-    return ((table[:, 1:] + 1) * 127.5).round().astype(np.uint8).reshape(-1, 16, 16), table[:, 0].astype(np.uint8)
+    images = ((table[:, 1:] + 1) * 127.5).round().astype(np.uint8).reshape(-1, 16, 16)
+    digits = table[:, 0].astype(np.uint8)
+    return images, digits
+
+
+def _usps_row(line: bytes) -> Floats:
+    """Parse a line of USPS into a digit and 256 values in [-1, 1], or raise ValueError."""
+    cells = line.split()
+    if b":" in line:  # LIBSVM's format, which numbers both the digits and the values from 1
+        values = {}
+        for cell in cells[1:]:
+            number, value = cell.split(b":")
+            values[int(number)] = float(value)
+        pixels = [values.pop(number, 0) for number in range(1, 257)]
+        if values:  # their numbers are those of no pixel
+            raise ValueError
+        row = np.array([float(cells[0]) - 1, *pixels])
+    else:
+        row = np.array(cells, float)
+    if len(row) != 257 or row[0] not in range(10) or not (np.abs(row[1:]) <= 1.001).all():
+        raise ValueError
+    return row
 
 
 def _records(title: str, domains: dict[str, Digits]) -> Records:
-    """The columns are `domain` and `digit`."""
+    """Join sets of digits, given by name, into records with the columns `domain` and `digit`."""
     frame = pd.concat(pd.DataFrame({"domain": name, "digit": digits}) for name, (_, digits) in domains.items())
     pixels = [image for images, _ in domains.values() for image in images]
     return Records(Table.of_frame(frame.reset_index(drop=True), title), ImageArrays(pixels))
 
 
 def _find(publication: Publication, data: DataConfig, *names: str) -> File:
+    """Return the publication's first file that has one of the `names`, compressed or not."""
     for file in publication.files(data):
         if file.base_name.lower().removesuffix(".gz").removesuffix(".bz2") in names:
             return file
@@ -131,8 +150,11 @@ def _find(publication: Publication, data: DataConfig, *names: str) -> File:
 
 
 def _read_idx(file: File, axes: int) -> Pixels:
-    content, header = decompressed(file), 4 + 4 * axes
-    shape = [int.from_bytes(content[start : start + 4]) for start in range(4, header, 4)]
-    if content[:4] != bytes([0, 0, 8, axes]) or not 0 < math.prod(shape) == len(content) - header:
+    """Read an array of bytes in MNIST's IDX format: a magic number, the length of each axis, and the values."""
+    content = decompressed(file)
+    header_bytes = 4 + 4 * axes
+    shape = [int.from_bytes(content[start : start + 4]) for start in range(4, header_bytes, 4)]
+    count = math.prod(shape)
+    if content[:4] != bytes([0, 0, 8, axes]) or count == 0 or count != len(content) - header_bytes:
         raise UserError(f"{file} is not a whole IDX file. Download it again.", code="damaged-dataset")
-    return np.frombuffer(content, np.uint8, offset=header).reshape(shape)
+    return np.frombuffer(content, np.uint8, offset=header_bytes).reshape(shape)

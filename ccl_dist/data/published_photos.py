@@ -31,20 +31,14 @@ UTKFACE = Publication(
 )
 GENDERS = {"0": "male", "1": "female"}
 RACES = {"0": "White", "1": "Black", "2": "Asian", "3": "Indian", "4": "Other"}
-MTFL_CODES = {
-    "gender": {"1": "male", "2": "female"},
-    "smile": {"1": "smiling", "2": "not smiling"},
-    "glasses": {"1": "glasses", "2": "no glasses"},
-}
-MTFL_PER_GROUP = 1000
-OFFICE_LAYOUT = r"(?i)(?:^|/)(?P<domain>amazon|webcam|dslr)/(?:images/)?(?P<object>[^/]+)/[^/]+\.jpg$"
 
 
 def read_utkface(data: DataConfig, listing: Listing) -> Records:
-    """UTKFace (Zhang, Song and Qi, 2017). A file's name holds its labels: age_gender_race_date.jpg."""
-    # Kaggle's copy holds most faces two or three times over, in several folders.
-    files, faces = listing.unpacked(), dict[str, int]()
-    for position, file in sorted(enumerate(files), key=lambda each: "crop_part1" in each[1].name):
+    """Read UTKFace (Zhang, Song and Qi, 2017). A file's name holds its labels: age_gender_race_date.jpg."""
+    files = listing.unpacked()
+    # Kaggle's copy holds most faces two or three times over, in several folders. `crop_part1` is the last choice.
+    faces: dict[str, int] = {}
+    for position, file in sorted(enumerate(files), key=lambda numbered: "crop_part1" in numbered[1].name):
         if re.match(r"\d+_.*\.jpg$", file.base_name, re.IGNORECASE):
             faces.setdefault(file.base_name, position)
     names = pd.Series(sorted(faces), dtype=object)
@@ -67,29 +61,32 @@ CELEBA = Publication(
 
 
 def read_celeba(data: DataConfig, listing: Listing) -> Records:
-    """CelebA (Liu, Luo, Wang and Tang, 2015), with the official text annotations or Kaggle's CSV ones."""
+    """Read CelebA (Liu, Luo, Wang and Tang, 2015), with the official text annotations or Kaggle's CSV ones."""
     files = listing.unpacked()
     attributes, attribute_file = _celeba_list(files, "list_attr_celeba", data, allowed=(-1, 1))
     partition, partition_file = _celeba_list(files, "list_eval_partition", data, allowed=(0, 1, 2))
-    # The official download also holds the uncropped photographs, under the same names.
-    photos = {file: at for at, file in enumerate(files) if re.fullmatch(r"\d{6}\.(jpg|png)", file.base_name)}
+    photos = {}
+    for position, file in enumerate(files):
+        if re.fullmatch(r"\d{6}\.(jpg|png)", file.base_name):
+            photos[file] = position
+    # The official download also holds the uncropped photographs, under the same names. The aligned ones replace them.
     by_name = {f"{Path(file.base_name).stem}.jpg": photos[file] for file in sorted(photos, key=_is_aligned)}
     present = attributes.index.isin(by_name)
     if not present.any():
         raise CELEBA.not_found(data, f"none of the images in {attribute_file} is in {CELEBA.root(data)}")
     split = partition.iloc[:, 0].reindex(attributes.index)
-    if (unplaced := split.isna() & present).any():
+    unplaced = split.isna() & present
+    if unplaced.any():
         raise UserError(
             f"{partition_file} does not list {unplaced.idxmax()}. Download it again.", code="damaged-dataset"
         )
 
-    frame = pd.DataFrame(
-        {
-            name: pd.Categorical.from_codes((attributes[name] > 0).astype(int), [f"not {name}", name])
-            for name in attributes
-        }
-    )
-    records = Records(Table.of_frame(frame, str(attribute_file)), split=split.fillna(0).to_numpy(np.int8))
+    columns = {}
+    for name in attributes:
+        has_attribute = (attributes[name] > 0).astype(int)
+        columns[name] = pd.Categorical.from_codes(has_attribute, [f"not {name}", name])
+    table = Table.of_frame(pd.DataFrame(columns), str(attribute_file))
+    records = Records(table, split=split.fillna(0).to_numpy(np.int8))
     records = records.keep(present, "the image is not in this copy", attributes.index)
     return _with_images(records, files, [by_name[name] for name in attributes.index[present]])
 
@@ -99,24 +96,29 @@ def _is_aligned(file: File) -> bool:
 
 
 def _celeba_list(files: Files, stem: str, data: DataConfig, allowed: tuple[int, ...]) -> tuple[pd.DataFrame, File]:
-    """One of the annotation lists, indexed by image name."""
+    """Read the annotation list called `stem`, whose cells must be `allowed`. Return it by image name, and its file."""
     file = next((file for file in files if file.base_name in (f"{stem}.txt", f"{stem}.csv")), None)
     if file is None:
         raise CELEBA.not_found(data, f"there is no {stem}.txt or {stem}.csv in {CELEBA.root(data)}")
     with file.open() as stream:
-        content = decode_text(stream.read(), file)[0].encode().replace(b",", b" ").replace(b";", b" ")
+        content = decode_text(stream.read(), file)[0].encode()
+    content = content.replace(b",", b" ").replace(b";", b" ")
     refuse_web_page(content, file)
-    first, _, rest = content.partition(b"\n")
-    promised = int(first) if first.strip().isdigit() else None
+    first_line, _, rest = content.partition(b"\n")
+    promised = None
+    if first_line.strip().isdigit():  # the number of rows
+        promised = int(first_line)
+        content = rest
+    # The official header has no name for the images' column, which pandas then takes as the index.
+    header = None if b".jpg" in first_line else 0
     try:
-        # The official header has no name for the images' column, which pandas then takes as the index.
-        header = None if b".jpg" in first else 0
-        frame = pd.read_csv(io.BytesIO(content if promised is None else rest), sep=r"\s+", header=header, index_col=0)
+        frame = pd.read_csv(io.BytesIO(content), sep=r"\s+", header=header, index_col=0)
     except ValueError as error:
         raise UserError(
             f"{file} is not one of CelebA's lists ({str(error).strip()}). Download it again.", code="damaged-dataset"
         ) from error
-    if (bad := ~frame.isin(allowed).all(axis=1)).any():
+    bad = ~frame.isin(allowed).all(axis=1)
+    if bad.any():
         raise UserError(
             f"{file}: the row of {bad.idxmax()} must hold only {allowed}. Download it again.", code="damaged-dataset"
         )
@@ -133,41 +135,60 @@ def _celeba_list(files: Files, stem: str, data: DataConfig, allowed: tuple[int, 
 MTFL = Publication(
     "MTFL", "mtfl", "https://mmlab.ie.cuhk.edu.hk/projects/TCDCN.html", "MTFL.zip, or its lists and image folders,"
 )
+MTFL_CODES = {
+    "gender": {"1": "male", "2": "female"},
+    "smile": {"1": "smiling", "2": "not smiling"},
+    "glasses": {"1": "glasses", "2": "no glasses"},
+}
+MTFL_PER_GROUP = 1000
 MTFL_COLUMNS = ["file", *(f"landmark{i}" for i in range(10)), *MTFL_CODES, "pose"]
 
 
 def read_mtfl(data: DataConfig, listing: Listing) -> Records:
-    """MTFL (Zhang, Luo, Loy and Tang, 2014). As is usual, up to 1,000 faces with glasses and as many without."""
+    """Read MTFL (Zhang, Luo, Loy and Tang, 2014). As is usual, take up to 1,000 faces with glasses, as many without."""
     files = listing.unpacked()
     positions = {file.name: position for position, file in enumerate(files)}
     lists = [file for name in ("training.txt", "testing.txt") for file in files if file.base_name == name]
     if not lists:
         raise MTFL.not_found(data)
     frame = pd.concat(map(_mtfl_list, lists), ignore_index=True)
-    if not (present := frame["file"].isin(positions)).any():
+    present = frame["file"].isin(positions)
+    if not present.any():
         raise MTFL.not_found(data, f"none of the images in {lists[0]} lies beside it")
     records = Records(Table.of_frame(frame, "MTFL")).keep(present, "the image is not in this copy", frame["file"])
 
     frame = frame[present].reset_index(drop=True)
-    shuffled = frame["glasses"].iloc[generator(data.split_seed, Stream.SAMPLE).permutation(len(frame))]
-    drawn = shuffled.groupby(shuffled).cumcount().sort_index() < min(MTFL_PER_GROUP, shuffled.value_counts().min())
-    if share := data.options.get("share_of_women"):
-        drawn = _with_equal_shares(frame.loc[shuffled.index], float(str(share))).sort_index()
-    records = records.keep(drawn, "it is not in the sample of equal groups", frame["file"])
+    order = generator(data.split_seed, Stream.SAMPLE).permutation(len(frame))
+    shuffled = frame.iloc[order]
+    share = data.options.get("share_of_women")
+    drawn = _with_equal_shares(shuffled, float(str(share))) if share else _with_equal_sizes(shuffled)
+    records = records.keep(drawn.sort_index(), "it is not in the sample of equal groups", frame["file"])
     return _with_images(records, files, [positions[name] for name in records.table["file"]])
 
 
+def _with_equal_sizes(shuffled: pd.DataFrame) -> pd.Series:
+    """Mark the first faces with and without glasses, equally many of each."""
+    glasses = shuffled["glasses"]
+    group_size = min(MTFL_PER_GROUP, glasses.value_counts().min())
+    return glasses.groupby(glasses).cumcount() < group_size
+
+
 def _with_equal_shares(shuffled: pd.DataFrame, share: float) -> pd.Series:
-    """As many faces as leave both groups this share of women. In the published sample it is 0.346."""
-    shares, cells = pd.Series({"female": share, "male": 1 - share}), shuffled.groupby(["glasses", "gender"])
-    size = min(MTFL_PER_GROUP, (cells.size().groupby("gender").min() / shares).min())
-    return cells.cumcount() < shuffled["gender"].map((size * shares).round())
+    """Mark as many of the first faces as give both groups this `share` of women. The published sample has 0.346."""
+    shares = pd.Series({"female": share, "male": 1 - share})
+    cells = shuffled.groupby(["glasses", "gender"])
+    smallest_cells = cells.size().groupby("gender").min()
+    group_size = min(MTFL_PER_GROUP, (smallest_cells / shares).min())
+    cell_sizes = (group_size * shares).round()
+    return cells.cumcount() < shuffled["gender"].map(cell_sizes)
 
 
 def _mtfl_list(file: File) -> pd.DataFrame:
+    """Read one of MTFL's two lists, with words in place of its codes, and each image's name as the listing has it."""
     cells = read_headless(file, MTFL_COLUMNS, None)
     frame = pd.DataFrame({name: cells[name].map(codes) for name, codes in MTFL_CODES.items()})
-    if (bad := np.flatnonzero(frame.isna().any(axis=1))).size:
+    bad = np.flatnonzero(frame.isna().any(axis=1))
+    if bad.size:
         raise UserError(
             f"{file}, line {frame.index[bad[0]]}: {', '.join(MTFL_CODES)} must be 1 or 2. Download it again.",
             code="damaged-dataset",
@@ -182,10 +203,14 @@ OFFICE = Publication(
     "https://faculty.cc.gatech.edu/~judy/domainadapt/",
     "domain_adaptation_images.tar.gz or its folders amazon/ and webcam/",
 )
+OFFICE_LAYOUT = r"(?i)(?:^|/)(?P<domain>amazon|webcam|dslr)/(?:images/)?(?P<object>[^/]+)/[^/]+\.jpg$"
 
 
 def read_office31(data: DataConfig, listing: Listing) -> Records:
-    """Office-31 (Saenko et al., 2010): <domain>/images/<class>/frame_0001.jpg. As is usual, without the DSLR domain."""
+    """Read Office-31 (Saenko et al., 2010), laid out as <domain>/images/<class>/frame_0001.jpg.
+
+    As is usual, the DSLR domain is left out.
+    """
     files = listing.unpacked()
     positions = {file.name: position for position, file in enumerate(files)}
     names = pd.Series(list(positions), dtype=object)
@@ -206,7 +231,10 @@ PACS = Publication(
 
 
 def read_pacs(data: DataConfig, listing: Listing) -> Records:
-    """PACS (Li et al., 2017): photos, art, cartoons and sketches of the same classes, as <style>/<class>/<file>."""
+    """Read PACS (Li et al., 2017): photos, art, cartoons and sketches of the same classes.
+
+    The files are laid out as <style>/<class>/<file>.
+    """
     files = listing.unpacked()
     files = files.where(files.end_in(*SUFFIXES))
     names = pd.Series([file.name for file in files], dtype=object)
@@ -219,5 +247,6 @@ def read_pacs(data: DataConfig, listing: Listing) -> Records:
 
 
 def _with_images(records: Records, files: Files, positions: Sequence[int] | Ints) -> Records:
+    """Attach to each row of `records` its image, which is at that row's entry of `positions` among the `files`."""
     images = ImageFiles.listed(files.take(np.array(positions, np.int64)))
     return replace(records, images=images, bad_images=images.dead_links())

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from ccl_dist.core.arrays import Floats
 from ccl_dist.core.config import DataConfig
 from ccl_dist.data.published import Publication, read_headless
 from ccl_dist.data.records import Records
@@ -60,7 +61,7 @@ CRIME_OUTCOMES = [*(crime + end for crime in _CRIMES for end in ("", "PerPop")),
 
 
 def read_adult(data: DataConfig) -> Records:
-    """UCI Adult (Becker and Kohavi, 1996): the official split, less rows with a missing value: 30,162 and 15,060."""
+    """Read UCI Adult (Becker and Kohavi, 1996) in its official split, less incomplete rows: 30,162 and 15,060 rows."""
     names = "adult.data", "adult.test"
     if data.path and data.path.name in names:
         data = data.model_copy(update={"path": data.path.parent})  # the other half lies beside it
@@ -77,32 +78,35 @@ def read_adult(data: DataConfig) -> Records:
 
 
 def read_compas(data: DataConfig) -> Records:
-    """COMPAS (Angwin, Larson, Mattu and Kirchner, 2016): 5,278 rows of two groups, after ProPublica's filter."""
-    table = read_table(COMPAS.fetched(data, PROPUBLICA + COMPAS.layout, CHECKSUMS[COMPAS.layout]), COMPAS_INPUTS)
+    """Read COMPAS (Angwin, Larson, Mattu and Kirchner, 2016): 5,278 rows of two groups, after ProPublica's filter."""
+    file = COMPAS.fetched(data, PROPUBLICA + COMPAS.layout, CHECKSUMS[COMPAS.layout])
+    table = read_table(file, COMPAS_INPUTS)
     for column in COMPAS_INPUTS + COMPAS_FILTERS:
         table.require(column, "which ProPublica's file has")
     others = [column for column in table.columns if column not in COMPAS_INPUTS]
     records = Records(table, not_inputs=dict.fromkeys(others, "names a person, repeats an input or leaks the label"))
-    days, recidivism = (require_numbers(table, column, "Download the file again.") for column in COMPAS_FILTERS)
+    days = _numbers(table, "days_b_screening_arrest")
+    recidivism = _numbers(table, "is_recid")
     records = records.keep((np.abs(days) <= 30) & (recidivism != -1), "no arrest within 30 days of the screening")
     return records.keep(records.table["race"].isin(["African-American", "Caucasian"]), "in neither of the two groups")
 
 
 def read_crime(data: DataConfig) -> Records:
-    """Communities and Crime (Redmond): 1,994 labelled rows of the unnormalised release, which has real shares."""
+    """Read Communities and Crime (Redmond): 1,994 labelled rows of the unnormalised release, which has real shares."""
     file = CRIME.fetched(data, CRIME.home + CRIME.layout, CHECKSUMS[CRIME.layout])
     hint = "The normalised release, with 128, has lost the percentages that define the groups. "
     frame = read_headless(file, CRIME_IDENTIFIERS + CRIME_FEATURES + CRIME_OUTCOMES, ",", hint)
     table = Table.of_frame(frame, str(file), frame.index)
-    white, black, asian, hispanic, violent = (
-        require_numbers(table, column, "Download the file again.")
-        for column in ("racePctWhite", "racepctblack", "racePctAsian", "racePctHisp", "ViolentCrimesPerPop")
-    )
+    white = _numbers(table, "racePctWhite")
+    black = _numbers(table, "racepctblack")
+    asian = _numbers(table, "racePctAsian")
+    hispanic = _numbers(table, "racePctHisp")
+    violent = _numbers(table, "ViolentCrimesPerPop")
     frame = frame.assign(
         race=np.where(white / 5 < black + asian + hispanic, "other", "white"),
         violent_crime=np.where(violent < np.nanmedian(violent), "low", "high"),
     )
-    # Sparse columns go, not incomplete rows, or five rows in six would be lost.
+    # Sparse columns are left out. Leaving out incomplete rows instead would lose five rows in six.
     sparse = [column for column in CRIME_FEATURES if (frame[column] == "?").mean() > 0.5]
     not_inputs = (
         dict.fromkeys(CRIME_IDENTIFIERS, "an identifier")
@@ -114,7 +118,7 @@ def read_crime(data: DataConfig) -> Records:
 
 
 def read_german(data: DataConfig) -> Records:
-    """Statlog German Credit (Hofmann, 1994)."""
+    """Read Statlog German Credit (Hofmann, 1994)."""
     file = GERMAN.fetched(data, GERMAN.home + GERMAN.layout, CHECKSUMS[GERMAN.layout])
     frame = read_headless(file, GERMAN_COLUMNS, None)
     frame["credit"] = frame["credit"].replace({"1": "good", "2": "bad"})
@@ -122,7 +126,10 @@ def read_german(data: DataConfig) -> Records:
 
 
 def read_law_school(data: DataConfig) -> Records:
-    """The LSAC bar passage study (Wightman, 1998): the 20,798 rows of Le Quy et al. (2022), not the paper's file."""
+    """Read the LSAC bar passage study (Wightman, 1998).
+
+    These are the 20,798 rows of Le Quy et al. (2022), and not the file that the CCL paper used.
+    """
     file = LAW_SCHOOL.file(data, LAW_SCHOOL.layout)
     if file is None:
         raise LAW_SCHOOL.not_found(data)
@@ -130,3 +137,7 @@ def read_law_school(data: DataConfig) -> Records:
     if len(table.columns) > 12:  # the other extracts hold columns that give the label away
         raise LAW_SCHOOL.not_found(data, f"{file} is another extract than {LAW_SCHOOL.layout}")
     return Records(table, not_inputs={"pass_bar": "the dataset's outcome"})
+
+
+def _numbers(table: Table, column: str) -> Floats:
+    return require_numbers(table, column, "Download the file again.")

@@ -1,4 +1,4 @@
-"""Sheets that list images: which file each row means."""
+"""Match the rows of one or more sheets with the image files that they name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,15 +23,16 @@ class Described:
 
     table: Table
     files: Files
-    """A row whose image is absent has none."""
+    """The file of each row. A row whose image is absent has no file."""
     column: str | None = None
-    """The one that names the images."""
+    """The column that names the images, if there is one."""
     faults: dict[int, str] = field(default_factory=dict)
+    """A message for each row whose image is absent, by position."""
     parts: Sequence[tuple[str, int]] = ()
     """The names of the files that the rows came from, in order, each with its number of rows."""
 
     def for_each_of(self, pictures: Files) -> Table:
-        """The table with a row for each of these files instead, which is empty for one that it does not describe."""
+        """Return the table with one row for each of `pictures` instead. A picture that it lacks gets an empty row."""
         rows = FileFinder(self.files.names).find_exactly(pictures.names.combine_chunks())
         numbers = np.arange(len(rows))
 
@@ -42,11 +43,13 @@ class Described:
 
 
 class Sheet(NamedTuple):
+    """A table that names images, and where its file lies."""
+
     table: Table
     name: str
-    """Its path below the images' root, or else its base name."""
+    """The sheet's path below the images' root, or else its base name."""
     is_relative: bool = False
-    """Whether its names are known to start at its own folder."""
+    """Whether the paths in the sheet are known to start at the sheet's own folder."""
 
     @property
     def folder(self) -> str:
@@ -54,19 +57,32 @@ class Sheet(NamedTuple):
 
 
 def described_by(sheets: Sequence[Sheet], pictures: Files, others: Files, root: Path, named: str | None) -> Described:
-    """The rows of all `sheets`, one after another. `named` is the column of file names, if the user has said."""
+    """Return the rows of all `sheets`, one after another, each with the image that it names.
+
+    Args:
+        sheets: The sheets, in order.
+        pictures: The image files, sorted by name.
+        others: The files that may be images of a kind that we cannot read.
+        root: The folder or archive that holds the files.
+        named: The column of file names, if the user has chosen one.
+    """
     everywhere = FileFinder(pictures.names)
-    scopes, columns = [], list[str]()
+    scopes = []
+    columns: list[str] = []
     for sheet in sheets:
-        known = named or (sheet.table.find(columns[-1]) if columns else None)
-        scopes.append(_scope(sheet, pictures, known) if len(sheets) > 1 or sheet.is_relative else None)
-        column = (scopes[-1].finder if scopes[-1] else everywhere).column_in(sheet.table, known)
+        expected = named
+        if not expected and columns:  # a sheet is likely to use the same column as the one before
+            expected = sheet.table.find(columns[-1])
+        scope = _scope(sheet, pictures, expected) if len(sheets) > 1 or sheet.is_relative else None
+        finder = scope.finder if scope else everywhere
+        column = finder.column_in(sheet.table, expected)
         if column is None:
             raise UserError(
                 f"No column of {sheet.table.origin} names images such as {pictures[0].name}. Check data.path, or set "
                 "data.file_column.",
                 code="no-file-column",
             )
+        scopes.append(scope)
         columns.append(column)
 
     table = stacked([sheet.table for sheet in sheets])
@@ -74,41 +90,51 @@ def described_by(sheets: Sequence[Sheet], pictures: Files, others: Files, root: 
     positions = _positions(table, names, sheets, scopes, everywhere)
     _refuse_two_folders_for_one_file(table, names, positions, pictures)
     is_listed = np.bincount(positions[positions != NOWHERE], minlength=len(pictures)) > 0
-    if unlisted := int((~is_listed).sum()):
+    unlisted = int((~is_listed).sum())
+    if unlisted:
         table = replace(table, notes=(*table.notes, f"{unlisted:,} image(s) in {root} are not in the sheet"))
     faults = _absent(table, names, np.flatnonzero(positions == NOWHERE), others, root)
     parts = [(sheet.name, len(sheet.table)) for sheet in sheets]
-    return Described(table, pictures.take(positions), table.find(columns[0]), faults, parts)
+    return Described(table, pictures.take(positions), column=table.find(columns[0]), faults=faults, parts=parts)
 
 
 class _Scope(NamedTuple):
     """The images below a sheet's own folder."""
 
     start: int
-    """The position of the first of them."""
+    """The position of the first of these images among all."""
     finder: FileFinder
 
 
 def _scope(sheet: Sheet, pictures: Files, named: str | None) -> _Scope | None:
-    """One of several sheets speaks of the images in its own folder, if it names any there. Names may then repeat."""
+    """Return the images in the sheet's own folder if the sheet speaks of those, and otherwise None.
+
+    It does if it is relative, or if it names any image there. Names may then repeat from one folder to the next.
+    """
     if not sheet.folder:
         return None
-    own = pictures.below(sheet.folder)
-    finder = FileFinder(pc.utf8_slice_codeunits(pictures.names[own], len(sheet.folder)))
+    span = pictures.below(sheet.folder)
+    finder = FileFinder(pc.utf8_slice_codeunits(pictures.names[span], len(sheet.folder)))
     if sheet.is_relative:
-        return _Scope(own.start, finder)
+        return _Scope(span.start, finder)
     column = finder.column_in(sheet.table, named)
-    names_any = column is not None and (finder.find(sheet.table.head(JUDGED_ROWS).text(column))[0] != NOWHERE).any()
-    return _Scope(own.start, finder) if names_any else None
+    if column is None:
+        return None
+    positions, _ = finder.find(sheet.table.head(JUDGED_ROWS).text(column))
+    return _Scope(span.start, finder) if (positions != NOWHERE).any() else None
 
 
 def _positions(
     table: Table, names: pa.Array, sheets: Sequence[Sheet], scopes: Sequence[_Scope | None], everywhere: FileFinder
 ) -> Ints:
-    """Each row's position among all images. A whole path from the root means that file, unless a sheet's own has it."""
+    """Return the position among all images of the file that each row `names`, or NOWHERE.
+
+    A sheet with a scope is searched within it. But unless the sheet is relative, a whole path from the root means that
+    file, if the scope has no file of exactly that name.
+    """
 
     def find(finder: FileFinder, rows: Ints) -> Ints:
-        found, ambiguous = finder.find(names.take(rows))
+        matched, ambiguous = finder.find(names.take(rows))
         if ambiguous:
             first = min(ambiguous)
             raise UserError(
@@ -116,28 +142,36 @@ def _positions(
                 "Give its folder and extension in the sheet.",
                 code="which-image",
             )
-        return found
+        return matched
 
-    positions, is_left = everywhere.find_exactly(names), np.ones(len(table), bool)
+    positions = everywhere.find_exactly(names)
+    is_unscoped = np.ones(len(table), bool)
     starts = np.cumsum([0, *(len(sheet.table) for sheet in sheets)])
     for sheet, scope, start, stop in zip(sheets, scopes, starts, starts[1:], strict=False):
         if scope is None:
             continue
-        cells, is_left[start:stop] = names[start:stop], False
-        is_from_root = (positions[start:stop] != NOWHERE) & pc.match_substring(cells, "/").to_numpy(
-            zero_copy_only=False
-        )
-        is_from_root &= (scope.finder.find_exactly(cells) == NOWHERE) & (not sheet.is_relative)
-        rows = start + np.flatnonzero(~is_from_root)
-        found = find(scope.finder, rows)
-        positions[rows] = np.where(found == NOWHERE, NOWHERE, scope.start + found)
-    if len(rows := np.flatnonzero(is_left & (positions == NOWHERE))):
+        is_unscoped[start:stop] = False
+        rows = np.arange(start, stop)
+        if not sheet.is_relative:
+            cells = names[start:stop]
+            has_folder = pc.match_substring(cells, "/").to_numpy(zero_copy_only=False)
+            is_from_root = has_folder & (positions[start:stop] != NOWHERE)
+            is_from_root &= scope.finder.find_exactly(cells) == NOWHERE
+            rows = rows[~is_from_root]
+        in_scope = find(scope.finder, rows)
+        positions[rows] = np.where(in_scope == NOWHERE, NOWHERE, scope.start + in_scope)
+
+    rows = np.flatnonzero(is_unscoped & (positions == NOWHERE))
+    if len(rows):
         positions[rows] = find(everywhere, rows)
     return positions
 
 
 def _refuse_two_folders_for_one_file(table: Table, names: pa.Array, positions: Ints, pictures: Files) -> None:
-    """`a/1.jpg` and `b/1.jpg` both fit `1.jpg`, if data.path is one of those two folders."""
+    """Refuse rows that name different folders and lead to the same file.
+
+    `a/1.jpg` and `b/1.jpg` both fit `1.jpg`, if data.path is one of those two folders.
+    """
     counts = np.bincount(positions + 1)
     rows = np.flatnonzero((counts[positions + 1] > 1) & (positions != NOWHERE))
     folders: dict[int, list[str]] = {}
@@ -152,6 +186,7 @@ def _refuse_two_folders_for_one_file(table: Table, names: pa.Array, positions: I
 
 
 def _absent(table: Table, names: pa.Array, rows: Ints, others: Files, root: Path) -> dict[int, str]:
+    """Return a message for each of the `rows`, whose images were not found. One among `others` needs converting."""
     if not len(rows):
         return {}
     cells = names.take(rows)

@@ -1,4 +1,4 @@
-"""A JSON or class file beside each image, as in WebDataset's shards and img2dataset's folders."""
+"""Read sidecars: a JSON or class file beside each image, as in WebDataset's shards and img2dataset's folders."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,30 +18,34 @@ from ccl_dist.tables.table import Table
 
 
 def read_sidecars(pictures: Files, files: Files, root: Path) -> Described | None:
-    """The keys of `NAME.json` are the columns of the image `NAME.jpg`, and `NAME.cls` is its column `cls`."""
-    objects, classes = (files.where(files.end_in(suffix)) for suffix in (".json", ".cls"))
-    own_objects, own_classes = _beside(pictures, objects), _beside(pictures, classes)
-    if (own_objects < 0).all() and (own_classes < 0).all():
+    """Describe the `pictures` by their sidecars among `files`. Return None if no picture has one.
+
+    The keys of `NAME.json` are the columns of the image `NAME.jpg`, and `NAME.cls` is its column `cls`.
+    """
+    json_files = files.where(files.end_in(".json"))
+    class_files = files.where(files.end_in(".cls"))
+    json_positions = _beside(pictures, json_files)
+    class_positions = _beside(pictures, class_files)
+    if (json_positions < 0).all() and (class_positions < 0).all():
         return None
 
-    texts = (content or b"{}" for content in _contents(objects.take(own_objects)))
-    frame = frame_of_objects(texts, lambda row: str(objects[own_objects[row]]))
-    if (own_classes >= 0).any():
-        words = [content.decode("utf-8-sig", "replace").strip() for content in _contents(classes.take(own_classes))]
-        frame["cls"] = pd.Series(words)
+    texts = (content or b"{}" for content in _contents(json_files.take(json_positions)))
+    frame = frame_of_objects(texts, lambda row: str(json_files[json_positions[row]]))
+    if (class_positions >= 0).any():
+        contents = _contents(class_files.take(class_positions))
+        frame["cls"] = pd.Series([content.decode("utf-8-sig", "replace").strip() for content in contents])
     column = None if "file" in frame else "file"
     if column:
         frame.insert(0, column, pictures.names.to_pandas())
 
-    table = replace(
-        Table.of_frame(frame, f"what lies beside the images in {root}"), place=lambda row: str(pictures[row])
-    )
+    table = Table.of_frame(frame, f"what lies beside the images in {root}")
+    table = replace(table, place=lambda row: str(pictures[row]))
     shards = [(Path(path).name, len(list(rows))) for path, rows in groupby(_archives(pictures))]
     return Described(table, pictures, column, parts=shards)
 
 
 def _beside(pictures: Files, sidecars: Files) -> Ints:
-    """Each picture's position among the `sidecars`, or -1. A member's must lie in the same archive."""
+    """Return the position of each picture's sidecar among `sidecars`, or -1. A member's must be in the same archive."""
     if not len(sidecars):
         return np.full(len(pictures), -1)
     by_stem = {place.rpartition(b".")[0]: position for position, (place, _) in enumerate(_places(sidecars))}
@@ -53,26 +57,27 @@ def _beside(pictures: Files, sidecars: Files) -> Ints:
             stems.append(folder + b"/" + base.partition(b".")[0])
         return next((by_stem[stem] for stem in stems if stem in by_stem), -1)
 
-    return np.array([position_for(*each) for each in _places(pictures)])
+    return np.array([position_for(place, is_member) for place, is_member in _places(pictures)])
 
 
 def _places(files: Files) -> Iterator[tuple[bytes, bool]]:
-    """Each file's path, which for a member leads through its archive, and whether it is one."""
+    """Yield each file's path, which for a member leads through its archive, and whether the file is a member."""
     for batch in files.table.select(["path", "member"]).to_batches(FILES_AT_A_TIME):
         for path, member in zip(*batch.to_pydict().values(), strict=True):
             yield (path, False) if member is None else (path + b"/" + member, True)
 
 
 def _archives(pictures: Files) -> Iterator[str]:
+    """Yield the path of each picture's archive, or the empty string for a loose file."""
     return (str(file.path) if file.member else "" for file in pictures)
 
 
 def _contents(sidecars: Files) -> Iterator[bytes]:
-    """A row without a file has none."""
+    """Yield the content of each sidecar, from the listing if that holds it. A row without a file gives no bytes."""
     with FileReader() as reader:
         for start in range(0, len(sidecars), FILES_AT_A_TIME):
             part = Files(sidecars.table.slice(start, FILES_AT_A_TIME))
-            unread = (part.names.is_valid().to_numpy()) & part.table["sidecar"].is_null().to_numpy()
+            unread = part.names.is_valid().to_numpy() & part.table["sidecar"].is_null().to_numpy()
             files = iter(part.where(unread))
             for content, is_unread in zip(part.table["sidecar"].to_pylist(), unread, strict=True):
                 if not is_unread:
