@@ -1,143 +1,35 @@
-"""The readers of the user's own data, and the registry of all sources. Nothing later knows a source's name."""
+"""The registry of all sources, and `load_dataset`, which reads any of them. Nothing later knows a source's name."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-import pandas as pd
-
-from ccl_dist.core import plugins
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.core.plugins import is_import_path
 from ccl_dist.core.storage import fingerprint
-from ccl_dist.data import own_images, published_digits, published_photos, published_tables
+from ccl_dist.data import own_images, own_tables, published_digits, published_photos, published_tables
 from ccl_dist.data.building import build_dataset
 from ccl_dist.data.dataset import Dataset
-from ccl_dist.data.image_names import match_rows
 from ccl_dist.data.image_sets import ImageArrays, ImageFiles
-from ccl_dist.data.listing import Files, Listing
+from ccl_dist.data.listing import Listing
+from ccl_dist.data.plugin_source import read_plugin
 from ccl_dist.data.records import Records
 from ccl_dist.tables.features import Preprocessing
-from ccl_dist.tables.frames import (
-    EMBEDDING,
-    column_of_vectors,
-    holds_vectors,
-    numbered_columns,
-    open_array,
-    with_embedding,
-)
-from ccl_dist.tables.reading import read_users_table
-from ccl_dist.tables.table import Table, stacked
 
-if TYPE_CHECKING:  # it loads torch, which reading a table does not need
+if TYPE_CHECKING:  # only a source of image files needs the index
     from ccl_dist.data.index import FirstRead
 
 
-def read_own_table(data: DataConfig) -> Records:
-    """The user's own CSV, TSV, Excel or Parquet file."""
-    if data.path is None:
-        raise UserError(
-            "data.path is not set. Give your file, as in data.path=loans.csv, or extend a preset.", code="no-data-path"
-        )
-    return Records(read_users_table(data.path, data))
-
-
-def read_own_embeddings(data: DataConfig) -> Records:
-    """The user's own embeddings: a .npy file with a sheet of the same rows, or a table that has them as columns."""
-    if data.path is None:
-        raise UserError(
-            "Set data.path to a .npy file and data.sheet to its table, or data.path to a Parquet file.",
-            code="no-data-path",
-        )
-    if data.path.suffix.lower() == ".npy":
-        table, inputs = _beside_its_sheet(data), [EMBEDDING]
-    else:
-        table = read_users_table(data.path, data)
-        inputs = [column for column in table.columns if holds_vectors(table[column])]
-    if not inputs and (parts := numbered_columns(table)):
-        table, inputs = with_embedding(table.read_with(decimal=data.decimal), parts), [EMBEDDING]
-    if not inputs:
-        raise UserError(
-            f"{data.path} has no lists of numbers, and no columns e0, e1 and so on. For a plain table, use table-hide.",
-            code="no-embeddings",
-        )
-    others = [column for column in table.columns if column not in inputs]
-    return Records(table, not_inputs=dict.fromkeys(others, "only the embeddings are inputs"))
-
-
-def _beside_its_sheet(data: DataConfig) -> Table:
-    assert data.path is not None
-    if not data.sheet:
-        raise UserError(
-            f"data.sheet is not set. Give the table that has one row for each of {data.path}, in its order.",
-            code="no-sheet",
-        )
-    vectors = column_of_vectors(open_array(data.path), data.path)
-    sheet = stacked([read_users_table(path, data) for path in data.sheet])
-    if (order := match_rows(data.path, len(vectors), sheet, data.file_column)) is not None:
-        vectors = vectors.take(order)
-    if len(vectors) != len(sheet):
-        raise UserError(
-            f"{data.path} has {len(vectors):,} rows, and {sheet.origin} has {len(sheet):,}. Give the sheet one row for "
-            "each embedding, in the same order.",
-            code="row-counts",
-        )
-    if EMBEDDING in sheet.columns:
-        raise UserError(
-            f"{sheet.origin} has a column {EMBEDDING!r}, which is the name that the array gets. Rename it.",
-            code="repeated-column",
-        )
-    return sheet.with_column(EMBEDDING, vectors)
-
-
-def read_plugin(data: DataConfig) -> Records:
-    """The function returns a DataFrame, or a DataFrame and one image for each of its rows."""
-    function = plugins.resolve(data.source, "data.source")
-    offered = {"path": data.path} if data.path else {}
-    origin = f"what {function.__name__} returned"
-    match plugins.call(function, data.options, "data.options", **offered):
-        case pd.DataFrame() as frame if len(frame):
-            return Records(Table.of_frame(frame, origin))
-        case (pd.DataFrame() as frame, images) if 0 < len(frame) == len(images):
-            return _with_images(Table.of_frame(frame, origin), list(images))
-    raise UserError(
-        f"{data.source} must return a DataFrame with rows, or (DataFrame, images) of equal lengths.",
-        code="plugin-result",
-    )
-
-
-def _with_images(table: Table, images: list[Any]) -> Records:
-    if all(isinstance(image, str | os.PathLike) for image in images):
-        for row, path in enumerate(images):
-            if not Path(path).is_file():
-                raise UserError(f"{table.where(row)}: {path} is not a file. Check the path.", code="no-file")
-        paths = [Path(path).absolute() for path in images]
-        return Records(
-            table, ImageFiles.listed(Files.at([os.fsencode(path.name) for path in paths], [*map(bytes, paths)]))
-        )
-    arrays = [np.asarray(image) for image in images]
-    for row, pixels in enumerate(arrays):
-        if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,)):
-            raise UserError(
-                f"{table.where(row)}: the image is {pixels.dtype} {list(pixels.shape)}. Give a path, or uint8 pixels "
-                "[height, width] or [height, width, 3].",
-                code="plugin-result",
-            )
-    return Records(table, ImageArrays(arrays))
-
-
 class FileSource(NamedTuple):
-    """A source of image files. It is asked only when a file has changed."""
+    """A source of image files. Its reader is called only when the cache has no current index."""
 
     roots: Callable[[DataConfig], list[Path]]
-    """The folders and archives to list."""
+    """A function that returns the folders and archives to list."""
     read: Callable[[DataConfig, Listing], Records]
 
 
@@ -148,7 +40,7 @@ SOURCES: dict[str, Callable[[DataConfig], Records] | FileSource] = {
     "compas": published_tables.read_compas,
     "crime": published_tables.read_crime,
     "demo": published_digits.read_demo,
-    "embeddings": read_own_embeddings,
+    "embeddings": own_tables.read_own_embeddings,
     "german": published_tables.read_german,
     "images": FileSource(own_images.own_roots, own_images.read_own_images),
     "law-school": published_tables.read_law_school,
@@ -157,14 +49,14 @@ SOURCES: dict[str, Callable[[DataConfig], Records] | FileSource] = {
     "office31": FileSource(published_photos.OFFICE.roots, published_photos.read_office31),
     "pacs": FileSource(published_photos.PACS.roots, published_photos.read_pacs),
     "reverse-mnist": published_digits.read_reverse_mnist,
-    "table": read_own_table,
+    "table": own_tables.read_own_table,
     "utkface": FileSource(published_photos.UTKFACE.roots, published_photos.read_utkface),
 }
 PUBLISHED = SOURCES.keys() - {"table", "images", "embeddings"}
 
 
 def roots_of(data: DataConfig) -> list[Path]:
-    """The folders and archives that a source of image files lists. Other sources have none."""
+    """Return the folders and archives that a source of image files lists. Other sources have none."""
     source = SOURCES.get(data.source)
     return source.roots(data) if isinstance(source, FileSource) else []
 
@@ -176,18 +68,28 @@ def load_dataset(
     seen: Ints | None = None,
     first_read: "FirstRead | None" = None,
 ) -> Dataset:
-    """A finished run passes what `build_dataset` needs of it. Ranks that load images call this together."""
+    """Read the source that `data.source` names into a dataset. Ranks that load images call this together.
+
+    Args:
+        data: The settings under which the source is read.
+        preprocessing: How a finished model encodes its columns. See `build_dataset`, also for the next two.
+        trained_as: The settings that drew a finished model's split.
+        seen: The places in the source of rows that a model has learnt from.
+        first_read: What to do with image files that the cache does not know yet. By default they are all surveyed.
+    """
     if not is_import_path(data.source) and data.source not in SOURCES:
         raise UserError(
             f"Unknown data.source {data.source!r}. {did_you_mean(data.source, SOURCES)}", code="unknown-source"
         )
 
     def build(records: Records) -> Dataset:
-        if isinstance(images := records.images, ImageFiles | ImageArrays):
+        images = records.images
+        if isinstance(images, ImageFiles | ImageArrays):
             crop = data.source in PUBLISHED if data.crop is None else data.crop
-            records = replace(records, images=replace(images, bits=data.image_bits or images.bits, crop=crop))
-        earlier = trained_as and _as_published(trained_as)
-        return build_dataset(records, _as_published(data), preprocessing, earlier, seen)
+            images = replace(images, bits=data.image_bits or images.bits, crop=crop)
+            records = replace(records, images=images)
+        earlier = _as_published(trained_as) if trained_as else None
+        return build_dataset(records, _as_published(data), preprocessing, trained_as=earlier, seen=seen)
 
     source = SOURCES.get(data.source, read_plugin)
     if not isinstance(source, FileSource):
@@ -198,14 +100,23 @@ def load_dataset(
 
     from ccl_dist.data.index import FirstRead, Index
 
-    key = fingerprint(trained_as and trained_as.content_settings, seen)
-    read, sheets = partial(source.read, data), own_images.sheet_paths(data)
-    dataset = Index(_as_published(data), read, build, source.roots(data), sheets, key, first_read or FirstRead()).load()
+    index = Index(
+        data=_as_published(data),
+        read=partial(source.read, data),
+        build=build,
+        sheets=own_images.sheet_paths(data),
+        roots=source.roots(data),
+        key=fingerprint(trained_as.content_settings if trained_as else None, seen),
+        first_read=first_read or FirstRead(),
+    )
+    dataset = index.load()
     for line in dataset.left_out:
         log.warning("%s", line)
     return dataset
 
 
 def _as_published(data: DataConfig) -> DataConfig:
-    """A benchmark keeps the rows, columns and split that others report on."""
-    return data.model_copy(update={"screen": False, "stable_split": False}) if data.source in PUBLISHED else data
+    """Return the settings with which a published dataset keeps the rows, columns and split that others report on."""
+    if data.source not in PUBLISHED:
+        return data
+    return data.model_copy(update={"screen": False, "stable_split": False})
