@@ -1,11 +1,13 @@
 """Distances between the groups' distributions of features, as a mean over all pairs of groups.
 
-CCL stops rewarding knowledge of the group, but never penalises it. These terms do. A negative group number
-means "not known", and such rows take no part.
+CCL stops rewarding knowledge of the group, but never penalises it. These distances do. A negative group number means
+"not known", and such rows take no part.
 
-Each function takes this rank's rows x [..., local rows, d], the whole batch's `groups` [n], and the `counts` of rows on
+Each distance takes this rank's rows x [..., local rows, d], the whole batch's `groups` [n], and the `counts` of rows on
 the ranks, if there are several. It returns this rank's share [...] of the distance, with the whole distance's gradient
-at these rows. A rank sets only its local rows against the batch, a tile at a time, so memory is linear in n.
+at these rows. A rank compares only its local rows with the batch, a tile at a time, so memory is linear in n.
+
+The gradients are worked out by hand. Adding (x - x.detach()) * gradient, which is zero, hands them to autograd.
 """
 
 import math
@@ -31,17 +33,23 @@ SINKHORN_ITERATIONS = 20
 
 
 def on_sphere(x: Tensor, counts: list[int] | None = None, fixed_centre: bool = False) -> Tensor:
-    """Centred on the batch's mean and of unit length, so that an encoder cannot shrink or shift its way out.
+    """Centre the rows on the batch's mean, and scale each to unit length.
 
-    A `fixed_centre` takes no gradient, and so no second collective.
+    An encoder then cannot lower a distance by shrinking or shifting its output. With `fixed_centre` no gradient flows
+    through the mean, which saves a second collective.
     """
     x = full_precision(x)
-    total, add_up = x.sum(dim=-2, keepdim=True), distributed.all_sum if fixed_centre else distributed.shared_sum
-    return unit_length(x - (add_up(total) / sum(counts) if counts else total / x.shape[-2]))
+    total = x.sum(dim=-2, keepdim=True)
+    if counts:
+        add_up = distributed.all_sum if fixed_centre else distributed.shared_sum
+        centre = add_up(total) / sum(counts)
+    else:
+        centre = total / x.shape[-2]
+    return unit_length(x - centre)
 
 
 def mmd(x: Tensor, groups: NDArray[np.int64], *, counts: list[int] | None = None) -> Tensor:
-    """The squared maximum mean discrepancy under k = sum over b of exp(-|x - y|^2 / b).
+    """Return the squared maximum mean discrepancy under the kernel sum_b exp(-|x - y|^2 / b), for b in `BANDWIDTHS`.
 
     A row is never paired with itself. That makes the estimate unbiased, so a small group is not pulled together
     just for being small, and lets it fall below zero.
@@ -50,7 +58,7 @@ def mmd(x: Tensor, groups: NDArray[np.int64], *, counts: list[int] | None = None
 
 
 def draw_frequencies(dim: int, rng: np.random.Generator, count: int = FREQUENCIES) -> NDArray[np.float32]:
-    """[dim, count for each bandwidth]: for `fourier_mmd`."""
+    """Draw the frequencies [dim, len(BANDWIDTHS) * count] that `fourier_mmd` takes."""
     scales = np.sqrt(2 / np.repeat(BANDWIDTHS, count), dtype=np.float32)
     return rng.standard_normal((dim, len(scales)), np.float32) * scales
 
@@ -58,18 +66,22 @@ def draw_frequencies(dim: int, rng: np.random.Generator, count: int = FREQUENCIE
 def fourier_mmd(
     x: Tensor, groups: NDArray[np.int64], frequencies: Tensor, *, counts: list[int] | None = None
 ) -> Tensor:
-    """An unbiased estimate of `mmd` from each group's sum of random Fourier features (Rahimi and Recht, 2007).
+    """Estimate `mmd` without bias, from each group's sum of random Fourier features (Rahimi and Recht, 2007).
 
     Only those sums cross the ranks, so the traffic does not grow with the batch.
     """
     taking_part = Groups.of(groups, counts or [len(groups)])
-    if (k := len(sizes := taking_part.sizes)) < 2:
+    sizes = taking_part.sizes
+    k = len(sizes)
+    if k < 2:
         return 0 * x.sum(dim=(-2, -1))
     members = send(taking_part.local_codes == np.arange(k)[:, None], x.device, x.dtype)
-    rows, frequencies = x.detach(), frequencies.to(x)
+    rows = x.detach()
+    frequencies = frequencies.to(x)
     tiles = row_tiles(x.shape[-2], x.shape[:-2].numel() * frequencies.shape[1], x.device)
 
     def waves(tile: slice) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the sines [..., tile, frequencies] that are these rows' features."""
         angles = rows[..., tile, :] @ frequencies
         return angles.cos(), angles.sin_()
 
@@ -77,7 +89,8 @@ def fourier_mmd(
     for tile in tiles:
         for total, wave in zip(sums, waves(tile), strict=True):
             total += members[:, tile] @ wave
-    sums = distributed.all_sum(sums) if counts else sums
+    if counts:
+        sums = distributed.all_sum(sums)
 
     between = _pair_weights(sizes)
     weighted = send(between * len(BANDWIDTHS) / frequencies.shape[1], x.device, x.dtype) @ sums
@@ -100,47 +113,58 @@ def sinkhorn(
     *,
     counts: list[int] | None = None,
 ) -> Tensor:
-    """The debiased Sinkhorn divergence with cost |x - y|^2 / 2 (Feydy et al., 2019)."""
+    """Return the debiased Sinkhorn divergence with cost |x - y|^2 / 2 (Feydy et al., 2019)."""
     measure = partial(_sinkhorn, epsilon=epsilon, iterations=iterations)
     return _distance(measure, x, Groups.of(groups, counts or [len(groups)]))
 
 
 @dataclass(frozen=True)
 class Groups:
-    """The k known groups that have two rows at least. All other rows get the code k, and no weight."""
+    """The k groups that take part in a distance, which are the known ones with two rows at least.
+
+    They are numbered from 0. All other rows get the code k, and no weight.
+    """
 
     sizes: NDArray[np.int64]
-    """[k]."""
+    """How many rows each group has in the whole batch, [k]."""
     codes: NDArray[np.int64]
-    """Of each row that `gather_padded` gives."""
+    """The code of each row that `gather` returns. Padding has the code k."""
     local_codes: NDArray[np.int64]
+    """The code of each row on this rank."""
     counts: list[int]
+    """How many rows each rank holds."""
 
     @classmethod
     def of(cls, groups: NDArray[np.int64], counts: list[int]) -> "Groups":
         numbers, sizes = np.unique(groups, return_counts=True)
         take_part = (numbers >= 0) & (sizes > 1)
-        codes = np.where(take_part, take_part.cumsum() - 1, take_part.sum())[numbers.searchsorted(groups)]
-        padded = np.full(len(counts) * max(counts), take_part.sum())
+        k = take_part.sum()
+        code_of_number = np.where(take_part, take_part.cumsum() - 1, k)
+        codes = code_of_number[numbers.searchsorted(groups)]
+        padded = np.full(len(counts) * max(counts), k)
         padded[distributed.places(counts)] = codes
-        return cls(sizes[take_part], padded, codes[distributed.local_rows(counts)], counts)
+        local_codes = codes[distributed.local_rows(counts)]
+        return cls(sizes=sizes[take_part], codes=padded, local_codes=local_codes, counts=counts)
 
     def gather(self, x: Tensor) -> Tensor:
+        """Gather x [local rows, ...] from all ranks, with each rank's rows padded to the same number."""
         return distributed.gather_padded(x, self.counts)
 
     def local_weights(self, between: NDArray[np.float64], like: Tensor) -> Tensor:
-        """[k, k] for pairs of groups -> [local rows, k + 1] for pairs of a row and a group."""
+        """Turn weights [k, k] for pairs of groups into weights [local rows, k + 1] for a row and a group."""
         return send(np.pad(between, (0, 1))[self.local_codes], like.device, like.dtype)
 
 
 Measure = Callable[[Tensor, Tensor, Groups], tuple[Tensor, Tensor]]
-"""Local rows [n, d] and the gathered ones -> this rank's share of the distance, and the gradient [n, d]."""
+"""A function from the local rows and the gathered rows to this rank's share of a distance, and the local gradient."""
 
 
 def _distance(measure: Measure, x: Tensor, groups: Groups) -> Tensor:
+    """Apply `measure` to each batch [local rows, d] along the leading axes of x."""
     if len(groups.sizes) < 2:
         return 0 * x.sum(dim=(-2, -1))
-    shares, everyone = [], None
+    shares = []
+    everyone = None
     for local in x[None].flatten(0, -3):  # one batch is gathered at a time, into the same memory
         everyone = distributed.gather_padded(local.detach(), groups.counts, overwriting=everyone)
         value, gradient = measure(local.detach(), everyone, groups)
@@ -149,20 +173,25 @@ def _distance(measure: Measure, x: Tensor, groups: Groups) -> Tensor:
 
 
 def _pair_weights(sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-    """[k, k]: the weight of a pair of rows, by their groups."""
+    """Return the weight [k, k] that a pair of rows has in the MMD, by the groups of the two rows."""
     k = len(sizes)
     return 2 * (k * np.eye(k) - 1) / (k * (k - 1) * (np.outer(sizes, sizes) - np.diag(sizes)))
 
 
 def _mmd(x: Tensor, everyone: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
-    """The sum over pairs of w_ij k(x_i, x_j), where w is positive within a group and negative across two."""
+    """Measure the sum over pairs of w_ij k(x_i, x_j), where w is positive within a group and negative across two."""
     between = _pair_weights(groups.sizes)
-    weights, codes, others = groups.local_weights(between, x), send(groups.codes, x.device), Cloud(everyone)
+    weights = groups.local_weights(between, x)
+    codes = send(groups.codes, x.device)
+    others = Cloud(everyone)
 
+    # The loop also pairs each row with itself, where every kernel is 1, so the value starts that much below zero.
     with_themselves = len(BANDWIDTHS) * float(np.append(between.diagonal(), 0)[groups.local_codes].sum())
-    value, gradient = x.new_full((), -with_themselves), torch.empty_like(x)
+    value = x.new_full((), -with_themselves)
+    gradient = torch.empty_like(x)
     for tile in row_tiles(len(x), len(codes), x.device):
-        costs, w = others.costs(x[tile]), weights[tile].index_select(1, codes)
+        costs = others.costs(x[tile])
+        w = weights[tile].index_select(1, codes)
         slopes = torch.zeros_like(costs)
         for bandwidth in BANDWIDTHS:
             kernel = (costs * (-2 / bandwidth)).exp_().mul_(w)
@@ -173,19 +202,22 @@ def _mmd(x: Tensor, everyone: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
 
 
 def _sinkhorn(x: Tensor, everyone: Tensor, groups: Groups, epsilon: float, iterations: int) -> tuple[Tensor, Tensor]:
-    """All pairs of groups are solved together, in the log domain: a row has a potential towards each group."""
+    """Measure the Sinkhorn divergence.
+
+    All pairs of groups are solved together, in the log domain: a row has a potential towards each group.
+    """
     k = len(groups.sizes)
-    local_codes = send(groups.local_codes.clip(max=k - 1), x.device)  # any will do for a row without weight
+    local_codes = send(groups.local_codes.clip(max=k - 1), x.device)  # any code will do for a row without weight
     members = [send(np.flatnonzero(groups.codes == code), x.device) for code in range(k)]
     clouds = [Cloud(everyone[rows]) for rows in members]
     tiles = row_tiles(len(x), int(groups.sizes.max()), x.device)
 
     def slack(potentials: Tensor, tile: slice, code: int) -> Tensor:
-        """[tile, members]: the potential of each member of a group towards a row's group, less their cost."""
+        """Return [tile, members]: each member's potential towards a row's group, less the cost of the pair."""
         return potentials[members[code]].T[local_codes[tile]].sub_(clouds[code].costs(x[tile]))
 
-    def answer(potentials: Tensor, epsilon: float) -> Tensor:
-        """[local rows, k]: the best potentials, given everyone's [n, k]."""
+    def best_response(potentials: Tensor, epsilon: float) -> Tensor:
+        """Return the best potentials [local rows, k], given those of all rows [n, k]."""
         best = x.new_empty(len(x), k)
         for tile, code in product(tiles, range(k)):
             best[tile, code] = slack(potentials, tile, code).div_(epsilon).logsumexp(1) - math.log(groups.sizes[code])
@@ -193,13 +225,16 @@ def _sinkhorn(x: Tensor, everyone: Tensor, groups: Groups, epsilon: float, itera
 
     local = x.new_zeros(len(x), k)
     for step in range(iterations):  # a falling epsilon and averaged updates converge in a few steps
-        local = (local + answer(groups.gather(local), max(epsilon, 0.5**step))) / 2
-    all_g = groups.gather(g := answer(groups.gather(local), epsilon))
-    all_f = groups.gather(f := answer(all_g, epsilon))
+        local = (local + best_response(groups.gather(local), max(epsilon, 0.5**step))) / 2
+    g = best_response(groups.gather(local), epsilon)
+    all_g = groups.gather(g)
+    f = best_response(all_g, epsilon)
+    all_f = groups.gather(f)
 
     # Transport from a group a to a group b >= a costs a's mean of f plus b's mean of g.
     pairs = np.triu(np.full((k, k), 2 / (k * (k - 1))), 1) - np.eye(k) / k
-    as_source, as_target = (groups.local_weights(each / groups.sizes[:, None], x)[:, :k] for each in (pairs, pairs.T))
+    as_source = groups.local_weights(pairs / groups.sizes[:, None], x)[:, :k]
+    as_target = groups.local_weights(pairs.T / groups.sizes[:, None], x)[:, :k]
     # At the optimum the potentials' own dependence on the points cancels, and the plan weighs each cost's gradient.
     gradient = torch.zeros_like(x)
     for tile, code in product(tiles, range(k)):
@@ -211,15 +246,16 @@ def _sinkhorn(x: Tensor, everyone: Tensor, groups: Groups, epsilon: float, itera
 
 
 class Cloud:
-    """Points [m, d] that rows are set against."""
+    """A set of points [m, d], and the costs of moving rows to them."""
 
     def __init__(self, points: Tensor) -> None:
-        self.points, self.half_squares = points, torch.linalg.vector_norm(points, dim=1).square() / 2
+        self.points = points
+        self.half_squares = torch.linalg.vector_norm(points, dim=1).square() / 2
 
     def costs(self, x: Tensor) -> Tensor:
-        """[rows, m]: |x - y|^2 / 2."""
+        """Return the cost |x - y|^2 / 2 between each row x and each point y, [rows, m]."""
         return torch.addmm(self.half_squares, x, self.points.T, alpha=-1).add_(x.square().sum(1, keepdim=True) / 2)
 
     def gradient(self, x: Tensor, weights: Tensor) -> Tensor:
-        """[rows, d]: that of the sum of the costs, each times its weight [rows, m]."""
+        """Return the gradient [rows, d] at x of the sum of the costs, each times its entry of `weights` [rows, m]."""
         return weights.sum(dim=1, keepdim=True) * x - weights @ self.points

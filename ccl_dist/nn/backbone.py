@@ -13,7 +13,10 @@ from ccl_dist.nn.weights import seeded
 
 
 class Backbone(nn.Module):
-    """[n, 3, size, size] in [0, 1] -> [n, dim], centred and of unit variance on average."""
+    """A pretrained network that turns images [n, 3, size, size] in [0, 1] into features [n, dim].
+
+    After `fit`, the features are centred, and their variance is 1 on average.
+    """
 
     centre: Tensor
     scale: Tensor
@@ -28,14 +31,17 @@ class Backbone(nn.Module):
         return self.standardised(self.encoder(images))
 
     def train(self, mode: bool = True) -> Self:
-        """Even while it is fine-tuned, it keeps the statistics that it was pretrained with, and drops nothing out."""
+        """Stay in evaluation mode: even in fine-tuning, BatchNorm keeps its statistics and nothing drops out."""
         return super().train(False)
 
     def standardised(self, features: Tensor) -> Tensor:
         return (features - self.centre) / self.scale
 
     def fit(self, features: Tensor) -> None:
-        """One scale for all features [n, dim]: one for each would blow the rarely active ones up into noise."""
+        """Set the centre and the scale from the network's features [n, dim].
+
+        All features share one scale. With a scale for each, the rarely active ones would be blown up into noise.
+        """
         variance, mean = torch.var_mean(features.double(), dim=0)
         self.centre.copy_(mean)
         self.scale.copy_(variance.mean().sqrt().clamp(min=1e-12))
@@ -44,7 +50,7 @@ class Backbone(nn.Module):
 def pretrained_backbone(
     model: ModelConfig, input_shape: tuple[int, ...], as_published: bool = True
 ) -> tuple[Backbone, str]:
-    """The network that `model.backbone` names, and the checksum of its weights."""
+    """Build the network that `model.backbone` names, and return it with the checksum of its weights."""
     name = model.backbone or ""
     if len(input_shape) == 1 or name in BUILT_IN:
         raise UserError(

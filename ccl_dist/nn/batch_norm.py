@@ -19,7 +19,7 @@ from ccl_dist.nn.precision import full_type
 
 
 class Layer(NamedTuple):
-    """What a BatchNorm layer passes to `F.batch_norm`. The tensors are [channels]."""
+    """The arguments that a BatchNorm layer passes to `F.batch_norm`. Each tensor is [channels]."""
 
     running_mean: Tensor | None
     running_var: Tensor | None
@@ -30,7 +30,7 @@ class Layer(NamedTuple):
 
 
 def training_layers(network: nn.Module) -> list[_BatchNorm]:
-    """The network's BatchNorm layers that take their statistics from the batch."""
+    """Return the network's BatchNorm layers that take their statistics from the batch."""
     return [module for module in network.modules() if isinstance(module, _BatchNorm) and module.training]
 
 
@@ -41,12 +41,14 @@ class BatchNormMode(TorchFunctionMode):
     """
 
     def normalise(self, x: Tensor, layer: Layer) -> Tensor:
+        """Return the layer's output for x [n, channels, ...]."""
         raise NotImplementedError
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        handler = self._batch_norm if func is F.batch_norm else func
+        return handler(*args, **(kwargs or {}))
 
     def _batch_norm(
         self,
@@ -60,51 +62,60 @@ class BatchNormMode(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         if not training:
-            return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
+            return F.batch_norm(x, running_mean, running_var, weight, bias, training=False, momentum=momentum, eps=eps)
         return self.normalise(x, Layer(running_mean, running_var, weight, bias, momentum, eps))
 
 
 def global_statistics(counts: Sequence[int] | None = None) -> AbstractContextManager[object]:
-    """A context in which BatchNorm takes its statistics from all ranks.
+    """Return a context in which BatchNorm takes its statistics from all ranks.
 
     `counts` are the ranks' numbers of rows. Without them, each layer spends one more collective to count its values.
     """
     if distributed.world_size() == 1:
         return nullcontext()
-    return GlobalBatchNorm((counts[distributed.rank()], sum(counts)) if counts and min(counts) else None)
+    if not counts or not min(counts):  # a rank without rows cannot tell how many values a row has
+        return GlobalBatchNorm()
+    return GlobalBatchNorm(share=(counts[distributed.rank()], sum(counts)))
 
 
 class GlobalBatchNorm(BatchNormMode):
+    """Within this context, BatchNorm takes its statistics from the rows of all ranks."""
+
     def __init__(self, share: tuple[int, int] | None = None) -> None:
-        """`share` is this rank's number of rows and the batch's, if they are known."""
+        """`share` holds the number of rows on this rank and in the whole batch, if they are known."""
         super().__init__()
         self.share = share
 
     def normalise(self, x: Tensor, layer: Layer) -> Tensor:
-        own_count = x.numel() // x.shape[1]
-        count = self._count(own_count, x)
-        mean, var = _global_moments(x.detach(), layer, own_count / count)
+        local_count = x.numel() // x.shape[1]
+        count = self._count(local_count, x)
+        mean, var = _global_moments(x.detach(), layer, local_count / count)
         if layer.running_mean is not None and layer.running_var is not None:
             layer.running_mean.lerp_(mean, layer.momentum)
-            layer.running_var.lerp_(var * (count / (count - 1 + (count == 1))), layer.momentum)
+            degrees_of_freedom = count - 1 + (count == 1)  # at least 1, with no branch that would wait for a GPU
+            layer.running_var.lerp_(var * (count / degrees_of_freedom), layer.momentum)
         weight = torch.ones_like(mean) if layer.weight is None else layer.weight
         bias = torch.zeros_like(mean) if layer.bias is None else layer.bias
         return _Normalise.apply(x, weight, bias, mean, var, count, layer.eps)
 
-    def _count(self, own_count: int, x: Tensor) -> Tensor | int:
-        """The number of values in a channel, on all ranks together."""
+    def _count(self, local_count: int, x: Tensor) -> Tensor | int:
+        """Return the number of values in a channel, on all ranks together."""
         if self.share is None:
-            return distributed.add_up(x.new_full((), own_count, dtype=torch.float64))
-        own_rows, rows = self.share
-        return own_count * rows // own_rows
+            return distributed.add_up(x.new_full((), local_count, dtype=torch.float64))
+        local_rows, rows = self.share
+        return local_count * rows // local_rows
 
 
 def _global_moments(x: Tensor, layer: Layer, share: Tensor | float) -> tuple[Tensor, Tensor]:
-    """The mean and the variance [channels] over all ranks, of whose values x [n, channels, ...] is this `share`."""
+    """Return the mean and the variance [channels] over all ranks.
+
+    x [n, channels, ...] is this rank's input, and `share` is the fraction of all ranks' values that x holds.
+    """
     dtype = full_type(x)
     moments = _local_moments(x, layer, dtype).double()
-    mean, second = moments[0], moments[1]
-    second.addcmul_(mean, mean)  # now the mean square, which can be averaged over ranks
+    mean = moments[0]
+    second = moments[1]  # both are views, so the steps below change `moments`
+    second.addcmul_(mean, mean)  # the mean square, unlike the variance, can be averaged over ranks
     distributed.add_up(moments.mul_(share))
     second.addcmul_(mean, mean, value=-1).clamp_(min=0)
     mean, var = moments.to(dtype)
@@ -112,7 +123,7 @@ def _global_moments(x: Tensor, layer: Layer, share: Tensor | float) -> tuple[Ten
 
 
 def _local_moments(x: Tensor, layer: Layer, dtype: torch.dtype) -> Tensor:
-    """[2, channels]: the mean and the variance."""
+    """Return the mean and the variance of x [n, channels, ...], stacked as [2, channels]."""
     if not len(x):
         return x.new_zeros(2, x.shape[1], dtype=dtype)
     if torch.compiler.is_compiling() or layer.running_mean is None or x.numel() == x.shape[1]:
@@ -129,11 +140,12 @@ class _Normalise(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, count: Tensor | int, eps: float
     ) -> Tensor:
-        ctx.count, ctx.eps = count, eps
+        ctx.count = count
+        ctx.eps = eps
         if not len(x):
             ctx.save_for_backward(x, weight)
             return x.clone()
-        out, *saved = torch.native_batch_norm(x, weight, bias, mean, var, False, 0.0, eps)
+        out, *saved = torch.native_batch_norm(x, weight, bias, mean, var, training=False, momentum=0.0, eps=eps)
         ctx.save_for_backward(x, weight, mean, var, *saved)
         return out
 
@@ -141,15 +153,22 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *moments = ctx.saved_tensors
         if not len(x):
-            distributed.add_up(weight.new_zeros(2, len(weight)))
+            distributed.add_up(weight.new_zeros(2, len(weight)))  # the other ranks wait for this one in the sum below
             return grad, torch.zeros_like(weight), torch.zeros_like(weight), None, None, None, None
 
+        mean, var, saved_mean, saved_inverse_std = moments
+
         def with_fixed_moments(grad: Tensor, wanted: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
-            return torch.ops.aten.native_batch_norm_backward(grad, x, weight, *moments, False, ctx.eps, wanted)
+            """Return the gradients of x, the weight and the bias, where `wanted`, as if the moments were constants."""
+            return torch.ops.aten.native_batch_norm_backward(
+                grad, x, weight, mean, var, saved_mean, saved_inverse_std, train=False, eps=ctx.eps, output_mask=wanted
+            )
 
         _, grad_weight, grad_bias = with_fixed_moments(grad, [False, True, True])
         # What flows through the moments is affine in the normalised x, so BatchNorm's own kernel computes it.
         slope, offset = distributed.add_up(torch.stack([grad_weight, grad_bias])) / ctx.count
-        through_moments = torch.native_batch_norm(x, slope, offset, moments[0], moments[1], False, 0.0, ctx.eps)[0]
+        through_moments = torch.native_batch_norm(
+            x, slope, offset, mean, var, training=False, momentum=0.0, eps=ctx.eps
+        )[0]
         grad_x = with_fixed_moments(grad - through_moments, [True, False, False])[0]
         return grad_x, grad_weight, grad_bias, None, None, None, None

@@ -4,7 +4,8 @@
     jensen-shannon      E_pos[-softplus(-f)] - E_neg softplus f
     wasserstein         E_pos f - E_neg f, which needs a Lipschitz critic
 
-Each loss is minus its bound. Groups count in proportion to their anchors.
+Each loss is minus its bound. Groups count in proportion to their anchors. Each function takes the global batch's
+`pairs` of views [n, 2, d], and returns the share of the loss that falls on this rank's anchors.
 """
 
 import math
@@ -19,22 +20,26 @@ from ccl_dist.nn import distributed
 from ccl_dist.nn.tiles import Block, Layout
 
 Reduction = Callable[[Tensor, Tensor], Tensor]
-"""(logits [anchors, candidates], which of them are negatives) -> [anchors]."""
+"""A function from logits [anchors, candidates], and a mask of the negatives among them, to one value an anchor."""
 
 
 def jensen_shannon(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
-    """The share of the loss that falls on the layout's anchors. pairs [n, 2, d]: the global batch."""
+    """Return this rank's share of minus the Jensen-Shannon bound."""
     positive, negative = _by_anchor(pairs, layout, temperature, lambda f, mask: _mean(F.softplus(f), mask))
     return ((F.softplus(-positive) + negative) * _is_local(layout, pairs)).sum() / max(layout.n_anchors, 1)
 
 
 def wasserstein(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
+    """Return this rank's share of minus the Wasserstein bound."""
     positive, negative = _by_anchor(pairs, layout, temperature, _mean)
     return ((negative - positive) * _is_local(layout, pairs)).sum() / max(layout.n_anchors, 1)
 
 
 def donsker_varadhan(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
-    """The logarithm spans a whole group, so every rank must call this: it sums the anchors' terms over ranks."""
+    """Return this rank's share of minus the Donsker-Varadhan bound.
+
+    Every rank must call this. The logarithm spans a whole group, so the anchors' terms are summed over ranks.
+    """
     positive, negative = _by_anchor(pairs, layout, temperature, _log_mean_exp)
     negative = distributed.shared_sum(negative)
     total = -(positive * _is_local(layout, pairs)).sum() + 0 * negative.sum()  # keeps each rank in the backward pass
@@ -45,26 +50,34 @@ def donsker_varadhan(pairs: Tensor, layout: Layout, temperature: float) -> Tenso
 
 
 def _by_anchor(pairs: Tensor, layout: Layout, temperature: float, reduce: Reduction) -> tuple[Tensor, Tensor]:
-    """f of each view and its partner [2n], and `reduce` over its negatives [2n], which is 0 for others' anchors."""
+    """Return two values for each view, each [2n] in the layout's order.
+
+    The first is f between the view and its partner. The second is `reduce` over the view's negatives, and is 0 unless
+    the view is one of this rank's anchors.
+    """
 
     def of_tile(u: Tensor, tile: Block) -> Tensor:
         logits = u[tile.anchors] @ u[tile.candidates].T / temperature
-        rows = torch.arange(tile.candidates.start, tile.candidates.stop, device=u.device) // 2
-        return reduce(logits, rows != (tile.partners(u.device) + tile.candidates.start) // 2)
+        candidate_rows = torch.arange(tile.candidates.start, tile.candidates.stop, device=u.device) // 2
+        anchor_rows = (tile.partners(u.device) + tile.candidates.start) // 2
+        return reduce(logits, candidate_rows != anchor_rows)
 
     with torch.autocast(pairs.device.type, enabled=False):
         u = layout.arrange(pairs)
         negative = 0 * u[:, 0]
         for tile in layout.tiles(u.device):  # computed again in the backward pass, so that memory stays linear
             negative[tile.anchors] = checkpoint(of_tile, u, tile, use_reentrant=False, preserve_rng_state=False)
-        return (torch.linalg.vecdot(u[::2], u[1::2]) / temperature).repeat_interleave(2), negative
+        positive = torch.linalg.vecdot(u[::2], u[1::2]) / temperature
+        return positive.repeat_interleave(2), negative
 
 
 def _is_local(layout: Layout, pairs: Tensor) -> Tensor:
+    """Return a mask [2n] of the views that are this rank's anchors, on the device of `pairs`."""
     return distributed.send(layout.own_anchors(), pairs.device)
 
 
 def _mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Average each anchor's values over its negatives, which are all candidates but itself and its partner."""
     return (values * mask).sum(dim=1) / (values.shape[1] - 2)
 
 

@@ -1,6 +1,8 @@
 """The clusters' centres while they are learnt, and the phases in which that happens."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from ccl_dist.nn.tiles import unit_length
 from ccl_dist.nn.weights import frozen
 
 Embed = Callable[[nn.Module, Ints], Matrix]
-"""A network's output for some rows, on rank 0."""
+"""A function that returns a network's output for some rows of the dataset, on rank 0."""
 NEIGHBOURS = 10
 GRAPH_DIM = 64
 ROWS_PER_DIFFUSION_STEP = 40  # of a cluster's rows, so that small clusters do not run into each other
@@ -24,17 +26,21 @@ ROWS_PER_CLUSTER = 5
 
 
 class Clusterer(nn.Module):
+    """The learnt centres [k, dim] of the clusters, and the targets of self-labelling."""
+
     targets: Tensor
-    """[rows]: each row's cluster in this round of self-labelling."""
+    """Each row's cluster in the current round of self-labelling, [rows]."""
 
     def __init__(self, settings: ClusterConfig, dim: int, groups: Ints, seed: int) -> None:
         super().__init__()
-        self.settings, self.groups, self.seed = settings, groups, seed
+        self.settings = settings
+        self.groups = groups
+        self.seed = seed
         self.centres = nn.Parameter(torch.zeros(settings.k or 0, dim))
         self.register_buffer("targets", torch.zeros(len(groups) if settings.self_labelling else 0, dtype=torch.int32))
 
     def schedule(self) -> list[tuple[float, PhaseKind]]:
-        """The phases in order, each with the share of the steps at which it begins."""
+        """Return the phases in order, each with the share of the steps at which it begins."""
         start = self.settings.start
         rounds = np.linspace(start / 2, start, self.settings.self_labelling, endpoint=False)
         return [
@@ -44,11 +50,14 @@ class Clusterer(nn.Module):
         ]
 
     def placed_centres(self) -> Matrix | None:
+        """Return the centres [k, dim], or None while no phase has placed them."""
         return self.centres.detach().cpu().numpy() if self.centres.any() else None
 
     def begin(self, phase: int, encoder: nn.Module, projector: nn.Module, embed: Embed) -> None:
         """Prepare for the `phase`th entry of the schedule. Every rank calls it."""
-        kind, rows, placed = self.schedule()[phase][1], np.arange(len(self.groups)), self.placed_centres()
+        _, kind = self.schedule()[phase]
+        rows = np.arange(len(self.groups))
+        placed = self.placed_centres()
         if kind is PhaseKind.SELF_LABELLING:
             features = embed(encoder, rows)
             targets, centres = distributed.on_main(lambda: self._label(features, projector, self.seed + phase))
@@ -60,36 +69,37 @@ class Clusterer(nn.Module):
             self.centres.data.copy_(torch.from_numpy(centres))
 
     def _label(self, features: Matrix, projector: nn.Module, seed: int) -> tuple[Ints, Matrix]:
-        """Every row's target, and the centres, which the first round places."""
-        k, centres = len(self.centres), self.placed_centres()
+        """Return every row's target cluster [rows], and the centres [k, dim], which the first round places."""
+        k = len(self.centres)
+        centres = self.placed_centres()
         with frozen(projector):
             parts = map(torch.from_numpy, in_parts(features))
             u = np.concatenate([projector(part.to(self.centres)).cpu().float().numpy() for part in parts])
         if centres is None and self.settings.pair_groups:
             clusters, centres = paired_clusters(features, u, self.groups, k, seed)
         else:
-            centres = k_means(k_means_sample(u, seed), k, seed) if centres is None else centres
+            if centres is None:
+                centres = k_means(k_means_sample(u, seed), k, seed)
             clusters = (u @ unit(centres).T).argmax(axis=1)
         return diffused(clusters, features, self.groups, k, seed), centres
 
 
 def diffused(clusters: Ints, features: Matrix, groups: Ints, k: int, seed: int) -> Ints:
-    """clusters [n], after they have spread along the graph of nearest neighbours in features [n, dim].
+    """Return the clusters [n] after they have spread along the graph of nearest neighbours in features [n, dim].
 
     k-means cuts straight through dense regions. Diffusion moves the boundaries to where rows are sparse. A large
     group is dealt into shards with a graph each, so the cost is linear in the rows. A cluster of -1 stays -1.
     """
-    from scipy.sparse import csr_array
-
     result = clusters.copy()
     for group in np.unique(groups[clusters >= 0]):
         members = np.random.default_rng(seed).permutation(np.flatnonzero((groups == group) & (clusters >= 0)))
-        for rows in np.array_split(members, -(-len(members) // K_MEANS_ROWS)):
-            if not (steps := len(rows) // (k * ROWS_PER_DIFFUSION_STEP)):
+        n_shards = math.ceil(len(members) / K_MEANS_ROWS)
+        for rows in np.array_split(members, n_shards):
+            steps = len(rows) // (k * ROWS_PER_DIFFUSION_STEP)
+            if not steps:
                 continue
-            links = np.arange(len(rows)).repeat(NEIGHBOURS), _nearest(features[rows]).ravel()
-            graph = csr_array((np.ones(len(links[0])), links), (len(rows), len(rows)))
-            graph, mass = graph + graph.T, np.eye(k)[clusters[rows]]
+            graph = _neighbour_graph(features[rows])
+            mass = np.eye(k)[clusters[rows]]
             for _ in range(steps):
                 mass = graph @ mass
                 mass /= mass.sum(axis=1, keepdims=True)
@@ -98,46 +108,74 @@ def diffused(clusters: Ints, features: Matrix, groups: Ints, k: int, seed: int) 
 
 
 def paired_clusters(features: Matrix, u: Matrix, groups: Ints, k: int, seed: int) -> tuple[Ints, Matrix]:
-    """Each row's cluster [n], and the largest group's centres [k, d], for groups that look nothing alike.
+    """Return each row's cluster [n] and the largest group's centres [k, d], for groups that look nothing alike.
 
     CCL never compares rows of two groups, and equal distributions leave open which cluster of one group goes with
     which of another. Their arrangement settles it: in any group, fours lie near nines and far from zeros. So each
     group is clustered alone in u [n, d], and its clusters are numbered to make their similarities in features
     [n, dim] agree with the largest group's. A row whose group is unknown (negative) or tiny gets -1.
     """
-    targets, first = np.full(len(u), -1), None
+    targets = np.full(len(u), -1)
     codes, sizes = np.unique(groups[groups >= 0], return_counts=True)
-    for code in codes[np.argsort(-sizes, kind="stable")][: (sizes >= ROWS_PER_CLUSTER * k).sum()]:
-        rows = np.flatnonzero(groups == code)
+    n_large_groups = (sizes >= ROWS_PER_CLUSTER * k).sum()
+    if not n_large_groups:
+        return targets, k_means(k_means_sample(u, seed), k, seed)
+
+    def cluster_alone(rows: Ints) -> tuple[Ints, Matrix, Matrix]:
+        """Return these rows' clusters, the centres [k, d], and the clusters' similarities [k, k]."""
         centres = k_means(u[k_means_sample(rows, seed)], k, seed)
         clusters = (u[rows] @ centres.T).argmax(axis=1)
-        directions = unit(np.eye(k, dtype=np.float32)[clusters].T @ (features[rows] - features[rows].mean(axis=0)))
-        similarities = directions @ directions.T
-        targets[rows] = clusters if first is None else best_pairing(similarities, first[1], seed)[clusters]
-        first = first or (centres, similarities)
-    return targets, first[0] if first else k_means(k_means_sample(u, seed), k, seed)
+        members = np.eye(k, dtype=np.float32)[clusters].T
+        directions = unit(members @ (features[rows] - features[rows].mean(axis=0)))
+        return clusters, centres, directions @ directions.T
+
+    largest, *others = codes[np.argsort(-sizes, kind="stable")][:n_large_groups]
+    rows = np.flatnonzero(groups == largest)
+    clusters, centres, reference = cluster_alone(rows)
+    targets[rows] = clusters
+    for code in others:
+        rows = np.flatnonzero(groups == code)
+        clusters, _, similarities = cluster_alone(rows)
+        targets[rows] = best_pairing(similarities, reference, seed)[clusters]
+    return targets, centres
 
 
 def best_pairing(a: Matrix, b: Matrix, seed: int) -> Ints:
-    """[k]: the permutation p under which a[i, j] best agrees with b[p[i], p[j]], as in Gromov-Wasserstein matching."""
+    """Return the permutation p [k] under which a[i, j] best agrees with b[p[i], p[j]].
+
+    This is Gromov-Wasserstein matching, for two matrices of similarities [k, k].
+    """
     from scipy.optimize import quadratic_assignment
 
     options = {"maximize": True, "rng": np.random.default_rng(seed)}
     # scipy's default method, FAQ, is faster, but on ten digits it missed the optimum from each of 50 starts.
     tries = (quadratic_assignment(a, b, "2opt", options) for _ in range(PAIRING_RESTARTS))
-    return max(tries, key=lambda found: found.fun).col_ind
+    return max(tries, key=lambda solution: solution.fun).col_ind
+
+
+def _neighbour_graph(features: Matrix) -> Any:
+    """Return the sparse, symmetric matrix [n, n] that links each row of features [n, dim] to its nearest neighbours."""
+    from scipy.sparse import csr_array
+
+    n = len(features)
+    sources = np.arange(n).repeat(NEIGHBOURS)
+    neighbours = _nearest(features).ravel()
+    links = csr_array((np.ones(len(sources)), (sources, neighbours)), shape=(n, n))
+    return links + links.T
 
 
 def _nearest(features: Matrix) -> Ints:
-    """[n, NEIGHBOURS], by the cosine in the leading principal components."""
+    """Return each row's nearest other rows [n, NEIGHBOURS], by the cosine in the leading principal components."""
     centred = np.nan_to_num(features - features.mean(axis=0))
-    x = torch.from_numpy(unit(centred @ np.linalg.eigh(centred.T @ centred).eigenvectors[:, -GRAPH_DIM:]))
-    return torch.cat([(part @ x.T).topk(NEIGHBOURS + 1).indices[:, 1:] for part in x.split(256)]).numpy()
+    leading_axes = np.linalg.eigh(centred.T @ centred).eigenvectors[:, -GRAPH_DIM:]
+    x = torch.from_numpy(unit(centred @ leading_axes))
+    with_themselves = torch.cat([(part @ x.T).topk(NEIGHBOURS + 1).indices for part in x.split(256)])
+    return with_themselves[:, 1:].numpy()
 
 
 def log_assignments(u: Tensor, centres: Tensor, temperature: float) -> Tensor:
-    """log p [..., n, k], the softmax over clusters of cos(u, centre) / temperature. u [..., n, d], centres [k, d].
+    """Return log p [..., n, k], where p is the softmax over clusters of cos(u, centre) / temperature.
 
-    Only directions count, so nothing can raise its confidence by growing.
+    u is [..., n, d], and the centres are [k, d]. Only directions count, so nothing can raise its confidence by growing.
     """
     return (unit_length(u.to(centres.dtype)) @ unit_length(centres).T / temperature).log_softmax(dim=-1)

@@ -27,16 +27,16 @@ MIN_SYMMETRIC_TEMPERATURE = 0.03
 
 
 def info_nce(pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
-    """The share of the loss that falls on the layout's anchors. pairs [n, 2, d]: the global batch."""
+    """Return the share of the loss that falls on this rank's anchors. `pairs` [n, 2, d] is the global batch."""
     return _Loss.apply(pairs, layout, temperature)
 
 
 class _Loss(torch.autograd.Function):
-    """The gradient is found along with the loss, so that the backward pass has no logits to keep."""
+    """The loss, whose gradient is found along with it, so that the backward pass has no logits to keep."""
 
     @staticmethod
     def forward(ctx: Any, pairs: Tensor, layout: Layout, temperature: float) -> Tensor:
-        loss, grad = loss_and_gradient(pairs, layout, temperature, ctx.needs_input_grad[0])
+        loss, grad = loss_and_gradient(pairs, layout, temperature, wants_gradient=ctx.needs_input_grad[0])
         ctx.save_for_backward(grad)
         return loss
 
@@ -49,9 +49,10 @@ class _Loss(torch.autograd.Function):
 def loss_and_gradient(
     pairs: Tensor, layout: Layout, temperature: float, wants_gradient: bool = True
 ) -> tuple[Tensor, Tensor | None]:
-    """`info_nce` and its gradient [n, 2, d], without autograd."""
+    """Return `info_nce` and, if it is wanted, its gradient [n, 2, d], without autograd."""
     order, back = distributed.send(np.stack([layout.order, layout.order.argsort()]), pairs.device)
-    x, n_anchors = full_precision(pairs.index_select(0, order)).flatten(0, 1), max(layout.n_anchors, 1)
+    x = full_precision(pairs.index_select(0, order)).flatten(0, 1)
+    n_anchors = max(layout.n_anchors, 1)
     with torch.autocast(pairs.device.type, enabled=False):
         lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).clamp_(min=1e-12)
         u = x.div_(lengths)
@@ -65,22 +66,27 @@ def loss_and_gradient(
 
 
 def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | None = None) -> Tensor:
-    """L_i for the unit vectors u [2n, d]; zero for what is not an anchor. Not differentiable.
+    """Return L_i [2n] for the unit vectors u [2n, d]. It is zero for a view that is no anchor of this rank.
 
-    The gradient of their sum is added to `grad` [2n, d], if given.
+    Autograd cannot differentiate this. The gradient of the losses' sum is added to `grad` [2n, d], if that is given.
     """
-    scaled, log_sums = u / temperature, u.new_zeros(len(u))
-    least = MIN_SYMMETRIC_TEMPERATURE * (1 if layout.places is None else 2)  # a far row's penalty needs room too
+    scaled = u / temperature
+    log_sums = u.new_zeros(len(u))
+    least_temperature = MIN_SYMMETRIC_TEMPERATURE
+    if layout.places is not None:
+        least_temperature *= 2  # a far row's penalty needs room in float32 too
     for block in layout.blocks:
-        if block.anchors == block.candidates and temperature >= least:
+        if block.anchors == block.candidates and temperature >= least_temperature:
             views = block.anchors
-            _symmetric_log_sums(u[views], scaled[views], layout, log_sums[views], None if grad is None else grad[views])
+            block_grad = None if grad is None else grad[views]
+            _symmetric_log_sums(u[views], scaled[views], layout, out=log_sums[views], grad=block_grad)
         else:
             for tile in block.tiles(u.device):
-                _log_sums_of_tile(u, scaled, layout, tile, log_sums, grad)
+                _log_sums_of_tile(u, scaled, layout, tile, out=log_sums, grad=grad)
 
     partners = scaled.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
-    if not (is_anchor := layout.own_anchors()).all():
+    is_anchor = layout.own_anchors()
+    if not is_anchor.all():
         partners *= distributed.send(is_anchor[:, None], u.device)
     if grad is not None:
         grad.sub_(partners, alpha=2)  # once as the anchor, and once as its partner's partner
@@ -89,10 +95,10 @@ def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | 
 
 def _log_sums_of_tile(u: Tensor, scaled: Tensor, layout: Layout, tile: Block, out: Tensor, grad: Tensor | None) -> None:
     """Write log sum_j exp(s_ij) for the tile's anchors to `out` [2n], and add its gradient to `grad`."""
-    logits = layout.logits(u[tile.anchors], scaled[tile.candidates], *tile)
+    logits = layout.logits(u[tile.anchors], scaled[tile.candidates], tile.anchors, tile.candidates)
     logits.diagonal(tile.diagonal).fill_(-math.inf)
     p = logits.softmax(dim=1)
-    # It is read off the largest probability, which cannot have underflowed.
+    # The logarithm of the sum is read off the largest probability, which cannot have underflowed.
     torch.sub(logits.amax(1), p.amax(1).log_(), out=out[tile.anchors])
     if grad is not None:
         add_product(grad[tile.anchors], p, scaled[tile.candidates])
@@ -100,14 +106,16 @@ def _log_sums_of_tile(u: Tensor, scaled: Tensor, layout: Layout, tile: Block, ou
 
 
 def _symmetric_log_sums(u: Tensor, scaled: Tensor, layout: Layout, out: Tensor, grad: Tensor | None) -> None:
-    """The same for a group u [m, d] in which every view is an anchor. Since s_ij = s_ji, half of the products do.
+    """Do the work of `_log_sums_of_tile` for a whole group u [m, d] in which every view is an anchor.
 
-    With e = exp(s) and its row sums t, the gradient at u_i is sum_j e_ij (1/t_i + 1/t_j) u_j, over the temperature.
-    A first pass over the upper triangle finds t, and a second the gradient. `out` [m] starts at zero.
+    Since s_ij = s_ji, half of the products are enough. With e = exp(s) and its row sums t, the gradient at u_i is
+    sum_j e_ij (1/t_i + 1/t_j) u_j, over the temperature. A first pass over the upper triangle finds t, and a second the
+    gradient. `out` [m] must start at zero.
     """
-    squares, kept = upper_triangle(len(u), u.device)
+    squares, most_saved = upper_triangle(len(u), u.device)
 
     def odds(rows: slice, columns: slice) -> Tensor:
+        """Return one square of e, with 0 where a view meets itself."""
         e = layout.logits(u[rows], scaled[columns], rows, columns).exp_()  # with places, u is the whole batch
         return e.fill_diagonal_(0) if rows == columns else e
 
@@ -117,12 +125,14 @@ def _symmetric_log_sums(u: Tensor, scaled: Tensor, layout: Layout, out: Tensor, 
         out[rows].add_(e.sum(dim=1))
         if rows != columns:
             out[columns].add_(e.sum(dim=0))
-        if len(saved) < kept:
+        if len(saved) < most_saved:
             saved.append(e)
     if grad is not None:
         inverse = out.reciprocal()
         for (rows, columns), e in zip_longest(squares, saved):
-            weights = (odds(rows, columns) if e is None else e).mul_(inverse[rows, None] + inverse[columns])
+            if e is None:  # there was no room to save it
+                e = odds(rows, columns)
+            weights = e.mul_(inverse[rows, None] + inverse[columns])
             add_product(grad[rows], weights, scaled[columns])
             if rows != columns:
                 grad[columns].addmm_(weights.T, scaled[rows])
@@ -131,14 +141,14 @@ def _symmetric_log_sums(u: Tensor, scaled: Tensor, layout: Layout, out: Tensor, 
 
 @torch.no_grad()
 def mutual_information(u: Tensor, layout: Layout, temperature: float) -> Tensor:
-    """The paper's lower bound on I(view 1; view 2 | group), in nats, for the unit vectors u [2n, d].
+    """Return this rank's share of the paper's lower bound on I(view 1; view 2 | group), in nats.
 
-    Only the other view's rows are candidates, so the bound cannot exceed the log of a group's size in the
-    batch. It compares between runs only at equal group sizes and temperature.
+    u [2n, d] holds unit vectors. Only the other view's rows are candidates, so the bound cannot exceed the log of a
+    group's size in the batch. It compares between runs only at equal group sizes and temperature.
     """
     total = u.new_zeros(())
     for tile in layout.tiles(u.device):
-        logits = layout.logits(u[tile.anchors] / temperature, u[tile.candidates], *tile)
+        logits = layout.logits(u[tile.anchors] / temperature, u[tile.candidates], tile.anchors, tile.candidates)
         partners = tile.partners(u.device)
         same_view = torch.arange(logits.shape[1], device=u.device) % 2 != partners % 2
         log_p = logits.masked_fill_(same_view, -math.inf).log_softmax(dim=1)

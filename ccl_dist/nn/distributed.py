@@ -37,7 +37,9 @@ def alone() -> Iterator[None]:
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _ALONE.get() else 1
+    """Return the number of ranks, which is 1 without a process group or within `alone`."""
+    is_in_a_group = dist.is_available() and dist.is_initialized() and not _ALONE.get()
+    return dist.get_world_size() if is_in_a_group else 1
 
 
 def rank() -> int:
@@ -49,14 +51,15 @@ def is_main() -> bool:
 
 
 def shares(n: int, ranks: int) -> list[int]:
-    """How many of `n` rows each rank takes."""
+    """Return how many of `n` rows each rank takes. The first ranks take one more if the rows do not divide evenly."""
     return [n // ranks + (rank < n % ranks) for rank in range(ranks)]
 
 
 @contextmanager
 def timing_waits() -> Iterator[list[float]]:
     """Yield a list that gets the seconds of each collective on tensors in this thread. The host then waits for each."""
-    token = _WAITS.set(waits := list[float]())
+    waits: list[float] = []
+    token = _WAITS.set(waits)
     try:
         yield waits
     finally:
@@ -64,6 +67,7 @@ def timing_waits() -> Iterator[list[float]]:
 
 
 def _collective(call: Callable[..., Any], x: Tensor, *arguments: Any) -> None:
+    """Run a collective of torch, and within `timing_waits` record how long it took."""
     waits = None if torch.compiler.is_compiling() else _WAITS.get()
     if waits is None:
         call(x, *arguments)
@@ -74,7 +78,7 @@ def _collective(call: Callable[..., Any], x: Tensor, *arguments: Any) -> None:
 
 
 def clock(device: torch.device) -> float:
-    """The time in seconds, once the device has done all that it was given."""
+    """Return the time in seconds, once the device has done all that it was given."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
@@ -86,8 +90,10 @@ def barrier() -> None:
 
 
 def all_sum(x: Tensor) -> Tensor:
-    """The sum of `x` over ranks, without a gradient."""
-    return x.detach() if world_size() == 1 else add_up(x.detach().clone(memory_format=torch.contiguous_format))
+    """Return the sum of `x` over ranks, without a gradient."""
+    if world_size() == 1:
+        return x.detach()
+    return add_up(x.detach().clone(memory_format=torch.contiguous_format))
 
 
 def add_up(x: Tensor) -> Tensor:
@@ -98,11 +104,13 @@ def add_up(x: Tensor) -> Tensor:
 
 
 def shared_sum(x: Tensor) -> Tensor:
-    """The sum of `x` over ranks. As in `gather_rows`, its gradient is the sum of what every rank's loss sends it."""
+    """Return the sum of `x` over ranks. As in `gather_rows`, the gradient of `x` is summed over all ranks' losses."""
     return x if world_size() == 1 else _SharedSum.apply(x)
 
 
 class _SharedSum(torch.autograd.Function):
+    """An all-reduce, whose backward pass is another."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return all_sum(x)
@@ -114,7 +122,7 @@ class _SharedSum(torch.autograd.Function):
 
 
 def all_objects(value: T) -> list[T]:
-    """Each rank's `value`, in rank order."""
+    """Return each rank's `value`, in rank order."""
     values = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(values, value)
@@ -138,31 +146,32 @@ def together(action: Callable[[], T]) -> T:
     try:
         result = action()
     except (UserError, RunError, Stopped) as error:
-        if getattr(error, "is_known_to_all", False):
+        if getattr(error, "is_known_to_all", False):  # an inner `together` has told the other ranks
             raise
         failure = error
-    if first := next(filter(None, all_objects(failure)), None):
-        first.is_known_to_all = True  # type: ignore[union-attr]
-        raise first if is_main() else SystemExit(0)  # one message is enough, and rank 0 sets the status
+    first_failure = next(filter(None, all_objects(failure)), None)
+    if first_failure:
+        first_failure.is_known_to_all = True  # type: ignore[union-attr]
+        raise first_failure if is_main() else SystemExit(0)  # one message is enough, and rank 0 sets the status
     return result
 
 
 def row_counts(x: Tensor) -> list[int]:
-    """`len(x)` on each rank."""
+    """Return the number of rows that `x` has on each rank."""
     if world_size() == 1:
         return [len(x)]
     return gather_rows(torch.tensor([len(x)], device=x.device), [1] * world_size()).tolist()
 
 
 def local_rows(counts: list[int]) -> slice:
-    """Where this rank's rows lie among the gathered ones. A single count stands for a batch that is not shared."""
+    """Return where this rank's rows lie among the gathered ones. A single count stands for an unshared batch."""
     place = rank() if len(counts) > 1 else 0
     start = sum(counts[:place])
     return slice(start, start + counts[place])
 
 
 def gather_rows(x: Tensor, counts: list[int]) -> Tensor:
-    """Every rank's rows in rank order: [counts[rank], ...] -> [sum(counts), ...].
+    """Gather every rank's rows in rank order: [counts[rank], ...] -> [sum(counts), ...].
 
     A row's gradient is the sum of what every rank's loss sends it, so that DDP's mean over ranks is the
     gradient of the mean of the ranks' losses.
@@ -174,7 +183,7 @@ def gather_rows(x: Tensor, counts: list[int]) -> Tensor:
 
 
 def gather_padded(x: Tensor, counts: list[int], overwriting: Tensor | None = None) -> Tensor:
-    """`gather_rows` without its second copy: zeros fill each rank's rows up to max(counts).
+    """Gather like `gather_rows`, but save its second copy: zeros fill each rank's rows up to max(counts).
 
     `overwriting` is an earlier result whose memory is used again. There is then no gradient.
     """
@@ -188,23 +197,29 @@ def gather_padded(x: Tensor, counts: list[int], overwriting: Tensor | None = Non
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:
-    return (x if len(x) == rows else torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])).contiguous()
+    """Return x with rows of zeros added until it has so many `rows`."""
+    if len(x) != rows:
+        x = torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])
+    return x.contiguous()
 
 
 def sum_to_owners(x: Tensor, counts: list[int]) -> Tensor:
-    """The backward pass of `gather_rows`: [sum(counts), ...] -> this rank's rows of the sum of x over ranks."""
+    """Sum x [sum(counts), ...] over ranks, and return this rank's rows. This is the backward pass of `gather_rows`."""
     if len(counts) == 1:
         return x
-    padded = x.new_zeros(len(counts) * max(counts), *x.shape[1:]).index_copy_(0, send(places(counts), x.device), x)
+    padded = x.new_zeros(len(counts) * max(counts), *x.shape[1:])
+    padded.index_copy_(0, send(places(counts), x.device), x)
     return _scattered_sum(padded)[: counts[rank()]]
 
 
 def places(counts: list[int]) -> NDArray[np.int64]:
-    """[sum(counts)]: where each row stands in the result of `gather_padded`."""
+    """Return the position [sum(counts)] of each real row in the result of `gather_padded`."""
     return np.flatnonzero(np.arange(max(counts)) < np.array(counts)[:, None])
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather of equally many rows from each rank, whose backward pass is a reduce-scatter."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         gathered = x.new_empty(world_size() * len(x), *x.shape[1:])
@@ -218,6 +233,7 @@ class _Gather(torch.autograd.Function):
 
 
 def _scattered_sum(x: Tensor) -> Tensor:
+    """Sum x [ranks * rows, ...] over ranks, and return this rank's part [rows, ...]."""
     # In half precision, a running sum over hundreds of ranks would swallow the small terms.
     sent = full_precision(x).contiguous()
     total = sent.new_empty(len(sent) // world_size(), *sent.shape[1:])
@@ -226,14 +242,17 @@ def _scattered_sum(x: Tensor) -> Tensor:
 
 
 def exchange(x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    """Send x's rows to the ranks in turn, `sent` to each, and return those that are `received`, with gradients."""
+    """Send `sent[r]` rows of x to each rank r in turn, and return the `received[r]` rows from each, with gradients."""
     return _Exchange.apply(x, sent, received)
 
 
 class _Exchange(torch.autograd.Function):
+    """An all-to-all, whose backward pass sends the gradients back the way that the rows came."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        ctx.way_back = received, sent
+        ctx.sent = sent
+        ctx.received = received
         arrived = x.new_empty(sum(received), *x.shape[1:])
         _collective(dist.all_to_all_single, arrived, x.contiguous(), received, sent)
         return arrived
@@ -241,11 +260,11 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return exchange(grad, *ctx.way_back), None, None
+        return exchange(grad, sent=ctx.received, received=ctx.sent), None, None
 
 
 def first_rows(x: Tensor, counts: list[int], n: int) -> Tensor:
-    """The first `n` rows of `gather_rows`, without a gradient, and without gathering the rest."""
+    """Return the first `n` rows of `gather_rows`, without a gradient, and without gathering the rest."""
     rows = x.new_zeros(min(n, sum(counts)), *x.shape[1:])
     local = rows[local_rows(counts)]
     local.copy_(x.detach()[: len(local)])
@@ -253,7 +272,7 @@ def first_rows(x: Tensor, counts: list[int], n: int) -> Tensor:
 
 
 def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """A DDP hook whose rounding does not depend on where a gradient lies in its bucket.
+    """Average gradients, as a DDP hook, so that their rounding does not depend on where they lie in a bucket.
 
     DDP rearranges its buckets after the first step, and a ring of three or more ranks adds each part of a
     bucket in another order. The first step of a resumed run would then differ in the last bit.
@@ -264,7 +283,8 @@ def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Futu
 
 
 def send(values: NDArray[Any] | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Copy without waiting for the device. From memory that is not pinned, CUDA may wait even so."""
+    """Copy values to the device without waiting for it. They are pinned first, or CUDA may wait even so."""
     on_host = torch.as_tensor(values, dtype=dtype)
-    is_pinned = device.type == "cuda" and not torch.compiler.is_compiling()  # pinning cannot be traced
-    return (on_host.pin_memory() if is_pinned else on_host).to(device, non_blocking=True)
+    if device.type == "cuda" and not torch.compiler.is_compiling():  # pinning cannot be traced
+        on_host = on_host.pin_memory()
+    return on_host.to(device, non_blocking=True)

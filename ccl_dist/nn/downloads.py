@@ -11,7 +11,7 @@ OFFLINE_ADVICE = "For a node without a network, run `ccl pack` with this config 
 
 
 def published_file(name: str, file: str) -> Path:
-    """The local path of a `file` of the folder or hub repository `name`. The cache comes before the hub."""
+    """Return the local path of a `file` of the folder or hub repository `name`. The cache comes before the hub."""
     if Path(name).is_dir():
         if not Path(name, file).is_file():
             raise UserError(
@@ -23,11 +23,12 @@ def published_file(name: str, file: str) -> Path:
         raise UserError(f"{name} is not a folder. Check the path.", code="no-folder")
     from huggingface_hub import hf_hub_download
 
-    if cached := cached_file(name, file):
+    cached = cached_file(name, file)
+    if cached:
         return cached
     try:
         return Path(hf_hub_download(name, file, etag_timeout=SECONDS_TO_ANSWER))
-    except Exception as error:  # the hub's client raises those of its HTTP library too
+    except Exception as error:  # the hub's client raises the errors of its HTTP library too
         raise UserError(
             f"{name} is no folder, and its {file} could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name. {OFFLINE_ADVICE}",
@@ -36,14 +37,17 @@ def published_file(name: str, file: str) -> Path:
 
 
 def cached_file(name: str, file: str) -> Path | None:
-    """That of the folder or the hub's cache. A download with `local_files_only` would still open a connection."""
+    """Return the path of a `file` if the folder `name` or the hub's cache has it.
+
+    This never uses the network, whereas a download with `local_files_only` would still open a connection.
+    """
     from huggingface_hub import try_to_load_from_cache
 
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     with suppress(ValueError):  # no repository can have this name
-        found = try_to_load_from_cache(name, file)
-        return Path(found) if isinstance(found, str) else None
+        cached = try_to_load_from_cache(name, file)
+        return Path(cached) if isinstance(cached, str) else None
     return None
 
 
@@ -54,9 +58,10 @@ def fetch_card(name: str) -> None:
 
 
 def stated_licence(name: str) -> str | None:
-    """The licence in the front matter of the model card, if the folder or the cache has the card."""
+    """Return the licence in the front matter of the model card, if the folder or the cache has the card."""
     card = cached_file(name, "README.md")
     if card is None:
         return None
-    stated = re.search(r"""(?m)^license:[\s'"-]*([\w.+-]+)""", card.read_text("utf-8-sig", errors="replace"))
+    text = card.read_text("utf-8-sig", errors="replace")
+    stated = re.search(r"""(?m)^license:[\s'"-]*([\w.+-]+)""", text)
     return stated[1] if stated else None

@@ -1,4 +1,4 @@
-"""Encoders: [n, features] or [n, 3, size, size] in [0, 1] -> [n, dim]."""
+"""Encoders, which turn rows [n, features] or images [n, 3, size, size] in [0, 1] into embeddings [n, dim]."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -20,7 +20,9 @@ from ccl_dist.nn.transport import COMPONENTS, Transport
 Library = Literal["timm", "transformers"] | None
 """The library whose way of decoding and resizing images a network expects, or None for ours."""
 FOR_ROWS = ("mlp", "residual", "transport")
-GRID = 0.75  # in standard deviations
+"""The built-in encoders that take rows of numbers. All others but `identity` take images."""
+GRID = 0.75
+"""The step to which a `Bottleneck` rounds its outputs, in standard deviations."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Base:
     """The published network that an encoder descends from."""
 
     name: str
-    """On the hub, or its folder."""
+    """Its name on the hub, or its folder."""
     licence: str | None
     checksum: str
 
@@ -46,22 +48,22 @@ class EncoderSpec:
     options: dict[str, Any] = field(default_factory=dict)
     """The arguments of a user's own network, or of a timm model."""
     hub_config: dict[str, Any] | None = None
-    """Of a model from transformers."""
+    """The config of a model from transformers, or None for any other."""
     bottleneck: int | None = None
-    """The outputs of a `Bottleneck` that follows the network."""
+    """The number of outputs of a `Bottleneck` that follows the network, if one does."""
     groups: int = 0
-    """How many a `transport` tells apart."""
+    """How many groups a `transport` encoder tells apart."""
     registers: int = 0
-    """Of a model from transformers: its tokens that are neither the first nor a patch."""
+    """How many tokens of a model from transformers are neither the class token nor a patch."""
     head: tuple[int, int] | None = None
     """The hidden units and the outputs of a projector that follows the network, and is handed on with it."""
     readout: Readout = "tokens"
-    """Of a model from transformers: which of its outputs are the features."""
+    """Which outputs of a model from transformers are the features."""
     base: Base | None = None
 
     @property
     def library(self) -> Library:
-        """The one that defines the architecture, unless that is ours or the user's."""
+        """The library that defines the architecture, or None if the architecture is ours or the user's."""
         if self.hub_config:
             return "transformers"
         return None if self.name in BUILT_IN or plugins.is_import_path(self.name) else "timm"
@@ -78,10 +80,25 @@ class Encoder(nn.Module):
         super().__init__()
         self.spec = spec
         self.keeps_statistics = False
-        """Whether the body stays at rest in training: BatchNorm keeps its statistics, and nothing drops out."""
+        """Whether the body stays in evaluation mode, so that BatchNorm keeps its statistics and nothing drops out."""
         self.network = build_body(spec) if body is None else body
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        self.dim = self._measure_dim()
+        self._body_dim = self.dim
+        if spec.bottleneck:
+            bottleneck = Bottleneck(self.dim, spec.bottleneck, keeps_leading=isinstance(self.network, Transport))
+            self.network = nn.Sequential(OrderedDict(body=self.network, bottleneck=bottleneck))
+            self.dim = spec.bottleneck
+        elif spec.head:
+            hidden, outputs = spec.head
+            self.network = nn.Sequential(OrderedDict(body=self.network, head=projector(self.dim, hidden, outputs)))
+            self.dim = outputs
+        self.train()
+
+    def _measure_dim(self) -> int:
+        """Return the width of the network's output, by passing one input through it. Refuse a network that fails."""
+        spec = self.spec
         try:
             with torch.no_grad():
                 output = self.eval()(torch.zeros(1, *spec.input_shape))
@@ -96,24 +113,15 @@ class Encoder(nn.Module):
                 f"model.encoder={spec.name} must return one tensor [rows, dim]. Flatten or pool its output.",
                 code="plugin-result",
             )
-        self.dim: int = output.shape[1]
-        self._body_dim = self.dim
-        if spec.bottleneck:
-            bottleneck = Bottleneck(self.dim, spec.bottleneck, keeps_leading=isinstance(self.network, Transport))
-            self.network = nn.Sequential(OrderedDict(body=self.network, bottleneck=bottleneck))
-            self.dim = spec.bottleneck
-        elif spec.head:
-            self.network = nn.Sequential(OrderedDict(body=self.network, head=projector(self.dim, *spec.head)))
-            self.dim = spec.head[1]
-        self.train()
+        return output.shape[1]
 
     @property
     def body(self) -> nn.Module:
-        """The part that pretrained weights are for."""
+        """The network without any bottleneck or head, which is the part that pretrained weights are for."""
         return self.network.get_submodule("body") if self.spec.bottleneck or self.spec.head else self.network
 
     def without_head(self) -> "Encoder":
-        """An encoder that shares this one's body, and ends there."""
+        """Return an encoder that shares this one's body, and has no bottleneck or head after it."""
         bare = copy(self)
         bare._modules = {"network": self.body}
         bare._buffers = dict(self._buffers)
@@ -134,7 +142,7 @@ class Encoder(nn.Module):
 
 
 def build_body(spec: EncoderSpec) -> nn.Module:
-    """The architecture that `spec` names, with random weights and no head."""
+    """Build the architecture that `spec` names, with random weights and no head."""
     if plugins.is_import_path(spec.name):
         return _users(spec)
     if spec.hub_config:
@@ -143,6 +151,7 @@ def build_body(spec: EncoderSpec) -> nn.Module:
 
 
 def _mlp(spec: EncoderSpec) -> nn.Module:
+    """Build `depth` linear layers of `width` units, with a ReLU between each two."""
     layers: list[nn.Module] = []
     for fan_in, fan_out in pairwise([spec.input_shape[0], *[spec.width] * spec.depth]):
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
@@ -150,7 +159,7 @@ def _mlp(spec: EncoderSpec) -> nn.Module:
 
 
 class _Residual(nn.Module):
-    """The row, plus an `mlp`'s change to it. What need not be hidden then passes without having to be learnt."""
+    """A network that adds an MLP's output to the row. What need not be hidden then passes without being learnt."""
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
@@ -162,13 +171,22 @@ class _Residual(nn.Module):
 
 def _transport(spec: EncoderSpec) -> nn.Module:
     fan_in = spec.input_shape[0]
-    return Transport(fan_in, min(fan_in, max(COMPONENTS, spec.bottleneck or 0)), spec.groups, spec.width)
+    components = min(fan_in, max(COMPONENTS, spec.bottleneck or 0))
+    return Transport(fan_in, components, spec.groups, spec.width)
+
+
+def _channels(spec: EncoderSpec) -> list[int]:
+    """Return the channels of an image, and then those after each layer, which start at `width` and double."""
+    return [3, *(spec.width * 2**layer for layer in range(spec.depth))]
 
 
 def _convnet(spec: EncoderSpec) -> nn.Module:
-    """For CPUs: each layer halves the side and doubles the channels. A 2 x 2 map is kept, for the layout."""
+    """Build a small network for CPUs, in which each layer halves the side and doubles the channels.
+
+    The last map is pooled to 2 x 2, not to one pixel, so that some of the image's layout is kept.
+    """
     layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise([3, *(spec.width << i for i in range(spec.depth))]):
+    for fan_in, fan_out in pairwise(_channels(spec)):
         conv = nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1, bias=False)
         layers += [conv, nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
     side = spec.input_shape[-1] / 2**spec.depth
@@ -177,21 +195,22 @@ def _convnet(spec: EncoderSpec) -> nn.Module:
 
 
 def _layoutnet(spec: EncoderSpec) -> nn.Module:
-    """For aligned faces on CPUs. Its last map is kept whole, so a probe can tell the mouth from the hair."""
+    """Build a network for aligned faces on CPUs. Its last map is kept whole, so a probe can tell mouth from hair."""
     layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise([3, *(spec.width << i for i in range(spec.depth))]):
+    for fan_in, fan_out in pairwise(_channels(spec)):
         conv = nn.Conv2d(fan_in, fan_out, 3, padding=1, bias=False)
         layers += [conv, nn.MaxPool2d(2), nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, nn.Flatten())
 
 
 def _identity(spec: EncoderSpec) -> nn.Module:
-    """The input itself, with large images averaged down to a size that a probe can take."""
+    """Build a network that hands on its input, with large images averaged down to a size that a probe can take."""
     is_large = len(spec.input_shape) == 3 and spec.input_shape[-1] > 32
     return nn.Sequential(nn.AdaptiveAvgPool2d(32) if is_large else nn.Identity(), nn.Flatten())
 
 
 def _users(spec: EncoderSpec) -> nn.Module:
+    """Build the user's own network, from the import path that `spec` names."""
     build = plugins.resolve(spec.name, "model.encoder")
     network = plugins.call(build, spec.options, "model.options", input_shape=spec.input_shape)
     if not isinstance(network, nn.Module):
@@ -203,7 +222,10 @@ def _users(spec: EncoderSpec) -> nn.Module:
 
 
 def timm_arguments(spec: EncoderSpec) -> dict[str, Any]:
-    """What timm builds this architecture with. One with a table of positions must be told the images' size."""
+    """Return the arguments with which timm builds this architecture.
+
+    An architecture with a table of positions must be told the images' size.
+    """
     import timm
 
     published = timm.models.get_pretrained_cfg(spec.name.partition(".")[0])
@@ -242,13 +264,13 @@ BUILT_IN: dict[str, Callable[[EncoderSpec], nn.Module]] = {
 
 
 class Bottleneck(nn.Module):
-    """[n, fan_in] -> [n, dim]: a few standardised outputs, rounded to a grid.
+    """A head that turns [n, fan_in] into a few standardised outputs [n, dim], rounded to a grid.
 
     Without the rounding, what training has merely shrunk is still there in the last digits, where trees find it.
     """
 
     def __init__(self, fan_in: int, dim: int, keeps_leading: bool = False) -> None:
-        """With `keeps_leading` it starts by passing on the first inputs, for those that come in order of importance."""
+        """With `keeps_leading` it starts by passing on the first inputs, which suits inputs in order of importance."""
         super().__init__()
         self.linear = nn.Linear(fan_in, dim, bias=False)
         if keeps_leading and dim <= fan_in:
@@ -257,25 +279,30 @@ class Bottleneck(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         z = self.standardise(self.linear(x))
-        rounded = (z.detach() / GRID).round() * GRID + 0.0  # adding zero takes the sign off -0.0, which would tell
+        # Adding zero turns -0.0 into 0.0. The sign would give away which side of zero the value lay on.
+        rounded = (z.detach() / GRID).round() * GRID + 0.0
         return rounded + (z - z.detach())  # the gradient passes as if nothing were rounded
 
 
 def projector(fan_in: int, hidden: int, fan_out: int) -> nn.Sequential:
-    """[n, fan_in] -> [n, fan_out], as in SimCLR."""
+    """Build SimCLR's projector, an MLP with BatchNorm from [n, fan_in] to [n, fan_out]."""
     return nn.Sequential(
         nn.Linear(fan_in, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU(inplace=True), nn.Linear(hidden, fan_out)
     )
 
 
 def lipschitz_projector(fan_in: int, hidden: int, fan_out: int) -> nn.Sequential:
-    """For the Wasserstein dual: spectrally normalised, and without BatchNorm, which would undo that."""
-    first, second = (spectral_norm(nn.Linear(*shape)) for shape in ((fan_in, hidden), (hidden, fan_out)))
+    """Build a projector for the Wasserstein dual: spectrally normalised, and without BatchNorm, which undoes that."""
+    first = spectral_norm(nn.Linear(fan_in, hidden))
+    second = spectral_norm(nn.Linear(hidden, fan_out))
     return nn.Sequential(first, nn.ReLU(inplace=True), second)
 
 
 def as_layers(projector: nn.Sequential) -> Layers:
-    """A projector at rest, with each BatchNorm merged into the layer before."""
+    """Return a projector's layers as arrays, with each BatchNorm merged into the layer before it.
+
+    The projector is left in evaluation mode.
+    """
     layers: list[nn.Linear] = []
     for module in projector.eval():
         if isinstance(module, nn.Linear):
@@ -283,4 +310,5 @@ def as_layers(projector: nn.Sequential) -> Layers:
         elif isinstance(module, nn.BatchNorm1d | nn.SyncBatchNorm):
             layers[-1] = nn.utils.fuse_linear_bn_eval(layers[-1], module)
     weights = tuple(layer.weight.detach().cpu().numpy().T for layer in layers)
-    return Layers(weights, tuple(layer.bias.detach().cpu().numpy() for layer in layers))
+    biases = tuple(layer.bias.detach().cpu().numpy() for layer in layers)
+    return Layers(weights, biases)

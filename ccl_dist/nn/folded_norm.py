@@ -15,10 +15,12 @@ from ccl_dist.nn.precision import full_type
 
 
 class Run(NamedTuple):
-    """Groups of one size that follow each other."""
+    """A run of consecutive groups that have the same size."""
 
     groups: int
+    """How many groups the run has."""
     size: int
+    """How many views each group has."""
 
     @property
     def views(self) -> int:
@@ -26,23 +28,29 @@ class Run(NamedTuple):
 
 
 class Tiles:
-    """The layers' weights and biases, repeated for each group of a run. All those of one width are repeated at once."""
+    """The layers' weights and biases, each repeated once for every group of a run.
+
+    All layers of one width are repeated in a single operation.
+    """
 
     def __init__(self, layers: Sequence[_BatchNorm], repeats: Iterable[int]) -> None:
+        """`repeats` are the numbers of groups in the runs that the layers will meet."""
         by_width: dict[int, list[Tensor]] = defaultdict(list)
         for layer in layers:
             by_width[layer.num_features] += layer.parameters(recurse=False)
         self._made: dict[tuple[int, int], Tensor] = {}
-        if not (repeats := [count for count in repeats if count > 1]):
+        repeats = [count for count in repeats if count > 1]
+        if not repeats:
             return
         for weights in filter(None, by_width.values()):
             stacked = torch.stack(weights)
             for count in repeats:
                 tiled = stacked.repeat(1, count).unbind()
-                self._made |= {(id(weight), count): each for weight, each in zip(weights, tiled, strict=True)}
+                for weight, repeated in zip(weights, tiled, strict=True):
+                    self._made[id(weight), count] = repeated
 
     def of(self, weight: Tensor, count: int) -> Tensor:
-        """[channels] -> [count * channels]."""
+        """Return a weight or bias [channels] repeated `count` times, [count * channels]."""
         if count == 1:
             return weight
         made = None if torch.compiler.is_compiling() else self._made.get((id(weight), count))
@@ -50,89 +58,115 @@ class Tiles:
 
 
 class _Moments(NamedTuple):
-    """What one layer found in the groups of one run."""
+    """The statistics that one layer found in the groups of one run."""
 
     mean: Tensor
-    """[groups, channels]."""
+    """Each group's mean, [groups, channels]."""
     inverse_std: Tensor
+    """Each group's 1 / sqrt(variance + eps), [groups, channels]."""
     values: int
-    """How many a channel has in each group."""
+    """How many values a channel has in each group."""
 
 
 class FoldedBatchNorm(BatchNormMode):
-    """For one pass over rows that are sorted by group. It leaves the running statistics to the caller."""
+    """Within this context, BatchNorm normalises each group by its own statistics.
+
+    It serves one pass over rows that are sorted by group, and leaves the running statistics to the caller.
+    """
 
     def __init__(self, runs: Sequence[Run], tiles: Tiles) -> None:
         super().__init__()
-        self.runs, self.tiles = runs, tiles
-        self.found: list[tuple[Layer, list[_Moments]]] = []
+        self.runs = runs
+        self.tiles = tiles
+        self.statistics: list[tuple[Layer, list[_Moments]]] = []
+        """Each layer that was called so far, with its moments in each run."""
 
     def normalise(self, x: Tensor, layer: Layer) -> Tensor:
-        channels, dtype = x.shape[1], full_type(x)
+        channels = x.shape[1]
+        dtype = full_type(x)
         weight = x.new_ones(channels, dtype=dtype) if layer.weight is None else layer.weight
         bias = x.new_zeros(channels, dtype=dtype) if layer.bias is None else layer.bias
         if not self.runs:  # this rank has no group, and DDP still waits for its gradients
-            self.found.append((layer, []))
+            self.statistics.append((layer, []))
             return x + (weight + bias).sum().to(x.dtype)
 
-        rows_each = len(x) // sum([run.views for run in self.runs])  # a network may fold patches into its rows
-        parts = x.split([run.views * rows_each for run in self.runs]) if len(self.runs) > 1 else [x]
-        outputs, moments = [], []
+        rows_per_view = len(x) // sum([run.views for run in self.runs])  # a network may fold patches into its rows
+        parts = x.split([run.views * rows_per_view for run in self.runs]) if len(self.runs) > 1 else [x]
+        outputs = []
+        moments = []
         for run, part in zip(self.runs, parts, strict=True):
-            tiled = self.tiles.of(weight, run.groups), self.tiles.of(bias, run.groups)
-            out, mean, inverse_std = _Folded.apply(part, *tiled, run.groups, layer.eps)
+            run_weight = self.tiles.of(weight, run.groups)
+            run_bias = self.tiles.of(bias, run.groups)
+            out, mean, inverse_std = _Folded.apply(part, run_weight, run_bias, run.groups, layer.eps)
             outputs.append(out)
-            moments.append(_Moments(mean, inverse_std, part.numel() // mean.numel()))
-        self.found.append((layer, moments))
+            moments.append(_Moments(mean, inverse_std, values=part.numel() // mean.numel()))
+        self.statistics.append((layer, moments))
         out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return out if x.ndim == 4 else out.contiguous()  # only images have their channels last elsewhere too
 
     def take_statistics(self) -> tuple[list[Layer], Tensor]:
-        """The layers that keep running statistics, and [2, all their channels]: the sums of the groups' statistics."""
-        found = [(layer, moments) for layer, moments in self.found if layer.running_mean is not None]
-        self.found.clear()  # a compiled network that is run again would otherwise be compiled again
-        layers = [layer for layer, _ in found]
-        buffers: list[Any] = [layer.running_mean for layer in layers]
-        if not layers:
+        """Return the layers that keep running statistics and the sums of their groups' statistics, and forget both.
+
+        The sums are [2, the channels of all those layers]: first of the means, and then of the unbiased variances.
+        """
+        tracked = [(layer, moments) for layer, moments in self.statistics if layer.running_mean is not None]
+        self.statistics.clear()  # a compiled network that is run again would otherwise be compiled again
+        if not tracked:
             return [], torch.empty(2, 0)
+        layers = [layer for layer, _ in tracked]
+        buffers: list[Any] = [layer.running_mean for layer in layers]
         widths = list(map(len, buffers))
         total = buffers[0].new_zeros(2, sum(widths))
-        for of_run in zip(*(moments for _, moments in found), strict=True):
-            constants = [
-                (layer.eps, each.values / (each.values - 1)) for layer, each in zip(layers, of_run, strict=True)
-            ]
-            eps, unbiasing = send(np.repeat(np.array(constants), widths, axis=0).T, total.device, total.dtype)
-            means = torch.cat([each.mean for each in of_run], dim=1)
-            variances = torch.cat([each.inverse_std for each in of_run], dim=1).pow_(-2).sub_(eps).mul_(unbiasing)
+        by_layer = [moments for _, moments in tracked]
+        for of_run in zip(*by_layer, strict=True):  # each layer's moments in one run
+            of_layers = [(layer.eps, m.values / (m.values - 1)) for layer, m in zip(layers, of_run, strict=True)]
+            of_channels = np.repeat(np.array(of_layers), widths, axis=0)
+            eps, unbiasing = send(of_channels.T, total.device, total.dtype)
+            means = torch.cat([m.mean for m in of_run], dim=1)
+            inverse_stds = torch.cat([m.inverse_std for m in of_run], dim=1)
+            variances = inverse_stds.pow_(-2).sub_(eps).mul_(unbiasing)
             total += torch.stack([means, variances]).sum(dim=1)
         return layers, total
 
 
 class _Folded(torch.autograd.Function):
-    """Gives the output for x [groups * size, channels, ...], and the groups' means and inverse deviations."""
+    """BatchNorm of x [groups * size, channels, ...] in groups. It also returns their means and inverse deviations."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Tensor, ...]:
         folded = _fold(x, groups)
-        out, mean, inverse_std = torch.native_batch_norm(folded, weight, bias, None, None, True, 0.0, eps)
+        out, mean, inverse_std = torch.native_batch_norm(
+            folded, weight, bias, running_mean=None, running_var=None, training=True, momentum=0.0, eps=eps
+        )
         ctx.save_for_backward(folded, weight, mean, inverse_std)
-        ctx.groups, ctx.eps = groups, eps
-        moments = mean.view(groups, -1), inverse_std.view(groups, -1)
-        ctx.mark_non_differentiable(*moments)
+        ctx.groups = groups
+        ctx.eps = eps
+        mean = mean.view(groups, -1)
+        inverse_std = inverse_std.view(groups, -1)
+        ctx.mark_non_differentiable(mean, inverse_std)
         ctx.set_materialize_grads(False)
-        return _unfold(out, groups, x.shape), *moments
+        return _unfold(out, groups, x.shape), mean, inverse_std
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         folded, weight, mean, inverse_std = ctx.saved_tensors
         grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-            _fold(grad, ctx.groups), folded, weight, None, None, mean, inverse_std, True, ctx.eps, [True, True, True]
+            _fold(grad, ctx.groups),
+            folded,
+            weight,
+            running_mean=None,
+            running_var=None,
+            save_mean=mean,
+            save_invstd=inverse_std,
+            train=True,
+            eps=ctx.eps,
+            output_mask=[True, True, True],
         )
         return _unfold(grad_x, ctx.groups, grad.shape), grad_weight, grad_bias, None, None
 
 
 def _fold(x: Tensor, groups: int) -> Tensor:
-    """[groups * size, channels, ...] -> [values of a group, groups * channels]. One group needs no folding."""
+    """Reshape [groups * size, channels, ...] to [values of a group, groups * channels]. One group needs no folding."""
     if groups == 1:
         return x
     by_group = x.movedim(1, -1).unflatten(0, (groups, -1))
@@ -145,4 +179,5 @@ def _unfold(folded: Tensor, groups: int, shape: torch.Size) -> Tensor:
         return folded
     rows, channels, *sides = shape
     by_group = folded.view(-1, groups, channels).transpose(0, 1).contiguous()
-    return by_group.view(rows, *sides, channels).movedim(-1, 1).detach()  # as no view, it may be changed in place
+    # Detached, the result counts as no view, and so a later layer may change it in place.
+    return by_group.view(rows, *sides, channels).movedim(-1, 1).detach()

@@ -34,12 +34,13 @@ _UNWANTED = ("_", "auto_map", "attn_impl", "experts_impl", "quantization", "cust
 
 
 class HubNetwork(nn.Module):
-    """Normalised images [n, 3, size, size] -> [n, dim]."""
+    """A model from transformers that turns normalised images [n, 3, size, size] into features [n, dim]."""
 
     def __init__(self, config: dict[str, Any], registers: int, readout: Readout) -> None:
-        """The `registers` are tokens that stand between the class token and the patches."""
+        """`registers` is the number of tokens that stand between the class token and the patches."""
         super().__init__()
-        self.registers, self.readout = registers, readout
+        self.registers = registers
+        self.readout = readout
         whole = build_model(config)
         self.model = image_tower(whole)
         self.projection = whole.visual_projection if readout == "projected" else nn.Identity()
@@ -50,7 +51,7 @@ class HubNetwork(nn.Module):
         return self.features(self.model(pixel_values=images, **self._any_size))
 
     def features(self, output: Any) -> Tensor:
-        """[n, dim], from the output of the model's image tower."""
+        """Read the features [n, dim] from the output of the model's image tower."""
         hidden = output.last_hidden_state
         if self.readout != "tokens" and output.get("pooler_output") is not None:
             return self.projection(output.pooler_output.flatten(1))
@@ -58,7 +59,9 @@ class HubNetwork(nn.Module):
             return hidden.mean(dim=(2, 3))
         if self.readout != "tokens":
             return hidden.mean(dim=1)
-        return torch.cat([hidden[:, 0], hidden[:, 1 + self.registers :].mean(dim=1)], dim=1)
+        class_token = hidden[:, 0]
+        patches = hidden[:, 1 + self.registers :]
+        return torch.cat([class_token, patches.mean(dim=1)], dim=1)
 
 
 @dataclass(frozen=True)
@@ -67,21 +70,26 @@ class HubModel:
 
     model: Any
     drawn: list[str]
-    """The weights that its files lack, and that transformers drew at random. No feature depends on them."""
+    """The names of the weights that its files lack, which transformers drew at random. No feature depends on them."""
 
     @property
     def config(self) -> dict[str, Any]:
+        """The config from which `build_model` builds the same architecture."""
         config = _plain(json.loads(self.model.config.to_json_string(use_diff=False)))
-        unmasked = {"mask_ratio": 0.0} if "mask_ratio" in config else {}  # or an autoencoder drops patches even at rest
-        return config | unmasked
+        if "mask_ratio" in config:
+            config["mask_ratio"] = 0.0  # or a masked autoencoder drops patches even in evaluation mode
+        return config
 
     @property
     def registers(self) -> int:
+        """How many tokens stand between the class token and the patches."""
         config = self.model.config
-        return getattr(config, "num_register_tokens", 0) + (config.model_type == "deit")  # its second is for distilling
+        distillation_tokens = 1 if config.model_type == "deit" else 0
+        return getattr(config, "num_register_tokens", 0) + distillation_tokens
 
     @property
     def readout(self) -> Readout:
+        """Which outputs the model's makers take as its features."""
         if hasattr(self.model, "visual_projection") and "visual_projection.weight" not in self.drawn:
             return "projected"
         has_class_token = any(name.endswith("cls_token") for name, _ in self.model.named_parameters())
@@ -89,7 +97,7 @@ class HubModel:
         return "tokens" if has_class_token and not ignores_it else "pooled"
 
     def weights(self, readout: Readout, with_drawn: bool = True) -> dict[str, Tensor]:
-        """Those of a `HubNetwork` with this readout."""
+        """Return the state dict of a `HubNetwork` with this readout, with or without the `drawn` weights."""
         parts = {"model": image_tower(self.model)}
         if readout == "projected":
             parts["projection"] = self.model.visual_projection
@@ -98,24 +106,30 @@ class HubModel:
         return {key: weight for key, weight in weights.items() if with_drawn or key not in drawn}
 
     def checksum(self, readout: Readout, with_drawn: bool = False) -> str:
-        """Of the weights and the settings that the features depend on. What is drawn at random differs between CPUs."""
+        """Return a checksum of the weights and the settings that the features depend on.
+
+        The `drawn` weights are left out by default, since they differ between CPUs.
+        """
         weights = (storable(weight).numpy() for weight in self.weights(readout, with_drawn).values())
         mask_ratio = self.config.get("mask_ratio")
-        settings: list[object] = [[self.registers, mask_ratio]] if self.registers or mask_ratio is not None else []
+        settings: list[object] = []
+        if self.registers or mask_ratio is not None:
+            settings.append([self.registers, mask_ratio])
         if readout != "tokens":
             settings.append(readout)
         return fingerprint(*weights, *settings)
 
 
 def read_model(name: str, config: dict[str, Any]) -> HubModel:
-    """The model in the folder or hub repository `name`, whose config.json holds `config`."""
+    """Read the model in the folder or hub repository `name`, whose config.json holds `config`."""
     with asking_transformers(name, "It must be an image model with safetensors weights."):
         model, loading = load_model(_model_class(config), name)
     drawn = sorted(loading["missing_keys"])
-    if missing := [key for key in drawn if not _OPTIONAL.search(key)]:
-        found = some(sorted(loading["unexpected_keys"]), 2) or "no others"
+    missing = [key for key in drawn if not _OPTIONAL.search(key)]
+    if missing:
+        others = some(sorted(loading["unexpected_keys"]), 2) or "no others"
         raise UserError(
-            f"{name} lacks {len(missing)} of its network's weights, such as {missing[0]}, and has {found}. Save it "
+            f"{name} lacks {len(missing)} of its network's weights, such as {missing[0]}, and has {others}. Save it "
             "again with save_pretrained, or take the prefix off its keys.",
             code="weights-missing",
         )
@@ -123,21 +137,26 @@ def read_model(name: str, config: dict[str, Any]) -> HubModel:
 
 
 def load_model(kind: Any, name: str) -> tuple[Any, dict[str, Any]]:
-    """The model as the class `kind` of transformers reads it, and the account of which weights it found."""
+    """Load a model with the class `kind` of transformers. Return it with the account of which weights loaded."""
     options = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
     return cache_first(kind, name, dtype=torch.float32, **options)
 
 
 def build_model(config: dict[str, Any]) -> Any:
-    """A model with this config and random weights."""
+    """Build a model with this config and random weights."""
     from transformers import AutoConfig, AutoModel
 
-    settings, kind = AutoConfig.for_model(**_plain(config)), _model_class(config)
-    return (kind.from_config(settings, trust_remote_code=False) if kind is AutoModel else kind(settings)).float()
+    settings = AutoConfig.for_model(**_plain(config))
+    kind = _model_class(config)
+    model = kind.from_config(settings, trust_remote_code=False) if kind is AutoModel else kind(settings)
+    return model.float()
 
 
 def _model_class(config: dict[str, Any]) -> Any:
-    """`AutoModel` would drop the projection of a CLIP that was saved without its text tower."""
+    """Return the class of transformers that reads a model with this config.
+
+    It is `AutoModel`, unless that would drop the projection of a CLIP that was saved without its text tower.
+    """
     import transformers
 
     is_projected = config.get("architectures") == ["CLIPVisionModelWithProjection"]
@@ -145,12 +164,17 @@ def _model_class(config: dict[str, Any]) -> Any:
 
 
 def image_tower(model: Any) -> Any:
-    """The part that takes images, without any classifier, and without the text tower that CLIP and its like have."""
+    """Return the part of a model that takes images, without any classifier, and without a text tower like CLIP's."""
     return model.vision_model if hasattr(model, "vision_model") else model.base_model
 
 
 def read_normalisation(name: str) -> Normalisation:
-    """What the model's own processor does to pixels, as read off its answers for black, white and red."""
+    """Return the mean and the standard deviation by which the model's own processor normalises pixels.
+
+    They are read off the processor's output for a black and a white image, and a red image shows the order of the
+    colours. The processor's `image_mean` and `image_std` would not do: EfficientNet's divides by the deviation twice,
+    MobileViT's ignores both and swaps the colours, and one that wraps a timm model has neither.
+    """
     from transformers import AutoImageProcessor, ViTImageProcessor
 
     colours = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
@@ -166,13 +190,19 @@ def read_normalisation(name: str) -> Normalisation:
             f"{name} takes its colours in another order than RGB, which is not supported. Choose another.",
             code="channel-order",
         )
-    mean, std = (tuple(each.round(decimals=5).tolist()) for each in (black / (black - white), 1 / (white - black)))
-    return mean, std
+    # The processor turns a pixel p into (p - mean) / std, and p is 0 for black and 1 for white.
+    mean = black / (black - white)
+    std = 1 / (white - black)
+    return tuple(mean.round(decimals=5).tolist()), tuple(std.round(decimals=5).tolist())
 
 
 def cache_first(kind: Any, name: str, **options: Any) -> Any:
-    """Left to itself, transformers asks the hub even for a model that it has, and waits for ever for an answer."""
-    if config := cached_file(name, "config.json"):
+    """Call `kind.from_pretrained` on the folder or the cache, and ask the hub only if the cache lacks a file.
+
+    Left to itself, transformers asks the hub even for a model that it has, and waits for ever for an answer.
+    """
+    config = cached_file(name, "config.json")
+    if config:
         try:
             return kind.from_pretrained(str(config.parent), local_files_only=True, **options)
         except OSError:  # the cache may hold only some of its files
@@ -184,10 +214,11 @@ def cache_first(kind: Any, name: str, **options: Any) -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' progress bars, and its lists of the weights that it did not need."""
+    """Switch off transformers' progress bars, and its lists of the weights that it did not need."""
     from transformers.utils import logging
 
-    had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
@@ -200,16 +231,17 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def asking_transformers(name: str, remedy: str) -> Iterator[None]:
-    """Turns whatever goes wrong while the model `name` is read into one message."""
+    """Turn whatever goes wrong while the model `name` is read into one message."""
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or it opens a request on the hub in the user's name
     try:
         with quietly():
             yield
-    except Exception as error:  # the hub's client raises those of its HTTP library too
+    except Exception as error:  # the hub's client raises the errors of its HTTP library too
         reason = str(error).strip().partition("\n")[0][:200]
         raise UserError(f"Could not load {name} ({reason}). {remedy} {OFFLINE_ADVICE}", code="cannot-load") from error
 
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config without its unwanted keys, at any depth."""
     wanted = {key: value for key, value in config.items() if not key.startswith(_UNWANTED)}
     return {key: _plain(value) if isinstance(value, dict) else value for key, value in wanted.items()}

@@ -26,28 +26,34 @@ from ccl_dist.nn.weights import read_weights, seeded, within
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 _TIMM_WEIGHTS = "model.safetensors"
+# The normalisation of a network for which none is published.
+_DEFAULT_MEAN = (0.5, 0.5, 0.5)
+_DEFAULT_STD = (0.25, 0.25, 0.25)
 
 
 @dataclass(frozen=True)
 class Finder:
-    """Looks up the network that `model.encoder` names, with the other settings of `model`."""
+    """A look-up of the network that `model.encoder` names, under the other settings of `model`."""
 
     model: ModelConfig
     input_shape: tuple[int, ...]
     as_published: bool = True
-    """False only for a run that an earlier release began: see `migrations.reads_networks_as_published`."""
+    """Whether to read a network as its makers do. For older runs, see `migrations.reads_networks_as_published`."""
     wants_weights: bool = False
     """Whether a bare timm architecture stands for its default weights, as it does for a backbone or a teacher."""
 
     def find(self) -> Blueprint:
-        """The user's own weights and normalisation come before any that the name brings."""
-        found = self._named(self.model.encoder)
+        """Return the network's blueprint. The user's own weights and normalisation replace any that the name brings."""
+        blueprint = self._named(self.model.encoder)
         if self.model.weights:
-            found = self._with_weights(found, self.model.weights)
-        self._refuse_misfit(found.spec)
-        return found.with_spec(mean=self.model.mean or found.spec.mean, std=self.model.std or found.spec.std)
+            blueprint = self._with_weights(blueprint, self.model.weights)
+        self._refuse_misfit(blueprint.spec)
+        return blueprint.with_spec(
+            mean=self.model.mean or blueprint.spec.mean, std=self.model.std or blueprint.spec.std
+        )
 
     def _named(self, name: str) -> Blueprint:
+        """Return the blueprint that the name alone stands for, trying each kind of name in turn."""
         if is_import_path(name):
             return Blueprint(self._spec(name, options=self.model.options))
         if self.model.options and name != "identity":
@@ -56,7 +62,7 @@ class Finder:
                 code="no-effect",
             )
         if name in BUILT_IN:
-            return Blueprint(self._spec(name, mean=(0.5,) * 3, std=(0.25,) * 3))
+            return Blueprint(self._spec(name, mean=_DEFAULT_MEAN, std=_DEFAULT_STD))
         import timm
 
         tag = name.removeprefix("timm/")
@@ -75,7 +81,8 @@ class Finder:
                 f"There is no network {name!r}. {did_you_mean(name, [*BUILT_IN, *timm.list_models()])}",
                 code="unknown-network",
             )
-        name = str(Path(name).absolute()) if Path(name).is_dir() else name
+        if Path(name).is_dir():
+            name = str(Path(name).absolute())
         config = _read_config(name)
         return self._transformers(name, config) if "model_type" in config else self._timm_folder(name, config)
 
@@ -83,43 +90,51 @@ class Finder:
         return EncoderSpec(name, self.input_shape, self.model.width, self.model.depth, **settings)
 
     def _timm_tag(self, tag: str, has_weights: bool) -> Blueprint:
+        """Return the blueprint of a timm architecture or tag, with its published weights if it `has_weights`."""
         published = _timm_record(tag)
         if published is None:
-            return Blueprint(self._spec(tag, mean=(0.5,) * 3, std=(0.25,) * 3))
+            return Blueprint(self._spec(tag, mean=_DEFAULT_MEAN, std=_DEFAULT_STD))
         spec = self._spec(tag, mean=tuple(published.mean), std=tuple(published.std))
         return _with_timm_weights(spec, tag) if has_weights and not self.model.weights else Blueprint(spec)
 
     def _timm_folder(self, name: str, config: dict[str, Any]) -> Blueprint:
+        """Return the blueprint of a folder or hub repository that timm saved, whose config.json holds `config`."""
         import timm
 
-        architecture, published = config.get("architecture", ""), config.get("pretrained_cfg", config)
+        architecture = config.get("architecture", "")
+        published = config.get("pretrained_cfg", config)
         if not (timm.is_model(architecture) and "mean" in published and "std" in published):
             raise UserError(
                 f"The config.json of {name} describes no model of transformers or timm. Check the name.",
                 code="no-model",
             )
-        normalisation = {"mean": tuple(published["mean"]), "std": tuple(published["std"])}
-        spec = self._spec(architecture, options=config.get("model_args") or {}, **normalisation)
+        options = config.get("model_args") or {}
+        spec = self._spec(architecture, options=options, mean=tuple(published["mean"]), std=tuple(published["std"]))
         licence = published.get("license") or stated_licence(name)
         return _from_file(spec, published_file(name, _TIMM_WEIGHTS), name, licence)
 
     def _transformers(self, name: str, config: dict[str, Any]) -> Blueprint:
+        """Return the blueprint of a folder or hub repository of transformers, whose config.json holds `config`."""
         if self.model.weights:
             raise UserError(f"{name} brings its own weights. Unset model.weights.", code="weights-twice")
         with seeded():
-            read = hub.read_model(name, config)
-        readout = read.readout if self.as_published else "tokens"
-        base = Base(name, stated_licence(name), read.checksum(read.readout))
-        spec = EncoderSpec(config["model_type"], self.input_shape, width=0, depth=0, hub_config=read.config)
-        spec = replace(spec, registers=read.registers, readout=readout, base=base)
+            hub_model = hub.read_model(name, config)
+        readout = hub_model.readout if self.as_published else "tokens"
+        base = Base(name, stated_licence(name), hub_model.checksum(hub_model.readout))
+        spec = EncoderSpec(config["model_type"], self.input_shape, width=0, depth=0, hub_config=hub_model.config)
+        spec = replace(spec, registers=hub_model.registers, readout=readout, base=base)
         if not (self.model.mean and self.model.std):
             mean, std = hub.read_normalisation(name)
             spec = replace(spec, mean=mean, std=std)
-        checksum = base.checksum if self.as_published else read.checksum(readout, with_drawn=True)
-        return Blueprint(spec, read.weights(readout), checksum, name)
+        checksum = base.checksum if self.as_published else hub_model.checksum(readout, with_drawn=True)
+        return Blueprint(spec, hub_model.weights(readout), checksum, name)
 
     def _ours(self, folder: Path) -> Blueprint:
-        """The network that takes the inputs: a model's backbone if it has one, and else its encoder with any head."""
+        """Return the blueprint of one of our runs or exports.
+
+        It is that of the network that takes the inputs: the backbone if there is one, and else the encoder with any
+        head.
+        """
         if RunFolder(folder).exists() and not RunFolder(folder).is_finished():
             raise UserError(
                 f"The run in {folder} has not finished. Name what `ccl export {folder} --out DIR` writes.",
@@ -133,7 +148,7 @@ class Finder:
                 f"{folder} needs its own code. Set model.encoder={spec.name} model.weights={folder}.",
                 code="needs-own-code",
             )
-        following = [each for each in stages if each in ("encoder", "codes", "eraser") and each != kind]
+        following = [stage for stage in stages if stage in ("encoder", "codes", "eraser") and stage != kind]
         if following:
             log.warning("Only the %s of %s is taken, without its %s.", kind, folder, " and ".join(following))
         file = folder / f"{kind}.safetensors"
@@ -142,9 +157,10 @@ class Finder:
             raise UserError(f"{file} does not match its checksum. Copy or export it again.", code="wrong-checksum")
         return Blueprint(replace(spec, input_shape=self.input_shape), weights, sha256(file), str(file))
 
-    def _with_weights(self, found: Blueprint, weights: str) -> Blueprint:
-        """`model.weights` fills the named architecture, and brings the normalisation that it was trained with."""
-        path, spec = Path(weights).expanduser(), found.spec
+    def _with_weights(self, blueprint: Blueprint, weights: str) -> Blueprint:
+        """Fill the blueprint from `model.weights`, and give it the normalisation that those were trained with."""
+        path = Path(weights).expanduser()
+        spec = blueprint.spec
         if path.is_dir():
             path /= _TIMM_WEIGHTS if (path / "config.json").is_file() else "encoder.safetensors"
         if path.suffix in _PICKLES:
@@ -168,7 +184,7 @@ class Finder:
         return _with_timm_weights(replace(spec, mean=tagged.mean, std=tagged.std), tag)
 
     def _trained_as(self, file: Path) -> EncoderSpec | None:
-        """The encoder that a file of weights belongs to, if its folder tells."""
+        """Return the spec of the encoder that a file of weights belongs to, if the file's folder tells."""
         is_checkpoint = file.parent.name == "checkpoints" and RunFolder(file.parents[1]).exists()
         folder = file.parents[1] if is_checkpoint else file.parent
         if (is_checkpoint or file.name == "encoder.safetensors") and (folder / "model.json").is_file():
@@ -181,11 +197,13 @@ class Finder:
         return None
 
     def _refuse_misfit(self, spec: EncoderSpec) -> None:
+        """Refuse a network that cannot take the dataset's inputs."""
         if is_import_path(spec.name) or spec.name == "identity":
             return
         is_table = len(self.input_shape) == 1
         if is_table != (spec.name in FOR_ROWS):
-            kind, use = ("a table", "mlp") if is_table else ("images", "convnet, resnet18 or a timm model")
+            kind = "a table" if is_table else "images"
+            use = "mlp" if is_table else "convnet, resnet18 or a timm model"
             raise UserError(
                 f"model.encoder={self.model.encoder} cannot encode {kind}. Use {use}.", code="wrong-encoder"
             )
@@ -197,7 +215,7 @@ class Finder:
 
 
 def stored_spec(folder: Path, kind: str) -> EncoderSpec | None:
-    """That of the `encoder` or the `backbone` of the model in this folder, if there is one."""
+    """Return the spec of the stage `kind`, "encoder" or "backbone", if this folder holds a model that has one."""
     try:
         return TypeAdapter(EncoderSpec).validate_python(_stages(folder)[kind])
     except (UserError, KeyError):
@@ -205,6 +223,7 @@ def stored_spec(folder: Path, kind: str) -> EncoderSpec | None:
 
 
 def _stages(folder: Path) -> dict[str, dict[str, Any]]:
+    """Return the settings of each stage of the model in this folder, by the stage's kind."""
     stages, _ = migrations.model(read_json(folder / "model.json"), {})
     return {stage["kind"]: stage["settings"] for stage in stages}
 
@@ -222,7 +241,7 @@ def _architecture(tag: str) -> str:
 
 
 def _timm_record(tag: str) -> Any:
-    """What timm knows of a tag, or of an architecture's default one: its normalisation, repository and licence."""
+    """Return timm's record of a tag, or of an architecture's default tag: normalisation, repository and licence."""
     import timm
 
     try:
@@ -233,18 +252,20 @@ def _timm_record(tag: str) -> Any:
 
 
 def _with_timm_weights(spec: EncoderSpec, tag: str) -> Blueprint:
+    """Return a blueprint of `spec` with the weights that timm publishes under `tag`."""
     published = _timm_record(tag)
     if not (published and published.hf_hub_id):
         raise UserError(
             f"timm publishes no safetensors weights for {tag}. Choose a tag that has some.", code="no-safetensors"
         )
     # timm's record may name a pickle, which has a safetensors file beside it.
-    file = {"open_clip_pytorch_model.bin": "open_clip_model.safetensors"}.get(published.hf_hub_filename, _TIMM_WEIGHTS)
+    is_open_clip = published.hf_hub_filename == "open_clip_pytorch_model.bin"
+    file = "open_clip_model.safetensors" if is_open_clip else _TIMM_WEIGHTS
     return _from_file(spec, published_file(published.hf_hub_id, file), published.hf_hub_id, published.license)
 
 
 def _from_file(spec: EncoderSpec, file: Path, base: str | None = None, licence: str | None = None) -> Blueprint:
-    """`base` names the published network, if the file is one's own."""
+    """Return a blueprint of `spec` with the weights in `file`. If those are a published network's, `base` names it."""
     checksum = sha256(file)
     if base:
         spec = replace(spec, base=Base(base, licence, checksum))

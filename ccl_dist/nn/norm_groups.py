@@ -25,13 +25,18 @@ MIN_VIEWS = 4  # in a group
 
 
 def group_numbers(blocks: Sequence[int], views: int = 2) -> Ints:
-    """[views, rows]: each view's group, in a batch whose blocks have so many rows. They are numbered block by block."""
+    """Return each view's group [views, rows], in a batch whose `blocks` have so many rows each.
+
+    The groups are numbered block by block.
+    """
     sizes = np.array(blocks)
-    each = GROUPS if sizes.min() >= GROUPS * MIN_VIEWS else 1
+    groups_per_view = GROUPS if sizes.min() >= GROUPS * MIN_VIEWS else 1
     block = np.repeat(np.arange(len(sizes)), sizes)
-    place = np.arange(sizes.sum()) - (sizes.cumsum() - sizes)[block]
-    first, second = place * each // sizes[block], each + place % each
-    return np.stack([first, second])[:views] + views * each * block
+    block_starts = sizes.cumsum() - sizes
+    place = np.arange(sizes.sum()) - block_starts[block]  # of each row within its block
+    first = place * groups_per_view // sizes[block]
+    second = groups_per_view + place % groups_per_view
+    return np.stack([first, second])[:views] + views * groups_per_view * block
 
 
 @dataclass(frozen=True)
@@ -39,22 +44,29 @@ class Route:
     """How a rank's views reach the ranks that encode their groups, and which groups reach this rank."""
 
     n_groups: int
-    """Of the whole batch."""
+    """How many groups the whole batch has."""
     sizes: list[int]
-    """Of the groups that this rank encodes, in rising order."""
+    """The sizes of the groups that this rank encodes, in rising order."""
     order: Ints
-    """Sorts the views that have reached this rank into those groups."""
+    """The order that sorts the views that have reached this rank into those groups."""
     leaving: Ints | None
-    """Sorts this rank's own views by the rank that they go to. None if no rank has any to send."""
+    """The order that sorts this rank's own views by the rank that they go to. It is None if no rank sends any."""
     sent: list[int]
+    """How many views this rank sends to each rank, itself included."""
     received: list[int]
+    """How many views this rank receives from each rank."""
 
 
 @lru_cache(maxsize=16)
 def route_of(blocks: tuple[int, ...], counts: tuple[int, ...], rank: int, views: int) -> Route:
-    """For ranks that hold `counts` rows of the batch. The groups are dealt out in order, as evenly as they can be."""
-    numbers, ranks = group_numbers(blocks, views), len(counts)
+    """Return the route of one `rank`, when the ranks hold `counts` rows of the batch.
+
+    The groups are dealt out to the ranks in order, as evenly as they can be.
+    """
+    numbers = group_numbers(blocks, views)
+    ranks = len(counts)
     sizes = np.bincount(numbers.ravel())
+    # For each view [views, rows]: the rank that has loaded it, and the rank that encodes it.
     holders = np.broadcast_to(np.repeat(np.arange(ranks), counts), numbers.shape)
     encoders = numbers * ranks // len(sizes)
     destinations = encoders[holders == rank]
@@ -76,25 +88,28 @@ class GroupBatchNorm:
 
     def __init__(self, blocks: Sequence[int], counts: Sequence[int], local: slice, views: int) -> None:
         """`counts` are the ranks' numbers of rows, of which this rank holds those that are `local`."""
-        self.route = route_of(tuple(blocks), tuple(counts), distributed.rank() if len(counts) > 1 else 0, views)
+        rank = distributed.rank() if len(counts) > 1 else 0
+        self.route = route_of(tuple(blocks), tuple(counts), rank, views)
         self._layers: list[Layer] = []
         self._sums: list[Tensor] = []
 
     def apply(self, network: Callable[[Tensor], Tensor], x: Tensor, chunk_views: int | None = None) -> Tensor:
-        """The network's output for x [views * local rows, ...].
+        """Return the network's output for x [views * local rows, ...].
 
         With `chunk_views`, it keeps the activations of only so many views at a time, or of one group if that is more.
         """
         route = self.route
-        if route.leaving is None:
+
+        def encode_here(x: Tensor) -> Tensor:
             return _in_order(route.order, lambda x: self._encode(network, x, chunk_views), x)
 
-        def elsewhere(x: Tensor) -> Tensor:
+        def encode_elsewhere(x: Tensor) -> Tensor:
             arrived = distributed.exchange(x, route.sent, route.received)
-            encoded = _in_order(route.order, lambda x: self._encode(network, x, chunk_views), arrived)
-            return distributed.exchange(encoded, route.received, route.sent)
+            return distributed.exchange(encode_here(arrived), route.received, route.sent)
 
-        return _in_order(route.leaving, elsewhere, x)
+        if route.leaving is None:
+            return encode_here(x)
+        return _in_order(route.leaving, encode_elsewhere, x)
 
     def finish(self) -> None:
         """Move the running statistics towards the mean of all groups'. Every rank calls it after its last pass."""
@@ -111,35 +126,42 @@ class GroupBatchNorm:
         torch._foreach_lerp_(list(targets), values, momenta)
 
     def _encode(self, network: Callable[[Tensor], Tensor], x: Tensor, chunk_views: int | None) -> Tensor:
-        """For x, which is sorted by group."""
+        """Run the network on x, which is sorted by group, and keep the groups' statistics for `finish`."""
         module = network if isinstance(network, nn.Module) else nn.Identity()
         chunks = [runs_of(sizes, x.is_cpu) for sizes in _in_chunks(self.route.sizes, chunk_views)]
         norm_layers = training_layers(module)
         tiles = Tiles(norm_layers, {run.groups for runs in chunks for run in runs})
-        outputs, found = [], []
-        for runs, part in zip(chunks, x.split([sum(run.views for run in runs) for runs in chunks]), strict=True):
-            with training_pass(mode := FoldedBatchNorm(runs, tiles)):
+        parts = x.split([sum(run.views for run in runs) for runs in chunks])
+        outputs = []
+        statistics = []
+        for runs, part in zip(chunks, parts, strict=True):
+            mode = FoldedBatchNorm(runs, tiles)
+            with training_pass(mode):
                 outputs.append(network(part) if len(chunks) == 1 else recomputed(network, module, part))
-            found.append(mode.take_statistics())
+            statistics.append(mode.take_statistics())
 
-        (layers, sums), *others = found
+        (layers, first_sums), *later_chunks = statistics
         if layers:
             self._layers += layers
-            self._sums.append(sum((more for _, more in others), sums))
-        counters = [each.num_batches_tracked for each in norm_layers if each.num_batches_tracked is not None]
-        if others and counters:  # all chunks are one batch
-            torch._foreach_add_(counters, -len(others))
+            self._sums.append(sum((sums for _, sums in later_chunks), start=first_sums))
+        counters = [layer.num_batches_tracked for layer in norm_layers if layer.num_batches_tracked is not None]
+        if later_chunks and counters:  # each chunk was counted, but together they are one batch
+            torch._foreach_add_(counters, -len(later_chunks))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def runs_of(sizes: list[int], singly: bool) -> list[Run]:
-    """Groups of one size are normalised together, which saves a GPU its launches. A CPU would lose by the copies."""
+    """Join groups of one size into runs that are normalised together, unless they are to go `singly`.
+
+    Runs save a GPU kernel launches. A CPU would lose more by the copies that they need.
+    """
     if singly:
         return [Run(1, size) for size in sizes]
     return [Run(sizes.count(size), size) for size in dict.fromkeys(sizes)]
 
 
 def _in_chunks(sizes: list[int], chunk_views: int | None) -> list[list[int]]:
+    """Cut the groups' sizes into chunks of whole groups: at most `chunk_views` views each, or else one group."""
     if not sizes or not chunk_views:
         return [sizes]
     groups = max(1, chunk_views // max(sizes))
@@ -147,6 +169,6 @@ def _in_chunks(sizes: list[int], chunk_views: int | None) -> list[list[int]]:
 
 
 def _in_order(order: Ints, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Apply `function` to the rows of x in this `order`, and put its result back in theirs."""
+    """Apply `function` to the rows of x in this `order`, and put the rows of its result back in the order of x."""
     there, back = distributed.send(np.stack([order, order.argsort()]), x.device)
     return function(x.index_select(0, there)).index_select(0, back)

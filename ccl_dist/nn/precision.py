@@ -5,6 +5,7 @@ from torch import Tensor
 
 
 def full_type(x: Tensor) -> torch.dtype:
+    """Return float64 for a tensor of that type, and float32 for any other."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 

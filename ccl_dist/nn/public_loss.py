@@ -16,17 +16,22 @@ class ConditionalInfoNCE(nn.Module):
     """The CCL loss, in memory linear in the batch. With one group it is SimCLR's NT-Xent.
 
     Args:
-        temperature: Divides the cosine similarities.
+        temperature: The number that the cosine similarities are divided by.
         gather: Whether to take negatives from all ranks. Each rank then returns its own anchors' share,
             scaled so that DDP's mean over ranks gives the loss and gradient of one process on the whole
             batch. Ranks may hold different numbers of rows, but all of them must call the loss.
         unknown: The group number, if any, that means "not known". Such rows are contrasted with everyone.
-        bandwidth: For a continuous attribute, in its own unit. A negative then counts by a Gaussian kernel of this
-            standard deviation, and NaN means "not known".
+        bandwidth: Set this for a continuous attribute, in the attribute's own unit. A negative then counts by a
+            Gaussian kernel of this standard deviation, and NaN means "not known".
 
     Example:
-        >>> z1, z2, groups = torch.randn(8, 16), torch.randn(8, 16), torch.arange(8) % 2
-        >>> loss = ConditionalInfoNCE(temperature=0.25)(z1, z2, groups)
+        >>> import torch
+        >>> from ccl_dist import ConditionalInfoNCE
+        >>> z1, z2 = torch.randn(2, 8, 16)
+        >>> groups = torch.arange(8) % 2
+        >>> criterion = ConditionalInfoNCE(temperature=0.25)
+        >>> criterion(z1, z2, groups).shape
+        torch.Size([])
     """
 
     def __init__(
@@ -48,21 +53,30 @@ class ConditionalInfoNCE(nn.Module):
         self.unknown = unknown
 
     def forward(self, z1: Tensor, z2: Tensor, groups: Tensor) -> Tensor:
-        """z1, z2 [n, d]: two views' embeddings, of any length. Returns a scalar.
+        """Compute the loss for two views of each of n rows.
 
-        groups [n] are integers or, with a bandwidth, [n] or [n, k] floats.
+        Args:
+            z1: The embeddings [n, d] of the first views. They need not have unit length.
+            z2: The embeddings [n, d] of the second views.
+            groups: Each row's group [n], as integers. With a bandwidth, each row's attribute [n] or [n, k], as floats.
+
+        Returns:
+            A scalar, which is the mean loss of the views that have a negative.
+
+        Raises:
+            ValueError: If the shapes do not agree, or if the groups are floats and there is no bandwidth.
         """
-        if z1.ndim != 2 or z1.shape != z2.shape or groups.shape[: 1 if self.bandwidth else None] != z1.shape[:1]:
+        shape_of_groups = groups.shape[:1] if self.bandwidth else groups.shape  # an attribute may have columns
+        if z1.ndim != 2 or z1.shape != z2.shape or shape_of_groups != z1.shape[:1]:
             shapes = ", ".join(str(list(x.shape)) for x in (z1, z2, groups))
             raise ValueError(f"expected z1 [n, d], z2 [n, d] and groups [n], not {shapes}")
         if groups.is_floating_point() and not self.bandwidth:
             raise ValueError("groups must be integers; for a continuous attribute, give a bandwidth")
         pairs = torch.stack([z1, z2], dim=1)
         groups = groups.detach().double() if self.bandwidth else groups.long()
-        settings = self.temperature, self.gather, self.unknown, self.bandwidth
         if torch.compiler.is_compiling():
-            return _opaque_loss(pairs, groups, *settings)
-        pairs, layout, counts = _laid_out(pairs, groups, *settings[1:])
+            return _opaque_loss(pairs, groups, self.temperature, self.gather, self.unknown, self.bandwidth)
+        pairs, layout, counts = _laid_out(pairs, groups, self.gather, self.unknown, self.bandwidth)
         return info_nce(pairs, layout, self.temperature) * len(counts)
 
     def extra_repr(self) -> str:
@@ -74,7 +88,7 @@ class ConditionalInfoNCE(nn.Module):
 def _laid_out(
     pairs: Tensor, groups: Tensor, gather: bool, unknown: int | None, bandwidth: float | None
 ) -> tuple[Tensor, Layout, list[int]]:
-    """The whole batch's pairs [n, 2, d], their layout, and the number of rows on each rank."""
+    """Return the whole batch's pairs [n, 2, d], their layout, and the number of rows on each rank."""
     counts = distributed.row_counts(pairs) if gather else [len(pairs)]
     local = distributed.local_rows(counts)
     if len(counts) > 1:
@@ -87,11 +101,17 @@ def _laid_out(
 
 
 def _gathered(pairs: Tensor, groups: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
-    """In one collective: the groups' bytes travel as further columns, each a whole number that any float can hold."""
-    raw = groups.to(pairs.device).unsqueeze(-1).flatten(1).contiguous().view(torch.uint8)
-    both = distributed.gather_rows(torch.cat([pairs.flatten(1), raw.to(pairs.dtype)], dim=1), counts)
-    flat, raw = both.split([2 * pairs.shape[2], raw.shape[1]], dim=1)
-    return flat.unflatten(1, (2, -1)), raw.detach().to(torch.uint8).view(groups.dtype).view(-1, *groups.shape[1:])
+    """Gather the pairs and the groups of all ranks in one collective.
+
+    The groups' bytes travel as further columns of the pairs. A byte is a whole number that any type of float can hold.
+    """
+    columns = groups.to(pairs.device).unsqueeze(-1).flatten(1)
+    group_bytes = columns.contiguous().view(torch.uint8)
+    both = distributed.gather_rows(torch.cat([pairs.flatten(1), group_bytes.to(pairs.dtype)], dim=1), counts)
+    flat_pairs, all_bytes = both.split([2 * pairs.shape[2], group_bytes.shape[1]], dim=1)
+    all_pairs = flat_pairs.unflatten(1, (2, -1))
+    all_groups = all_bytes.detach().to(torch.uint8).view(groups.dtype)
+    return all_pairs, all_groups.view(-1, *groups.shape[1:])
 
 
 # The layout depends on the groups' values, which a compiler cannot trace. To it, the loss and its gradient are two
@@ -116,6 +136,7 @@ def _opaque_gradient(
     unknown: int | None,
     bandwidth: float | None,
 ) -> Tensor:
+    """Return the gradient of `_opaque_loss` at this rank's pairs, times the `outer` gradient."""
     everyone, layout, counts = _laid_out(pairs, groups, gather, unknown, bandwidth)
     _, grad = loss_and_gradient(everyone, layout, temperature)
     assert grad is not None
@@ -128,7 +149,10 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-    return _opaque_gradient(outer, *ctx.saved_tensors, *ctx.settings), None, None, None, None, None
+    pairs, groups = ctx.saved_tensors
+    temperature, gather, unknown, bandwidth = ctx.settings
+    grad = _opaque_gradient(outer, pairs, groups, temperature, gather, unknown, bandwidth)
+    return grad, None, None, None, None, None
 
 
 _opaque_loss.register_fake(lambda pairs, *_: pairs.new_empty((), dtype=full_type(pairs)))

@@ -18,7 +18,7 @@ _STATISTICS: ContextVar[Statistics | None] = ContextVar("statistics", default=No
 
 @contextmanager
 def training_pass(statistics: Statistics) -> Iterator[None]:
-    """The context of a forward pass in training. Whatever is computed again will use the same `statistics`."""
+    """Wrap a forward pass of training, so that whatever is computed again later uses the same `statistics`."""
     token = _STATISTICS.set(statistics)
     try:
         with statistics:
@@ -36,14 +36,16 @@ def recomputed(function: Callable[..., Any], owner: nn.Module, *arguments: Any, 
         return function(*arguments, **options)
     if torch.compiler.is_compiling():  # the compiler replays its own graph, and changes each buffer once
         return checkpoint(function, *arguments, use_reentrant=False, **options)
-    if (statistics := _STATISTICS.get()) is None:
+    statistics = _STATISTICS.get()
+    if statistics is None:
         return function(*arguments, **options)
-    contexts = nullcontext(), _replaying(owner, statistics)
+    contexts = nullcontext(), _replaying(owner, statistics)  # for the first pass, and for the second
     return checkpoint(function, *arguments, use_reentrant=False, context_fn=lambda: contexts, **options)
 
 
 @contextmanager
 def _replaying(owner: nn.Module, statistics: Statistics) -> Iterator[None]:
+    """Wrap the second pass, which must take the same statistics as the first and leave the buffers as they were."""
     before: list[Tensor] = [buffer.clone() for buffer in owner.buffers()]
     try:
         with training_pass(statistics):
@@ -54,7 +56,10 @@ def _replaying(owner: nn.Module, statistics: Statistics) -> Iterator[None]:
 
 
 def in_chunks(network: nn.Module, x: Tensor, chunk_rows: int | None) -> Tensor:
-    """`network(x)`, with only so many rows' activations in memory at a time. It must have no BatchNorm to train."""
+    """Return `network(x)`, with the activations of only `chunk_rows` rows in memory at a time.
+
+    The network must have no BatchNorm that trains.
+    """
     with training_pass(nullcontext()):
         if not chunk_rows or len(x) <= chunk_rows:
             return network(x)

@@ -24,12 +24,12 @@ KEPT_LOGITS = 1 << 24  # between two passes; the rest are computed again
 
 
 def unit_length(x: Tensor) -> Tensor:
-    """`F.normalize` over the last axis, with a backward pass that is several times cheaper."""
+    """Scale x to unit length along its last axis, like `F.normalize` but several times cheaper in the backward pass."""
     return x * torch.linalg.vecdot(x, x).clamp(min=1e-24).rsqrt().unsqueeze(-1)
 
 
 class Block(NamedTuple):
-    """Anchors that share their candidates, among which they stand themselves."""
+    """A range of anchors and the range of candidates that they share, which includes the anchors themselves."""
 
     anchors: slice
     candidates: slice
@@ -40,14 +40,17 @@ class Block(NamedTuple):
         return self.anchors.start - self.candidates.start
 
     def partners(self, device: torch.device) -> Tensor:
-        """[anchors, 1]: the column of each anchor's other view."""
+        """Return the column [anchors, 1] of each anchor's other view in the block's logits."""
         rows = torch.arange(self.anchors.start, self.anchors.stop, device=device)
-        return (rows ^ 1)[:, None] - self.candidates.start
+        partners = rows ^ 1  # a row's views stand at 2i and 2i + 1
+        return partners[:, None] - self.candidates.start
 
     def tiles(self, device: torch.device) -> Iterator["Block"]:
-        """This block, cut into tiles of a few anchors each."""
+        """Cut this block into tiles of a few anchors each."""
         first = self.anchors.start
-        for tile in row_tiles(self.anchors.stop - first, self.candidates.stop - self.candidates.start, device):
+        n_anchors = self.anchors.stop - first
+        n_candidates = self.candidates.stop - self.candidates.start
+        for tile in row_tiles(n_anchors, n_candidates, device):
             yield Block(slice(first + tile.start, first + tile.stop), self.candidates)
 
 
@@ -56,57 +59,74 @@ class Layout:
     """The 2n views of a global batch, sorted by group, with a row's two views at 2i and 2i + 1."""
 
     order: NDArray[np.int64]
-    """[n]: the rows, sorted by group."""
+    """The rows [n] of the batch, sorted by group."""
     blocks: list[Block]
-    """One for each group that has negatives. The anchors are this rank's, and may be none."""
+    """A block for each group that has negatives. Its anchors are this rank's views, and may be none."""
     spans: list[slice]
-    """Each block's anchors on all ranks together."""
+    """For each block, the range of its anchors on all ranks together."""
     places: Tensor | None = None
-    """[2n, k]: each view's continuous attribute, in bandwidths. NaN is unknown."""
+    """Each view's continuous attribute [2n, k], in bandwidths, if there is one. NaN means "not known"."""
 
     @property
     def n_anchors(self) -> int:
+        """How many views have a negative, on all ranks together."""
         return sum(span.stop - span.start for span in self.spans)
 
     @classmethod
     def of(cls, groups: NDArray[np.int64], local: slice, unknown: int | None = None) -> "Layout":
-        """Lay out `groups` [n]. Rows of the group `unknown` take every row as a candidate."""
+        """Lay out a batch with these `groups` [n], of which this rank holds the `local` rows.
+
+        Rows of the group `unknown` take every row as a candidate.
+        """
         order = np.argsort(groups, kind="stable")
-        blocks, spans = [], []
-        for group, start, size in zip(*np.unique(groups[order], return_index=True, return_counts=True), strict=True):
-            first, last = (0, len(groups)) if group == unknown else (int(start), int(start + size))
-            if last - first > 1:
+        numbers, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
+        blocks = []
+        spans = []
+        for group, start, size in zip(numbers, starts, sizes, strict=True):
+            stop = start + size
+            candidates = _views_of(0, len(groups)) if group == unknown else _views_of(start, stop)
+            if candidates.stop - candidates.start > 2:  # more than an anchor and its partner
                 # The sort is stable, so a rank's rows are still neighbours within their group.
-                low, high = start + np.searchsorted(order[start : start + size], [local.start, local.stop])
-                blocks.append(Block(slice(2 * int(low), 2 * int(high)), slice(2 * first, 2 * last)))
-                spans.append(slice(2 * int(start), 2 * int(start + size)))
+                local_start, local_stop = start + np.searchsorted(order[start:stop], [local.start, local.stop])
+                blocks.append(Block(_views_of(local_start, local_stop), candidates))
+                spans.append(_views_of(start, stop))
         return cls(order, blocks, spans)
 
     @classmethod
     def of_continuous(cls, places: Tensor, local: slice) -> "Layout":
-        """All rows are candidates, and count by their nearness. places [n, k] are in bandwidths."""
-        return replace(cls.of(np.zeros(len(places), np.int64), local), places=places.repeat_interleave(2, dim=0))
+        """Lay out a batch in which all rows are candidates, and count by the nearness of their `places` [n, k].
+
+        The places are in bandwidths.
+        """
+        one_group = cls.of(np.zeros(len(places), np.int64), local)
+        return replace(one_group, places=places.repeat_interleave(2, dim=0))
 
     def own_anchors(self) -> NDArray[np.bool_]:
-        """[2n]: which views are this rank's anchors."""
+        """Return a mask [2n] of the views that are this rank's anchors."""
         is_anchor = np.zeros(2 * len(self.order), bool)
         for block in self.blocks:
             is_anchor[block.anchors] = True
         return is_anchor
 
     def logits(self, anchors: Tensor, candidates: Tensor, rows: slice, columns: slice) -> Tensor:
-        """The products of those two, plus the logarithm of a Gaussian kernel on the `places` of these views."""
+        """Return the products [a, c] of `anchors` [a, d] and `candidates` [c, d].
+
+        With a continuous attribute, the logarithm of a Gaussian kernel on the views' `places` is added. `rows` and
+        `columns` say where the anchors and the candidates stand in the layout.
+        """
         logits = product(anchors, candidates.T)
         if self.places is not None:
-            first, second = self.places[rows].to(logits), self.places[columns].to(logits)
-            squares = (first[:, :1] - second[:, 0]).square_()
-            for axis in range(1, first.shape[1]):
-                squares.addcmul_(difference := first[:, axis, None] - second[:, axis], difference)
+            of_anchors = self.places[rows].to(logits)
+            of_candidates = self.places[columns].to(logits)
+            squares = (of_anchors[:, :1] - of_candidates[:, 0]).square_()
+            for axis in range(1, of_anchors.shape[1]):
+                difference = of_anchors[:, axis, None] - of_candidates[:, axis]
+                squares.addcmul_(difference, difference)
             logits.sub_(squares.nan_to_num_(0).clamp_(max=2 * MAX_PENALTY), alpha=0.5)
         return logits
 
     def arrange(self, pairs: Tensor) -> Tensor:
-        """[n, 2, d] -> [2n, d] unit vectors in the layout's order, in float32 at least."""
+        """Turn pairs [n, 2, d] into unit vectors [2n, d] in the layout's order, in float32 at least."""
         pairs = full_precision(pairs)
         return unit_length(pairs.index_select(0, send(self.order, pairs.device)).flatten(0, 1))
 
@@ -114,16 +134,24 @@ class Layout:
         return (tile for block in self.blocks for tile in block.tiles(device))
 
 
+def _views_of(start: int, stop: int) -> slice:
+    """Return where the views of the sorted rows from `start` to `stop` lie in a layout."""
+    return slice(2 * int(start), 2 * int(stop))
+
+
 def row_tiles(rows: int, columns: int, device: torch.device) -> list[slice]:
-    """Cuts of a matrix of rows x columns into tiles of a few whole rows each."""
+    """Cut a matrix of rows x columns into tiles of a few whole rows each, and return each tile's rows."""
     height = max(MIN_TILE_ROWS, _tile_logits(device) // columns)
     return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
 
 def upper_triangle(m: int, device: torch.device) -> tuple[list[tuple[slice, slice]], int]:
-    """The squares (rows, columns) that cover the upper triangle of m x m logits, and how many may be kept at once."""
+    """Cut the upper triangle of m x m logits into squares.
+
+    Return the rows and the columns of each square, and how many squares may be kept in memory at once.
+    """
     logits = _tile_logits(device)
-    count = -(-m // math.isqrt(logits))
+    count = math.ceil(m / math.isqrt(logits))
     cuts = [slice(i * m // count, (i + 1) * m // count) for i in range(count)]
     return list(combinations_with_replacement(cuts, 2)), max(1, KEPT_LOGITS // logits)
 

@@ -22,14 +22,14 @@ MIN_ROWS = 20
 
 
 class Transport(nn.Module):
-    """[n, fan_in] -> [n, components], in falling order of variance."""
+    """An encoder from rows [n, fan_in] to moved rows [n, components], whose components fall in variance."""
 
     basis: Tensor
-    """[fan_in, components]."""
+    """The leading principal axes of the inputs, [fan_in, components]."""
     guess: Tensor
-    """[fan_in + 1, groups]: the weights of the logits, and below them the biases."""
+    """The linear guess of the group [fan_in + 1, groups]: the weights of its logits, and below them the biases."""
     maps: Tensor
-    """[groups, components + 1, components]: likewise."""
+    """Each group's affine map [groups, components + 1, components], again with the biases as the last row."""
 
     def __init__(self, fan_in: int, components: int, groups: int, width: int) -> None:
         super().__init__()
@@ -37,31 +37,41 @@ class Transport(nn.Module):
         self.register_buffer("guess", torch.zeros(fan_in + 1, groups))
         self.register_buffer("maps", torch.zeros(groups, components + 1, components))
         hidden = [nn.Linear(components + groups, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-        self.correction = nn.Sequential(*hidden, last := nn.Linear(width, components, bias=False))
-        last.weight.data *= 0.01
+        last = nn.Linear(width, components, bias=False)
+        last.weight.data *= 0.01  # so that training starts from the maps alone
+        self.correction = nn.Sequential(*hidden, last)
 
     def forward(self, x: Tensor) -> Tensor:
         chances = (x @ self.guess[:-1] + self.guess[-1]).softmax(dim=1)
         by_group = x @ self.basis @ self.maps[:, :-1] + self.maps[:, -1:]  # [groups, n, components]
         moved = (chances.T[:, :, None] * by_group).sum(dim=0)
-        return moved + self.correction(torch.cat([moved, 4 * chances - 4 / chances.shape[1]], dim=1))
+        centred_chances = 4 * chances - 4 / chances.shape[1]
+        return moved + self.correction(torch.cat([moved, centred_chances], dim=1))
 
     def fill(self, basis: Matrix, guess: Matrix, maps: NDArray[np.floating]) -> None:
+        """Copy fitted values into the buffers of the same names."""
         for buffer, values in ((self.basis, basis), (self.guess, guess), (self.maps, maps)):
             buffer.copy_(torch.from_numpy(np.ascontiguousarray(values)))
 
 
 def fit_transport(transport: Transport, x: Matrix, groups: Ints) -> None:
-    """x [n, fan_in] and groups [n] are training rows in random order. Without two known groups nothing is moved."""
-    n_groups, components = len(transport.maps), transport.basis.shape[1]
+    """Fit the transport's basis, guess and maps. Without two known groups, no group is moved towards another.
+
+    x [n, fan_in] and groups [n] are training rows in random order.
+    """
+    n_groups = len(transport.maps)
+    components = transport.basis.shape[1]
     basis = principal_axes(x)[:, :components].astype(np.float32)
-    reduced, known = (x @ basis).astype(float), groups >= 0
+    reduced = (x @ basis).astype(float)
+    known = groups >= 0
     guess = np.zeros((x.shape[1] + 1, n_groups), np.float32)
-    maps = np.tile(np.vstack([np.eye(components), -reduced.mean(axis=0)]), (n_groups, 1, 1))
-    if known.sum() >= MIN_ROWS and len(np.unique(groups[known][known.sum() // 10 :])) > 1:
+    centring = np.vstack([np.eye(components), -reduced.mean(axis=0)])
+    maps = np.tile(centring, (n_groups, 1, 1))
+    if _can_guess(groups[known]):
         guess = _linear_guess(x[known], groups[known], n_groups)
         maps = onto_one_gaussian(reduced[known], groups[known], n_groups)
-        maps = _without_linear_trace(maps, moved_by(reduced, _chances(x, guess), maps)[known], groups[known])
+        moved = moved_by(reduced, _chances(x, guess), maps)
+        maps = _without_linear_trace(maps, moved[known], groups[known])
     moved = moved_by(reduced, _chances(x, guess), maps)
     scale = np.sqrt(moved.var(axis=0).mean()).clip(1e-12)
     transport.fill(basis, guess, maps @ principal_axes(moved) / scale)
@@ -73,33 +83,45 @@ class Membership:
 
     n_groups: int
     guess: Matrix | None
+    """The weights of the guess, laid out as `Transport.guess`. It is None if every row's group is known."""
 
     @classmethod
     def fit(cls, x: Matrix | Floats, groups: Ints, train: Ints) -> "Membership | None":
-        """x [train, dim] are those of the rows `train`, and `groups` are all rows'. None without two known groups."""
-        is_known, n_groups = groups[train] >= 0, int(groups.max()) + 1
+        """Fit a guess if any row needs one. Return None if the training rows lack two known groups.
+
+        x [len(train), dim] holds the features of the rows `train`, and `groups` [rows] covers all rows.
+        """
+        is_known = groups[train] >= 0
+        n_groups = int(groups.max()) + 1
         known = groups[train][is_known]
-        if len(known) < MIN_ROWS or len(np.unique(known[len(known) // 10 :])) < 2:
+        if not _can_guess(known):
             return None
         if groups.min() >= 0:
             return cls(n_groups, None)
         return cls(n_groups, _linear_guess(x[is_known].astype(np.float32), known, n_groups))
 
     def chances(self, x: Matrix | Floats, groups: Ints) -> Floats:
-        """[n, groups], for rows x [n, dim] with these groups [n]."""
-        chances, is_unknown = np.eye(self.n_groups)[groups], groups < 0
+        """Return the chance [n, n_groups] that each row of x [n, dim] is in each group, given its `groups` [n]."""
+        chances = np.eye(self.n_groups)[groups]
+        is_unknown = groups < 0
         if self.guess is not None and is_unknown.any():
             chances[is_unknown] = _chances(x[is_unknown], self.guess)
         return chances
 
 
 def principal_axes(x: Matrix | Floats) -> Floats:
-    """[dim, dim]: as columns, in falling order of variance."""
+    """Return the principal axes of x [n, dim] as the columns of [dim, dim], in falling order of variance."""
     centred = x - x.mean(axis=0)
     return np.linalg.eigh((centred.T @ centred).astype(float)).eigenvectors[:, ::-1]
 
 
+def _can_guess(groups: Ints) -> bool:
+    """Tell whether rows of these known groups [n] are enough for `_linear_guess`, which holds a tenth of them out."""
+    return len(groups) >= MIN_ROWS and len(np.unique(groups[len(groups) // 10 :])) > 1
+
+
 def _linear_guess(x: Matrix, groups: Ints, n_groups: int) -> Matrix:
+    """Fit a linear probe for the group, and return its weights [dim + 1, n_groups], with the biases last."""
     cut = len(x) // 10
     probe = fit_probe("linear", Labelled(x[cut:], groups[cut:]), Labelled(x[:cut], groups[:cut]), n_groups)
     weights = probe.layers.weights[0] / probe.scale[:, None]
@@ -107,7 +129,10 @@ def _linear_guess(x: Matrix, groups: Ints, n_groups: int) -> Matrix:
 
 
 def onto_one_gaussian(x: Floats, groups: Ints, n_groups: int) -> Floats:
-    """[groups, dim + 1, dim]: each group's optimal map onto the Gaussian with mean 0 and the pooled covariance."""
+    """Return each group's optimal map onto the Gaussian with mean 0 and the pooled covariance.
+
+    The maps are [n_groups, dim + 1, dim], with the biases as the last row.
+    """
     dim = x.shape[1]
     means = np.stack([x[groups == g].mean(axis=0) if g in groups else x.mean(axis=0) for g in range(n_groups)])
     centred = x - means[groups]
@@ -115,16 +140,20 @@ def onto_one_gaussian(x: Floats, groups: Ints, n_groups: int) -> Floats:
     pooled += (1e-6 * pooled.trace() / dim + 1e-12) * np.eye(dim)
     maps = []
     for group, mean in enumerate(means):
-        own = centred[groups == group]
-        covariance = (own.T @ own + dim * pooled) / (len(own) + dim)  # a small group leans on the others
-        root, inverse_root = _power(covariance, 0.5), _power(covariance, -0.5)
+        members = centred[groups == group]
+        covariance = (members.T @ members + dim * pooled) / (len(members) + dim)  # a small group leans on the others
+        root = _power(covariance, 0.5)
+        inverse_root = _power(covariance, -0.5)
         linear = inverse_root @ _power(root @ pooled @ root, 0.5) @ inverse_root
         maps.append(np.vstack([linear, -mean @ linear]))
     return np.stack(maps)
 
 
 def _without_linear_trace(maps: Floats, moved: Floats, groups: Ints) -> Floats:
-    """A wrong guess moves a row the wrong way, which leaves the groups' means apart. LEACE folds into the maps."""
+    """Return the maps with LEACE folded into them, so that the groups' means agree after the move.
+
+    A wrong guess moves a row the wrong way, which would otherwise leave those means apart.
+    """
     eraser = fit_eraser(moved.astype(np.float32), groups)
     removed = eraser.read @ eraser.write
     erased = maps - maps @ removed
@@ -133,18 +162,20 @@ def _without_linear_trace(maps: Floats, moved: Floats, groups: Ints) -> Floats:
 
 
 def _chances(x: Matrix | Floats, guess: Matrix) -> Floats:
+    """Return the guessed chance [n, groups] of each group, for rows x [n, dim]."""
     return softmax((x @ guess[:-1] + guess[-1]).astype(float))
 
 
 def moved_by(x: Floats, chances: Floats, maps: Floats) -> Floats:
-    """Each row goes through all groups' maps, mixed by its `chances` [n, groups]."""
+    """Return the rows x [n, dim] after each has gone through all groups' maps, mixed by its `chances` [n, groups]."""
     moved = np.zeros_like(x)
-    for chance, own in zip(chances.T, maps, strict=True):
+    for chance, affine in zip(chances.T, maps, strict=True):
         rows = np.flatnonzero(chance)
-        moved[rows] += chance[rows, None] * (x[rows] @ own[:-1] + own[-1])
+        moved[rows] += chance[rows, None] * (x[rows] @ affine[:-1] + affine[-1])
     return moved
 
 
 def _power(matrix: Floats, exponent: float) -> Floats:
+    """Raise a symmetric, positive definite matrix to a power."""
     values, axes = np.linalg.eigh(matrix)
     return axes * values.clip(1e-30) ** exponent @ axes.T

@@ -36,7 +36,7 @@ def choose_trained(encoder: Encoder, train_blocks: int | None, lora_rank: int | 
 
 
 def blocks_of(network: nn.Module) -> list[str]:
-    """The names of the network's repeated units in order, such as a transformer's layers or a ResNet's residual blocks.
+    """Return the names of the network's repeated units in order, such as a transformer's layers or a ResNet's blocks.
 
     In a plain stack of layers, each layer with a matrix of weights counts as one.
     """
@@ -45,24 +45,31 @@ def blocks_of(network: nn.Module) -> list[str]:
 
 
 def _blocks(module: nn.Module, prefix: str) -> Iterator[str]:
-    """A block is a numbered module that is made of layers. A numbered module that lists blocks is a stage."""
+    """Yield the names of the blocks below `module`, each with `prefix` before it.
+
+    A block is a numbered module that is made of layers. A numbered module that lists blocks is a stage, and no block.
+    """
     for name, child in module.named_children():
         inner = list(_blocks(child, f"{prefix}{name}."))
-        lists_blocks = isinstance(child, nn.Sequential) or any(hasattr(child, each) for each in _LISTS_OF_BLOCKS)
+        lists_blocks = isinstance(child, nn.Sequential) or any(
+            hasattr(child, attribute) for attribute in _LISTS_OF_BLOCKS
+        )
         has_layers = any(list(layer.parameters()) for layer in child.children())
-        if name.isdecimal() and has_layers and not (inner and lists_blocks):
+        is_stage = bool(inner) and lists_blocks
+        if name.isdecimal() and has_layers and not is_stage:
             yield prefix + name
         else:
             yield from inner
 
 
 def _weights_from(network: nn.Module, block: str) -> list[nn.Parameter]:
-    """Those of this block, and of all modules that the network lists after it."""
+    """Return the weights of this block, and of all modules that the network lists after it."""
     later = dropwhile(lambda named: not named[0].startswith(f"{block}."), network.named_parameters())
     return [weight for _, weight in later]
 
 
 def _add_adapters(network: nn.Module, blocks: list[str], rank: int) -> None:
+    """Give a LoRA adapter to each linear layer and each ungrouped convolution in these blocks."""
     import peft
 
     layers = [
@@ -76,7 +83,7 @@ def _add_adapters(network: nn.Module, blocks: list[str], rank: int) -> None:
 
 
 def is_adapter(name: str) -> bool:
-    """Whether the weight of this name belongs to a LoRA adapter."""
+    """Tell whether the weight of this name belongs to a LoRA adapter."""
     return ".lora_" in name
 
 
@@ -93,8 +100,12 @@ def merge_adapters(network: nn.Module) -> None:
 
 
 def _freeze_unused(encoder: Encoder) -> None:
-    """DDP waits for the gradient of every weight that trains, also of one that the output does not depend on."""
-    bare, was_training = encoder.without_head(), encoder.training
+    """Freeze the body's weights that its output does not depend on.
+
+    DDP waits for the gradient of every weight that trains, and these would never get one.
+    """
+    bare = encoder.without_head()
+    was_training = encoder.training
     with torch.enable_grad():
         output = bare.eval()(torch.zeros(1, *encoder.spec.input_shape))
         if not output.requires_grad:
