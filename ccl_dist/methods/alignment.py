@@ -16,22 +16,25 @@ class Alignment(Term):
     frequencies: Tensor
 
     def __init__(self, setup: Setup, distance: Distance, exact_rows: Natural = 512) -> None:
-        """In a batch of more than `exact_rows`, random features cost less than the MMD's pairs, and gather no row."""
+        """The MMD of a batch of more than `exact_rows` is estimated from random features.
+
+        At that size those cost less than the MMD's pairs, and no row needs to be gathered.
+        """
         super().__init__()
         setup.require_mixed_batches("Alignment")
-        self.distance, self.seed = mmd if distance == "mmd" else sinkhorn, setup.config.seed
+        self.distance = mmd if distance == "mmd" else sinkhorn
+        self.seed = setup.config.seed
         self.is_estimated = distance == "mmd" and setup.config.train.batch_size > exact_rows
-        # No buffer, which DDP would send at every step.
-        self.frequencies = torch.from_numpy(
-            draw_frequencies(setup.dim * self.is_estimated, generator(self.seed, Stream.KERNEL))
-        )
+        dim = setup.dim if self.is_estimated else 0  # an exact distance needs no frequencies
+        # This is no buffer, since DDP would send a buffer at every step.
+        self.frequencies = torch.from_numpy(draw_frequencies(dim, generator(self.seed, Stream.KERNEL)))
 
     def forward(self, step: Step) -> Tensor:
         # A row's two views are not independent samples, so each view is a batch of its own.
         counts = step.batch.counts
         x = on_sphere(step.own_features, counts, fixed_centre=self.is_estimated)
         if self.is_estimated:
-            # Turning axes round gives fresh frequencies, which the encoder cannot learn to dodge, at no cost.
+            # Flipping the signs of random axes gives fresh frequencies at no cost, so the encoder cannot dodge them.
             signs = generator(self.seed, Stream.KERNEL, step.batch.step).choice([-1.0, 1.0], x.shape[-1])
             self.frequencies = self.frequencies.to(x.device, non_blocking=True)
             share = fourier_mmd(x * step.send(signs).to(x), step.host_groups, self.frequencies, counts=counts).mean()

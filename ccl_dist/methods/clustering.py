@@ -19,7 +19,7 @@ from ccl_dist.nn.distributed import send
 
 
 class ClusteringPhases(Phases):
-    """Pre-training, any rounds of self-labelling, and then clustering with learnt centres."""
+    """The phases of clustering: pre-training, any rounds of self-labelling, and then learning the centres."""
 
     uses_projector = True
 
@@ -62,7 +62,8 @@ class SelfLabels(Term):
     def forward(self, step: Step) -> Tensor:
         log_p = step.local_log_assignments.flatten(0, 1)
         assert isinstance(step.phases, ClusteringPhases)
-        targets = step.phases.clusterer.targets[step.send(step.batch.rows[step.batch.local])].long().repeat(2)
+        rows = step.send(step.batch.rows[step.batch.local])
+        targets = step.phases.clusterer.targets[rows].long().repeat(2)
         return F.nll_loss(log_p, targets, ignore_index=-1, reduction="sum") * step.ranks / (2 * len(step.batch.rows))
 
 
@@ -81,7 +82,7 @@ class EqualAssignments(Term):
 
 
 class Sharpening(Term):
-    """Makes each assignment more certain."""
+    """A regulariser that makes each assignment more certain. It is one of `REGULARISERS`."""
 
     def __init__(self, regulariser: Regulariser) -> None:
         super().__init__()
@@ -94,22 +95,30 @@ class Sharpening(Term):
 
 
 def entropy(log_p: Tensor, groups: NDArray[np.int64], *, counts: list[int] | None = None) -> Tensor:
-    """This rank's share of the mean entropy of the assignments. log_p [..., local rows, k], groups [n] -> [...]."""
+    """Return this rank's share [...] of the mean entropy of the assignments.
+
+    log_p is [..., local rows, k], and groups [n] covers the whole batch.
+    """
     return -(log_p.exp() * log_p).sum(dim=(-2, -1)) / len(groups)
 
 
 def sharpening_kl(log_p: Tensor, groups: NDArray[np.int64], *, counts: list[int] | None = None) -> Tensor:
-    """This rank's share of the mean KL(p || q) of Li et al. (2020). log_p [..., local rows, k], groups [n] -> [...].
+    """Return this rank's share [...] of the mean KL(p || q) of Li et al. (2020).
 
     q is p squared, over the cluster's total in the row's own group, and normalised. It is a target, so no gradient
-    flows through it. Rows of no known group are a group of their own. `counts` are the rows on each of several ranks.
+    flows through it. Rows of no known group are a group of their own.
+
+    log_p is [..., local rows, k], and groups [n] covers the whole batch. `counts` are the ranks' numbers of rows, if
+    there are several ranks.
     """
     local = groups[distributed.local_rows(counts)] if counts else groups
     belongs = send(local[:, None] == np.unique(groups), log_p.device, log_p.dtype)
     with torch.no_grad():
-        totals = belongs.T @ log_p.exp()
-        totals = belongs @ (distributed.all_sum(totals) if counts else totals)
-        log_q = (2 * log_p - totals.clamp(min=1e-30).log()).log_softmax(dim=-1)
+        by_group = belongs.T @ log_p.exp()
+        if counts:
+            by_group = distributed.all_sum(by_group)
+        in_own_group = belongs @ by_group
+        log_q = (2 * log_p - in_own_group.clamp(min=1e-30).log()).log_softmax(dim=-1)
     return (log_p.exp() * (log_p - log_q)).sum(dim=(-2, -1)) / len(groups)
 
 

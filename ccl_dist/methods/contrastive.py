@@ -23,7 +23,7 @@ NEIGHBOURHOOD = 0.02
 
 
 class Contrastive(Term):
-    """An anchor's negatives all share its group. Each rank scores its own anchors."""
+    """The CCL loss, in which an anchor's negatives all share its group. Each rank scores its own anchors."""
 
     is_conditional = True
 
@@ -32,9 +32,14 @@ class Contrastive(Term):
     ) -> None:
         """The `bandwidth` is for a continuous attribute, in its standard deviations."""
         super().__init__()
-        self.bound, self.temperature = BOUNDS[objective], temperature
-        self.groups, values = setup.groups, setup.sensitive_values if self.is_conditional else None
-        self.places = None if values is None else values / np.float32(bandwidth or default_bandwidth(values))
+        self.bound = BOUNDS[objective]
+        self.temperature = temperature
+        self.groups = setup.groups
+        self.places: Matrix | None = None
+        """Every row's continuous attribute [rows, columns], in bandwidths, if the loss is conditioned on one."""
+        values = setup.sensitive_values
+        if self.is_conditional and values is not None:
+            self.places = values / np.float32(bandwidth or default_bandwidth(values))
 
     def forward(self, step: Step) -> Tensor:
         conditions = step.host_groups if self.is_conditional else np.zeros_like(step.host_groups)
@@ -49,7 +54,10 @@ class Contrastive(Term):
 
     @torch.no_grad()
     def _record(self, step: Step, u: Tensor, layout: Layout) -> None:
-        """In InfoNCE's terms, whatever the bound. u [2n, d]: the unit vectors, in the layout's order."""
+        """Log the number of negatives, the mutual information and each group's loss.
+
+        These are InfoNCE's figures, whichever bound trains. u [2n, d] holds the unit vectors, in the layout's order.
+        """
         negatives = np.zeros(len(u))
         for anchors, block in zip(layout.spans, layout.blocks, strict=True):
             negatives[anchors] = block.candidates.stop - block.candidates.start - 2
@@ -60,17 +68,24 @@ class Contrastive(Term):
         losses = distributed.all_sum(anchor_losses(u, layout, self.temperature)).cpu().numpy()
         groups = self.groups.codes[step.batch.rows][layout.order].repeat(2)
         for code, name in enumerate(self.groups.names):
-            if (scored := (groups == code) & (negatives > 0)).any():
+            scored = (groups == code) & (negatives > 0)
+            if scored.any():
                 step.record(f"group_loss/{name}", float(losses[scored].mean()))
 
 
 class Unconditional(Contrastive):
+    """SimCLR's loss, in which all other rows are an anchor's negatives."""
+
     is_conditional = False
 
 
 def default_bandwidth(values: Matrix) -> float:
-    """The one at which the kernel between two random rows has the mean `NEIGHBOURHOOD`. values [n, k]."""
+    """Return the bandwidth at which the kernel between two random rows of values [n, k] averages `NEIGHBOURHOOD`."""
     known = values[~np.isnan(values).any(axis=1)]
     first, second = np.random.default_rng(0).choice(known, (2, 20_000))
-    squares, tried = np.square(first - second).sum(axis=1), np.geomspace(1e-3, 10, 200)
-    return float(min(tried, key=lambda h: abs(np.exp(-squares / (2 * h**2)).mean() - NEIGHBOURHOOD)))
+    squares = np.square(first - second).sum(axis=1)
+
+    def miss(bandwidth: float) -> float:
+        return abs(np.exp(-squares / (2 * bandwidth**2)).mean() - NEIGHBOURHOOD)
+
+    return float(min(np.geomspace(1e-3, 10, 200), key=miss))

@@ -14,7 +14,8 @@ from ccl_dist.nn.precision import full_precision
 class Distillation(Term):
     """The squared error between the student's output and its target, whose variance is 1 on average."""
 
-    uses_projector = uses_second_view = False
+    uses_projector = False
+    uses_second_view = False
 
     def forward(self, step: Step) -> Tensor:
         if "teacher" not in step.batch.targets:
@@ -23,7 +24,7 @@ class Distillation(Term):
 
 
 class Anchor(Term):
-    """The same error to the network's own features before training, as a share of their variance.
+    """The squared error to the network's own features before training, as a share of their variance.
 
     It keeps what the network knew, and keeps it where heads that were fitted on the untouched network look for it.
     """
@@ -38,7 +39,8 @@ class Anchor(Term):
 
 
 def _squared_error(step: Step, targets: Tensor) -> Tensor:
-    """This rank's share of the mean over views, rows and features. targets [local rows, dim]."""
+    """Return this rank's share of the mean squared error between the features and the targets [local rows, dim]."""
     z = full_precision(step.own_features)
     error = F.mse_loss(z, targets.to(z).expand_as(z), reduction="sum")
-    return error * step.ranks / (len(z) * len(step.batch.rows) * z.shape[2])
+    n_views, _, dim = z.shape
+    return error * step.ranks / (n_views * len(step.batch.rows) * dim)

@@ -34,14 +34,17 @@ RAMP = 0.3  # of the schedule. An encoder that must hide from its first step nev
 
 
 def draw_waves(dim: int, rng: np.random.Generator) -> NDArray[np.float32]:
-    """[dim + 1, FEATURES]: the frequencies of Gaussian kernels on standardised rows, and below them the phases."""
+    """Draw random Fourier features [dim + 1, FEATURES] for Gaussian kernels on standardised rows.
+
+    The first `dim` rows are the frequencies, and the last row holds the phases.
+    """
     bandwidths = np.resize(BANDWIDTHS, FEATURES)
     frequencies = rng.standard_normal((dim, FEATURES)) * np.sqrt(2 / (dim * bandwidths))
     return np.vstack([frequencies, rng.uniform(0, 2 * math.pi, FEATURES)]).astype(np.float32)
 
 
 def contrasts(groups: NDArray[np.int64], local: slice) -> NDArray[np.float32]:
-    """[local rows, groups]: c, from the global batch's groups [n]. It is 0 for a row of no known group."""
+    """Return c [local rows, groups] from the global batch's groups [n]. It is 0 for a row of no known group."""
     sizes = np.bincount(groups[groups >= 0], minlength=1)
     shares = sizes / max(1, sizes.sum())
     centred = (groups[local, None] == np.arange(len(sizes))) - shares
@@ -49,35 +52,45 @@ def contrasts(groups: NDArray[np.int64], local: slice) -> NDArray[np.float32]:
 
 
 def dependence(z: Tensor, c: Tensor, waves: Tensor, n: int, n_known: int) -> Tensor:
-    """D for the global batch of `n` rows. z [local rows, dim], c [local rows, groups], waves as drawn."""
+    """Return D for a global batch of `n` rows, of which `n_known` have a known group.
+
+    z [local rows, dim] holds the embeddings, c comes from `contrasts`, and `waves` from `draw_waves`.
+    """
     phi = torch.cos(z @ waves[:-1] + waves[-1])
     with torch.no_grad():
         sums = distributed.all_sum(torch.cat([phi.sum(dim=0, keepdim=True), phi.T @ phi])) / n
-        mean, covariance = sums[0], sums[1:] - sums[0].outer(sums[0])
+        mean = sums[0]
+        covariance = sums[1:] - mean.outer(mean)
         covariance.diagonal().add_(RIDGE * covariance.trace() + 1e-4)
         root, _ = torch.linalg.cholesky_ex(covariance)  # the plain function waits for a GPU, to check the result
     whitened = torch.linalg.solve_triangular(root.T, phi - mean, upper=True, left=False)
 
+    # The sum over all pairs is a squared length. The pairs of a row with itself are then taken off it.
     with_itself = c.square().sum(dim=1) @ whitened.square().sum(dim=1)
     totals = distributed.shared_sum(torch.cat([(c.T @ whitened).flatten(), with_itself[None]]))
     return (totals[:-1].square().sum() - totals[-1]) / max(1, n_known) ** 2
 
 
 class Dependence(Term):
-    """What a kernel regression could learn of the group: D, above."""
+    """How much a kernel regression could learn of the group, which is D in this module's docstring."""
 
-    uses_projector = uses_second_view = False
+    uses_projector = False
+    uses_second_view = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         setup.require_mixed_batches("Hiding")
-        self.seed, self.steps = setup.config.seed, setup.steps
+        self.seed = setup.config.seed
+        self.steps = setup.steps
 
     def forward(self, step: Step) -> Tensor:
-        z, groups = full_precision(step.own_features[0]), step.host_groups  # a row's two views are no two samples
-        waves = step.send(draw_waves(z.shape[1], generator(self.seed, Stream.KERNEL, step.batch.step))).to(z)
+        z = full_precision(step.own_features[0])  # a row's two views are not independent samples
+        groups = step.host_groups
+        rng = generator(self.seed, Stream.KERNEL, step.batch.step)
+        waves = step.send(draw_waves(z.shape[1], rng)).to(z)
         c = step.send(contrasts(groups, step.batch.local)).to(z)
-        return _ramp(step, self.steps) * dependence(z, c, waves, len(groups), int((groups != MISSING).sum()))
+        n_known = int((groups != MISSING).sum())
+        return _ramp(step, self.steps) * dependence(z, c, waves, len(groups), n_known)
 
 
 class Adversary(Term):
@@ -94,11 +107,15 @@ class Adversary(Term):
 
     def forward(self, step: Step) -> Tensor:
         z = full_precision(step.own_features).flatten(0, 1)
-        logits = self.network(z.detach() - _ramp(step, self.steps) * (z - z.detach()))  # z, with its gradient reversed
+        # This has the value of z, and passes the gradient back with its sign reversed.
+        reversing = z.detach() - _ramp(step, self.steps) * (z - z.detach())
+        logits = self.network(reversing)
         groups = step.send(step.host_groups[step.batch.local]).repeat(2)
         misses = F.cross_entropy(logits, groups, ignore_index=MISSING, reduction="sum")
-        return misses * step.ranks / max(1, 2 * int((step.host_groups != MISSING).sum()))
+        n_known = int((step.host_groups != MISSING).sum())
+        return misses * step.ranks / max(1, 2 * n_known)
 
 
 def _ramp(step: Step, steps: int) -> float:
+    """Return a factor that rises evenly to 1 over the first `RAMP` of the schedule's `steps`."""
     return min(1.0, (step.batch.step + 1) / (RAMP * steps))

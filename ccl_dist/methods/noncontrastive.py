@@ -26,26 +26,31 @@ class Byol(Term):
         frozen = {id(weight): weight for weight in student.parameters() if not weight.requires_grad}
         self.teacher = deepcopy(student, frozen).requires_grad_(False)  # what never changes is shared
         self._encoding = Encoding(*self.teacher[:-1], is_compiled=setup.config.train.compile)
-        self._student, self._momentum, self._steps = setup.network, momentum, setup.steps
+        self._student = setup.network
+        self._momentum = momentum
+        self._steps = setup.steps
 
     def forward(self, step: Step) -> Tensor:
-        """The mean over rows of the squared distances, added over the two directions."""
+        """Return this rank's share of the mean squared distance from prediction to target, summed over both views."""
         assert step.own_projections is not None and step.passes is not None
         predicted = step.passes.project(self.predictor, step.own_projections)
         with torch.no_grad():
-            if step.batch.step == 0:  # some are fitted to the data after the teacher was copied
+            if step.batch.step == 0:  # some buffers are fitted to the data after the teacher was copied
                 for copied, buffer in zip(self.teacher.buffers(), self._student().buffers(), strict=True):
                     copied.copy_(buffer)
-            targets = step.passes.project(self.teacher[-1], step.passes.encode(self._encoding, step.batch.views))
-        predicted, of_other_view = unit_length(full_precision(predicted)), unit_length(full_precision(targets.flip(0)))
+            features = step.passes.encode(self._encoding, step.batch.views)
+            targets = step.passes.project(self.teacher[-1], features)
+        predicted = unit_length(full_precision(predicted))
+        of_other_view = unit_length(full_precision(targets.flip(0)))
         distances = 2 - 2 * torch.linalg.vecdot(predicted, of_other_view)
         return distances.sum() * step.ranks / len(step.batch.rows)
 
     def after_step(self, step: int) -> None:
-        """The momentum rises to 1 along a cosine."""
+        """Move the teacher's weights towards the student's, with a momentum that rises to 1 along a cosine."""
         share = (1 - self._momentum) * (1 + math.cos(math.pi * step / self._steps)) / 2
         pairs = zip(self.teacher.parameters(), self._student().parameters(), strict=True)
-        averages, weights = zip(*((average, weight) for average, weight in pairs if average is not weight), strict=True)
+        unshared = [(average, weight) for average, weight in pairs if average is not weight]
+        averages, weights = zip(*unshared, strict=True)
         torch._foreach_lerp_(averages, weights, share)
 
 
@@ -54,7 +59,9 @@ class VicReg(Term):
 
     def __init__(self, invariance: NonNegative = 25, variance: NonNegative = 25, covariance: NonNegative = 1) -> None:
         super().__init__()
-        self.invariance, self.variance, self.covariance = invariance, variance, covariance
+        self.invariance = invariance
+        self.variance = variance
+        self.covariance = covariance
 
     def forward(self, step: Step) -> Tensor:
         z = step.projections  # [2, n, d]

@@ -12,7 +12,10 @@ from ccl_dist.nn.recompute import in_chunks
 
 
 class Encoding:
-    """The networks from views to features. This is no module, so whoever holds it does not own their weights twice."""
+    """The chain of networks from views to features, compiled if that is asked for.
+
+    It is no `nn.Module`, so a module that holds it does not list those networks' weights twice.
+    """
 
     def __init__(self, *networks: nn.Module, is_compiled: bool) -> None:
         chain = nn.Sequential(*networks)
@@ -25,12 +28,15 @@ class Passes:
     """The forward passes of one step. Each takes and gives [views, local rows, ...], and every rank must make it."""
 
     norm: WholeBatchNorm | GroupBatchNorm
+    """What gives BatchNorm its statistics in this step."""
     is_autocast: bool
     chunk_rows: int | None
+    """How many rows are encoded at a time, or None for all at once."""
 
     def encode(self, encoding: Encoding, views: Tensor) -> Tensor:
         """Run a large network, of which only one chunk's activations are in memory at a time."""
-        return self._run(encoding.network, views, self.chunk_rows and self.chunk_rows * len(views))
+        chunk_views = self.chunk_rows * len(views) if self.chunk_rows else None
+        return self._run(encoding.network, views, chunk_views)
 
     def project(self, head: nn.Module, features: Tensor) -> Tensor:
         """Run a small network on all rows at once."""

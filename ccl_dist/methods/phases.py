@@ -11,7 +11,7 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.core.methods import PhaseKind
 
 Embed = Callable[[nn.Module, Ints], Matrix]
-"""Gives a network's output for some rows of the dataset, on rank 0."""
+"""A function that returns a network's output for some rows of the dataset, on rank 0."""
 
 
 class Phases(nn.Module):
@@ -20,7 +20,7 @@ class Phases(nn.Module):
     uses_projector: ClassVar[bool] = False
 
     def __init__(self, config: Config, groups: Ints) -> None:
-        """`groups` [rows] are those that training sees."""
+        """`groups` [rows] holds each row's group, as far as training may know it."""
         super().__init__()
         self.schedule = [(0.0, PhaseKind.PRETRAINING)]
         """The phases in order, each with the share of the steps at which it begins."""
@@ -29,15 +29,15 @@ class Phases(nn.Module):
         """Prepare for an entry of the schedule. Every rank calls it, before that phase's first step."""
 
     def logs(self, phase: int, projections: Tensor | None, rows: int) -> dict[str, Tensor]:
-        """What to show of a logged step, from this rank's projections of a batch of `rows`. Every rank calls it."""
+        """Return what to log of a step, from this rank's projections of a batch of `rows`. Every rank calls it."""
         return {}
 
     def centres(self) -> Matrix | None:
-        """The clusters' centres [k, model.projector_dim], if any have been learnt."""
+        """Return the clusters' centres [k, model.projector_dim], if any have been learnt."""
         return None
 
     def log_assignments(self, projections: Tensor | None) -> Tensor:
-        """[..., model.projector_dim] -> [..., k]: the logarithm of each soft assignment to the clusters."""
+        """Return the logarithm [..., k] of the soft assignments of projections [..., model.projector_dim]."""
         raise UserError(
             "A term needs the clusters' centres, which only method=cluster learns. Set it.", code="no-clusters"
         )

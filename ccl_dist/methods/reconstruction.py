@@ -42,7 +42,8 @@ class ConditionalReconstruction(Term):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
-        self.n_groups, self.widths = len(setup.groups.names), setup.config.hide.widths
+        self.n_groups = len(setup.groups.names)
+        self.widths = setup.config.hide.widths
         outputs = setup.input_shape[0] if len(setup.input_shape) == 1 else 3 * IMAGE_SIDE**2
         fan_in = setup.dim + self.n_groups
         self.decoder: nn.Module = nn.Linear(fan_in, outputs)  # embeddings are read linearly, and should stay so
@@ -50,27 +51,31 @@ class ConditionalReconstruction(Term):
             self.decoder = nn.Sequential(nn.Linear(fan_in, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, outputs))
 
     def forward(self, step: Step) -> Tensor:
-        z, rows = full_precision(step.own_features), len(step.batch.rows)
+        z = full_precision(step.own_features)
+        rows = len(step.batch.rows)
         if len(self.widths) > 1:
             widths = np.resize(self.widths, rows)[step.batch.local]
             z = z * step.send(np.arange(z.shape[2]) < widths[:, None])
         groups = step.send(step.host_groups[step.batch.local])
-        told = (groups[:, None] == torch.arange(self.n_groups, device=z.device)).to(z).expand(2, -1, -1)
+        one_hot = (groups[:, None] == torch.arange(self.n_groups, device=z.device)).to(z).expand(2, -1, -1)
         target = _content(step).to(z)
-        error = F.mse_loss(self.decoder(torch.cat([z, told], dim=2)), target.expand(2, -1, -1), reduction="sum")
+        error = F.mse_loss(self.decoder(torch.cat([z, one_hot], dim=2)), target.expand(2, -1, -1), reduction="sum")
         flat = target.flatten(0, 1)
-        mean, square = distributed.all_sum(torch.stack([flat, flat.square()]).sum(dim=1)) / (rows * len(target))
-        return error * step.ranks / (2 * rows * (square - mean.square()).sum().clamp(min=1e-6))
+        sums = distributed.all_sum(torch.stack([flat, flat.square()]).sum(dim=1))
+        mean, mean_square = sums / (rows * len(target))
+        variance = (mean_square - mean.square()).sum().clamp(min=1e-6)
+        return error * step.ranks / (2 * rows * variance)
 
 
 def _clean_rows(step: Step) -> Tensor:
-    """The rows as they are stored, or the features that a backbone gave them before it was fine-tuned."""
+    """Return the rows as they are stored, or the features that a backbone gave them before it was fine-tuned."""
     return step.batch.targets.get("features", step.batch.inputs)
 
 
 def _content(step: Step) -> Tensor:
-    """[1 or 2, local rows, d]: the clean row, or what each view of an image shows."""
-    if _clean_rows(step).ndim == 2:
-        return _clean_rows(step)[None]
+    """Return what is to be decoded: the clean row [1, local rows, d], or each view, shrunk, [2, local rows, d]."""
+    rows = _clean_rows(step)
+    if rows.ndim == 2:
+        return rows[None]
     views = step.batch.views
     return F.adaptive_avg_pool2d(views.flatten(0, 1), IMAGE_SIDE).flatten(1).unflatten(0, views.shape[:2])

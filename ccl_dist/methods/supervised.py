@@ -53,19 +53,32 @@ class Fscl(Term):
     def forward(self, step: Step) -> Tensor:
         u = unit_length(step.projections.transpose(0, 1).flatten(0, 1))  # [2n, d], a row's views side by side
         local = slice(2 * step.batch.local.start, 2 * step.batch.local.stop)
-        logits, groups = u[local] @ u.T / self.temperature, step.host_groups.repeat(2)
+        logits = u[local] @ u.T / self.temperature
+        groups = step.host_groups.repeat(2)
         shares = [self._share(step, logits, labels.repeat(2), groups, local) for labels in step.host_labels.values()]
         return torch.stack(shares).mean() * step.ranks
 
     def _share(self, step: Step, logits: Tensor, labels: Ints, groups: Ints, local: slice) -> Tensor:
-        """Of this rank's anchors. logits [local views, 2n]; labels and groups [2n]."""
+        """Return the share of one task's loss that falls on this rank's anchors.
+
+        The logits are [local views, 2n], and the labels and groups [2n]. Which pairs attract and repel is worked out
+        for the few cells, on the host, and then looked up for each pair of views.
+        """
         cells, cell, sizes = np.unique([labels, groups], axis=1, return_inverse=True, return_counts=True)
-        is_known = cells[0] != MISSING
-        same_class, same_group = ((each[:, None] == each) & is_known[:, None] & is_known for each in cells)
-        has_negatives = (repels := same_group & ~same_class).any(axis=1)
-        attracts = same_class / same_class.sum(axis=1, keepdims=True).clip(1) / (sizes - np.eye(len(sizes)))
+        cell_labels, cell_groups = cells
+        is_known = cell_labels != MISSING
+        both_known = is_known[:, None] & is_known
+        same_class = (cell_labels[:, None] == cell_labels) & both_known
+        same_group = (cell_groups[:, None] == cell_groups) & both_known
+        repels = same_group & ~same_class
+        has_negatives = repels.any(axis=1)
+        cells_in_class = same_class.sum(axis=1, keepdims=True).clip(1)
+        other_views = sizes - np.eye(len(sizes))  # in its own cell, an anchor is no positive of itself
+        attracts = same_class / cells_in_class / other_views
         weights = has_negatives / sizes / max(1, has_negatives.sum())
-        of_anchor, of_view = step.send(cell.ravel()[local]), step.send(cell.ravel())
+
+        of_anchor = step.send(cell.ravel()[local])
+        of_view = step.send(cell.ravel())
         positives = step.send(attracts).to(logits)[of_anchor][:, of_view]
         positives.diagonal(local.start).zero_()
         is_negative = step.send(repels | ~has_negatives[:, None])[of_anchor][:, of_view]  # an empty row would give NaN

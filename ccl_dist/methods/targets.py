@@ -15,7 +15,7 @@ ANCHOR_COMPONENTS = 192
 
 
 def distillation_targets(features: Rows, groups: Ints, train: Ints, dim: int, strength: float) -> Rows:
-    """[rows, dim], for a student with a head of its own.
+    """Return the targets [rows, dim] for a student with a head of its own.
 
     The leading principal components are half whitened, so that the student does not spend itself on the first few.
     Each row then goes along its group's optimal map onto the pooled distribution: all the way from a `strength` of 1.
@@ -31,12 +31,14 @@ def distillation_targets(features: Rows, groups: Ints, train: Ints, dim: int, st
     axes = principal_axes(centred)[:, :dim]
     axes = axes * np.sign(axes.sum(axis=0))  # or a run that resumes elsewhere might find an axis turned round
     axes /= np.sqrt((centred @ axes).std(axis=0).clip(1e-6))
-    reduced, known = centred @ axes, groups[train] >= 0
+    reduced = centred @ axes
+    known = groups[train] >= 0
 
     membership = Membership.fit(reduced, groups, train) if strength else None
     maps = onto_one_gaussian(reduced[known], groups[train][known], membership.n_groups) if membership else None
 
     def moved(x: Floats, rows: Ints) -> Floats:
+        """Return the reduced features x of these rows, after the move."""
         if membership is None or maps is None:
             return x
         return x + min(strength, 1) * (moved_by(x, membership.chances(x, groups[rows]), maps) - x)
@@ -50,7 +52,7 @@ def distillation_targets(features: Rows, groups: Ints, train: Ints, dim: int, st
 
 
 def anchor_targets(features: Rows, groups: Ints, train: Ints, strength: float) -> Rows:
-    """[rows, any], in the network's own space, so that heads which were fitted there keep working.
+    """Return targets [rows, any] in the network's own space, so that heads which were fitted there keep working.
 
     Each group's mean moves onto the overall one. Within the leading principal components, which the rows are enough to
     estimate, its covariance is moved onto the pooled one too. Rows go all the way from a `strength` of 1.
@@ -63,11 +65,12 @@ def anchor_targets(features: Rows, groups: Ints, train: Ints, strength: float) -
     if membership is None:
         return features
     axes = principal_axes(centred)[:, :ANCHOR_COMPONENTS].astype(np.float32)
-    own = groups[train]
-    members = (centred[own == group] for group in range(membership.n_groups))
-    offsets = np.stack([each.sum(axis=0, dtype=float) / max(len(each), 1) for each in members])
-    known = own >= 0
-    maps = onto_one_gaussian((centred @ axes)[known] - (offsets @ axes)[own[known]], own[known], membership.n_groups)
+    train_groups = groups[train]
+    by_group = (centred[train_groups == group] for group in range(membership.n_groups))
+    offsets = np.stack([members.sum(axis=0, dtype=float) / max(len(members), 1) for members in by_group])
+    known = train_groups >= 0
+    within_groups = (centred @ axes)[known] - (offsets @ axes)[train_groups[known]]
+    maps = onto_one_gaussian(within_groups, train_groups[known], membership.n_groups)
 
     def targets(rows: Ints) -> Matrix:
         x = features[rows]
