@@ -30,18 +30,22 @@ MAX_CLUSTERS_SHOWN = 40
 
 @dataclass
 class Clustering:
+    """The task type of a run whose model ends in clusters. Building it refuses settings that cannot be scored."""
+
     data: Dataset
     settings: ClusterConfig
     seed: int
     clusters: Clusters | None = None
-    """A finished model's stay as they are, since they depend on no label."""
+    """The clusters of a finished model. They stay as they are, since they depend on no label."""
     shows_images: bool = False
+    """Whether the assessment includes thumbnails of each cluster's members."""
 
     def __post_init__(self) -> None:
-        data, k = self.data, self.settings.k or 0
+        data = self.data
+        k = self.settings.k or 0
         if len(data.tasks) > 1:
             raise UserError("Clusters are scored against one label. Name just one in data.label.", code="one-label")
-        widest = max(len(each.names) for each in (data.groups, *data.tasks.values()))
+        widest = max(len(column.names) for column in (data.groups, *data.tasks.values()))
         if k > len(data.split) // 2 or k * widest > MAX_CELLS:
             raise UserError(
                 f"cluster.k={k} needs twice as many rows, and at most {MAX_CELLS // k:,} groups or classes. There are "
@@ -50,27 +54,38 @@ class Clustering:
             )
 
     def rows(self) -> dict[Split, Ints]:
+        """Return the rows to embed. Clustering has only training rows."""
         return {Split.TRAIN: self.data.rows(Split.TRAIN)}
 
     def fit(self, embedded: Embeddings, objective: Objective | None) -> list[Stage]:
-        """The clusters lie in the projector's space if it can do without the group, and else in the encoder's."""
-        space, centres = Layers((), ()), None
+        """Return the stage that assigns the clusters.
+
+        The clusters lie in the projector's space if that can do without the group, and else in the encoder's.
+        """
+        space = Layers((), ())
+        centres = None
         if objective and objective.projector and not objective.group_inputs:
             space = as_layers(objective.projector)
             centres = objective.phases.centres()
-        x, k, temperature = embedded[Split.TRAIN].x, self.settings.k or 0, self.settings.temperature
-        return [self.clusters or Clusters(ClusterHead.of(space, centres, x, k, temperature, self.seed))]
+        if self.clusters:
+            return [self.clusters]
+        x = embedded[Split.TRAIN].x
+        k = self.settings.k or 0
+        return [Clusters(ClusterHead.of(space, centres, x, k, self.settings.temperature, self.seed))]
 
     def learnt(self, objective: Objective) -> Clusters | None:
-        """The clusters that training has placed so far, if any. They need no embeddings."""
+        """Return the clusters that training has placed so far, if any. They need no embeddings."""
         if objective.phases.centres() is None:
             return None
         no_rows = Embedded(np.empty(0, np.int64), np.empty((0, 0), np.float32))
         return cast(Clusters, self.fit({Split.TRAIN: no_rows}, objective)[0])
 
     def assess(self, model: Model, embedded: Embeddings) -> Assessment:
-        head, (rows, x) = cast(Clusters, model.last).head, embedded[Split.TRAIN]
-        k, (clusters, confidence) = len(head.centres), model.last.answers(x)
+        """Assign every row to a cluster, and score the clusters."""
+        head = cast(Clusters, model.last).head
+        k = len(head.centres)
+        rows, x = embedded[Split.TRAIN]
+        clusters, confidence = model.last.answers(x)
         thumbnails = _thumbnails(self.data, clusters, k if self.shows_images else 0)
         scored = self.data.scored_rows(rows, x)
         assigned = Assignments(**vars(scored), k=k, clusters=clusters, confidence=confidence, thumbnails=thumbnails)
@@ -82,18 +97,24 @@ class Clustering:
 
 
 def _thumbnails(data: Dataset, clusters: Ints, k: int) -> NDArray[np.uint8]:
-    """Random members, not the most typical ones, with the groups taking turns."""
+    """Return images [clusters, THUMBNAILS, side, side, 3] of the members of the first `k` clusters.
+
+    They are random members, not the most typical ones, and the groups take turns. A table has none.
+    """
     shown = min(k, MAX_CLUSTERS_SHOWN) if isinstance(data.inputs, ImageInputs) else 0
     sheet = np.full((shown, THUMBNAILS, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), 255, np.uint8)
     if not isinstance(data.inputs, ImageInputs) or not shown:
         return sheet
-    shuffled, groups = np.random.default_rng(0).permutation(len(clusters)), data.groups.codes
-    slots, rows = [], []
+    shuffled = np.random.default_rng(0).permutation(len(clusters))
+    groups = data.groups.codes
+    rows = []
+    slots = []
     for cluster in range(shown):
         members = shuffled[clusters[shuffled] == cluster]
-        turn = np.zeros(len(members), int)
+        turn = np.zeros(len(members), int)  # each member's position among those of its own group
         for group in np.unique(groups[members]):
-            turn[groups[members] == group] = np.arange((groups[members] == group).sum())
+            in_group = groups[members] == group
+            turn[in_group] = np.arange(in_group.sum())
         chosen = members[np.argsort(turn, kind="stable")[:THUMBNAILS]]
         rows += sorted(chosen, key=lambda row: groups[row])
         slots += [(cluster, column) for column in range(len(chosen))]

@@ -40,15 +40,18 @@ Building one refuses whatever would otherwise fail only after training.
 
 @dataclass(frozen=True)
 class Components:
+    """Everything that `fit` needs for one model: the data, the settings, the task type, the networks and the loss."""
+
     data: Dataset
     config: Config
     task: TaskType
     networks: Networks
     objective: Objective | None
-    """None if nothing is to be trained."""
+    """The loss and the modules that it trains, or None if nothing is to be trained."""
     is_stored: bool = False
     """Whether the networks are those of a stored model, which stay as they are."""
     fits_on_a_sample: bool = True
+    """Whether targets and a backbone's scale are fitted on a sample of the training rows. Older runs take all."""
 
     @property
     def sampler(self) -> BatchSampler:
@@ -56,17 +59,22 @@ class Components:
 
     @property
     def steps(self) -> int:
+        """The number of steps that training takes."""
         return total_steps(self.config.train, self.sampler) if self.objective else 0
 
     @property
     def fingerprints(self) -> dict[str, str]:
+        """The checksums of the data, the pretrained weights and any plug-in's code, by the name of the part."""
         teacher = self.networks.teacher
-        others = {WEIGHTS: self.networks.checksum, "teacher": teacher.checksum if teacher else None}
-        others[PLUGIN_CODE] = plugins.checksum(self.config.import_paths) if self.objective else None
-        return self.data.fingerprints | {part: each for part, each in others.items() if each}
+        checksums = {
+            WEIGHTS: self.networks.checksum,
+            "teacher": teacher.checksum if teacher else None,
+            PLUGIN_CODE: plugins.checksum(self.config.import_paths) if self.objective else None,
+        }
+        return self.data.fingerprints | {part: checksum for part, checksum in checksums.items() if checksum}
 
     def describe_norm(self, ranks: int) -> str:
-        """The BatchNorm policy, and any batch or policy that would suit so many ranks better. It may be empty."""
+        """Describe the BatchNorm policy, and any settings that suit so many ranks better. The text may be empty."""
         return self.objective.norm.describe(ranks) if self.objective else ""
 
     def precision(self, device: torch.device) -> str:
@@ -74,27 +82,37 @@ class Components:
 
     def trainer(self, loader: DataLoader, runtime: Runtime) -> Trainer:
         assert self.objective is not None
-        precision = self.precision(runtime.device)
         return Trainer(
-            self.objective, loader, self.sampler, self.config.train, runtime, precision, self.networks.pretrained
+            self.objective,
+            loader,
+            self.sampler,
+            settings=self.config.train,
+            runtime=runtime,
+            precision=self.precision(runtime.device),
+            pretrained=self.networks.pretrained,
         )
 
     def stages(self) -> list[Stage]:
-        """The model's stages up to the encoder."""
-        inputs, networks = self.data.inputs, self.networks
+        """Return the model's stages up to the encoder. The networks move to the CPU, in evaluation mode."""
+        inputs = self.data.inputs
+        networks = self.networks
         if isinstance(inputs, TableInputs):
             first: Stage = TableColumns(inputs.preprocessing)
         else:
             images = inputs.images
             is_resized_once = networks.has_frozen_backbone or images.library
             decode_size = inputs.size if is_resized_once else inputs.stored_size
-            first = Squares(inputs.size, decode_size, images.bits, images.crop, images.library)
+            first = Squares(inputs.size, decode_size, bits=images.bits, crop=images.crop, library=images.library)
         backbone = [BackboneStage(networks.backbone.cpu().eval())] if networks.backbone else []
         return [first, *backbone, EncoderStage(networks.encoder.cpu().eval())]
 
 
 def assemble(data: Dataset, config: Config, first_format: int = FORMAT) -> Components:
-    """A run that was begun in an earlier format keeps that release's ways to read a network and to fit its targets."""
+    """Build the components of a new model, with its weights drawn from `config.seed`.
+
+    `first_format` is the format in which the run was begun. A run of an earlier format keeps that release's ways to
+    read a network and to fit its targets.
+    """
     as_published = migrations.reads_networks_as_published(first_format)
     with seeded(config.seed):
         networks = build_networks(config, data.inputs.shape, len(data.groups.names), as_published)
@@ -103,7 +121,8 @@ def assemble(data: Dataset, config: Config, first_format: int = FORMAT) -> Compo
         steps = scheduled_steps(config.train, sampler_of(data, config).steps_per_epoch)
         tuned = networks.backbone if networks.tunes_backbone else None
         objective = Objective(networks.encoder, data, config, steps, tuned) if config.recipe.trains else None
-    if objective and "anchor" in objective.targets and not (networks.untouched and networks.keeps_feature_space):
+    can_anchor = networks.untouched and networks.keeps_feature_space
+    if objective and "anchor" in objective.targets and not can_anchor:
         raise UserError(
             "The term `anchor` needs a pretrained encoder of images, with no backbone before it and no head after it. "
             "Name one, as in model.encoder=facebook/dinov2-small. For a table or embeddings, use method=hide.",
@@ -116,25 +135,27 @@ def assemble(data: Dataset, config: Config, first_format: int = FORMAT) -> Compo
 def reassemble(
     data: Dataset, config: Config, model: Model, checksum: str | None, untouched: Pretrained | None
 ) -> Components:
-    """Those of a stored model, of which only the last stages are to be fitted again."""
+    """Return the components of a stored model, of which only the last stages are to be fitted again."""
     if model.backbone and checksum and not config.tunes_backbone:
         untouched = Pretrained(model.backbone.encoder, checksum)
     if isinstance(model.first, Squares):
         data = data.for_network(model.first.size, model.first.library)
-    networks = Networks(model.encoder, model.backbone, config.tunes_backbone, checksum, untouched)
+    networks = Networks(
+        model.encoder, model.backbone, tunes_backbone=config.tunes_backbone, checksum=checksum, untouched=untouched
+    )
     return Components(data, config, _task_type(data, config, model), networks, objective=None, is_stored=True)
 
 
 def sampler_of(data: Dataset, config: Config, norm: NormPolicy | None = None, mixed: bool = False) -> BatchSampler:
-    rows, train = data.rows(Split.TRAIN), config.train
-    mode = "mixed" if mixed else train.batches
-    return BatchSampler(
-        rows, data.groups.codes[rows], train.batch_size, config.seed, mode, norm.rank_shares if norm else shares
-    )
+    """Return the sampler of the training rows. With `mixed`, batches mix the groups whatever the config says."""
+    rows = data.rows(Split.TRAIN)
+    mode = "mixed" if mixed else config.train.batches
+    rank_shares = norm.rank_shares if norm else shares
+    return BatchSampler(rows, data.groups.codes[rows], config.train.batch_size, config.seed, mode, rank_shares)
 
 
 def _as_taken_by(networks: Networks, data: Dataset) -> Dataset:
-    """The dataset with its images at the first network's size, and read as that network's library reads them."""
+    """Return the dataset with its images at the first network's size, and read as that network's library reads them."""
     if not isinstance(data.inputs, ImageInputs):
         return data
     spec = networks.first.spec
@@ -145,15 +166,14 @@ def _as_taken_by(networks: Networks, data: Dataset) -> Dataset:
 
 
 def _task_type(data: Dataset, config: Config, stored: Model | None = None) -> TaskType:
-    """A stored model keeps the clusters, the width and the codes that it has."""
+    """Return the config's task type. A `stored` model keeps the clusters, the width and the codes that it has."""
     if config.clusters:
-        return Clustering(
-            data, config.cluster, config.seed, stored.find(Clusters) if stored else None, config.eval.show_images
-        )
+        clusters = stored.find(Clusters) if stored else None
+        return Clustering(data, config.cluster, config.seed, clusters, shows_images=config.eval.show_images)
     sized = [stage for stage in stored.middle if isinstance(stage, Leading | Codes)] if stored else []
     quantising = Quantising(data, config) if config.quantises and not sized else None
     # Weights for a table can only be our own, even if the run that they came from is gone.
-    has_own_weights = ancestors_of(config) or (
-        isinstance(data.inputs, TableInputs) and config.model.has_pretrained_encoder
-    )
-    return Probing(data, config.eval, config.seed, config.recipe.trains or bool(has_own_weights), quantising, sized)
+    has_table_weights = isinstance(data.inputs, TableInputs) and config.model.has_pretrained_encoder
+    has_own_weights = bool(ancestors_of(config)) or has_table_weights
+    is_trained = config.recipe.trains or has_own_weights
+    return Probing(data, config.eval, config.seed, is_trained=is_trained, quantising=quantising, sized=sized)

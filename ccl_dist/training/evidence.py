@@ -1,7 +1,7 @@
-"""Whether training a pretrained network was worth it: the same questions, put to what costs no training.
+"""Whether training a pretrained network was worth it: the run beside baselines that need no training.
 
-A new head is fitted on the features that it is asked about. An old head was fitted on the untouched network's, and is
-applied unchanged, as it would be in code that already runs.
+A new head is fitted on the features that it is then scored on. An old head was fitted on the untouched network's
+features, and is applied unchanged, as it would be in code that already runs.
 """
 
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ PlainHeads = dict[str, Probe | Neighbours]
 
 
 def fit_leace(data: Dataset, untouched: Rows) -> Eraser | None:
-    """LEACE on the untouched features [rows, dim] of the training rows, if those have two groups."""
+    """Fit LEACE on the untouched features [rows, dim] of the training rows, if those have two groups."""
     rows = np.random.default_rng(0).permutation(data.rows(Split.TRAIN))
     rows = rows[data.groups.codes[rows] != MISSING][:LEACE_ROWS]
     groups = data.groups.codes[rows]
@@ -37,14 +37,16 @@ def fit_leace(data: Dataset, untouched: Rows) -> Eraser | None:
 
 @dataclass(frozen=True)
 class Evidence:
+    """A run's results on the test rows, to which the results of the baselines can be added."""
+
     probing: Probing
     held_out: HeldOut
-    """The run's own answers."""
+    """The run's own answers for the test rows."""
     ours: Embeddings
     """The run's own embeddings, which its heads take."""
 
     def with_baselines(self, untouched: Rows, leace: Eraser | None, is_same_space: bool) -> HeldOut:
-        """The run's answers, beside those that the untouched features [rows, dim] give on the same rows.
+        """Return the run's answers, beside those that the untouched features [rows, dim] give on the same rows.
 
         Old heads can be put on the run's embeddings only if those lie in the same space, with no head in between.
         """
@@ -63,41 +65,52 @@ class Evidence:
         return replace(self.held_out, tallies=tallies, baselines=baselines)
 
     def _new_heads(self, embedded: Embeddings) -> PlainHeads:
+        """Fit a plain probe for each task on these embeddings."""
         return {task.name: task.fit_plain(embedded[Split.TRAIN], embedded[Split.VAL]) for task in self.probing.tasks}
 
     def _answers(self, heads: PlainHeads, embedded: Embeddings, with_tallies: bool = False) -> HeldOut:
+        """Return the answers that these heads give for the test rows of these embeddings."""
         probabilities = {task: head.probabilities(embedded[Split.TEST].x) for task, head in heads.items()}
         return self.held_out.answered(probabilities, self._tallies(embedded) if with_tallies else {})
 
     def _tallies(self, embedded: Embeddings) -> dict[str, dict[str, Ints]]:
-        data, tallies = self.probing.data, self.probing.tallies(embedded[Split.TEST])
-        for task in self.probing.tasks if tallies else ():
-            labels = {Split.TRAIN: task.labels, Split.VAL: task.labels, Split.TEST: data.tasks[task.name]}
-            parts = [
-                (embedded[each].with_labels(labels[each]), data.groups.codes[embedded[each].rows]) for each in Split
-            ]
+        """Return each task's tallies for the robustness index and the tied heads. Without two groups there are none."""
+        data = self.probing.data
+        tallies = self.probing.tallies(embedded[Split.TEST])
+        if not tallies:
+            return tallies
+        for task in self.probing.tasks:
+            parts = []
+            for split in Split:
+                labels = data.tasks[task.name] if split is Split.TEST else task.labels
+                parts.append((embedded[split].with_labels(labels), data.groups.codes[embedded[split].rows]))
             tallies[task.name]["tied_accuracy"] = tied_tally(parts, len(task.labels.names), len(data.groups.names))
         return tallies
 
 
 def stored_heads_answers(stored: Model, data: Dataset, test: Embedded) -> dict[str, Floats]:
-    """A stored model's probabilities for the test rows of another dataset, from its encoder's output for them.
+    """Return a stored model's probabilities for the test rows of another dataset, from its encoder's output for them.
 
     Only tasks that have the same name and the same classes in both are answered.
     """
-    heads, answers = stored.find(Heads) or Heads({}, {}), {}
+    heads = stored.find(Heads) or Heads({}, {})
+    answers = {}
     for task, labels in data.tasks.items():
         classes = heads.classes.get(task, ())
         if set(classes) == set(labels.names):
             scores, _ = heads.heads[task].answer(stored.after_encoder(test.x))
-            answers[task] = np.ascontiguousarray(scores[:, [classes.index(name) for name in labels.names]])
+            columns = [classes.index(name) for name in labels.names]
+            answers[task] = np.ascontiguousarray(scores[:, columns])
     return answers
 
 
 def harm_warnings(held_out: HeldOut, aim: str) -> list[str]:
-    """One for each task whose plain probe is detectably worse in the metric `aim` than it was before training."""
-    lines, metric = [], METRICS[aim]
-    for task in held_out.labels if "untouched" in held_out.baselines else ():
+    """Return a warning for each task whose plain probe is detectably worse in the metric `aim` than before training."""
+    metric = METRICS[aim]
+    if "untouched" not in held_out.baselines:
+        return []
+    lines = []
+    for task in held_out.labels:
         after = held_out.scores(task, unconstrained=task in held_out.unconstrained).metrics[aim]
         before = held_out.baselines["untouched"].scores(task).metrics[aim]
         if difference(aim, [after], [before]).verdict == "worse":

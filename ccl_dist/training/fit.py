@@ -27,12 +27,14 @@ RECALIBRATION_BATCHES = 50
 
 
 class Fitted(NamedTuple):
+    """What `fit` returns on rank 0: the model, and what its evaluation needs."""
+
     model: Model
     embedded: Embeddings
-    """The encoder's output."""
+    """The encoder's output for the rows that the task type asked for, by split."""
     loader: DataLoader
     untouched: Rows | None
-    """[rows, dim]: the features of a pretrained network before it was trained on."""
+    """The features [rows, dim] that a pretrained network gave before it was trained, if one was."""
 
 
 def fit(
@@ -41,7 +43,8 @@ def fit(
     """Train the encoder, embed the rows, and fit the stages after it. Every rank calls it; rank 0 gets the model."""
 
     def stop_if_asked() -> None:
-        if any(distributed.all_objects(any(callback.wants_stop() for callback in callbacks))):
+        is_asked_here = any(callback.wants_stop() for callback in callbacks)
+        if any(distributed.all_objects(is_asked_here)):
             raise Stopped
 
     is_main = distributed.is_main()
@@ -65,11 +68,15 @@ def fit(
             "The encoder's output is not finite: training diverged. Lower train.lr, with a new `out`.", code="diverged"
         )
     model = Model([*components.stages(), *components.task.fit(embedded, components.objective)])
-    return Fitted(model, embedded, loader, None if components.networks.has_frozen_backbone else prepared.untouched)
+    untouched = None if components.networks.has_frozen_backbone else prepared.untouched
+    return Fitted(model, embedded, loader, untouched)
 
 
 def needs_recalibration(components: Components) -> bool:
-    """After one-group batches, BatchNorm's running statistics describe only the last few groups."""
+    """Tell whether BatchNorm's running statistics must be taken again after training.
+
+    After batches of one group each, they describe only the last few groups.
+    """
     encoder = components.networks.encoder
     has_statistics = any(isinstance(module, _BatchNorm) for module in encoder.modules())
     return components.config.train.batches == "one-group" and has_statistics and not encoder.keeps_statistics
@@ -77,13 +84,16 @@ def needs_recalibration(components: Components) -> bool:
 
 def recalibrate(components: Components, loader: DataLoader) -> None:
     """Take the encoder's running statistics again, on mixed batches."""
-    mixed = loader.batches(sampler_of(components.data, components.config, mixed=True), 0, RECALIBRATION_BATCHES)
+    sampler = sampler_of(components.data, components.config, mixed=True)
+    mixed = loader.batches(sampler, 0, RECALIBRATION_BATCHES)
     with global_statistics():
         torch.optim.swa_utils.update_bn((batch.views.flatten(0, 1) for batch in mixed), components.networks.encoder)
 
 
 def _embed(components: Components, loader: DataLoader) -> Embeddings:
-    network, size = components.networks.live.to(loader.device), rows_at_a_time(components.config.train)
+    """Pass the rows that the task type asks for through the trained networks. Every rank calls it."""
+    network = components.networks.live.to(loader.device)
+    size = rows_at_a_time(components.config.train)
     parts = {split: (rows, embed(network, loader, rows, size)) for split, rows in components.task.rows().items()}
     dim = max(x.shape[1] for _, x in parts.values())  # a split without rows does not know it
     return {split: Embedded(rows, x.reshape(len(x), dim)) for split, (rows, x) in parts.items()}

@@ -28,22 +28,25 @@ HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def total_steps(train: TrainConfig, sampler: BatchSampler) -> int:
+    """Return how many steps training takes: those of the schedule, unless `train.max_steps` ends it sooner."""
     scheduled = scheduled_steps(train, sampler.steps_per_epoch)
     return min(scheduled, train.max_steps or scheduled)
 
 
 @dataclass(frozen=True)
 class StepOutput:
-    """Of one step."""
+    """What the callbacks are told about a step that has been taken."""
 
     batch: Batch
     logs: Logs
-    """Empty unless the step is logged."""
+    """The step's numbers by name. There are none unless the step is logged."""
     stopping: bool
     """Whether a callback on any rank has asked to stop."""
 
 
 class Trainer:
+    """The optimiser and the count of steps, with the loop that trains an objective. Every rank has one."""
+
     def __init__(
         self,
         objective: Objective,
@@ -55,18 +58,27 @@ class Trainer:
         pretrained: nn.Module | None = None,
     ) -> None:
         """`pretrained` is the part of the objective whose weights did not start at random."""
-        self.objective, self.loader, self.sampler, self.settings = objective, loader, sampler, settings
-        self.device, self.precision = runtime.device, precision
+        self.objective = objective
+        self.loader = loader
+        self.sampler = sampler
+        self.settings = settings
+        self.device = runtime.device
+        self.precision = precision
         self.model = runtime.prepare(objective)
+        """The objective as it is called, which on several ranks is inside DDP."""
         self.parameters = [weight for weight in objective.parameters() if weight.requires_grad]
         self.optimizer = build_optimizer(objective, settings, pretrained)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
-        self.step, self.total = 0, total_steps(settings, sampler)
+        self.step = 0
+        """How many steps have been taken."""
+        self.total = total_steps(settings, sampler)
+        """The step at which training ends."""
         self.scheduled = scheduled_steps(settings, sampler.steps_per_epoch)
+        """The number of steps that the learning rate and the phases are planned for."""
         self.seconds_waited = 0.0
-        """For batches, so far."""
+        """How long the loop has waited for batches so far."""
         self.forward_seconds = 0.0
-        """Of the last logged step, without its waits for other ranks."""
+        """How long the last logged step's forward pass took, without its waits for other ranks."""
         self._poll = StopPoll(self.device)
 
     def train(self, callbacks: Sequence["Callback"] = ()) -> None:
@@ -80,13 +92,15 @@ class Trainer:
                 attached.enter_context(callback.attached(self))
             for batch in self.batches():
                 is_logged = self.step == 0 or self.is_due(log_every, self.step + 1)
-                output = self.take_step(batch, is_logged, any(callback.wants_stop() for callback in callbacks))
+                wants_stop = any(callback.wants_stop() for callback in callbacks)
+                output = self.take_step(batch, is_logged, wants_stop)
                 for callback in callbacks:
                     callback.after_step(self, output)
                 if output.stopping:
                     raise Stopped
 
     def take_step(self, batch: Batch, is_logged: bool = False, wants_stop: bool = False) -> StepOutput:
+        """Update the weights once. `wants_stop` is this rank's wish, and the output says what all ranks agree on."""
         lr = learning_rate(self.settings, self.step, self.sampler.steps_per_epoch)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_share"]
@@ -101,7 +115,8 @@ class Trainer:
         stopping = False
         if is_read or self._poll.has_passed(self.step, wants_stop):
             readings, stopping = self._read(loss, wants_stop)
-            logs |= readings | {"train/learning_rate": lr} if is_logged else {}
+            if is_logged:
+                logs |= readings | {"train/learning_rate": lr}
 
         if self.settings.clip_norm:
             torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.clip_norm)
@@ -112,6 +127,7 @@ class Trainer:
         return StepOutput(batch, logs, stopping)
 
     def _reads_every_step(self) -> bool:
+        """Tell whether reading the loss is free, as it is where no GPU must be waited for."""
         return self.device.type == "cpu"
 
     def _forward(self, batch: Batch, is_logged: bool) -> tuple[Tensor, Logs]:
@@ -131,8 +147,12 @@ class Trainer:
         self.forward_seconds = distributed.clock(self.device) - started - sum(waits)
 
     def _read(self, loss: Tensor, wants_stop: bool) -> tuple[Logs, bool]:
-        """The batch's loss and gradient norm, and whether any rank wants to stop. All ranks fail or stop together."""
-        norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
+        """Return the batch's loss and gradient norm as logs, and whether any rank wants to stop.
+
+        The numbers are summed over ranks, so all ranks fail or stop together.
+        """
+        gradients = [weight.grad for weight in self.parameters if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
         sums = distributed.all_sum(torch.stack([loss, norm, torch.full_like(loss, wants_stop)]))
         mean_loss, mean_norm, stops = (sums / distributed.world_size()).tolist()
         # Under fp16 an overflow is routine: the scaler skips that update. If no scale helps, the run has diverged.
@@ -146,7 +166,7 @@ class Trainer:
         return {"train/loss": mean_loss, "train/gradient_norm": mean_norm}, stops > 0
 
     def batches(self) -> Iterator[Batch]:
-        """Those still to come, one phase at a time, so that the objective may use the loader in between."""
+        """Yield the batches still to come, a phase at a time, so that the objective may use the loader in between."""
         for phase, (start, stop) in enumerate(self.phases()):
             if start < stop:
                 self.objective.phase = phase
@@ -159,21 +179,24 @@ class Trainer:
                 asked = time.perf_counter()
 
     def phases(self) -> list[tuple[int, int]]:
-        """The steps at which each starts and stops."""
+        """Return the step at which each phase starts, and the step at which it stops."""
         starts = [min(int(share * self.scheduled), self.total) for share, _ in self.objective.phases.schedule]
         return list(pairwise([*starts, self.total]))
 
     def is_due(self, every: int, step: int | None = None) -> bool:
-        """Whether something that is done `every` few steps, and at the end, is due after this one."""
+        """Tell whether something that is done `every` few steps, and at the end, is due once `step` steps are taken.
+
+        By default, `step` is the number taken so far.
+        """
         step = self.step if step is None else step
         return step % every == 0 or step == self.total
 
     def autocast(self) -> torch.autocast:
         half = HALF_TYPES.get(self.precision)
-        return torch.autocast(self.device.type, half, half is not None)
+        return torch.autocast(self.device.type, dtype=half, enabled=half is not None)
 
     def _seed_the_step(self) -> None:
-        """For dropout, and whatever else draws from torch's global generator."""
+        """Seed torch's global generator by the step and the rank, for dropout and whatever else draws from it."""
         seed = int(generator(self.loader.seed, Stream.DROPOUT, self.step, distributed.rank()).integers(2**63))
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
@@ -181,32 +204,37 @@ class Trainer:
 
 
 class Callback:
-    """Every rank calls its callbacks in the order in which they were given."""
+    """Hooks into `fit` and its loop, which by default do nothing. Every rank calls its callbacks in the given order."""
 
     @contextmanager
     def fitting(self, loader: DataLoader) -> Iterator[None]:
-        """Lasts as long as the ranks work together: through any training, and while they embed the rows."""
+        """Wrap the time in which the ranks work together: any training, and the embedding of the rows."""
         yield
 
     def restore(self, trainer: Trainer) -> None:
-        """Called on all callbacks before any is attached. It may move the trainer to a later step."""
+        """Move the trainer to a later step, if there is one to resume at. It comes before any callback is attached."""
 
     @contextmanager
     def attached(self, trainer: Trainer) -> Iterator[None]:
-        """Lasts as long as the loop."""
+        """Wrap the training loop."""
         yield
 
     def wants_stop(self) -> bool:
+        """Tell whether this rank wants all ranks to stop."""
         return False
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
-        pass
+        """React to a step, whose update has been made."""
 
 
 class ProgressBar(Callback):
+    """A callback that shows the steps taken, the last logged loss and the speed."""
+
     @contextmanager
     def attached(self, trainer: Trainer) -> Iterator[None]:
-        self._note, self._rows, self._started = "", 0, time.perf_counter()
+        self._note = ""
+        self._rows = 0
+        self._started = time.perf_counter()
         with progress("Training", trainer.total, trainer.step) as self._advance:
             yield
 

@@ -27,20 +27,23 @@ class Pretrained(NamedTuple):
 
 @dataclass(frozen=True)
 class Networks:
+    """The encoder of a run, and the pretrained networks around it."""
+
     encoder: Encoder
     backbone: Backbone | None = None
-    """It takes the images, and the encoder takes its features."""
+    """A pretrained network that takes the images, and whose features the encoder takes."""
     tunes_backbone: bool = False
     """Whether the backbone trains, or has trained. If not, its cached features stand in for the images."""
     checksum: str | None = None
-    """Of the pretrained weights that the backbone or the encoder started from."""
+    """The checksum of the pretrained weights that the backbone or the encoder started from."""
     untouched: Pretrained | None = None
     """The pretrained image network as it was at the start. Before training, it shares its weights with the live one."""
     teacher: Pretrained | None = None
+    """The network that `method=distill` learns from."""
 
     @property
     def first(self) -> Encoder:
-        """The one that takes the dataset's inputs."""
+        """The network that takes the dataset's inputs."""
         return self.backbone.encoder if self.backbone else self.encoder
 
     @property
@@ -49,7 +52,7 @@ class Networks:
 
     @property
     def pretrained(self) -> nn.Module | None:
-        """The part that pretrained weights went into."""
+        """The module that pretrained weights were loaded into, if any were."""
         return (self.backbone or self.encoder.body) if self.checksum else None
 
     @property
@@ -59,54 +62,74 @@ class Networks:
 
     @property
     def live(self) -> nn.Module:
-        """From what the loader serves to the encoder's output."""
+        """The module from what the loader serves to the encoder's output. A frozen backbone is no part of it."""
         return nn.Sequential(self.backbone, self.encoder) if self.backbone and self.tunes_backbone else self.encoder
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of one row, as `live` takes it."""
+        """The shape of one row, as `live` takes it."""
         return (self.encoder if self.has_frozen_backbone else self.first).spec.input_shape
 
 
 def build_networks(config: Config, input_shape: tuple[int, ...], n_groups: int, as_published: bool) -> Networks:
-    """New weights are drawn from torch's global generator. `as_published` is that of `Finder`."""
-    model, method = config.model, config.recipe
+    """Build the networks that the config names. New weights are drawn from torch's global generator.
+
+    `as_published` has the meaning that it has in `Finder`.
+    """
+    model = config.model
+    method = config.recipe
     teacher = _teacher(config, input_shape, as_published) if method.has("distillation") else None
     if model.backbone:
         return _on_a_backbone(config, input_shape, n_groups, as_published)
     if method.encoder == "identity":
         model = model.model_copy(update={"encoder": "identity", "weights": None})
     blueprint = _with_head(Finder(model, input_shape, as_published).find(), config, n_groups)
-    encoder, checksum = blueprint.build(whole_patches=as_published), blueprint.checksum
+    encoder = blueprint.build(whole_patches=as_published)
+    checksum = blueprint.checksum
     _refuse_without_weights(config, checksum)
+    untouched = None
     if checksum and method.trains:
         encoder.keeps_statistics = bool(config.train.pretrained_lr or model.trains_a_part or method.has("anchor"))
         choose_trained(encoder, model.train_blocks, model.lora_rank)
-    is_tuned = checksum and method.trains and len(input_shape) == 3
-    untouched = Pretrained(encoder.without_head(), checksum) if checksum and is_tuned else None
+        takes_images = len(input_shape) == 3
+        if takes_images:
+            untouched = Pretrained(encoder.without_head(), checksum)
     return Networks(encoder.train(), checksum=checksum, untouched=untouched, teacher=teacher)
 
 
 def ancestors_of(config: Config) -> list[Path]:
-    """The folders of the runs and exports that the config takes any weights from."""
-    model, found = config.model, []
-    teacher = config.distill.teacher if config.recipe.has("distillation") else None
-    uses_encoder = config.recipe.encoder != "identity" and not model.backbone
-    names = [model.backbone, teacher, model.weights if uses_encoder or model.backbone else None]
-    for name in filter(None, [*names, model.encoder if uses_encoder else None]):
+    """Return the folders of the runs and exports that the config takes any weights from."""
+    ancestors = []
+    for name in _sources_of_weights(config):
         path = Path(name).expanduser().absolute()
         folder = path if path.is_dir() else path.parent
-        folder = folder.parent if folder.name == "checkpoints" else folder
-        is_ours = RunFolder(folder).exists() or any(
-            (folder / each).is_file() for each in (DESCRIPTION, DROP_IN_LISTING)
-        )
+        if folder.name == "checkpoints":
+            folder = folder.parent
+        is_run = RunFolder(folder).exists()
+        is_ours = is_run or any((folder / file).is_file() for file in (DESCRIPTION, DROP_IN_LISTING))
         if path.exists() and is_ours:
-            found.append(folder)
-    return found
+            ancestors.append(folder)
+    return ancestors
+
+
+def _sources_of_weights(config: Config) -> list[str]:
+    """Return the names and paths that the run would read pretrained weights from."""
+    model = config.model
+    uses_encoder = config.recipe.encoder != "identity" and not model.backbone
+    names = [model.backbone]
+    if config.recipe.has("distillation"):
+        names.append(config.distill.teacher)
+    if uses_encoder or model.backbone:
+        names.append(model.weights)
+    if uses_encoder:
+        names.append(model.encoder)
+    return [name for name in names if name]
 
 
 def _on_a_backbone(config: Config, input_shape: tuple[int, ...], n_groups: int, as_published: bool) -> Networks:
-    model, method = config.model, config.recipe
+    """Build `model.backbone`, and an encoder that takes its features."""
+    model = config.model
+    method = config.recipe
     backbone, checksum = pretrained_backbone(model, input_shape, as_published)
     name = model.encoder if method.encoder == "any" else "identity"
     if name not in (*FOR_ROWS, "identity") and not is_import_path(name):
@@ -121,12 +144,14 @@ def _on_a_backbone(config: Config, input_shape: tuple[int, ...], n_groups: int, 
         )
     # The weights and the normalisation are the backbone's.
     on_features = model.model_copy(update={"encoder": name, "weights": None, "mean": None, "std": None})
-    encoder = _with_head(Finder(on_features, (backbone.encoder.dim,)).find(), config, n_groups).build()
-    return Networks(encoder, backbone, config.tunes_backbone, checksum, Pretrained(backbone.encoder, checksum))
+    blueprint = Finder(on_features, (backbone.encoder.dim,)).find()
+    encoder = _with_head(blueprint, config, n_groups).build()
+    untouched = Pretrained(backbone.encoder, checksum)
+    return Networks(encoder, backbone, tunes_backbone=config.tunes_backbone, checksum=checksum, untouched=untouched)
 
 
 def _with_head(blueprint: Blueprint, config: Config, n_groups: int) -> Blueprint:
-    """The method's head replaces any that a stored encoder brings."""
+    """Return the blueprint with the method's head, which replaces any that a stored encoder brings."""
     blueprint = blueprint.with_spec(groups=n_groups)
     match config.recipe.head:
         case "bottleneck":

@@ -11,9 +11,13 @@ from ccl_dist.nn.batch_norm import training_layers
 
 @contextmanager
 def keeping_statistics_finite(module: nn.Module) -> Iterator[None]:
-    """If any running statistic is not finite afterwards, all go back. The host does not wait to find that out."""
+    """Put all of BatchNorm's running statistics back as they were, if any is not finite after this context.
+
+    The choice is made on the device, so the host does not wait for it.
+    """
     layers = training_layers(module)
-    buffers = [each for layer in layers for each in (layer.running_mean, layer.running_var) if each is not None]
+    statistics = [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var)]
+    buffers = [buffer for buffer in statistics if buffer is not None]
     if not buffers:
         yield
         return
@@ -21,5 +25,6 @@ def keeping_statistics_finite(module: nn.Module) -> Iterator[None]:
     yield
     after = torch.cat(buffers)
     kept = torch.where(after.sum().isfinite(), after, before)
-    # `data`, since the backward pass has saved these buffers, though it does not read them.
-    torch._foreach_copy_([each.data for each in buffers], kept.split(list(map(len, buffers))))
+    # The backward pass has saved these buffers, though it does not read them. Through `data` it sees no change.
+    sizes = [len(buffer) for buffer in buffers]
+    torch._foreach_copy_([buffer.data for buffer in buffers], kept.split(sizes))

@@ -22,24 +22,30 @@ DEVICES = Path("/dev")
 
 @dataclass(frozen=True)
 class Runtime:
+    """This rank's device, and how the rank works with any others."""
+
     device: torch.device
     replicate: Callable[[nn.Module], nn.Module] | None = None
-    """Makes a module one of the ranks' replicas."""
+    """A function that makes a module one of the ranks' replicas. A single process has none."""
     leave: Callable[[], None] = lambda: None
-    """Ends the ranks' work together, so that none waits while rank 0 goes on."""
+    """A function that ends the ranks' work together, so that none waits while rank 0 goes on."""
 
     @property
     def hardware(self) -> str:
         return cpu_name() if self.device.type == "cpu" else torch.cuda.get_device_name(self.device)
 
     def prepare(self, module: nn.Module) -> nn.Module:
+        """Move the module to the device, and return what a training step should call."""
         module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return self.replicate(module) if self.replicate else module
 
 
 @contextmanager
 def local_runtime(train: TrainConfig) -> Iterator[Runtime]:
-    """This process alone. It keeps its own number of threads, unless `train.threads` asks for another meanwhile."""
+    """Yield the runtime of this process alone.
+
+    The process keeps its own number of threads, unless `train.threads` asks for another while the context lasts.
+    """
     device = torch.device("cuda", torch.cuda.current_device()) if uses_cuda(train) else torch.device("cpu")
     with distributed.alone(), ExitStack() as undo:
         if train.threads:
@@ -50,7 +56,10 @@ def local_runtime(train: TrainConfig) -> Iterator[Runtime]:
 
 
 def uses_cuda(train: TrainConfig) -> bool:
-    """A job that was given GPUs never falls back to the CPU, where it would hold them for days."""
+    """Tell whether to train on a GPU, and refuse a run that needs one and has none.
+
+    A job that was given GPUs never falls back to the CPU, where it would hold them for days.
+    """
     launched_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     if train.device == "cpu" or (launched_for_cpu and train.device != "cuda"):
         return False
@@ -67,9 +76,10 @@ def uses_cuda(train: TrainConfig) -> bool:
 
 
 def _cuda_versions() -> str:
+    """Return a sentence that names the NVIDIA driver's version, and the CUDA that torch was built for."""
     report = Path("/proc/driver/nvidia/version")
-    found = re.search(r"\b\d{3,}\.[\d.]+", report.read_text()) if report.is_file() else None
-    driver = f"The NVIDIA driver is {found[0]}" if found else "No NVIDIA driver was found"
+    version = re.search(r"\b\d{3,}\.[\d.]+", report.read_text()) if report.is_file() else None
+    driver = f"The NVIDIA driver is {version[0]}" if version else "No NVIDIA driver was found"
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     return f"{driver}, and torch {torch.__version__} was built {build}."
 
@@ -88,4 +98,5 @@ def choose_precision(wanted: str, device: torch.device, input_shape: tuple[int, 
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     # Without these instructions bf16 is emulated, fifty times slower; small inputs gain little from them.
     is_native = re.search("avx512_bf16|amx_bf16", cpu_info())
-    return "bf16" if is_native and len(input_shape) == 3 and input_shape[-1] >= 32 else "fp32"
+    is_large_image = len(input_shape) == 3 and input_shape[-1] >= 32
+    return "bf16" if is_native and is_large_image else "fp32"

@@ -28,32 +28,32 @@ class Prepared:
     """What is made of a dataset's images once, and then comes from the cache. A table needs none of it."""
 
     pixels: Reader | None = None
-    """None if a frozen backbone's features stand in for them."""
+    """The reader of the packed images, or None if a frozen backbone's features stand in for them."""
     untouched: Rows | None = None
-    """[rows, dim]: the features of the pretrained network, before any training."""
+    """The features [rows, dim] of the pretrained network, before any training."""
     teacher: Rows | None = None
-    """[rows, dim]."""
+    """The teacher's features [rows, dim]."""
     served_pixels: Reader | None = None
-    """The rows that are evaluated, as the finished model will read them, if the pack for training differs from that."""
+    """A reader of the evaluated rows as the finished model will read them, if the pack for training differs."""
 
 
 def start(components: Components, device: torch.device, store: ImageStore | None = None) -> tuple[DataLoader, Prepared]:
-    """All three steps. Every rank calls it."""
+    """Prepare the data, initialise the model and build the loader. Every rank calls it."""
     prepared = distributed.together(lambda: prepare_data(components, device, store))
     if not components.is_stored:
         initialise_model(components, prepared)
     loader = build_loader(components, prepared, device)
     if components.objective:
         sample = _shuffled_rows(components)[:TRANSPORT_ROWS]
-        components.objective.see_targets(
-            {name: torch.from_numpy(each[sample]) for name, each in loader.targets.items()}
-        )
+        targets = {name: torch.from_numpy(values[sample]) for name, values in loader.targets.items()}
+        components.objective.see_targets(targets)
     return loader, prepared
 
 
 def products_of(components: Components, device: torch.device, store: ImageStore) -> dict[str, Pack | Extraction]:
-    """What the run needs of every image, by its name in `Prepared`."""
-    inputs, networks = components.data.inputs, components.networks
+    """Return what the run needs of every image, by its name in `Prepared`."""
+    inputs = components.data.inputs
+    networks = components.networks
     if not isinstance(inputs, ImageInputs):
         return {}
     products: dict[str, Pack | Extraction] = {}
@@ -67,57 +67,73 @@ def products_of(components: Components, device: torch.device, store: ImageStore)
 
 def prepare_data(components: Components, device: torch.device, store: ImageStore | None = None) -> Prepared:
     """Pack the images, and pass them through the pretrained networks, unless the cache has that. No weight changes."""
-    inputs, store = components.data.inputs, store or ImageStore(components.config.data)
+    inputs = components.data.inputs
+    store = store or ImageStore(components.config.data)
     if not isinstance(inputs, ImageInputs):
         return Prepared()
     products = products_of(components, device, store)
     records = store.open(inputs.images, list(products.values()))
-    opened = {name: product.open(each) for (name, product), each in zip(products.items(), records, strict=True)}
-    if served := _served_pack(components, products.get("pixels"), store):
+    opened = {name: product.open(stored) for (name, product), stored in zip(products.items(), records, strict=True)}
+    served = _served_pack(components, products.get("pixels"), store)
+    if served:
         rows = np.sort(np.concatenate(list(components.task.rows().values())))
-        opened["served_pixels"] = served.open(*store.open(inputs.images, [served], rows))
+        (served_records,) = store.open(inputs.images, [served], rows)
+        opened["served_pixels"] = served.open(served_records)
     return Prepared(**opened)  # type: ignore[arg-type]
 
 
 def _served_pack(components: Components, pack: object, store: ImageStore) -> Pack | None:
-    """A library resizes a file only once. And a JPEG pack that the user did not ask for must not change the figures."""
-    inputs, config = components.data.inputs, components.config
+    """Return the pack that evaluation reads, or None if the `pack` for training will do.
+
+    They differ in two cases. A network from a library has its files resized only once, straight to its own size. And a
+    JPEG pack that the user did not ask for must not change the figures.
+    """
+    inputs = components.data.inputs
+    config = components.config
     if not isinstance(pack, Pack) or not isinstance(inputs, ImageInputs):
         return None
     size = inputs.size if inputs.images.library else inputs.stored_size
     encoding = "raw" if config.data.pack_format == "auto" and not config.clusters else pack.encoding
-    return (
-        None if (size, encoding) == (pack.size, pack.encoding) else Pack(inputs.images, store.settings, size, encoding)
-    )
+    if (size, encoding) == (pack.size, pack.encoding):
+        return None
+    return Pack(inputs.images, store.settings, size, encoding)
 
 
 def initialise_model(components: Components, prepared: Prepared) -> None:
     """Fit the parts that start from the training rows: a backbone's standardisation, and a transport's maps."""
-    data, config, networks = components.data, components.config, components.networks
+    config = components.config
+    networks = components.networks
     if networks.backbone and prepared.untouched is not None:
         networks.backbone.fit(torch.from_numpy(prepared.untouched[np.sort(_fitted_rows(components))]))
     body = networks.encoder.body
-    if isinstance(body, Transport) and not (networks.checksum and not networks.backbone):  # stored weights have maps
+    has_stored_weights = networks.checksum and not networks.backbone  # those include the maps
+    if isinstance(body, Transport) and not has_stored_weights:
         rows = _shuffled_rows(components)[:TRANSPORT_ROWS]
         # Without the term that measures what the maps leave of the groups, they start as the principal components.
         moves_groups = config.recipe.has("dependence") and config.hide.strength > 0
-        groups = data.conditions[rows] if moves_groups else np.full(len(rows), MISSING)
+        groups = components.data.conditions[rows] if moves_groups else np.full(len(rows), MISSING)
         fit_transport(body, _encoder_inputs(components, prepared)[rows], groups)
 
 
 def build_loader(components: Components, prepared: Prepared, device: torch.device) -> DataLoader:
-    config, inputs, objective = components.config, components.data.inputs, components.objective
+    """Build the loader of the images and their targets, or else of a table's rows or a frozen backbone's features."""
+    config = components.config
+    inputs = components.data.inputs
     if prepared.pixels is None or isinstance(inputs, TableInputs):
         return _loader_of_rows(components, _encoder_inputs(components, prepared), device)
-    made = {name: _target(name, components, prepared) for name in (objective.targets if objective else ())}
+    names = components.objective.targets if components.objective else []
+    made = {name: _target(name, components, prepared) for name in names}
     targets = {name: values for name, values in made.items() if values is not None}
     fused = config.train.compile and device.type != "cpu"  # a CPU's own kernels beat the compiler's
-    return DataLoader(prepared.pixels, ImageViews(config.views, inputs.size, fused), config.seed, device, targets)
+    views = ImageViews(config.views, inputs.size, fused)
+    return DataLoader(prepared.pixels, views, config.seed, device, targets)
 
 
 def _target(name: Target, components: Components, prepared: Prepared) -> Rows | None:
-    """[rows, dim], or None if the run has no network that gives it."""
-    groups, rows, hide = components.data.conditions, _fitted_rows(components), components.config.hide
+    """Return the target [rows, dim] of this name, or None if the run has no network that gives it."""
+    groups = components.data.conditions
+    rows = _fitted_rows(components)
+    hide = components.config.hide
     if name == "teacher" and prepared.teacher is not None:
         return distillation_targets(prepared.teacher, groups, rows, hide.outputs, hide.strength)
     if name == "anchor" and prepared.untouched is not None:
@@ -128,18 +144,22 @@ def _target(name: Target, components: Components, prepared: Prepared) -> Rows | 
 
 
 def _encoder_inputs(components: Components, prepared: Prepared) -> Rows:
-    """[rows, features]: a table's encoded rows, or a backbone's standardised features."""
-    inputs, backbone = components.data.inputs, components.networks.backbone
+    """Return the encoder's inputs [rows, features]: a table's encoded rows, or a backbone's standardised features."""
+    inputs = components.data.inputs
+    backbone = components.networks.backbone
     if isinstance(inputs, TableInputs):
         return inputs.matrix
     features = prepared.untouched
     assert backbone is not None and features is not None
-    centre, scale = backbone.centre.numpy(force=True).copy(), backbone.scale.numpy(force=True).copy()
+    centre = backbone.centre.numpy(force=True).copy()
+    scale = backbone.scale.numpy(force=True).copy()
     return Computed(len(features), lambda rows: (features[rows] - centre) / scale)
 
 
 def _loader_of_rows(components: Components, matrix: Rows, device: torch.device) -> DataLoader:
-    config, data = components.config, components.data
+    """Build a loader that serves the rows of `matrix` [rows, features], with the views that tables have."""
+    config = components.config
+    data = components.data
     views = TableViews(config.views)
     if components.objective:  # only training needs donors and neighbours
         groups = data.conditions if config.recipe.uses_groups else np.zeros_like(data.conditions)
@@ -152,10 +172,11 @@ def _loader_of_rows(components: Components, matrix: Rows, device: torch.device) 
 
 
 def _fitted_rows(components: Components) -> Ints:
-    """The training rows that anything is fitted on, in random order."""
-    return _shuffled_rows(components)[: TRANSPORT_ROWS if components.fits_on_a_sample else None]
+    """Return the training rows that targets and a backbone's scale are fitted on, in random order."""
+    rows = _shuffled_rows(components)
+    return rows[:TRANSPORT_ROWS] if components.fits_on_a_sample else rows
 
 
 def _shuffled_rows(components: Components) -> Ints:
-    """The training rows."""
+    """Return the training rows in a random order, which is the same at every call."""
     return generator(components.config.seed, Stream.SAMPLE).permutation(components.data.rows(Split.TRAIN))
