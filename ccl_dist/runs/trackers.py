@@ -1,5 +1,6 @@
-"""Where a run's curves and final metrics go: TensorBoard and, through accelerate, Weights & Biases and MLflow."""
+"""Where a run's curves and final metrics go: TensorBoard, Weights & Biases and MLflow."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.tracking import MLflowTracker, WandBTracker
 
 from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import RUNTIME_ONLY, flat_settings
@@ -28,21 +28,74 @@ SUFFIX = ".final"
 MAX_PROJECTED_NUMBERS = 200_000  # they are stored as text
 
 
+class _WandbRun:
+    """A run's entry in Weights & Biases. With a `run_id`, that entry is continued."""
+
+    def __init__(self, config: Config, run_id: str | None, settings: dict[str, Any]) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", _plain(config.name)),
+            name=config.folder.name,
+            id=run_id,
+            resume="allow",
+            dir=None if "WANDB_DIR" in os.environ else config.folder,
+        )
+        self._run.config.update(settings, allow_val_change=True)
+        self.id: str = self._run.id
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        self._run.log(values, step=step)
+
+    def finish(self, ending: str) -> None:
+        self._run.finish(exit_code=0 if ending == "FINISHED" else 1)
+
+
+class _MlflowRun:
+    """A run's entry in MLflow. With a `run_id`, that entry is continued."""
+
+    def __init__(self, config: Config, run_id: str | None, settings: dict[str, Any]) -> None:
+        import mlflow
+
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _plain(config.name))
+        tags = json.loads(os.environ.get("MLFLOW_TAGS", "null"))
+        experiment = mlflow.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else mlflow.create_experiment(name, tags=tags)
+        run = mlflow.start_run(
+            run_id=os.environ.get("MLFLOW_RUN_ID", run_id),
+            experiment_id=experiment_id,
+            run_name=config.folder.name,
+            tags=tags,
+        )
+        mlflow.log_params(settings)
+        self.id: str = run.info.run_id
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        import mlflow
+
+        mlflow.log_metrics(values, step=step)
+
+    def finish(self, ending: str) -> None:
+        import mlflow
+
+        mlflow.end_run(ending)
+
+
 class Trackers:
-    """For rank 0. A service that fails in the middle of a run is dropped, and the run goes on."""
+    """The services that rank 0 logs to. One that fails in the middle of a run is dropped, and the run goes on."""
 
     def __init__(self) -> None:
-        self.open: dict[str, Any] = {}
+        self.open: dict[str, _WandbRun | _MlflowRun] = {}
 
     def write(self, step: int, logs: Logs) -> None:
         # MLflow takes few characters in a name, and a task or group may have any.
-        named = {"/".join(map(_plain, name.split("/"))): float(value) for name, value in logs.items()}
-        for name, tracker in list(self.open.items()):
+        values = {"/".join(map(_plain, name.split("/"))): float(value) for name, value in logs.items()}
+        for service, tracker in list(self.open.items()):
             try:
-                tracker.log(named, step=step)
-            except Exception as error:  # each client has its own
-                log.warning("%s failed at step %s, and gets no more of this run: %s", name, step, error)
-                del self.open[name]
+                tracker.log(values, step)
+            except Exception as error:  # each client has its own exceptions
+                log.warning("%s failed at step %s, and gets no more of this run: %s", service, step, error)
+                del self.open[service]
 
 
 @contextmanager
@@ -53,17 +106,18 @@ def tracking(config: Config) -> Iterator[Trackers]:
     ids = folder.status().get("trackers", {})
     ending = "FINISHED"
     try:
-        for name in dict.fromkeys(config.train.trackers):
-            trackers.open[name], ids[name] = _start(name, config, ids.get(name), settings)
+        for service in dict.fromkeys(config.train.trackers):
+            trackers.open[service] = _start(service, config, ids.get(service), settings)
+            ids[service] = trackers.open[service].id
             folder.update(trackers=ids)
         yield trackers
     except BaseException as error:
         ending = "KILLED" if isinstance(error, Stopped) else "FAILED"
         raise
     finally:
-        for service, tracker in trackers.open.items():
+        for tracker in trackers.open.values():
             with suppress(Exception):
-                _finish(service, tracker, ending)
+                tracker.finish(ending)
 
 
 def refuse_absent_trackers(config: Config) -> None:
@@ -74,33 +128,15 @@ def refuse_absent_trackers(config: Config) -> None:
             )
 
 
-def _start(name: str, config: Config, run_id: str | None, settings: dict[str, Any]) -> tuple[Any, str]:
-    project, title = _plain(config.name), config.folder.name
-    if name == "wandb":
-        place = {} if "WANDB_DIR" in os.environ else {"dir": config.folder}
-        project = os.environ.get("WANDB_PROJECT", project)
-        tracker = WandBTracker(project, name=title, id=run_id, resume="allow", **place)
-    else:
-        tracker = MLflowTracker(project, run_id=run_id, run_name=title)
+def _start(service: str, config: Config, run_id: str | None, settings: dict[str, Any]) -> _WandbRun | _MlflowRun:
+    start = _WandbRun if service == "wandb" else _MlflowRun
     try:
-        tracker.start()
-        tracker.store_init_configuration(settings)
+        return start(config, run_id, settings)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         raise UserError(
-            f"{name} could not start ({reason}). Set it up, or set train.trackers=null.", code="tracker-failed"
+            f"{service} could not start ({reason}). Set it up, or set train.trackers=null.", code="tracker-failed"
         ) from error
-    return tracker, tracker.tracker.id if name == "wandb" else tracker.tracker.info.run_id
-
-
-def _finish(name: str, tracker: Any, ending: str) -> None:
-    """accelerate's own `finish` would call every run a success."""
-    if name == "wandb":
-        tracker.tracker.finish(exit_code=int(ending != "FINISHED"))
-    else:
-        import mlflow
-
-        mlflow.end_run(ending)
 
 
 def _plain(text: str) -> str:
