@@ -1,6 +1,5 @@
 """`ccl embed` and `ccl predict`: the ranks answer a part of the inputs each, and rank 0 puts the parts in order."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -26,7 +25,7 @@ from ccl_dist.model.stage import Opened, Reading
 from ccl_dist.model.table_files import as_arrow, refuse_too_many_rows, write_table
 from ccl_dist.nn import distributed
 from ccl_dist.runs.answer_parts import Parts, folder_of_parts, holding
-from ccl_dist.runs.ranks import default_threads, joined, leave
+from ccl_dist.runs.ranks import default_threads, joined, leave, local_gpu
 from ccl_dist.runs.stopping import StopRequest, stoppable
 
 TIMEOUT = 4 * 3600
@@ -68,7 +67,7 @@ class Job:
         distributed.together(lambda: _refuse_unlike(commands))
         torch.set_num_threads(default_threads())
         if self.device in ("cuda", "auto") and torch.cuda.is_available():
-            self.device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+            self.device = str(local_gpu())
 
     def _load(self) -> Model:
         answer_files.refuse_as_output(self.out, self.kind == "embeddings", self._sources())

@@ -29,7 +29,8 @@ def joined(shared_folder: Path, use_cuda: bool, timeout: float, threads: int | N
         end_with_parent()
     try:
         if ranks > 1 and not dist.is_initialized():
-            os.environ.setdefault("OMP_NUM_THREADS", str(threads or default_threads()))  # or accelerate picks its own
+            # For libraries that are loaded later, such as scikit-learn, whose OpenMP would take every core in sight.
+            os.environ.setdefault("OMP_NUM_THREADS", str(threads or default_threads()))
             _join(rendezvous, ranks, use_cuda, timeout)
         log.disabled = not distributed.is_main()
         yield ranks
@@ -45,6 +46,11 @@ def joined(shared_folder: Path, use_cuda: bool, timeout: float, threads: int | N
         log.disabled = False
 
 
+def local_gpu() -> torch.device:
+    """Return the GPU of this rank. A task that SLURM bound to a GPU sees just that one, whatever its LOCAL_RANK."""
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
 def _join(rendezvous: str, ranks: int, use_cuda: bool, timeout: float) -> None:
     if use_cuda:
         # A task that SLURM bound to its own GPU sees just that one.
@@ -53,7 +59,7 @@ def _join(rendezvous: str, ranks: int, use_cuda: bool, timeout: float) -> None:
             raise UserError(
                 f"More processes than the {visible} GPU(s) on this node. Lower --num_processes.", code="too-few-gpus"
             )
-        torch.cuda.set_device(local % visible)
+        torch.cuda.set_device(local_gpu())
     wait = timedelta(seconds=timeout)
     with _new_threads_wait_their_turn() if sys.platform == "linux" and not use_cuda else nullcontext():
         dist.init_process_group("nccl" if use_cuda else "gloo", rendezvous, wait, ranks, int(os.environ["RANK"]))
@@ -108,8 +114,6 @@ def adopt_srun_ranks(shared_folder: Path) -> str:
         LOCAL_RANK=env["SLURM_LOCALID"],
         LOCAL_WORLD_SIZE=tasks[int(env["SLURM_NODEID"])],
     )
-    env["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is given the local rank, a GPU that a bound task lacks
-    env.setdefault("MASTER_ADDR", "unused")  # accelerate insists on one, even for a group that exists
     shared_folder.mkdir(parents=True, exist_ok=True)
     attempt = "-".join(env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
     # torch cuts this URL at a `#` or `?` and undoes no quoting, so the folder goes by a descriptor that stays open.

@@ -9,45 +9,34 @@ from pathlib import Path
 
 import psutil
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.state import AcceleratorState
 from threadpoolctl import threadpool_limits
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.nn import distributed
 from ccl_dist.nn.weights import frozen
-from ccl_dist.runs.ranks import default_threads, joined, keep_freed_memory, leave
+from ccl_dist.runs.ranks import default_threads, joined, keep_freed_memory, leave, local_gpu
 from ccl_dist.training.components import Components
 from ccl_dist.training.runtime import Runtime, uses_cuda
 
 
 @contextmanager
 def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
-    """Join the other ranks, if there are any, and leave them again at the end."""
+    """Join the other ranks, if there are any, and yield this rank's runtime, with its device and threads set."""
     use_cuda = uses_cuda(train)
     keep_freed_memory()
     with joined(run_folder.parent, use_cuda, train.timeout, train.threads) as ranks:
-        try:
-            ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-            accelerator = Accelerator(
-                cpu=not use_cuda, mixed_precision="no", kwargs_handlers=[ddp]
-            )  # the loop autocasts
-            if accelerator.num_processes != ranks:
-                raise UserError(
-                    f"{ranks} processes were started, and {accelerator.num_processes} joined. See launch/.",
-                    code="rank-count",
-                )
-            refuse_lost_ranks(ranks)
-            threads = train.threads or default_threads()
-            torch.set_num_threads(threads)
-            torch.backends.cudnn.benchmark = True
-            device = accelerator.device if use_cuda else torch.device("cpu")
-            with threadpool_limits(threads):
-                yield Runtime(device, partial(_replicate, accelerator), leave)
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)  # or the next run inherits this device
+        refuse_lost_ranks(ranks)
+        device = local_gpu() if use_cuda else torch.device("cpu")
+        if use_cuda:
+            torch.cuda.set_device(device)
+        threads = train.threads or default_threads()
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = True
+        with threadpool_limits(threads):
+            yield Runtime(device, partial(_replicate, device), leave)
 
 
 def refuse_empty_ranks(components: Components) -> None:
@@ -66,19 +55,29 @@ def refuse_empty_ranks(components: Components) -> None:
         ) from error
 
 
-def _replicate(accelerator: Accelerator, module: nn.Module) -> nn.Module:
+def _replicate(device: torch.device, module: nn.Module) -> nn.Module:
+    """Wrap a module that lies on `device`, so that its gradients are averaged over the ranks."""
+    if distributed.world_size() == 1:
+        return module
     # DDP waits for the gradient of every weight, unless it looks for unused ones at each step. Ours leave none.
-    accelerator.ddp_handler.find_unused_parameters = getattr(module, "has_plugins", False)
-    replica = accelerator.prepare_model(module)
-    if distributed.world_size() > 2 and accelerator.device.type == "cpu":
+    # It needs no `device_ids`, which would only make it move the batch, and that is on the device already.
+    replica = DistributedDataParallel(
+        module, find_unused_parameters=getattr(module, "has_plugins", False), gradient_as_bucket_view=True
+    )
+    if distributed.world_size() > 2 and device.type == "cpu":
         replica.register_comm_hook(None, distributed.mean_in_rank_order)
     return replica
 
 
-def refuse_lost_ranks(world_size: int) -> None:
-    """Without a multi-process config, `accelerate launch --num_processes 2` quietly starts one."""
-    if world_size > 1 or "ACCELERATE_USE_CPU" not in os.environ:
+def refuse_lost_ranks(started: int) -> None:
+    """Refuse a job that has another number of ranks than were `started`, or than the user asked accelerate for."""
+    if distributed.world_size() != started:
+        raise UserError(
+            f"{started} processes were started, and {distributed.world_size()} joined. See launch/.", code="rank-count"
+        )
+    if started > 1 or "ACCELERATE_USE_CPU" not in os.environ:
         return
+    # Without a multi-process config, `accelerate launch --num_processes 2` quietly starts one.
     command = " ".join(psutil.Process(os.getppid()).cmdline())
     asked = re.search(r"accelerate\S* (?:launch )?.*--num[_-]processes[ =](\d+)", command)
     if asked and int(asked[1]) > 1:
