@@ -20,10 +20,16 @@ from ccl_dist.nn.weights import storable
 
 KEPT = 2
 _BROKEN = (SafetensorError, ValueError, KeyError, TypeError)
+"""The errors that reading a damaged checkpoint can raise."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The state of training after a step.
+
+    The tensors are named `model.<key of the state dict>` and `optimizer.<parameter's name>.<key of its state>`.
+    """
+
     step: int
     tensors: dict[str, Tensor]
     extras: dict[str, Any]
@@ -32,6 +38,7 @@ class Checkpoint:
 
     @classmethod
     def capture(cls, step: int, objective: Objective, optimizer: torch.optim.Optimizer, **extras: Any) -> "Checkpoint":
+        """Copy the state of the objective and the optimiser to the host, leaving out the frozen weights."""
         frozen = objective.frozen_weights()
         tensors = {f"model.{key}": value for key, value in objective.state_dict().items() if key not in frozen}
         names = _optimised_names(objective, optimizer)
@@ -40,23 +47,22 @@ class Checkpoint:
         return cls(step, {key: storable(value) for key, value in tensors.items()}, extras)
 
     def restore(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
-        """The objective's frozen weights stay as they were loaded."""
-        names, weights = _optimised_names(objective, optimizer), dict(objective.named_parameters())
+        """Load this state into the objective and the optimiser. The frozen weights stay as they were loaded."""
+        names = _optimised_names(objective, optimizer)
+        weights = dict(objective.named_parameters())
         frozen = objective.frozen_weights()
-        model = {name: value for name, value in objective.state_dict().items() if name in frozen}
-        state: dict[int, dict[str, Tensor]] = {}
+        model_state = {name: value for name, value in objective.state_dict().items() if name in frozen}
+        optimizer_state: dict[int, dict[str, Tensor]] = {}
         for stored_name, value in migrations.checkpoint(self.format, self.tensors, names).items():
             owner, name = stored_name.split(".", 1)
-            weight, _, key = name.rpartition(".")
+            weight_name, _, key = name.rpartition(".")
             if owner == "model":
-                model[name] = value
-            elif weight in names:
-                # A fused optimiser walks a weight and its state in memory order, so their layouts must agree.
-                is_like_weight = value.shape == weights[weight].shape
-                laid_out = torch.empty_like(weights[weight]).copy_(value) if is_like_weight else value
-                state.setdefault(names.index(weight), {})[key] = laid_out
-        objective.load_state_dict(model)
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+                model_state[name] = value
+            elif weight_name in names:
+                weight_state = optimizer_state.setdefault(names.index(weight_name), {})
+                weight_state[key] = _laid_out_like(weights[weight_name], value)
+        objective.load_state_dict(model_state)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": optimizer_state})
 
     def checksum(self) -> str:
         names = sorted(self.tensors)
@@ -65,28 +71,40 @@ class Checkpoint:
 
 
 class Writer(ThreadPoolExecutor):
-    """Sums and writes checkpoints on a thread, one at a time, while training goes on."""
+    """Writes checkpoints, with their checksums, on a thread and one at a time, while training goes on."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(1)
-        self._folder, self._pending = folder, self.submit(lambda: None)
+        self._folder = folder
+        self._pending = self.submit(lambda: None)
 
     def start(self, checkpoint: Checkpoint) -> None:
+        """Begin to write the checkpoint, as soon as the one before it is on disk."""
         self.wait()
         self._pending = self.submit(write_checkpoint, self._folder, checkpoint)
 
     def wait(self) -> None:
-        """Until the last checkpoint is on disk. If that failed, this raises."""
+        """Wait until the last checkpoint is on disk. If writing it failed, raise that error."""
         self._pending.result()
 
 
 def _optimised_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
-    """The parameters' names, in the order in which the optimiser numbers them."""
+    """Return the parameters' names, in the order in which the optimiser numbers them.
+
+    `torch.distributed.checkpoint.state_dict` does this renaming too, but it steps an optimiser that has no state yet,
+    and needs the parameter groups, which a checkpoint does not hold.
+    """
     names = {weight: name for name, weight in module.named_parameters()}
     return [names[weight] for group in optimizer.param_groups for weight in group["params"]]
 
 
+def _laid_out_like(weight: Tensor, state: Tensor) -> Tensor:
+    """Give `state` the weight's memory layout, since a fused optimiser walks the two in memory order."""
+    return torch.empty_like(weight).copy_(state) if state.shape == weight.shape else state
+
+
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    """Write the checkpoint into `folder`, and delete all but the `KEPT` newest."""
     header = {"format": FORMAT, "step": checkpoint.step, "extras": checkpoint.extras, "checksum": checkpoint.checksum()}
     path = folder / f"step-{checkpoint.step:09d}.safetensors"
     try:
@@ -102,7 +120,10 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
 
 
 def newest_intact(folder: Path) -> Path | None:
-    """Broken newer checkpoints are set aside, so that they never push a good one out."""
+    """Return the newest checkpoint that can be read, if there is one.
+
+    Broken newer ones are renamed to `.broken`, so that they never push a good one out.
+    """
     for path in _newest_first(folder):
         try:
             read_checkpoint(path)
