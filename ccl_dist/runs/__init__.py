@@ -1,1 +1,1 @@
-"""A run in its folder and on its ranks, and sweeps of many runs."""
+"""Training runs, with their folders, ranks and checkpoints; the commands that use a stored run; and sweeps of runs."""

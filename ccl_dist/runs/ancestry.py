@@ -1,4 +1,4 @@
-"""A run that starts from our own weights: which of its rows those have trained on."""
+"""For a run that starts from another run's weights or export: which of its rows those weights have trained on."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -25,10 +25,12 @@ WEIGHT_FILES = ("encoder.safetensors", "backbone.safetensors", "model.safetensor
 
 
 class Ancestry(NamedTuple):
+    """What a run's initial weights have already trained on."""
+
     trained: Keys = np.empty(0, np.uint64)
-    """The keys of the rows that the first weights have trained on."""
+    """The `row_keys` of the rows that the initial weights have trained on."""
     held_back: Ints = np.empty(0, np.int64)
-    """Those of the source's rows that would else validate or test."""
+    """The rows of the source that would be validation or test rows, had the weights not trained on them."""
 
     @classmethod
     def stored_in(cls, folder: RunFolder) -> "Ancestry":
@@ -37,30 +39,42 @@ class Ancestry(NamedTuple):
 
 
 def ancestry_of(config: Config, data: Dataset) -> Ancestry:
-    """A clustering holds no rows out, and a draft's rows are not known yet."""
+    """Find the rows of `data` that the runs and exports from which this run starts have trained on.
+
+    Nothing is held back for a clustering, which has no held-out rows.
+    """
+    if data.unread:  # a draft, whose rows are not known yet
+        return Ancestry()
     trained, held_back = Ancestry()
-    for folder in () if data.unread else ancestors_of(config):
+    for folder in ancestors_of(config):
         seen = _seen_by(folder, config)
-        if seen is None or (seen.preprocessing is None) == isinstance(data.inputs, TableInputs):
+        if seen is None:
+            continue
+        was_a_table = seen.preprocessing is not None
+        if was_a_table != isinstance(data.inputs, TableInputs):
             continue
         try:
-            as_it_saw_them = load_dataset(data.settings, seen.preprocessing) if seen.preprocessing else data
-        except UserError:  # it lacks their columns, so it is another table
+            as_it_saw_them = load_dataset(data.settings, seen.preprocessing) if was_a_table else data
+        except UserError:  # this table lacks the ancestor's columns, so it is another table
             continue
         is_trained = np.isin(row_keys(as_it_saw_them), seen.trained)
         # A table's keys change with its encoding, so only those of the rows that are here can be passed on.
-        trained = np.union1d(trained, row_keys(data)[is_trained] if seen.preprocessing else seen.trained)
+        trained = np.union1d(trained, row_keys(data)[is_trained] if was_a_table else seen.trained)
         held_back = np.union1d(held_back, data.source_rows[is_trained & (data.split != Split.TRAIN)])
     return Ancestry(trained, held_back if config.data.holds_rows_out else held_back[:0])
 
 
 def remember_export(run: RunFolder, export: Path, cache: Path) -> None:
-    """An export holds no trace of any row. So the cache keeps the run's record, under the checksums of its weights."""
+    """Copy the run's record of seen rows into the cache, under the checksums of the exported weights.
+
+    The export itself holds no trace of any row.
+    """
     if Seen.stored_in(run) is None:
         return
     with suppress(OSError):  # a run that starts from the export then says that it has no record
-        for file in (file for name in WEIGHT_FILES for file in export.rglob(name)):
-            write_bytes(_record_of(file, cache), (run.path / SEEN_FILE).read_bytes())
+        for name in WEIGHT_FILES:
+            for weights in export.rglob(name):
+                write_bytes(_record_of(weights, cache), (run.path / SEEN_FILE).read_bytes())
 
 
 def _record_of(weights: Path, cache: Path) -> Path:
@@ -68,8 +82,12 @@ def _record_of(weights: Path, cache: Path) -> Path:
 
 
 def _seen_by(folder: Path, config: Config) -> Seen | None:
+    """Return the record of the rows that the run or export in `folder` has seen. If there is none, warn of that."""
     run = RunFolder(folder)
-    seen = (Seen.stored_in(run) or _read_again(run, config)) if run.exists() else _of_export(folder, config.data.cache)
+    if run.exists():
+        seen = Seen.stored_in(run) or _read_again(run, config)
+    else:
+        seen = _seen_by_export(folder, config.data.cache)
     if seen is None and config.data.holds_rows_out:
         text = (
             f"There is no record of the rows that {folder} trained on. If this data has any of them, keep them out of "
@@ -79,23 +97,24 @@ def _seen_by(folder: Path, config: Config) -> Seen | None:
     return seen
 
 
-def _of_export(folder: Path, cache: Path) -> Seen | None:
-    for file in (folder / name for name in WEIGHT_FILES):
+def _seen_by_export(folder: Path, cache: Path) -> Seen | None:
+    for name in WEIGHT_FILES:
         with suppress(OSError, SafetensorError):
-            return Seen.from_arrays(load_file(_record_of(file, cache)))
+            return Seen.from_arrays(load_file(_record_of(folder / name, cache)))
     return None
 
 
 def _read_again(run: RunFolder, config: Config) -> Seen | None:
-    """An old run has no record, but its own data tells as long as that is unchanged."""
-    old, stored = run.config(), run.status()["fingerprints"]
+    """Rebuild the record of an old run, which kept none, from its data. That works while the data is unchanged."""
+    old = run.config()
+    stored = run.status()["fingerprints"]
     with suppress(UserError):
         refuse_untrusted(old.data.source, trust_code=old.data.source == config.data.source)
         data = load_dataset(run.data_as_read(old.data).model_copy(update={"cache_dir": config.data.cache_dir}))
-        if not run.status().get("other_data") and all(
-            data.fingerprints[part] == stored[part] for part in ("inputs", "split")
-        ):
-            return Seen.of(data, old.recipe.trains, *Ancestry())
+        is_own_data = not run.status().get("other_data")
+        if is_own_data and all(data.fingerprints[part] == stored[part] for part in ("inputs", "split")):
+            nothing = Ancestry()
+            return Seen.of(data, old.recipe.trains, nothing.trained, nothing.held_back)
     is_same_place = (old.data.source, old.data.path) == (config.data.source, config.data.path)
     if is_same_place and old.recipe.trains and config.data.holds_rows_out and not config.data.split_column:
         raise UserError(

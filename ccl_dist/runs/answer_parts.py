@@ -1,5 +1,6 @@
-"""The answers of a command that has not finished: a file for each part of its inputs, in a hidden folder."""
+"""The partial output of `ccl embed` or `ccl predict`: a file for each part of the inputs, in a hidden folder."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,37 +21,48 @@ from ccl_dist.model.stage import Opened
 
 @dataclass(frozen=True)
 class Parts:
+    """The division of the inputs into parts, each of which one rank answers and writes to a file of its own."""
+
     positions: list[Ints]
-    """Of each part's inputs."""
+    """For each part, the positions of its inputs."""
     paths: list[Path]
-    """Each is named after the model and the inputs, so no part outlives a change in either."""
+    """Each part's file. It is named after the model and the inputs, so no part outlives a change in either."""
 
     @classmethod
     def of(cls, opened: Opened, batch_size: int, folder: Path, model: str) -> "Parts":
-        """A part is a whole number of batches. There is one even for no inputs, which gives the output its columns."""
-        order, size = opened.stored_order(), -(-shard_images(len(opened)) // batch_size) * batch_size
+        """Cut the inputs, in their stored order, into parts that are whole numbers of batches.
+
+        `model` is any text that identifies the model. Even no inputs make one part, which gives the output its columns.
+        """
+        order = opened.stored_order()
+        size = math.ceil(shard_images(len(opened)) / batch_size) * batch_size
         positions = [order[start : start + size] for start in range(0, max(len(order), 1), size)]
         names = (fingerprint(model, opened.take(part).fingerprint()) for part in positions)
         return cls(positions, [folder / f"{name}.arrow" for name in names])
 
     def lacking(self) -> list[int]:
+        """Return the numbers of the parts whose files are missing or damaged."""
         return [number for number, path in enumerate(self.paths) if not _is_whole(path)]
 
-    def in_input_order(self, columns: list[str] | None = None) -> Iterator[tuple[slice, pa.Table]]:
-        """A stretch of the inputs at a time, and its answers: all of them, or these `columns`."""
+    def count_inputs(self, numbers: list[int]) -> int:
+        return sum(len(self.positions[number]) for number in numbers)
 
-        def part(number: int) -> pa.Table:
+    def in_input_order(self, columns: list[str] | None = None) -> Iterator[tuple[slice, pa.Table]]:
+        """Yield consecutive slices of the inputs, each with its answers: all of them, or only these `columns`."""
+
+        def read_part(number: int) -> pa.Table:
             table = read_arrow(self.paths[number])
             return table.select(columns) if columns else table
 
-        places, size = np.argsort(np.concatenate(self.positions)), len(self.positions[0])
-        if not size:
-            yield slice(0, 0), part(0)
+        places = np.argsort(np.concatenate(self.positions))  # each input's row, if the parts were laid end to end
+        part_size = len(self.positions[0])
+        if not part_size:
+            yield slice(0, 0), read_part(0)
         for start in range(0, len(places), ROWS_AT_A_TIME):
-            numbers, rows = np.divmod(places[start : start + ROWS_AT_A_TIME], size)
-            found = [part(number).take(rows[numbers == number]) for number in np.unique(numbers)]
+            numbers, rows = np.divmod(places[start : start + ROWS_AT_A_TIME], part_size)
+            pieces = [read_part(number).take(rows[numbers == number]) for number in np.unique(numbers)]
             by_part = np.argsort(numbers, kind="stable")
-            yield slice(start, start + len(rows)), pa.concat_tables(found).take(np.argsort(by_part))
+            yield slice(start, start + len(rows)), pa.concat_tables(pieces).take(np.argsort(by_part))
 
 
 def _is_whole(path: Path) -> bool:
@@ -67,7 +79,10 @@ def folder_of_parts(out: Path) -> Path:
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """The folder stays only if the work is cut short, and has a part worth keeping."""
+    """Make and lock the folder of parts, and delete it at the end.
+
+    It stays only if the work is cut short after a part has been written.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with ExitStack() as held:
         try:

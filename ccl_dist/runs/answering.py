@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +22,7 @@ from ccl_dist.model import answer_files
 from ccl_dist.model.answers import ERROR, frame_of_answers, in_order, kept_columns
 from ccl_dist.model.files import DESCRIPTION
 from ccl_dist.model.model import Model, load
-from ccl_dist.model.stage import Opened, Reading
+from ccl_dist.model.stage import BatchStream, Opened, Reading
 from ccl_dist.model.table_files import as_arrow, refuse_too_many_rows, write_table
 from ccl_dist.nn import distributed
 from ccl_dist.runs.answer_parts import Parts, folder_of_parts, holding
@@ -29,23 +30,26 @@ from ccl_dist.runs.ranks import default_threads, joined, leave, local_gpu
 from ccl_dist.runs.stopping import StopRequest, stoppable
 
 TIMEOUT = 4 * 3600
-"""The ranks wait while rank 0 lists the inputs."""
+"""The seconds that a collective may take. They are many, because the ranks wait while rank 0 lists the inputs."""
 EMBEDDING = "embedding"
 
 
 @dataclass
 class Job:
+    """One `ccl embed` or `ccl predict` command. If it is cut short, the same command resumes it."""
+
     kind: Literal["embeddings", "predictions"]
     model: Path
     inputs: Path
     out: Path
     reading: Reading
     keep: list[str]
+    """The columns of the input to copy to the output."""
     device: str
     trust_code: bool
 
     def run(self) -> None:
-        """Under a launcher, every rank calls it."""
+        """Answer the inputs, and write the output. Under a launcher, every rank calls this."""
         with (
             stoppable(TrainConfig().max_requeues, lambda: f"before {self.out} was whole") as stop,
             joined(self.out.absolute().parent, use_cuda=False, timeout=TIMEOUT) as ranks,
@@ -63,6 +67,7 @@ class Job:
                 self._write(parts)
 
     def _take_a_share_of_the_node(self) -> None:
+        """Check that all ranks have the same command, and take this rank's threads and GPU."""
         commands = distributed.all_objects((self.kind, self.model, self.inputs, self.out))
         distributed.together(lambda: _refuse_unlike(commands))
         torch.set_num_threads(default_threads())
@@ -77,15 +82,21 @@ class Job:
         return model
 
     def _plan(self, held: ExitStack) -> tuple[Opened, Parts, list[int]]:
-        """On rank 0: read or list the inputs, and refuse whatever would stop the output from being written."""
-        self._opened = opened = self._loaded.open(self.inputs, replace(self.reading, wants_columns=bool(self.keep)))
-        own = ["row", opened.key] if self._writes_array else [opened.key, *self._columns]
-        self._kept = {name: as_arrow(cells) for name, cells in kept_columns(opened.table, self.keep, own).items()}
+        """On rank 0, read or list the inputs, and refuse whatever would stop the output from being written.
+
+        Returns what all ranks need: the inputs without their table, the parts, and the numbers of those still to do.
+        """
+        opened = self._loaded.open(self.inputs, replace(self.reading, wants_columns=bool(self.keep)))
+        self._opened = opened
+        output_columns = ["row", opened.key] if self._writes_array else [opened.key, *self._columns]
+        kept = kept_columns(opened.table, self.keep, output_columns)
+        self._kept = {name: as_arrow(cells) for name, cells in kept.items()}
         refuse_too_many_rows(self.out, len(opened))
         for path in [*self._companions, *self._inherited_names.values()]:
             answer_files.refuse_as_companion(path, self.out, self._sources())
 
-        held.enter_context(holding(folder := folder_of_parts(self.out)))
+        folder = folder_of_parts(self.out)
+        held.enter_context(holding(folder))
         parts = Parts.of(opened, self.reading.batch_size, folder, f"{self.kind} {sha256(self.model / DESCRIPTION)}")
         for stale in {*folder.glob("*.arrow"), *folder.glob(".*.partial")} - set(parts.paths):
             stale.unlink()
@@ -95,50 +106,44 @@ class Job:
         return replace(opened, table=None), parts, lacking  # type: ignore[type-var]
 
     def _answer(self, opened: Opened, parts: Parts, lacking: list[int], stop: StopRequest) -> None:
-        """The ranks meet after each part, so that a failure on one ends all."""
-        ranks, left = distributed.world_size(), sum(len(parts.positions[number]) for number in lacking)
+        """Write the `lacking` parts, one on each rank at a time. The ranks meet in between, so a failure ends all."""
+        ranks = distributed.world_size()
+        done = len(opened) - parts.count_inputs(lacking)
 
-        def answer(numbers: list[int]) -> None:
-            for number in numbers[distributed.rank() :: ranks]:
+        def answer_own_part(numbers: list[int]) -> None:
+            if distributed.rank() < len(numbers):
+                number = numbers[distributed.rank()]
                 write_arrow(parts.paths[number], self._answers(opened.take(parts.positions[number]), files))
 
-        with FileReader() as files, progress("Encoding", len(opened), len(opened) - left) as advance:
+        with FileReader() as files, progress("Encoding", len(opened), done) as advance:
             for start in range(0, len(lacking), ranks):
                 numbers = lacking[start : start + ranks]
-                distributed.together(lambda: answer(numbers))  # noqa: B023
-                advance(count=sum(len(parts.positions[number]) for number in numbers))
+                distributed.together(partial(answer_own_part, numbers))
+                advance(count=parts.count_inputs(numbers))
                 stop.note_progress()
 
     def _answers(self, part: Opened, files: FileReader) -> pa.Table:
+        """Return a row for each input of the part: its answers, and why it was skipped if it was."""
         model = self._loaded
         stream = model.stream(part, replace(self.reading, files=files))
         if self.kind == "embeddings":
             columns = {EMBEDDING: answer_files.as_column(in_order(stream, (model.dim,)))}
         else:
-            frame = frame_of_answers(stream, model.last, keep=(), lists_errors=True)
-            examples = model.last.answers(np.zeros((1, model.dim), np.float32))  # a part may have no answer to tell by
-            kinds = {name: pa.array(each).type for name, each in zip(model.last.columns, examples, strict=True)}
-            columns = {
-                name: pa.array(frame[name].astype(object), kind, from_pandas=True) for name, kind in kinds.items()
-            }
+            columns = _predictions(model, stream)
         errors = pa.array([stream.skipped.get(position) for position in range(len(part))], pa.string())
         return pa.table(columns | {ERROR: errors})
 
     def _write(self, parts: Parts) -> None:
-        skipped = {
-            rows.start + int(row): answers[ERROR][row].as_py()
-            for rows, answers in parts.in_input_order([ERROR])
-            for row in np.flatnonzero(answers[ERROR].is_valid())
-        }
+        """Join the parts into the output file."""
+        skipped = _skipped_in(parts)
         if skipped and not self.reading.skip_bad:  # they were skipped before the command was cut short
             raise UserError(f"{skipped[min(skipped)]} To go on without bad images, pass --skip-bad.", code="bad-image")
         if self._writes_array:
             self._write_array(parts, skipped)
         else:
-            write_table(
-                (self._named(rows, self._in_columns(answers)) for rows, answers in parts.in_input_order()), self.out
-            )
-        size = f" of size {self._loaded.dim}" * (self.kind == "embeddings")
+            tables = (self._named(rows, self._in_columns(answers)) for rows, answers in parts.in_input_order())
+            write_table(tables, self.out)
+        size = f" of size {self._loaded.dim}" if self.kind == "embeddings" else ""
         log.info("Wrote %s %s%s to %s", f"{len(self._opened) - len(skipped):,}", self.kind, size, self.out)
         if skipped and self.kind == "predictions":
             log.warning(
@@ -146,29 +151,35 @@ class Job:
             )
 
     def _write_array(self, parts: Parts, skipped: dict[int, str]) -> None:
-        opened, out = self._opened, self.out
+        """Write the .npy file, and beside it the tables that name its rows and the skipped images."""
+        opened = self._opened
         embeddings = (answer_files.as_matrix(answers[EMBEDDING]) for _, answers in parts.in_input_order())
-        answer_files.write_array(embeddings, (len(opened), self._loaded.dim), out)
+        answer_files.write_array(embeddings, (len(opened), self._loaded.dim), self.out)
         for source, copy in self._inherited_names.items():
             write_bytes(copy, source.read_bytes())
         if self._companions:
-            write_table(self._listing(parts), listing := answer_files.names_beside(out, opened.key))
-            log.info("%s says what each row is", listing)
+            names_path = answer_files.names_beside(self.out, opened.key)
+            write_table(self._listing(parts), names_path)
+            log.info("%s says what each row is", names_path)
         if skipped:
+            skipped_path = answer_files.skipped_beside(self.out)
             lines = ((row, opened.names(slice(row, row + 1))[0].as_py(), error) for row, error in skipped.items())
-            write_csv(faults := answer_files.skipped_beside(out), ["row", "file", ERROR], lines)
-            log.warning("%s image(s) were skipped. Their rows are NaN, and %s lists them.", len(skipped), faults)
+            write_csv(skipped_path, ["row", "file", ERROR], lines)
+            log.warning("%s image(s) were skipped. Their rows are NaN, and %s lists them.", len(skipped), skipped_path)
 
     def _listing(self, parts: Parts) -> Iterator[pa.Table]:
+        """Yield the table that says what each row of the array is, a slice at a time."""
         for rows, _ in parts.in_input_order([ERROR]):
             named = self._named(rows, {})
             yield named if self._opened.key == "row" else named.add_column(0, "row", [np.arange(rows.start, rows.stop)])
 
     def _named(self, rows: slice, answers: dict[str, Any]) -> pa.Table:
+        """Put the names of these `rows` and their kept columns in front of their `answers`."""
         kept = {name: cells[rows] for name, cells in self._kept.items()}
         return pa.table({self._opened.key: self._opened.names(rows)} | kept | answers)
 
     def _in_columns(self, answers: pa.Table) -> dict[str, Any]:
+        """Turn stored answers into the output's columns. An embedding gets a column for each dimension."""
         if self.kind == "predictions":
             return {name: answers[name] for name in self._columns}
         columns = zip(self._columns, answer_files.as_matrix(answers[EMBEDDING]).T, strict=True)
@@ -176,9 +187,11 @@ class Job:
 
     @property
     def _columns(self) -> list[str]:
+        """The names of the output's columns that hold answers."""
         if self.kind == "embeddings":
             return [f"{EMBEDDING}{number}" for number in range(self._loaded.dim)]
-        return [*self._loaded.last.columns, *[ERROR] * self.reading.skip_bad]
+        columns = self._loaded.last.columns
+        return [*columns, ERROR] if self.reading.skip_bad else columns
 
     @property
     def _writes_array(self) -> bool:
@@ -190,24 +203,50 @@ class Job:
         key = self._opened.key
         if not self._writes_array or (key == "row" and not self.keep):
             return []
-        return [answer_files.names_beside(self.out, key), *[answer_files.skipped_beside(self.out)] * (key == "file")]
+        paths = [answer_files.names_beside(self.out, key)]
+        if key == "file":
+            paths.append(answer_files.skipped_beside(self.out))
+        return paths
 
     @property
     def _inherited_names(self) -> dict[Path, Path]:
-        """Embeddings of embeddings have the same rows. These are the files that name those, and their copies."""
+        """If an array is embedded into another, the files that name its rows, each with the path of its copy."""
         if not (self._writes_array and answer_files.is_array(self.inputs)):
             return {}
-        pairs = (
-            [answer_files.names_beside(array, key) for array in (self.inputs, self.out)] for key in ("file", "row")
-        )
-        return {source: copy for source, copy in pairs if source.is_file()}
+        copies = {}
+        for key in ("file", "row"):
+            source = answer_files.names_beside(self.inputs, key)
+            if source.is_file():
+                copies[source] = answer_files.names_beside(self.out, key)
+        return copies
 
     def _sources(self) -> list[Path | None]:
-        """The files that the command reads, and those of a run: what it was trained on, and its own answers."""
-        if not (run := RunFolder(self.model)).exists():
+        """List the files that must not be overwritten: the inputs and, if the model is a run, its data and results."""
+        run = RunFolder(self.model)
+        if not run.exists():
             return [self.inputs]
         data = run.config().data
         return [self.inputs, data.path, *data.sheet, *(self.model / name for name in CONTENTS)]
+
+
+def _predictions(model: Model, stream: BatchStream) -> dict[str, pa.Array]:
+    """Return the model's answers to the stream as Arrow columns, whose types are the same in every part."""
+    frame = frame_of_answers(stream, model.last, keep=(), lists_errors=True)
+    # The types come from a made-up row, since all inputs of this part may have been skipped.
+    examples = model.last.answers(np.zeros((1, model.dim), np.float32))
+    return {
+        name: pa.array(frame[name].astype(object), pa.array(example).type, from_pandas=True)
+        for name, example in zip(model.last.columns, examples, strict=True)
+    }
+
+
+def _skipped_in(parts: Parts) -> dict[int, str]:
+    """Return the error of each skipped input, by its position."""
+    skipped = {}
+    for rows, answers in parts.in_input_order([ERROR]):
+        for row in np.flatnonzero(answers[ERROR].is_valid()):
+            skipped[rows.start + int(row)] = answers[ERROR][row].as_py()
+    return skipped
 
 
 def _refuse_unlike(commands: list[Any]) -> None:

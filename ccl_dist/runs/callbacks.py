@@ -38,17 +38,19 @@ MAX_POINTS = 100
 
 
 def probed_rows(components: Components) -> dict[Split, Ints]:
-    """The sample that every point of the curves is taken on."""
-    inputs, networks = components.data.inputs, components.networks
-    is_pixels = isinstance(inputs, ImageInputs) and not networks.has_frozen_backbone
-    row_bytes = 3 * cast(ImageInputs, inputs).stored_size ** 2 if is_pixels else 4 * networks.input_shape[0]
+    """Return the sample of rows on which every point of the probe's curves is taken. Its inputs fit in memory."""
+    inputs = components.data.inputs
+    if isinstance(inputs, ImageInputs) and not components.networks.has_frozen_backbone:
+        row_bytes = 3 * inputs.stored_size**2  # RGB pixels
+    else:
+        row_bytes = 4 * components.networks.input_shape[0]  # float32 features
     probing = cast(Probing, components.task)
     return probing.rows(min(PROBED_ROWS, PROBED_BYTES // (2 * row_bytes), probing.max_rows))
 
 
 @dataclass
 class OnlineProbe(Callback):
-    """The curves of a plain probe, on a sample of the rows. Every rank embeds, and rank 0 scores."""
+    """Logs the curves of a plain probe on a sample of the rows. Every rank embeds, and rank 0 scores."""
 
     components: Components
     board: TensorBoard
@@ -60,42 +62,56 @@ class OnlineProbe(Callback):
         self._rows = [chosen[Split.TRAIN], chosen[Split.VAL]]
         # Kept in memory, since the reader will be in the middle of an epoch.
         kept = ArrayReader(torch.cat(list(trainer.loader.reader.batches(self._rows))).numpy())
-        self._loader, self._due = replace(trainer.loader, reader=kept), trainer.step + 1
-        self._spent, self._points, self._start = 0.0, 0, (time.monotonic(), trainer.step)
+        self._loader = replace(trainer.loader, reader=kept)
+        self._due_step = trainer.step + 1
+        self._probing_seconds = 0.0
+        self._points = 0
+        self._start_time = time.monotonic()
+        self._start_step = trainer.step
         if trainer.step == 0:
             self._probe(trainer)
         yield
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
-        """The last step's point is taken from the final embeddings, once the run finishes."""
-        if trainer.step == trainer.total:
+        """Probe every `eval.every` steps, or else as often as `PROBED_SHARE` of the time allows."""
+        if trainer.step == trainer.total:  # this point is taken from the final embeddings, once the run finishes
             return
-        if every := self._probing.settings.every:
+        every = self._probing.settings.every
+        if every:
             if trainer.step % every == 0:
                 self._probe(trainer)
-        elif trainer.step >= self._due:
-            if not (wait := distributed.on_main(lambda: self._steps_to_wait(trainer))):  # clocks differ
+        elif trainer.step >= self._due_step:
+            wait = distributed.on_main(lambda: self._steps_to_wait(trainer))  # the ranks' clocks differ
+            if not wait:
                 self._probe(trainer)
-            self._due = trainer.step + max(wait, trainer.scheduled // MAX_POINTS, 1)
+            self._due_step = trainer.step + max(wait, trainer.scheduled // MAX_POINTS, 1)
 
     def _steps_to_wait(self, trainer: Trainer) -> int:
-        """Until one more probe keeps them all within their share of the time. It looks again before it is sure."""
-        trained, steps = time.monotonic() - self._start[0] - self._spent, trainer.step - self._start[1]
-        needed = self._spent * (1 + 1 / max(1, self._points)) / PROBED_SHARE
-        return max(0, min(steps, math.ceil((needed - trained) * steps / trained)))
+        """Estimate the steps to go until one more probe keeps all probes within their share of the time.
+
+        The wait is at most the steps taken so far, so that a rough early estimate is soon made again.
+        """
+        training_seconds = time.monotonic() - self._start_time - self._probing_seconds
+        steps = trainer.step - self._start_step
+        needed_seconds = self._probing_seconds * (1 + 1 / max(1, self._points)) / PROBED_SHARE
+        steps_to_go = math.ceil((needed_seconds - training_seconds) * steps / training_seconds)
+        return max(0, min(steps, steps_to_go))
 
     def _probe(self, trainer: Trainer) -> None:
-        (train, val), size, started = self._rows, rows_at_a_time(trainer.settings), time.monotonic()
+        started = time.monotonic()
+        train, val = self._rows
+        size = rows_at_a_time(trainer.settings)
         x = embed(self.components.networks.live, self._loader, np.arange(len(train) + len(val)), size)
         if distributed.is_main() and np.isfinite(x).all():  # the loop itself reports a run that has diverged
             curves = self._probing.curves(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
             self.board.write(trainer.step, curves)
-        self._spent, self._points = self._spent + time.monotonic() - started, self._points + 1
+        self._probing_seconds += time.monotonic() - started
+        self._points += 1
 
 
 @dataclass
 class Provenance(Callback):
-    """Says, and keeps in `made`, where and with what a run is made."""
+    """Records in `made` the hardware, versions and command that a run is made with, and logs a summary."""
 
     components: Components
     runtime: Runtime
@@ -103,7 +119,8 @@ class Provenance(Callback):
 
     @contextmanager
     def fitting(self, loader: DataLoader) -> Iterator[None]:
-        config, started = self.components.config, time.monotonic()
+        config = self.components.config
+        started = time.monotonic()
         self.made = {
             "world_size": distributed.world_size(),
             "loader": loader.reader.name,
@@ -123,17 +140,19 @@ class Provenance(Callback):
         )
         steps = f"{config.train.batches} batches, {self.components.steps:,} steps"
         log.info("%s on %s, %s", config.method, where.format(**self.made), steps)
-        if policy := self.components.describe_norm(distributed.world_size()):
+        policy = self.components.describe_norm(distributed.world_size())
+        if policy:
             log.info("%s", policy)
         yield
         log.info("Trained and embedded in %.1f s; evaluating", time.monotonic() - started)
 
 
 class Status(Callback):
-    """Keeps the step in run.json current. For rank 0."""
+    """Keeps the step in run.json current. Only rank 0 has this callback."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run, self._updated = run, time.monotonic()
+        self._run = run
+        self._updated = time.monotonic()
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         if time.monotonic() - self._updated > SECONDS_BETWEEN_UPDATES:
@@ -160,7 +179,10 @@ class Checkpoints(Callback):
     """Resumes from the newest checkpoint, and saves every few steps, at the end and before a stop."""
 
     def __init__(self, run: RunFolder, board: TensorBoard, stop: StopRequest) -> None:
-        self._run, self._folder, self._board, self._stop = run, run.path / "checkpoints", board, stop
+        self._run = run
+        self._folder = run.path / "checkpoints"
+        self._board = board
+        self._stop = stop
 
     def restore(self, trainer: Trainer) -> None:
         path = distributed.on_main(lambda: checkpoints.newest_intact(self._folder))
@@ -169,7 +191,8 @@ class Checkpoints(Callback):
         checkpoint = checkpoints.restore(path, trainer.objective, trainer.optimizer)
         if checkpoint.extras["scaler"]:
             trainer.scaler.load_state_dict(checkpoint.extras["scaler"])
-        trainer.step, self._board.kept_bytes = checkpoint.step, checkpoint.extras["logged"]
+        trainer.step = checkpoint.step
+        self._board.kept_bytes = checkpoint.extras["logged"]
         log.info("Resuming from step %s of %s", f"{trainer.step:,}", f"{trainer.total:,}")
 
     @contextmanager
@@ -179,7 +202,8 @@ class Checkpoints(Callback):
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         if output.stopping or trainer.is_due(trainer.settings.checkpoint_every):
-            distributed.on_main(lambda: self._save(trainer, is_last=output.stopping or trainer.step == trainer.total))
+            is_last = output.stopping or trainer.step == trainer.total
+            distributed.on_main(lambda: self._save(trainer, is_last))
             self._stop.note_progress()
 
     def _save(self, trainer: Trainer, is_last: bool) -> None:

@@ -1,4 +1,4 @@
-"""`fit` on any number of ranks, around a run folder."""
+"""Runs `fit` on any number of ranks, and keeps its state and results in a run folder."""
 
 import traceback
 from collections.abc import Iterator
@@ -31,16 +31,20 @@ from ccl_dist.training.runtime import Runtime
 
 
 def execute(config: Config, stop: StopRequest) -> None:
+    """Check the run, train or resume it unless it is finished, and show its results. Every rank calls this."""
     folder = RunFolder(config.folder)
     with start_runtime(config.train, folder.path) as runtime, ExitStack() as held:
-        is_main, ranks = distributed.is_main(), distributed.world_size()
+        is_main = distributed.is_main()  # asked at once, since every rank is alone after it has left the group
+        ranks = distributed.world_size()
         distributed.on_main(lambda: folder.check(config))
         store = ImageStore(config.data, stop.note_progress)
         start = distributed.together(lambda: _start(config, runtime, store))
         components = start.components
         distributed.together(lambda: _refuse_unlike_ranks(config, components))
         distributed.together(lambda: _refuse_unfit(components, runtime))
-        if distributed.on_main(lambda: held.enter_context(_claim(folder, config, start))):
+
+        is_finished = distributed.on_main(lambda: held.enter_context(_claim(folder, config, start)))
+        if is_finished:
             log.info("%s is already finished.", folder.path)
             runtime.leave()
         else:
@@ -55,7 +59,11 @@ def execute(config: Config, stop: StopRequest) -> None:
 
 
 def _start(config: Config, runtime: Runtime, store: ImageStore) -> Start:
-    """New images are packed as they are first read, but not before the settings have been checked on a draft."""
+    """Load the data, and build the run's components.
+
+    New images are packed as they are first read, but not before the settings have been checked on a draft of the
+    dataset.
+    """
 
     def prepare(draft: Dataset) -> None:
         components = components_for(draft, config)
@@ -67,12 +75,13 @@ def _start(config: Config, runtime: Runtime, store: ImageStore) -> Start:
 
 
 def _refuse_unfit(components: Components, runtime: Runtime) -> None:
+    """Refuse a batch size or a precision that these ranks and this device cannot run."""
     refuse_empty_ranks(components)
     components.precision(runtime.device)
 
 
 def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) -> list[Callback]:
-    """Checkpoints come last, so that they cover what the others have written at their step."""
+    """List this rank's callbacks. Checkpoints come last, so that they cover what the others wrote at their step."""
     folder = RunFolder(components.config.folder)
     shows_images = components.config.eval.show_images
     board = TensorBoard(folder.path / "tensorboard", dump_config(components.config), trackers, shows_images)
@@ -85,19 +94,21 @@ def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) ->
 
 
 def _refuse_unlike_ranks(config: Config, components: Components) -> None:
-    own = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY or key == "out"}
-    first, *others = distributed.all_objects(own | components.fingerprints)
-    if unlike := sorted({key for other in others for key in first | other if other.get(key) != first.get(key)}):
+    """Refuse ranks whose settings or data differ from rank 0's."""
+    settings = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY or key == "out"}
+    first, *others = distributed.all_objects(settings | components.fingerprints)
+    unlike = {key for other in others for key in first | other if other.get(key) != first.get(key)}
+    if unlike:
         raise UserError(
-            f"The processes of this job differ in {', '.join(unlike)}, so they cannot be ranks of one run. Give them "
-            "one command and the same files, or start separate runs as separate jobs.",
+            f"The processes of this job differ in {', '.join(sorted(unlike))}, so they cannot be ranks of one run. "
+            "Give them one command and the same files, or start separate runs as separate jobs.",
             code="ranks-differ",
         )
 
 
 @contextmanager
 def _claim(folder: RunFolder, config: Config, start: Start) -> Iterator[bool]:
-    """Hold the folder, and record how the run ends. Yields whether it is finished already."""
+    """Lock the folder, yield whether the run is finished already, and record any failure of the run in the folder."""
     components = start.components
     with folder.locked():
         folder.check(config, components.fingerprints)
@@ -112,7 +123,8 @@ def _claim(folder: RunFolder, config: Config, start: Start) -> Iterator[bool]:
         folder.begin(config, step=folder.saved_step(), total=components.steps, fingerprints=components.fingerprints)
         with log_to(folder.path / "log.txt"):
             try:
-                folder.write("data.json", summary := summarise(components.data))
+                summary = summarise(components.data)
+                folder.write("data.json", summary)
                 start.seen().write(folder)
                 log.info("%s", short_form(summary))
                 for line in summary["warnings"]:

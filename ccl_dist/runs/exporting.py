@@ -9,7 +9,7 @@ from ccl_dist.runs.stored import StoredRun
 
 
 def export_run(path: Path, out: Path, library: str | None = None, trust_code: bool = False, onnx: bool = False) -> None:
-    """Without a `library`, the export is in our own format."""
+    """Export the run or checkpoint at `path` to `out`, in the format of a `library`, or else in our own."""
     run = StoredRun.at(path)
     config = run.folder.config()
     if library and onnx:

@@ -1,4 +1,4 @@
-"""From a fitted model to the files of a finished run."""
+"""Scores a fitted model, and writes the files of a finished run."""
 
 import shlex
 from dataclasses import asdict, dataclass, replace
@@ -19,7 +19,7 @@ from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
 from ccl_dist.metrics.intervals import as_dicts
 from ccl_dist.metrics.leakage import ATTACKED_ROWS
-from ccl_dist.metrics.scored import Embedded, HeldOut
+from ccl_dist.metrics.scored import Assignments, Embedded, HeldOut
 from ccl_dist.model.files import write_stages
 from ccl_dist.model.model import Model
 from ccl_dist.report.results import run_summary
@@ -41,6 +41,7 @@ class Inherited:
     """What an evaluation takes over from the run that trained its encoder."""
 
     leace: Eraser | None = None
+    """The LEACE baseline that the run fitted, if it stored one."""
     has_same_rows: bool = True
     """Whether the training rows and their groups are the encoder's own. Only then can a missing LEACE be fitted."""
     model: Model | None = None
@@ -55,20 +56,14 @@ def finish(
     trackers: Trackers,
     inherited: Inherited = Inherited(),
 ) -> None:
-    """Score the model and write the results. The run counts as finished only once all of them are on disk."""
-    config, data, objective = components.config, components.data, components.objective
+    """Score the model and write the results. The run counts as finished only once all of them are on disk.
+
+    `made` is the record that the `Provenance` callback keeps.
+    """
+    config = components.config
+    data = components.data
     folder = RunFolder(config.folder)
-    metrics, scored = components.task.assess(fitted.model, fitted.embedded)
-    if isinstance(scored, HeldOut):
-        scored = _with_baselines(components, fitted, scored, inherited)
-        _add_robustness_and_baselines(metrics, scored, config)
-    if metrics["leakage"]:
-        metrics["input_leakage"] = _input_leakage(components, fitted.loader, fitted.embedded[Split.TEST].rows)
-    if isinstance(components.task, Probing) and config.recipe.hides and len(components.networks.input_shape) == 1:
-        metrics["on_inputs"] = _on_inputs(components, fitted)
-    if objective and objective.phase < len(objective.phases.schedule) - 1:
-        text = "train.max_steps ended the run before its last phase, so these are not the method's own results."
-        metrics["flags"].append(warning("cut-short", text))
+    metrics, scored = _score(components, fitted, inherited)
 
     folder.write_arrays(scored.arrays_file, scored.to_arrays())
     write_csv(folder.path / scored.lines_file, scored.header, scored.lines())
@@ -87,16 +82,38 @@ def finish(
     folder.update(state="finished", step=steps, provenance=made)
 
 
+def _score(
+    components: Components, fitted: Fitted, inherited: Inherited
+) -> tuple[dict[str, Any], HeldOut | Assignments]:
+    """Return the run's metrics, with all comparisons that apply to it, and the rows that were scored."""
+    config = components.config
+    objective = components.objective
+    metrics, scored = components.task.assess(fitted.model, fitted.embedded)
+    if isinstance(scored, HeldOut):
+        scored = _with_baselines(components, fitted, scored, inherited)
+        _add_robustness_and_baselines(metrics, scored, config)
+    if metrics["leakage"]:
+        metrics["input_leakage"] = _input_leakage(components, fitted.loader, fitted.embedded[Split.TEST].rows)
+    if isinstance(components.task, Probing) and config.recipe.hides and len(components.networks.input_shape) == 1:
+        metrics["on_inputs"] = _on_inputs(components, fitted)
+    if objective and objective.phase < len(objective.phases.schedule) - 1:
+        text = "train.max_steps ended the run before its last phase, so these are not the method's own results."
+        metrics["flags"].append(warning("cut-short", text))
+    return metrics, scored
+
+
 def _with_baselines(components: Components, fitted: Fitted, held_out: HeldOut, inherited: Inherited) -> HeldOut:
-    """The run's answers beside those of the untouched network, and on another dataset those of the stored heads."""
-    data, networks, model = components.data, components.networks, fitted.model
+    """Add the answers of the untouched network to the run's, and on another dataset those of the stored heads."""
+    data = components.data
     if fitted.untouched is not None:
-        leace = inherited.leace or (fit_leace(data, fitted.untouched) if inherited.has_same_rows else None)
+        leace = inherited.leace
+        if not leace and inherited.has_same_rows:
+            leace = fit_leace(data, fitted.untouched)
         if leace:
             RunFolder(components.config.folder).write_arrays(LEACE_FILE, asdict(leace))
-        ours = {split: Embedded(rows, model.after_encoder(x)) for split, (rows, x) in fitted.embedded.items()}
+        ours = {split: Embedded(rows, fitted.model.after_encoder(x)) for split, (rows, x) in fitted.embedded.items()}
         evidence = Evidence(cast(Probing, components.task), held_out, ours)
-        held_out = evidence.with_baselines(fitted.untouched, leace, networks.keeps_feature_space)
+        held_out = evidence.with_baselines(fitted.untouched, leace, components.networks.keeps_feature_space)
     if inherited.model:
         answers = stored_heads_answers(inherited.model, data, fitted.embedded[Split.TEST])
         for task in sorted(inherited.model.tasks.keys() - answers.keys()):
@@ -104,9 +121,8 @@ def _with_baselines(components: Components, fitted: Fitted, held_out: HeldOut, i
                 "The stored head for %s is not scored: this dataset has no such label with the same classes.", task
             )
         if answers:
-            held_out = replace(
-                held_out, baselines=held_out.baselines | {"stored_heads": held_out.answered(answers, {})}
-            )
+            baselines = held_out.baselines | {"stored_heads": held_out.answered(answers, {})}
+            held_out = replace(held_out, baselines=baselines)
     return held_out
 
 
@@ -119,14 +135,14 @@ def _add_robustness_and_baselines(metrics: dict[str, Any], held_out: HeldOut, co
 
 
 def _write_split(data: Dataset, folder: RunFolder) -> None:
-    """So that other tools can fit and score heads on the same rows."""
+    """Write split.csv, so that other tools can fit and score heads on the same rows."""
     names = {split: split.name.lower() for split in Split}
     lines = ((row, names[split]) for row, split in zip(data.source_rows, data.split, strict=True) if split in names)
     write_csv(folder.path / "split.csv", ["row", "split"], lines)
 
 
 def _last_points(components: Components, fitted: Fitted) -> dict[str, float]:
-    """Those of the curves, on the same sample as the points before."""
+    """Return the last point of each of the online probe's curves, on the same sample as the points before it."""
     if not isinstance(components.task, Probing) or not components.objective or components.config.eval.every == 0:
         return {}
     sample = probed_rows(components)
@@ -149,8 +165,9 @@ def present(folder: RunFolder, config: Config) -> None:
 
 
 def _input_leakage(components: Components, loader: DataLoader, test: Ints) -> dict[str, Any]:
-    """What the attackers find in the inputs themselves. Runs on equal data share it."""
-    data, config = components.data, components.config
+    """Measure what the attackers find in the inputs themselves. The result is cached for all runs on equal data."""
+    data = components.data
+    config = components.config
 
     def inputs(split: Split) -> Embedded:
         sample = np.sort(np.random.default_rng(0).permutation(data.rows(split))[:ATTACKED_ROWS])
@@ -160,16 +177,21 @@ def _input_leakage(components: Components, loader: DataLoader, test: Ints) -> di
     networks = components.networks
     features = (networks.checksum, asdict(networks.first.spec)) if networks.has_frozen_backbone else None
     key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, features, len(test))
-    return remembered(config.data.cache / "leakage" / f"{key}.json", lambda: measure_leakage(data, *map(inputs, Split)))
+    path = config.data.cache / "leakage" / f"{key}.json"
+    return remembered(path, lambda: measure_leakage(data, inputs(Split.TRAIN), inputs(Split.VAL), inputs(Split.TEST)))
 
 
 def _on_inputs(components: Components, fitted: Fitted) -> dict[str, Any]:
-    """For each task, the metrics of the same kind of probe on the encoder's inputs. They show what hiding has cost."""
-    tasks, size = cast(Probing, components.task).tasks, rows_at_a_time(components.config.train)
+    """Score each task with the same kind of probe on the encoder's inputs, which shows what hiding has cost."""
+    tasks = cast(Probing, components.task).tasks
     if not tasks:
         return {}
-    rows = [fitted.embedded[split].rows for split in Split]
-    train, val, test = (Embedded(each, embed(_Flattened(), fitted.loader, each, size)) for each in rows)
+
+    def inputs(split: Split) -> Embedded:
+        rows = fitted.embedded[split].rows
+        return Embedded(rows, embed(_Flattened(), fitted.loader, rows, rows_at_a_time(components.config.train)))
+
+    train, val, test = map(inputs, Split)
     probes = {task.name: task.fit_plain(train, val) for task in tasks}
     return {
         task.name: as_dicts(task.score(test.rows, probes[task.name].probabilities(test.x)).metrics) for task in tasks
@@ -177,7 +199,10 @@ def _on_inputs(components: Components, fitted: Fitted) -> dict[str, Any]:
 
 
 class _Flattened(nn.Module):
-    """Rows as they are, and images averaged down to a size at which ten attackers are affordable."""
+    """Passes rows on as they are, and averages images down to a size at which ten attackers are affordable."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return (F.adaptive_avg_pool2d(x, min(ATTACKED_SIDE, x.shape[-1])) if x.ndim == 4 else x).flatten(1)
+        """[n, features] or [n, 3, side, side] -> [n, features]."""
+        if x.ndim == 4:
+            x = F.adaptive_avg_pool2d(x, min(ATTACKED_SIDE, x.shape[-1]))
+        return x.flatten(1)

@@ -1,5 +1,6 @@
 """What a run will cost, from a few real steps on a sample of its data. Nothing is cached, and no run folder is made."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,12 +36,15 @@ from ccl_dist.training.runtime import local_runtime
 from ccl_dist.training.startup import start
 
 SAMPLE = 512
+"""How many images stand for all of a dataset's."""
 WARM_UP_STEPS = 2
+MIN_TIMED_STEPS = 3
 TIMED_STEPS = 20
 TIMED_SECONDS = 5
-"""Slow steps are timed fewer times, but three times at least."""
+"""Timing ends after this long, even before `TIMED_STEPS`, but never before `MIN_TIMED_STEPS`."""
 
 SCALES = (1_000_000, 10_000_000, 100_000_000)
+"""The numbers of images to which the costs are extrapolated."""
 # What an image costs besides its pixels and features, from `python -m tools.benchmark scale` on a local disk.
 INDEX_SECONDS_EACH = 12e-6
 STAT_SECONDS_EACH = 8e-6
@@ -64,21 +68,22 @@ class Scaled:
     """The memory of the one process that makes the index."""
 
     def cells(self) -> list[str]:
-        times, sizes = (
-            (self.packing_seconds, self.start_seconds),
-            (self.disk_bytes, self.rank_bytes, self.indexing_bytes),
-        )
+        """Return this row of the table of extrapolations."""
+        times = [self.packing_seconds, self.start_seconds]
+        sizes = [self.disk_bytes, self.rank_bytes, self.indexing_bytes]
         return [f"{self.images:,}", *map(_duration, times), *map(in_bytes, sizes)]
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """The time, memory and disk space that a run is expected to need, each by what needs it."""
+
     hardware: str
     ranks: int
     steps: int
     seconds: dict[str, float]
     memory_bytes: dict[str, int]
-    """At the peak, on each rank."""
+    """The peak memory of one rank."""
     disk_bytes: dict[str, int]
     extrapolated: list[Scaled]
 
@@ -86,26 +91,29 @@ class Forecast:
         def listed(amounts: dict[str, float] | dict[str, int], form: Callable[[float], str]) -> str:
             return ", ".join(f"{name} {form(amount)}" for name, amount in amounts.items() if amount)
 
-        network = ", and the ranks' traffic" * (self.ranks > 1)
-        header = ["images", "packing", "a later start", "cache", "a rank's memory", "indexing's memory"]
-        scaled = TextTable(
-            "Extrapolated to more images like these", header, [each.cells() for each in self.extrapolated]
-        )
-        return (
+        network = ", and the ranks' traffic" if self.ranks > 1 else ""
+        text = (
             f"Expected for {self.steps:,} steps on {self.ranks} x {self.hardware}\n"
             f"  Time     {_duration(sum(self.seconds.values()))}: {listed(self.seconds, _duration)}\n"
             f"  Memory   {listed(self.memory_bytes, in_bytes)}\n"
             f"  Disk     {in_bytes(sum(self.disk_bytes.values()))}: {listed(self.disk_bytes, in_bytes)}\n"
             f"Not counted: the probes, attackers and k-means, which run on rank 0's CPUs{network}."
-            + f"\n\n{scaled}"
-            * bool(self.extrapolated)
         )
+        if not self.extrapolated:
+            return text
+        header = ["images", "packing", "a later start", "cache", "a rank's memory", "indexing's memory"]
+        rows = [scaled.cells() for scaled in self.extrapolated]
+        return f"{text}\n\n{TextTable('Extrapolated to more images like these', header, rows)}"
 
 
 def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast:
-    """This process takes one rank's share of each batch. It trains the `components`, so do not use them afterwards."""
+    """Estimate the cost of a run on so many `ranks`, by taking one rank's share of a few batches in this process.
+
+    This trains the `components`, so do not use them afterwards.
+    """
     keep_freed_memory()
-    rows, inputs = np.concatenate(list(components.task.rows().values())), components.data.inputs
+    rows = np.concatenate(list(components.task.rows().values()))
+    inputs = components.data.inputs
     with (
         local_runtime(config.train) as runtime,
         torch.backends.cudnn.flags(True, benchmark=True),
@@ -118,7 +126,7 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
         trainer = components.trainer(loader, runtime) if components.objective else None
         training = _training_seconds(trainer, components, ranks) if trainer else 0.0
         embedding = _embedding_seconds(components, loader, rows, ranks)
-    seconds = {work: each * len(components.data.split) / ranks for work, each in store.seconds_each.items()}
+    seconds = {work: per_image * len(components.data.split) / ranks for work, per_image in store.seconds_each.items()}
     memory = {
         "host": peak_bytes(torch.device("cpu")),
         "rank 0's embeddings": 4 * len(rows) * components.networks.encoder.dim,
@@ -128,13 +136,21 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
     seconds |= {"training": training, "embedding": embedding}
     scaled = _at_scale(config, inputs, store, ranks, memory["host"]) if isinstance(inputs, ImageInputs) else []
     return Forecast(
-        runtime.hardware, ranks, components.steps, seconds, memory, _disk_bytes(components, trainer, store), scaled
+        hardware=runtime.hardware,
+        ranks=ranks,
+        steps=components.steps,
+        seconds=seconds,
+        memory_bytes=memory,
+        disk_bytes=_disk_bytes(components, trainer, store),
+        extrapolated=scaled,
     )
 
 
 def _training_seconds(trainer: Trainer, components: Components, ranks: int) -> float:
-    """Each phase is timed on its own, since it has other terms."""
-    rows, share = components.data.rows(Split.TRAIN), -(-len(components.sampler.epoch(0)[0]) // ranks)
+    """Estimate how long all steps take. Each phase is timed on its own, since it has other terms."""
+    batch_size = len(components.sampler.epoch(0)[0])
+    share = math.ceil(batch_size / ranks)
+    rows = components.data.rows(Split.TRAIN)
     rows = rows[: len(rows) // share * share]  # one size, so that nothing is compiled twice
     sampler = BatchSampler(rows, rows, max(2, share), components.config.seed)
     total = 0.0
@@ -147,16 +163,18 @@ def _training_seconds(trainer: Trainer, components: Components, ranks: int) -> f
 
 
 def _embedding_seconds(components: Components, loader: DataLoader, rows: Ints, ranks: int) -> float:
-    some = rows[: max(1, rows_at_a_time(components.config.train) // ranks)]
+    """Estimate how long the ranks take to embed these `rows`."""
+    batch = rows[: max(1, rows_at_a_time(components.config.train) // ranks)]
     network = components.networks.live.to(loader.device)
-    return _typical_seconds(lambda: embed(network, loader, some, len(some))) * len(rows) / len(some) / ranks
+    return _typical_seconds(lambda: embed(network, loader, batch, len(batch))) * len(rows) / len(batch) / ranks
 
 
 def _typical_seconds(work: Callable[[], object]) -> float:
+    """Return the median time of a few calls, after a warm-up."""
     for _ in range(WARM_UP_STEPS):
         work()
     times: list[float] = []
-    while len(times) < 3 or (len(times) < TIMED_STEPS and sum(times) < TIMED_SECONDS):
+    while len(times) < MIN_TIMED_STEPS or (len(times) < TIMED_STEPS and sum(times) < TIMED_SECONDS):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
@@ -164,79 +182,88 @@ def _typical_seconds(work: Callable[[], object]) -> float:
 
 
 def _disk_bytes(components: Components, trainer: Trainer | None, store: "_Sample") -> dict[str, int]:
-    networks = [components.networks.encoder, *filter(None, [components.networks.backbone])]
-    sizes = {"model": sum(each.nbytes for network in networks for each in network.state_dict().values())}
-    sizes |= {kind: round(each * len(components.data.split)) for kind, each in store.bytes_each.items()}
+    networks: list[torch.nn.Module] = [components.networks.encoder]
+    if components.networks.backbone:
+        networks.append(components.networks.backbone)
+    sizes = {"model": sum(tensor.nbytes for network in networks for tensor in network.state_dict().values())}
+    sizes |= {kind: round(per_image * len(components.data.split)) for kind, per_image in store.bytes_each.items()}
     if trainer:
         saved = checkpoints.Checkpoint.capture(0, trainer.objective, trainer.optimizer).tensors.values()
-        sizes["checkpoints"] = (checkpoints.KEPT + 1) * sum(each.nbytes for each in saved)  # one is being written
+        sizes["checkpoints"] = (checkpoints.KEPT + 1) * sum(tensor.nbytes for tensor in saved)  # one is being written
     return sizes
 
 
 @dataclass
 class _Sample(ImageStore):
-    """Lets a few images stand for all, in a cache of its own, and notes what each of them costs."""
+    """A store that lets a few images stand for all, in a cache of its own, and notes what each image costs."""
 
     seconds_each: dict[str, float] = field(default_factory=dict)
     bytes_each: dict[str, float] = field(default_factory=dict)
     packed_bytes: dict[str, float] = field(default_factory=dict)
-    """Of one image, in each encoding."""
+    """The size of one packed image, in each encoding."""
 
     def open(self, images: Images, products: Sequence[Product], rows: Ints | None = None) -> list[Mapped]:
-        some = self._sound(cast(AnyImages, images))
-        records = [
-            self._made(some, product) if rows is None else ImageStore.open(self, some, [product])[0]
-            for product in products
-        ]
-        return [Mapped(each.located.take(np.arange(len(images)) % len(some))) for each in records]
+        """Make the products of the sample alone, and repeat its records until every image has one."""
+        sample = self._readable_sample(cast(AnyImages, images))
+        repeated = np.arange(len(images)) % len(sample)
+        opened = []
+        for product in products:
+            records = self._make_and_measure(sample, product) if rows is None else super().open(sample, [product])[0]
+            opened.append(Mapped(records.located.take(repeated)))
+        return opened
 
-    def _made(self, some: AnyImages, product: Product) -> Mapped:
+    def _make_and_measure(self, sample: AnyImages, product: Product) -> Mapped:
+        """Make the product for the sample, and note the time and the space that it takes for one image."""
         if isinstance(product, Pack):
-            squares = [pixels for _, pixels in some.decoded(product.size)]
-            jpeg = Pack(some, self.settings, product.size, "jpeg")
-            self.packed_bytes = {"raw": squares[0].nbytes, "jpeg": fmean(len(jpeg.encode(each)) for each in squares)}
-        warm_up = len(some) // 4  # a first pass imports, and on a GPU chooses its kernels
+            squares = [pixels for _, pixels in sample.decoded(product.size)]
+            jpeg = Pack(sample, self.settings, product.size, "jpeg")
+            jpeg_bytes = fmean(len(jpeg.encode(square)) for square in squares)
+            self.packed_bytes = {"raw": squares[0].nbytes, "jpeg": jpeg_bytes}
+        warm_up = len(sample) // 4  # a first pass imports, and on a GPU chooses its kernels
         if warm_up:
-            super().open(some.take(np.arange(warm_up)), [product])
+            super().open(sample.take(np.arange(warm_up)), [product])
         started = time.perf_counter()
-        (records,) = super().open(some, [product])
+        (records,) = super().open(sample, [product])
         work, kind = ("decoding", "pack") if isinstance(product, Pack) else ("features", "features")
-        self.seconds_each[work] = (time.perf_counter() - started) / (len(some) - warm_up)
+        self.seconds_each[work] = (time.perf_counter() - started) / (len(sample) - warm_up)
         self.bytes_each[kind] = records.located.length.mean() + SHARD_BYTES_EACH
         return records
 
-    def _sound(self, images: AnyImages) -> AnyImages:
-        """Files are copied out, since a pass over an archive takes as long for a few images as for all."""
-        some = images.take(images.stored_order()[:SAMPLE])
-        if not isinstance(some, ImageFiles):
-            return some
-        paths = [self.settings.cache / str(position) for position in range(len(some))]
-        for position, content in read_each(list(some.files)):
+    def _readable_sample(self, images: AnyImages) -> AnyImages:
+        """Return the first `SAMPLE` images, less those that cannot be read.
+
+        Files are copied out, since a pass over an archive takes as long for a few images as for all.
+        """
+        sample = images.take(images.stored_order()[:SAMPLE])
+        if not isinstance(sample, ImageFiles):
+            return sample
+        paths = [self.settings.cache / str(position) for position in range(len(sample))]
+        for position, content in read_each(list(sample.files)):
             paths[position].write_bytes(content)
-        copies = Files.at([b""] * len(paths), [*map(bytes, paths)])
-        listed = replace(ImageFiles.listed(copies), bits=some.bits, crop=some.crop, library=some.library)
+        copies = Files.at([b""] * len(paths), [bytes(path) for path in paths])
+        listed = replace(ImageFiles.listed(copies), bits=sample.bits, crop=sample.crop, library=sample.library)
         self.fill(listed)
         findings = Findings(listed, survey_in(self.settings.cache))
-        return findings.images.take(np.setdiff1d(np.arange(len(some)), list(findings.faults())))
+        return findings.images.take(np.setdiff1d(np.arange(len(sample)), list(findings.faults())))
 
 
 def _at_scale(config: Config, inputs: ImageInputs, store: _Sample, ranks: int, rank_bytes: int) -> list[Scaled]:
-    """`rank_bytes` is the peak of this process, which has the dataset as it is."""
-    found = []
+    """Extrapolate to each of `SCALES`. `rank_bytes` is the peak of this process, which holds the dataset as it is."""
+    extrapolated = []
     for count in SCALES:
         encoding = choose_encoding(config.data.pack_format, count, inputs.stored_size)
-        each = store.packed_bytes.get(encoding, 0) + store.bytes_each.get("features", 0) + INDEX_BYTES_EACH
-        found.append(
+        image_bytes = store.packed_bytes.get(encoding, 0) + store.bytes_each.get("features", 0) + INDEX_BYTES_EACH
+        extrapolated.append(
             Scaled(
                 images=count,
                 packing_seconds=count * (sum(store.seconds_each.values()) / ranks + INDEX_SECONDS_EACH),
                 start_seconds=count * (STAT_SECONDS_EACH / ranks + START_SECONDS_EACH),
-                disk_bytes=round(count * each),
+                disk_bytes=round(count * image_bytes),
                 rank_bytes=rank_bytes + max(0, count - len(inputs.images)) * RANK_BYTES_EACH,
                 indexing_bytes=rank_bytes + count * INDEXING_BYTES_EACH,
             )
         )
-    return found
+    return extrapolated
 
 
 def _duration(seconds: float) -> str:

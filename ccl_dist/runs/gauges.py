@@ -28,16 +28,18 @@ class Reading(NamedTuple):
     host: str
     peak_bytes: int
     seconds: float
-    """What it spent on a step's loading and forward pass, without its waits for other ranks."""
+    """The time of a step's loading and forward pass, without the waits for other ranks."""
 
 
 @dataclass
 class Gauges(Callback):
-    """Adds to the logs of each logged step, so it comes before whatever writes them. Every rank has one."""
+    """Adds speed and memory to a logged step's logs. Every rank has one, before the callbacks that write the logs."""
 
     @contextmanager
     def attached(self, trainer: Trainer) -> Iterator[None]:
-        self._flops_each, self._readings, self._seconds = 0, list[Reading](), [0.0] * distributed.world_size()
+        self._flops_per_row = 0
+        self._readings: list[Reading] = []  # each rank's, at the last logged step
+        self._total_seconds = [0.0] * distributed.world_size()  # each rank's, summed over the logged steps
         self._start_timing(trainer)
         yield
         if self._readings:
@@ -47,60 +49,64 @@ class Gauges(Callback):
         self._rows += len(output.batch.rows)
         if not output.logs:
             return
-        elapsed, waited = time.perf_counter() - self._since, trainer.seconds_waited - self._waited_before
+        elapsed = time.perf_counter() - self._since
+        waited = trainer.seconds_waited - self._waited_before
         own_seconds = trainer.forward_seconds + waited / (trainer.step - self._first_step)
         self._readings = distributed.all_objects(Reading(socket.gethostname(), peak_bytes(trainer.device), own_seconds))
         if distributed.is_main():
             output.logs[f"speed/{output.batch.unit}_per_second"] = self._rows / elapsed
             output.logs["speed/data_wait_share"] = waited / elapsed
-            output.logs["memory/peak_gigabytes"] = max(each.peak_bytes for each in self._readings) / 1e9
+            output.logs["memory/peak_gigabytes"] = max(reading.peak_bytes for reading in self._readings) / 1e9
             output.logs.update(self._utilisation(trainer, output.batch.views, self._rows / elapsed))
             output.logs.update(self._slowest_rank())
         self._start_timing(trainer)
 
     def _start_timing(self, trainer: Trainer) -> None:
-        self._since, self._rows = time.perf_counter(), 0
-        self._first_step, self._waited_before = trainer.step, trainer.seconds_waited
+        self._since = time.perf_counter()
+        self._rows = 0
+        self._first_step = trainer.step
+        self._waited_before = trainer.seconds_waited
 
     def _utilisation(self, trainer: Trainer, views: Tensor, rows_per_second: float) -> Logs:
         objective = trainer.objective
-        self._flops_each = self._flops_each or objective.n_views * training_flops(
-            objective.encoding_networks, views[0, :1]
-        )
-        flops = self._flops_each * rows_per_second / distributed.world_size()
+        if not self._flops_per_row:
+            self._flops_per_row = objective.n_views * training_flops(objective.encoding_networks, views[0, :1])
+        flops = self._flops_per_row * rows_per_second / distributed.world_size()
         peak = peak_flops(trainer.device, HALF_TYPES.get(trainer.precision, torch.float32))
         return {"speed/teraflops_per_rank": flops / 1e12, "speed/model_flops_utilisation": flops / peak}
 
     def _slowest_rank(self) -> Logs:
-        seconds = [each.seconds for each in self._readings]
-        self._seconds = [total + now for total, now in zip(self._seconds, seconds, strict=True)]
+        seconds = [reading.seconds for reading in self._readings]
+        self._total_seconds = [total + now for total, now in zip(self._total_seconds, seconds, strict=True)]
         rank, lag = slowest(seconds)
         return {"speed/slowest_rank": rank, "speed/slowest_rank_lag": lag} if len(seconds) > 1 else {}
 
     def _summary(self) -> str:
-        memory = f"Peak memory: {in_bytes(max(each.peak_bytes for each in self._readings))}"
+        memory = f"Peak memory: {in_bytes(max(reading.peak_bytes for reading in self._readings))}"
         if len(self._readings) == 1 or not distributed.is_main():
             return f"{memory}."
-        rank, lag = slowest(self._seconds)
+        rank, lag = slowest(self._total_seconds)
         host = self._readings[rank].host
         return f"{memory} on one rank. The slowest was rank {rank} on {host}, at {lag:.2f} times the others' time."
 
 
 def slowest(seconds: list[float]) -> tuple[int, float]:
-    """The rank that took longest, and its time over the median of the others'."""
+    """Return the rank that took longest, and its time divided by the median of the others'."""
     rank = seconds.index(max(seconds))
-    return rank, seconds[rank] / median(seconds[:rank] + seconds[rank + 1 :] or seconds)
+    others = seconds[:rank] + seconds[rank + 1 :]
+    return rank, seconds[rank] / median(others or seconds)
 
 
 def training_flops(network: nn.Module, x: Tensor) -> int:
-    """Those of a forward and a backward pass on x, counting nothing that is computed twice. Nothing changes."""
+    """Count the FLOPs of a forward and a backward pass on x, without any recomputation. The network stays as it is."""
     modes = {module: module.training for module in network.modules()}
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     network.eval()
     try:
         # The counter does not know all of the fused attention kernels.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            if (output := network(x).sum()).requires_grad:
+            output = network(x).sum()
+            if output.requires_grad:
                 torch.autograd.grad(output, weights, allow_unused=True)
     finally:
         for module, was_training in modes.items():
@@ -110,11 +116,12 @@ def training_flops(network: nn.Module, x: Tensor) -> int:
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The most that this device does in a second, measured on one large matrix product."""
+    """Return the most FLOPs that this device does in a second, measured on one large matrix product."""
     side = 8192 if device.type == "cuda" else 512
     matrix = torch.rand(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     # As a convolution, a CPU runs it in oneDNN, which may be several times as fast as its BLAS.
-    as_image, as_kernels = matrix.view(1, side, 1, side).permute(0, 3, 1, 2), matrix.view(side, side, 1, 1)
+    as_image = matrix.view(1, side, 1, side).permute(0, 3, 1, 2)
+    as_kernels = matrix.view(side, side, 1, 1)
     seconds = []
     for product in [lambda: matrix @ matrix, lambda: F.conv2d(as_image, as_kernels)] * 4:
         started = distributed.clock(device)

@@ -1,9 +1,9 @@
-"""The points of a sweep: those of a sweep file, of `ccl compare` and of `ccl tradeoff`."""
+"""Plans the points of a sweep, from a sweep file or for `ccl compare` and `ccl tradeoff`."""
 
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -38,18 +38,24 @@ CERTIFIED = "certified-"
 
 
 def _minutes(value: Any) -> Any:
-    """Any of SLURM's forms of a duration: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    if not (form := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(value))):
+    """Convert a duration to whole minutes, from any of SLURM's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    form = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(value))
+    if not form:
         raise ValueError("it should be minutes, or a duration such as 4:00:00 or 2-00")
-    parts = [int(part) for part in form[2].split(":")]
-    hours, minutes, seconds = ([*parts, 0, 0] if form[1] or len(parts) == 3 else [0, *parts, 0])[:3]
-    return math.ceil((int(form[1] or 0) * 24 + hours) * 60 + minutes + seconds / 60)
+    days, clock = form.groups()
+    parts = [int(part) for part in clock.split(":")]
+    if not days and len(parts) < 3:  # it starts with minutes
+        parts.insert(0, 0)
+    hours, minutes, seconds = [*parts, 0, 0][:3]
+    return math.ceil((int(days or 0) * 24 + hours) * 60 + minutes + seconds / 60)
 
 
 Word = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
 
 
 class Slurm(Section):
+    """What each job of a sweep asks SLURM for."""
+
     partition: Word | None = None
     """As for sbatch."""
     account: Word | None = None
@@ -85,7 +91,7 @@ class Slurm(Section):
 
     @property
     def ranks(self) -> int:
-        """Of one point's job."""
+        """The number of ranks in one point's job."""
         return self.nodes * (self.tasks_per_node or self.gpus_per_node or 1)
 
     @model_validator(mode="after")
@@ -103,6 +109,8 @@ class Slurm(Section):
 
 
 class SweepFile(Section):
+    """The content of a sweep's YAML file."""
+
     format: Natural = FORMAT
     """The version of the sweep format."""
     config: str | None = None
@@ -124,23 +132,27 @@ class SweepFile(Section):
 
 @dataclass(frozen=True)
 class Sweep:
+    """A set of runs, whose folders lie side by side in `folder`."""
+
     folder: Path
     slurm: Slurm
     points: dict[str, Config]
-    """By the name of the run folder."""
+    """Each run's config, by the name of its folder."""
     select: str | None = None
-    """The rule that the folder is to state. The empty one withdraws it, and None leaves it as it is."""
+    """The selection rule to store in the folder. The empty string withdraws a stored rule, and None leaves it."""
 
     @classmethod
     def of(cls, folder: Path, requests: Mapping[str, Request], slurm: Slurm, select: str | None = None) -> "Sweep":
+        """Give each request the folder of its name, and resolve it into a config."""
         refuse_unused(list(requests.values()))
         # A new point gets the defaults of the oldest, or the two would be tested on different rows.
         oldest = min((RunFolder(folder / name).first_format() for name in requests), default=FORMAT)
         former = Request(migrations.former_defaults(oldest))
-        placed = {name: (former | request).but({"out": folder / name}) for name, request in requests.items()}
-        return cls(
-            folder, slurm, {name: RunFolder(folder / name).settle(each) for name, each in placed.items()}, select
-        )
+        points = {}
+        for name, request in requests.items():
+            placed = (former | request).but({"out": folder / name})
+            points[name] = RunFolder(folder / name).settle(placed)
+        return cls(folder, slurm, points, select)
 
 
 def shipped_sweeps() -> dict[str, Path]:
@@ -148,14 +160,19 @@ def shipped_sweeps() -> dict[str, Path]:
 
 
 def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
-    """An override names a key of the sweep file (`out`, `seeds`, `slurm.time`, `grid.train.lr`) or of the config."""
+    """Read a sweep file, given by its path or by the name of a shipped one.
+
+    An override names a key of the sweep file (`out`, `seeds`, `slurm.time`, `grid.train.lr`), or else a key of the
+    config, which is then pinned at every point.
+    """
     path = Path(source) if Path(source).is_file() else shipped_sweeps().get(source.removesuffix(".yaml"))
     if path is None:
         raise UserError(
             f"{source!r} is neither a file nor a shipped sweep. {did_you_mean(source, shipped_sweeps())}",
             code="no-sweep",
         )
-    content, pinned = {key: value for key, value in read_yaml(path).items() if value is not None}, []
+    content = {key: value for key, value in read_yaml(path).items() if value is not None}
+    pinned = []
     for override in overrides:
         key, _, text = override.partition("=")
         section, _, name = key.partition(".")
@@ -170,12 +187,14 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
     file = _validated(content, path)
     Selection.parse(file.select)  # so that a mistake shows before the runs, and not after
     folder = file.out or Path("runs", slug(path.stem)).absolute()
-    return Sweep.of(folder, _points(file, path, folder, parse_overrides(pinned)), file.slurm, file.select or "")
+    requests = _points(file, path, folder, parse_overrides(pinned))
+    return Sweep.of(folder, requests, file.slurm, file.select or "")
 
 
 def slurm_of(overrides: Iterable[str], is_wanted: bool) -> tuple[Slurm, list[str]]:
-    """What the `slurm.*` overrides say, and the other overrides."""
-    settings, others = {}, []
+    """Return the settings that the `slurm.*` overrides make, and the other overrides. `is_wanted` is `--slurm`."""
+    settings = {}
+    others = []
     for override in overrides:
         key, _, text = override.partition("=")
         if key.startswith("slurm."):
@@ -198,36 +217,25 @@ def _validated(content: dict[str, Any], path: Path | str) -> SweepFile:
             known = [*SweepFile.model_fields, *(f"slurm.{key}" for key in Slurm.model_fields)]
             key = ".".join(map(str, first["loc"]))
             raise UserError(f"Unknown key {key!r} in {path}. {did_you_mean(key, known)}", code="unknown-key") from None
-        raise UserError(
-            f"{path}: {first['msg'] if first['loc'] == ('slurm',) else explain(error)}", code="bad-setting"
-        ) from None
+        reason = first["msg"] if first["loc"] == ("slurm",) else explain(error)
+        raise UserError(f"{path}: {reason}", code="bad-setting") from None
 
 
 def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict[str, Request]:
-    def dotted(settings: Settings) -> Settings:
-        rest = {key: value for key, value in settings.items() if key != "config"}
-        return flatten(rest, str(path)) | {key: value for key, value in settings.items() if key == "config"}
-
-    grid = {key: values if isinstance(values, list) else [values] for key, values in dotted(file.grid).items()}
-    if file.seeds is not None:
-        grid["seed"] = file.seeds if isinstance(file.seeds, list) else range(file.seeds)  # type: ignore[assignment]
-    if not 0 < (count := len(file.points) * math.prod(map(len, grid.values()))) <= MAX_POINTS:
-        raise UserError(
-            f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values.",
-            code="point-count",
-        )
+    """Return the request of each point of the file, by the name of its folder. `pinned` overrides the file."""
 
     @cache
-    def bases(name: str) -> Request:
-        return Request.of(path.parent / name if (path.parent / name).is_file() else name)
+    def base_request(name: str) -> Request:
+        beside_the_file = path.parent / name
+        return Request.of(beside_the_file if beside_the_file.is_file() else name)
 
     points: dict[str, Request] = {}
-    for listed, values in itertools.product(file.points, itertools.product(*grid.values())):
-        varied = dotted(listed) | dict(zip(grid, values, strict=True))
+    for varied in _combinations(file, path):
         base_name = varied.pop("config", file.config)
         if not isinstance(base_name, str):
             raise UserError(f"{path} names no config. Add a line such as `config: adult`.", code="no-config")
-        common = bases(base_name).but({"eval.report": False}) | Request.typed_in(dotted(file.set) | pinned)
+        base = base_request(base_name).but({"eval.report": False})
+        common = base | Request.typed_in(_dotted(file.set, path) | pinned)
         request = common | Request.typed_in(varied | pinned)
         try:
             config = request.config
@@ -242,70 +250,115 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
     return points
 
 
-def _name(config: Config, common: Settings, varied: set[str], folder: Path) -> str:
-    """What sets a point apart from the base, so that a new value or key in the grid renames no other point.
+def _combinations(file: SweepFile, path: Path) -> Iterator[Settings]:
+    """Yield the settings that vary at each point: every listed point, with every combination of the grid and seeds."""
+    grid: dict[str, Sequence[Any]] = {
+        key: values if isinstance(values, list) else [values] for key, values in _dotted(file.grid, path).items()
+    }
+    if file.seeds is not None:
+        grid["seed"] = file.seeds if isinstance(file.seeds, list) else range(file.seeds)
+    count = len(file.points) * math.prod(map(len, grid.values()))
+    if not 0 < count <= MAX_POINTS:
+        raise UserError(
+            f"{path} has {count:,} points, and must have 1 to {MAX_POINTS:,}. Check its lists of values.",
+            code="point-count",
+        )
+    for listed in file.points:
+        for values in itertools.product(*grid.values()):
+            yield _dotted(listed, path) | dict(zip(grid, values, strict=True))
 
-    If a default has changed since the sweep ran, its folders name that key the other way round, and are kept.
+
+def _dotted(settings: Settings, path: Path) -> Settings:
+    """Flatten nested settings into dotted keys. `config`, which is no key of a config, passes as it is."""
+    flat = flatten({key: value for key, value in settings.items() if key != "config"}, str(path))
+    return flat | {"config": settings["config"]} if "config" in settings else flat
+
+
+def _name(config: Config, common: Settings, varied: set[str], folder: Path) -> str:
+    """Name a point's folder after the keys that set it apart from the base.
+
+    A new value or key in the grid then renames no other point. If a default has changed since the sweep ran, an
+    existing folder's name has that key where a new name would lack it, or the reverse. Such a folder is kept.
     """
     settings = flat_settings(config)
 
-    def name(keys: set[str]) -> str:
+    def name_with(keys: set[str]) -> str:
         parts = [f"{key}={settings.get(key)}" for key in sorted(keys)]
         return slug(",".join([f"{config.name}-{config.method}", *parts, f"seed={config.seed}"]))
 
     def holds_this_point(name: str) -> bool:
         run = RunFolder(folder / name)
-        stored = flat_settings(run.config()) if run.has_work() else None
-        return stored is not None and all(stored.get(key) == settings.get(key) for key in varied)
+        if not run.has_work():
+            return False
+        stored = flat_settings(run.config())
+        return all(stored.get(key) == settings.get(key) for key in varied)
 
     telling = {key for key in varied if not _is_as_in_base(config, common, key)}
-    fresh = name(varied if RunFolder(folder / name(telling)).has_work() else telling)
-    return next(filter(holds_this_point, map(name, [telling, *(telling ^ {key} for key in sorted(varied))])), fresh)
+    with_one_key_toggled = [telling ^ {key} for key in sorted(varied)]
+    for keys in [telling, *with_one_key_toggled]:
+        if holds_this_point(name_with(keys)):
+            return name_with(keys)
+    is_taken = RunFolder(folder / name_with(telling)).has_work()  # by another point
+    return name_with(varied if is_taken else telling)
 
 
 def _is_as_in_base(config: Config, common: Settings, key: str) -> bool:
+    """Whether the point would be the same if `key` had its value in `common`, or else its default."""
     settings = flat_settings(config)
     settings.pop(key, None)
+    if key in common:
+        settings[key] = common[key]
     try:
-        return build_config(settings | {k: v for k, v in common.items() if k == key}) == config
+        return build_config(settings) == config
     except UserError:  # the base's value does not even fit the rest of this point
         return False
 
 
 def plan_comparison(request: Request, methods: list[str], seeds: int, folds: int | None, slurm: Slurm) -> Sweep:
-    """The runs lie side by side, where `ccl train` puts them by default. Each fold's run takes the next seed."""
+    """Plan a run of each method for each seed and fold. Each fold's run takes the next seed.
+
+    The runs lie side by side, where `ccl train` puts them by default.
+    """
     if any(map(implies_clusters, methods)) or request.config.clusters:
         request = request.but({"data.purpose": "cluster"})
-    config, points = request.config, {}
+    config = request.config
     if folds and config.clusters:
         raise UserError("A clustering is scored on all its rows, so it has no folds. Drop --folds.", code="no-folds")
+    points = {}
     for number in range(seeds * (folds or 1)):
-        settings, name = {"seed": config.seed + number, "eval.report": False}, f"seed{config.seed + number}"
-        split = {"data.fold": number % folds, "data.test_fraction": 1 / folds} if folds else {}
-        name += f"-fold{number % folds}of{folds}" if folds else ""
+        seed = config.seed + number
+        settings: Settings = {"seed": seed, "eval.report": False}
+        name = f"seed{seed}"
+        if folds:
+            fold = number % folds
+            settings |= {"data.fold": fold, "data.test_fraction": 1 / folds}
+            name += f"-fold{fold}of{folds}"
         for method in methods or [REFERENCE, config.method, config.untrained_method]:
-            points[f"{method}-{name}"] = request.but({"method": method, **settings, **split})
+            points[f"{method}-{name}"] = request.but({"method": method} | settings)
     return Sweep.of(config.out or config.folder.parent, points, slurm)
 
 
 def plan_tradeoff(request: Request, strengths: list[str], limits: list[str], seeds: int, slurm: Slurm) -> Sweep:
-    """The inputs, LEACE on them, each hiding method at each strength, and `hide` at each certified limit."""
+    """Plan runs on the inputs, with LEACE, with each hiding method at each strength, and with `hide` at each limit."""
     config = request.config
     if not config.data.label or config.clusters:
         raise UserError(
             "A trade-off needs a task to score. Set data.label, and a method other than cluster.", code="no-label"
         )
-    lines: dict[str, Settings] = {"inputs": {"method": "raw"}, "leace": {"method": "raw", "eval.erase": True}}
+    variants: dict[str, Settings] = {"inputs": {"method": "raw"}, "leace": {"method": "raw", "eval.erase": True}}
     for method, given in itertools.product(("hide", "adversarial"), strengths):
         strength = request.but({"hide.strength": given}).config.hide.strength
-        lines[f"{method}-{strength:g}"] = {"method": method, "hide.strength": strength}
+        variants[f"{method}-{strength:g}"] = {"method": method, "hide.strength": strength}
     common = request.but({"eval.erase": False, "eval.leakage": True, "eval.report": False, "hide.max_dp": None})
-    for given in [*limits, *map(str, filter(None, [config.hide.max_dp]))]:
-        limit = common.but(settings := {"method": "hide", "hide.max_dp": given}).config.hide.max_dp
-        lines[f"{CERTIFIED}{limit:g}"] = settings
+    if config.hide.max_dp:
+        limits = [*limits, str(config.hide.max_dp)]
+    for given in limits:
+        settings = {"method": "hide", "hide.max_dp": given}
+        limit = common.but(settings).config.hide.max_dp
+        variants[f"{CERTIFIED}{limit:g}"] = settings
     points = {
         f"{name}-seed{seed}": common.but(settings | {"seed": seed})
         for seed in range(config.seed, config.seed + seeds)
-        for name, settings in lines.items()
+        for name, settings in variants.items()
     }
     return Sweep.of(config.out or config.folder.parent / "tradeoff", points, slurm)

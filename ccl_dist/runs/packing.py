@@ -1,14 +1,16 @@
-"""Filling the cache for several runs: a glance at what it lacks, where the user types, and the work, in a job."""
+"""Filling the cache for several runs. `glance` finds what it lacks on a login node, and `pack_all` does the work."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 
 from ccl_dist.core.config import Config
 from ccl_dist.core.console import log
 from ccl_dist.core.run_folder import RunFolder
-from ccl_dist.data.dataset import ImageInputs
+from ccl_dist.data.dataset import Dataset, ImageInputs
 from ccl_dist.data.features import Extraction
 from ccl_dist.data.index import FirstRead
 from ccl_dist.data.listing import is_quick_to_list
@@ -25,7 +27,7 @@ from ccl_dist.training.startup import products_of
 
 MAX_GLANCED_FILES = 250_000
 MAX_GLANCED_BYTES = 2 << 30
-"""Of archives, which must be read to be listed."""
+"""The most bytes of archives that `glance` lists. An archive must be read to be listed."""
 
 
 @dataclass
@@ -33,36 +35,75 @@ class Needs:
     """What the cache lacks."""
 
     configs: list[Config] = field(default_factory=list)
-    """Packing for these serves all runs."""
+    """The runs to pack for. The other runs need nothing that these do not."""
     has_networks: bool = False
-    """Whether any of it is a pretrained network's features."""
+    """Whether the work includes running a pretrained network, to extract its features."""
 
 
 def glance(configs: Sequence[Config], ranks: int = 1) -> Needs:
-    """Check the runs and fetch their weights, so that a job needs no network. This is light enough for a login node.
+    """Check the runs, fetch their weights so that a job needs no network, and return what the cache lacks.
 
-    No new image is read, and a collection that would take long to list is left for the job to check.
-    It warns of a batch or a BatchNorm policy that does not suit a job of so many `ranks`.
+    This is light enough for a login node. No new image is read, and a collection that would take long to list is left
+    for the job to check. It warns of a batch or a BatchNorm policy that does not suit a job of so many `ranks`.
     """
-    roots = {config.folder: tuple(roots_of(config.data)) for config in configs}
-    is_quick = {each: is_quick_to_list(each, MAX_GLANCED_FILES, MAX_GLANCED_BYTES) for each in set(roots.values())}
-    needs, known, warnings = Needs(), set[object](), dict[str, None]()
-    for components in checked([config for config in configs if is_quick[roots[config.folder]]]):
-        config, inputs, store = components.config, components.data.inputs, ImageStore(components.config.data)
-        warnings |= dict.fromkeys(components.data.findings.warnings)
-        if components.objective and (advice := components.objective.norm.advice(ranks)):
-            warnings[advice] = None
+    small, large = _by_size(configs)
+    needs = Needs()
+    warnings = _check_in_full(small, ranks, needs)
+    warnings += _check_without_data(large, ranks, needs)
+    for line in dict.fromkeys(warnings):
+        log.warning("%s", line)
+    if large:
+        log.info("The images are too many to list here, so the data is checked when it is packed.")
+    return needs
+
+
+def _by_size(configs: Sequence[Config]) -> tuple[list[Config], list[Config]]:
+    """Divide the runs into those whose files are quick to list, and the others."""
+
+    @cache
+    def is_small(*roots: Path) -> bool:
+        return is_quick_to_list(roots, MAX_GLANCED_FILES, MAX_GLANCED_BYTES)
+
+    small = []
+    large = []
+    for config in configs:
+        if is_small(*roots_of(config.data)):
+            small.append(config)
+        else:
+            large.append(config)
+    return small, large
+
+
+def _check_in_full(configs: list[Config], ranks: int, needs: Needs) -> list[str]:
+    """Check runs against their data, add to `needs` those for which the cache lacks anything, and return warnings."""
+    warnings: list[str] = []
+    known = set()
+    for components in checked(configs):
+        config = components.config
+        inputs = components.data.inputs
+        warnings += components.data.findings.warnings
+        advice = components.objective.norm.advice(ranks) if components.objective else None
+        if advice:
+            warnings.append(advice)
+
+        store = ImageStore(config.data)
         products = list(products_of(components, torch.device("cpu"), store).values())
         key = (config.data.model_dump_json(), *(product.shards.folder for product in products))
         if not isinstance(inputs, ImageInputs) or key in known or RunFolder(config.folder).is_done(config):
             continue
         known.add(key)
         unread, lacking = store.lacking(inputs.images, products)
-        if components.data.unread or unread.any() or any(each.any() for each in lacking):
+        if components.data.unread or unread.any() or any(is_lacking.any() for is_lacking in lacking):
             needs.configs.append(config)
             needs.has_networks |= any(isinstance(product, Extraction) for product in products)
+    return warnings
 
-    for config in (config for config in configs if not is_quick[roots[config.folder]]):
+
+def _check_without_data(configs: list[Config], ranks: int, needs: Needs) -> list[str]:
+    """Check the runs' folders and networks, add to `needs` one run of each kind, and return warnings."""
+    warnings = []
+    known = set()
+    for config in configs:
         RunFolder(config.folder).check(config)
         key = (
             config.data.model_dump_json(),
@@ -71,42 +112,44 @@ def glance(configs: Sequence[Config], ranks: int = 1) -> Needs:
             config.distill.teacher,
             config.distill.teacher_size,
         )
-        if key not in known:
-            known.add(key)
-            needs.configs.append(config)
-            networks = _fetch_networks(config)
-            needs.has_networks |= bool(networks.untouched or networks.teacher)
-            if advice := NormPolicy.choose(config.train, networks.live, projector=None, views=2).advice(ranks):
-                warnings[advice] = None
-    for line in warnings:
-        log.warning("%s", line)
-    if not all(is_quick.values()):
-        log.info("The images are too many to list here, so the data is checked when it is packed.")
-    return needs
+        if key in known:
+            continue
+        known.add(key)
+        needs.configs.append(config)
+        networks = _fetch_networks(config)
+        needs.has_networks |= bool(networks.untouched or networks.teacher)
+        advice = NormPolicy.choose(config.train, networks.live, projector=None, views=2).advice(ranks)
+        if advice:
+            warnings.append(advice)
+    return warnings
 
 
 def _fetch_networks(config: Config) -> Networks:
+    """Build the run's networks, which downloads any weights that they need."""
     with seeded(config.seed):
         return build_networks(config, (3, config.data.image_size, config.data.image_size), 1, as_published=True)
 
 
 def pack_all(configs: Sequence[Config], stop: StopRequest, job: str | None) -> None:
-    """Under a launcher, every rank calls this."""
+    """Fill the cache for each of these runs. Under a launcher, every rank calls this."""
     train = configs[0].train
     if train.device == "cuda":  # that is for training, and packing may well be done where there is no GPU
         train = train.model_copy(update={"device": "auto"})
     with start_runtime(train, configs[0].data.cache / "plans" / "ranks") as runtime:
         for config in configs:
             store = ImageStore(config.data.model_copy(update={"local_cache": None}), stop.note_progress)
-            distributed.together(lambda: _pack(config, runtime.device, store, job))  # noqa: B023
+            distributed.together(partial(_pack, config, runtime.device, store, job))
         runtime.leave()
 
 
 def _pack(config: Config, device: torch.device, store: ImageStore, job: str | None) -> None:
-    first_read = FirstRead(lambda draft: fill_cache(components_for(draft, config), device, store), store=store, job=job)
-    data, _ = dataset_of(config, first_read)
+    def prepare(draft: Dataset) -> None:
+        fill_cache(components_for(draft, config), device, store)
+
+    data, _ = dataset_of(config, FirstRead(prepare, store=store, job=job))
     components = components_for(data, config)
     for line in data.findings.warnings:
         log.warning("%s", line)
-    if isinstance(inputs := components.data.inputs, ImageInputs):
+    inputs = components.data.inputs
+    if isinstance(inputs, ImageInputs):
         store.open(inputs.images, list(products_of(components, device, store).values()))

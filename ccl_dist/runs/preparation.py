@@ -1,4 +1,4 @@
-"""From configs to checked components and filled caches, before any long work starts."""
+"""Loads a run's data, builds and checks its components, and fills the cache, before any long work starts."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -26,16 +26,19 @@ from ccl_dist.training.startup import products_of
 
 @dataclass(frozen=True)
 class Start:
-    """A run's components, and what its weights had learnt from before."""
+    """A run's components, and the rows that its initial weights have already trained on."""
 
     components: Components
     ancestry: Ancestry
 
     def seen(self) -> Seen:
-        return Seen.of(self.components.data, self.components.objective is not None, *self.ancestry)
+        """Return the record of the rows that this run's model will have learnt from."""
+        trains = self.components.objective is not None
+        return Seen.of(self.components.data, trains, self.ancestry.trained, self.ancestry.held_back)
 
 
 def start_of(config: Config, first_read: FirstRead | None = None) -> Start:
+    """Load the run's data, and build its components. `first_read` says what to do with images that are new."""
     data, ancestry = dataset_of(config, first_read)
     return Start(components_for(data, config), ancestry)
 
@@ -45,9 +48,10 @@ def components_of(config: Config) -> Components:
 
 
 def dataset_of(config: Config, first_read: FirstRead | None = None) -> tuple[Dataset, Ancestry]:
-    """The run's data, with any rows that its first weights have trained on kept out of validation and test."""
+    """Load the run's data, with any rows that its initial weights have trained on kept out of validation and test."""
     _refuse_early(config)
-    folder, settings = RunFolder(config.folder), _data_of(config)
+    folder = RunFolder(config.folder)
+    settings = _data_of(config)
 
     def load(held_back: Ints | None) -> Dataset:
         return load_dataset(settings, seen=held_back, first_read=first_read)
@@ -57,10 +61,13 @@ def dataset_of(config: Config, first_read: FirstRead | None = None) -> tuple[Dat
         return _holding_back(ancestry.held_back, load), ancestry
     data = load(None)
     ancestry = ancestry_of(config, data)
-    return _holding_back(ancestry.held_back, load) if len(ancestry.held_back) else data, ancestry
+    if len(ancestry.held_back):
+        data = _holding_back(ancestry.held_back, load)
+    return data, ancestry
 
 
 def _holding_back(rows: Ints, load: Callable[[Ints | None], Dataset]) -> Dataset:
+    """Load the data with these `rows` among the training rows, and say so in its notes or in the error."""
     if not len(rows):
         return load(None)
     note = f"the first weights have trained on {len(rows):,} validation or test row(s), which now train instead"
@@ -78,7 +85,7 @@ def components_for(data: Dataset, config: Config) -> Components:
 
 
 def checked(configs: Sequence[Config]) -> Iterator[Components]:
-    """Refuse whatever would stop any of these runs from starting.
+    """Yield each run's components, and refuse whatever would stop any of the runs from starting.
 
     New images are read for that only if they are few, and may show that a stored run's data has changed.
     """
@@ -89,40 +96,47 @@ def checked(configs: Sequence[Config]) -> Iterator[Components]:
         has_work = any(RunFolder(config.folder).has_work() for config in alike)
         data, _ = dataset_of(alike[0], FirstRead(most=FEW_IMAGES if has_work else 0))
         for config in alike:
-            components, folder = components_for(data, config), RunFolder(config.folder)
+            components = components_for(data, config)
             if not data.unread:
+                folder = RunFolder(config.folder)
                 folder.check(config, components.fingerprints)
-            if not data.unread and not folder.is_done(config):
-                refuse_unless_continuable(components)
+                if not folder.is_done(config):
+                    refuse_unless_continuable(components)
             yield components
 
 
 def on_the_same_data(configs: Sequence[Config]) -> list[list[Config]]:
-    """The runs in groups, each of which needs its data read only once."""
+    """Sort the runs into groups, each of which needs its data read only once."""
     groups: dict[object, list[Config]] = defaultdict(list)
     for config in configs:
         folder = RunFolder(config.folder)
-        start = held_back_by(folder).tobytes() if folder.has_work() else tuple(ancestors_of(config))
-        groups[_data_of(config).model_dump_json(), _data_of(config).former, start or None].append(config)
+        settings = _data_of(config)
+        # The split also depends on the rows that are held back: a begun run has stored them, and a new one inherits.
+        ancestry = held_back_by(folder).tobytes() if folder.has_work() else tuple(ancestors_of(config))
+        groups[settings.model_dump_json(), settings.former, ancestry or None].append(config)
     return list(groups.values())
 
 
 def fill_cache(components: Components, device: torch.device, store: ImageStore) -> None:
     """Read the new images, and make what the run needs of each."""
-    if isinstance(inputs := components.data.inputs, ImageInputs):
+    inputs = components.data.inputs
+    if isinstance(inputs, ImageInputs):
         store.fill(inputs.images, list(products_of(components, device, store).values()))
 
 
 def refuse_unless_continuable(components: Components) -> None:
-    """For a run that has more to do. Its saved steps must lie on the way, and have seen what it would see."""
+    """Refuse an unfinished run whose checkpoint is past its last step, or was trained with another normalisation."""
     folder = RunFolder(components.config.folder)
-    if (saved := folder.saved_step()) > components.steps:
+    saved = folder.saved_step()
+    if saved > components.steps:
         raise UserError(
             f"{folder.path} is already at step {saved:,}, past {components.steps:,}. Choose another `out`.",
             code="past-the-end",
         )
+    if not saved:
+        return
     spec = components.networks.first.spec
-    stored = stored_spec(folder.path, "backbone" if components.networks.backbone else "encoder") if saved else None
+    stored = stored_spec(folder.path, "backbone" if components.networks.backbone else "encoder")
     if stored and not np.allclose((stored.mean, stored.std), (spec.mean, spec.std), atol=1e-4):
         raise UserError(
             f"{folder.path} was trained on images that were normalised otherwise. Choose another `out`, or ask it "
@@ -132,6 +146,7 @@ def refuse_unless_continuable(components: Components) -> None:
 
 
 def _refuse_early(config: Config) -> None:
+    """Refuse what is wrong with the config alone, before any data is read."""
     refuse_absent_trackers(config)
     if not config.data.sensitive and (config.recipe.hides or config.clusters):
         raise UserError(

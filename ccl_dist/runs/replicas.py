@@ -40,9 +40,9 @@ def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
 
 
 def refuse_empty_ranks(components: Components) -> None:
-    """A batch smaller than the world leaves a rank without rows, which many networks cannot take."""
-    smallest, ranks = components.sampler.smallest_batch, distributed.world_size()
-    if not components.objective or components.objective.norm.busy_ranks(smallest) >= ranks:
+    """Refuse a batch so small that a rank gets no rows, if the encoder cannot take an empty batch, as many cannot."""
+    smallest = components.sampler.smallest_batch
+    if not components.objective or components.objective.norm.busy_ranks(smallest) >= distributed.world_size():
         return
     try:
         with frozen(components.networks.live):

@@ -42,13 +42,15 @@ OF_A_SOURCE = "path sheet file_column worksheet split_column id_column options p
 
 
 def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> RunFolder:
-    """The results go to a run folder of their own, by default under the run's evals/, and the run stays as it is.
+    """Evaluate the run or checkpoint at `path` with other `settings`, and return the folder of the results.
 
-    Under a launcher, every rank calls this. They share the reading and the embedding, and rank 0 then scores.
+    The results go to a run folder of their own, by default under the run's evals/, and the run stays as it is. Under a
+    launcher, every rank calls this. The ranks share the reading and the embedding, and rank 0 then scores.
     """
     source = StoredRun.at(path)
     config = _checked_config(source, settings, trust_code)
-    folder, status = RunFolder(config.folder), source.folder.status()
+    folder = RunFolder(config.folder)
+    status = source.folder.status()
     with (
         stoppable(config.train.max_requeues, lambda: "while evaluating") as stop,
         start_runtime(config.train, folder.path) as runtime,
@@ -63,16 +65,20 @@ def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> Run
             return reassemble(data, config, model, checksum, _untouched(source.folder, data))
 
         first_read = FirstRead(lambda draft: fill_cache(components_on(draft), runtime.device, store), store=store)
-        reader, moved = DataReader(source.folder, model, first_read), _moved(source.folder, settings).data
+        reader = DataReader(source.folder, model, first_read)
+        moved = _moved(source.folder, settings).data
         reread = distributed.together(lambda: reader.read(config.data, moved, settings.keys()))
         components = distributed.together(lambda: components_on(reread.data))
         provenance = Provenance(components, runtime, is_quiet=True)
-        if fitted := fit(components, runtime, [provenance, Signals(stop)], store):  # a refusal changes no file
-            _write_results(source, model, reread, components, fitted, status.get("provenance", provenance.made))
+        fitted = fit(components, runtime, [provenance, Signals(stop)], store)
+        if fitted:  # nothing is written before this, so a refusal changes no file
+            made = status.get("provenance", provenance.made)
+            _write_results(components, fitted, source=source, model=model, reread=reread, made=made)
     return folder
 
 
 def _checked_config(source: StoredRun, settings: Settings, trust_code: bool) -> Config:
+    """Return the evaluation's config, and refuse an `out` that holds anything but an earlier evaluation."""
     config = _config(source, settings)
     refuse_absent_trackers(config)
     plugins.refuse_untrusted(config.data.source, trust_code or "data.source" in settings)
@@ -90,9 +96,10 @@ def _checked_config(source: StoredRun, settings: Settings, trust_code: bool) -> 
 
 
 def _write_results(
-    source: StoredRun, model: Model, reread: Reread, components: Components, fitted: Fitted, made: dict[str, Any]
+    components: Components, fitted: Fitted, *, source: StoredRun, model: Model, reread: Reread, made: dict[str, Any]
 ) -> None:
-    config, folder = components.config, RunFolder(components.config.folder)
+    config = components.config
+    folder = RunFolder(config.folder)
     with folder.locked(), log_to(folder.path / "log.txt"):
         folder.begin(
             config,
@@ -107,11 +114,13 @@ def _write_results(
         pass_on(source.folder, folder, reread.seen)
         log.info("%s", short_form(summary))
         with tracking(config) as trackers:
-            finish(components, fitted, source.step, made, trackers, _inherited(source.folder, model, reread))
+            inherited = _inherited(source.folder, model, reread)
+            finish(components, fitted, steps=source.step, made=made, trackers=trackers, inherited=inherited)
         present(folder, config)
 
 
 def _config(source: StoredRun, settings: Settings) -> Config:
+    """Apply `settings` to the run's config, and refuse any that would need training again."""
     trained_as = source.folder.config()
     allowed = keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - {"model.weights"}
     for key in settings:
@@ -137,13 +146,17 @@ def _config(source: StoredRun, settings: Settings) -> Config:
 
 
 def _implied_by_location(trained_on: DataConfig, settings: Settings) -> Settings:
-    """A sheet that lay among the images moves with them. Another reader takes none of the first one's settings."""
+    """Return the settings that follow from a new `data.source`, `data.sheet` or `data.path`.
+
+    Another reader takes none of the first one's settings. A sheet that lay among the images moves with them.
+    """
     reader = settings.get("data.source", trained_on.source)
     if "data.source" not in settings and settings.get("data.sheet") and reader in PUBLISHED:
         reader = "images"
     if reader != trained_on.source:
         return {f"data.{key}": None for key in OF_A_SOURCE} | {"data.source": reader}
-    path, sheets = trained_on.path, trained_on.sheet
+    path = trained_on.path
+    sheets = trained_on.sheet
     if settings.get("data.path") and path and sheets and all(sheet.is_relative_to(path) for sheet in sheets):
         beside = [Path(settings["data.path"]).expanduser() / sheet.relative_to(path) for sheet in sheets]
         return {"data.sheet": beside} if all(sheet.is_file() for sheet in beside) else {}
@@ -151,13 +164,16 @@ def _implied_by_location(trained_on: DataConfig, settings: Settings) -> Settings
 
 
 def _moved(run: RunFolder, settings: Settings) -> Config:
-    """The run's own config, with its files wherever `settings` say that they are now."""
+    """Return the run's own config, with its files wherever `settings` say that they have moved to."""
     runtime = {key: value for key, value in settings.items() if key in RUNTIME_ONLY}
     return with_overrides(run.config(), _implied_by_location(run.config().data, runtime) | runtime)
 
 
 def _model(source: StoredRun, settings: Settings, trust_code: bool) -> Model:
-    """A checkpoint needs the run's own data. Any other path names that only if it is no longer where it was."""
+    """Load the run's model. A checkpoint needs the run's own data for that.
+
+    A path in `settings` is taken for the run's own data only if that is gone from where it was.
+    """
     trained_as = source.folder.config()
     has_moved = trained_as.data.path is not None and not trained_as.data.path.exists()
     kept = {key: value for key, value in settings.items() if has_moved or key not in LOCATION}
@@ -165,8 +181,9 @@ def _model(source: StoredRun, settings: Settings, trust_code: bool) -> Model:
 
 
 def _untouched(run: RunFolder, data: Dataset) -> Pretrained | None:
-    """The pretrained network that the run has trained on, if it can still be had as it was."""
-    config, checksum = run.config(), run.status()["fingerprints"].get(WEIGHTS)
+    """Return the pretrained network as it was before the run trained it, if it can still be had unchanged."""
+    config = run.config()
+    checksum = run.status()["fingerprints"].get(WEIGHTS)
     is_frozen = not config.recipe.trains or (config.model.backbone and not config.model.fine_tune)
     if not checksum or is_frozen or config.clusters or not isinstance(data.inputs, ImageInputs):
         return None
@@ -184,7 +201,8 @@ def _untouched(run: RunFolder, data: Dataset) -> Pretrained | None:
 
 
 def _inherited(run: RunFolder, model: Model, reread: Reread) -> Inherited:
-    status, fingerprints = run.status(), reread.data.fingerprints
+    status = run.status()
+    fingerprints = reread.data.fingerprints
     has_same_rows = all(fingerprints[part] == status["fingerprints"][part] for part in ("split", "groups"))
     # The heads of an evaluation on another dataset have learnt from rows that are on no record.
     may_score_heads = reread.is_other and not status.get("other_data")

@@ -1,4 +1,4 @@
-"""The data that `ccl eval` is asked about: the run's own with its split, or another dataset."""
+"""Reads the data that `ccl eval` is asked about: the run's own with its split, or another dataset."""
 
 from collections.abc import Set
 from contextlib import suppress
@@ -25,11 +25,13 @@ LOCATION = {"data.path", "data.sheet", "data.source"}
 
 
 class Reread(NamedTuple):
+    """The dataset to evaluate on, and how it relates to the model's training data."""
+
     data: Dataset
     is_other: bool
     """Whether it is another dataset than the one that the encoder was trained on."""
     seen: Keys
-    """Of the rows that the encoder, or any head on its own dataset, has learnt from."""
+    """The digests of the rows that the encoder, or any head on its own dataset, has learnt from."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,12 @@ class DataReader:
     first_read: FirstRead
 
     def read(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Reread:
-        """The dataset that is `asked` for with the keys `typed`. `moved` is the run's own, at any new path."""
-        own = self._own_data(asked, moved, typed)
-        if own is None:
+        """Read the dataset that the settings `asked` describe.
+
+        `typed` has the keys that the user gave. `moved` has the run's own settings, with any new paths.
+        """
+        own_data = self._own_data(asked, moved, typed)
+        if own_data is None:
             self._refuse_the_old_sheet(asked, typed)
             return self._other(asked)
         fixed = typed - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
@@ -53,11 +58,11 @@ class DataReader:
                 code="same-data",
             )
         # Another attribute may drop other rows, but the split stays the one that training drew.
-        data = own if asked == moved else self._load_own(asked, trained_as=self.run.data_as_read(moved))
-        return Reread(data, is_other=False, seen=np.union1d(self._seen(own), seen_digests(data)))
+        data = own_data if asked == moved else self._load_own(asked, trained_as=self.run.data_as_read(moved))
+        return Reread(data, is_other=False, seen=np.union1d(self._seen(own_data), seen_digests(data)))
 
     def _own_data(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Dataset | None:
-        """The run's dataset as it was trained on, unless the paths lead to another."""
+        """Return the run's dataset as it was trained on, or None if the settings lead to another."""
         if self.run.status().get("other_data") or asked.source != moved.source:
             return None
         if not LOCATION & typed:
@@ -67,7 +72,7 @@ class DataReader:
         return None
 
     def _refuse_the_old_sheet(self, asked: DataConfig, typed: Set[str]) -> None:
-        """Other files may well have the same names, and would then get the first dataset's labels."""
+        """Refuse the run's sheet for other files, which may have the same names and would then get the wrong labels."""
         is_carried_over = "data.sheet" not in typed and asked.sheet == self.run.config().data.sheet
         if "data.path" in typed and is_carried_over and asked.sheet and asked.sheet[0].exists():
             raise UserError(
@@ -77,10 +82,12 @@ class DataReader:
             )
 
     def _other(self, asked: DataConfig) -> Reread:
+        """Read another dataset. Any of its rows that the model has learnt from are kept among the training rows."""
         first = self.model.first
         if isinstance(first, Squares):
             asked = asked.model_copy(update={"crop": first.crop, "image_bits": first.bits})
-        data, seen = self._load(asked), self._seen()
+        data = self._load(asked)
+        seen = self._seen()
         if isinstance(data.inputs, ImageInputs) != isinstance(first, Squares):
             raise UserError(
                 f"The model in {self.run.path} takes {first.kind}, and this dataset has none. Check it.",
@@ -96,14 +103,19 @@ class DataReader:
             raise UserError(f"{error.message} Note that {note}.", error.code) from error
         return Reread(replace(data, notes=(*data.notes, note)), is_other=True, seen=seen)
 
-    def _seen(self, own: Dataset | None = None) -> Keys:
-        """An old run has no record of them, and needs its `own` data."""
+    def _seen(self, own_data: Dataset | None = None) -> Keys:
+        """Return the digests of the rows that the model has learnt from.
+
+        An old run has no record of them, so they are computed from its own data.
+        """
         if (self.run.path / SEEN_FILE).is_file():
             return self.run.read_arrays(SEEN_FILE)["digests"]
-        return seen_digests(own or self._as_trained(self.run.config().data))
+        return seen_digests(own_data or self._as_trained(self.run.config().data))
 
     def _as_trained(self, settings: DataConfig) -> Dataset:
-        data, stored = self._load_own(settings), self.run.status()["fingerprints"]
+        """Load the run's own data, and refuse it if its inputs or its split have changed."""
+        data = self._load_own(settings)
+        stored = self.run.status()["fingerprints"]
         if any(data.fingerprints[part] != stored[part] for part in ("inputs", "split")):
             raise UserError(
                 f"The data is not what {self.run.path} was trained on, so test rows may have been seen. Restore it, "
@@ -113,9 +125,11 @@ class DataReader:
         return data
 
     def _load_own(self, settings: DataConfig, **options: Any) -> Dataset:
+        """Load data as the run read and split its own."""
         held_back = held_back_by(self.run)
         return self._load(self.run.data_as_read(settings), seen=held_back if len(held_back) else None, **options)
 
     def _load(self, settings: DataConfig, **options: Any) -> Dataset:
+        """Load data, with a table's columns encoded as the model encodes them."""
         columns = self.model.find(TableColumns)
         return load_dataset(settings, columns.preprocessing if columns else None, first_read=self.first_read, **options)

@@ -1,4 +1,4 @@
-"""One run, or its packing, start to end. This module imports no torch, to listen for signals at once."""
+"""The entry points for training and for packing. They import torch late, so that they listen for signals at once."""
 
 import os
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def pack(configs: Sequence[Config], job: str | None = None) -> None:
 
 
 def run_point(config_path: str) -> None:
-    """One point of a sweep. It has its own signal handlers, since submitit's would save in the middle of a step."""
+    """Run one point of a sweep. It uses our signal handlers, since submitit's would save in the middle of a step."""
     spare_the_collector()
     show_log()
     with exit_on_error():
@@ -38,7 +38,7 @@ def run_point(config_path: str) -> None:
 
 
 def pack_points(config_paths: list[str]) -> None:
-    """One task of the array that packs."""
+    """Fill the cache for these points of a sweep, as one task of the SLURM array that packs."""
     spare_the_collector()
     show_log()
     with exit_on_error():

@@ -16,27 +16,30 @@ SEEN_FILE = "seen.safetensors"
 
 @dataclass(frozen=True)
 class Seen:
+    """The record of the rows that a run's model has learnt from."""
+
     digests: Keys
-    """Of the rows that its weights or its heads have learnt from, or were chosen on."""
+    """The digests of the rows that the weights or the heads were trained or selected on."""
     trained: Keys
-    """The `row_keys` of the rows that its weights have trained on."""
+    """The `row_keys` of the rows that the weights have trained on."""
     inherited: Keys
-    """Those of them that the weights had trained on before this run."""
+    """The keys among `trained` that the weights had trained on before this run."""
     held_back: Ints
-    """The rows of its source that train only for that reason."""
+    """The rows of the source that are training rows only because the initial weights had trained on them."""
     preprocessing: Preprocessing | None
-    """A table's keys are those of its rows as this encodes them."""
+    """For a table, the encoding of the rows from which the keys were computed. None for images."""
 
     @classmethod
     def of(cls, data: Dataset, trains: bool, inherited: Keys, held_back: Ints) -> "Seen":
-        own = row_keys(data)[data.split == Split.TRAIN] if trains else inherited
+        """Make the record of a run on `data`. `trains` says whether the run changes any weights."""
+        trained = row_keys(data)[data.split == Split.TRAIN] if trains else inherited
         preprocessing = data.inputs.preprocessing if isinstance(data.inputs, TableInputs) else None
         digests = np.union1d(seen_digests(data), inherited)
-        return cls(digests, np.union1d(own, inherited), inherited, held_back, preprocessing)
+        return cls(digests, np.union1d(trained, inherited), inherited, held_back, preprocessing)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Seen | None":
-        """None for an old run's, which does not say what the weights trained on."""
+        """Read a stored record. An old run's does not say what the weights trained on, and gives None."""
         if "trained" not in arrays:
             return None
         text = arrays["preprocessing"].tobytes()
@@ -58,13 +61,16 @@ def held_back_by(folder: RunFolder) -> Ints:
 
 
 def pass_on(run: RunFolder, evaluation: RunFolder, digests: Keys) -> None:
-    """An evaluation has the run's weights, and heads of its own that have learnt from the rows with these `digests`."""
+    """Give an evaluation the run's record, with the `digests` of the rows that its own heads have learnt from."""
     inherited = run.read_arrays(SEEN_FILE) if (run.path / SEEN_FILE).is_file() else {}
     evaluation.write_arrays(SEEN_FILE, inherited | {"digests": digests})
 
 
 def row_keys(data: Dataset) -> Keys:
-    """[rows]: an image's is its content. A table's rows may be equal by chance, so the nth of them has the nth key."""
+    """Return a key for each row, [rows]. An image's key stands for its content.
+
+    A table's rows may be equal by chance, so the nth of several equal rows gets their digest plus n.
+    """
     digests = _digests(data)
     if not isinstance(data.inputs, TableInputs):
         return digests
@@ -72,7 +78,10 @@ def row_keys(data: Dataset) -> Keys:
 
 
 def seen_digests(data: Dataset) -> Keys:
-    """Those of the training and validation rows. A table's row counts only if it is unique: others recur by chance."""
+    """Return the sorted digests of the training and validation rows.
+
+    A table's row counts only if it is unique, since the others recur by chance.
+    """
     digests = _digests(data)
     is_seen = np.isin(data.split, [Split.TRAIN, Split.VAL])
     if isinstance(data.inputs, TableInputs):
@@ -81,12 +90,12 @@ def seen_digests(data: Dataset) -> Keys:
 
 
 def rows_among(seen: Keys, data: Dataset) -> Ints:
-    """The rows of `data` with one of these digests, by their place in its source."""
+    """Return the rows of `data` whose digests are among `seen`, by their place in its source."""
     return data.source_rows[np.isin(_digests(data), seen)]
 
 
 def _digests(data: Dataset) -> Keys:
-    """[rows]: equal for rows with the same image file, or the same inputs."""
+    """Return a hash for each row, [rows], which is equal for rows with the same image file or the same inputs."""
     if isinstance(data.inputs, TableInputs):
         return pd.util.hash_pandas_object(pd.DataFrame(data.inputs.matrix), index=False).to_numpy()
     return keys_of(data.inputs.images)

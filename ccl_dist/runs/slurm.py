@@ -24,12 +24,12 @@ SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", 
 
 
 def job_name(folder: Path) -> str:
-    """Names all jobs of one sweep."""
+    """Return the name that all jobs of the sweep in `folder` share, by which the queue is searched for them."""
     return f"ccl-{re.sub(r'[^A-Za-z0-9_.-]', '_', folder.name)}-{fingerprint(str(folder.resolve()))[:6]}"
 
 
 def batch_script(sweep: Sweep, n_points: int) -> str:
-    """The script that `submit` would hand to sbatch."""
+    """Return the script that `submit` would hand to sbatch."""
     from submitit.slurm.slurm import _make_sbatch_string
 
     logs = sweep.folder / "slurm"
@@ -43,22 +43,27 @@ def submit(sweep: Sweep, configs: list[Path], after: str | None = None) -> list[
     if after:
         conditions = ",".join(filter(None, [slurm.extra.get("dependency"), f"afterok:{after}"]))
         slurm = slurm.model_copy(update={"extra": slurm.extra | {"dependency": conditions}})
-    return _submit_array(run_point, [*map(str, configs)], sweep.folder / "slurm", _parameters(sweep.folder, slurm))
+    paths = [str(path) for path in configs]
+    return _submit_array(run_point, paths, sweep.folder / "slurm", _parameters(sweep.folder, slurm))
 
 
 def submit_packing(folder: Path, slurm: Slurm, configs: list[Path], needs_gpu: bool) -> str:
     """Submit the array that packs for these runs, unless it is in the queue, and return its id. It logs to `folder`."""
-    if waiting := queued(folder):
+    waiting = queued(folder)
+    if waiting:
         return min(waiting).partition("_")[0]
     gpus = int(needs_gpu and bool(slurm.gpus_per_node or slurm.gpus_per_task))
     one_task = slurm.model_copy(update={"nodes": 1, "tasks_per_node": 1, "gpus_per_node": gpus, "gpus_per_task": 0})
-    arguments = [[*map(str, configs)]] * min(slurm.pack_jobs, max_array_size())
-    return _submit_array(pack_points, arguments, folder, _parameters(folder, one_task))[0].partition("_")[0]
+    paths = [str(path) for path in configs]
+    tasks = min(slurm.pack_jobs, max_array_size())  # all get the same configs, and share the work
+    jobs = _submit_array(pack_points, [paths] * tasks, folder, _parameters(folder, one_task))
+    return jobs[0].partition("_")[0]
 
 
 def _submit_array(
     task: Callable[[Any], None], arguments: list[Any], logs: Path, parameters: dict[str, Any]
 ) -> list[str]:
+    """Submit a job that calls `task` for each of the `arguments`, and return their ids, such as 123_0 and 123_1."""
     executor = submitit.SlurmExecutor(logs, python=shlex.quote(sys.executable))
     executor.update_parameters(**parameters)
     try:
@@ -72,7 +77,7 @@ def _submit_array(
 
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
-    """A job inherits the submitter's variables, and those of a job or a launcher would pass for its own."""
+    """Hide the variables of any job or launcher that we run in, or a new job would take them for its own."""
     inherited = re.compile(
         r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SUBMITIT_|TORCHELASTIC_)|(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
     )
@@ -89,7 +94,7 @@ def max_array_size() -> int:
 
 
 def queued(folder: Path) -> dict[str, str]:
-    """The state of each of the sweep's jobs that SLURM still holds. This needs no accounting database."""
+    """Return the state of each of the sweep's jobs that SLURM still holds, by id. This needs no accounting database."""
     lines = ask("squeue", "--noheader", "--array", "--all", f"--name={job_name(folder)}", "--format=%i %T")
     return dict(line.split() for line in lines.splitlines())
 
@@ -99,6 +104,7 @@ def is_available() -> bool:
 
 
 def ask(*command: str) -> str:
+    """Run one of SLURM's commands, and return its output."""
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
@@ -110,17 +116,22 @@ def ask(*command: str) -> str:
 
 
 def _parameters(folder: Path, slurm: Slurm) -> dict[str, Any]:
-    if odd := re.search(r"[%\\\x00-\x1f]", str(folder)):
+    """Translate the settings into submitit's parameters, for the jobs whose logs go below `folder`."""
+    odd = re.search(r"[%\\\x00-\x1f]", str(folder))
+    if odd:
         raise UserError(
             f"SLURM cannot write logs below {str(folder)!r}, for its {odd[0]!r}. Choose another `out`.",
             code="slurm-path",
         )
-    # NCCL fails between the tasks of one node if each sees only its own GPU.
-    unbound = ["--gpu-bind=none"] if slurm.gpus_per_task else []
     extra = {key.replace("_", "-"): SWITCHES.get(value.lower(), value) for key, value in slurm.extra.items()}
     if "afterok:" in str(extra.get("dependency")):  # or a job whose packing has failed would wait for ever
         extra["kill-on-invalid-dep"] = "yes"
     cpus = None if "cpus-per-gpu" in extra else slurm.cpus_per_task  # sbatch refuses the two together
+    srun_args = ["--kill-on-bad-exit=1", "--wait=0"]  # srun must wait while rank 0 evaluates alone
+    if cpus:  # since SLURM 22.05, srun does not inherit this from the job
+        srun_args.append(f"--cpus-per-task={cpus}")
+    if slurm.gpus_per_task:  # NCCL fails between the tasks of one node if each sees only its own GPU
+        srun_args.append("--gpu-bind=none")
     parameters = {
         "job_name": job_name(folder),
         "partition": slurm.partition,
@@ -139,7 +150,6 @@ def _parameters(folder: Path, slurm: Slurm) -> dict[str, Any]:
         "setup": slurm.setup,
         "stderr_to_stdout": True,
         "additional_parameters": {key: value for key, value in ({"requeue": True} | extra).items() if value},
-        # Since SLURM 22.05 srun does not inherit the job's CPUs per task. It must wait while rank 0 evaluates alone.
-        "srun_args": ["--kill-on-bad-exit=1", "--wait=0", *[f"--cpus-per-task={cpus}"] * bool(cpus), *unbound],
+        "srun_args": srun_args,
     }
     return {key: value for key, value in parameters.items() if value is not None}

@@ -20,7 +20,7 @@ from ccl_dist.runs.stopping import STOPPED_MESSAGE
 
 RULE_FILE = "selection.json"
 PACKING_FOLDER = "packing"
-"""Has the configs and logs of the array that packs a sweep's images."""
+"""The folder with the configs and logs of the array that packs a sweep's images."""
 WAITING_IN_SLURM = ("PENDING", "CONFIGURING", "REQUEUED")
 ATTEMPT_BEGINS = "Starting with JobEnvironment"  # submitit logs this; a requeued job appends to its log
 PYTHONS_ERROR = re.compile(r"^(?:error: |[\w.]+(?:Error|Exception)\b).*", re.MULTILINE)
@@ -29,8 +29,11 @@ ANY_COMPLAINT = re.compile(r"^.*(?:error|killed|not found|no such).*", re.MULTIL
 
 @dataclass
 class JobRegistry:
+    """A sweep's sweep.json, and where its points' configs and logs lie."""
+
     folder: Path
     jobs: dict[str, str | None]
+    """For each point, the SLURM job that it was last given to, if any."""
 
     @classmethod
     def read(cls, folder: Path) -> "JobRegistry":
@@ -50,6 +53,7 @@ class JobRegistry:
 
 
 def state_rule(folder: Path, rule: str | None) -> None:
+    """Store the sweep's selection rule, or withdraw it if `rule` is empty."""
     if rule:
         write_json(folder / RULE_FILE, {"rule": rule})
     else:
@@ -57,10 +61,9 @@ def state_rule(folder: Path, rule: str | None) -> None:
 
 
 def stated_rule(folders: Iterable[Path]) -> str | None:
-    """Of the sweeps at or below these folders."""
-    rules = sorted(
-        {migrations.selection_rule(read_json(path)["rule"]) for folder in folders for path in folder.rglob(RULE_FILE)}
-    )
+    """Return the selection rule of the sweeps at or below these folders, if any has one. They must not disagree."""
+    paths = [path for folder in folders for path in folder.rglob(RULE_FILE)]
+    rules = sorted({migrations.selection_rule(read_json(path)["rule"]) for path in paths})
     if len(rules) > 1:
         raise UserError(
             f"These sweeps select by different rules: {some(rules)}. Give one with --select.", code="different-rules"
@@ -90,6 +93,8 @@ class PointState(StrEnum):
 
 @dataclass(frozen=True)
 class PointStatus:
+    """One line of `ccl status`."""
+
     name: str
     state: PointState
     step: int
@@ -100,7 +105,7 @@ class PointStatus:
 
 
 def read_status(folder: Path, names: list[str] | None = None) -> list[PointStatus]:
-    """For a sweep, or for any run or folder of runs: of the points with these `names`, or else of all."""
+    """Return the status of the points with these `names`, or else of all, in a sweep, a run or any folder of runs."""
     if not folder.is_dir():
         raise UserError(
             f"{folder} is not a folder. Give the `out` of a run, a comparison or a sweep.", code="no-folder"
@@ -108,13 +113,15 @@ def read_status(folder: Path, names: list[str] | None = None) -> list[PointStatu
     registry = JobRegistry.read(folder)
     # The queue is read first: a job that ends in between then shows as finished, not as vanished.
     queue = slurm.queued(folder) if any(registry.jobs.values()) and slurm.is_available() else {}
-    found = (str(run.path.relative_to(folder)) for run in ([] if names else find_runs(folder)))
-    names = names or list(dict.fromkeys([*registry.jobs, *found]))
-    return [_point(name, registry, queue) for name in names]
+    if not names:
+        on_disk = [str(run.path.relative_to(folder)) for run in find_runs(folder)]
+        names = list(dict.fromkeys([*registry.jobs, *on_disk]))
+    return [_status_of(name, registry, queue) for name in names]
 
 
-def _point(name: str, registry: JobRegistry, queue: dict[str, str]) -> PointStatus:
-    run, job = RunFolder(registry.folder / name), registry.jobs.get(name)
+def _status_of(name: str, registry: JobRegistry, queue: dict[str, str]) -> PointStatus:
+    run = RunFolder(registry.folder / name)
+    job = registry.jobs.get(name)
     is_held = run.exists() and run.is_locked()  # asked first: a run that ends in between then shows as finished
     status = run.status()
     log = next((path for path in (registry.log_path(name), run.path / "log.txt") if path.exists()), None)
@@ -126,19 +133,31 @@ def _point(name: str, registry: JobRegistry, queue: dict[str, str]) -> PointStat
     elif is_held:
         state = PointState.RUNNING
     elif status or log or job:
-        error = _why_it_failed(status, log if log == registry.log_path(name) else None, has_started=log is not None)
-        if log is None and (cause := _why_packing_failed(registry.folder / PACKING_FOLDER)):
-            error, log = f"packing its images failed: {cause[0]}", cause[1]
+        sweep_log = log if log == registry.log_path(name) else None
+        error = _why_it_failed(status, sweep_log, has_started=log is not None)
+        packing_failure = _why_packing_failed(registry.folder / PACKING_FOLDER) if log is None else None
+        if packing_failure:
+            cause, log = packing_failure
+            error = f"packing its images failed: {cause}"
         state = PointState.FAILED if error else PointState.STOPPED
     else:
         state = PointState.MISSING
-    return PointStatus(name, state, status.get("step", 0), status.get("total"), job, error, str(log) if log else None)
+    return PointStatus(
+        name=name,
+        state=state,
+        step=status.get("step", 0),
+        total=status.get("total"),
+        job=job,
+        error=error,
+        log=str(log) if log else None,
+    )
 
 
 def _why_it_failed(status: dict[str, Any], sweep_log: Path | None, has_started: bool) -> str | None:
-    """Of an unfinished run that is not going on. None if it did not fail, but stopped when it was asked to."""
+    """Explain why a run has ended unfinished. Return None if it did not fail, but stopped when it was asked to."""
     # A sweep's log also covers an attempt that died before it could open the run folder.
-    if error := _last_error(sweep_log) if sweep_log else status.get("error"):
+    error = _last_error(sweep_log) if sweep_log else status.get("error")
+    if error:
         if "oom_kill" in error.replace("-", "_"):  # SLURM's words
             return f"it ran out of memory. Raise slurm.memory, or set train.chunk_size. ({error})"
         return None if STOPPED_MESSAGE in error else error
@@ -150,20 +169,23 @@ def _why_it_failed(status: dict[str, Any], sweep_log: Path | None, has_started: 
 
 
 def _why_packing_failed(folder: Path) -> tuple[str, Path] | None:
-    """The error of any task of the latest array, and its log."""
-    logs = {path: int(path.name.partition("_")[0]) for path in sorted(folder.glob("[0-9]*_0_log.out"))}
-    for path, job in logs.items():
-        if job == max(logs.values()) and (error := _last_error(path)):
+    """Return the error and the log of any task that failed in the latest array that packed."""
+    job_by_log = {path: int(path.name.partition("_")[0]) for path in sorted(folder.glob("[0-9]*_0_log.out"))}
+    latest = max(job_by_log.values(), default=None)
+    for path, job in job_by_log.items():
+        error = _last_error(path) if job == latest else None
+        if error:
             return error, path
     return None
 
 
 def _last_error(log: Path) -> str | None:
-    """Of the last attempt: the run's own last words on any rank, else what the shell or SLURM said."""
+    """Find the error of the last attempt: the run's own on any rank, or else what the shell or SLURM said."""
     logs = sorted(log.parent.glob(log.name.replace("_0_log", "_*_log"))) if log.suffix == ".out" else [log]
     attempts = [path.read_text(errors="replace").rpartition(ATTEMPT_BEGINS)[2] for path in logs]
     for pattern in (PYTHONS_ERROR, ANY_COMPLAINT):
         for attempt in attempts:
-            if found := pattern.findall(attempt):
-                return found[-1].strip()
+            lines = pattern.findall(attempt)
+            if lines:
+                return lines[-1].strip()
     return None

@@ -29,8 +29,10 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._handle) for number in SIGNALS if in_main_thread}
+        """Handle `SIGNALS` meanwhile. Python allows that only in the main thread, so elsewhere this does nothing."""
+        previous = {}
+        if threading.current_thread() is threading.main_thread():
+            previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
         try:
             yield
         finally:
@@ -40,7 +42,9 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        before, self._deferred = self._deferred, True
+        """Meanwhile a signal is only noted in `received`, and raises nothing."""
+        before = self._deferred
+        self._deferred = True
         try:
             yield
         finally:
@@ -61,7 +65,8 @@ def stoppable(max_requeues: int, what_is_kept: Callable[[], str]) -> Iterator[St
         with stop.listening():
             yield stop
     except Stopped:
-        if int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))):
+        rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
+        if rank != 0:
             raise SystemExit(0) from None
         cause = f" by {stop.received.name}" if stop.received else ""
         raise RunError(
@@ -85,14 +90,13 @@ def requeue(stop: StopRequest, limit: int) -> str:
         return f"It is not requeued, because it made no progress; raise the time limit. {again}"
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= limit:
         return f"It is not requeued, because it has reached train.max_requeues={limit}. {again}"
-    return (
-        f"Job {job} is requeued."
-        if _slurm("scontrol", "requeue", job) is not None
-        else f"SLURM would not requeue it. {again}"
-    )
+    if _slurm("scontrol", "requeue", job) is None:
+        return f"SLURM would not requeue it. {again}"
+    return f"Job {job} is requeued."
 
 
 def _slurm(*command: str) -> str | None:
+    """Run one of SLURM's commands, and return its output, or None if it fails."""
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
     except (OSError, subprocess.SubprocessError):

@@ -23,15 +23,19 @@ from ccl_dist.training.startup import build_loader, initialise_model, prepare_da
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run folder, and which of its models is meant."""
+
     folder: RunFolder
     checkpoint: Path | None
-    """None for the model that the run finished with."""
+    """The checkpoint that is meant, or None for the model that the run finished with."""
 
     @classmethod
     def at(cls, path: Path) -> "StoredRun":
-        """`path` is a checkpoint or a run folder. A run that has not finished stands for its newest checkpoint."""
-        if path.is_file() and path.match("step-[0-9]*.safetensors") and RunFolder(path.absolute().parents[1]).exists():
-            return cls(RunFolder(path.absolute().parents[1]), path)
+        """Open a checkpoint or a run folder. A run that has not finished stands for its newest checkpoint."""
+        if path.is_file() and path.match("step-[0-9]*.safetensors"):
+            folder = RunFolder(path.absolute().parents[1])
+            if folder.exists():
+                return cls(folder, path)
         folder = RunFolder(path)
         if not folder.exists():
             raise UserError(
@@ -54,15 +58,18 @@ class StoredRun:
         return self.folder.status()["total"]
 
     def model(self, config: Config, trust_code: bool) -> Model:
-        """A checkpoint's model has no probe. It is built again from the run's `config`, so it needs the data."""
+        """Load the model.
+
+        A checkpoint's model has no probe. It is built again from the run's `config`, so it needs the data.
+        """
         if self.checkpoint is None:
             return load(self.folder.path, trust_code=trust_code)
         for name in (config.data.source, *config.import_paths):
             plugins.refuse_untrusted(name, trust_code)
         components = components_of(config.model_copy(update={"out": self.folder.path}))
         stored = self.folder.status()["fingerprints"]
-        for part, now in components.fingerprints.items():
-            if part != PLUGIN_CODE and stored.get(part) != now:
+        for part, current in components.fingerprints.items():
+            if part != PLUGIN_CODE and stored.get(part) != current:
                 raise UserError(
                     f"The {part} of {self.folder.path} changed since it was trained. Restore that.", code="data-changed"
                 )
@@ -70,7 +77,10 @@ class StoredRun:
 
 
 def _restored(components: Components, checkpoint: Path) -> Model:
-    objective, networks, cpu = components.objective, components.networks, torch.device("cpu")
+    """Load the checkpoint into the components, and finish the model as `fit` would, but without heads."""
+    objective = components.objective
+    networks = components.networks
+    cpu = torch.device("cpu")
     assert objective is not None
     if networks.has_frozen_backbone:  # its standardisation is in no checkpoint
         initialise_model(components, prepare_data(components, cpu))

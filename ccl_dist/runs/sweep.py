@@ -1,4 +1,4 @@
-"""The one sweep runner: start what a sweep still lacks, on SLURM or here."""
+"""Starts the points that a sweep still lacks, on SLURM or on this machine."""
 
 import multiprocessing
 import os
@@ -27,19 +27,22 @@ from ccl_dist.runs.stopping import StopRequest
 
 PRELOADED = """ccl_dist.runs.execution torch._dynamo torch.utils.tensorboard sklearn.ensemble sklearn.linear_model
 sklearn.neural_network""".split()
+"""The slow imports, which the fork server does once for all local points."""
 
 
 def dry_run(sweep: Sweep) -> str:
-    """The points and the batch script. Every point is checked, and nothing is written but the data's cache."""
+    """Check every point, and describe the points and the batch script. Nothing is written but the data's cache."""
     needs = glance(list(sweep.points.values()), sweep.slurm.ranks)
-    due = _due(states := _states(sweep))
-    rows = [[name, state, "would start" * (name in due)] for name, state in states.items()]
+    states = _states(sweep)
+    due = _due(states)
+    rows = [[name, state, "would start" if name in due else ""] for name, state in states.items()]
     when = f", after {sweep.slurm.pack_jobs} job(s) have packed the images" if due and needs.configs else ""
     script = f"{len(due)} of {len(states)} points would start{when}, with:\n\n{slurm.batch_script(sweep, len(due))}"
     return f"{TextTable('', ['point', 'state', ''], rows)}\n\n{script}"
 
 
 def submit(sweep: Sweep) -> None:
+    """Submit the points that are due as SLURM arrays, after an array that packs their images if the cache lacks any."""
     if not slurm.is_available():
         raise UserError(
             "There is no sbatch on this machine. Run the sweep on a login node, or add --local.", code="no-slurm"
@@ -48,15 +51,18 @@ def submit(sweep: Sweep) -> None:
     needs = glance(list(sweep.points.values()), sweep.slurm.ranks)
     with _lock(sweep):
         registry = JobRegistry.read(sweep.folder)
-        if strays := sorted(slurm.queued(sweep.folder).keys() - set(registry.jobs.values())):
+        strays = sorted(slurm.queued(sweep.folder).keys() - set(registry.jobs.values()))
+        if strays:
             raise UserError(
                 f"Jobs {some(strays)} are this sweep's, but not in its sweep.json: a submission was cut short. "
                 "Wait for them or scancel them, then run this again.",
                 code="stray-jobs",
             )
-        due, size = _register(sweep, registry), slurm.max_array_size()
+        due = _register(sweep, registry)
+        size = slurm.max_array_size()
         packing = submit_packing(needs, sweep.folder / PACKING_FOLDER, sweep.slurm) if due else None
-        for names in (due[start : start + size] for start in range(0, len(due), size)):
+        for start in range(0, len(due), size):
+            names = due[start : start + size]
             jobs = slurm.submit(sweep, [registry.config_path(name) for name in names], after=packing)
             registry.jobs |= zip(names, jobs, strict=True)
             registry.write()
@@ -64,7 +70,7 @@ def submit(sweep: Sweep) -> None:
 
 
 def pack_on_slurm(config: Config, settings: Slurm) -> str | None:
-    """`ccl pack --slurm`. Without a job id, the cache lacks nothing."""
+    """Do `ccl pack --slurm`, and return the job's id, or None if the cache lacks nothing."""
     if not slurm.is_available():
         raise UserError(
             "There is no sbatch on this machine. Run this on a login node, or leave out --slurm.", code="no-slurm"
@@ -86,18 +92,21 @@ def submit_packing(needs: Needs, folder: Path, settings: Slurm) -> str | None:
 
 
 def run_locally(sweep: Sweep) -> None:
-    """One point after another, each in a process of its own, so that one failure does not end the rest.
+    """Run the points that are due one after another, each in its own process, so that a failure does not end the rest.
 
     The processes are forks of one that has imported torch and done nothing with it.
     """
     if _due(_states(sweep)):
         forkserver.set_forkserver_preload(PRELOADED)
         forkserver.ensure_running()  # it imports while this process checks
-    if configs := glance(list(sweep.points.values())).configs:
-        pack(configs)
-        list(checked(list(sweep.points.values())))  # now that all images are known
+    configs = list(sweep.points.values())
+    needs = glance(configs)
+    if needs.configs:
+        pack(needs.configs)
+        list(checked(configs))  # once more, with all images known
     with _lock(sweep):
-        due = _register(sweep, registry := JobRegistry.read(sweep.folder))
+        registry = JobRegistry.read(sweep.folder)
+        due = _register(sweep, registry)
     for number, name in enumerate(due, start=1):
         if _states(sweep, [name])[name].is_due:  # or another runner has taken it
             log.info("[%d/%d] %s", number, len(due), name)
@@ -105,7 +114,7 @@ def run_locally(sweep: Sweep) -> None:
 
 
 def without_uncertifiable(sweep: Sweep) -> Sweep:
-    """A trade-off goes on without the limits that its rows are too few for."""
+    """Leave out the points of a trade-off whose limits cannot be certified on so few rows."""
     points = dict(sweep.points)
     for name in [name for name in points if name.startswith(CERTIFIED)]:
         try:
@@ -117,16 +126,21 @@ def without_uncertifiable(sweep: Sweep) -> Sweep:
 
 
 def refuse_failures(sweep: Sweep) -> None:
-    if failed := read_status(sweep.folder, due) if (due := _due(_states(sweep))) else []:
-        lines = "".join(f"\n  {point.name}: {point.error or f'see {point.log}'}" for point in failed[:5])
-        raise RunError(
-            f"{len(failed)} point(s) did not finish. See `ccl status {sweep.folder}`.{lines}", code="points-failed"
-        )
+    """After the sweep has run, raise an error that names any points that did not finish."""
+    due = _due(_states(sweep))
+    if not due:
+        return
+    failed = read_status(sweep.folder, due)
+    lines = "".join(f"\n  {point.name}: {point.error or f'see {point.log}'}" for point in failed[:5])
+    raise RunError(
+        f"{len(failed)} point(s) did not finish. See `ccl status {sweep.folder}`.{lines}", code="points-failed"
+    )
 
 
 def _run_here(registry: JobRegistry, name: str) -> None:
+    """Run one point in a process of its own, and show its progress until it ends."""
     arguments = registry.config_path(name), registry.log_path(name), dict(os.environ)
-    process = multiprocessing.get_context("forkserver").Process(target=_point, args=arguments)
+    process = multiprocessing.get_context("forkserver").Process(target=_run_in_fork, args=arguments)
     try:
         with StopRequest().listening():
             process.start()
@@ -137,7 +151,8 @@ def _run_here(registry: JobRegistry, name: str) -> None:
         raise RunError(f"The sweep was stopped in {name}. The same command resumes it.", code="stopped") from None
 
 
-def _point(config_path: Path, log_path: Path, environment: dict[str, str]) -> None:
+def _run_in_fork(config_path: Path, log_path: Path, environment: dict[str, str]) -> None:
+    """Run a point with its output in `log_path`, and with the runner's environment in place of the fork server's."""
     os.environ.clear()
     os.environ.update(environment)
     log_path.parent.mkdir(exist_ok=True)
@@ -148,13 +163,15 @@ def _point(config_path: Path, log_path: Path, environment: dict[str, str]) -> No
 
 
 def _show_progress(process: BaseProcess, run: RunFolder) -> None:
+    """Follow the step in the run's run.json until the process ends."""
     while process.is_alive() and run.status().get("state") != "running":
         process.join(1)
     done = run.status().get("step", 0)
     with progress("Training", run.status().get("total"), done) as advance:
         while process.is_alive():
             process.join(1)
-            if (step := run.status().get("step", 0)) > done:
+            step = run.status().get("step", 0)
+            if step > done:
                 advance(count=step - done)
                 done = step
 
@@ -165,10 +182,12 @@ def _lock(sweep: Sweep) -> AbstractContextManager[None]:
 
 
 def _register(sweep: Sweep, registry: JobRegistry) -> list[str]:
-    """Record the points, and write the configs of those that are due."""
+    """Record the points in sweep.json, write the configs of those that are due, and return their names."""
     states = _states(sweep)
-    for name in (due := _due(states)):
+    due = _due(states)
+    for name in due:
         write_text(registry.config_path(name), dump_config(sweep.points[name]))
+    # Every point is listed, and one that is due loses its earlier job.
     registry.jobs = dict.fromkeys(sweep.points) | registry.jobs | dict.fromkeys(due)
     registry.write()
     if sweep.select is not None:
@@ -179,6 +198,7 @@ def _register(sweep: Sweep, registry: JobRegistry) -> list[str]:
 
 
 def _states(sweep: Sweep, names: list[str] | None = None) -> dict[str, PointState]:
+    """Return the state of each point, or of those with these `names`."""
     known = {point.name: point.state for point in read_status(sweep.folder, names)} if sweep.folder.is_dir() else {}
     states = {name: known.get(name, PointState.MISSING) for name in names or sweep.points}
     for name in states:

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +25,7 @@ from ccl_dist.training.loop import Callback, StepOutput, Trainer
 
 GRID_IMAGES = 8
 SUFFIX = ".final"
+"""Ends the name of the event file with a run's final metrics."""
 MAX_PROJECTED_NUMBERS = 200_000  # they are stored as text
 
 
@@ -100,8 +101,12 @@ class Trackers:
 
 @contextmanager
 def tracking(config: Config) -> Iterator[Trackers]:
-    """A run that resumes with the same settings continues its entry in each service."""
-    folder, trackers = RunFolder(config.folder), Trackers()
+    """Open the services of `train.trackers`, and tell them at the end how the run ended.
+
+    A run that resumes with the same settings continues its entry in each service.
+    """
+    folder = RunFolder(config.folder)
+    trackers = Trackers()
     settings = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY}
     ids = folder.status().get("trackers", {})
     ending = "FINISHED"
@@ -140,14 +145,17 @@ def _start(service: str, config: Config, run_id: str | None, settings: dict[str,
 
 
 def _plain(text: str) -> str:
+    """Reduce `text` to the characters that every service takes in a name."""
     return slug(text).replace("=", "_").replace(",", "_")
 
 
 class TensorBoard(Callback):
-    """For rank 0. The `trackers` get the same logs."""
+    """Writes rank 0's logs to TensorBoard, and passes them on to the `trackers`."""
 
     def __init__(self, folder: Path, config_text: str, trackers: Trackers, shows_images: bool) -> None:
-        self._folder, self._config_text, self._trackers = folder, config_text, trackers
+        self._folder = folder
+        self._config_text = config_text
+        self._trackers = trackers
         self._shows_images = shows_images
         self.kept_bytes: dict[str, int] = {}
         """How much of each event file was written up to the checkpoint that training starts from."""
@@ -159,7 +167,8 @@ class TensorBoard(Callback):
         # Steps after the checkpoint will be taken again, so forget them. `purge_step` tells an open TensorBoard.
         for path in self._folder.glob("events.out.*"):
             os.truncate(path, min(path.stat().st_size, self.kept_bytes.get(path.name, 0)))
-        with SummaryWriter(str(self._folder), purge_step=trainer.step + 1 if trainer.step else 0) as self._writer:
+        purge_step = trainer.step + 1 if trainer.step else 0
+        with SummaryWriter(str(self._folder), purge_step=purge_step) as self._writer:
             if trainer.step == 0:
                 self._writer.add_text("config", indent(self._config_text, "    "), 1)
             yield
@@ -167,8 +176,8 @@ class TensorBoard(Callback):
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         batch = output.batch
         if trainer.step == 1 and batch.unit == "images" and self._shows_images:
-            grid = torch.cat([torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views], dim=1)
-            self._writer.add_image("views", grid.cpu(), 1)
+            strips = [torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views]  # one for each view
+            self._writer.add_image("views", torch.cat(strips, dim=1).cpu(), 1)
         if output.logs:
             self.write(trainer.step, output.logs)
 
@@ -184,7 +193,10 @@ class TensorBoard(Callback):
 
 
 def final_logs(metrics: dict[str, Any]) -> Logs:
-    """The defined values of metrics.json. Validation's are there so that nobody has to choose by the test rows."""
+    """Flatten the defined values of metrics.json into logs.
+
+    The validation metrics are among them, so that nobody has to choose a setting by the test rows.
+    """
     parts = {f"test/{task}": estimates for task, estimates in metrics["tasks"].items()}
     parts |= {f"final_validation/{task}": estimates for task, estimates in metrics["validation"].items()}
     parts |= {name: metrics.get(name, {}) for name in ("leakage", "clustering")}
@@ -197,6 +209,7 @@ def final_logs(metrics: dict[str, Any]) -> Logs:
 
 
 def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | Assignments) -> None:
+    """Give TensorBoard the settings, the final metrics, and a sample of the embeddings for its projector."""
     from torch.utils.tensorboard import SummaryWriter
     from torch.utils.tensorboard.summary import hparams
 
@@ -214,15 +227,19 @@ def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | As
             writer.add_scalar(name, value, steps)
         shown = rows.sample[: max(1, MAX_PROJECTED_NUMBERS // rows.embeddings.shape[1])]
         columns = {"group": rows.groups} | {f"label {task}": labels for task, labels in rows.labels.items()}
-        cells = [np.array([*each.names, "unknown"])[each.codes[shown]] for each in columns.values()]
+        cells = [np.array([*column.names, "unknown"])[column.codes[shown]] for column in columns.values()]
         lines = [[*columns, "row"], *zip(*cells, rows.source_rows[shown], strict=True)]
-        header, *metadata = (
-            inert([" ".join(str(cell).split()) for cell in line]) for line in lines
-        )  # it is a TSV file
+        header, *metadata = map(_as_tsv_cells, lines)
         writer.add_embedding(rows.embeddings[: len(shown)], metadata, tag="embedding", metadata_header=header)
 
 
+def _as_tsv_cells(line: Iterable[Any]) -> list[Any]:
+    """Make cells safe for a TSV file: they hold no tab or line break, and a spreadsheet reads none as a formula."""
+    return inert([" ".join(str(cell).split()) for cell in line])
+
+
 def _forget_an_earlier_end(folder: Path) -> None:
+    """Delete what `write_final_board` wrote when this run last finished."""
     shutil.rmtree(folder / "00000", ignore_errors=True)  # the projector's files
     for path in folder.glob(f"events.out.*{SUFFIX}"):
         path.unlink()
