@@ -20,27 +20,31 @@ def is_array(out: Path) -> bool:
 
 
 def names_beside(array: Path, key: str) -> Path:
-    """The table that has each row's file, and the columns that were kept."""
+    """Return the path of the table that has the file and the kept columns of each row of a .npy file."""
     return listing_of(array) if key == "file" else kept_columns_of(array)
 
 
 def skipped_beside(array: Path) -> Path:
+    """Return the path of the table that lists the images that were skipped."""
     return array.with_suffix(".skipped.csv")
 
 
 def refuse_as_output(out: Path, may_be_array: bool, sources: list[Path | None]) -> None:
+    """Refuse an output in an unknown format, or one that would replace any of the `sources` or a user's own file."""
     if may_be_array and is_array(out):
         refuse_overwriting(out, starts_with(NPY_START), sources)
         return
-    refuse_unknown_suffix(out, *[".npy"] * may_be_array)
+    refuse_unknown_suffix(out, also_known=[".npy"] if may_be_array else [])
     refuse_overwriting(out, has_columns(_are_answers), sources)
 
 
 def refuse_as_companion(path: Path, array: Path, sources: list[Path | None]) -> None:
+    """Refuse to write the table `path` beside the `array`, if it would replace a source or a user's own file."""
     refuse_overwriting(path, _companions(array)[path], sources)
 
 
 def write_array(parts: Iterable[Matrix], shape: tuple[int, int], out: Path) -> None:
+    """Write consecutive rows as one .npy file of this `shape`, and delete the tables that described an earlier one."""
     with atomic(out) as scratch, scratch.open("wb") as file:
         header = repr({"descr": "<f4", "fortran_order": False, "shape": shape})
         file.write(NPY_START + header.ljust(NPY_HEADER - 1).encode() + b"\n")
@@ -53,19 +57,26 @@ def write_array(parts: Iterable[Matrix], shape: tuple[int, int], out: Path) -> N
 
 
 def as_column(embeddings: Matrix) -> pa.Array:
+    """Turn embeddings [n, dim] into an Arrow column of n lists."""
     return pa.FixedSizeListArray.from_arrays(embeddings.ravel(), embeddings.shape[1])
 
 
 def as_matrix(column: pa.ChunkedArray) -> Matrix:
+    """Turn an Arrow column of n lists back into embeddings [n, dim]."""
     return column.combine_chunks().flatten().to_numpy().reshape(len(column), column.type.list_size)
 
 
 def _companions(array: Path) -> dict[Path, Callable[[Path], bool]]:
-    """The files that may go with a .npy file. One with kept columns is ours only while an array of ours is there."""
+    """Return the tables that may go with a .npy file, each with a test of whether we wrote the file at that path.
+
+    A table with kept columns counts as ours only while an array of ours is there.
+    """
 
     def lists_rows(start: bytes) -> Callable[[Path], bool]:
         has_array = array.is_file() and starts_with(NPY_START)(array)
-        return starts_with(start + b"\r", *[start + b","] * has_array)
+        if has_array:
+            return starts_with(start + b"\r", start + b",")
+        return starts_with(start + b"\r")
 
     return {
         names_beside(array, "file"): lists_rows(b"row,file"),

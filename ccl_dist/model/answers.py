@@ -16,8 +16,9 @@ ERROR = "error"
 
 
 def in_order(stream: BatchStream, shape: tuple[int, ...]) -> Matrix:
-    """[inputs, *shape], with NaN for those that were skipped."""
-    (values,) = _gathered(stream, lambda x: [x]) or [np.empty((len(stream.names), *shape), np.float32)]
+    """Read the stream into one array [inputs, *shape], with NaN for the inputs that were skipped."""
+    arrays = _gathered(stream, lambda x: [x])
+    values = arrays[0] if arrays else np.empty((len(stream.names), *shape), np.float32)
     if stream.skipped:
         values[list(stream.skipped)] = np.nan
     return values
@@ -26,7 +27,11 @@ def in_order(stream: BatchStream, shape: tuple[int, ...]) -> Matrix:
 def frame_of_answers(
     stream: BatchStream, predictor: Predictor, keep: Sequence[str], lists_errors: bool
 ) -> pd.DataFrame:
-    kept = kept_columns(stream.table, keep, own=[stream.key, *predictor.columns, *[ERROR] * lists_errors])
+    """Read a stream of embeddings into the DataFrame of `Model.predict`. `lists_errors` adds the column `error`."""
+    output_columns = [stream.key, *predictor.columns]
+    if lists_errors:
+        output_columns.append(ERROR)
+    kept = kept_columns(stream.table, keep, output_columns)
     gathered = _gathered(stream, predictor.answers) or [np.empty(len(stream.names)) for _ in predictor.columns]
     answers: dict[str, Any] = dict(zip(predictor.columns, gathered, strict=True))
     if lists_errors:
@@ -36,30 +41,33 @@ def frame_of_answers(
 
 
 def _gathered(stream: BatchStream, answer: Callable[[Matrix], list[NDArray[Any]]]) -> list[NDArray[Any]]:
-    """Each array that `answer` gives, for all inputs. With no batch at all, there are none."""
+    """Apply `answer` to every batch, and join each of its arrays over all inputs. With no batch, return no arrays."""
     answered: Iterable[tuple[Any, list[NDArray[Any]]]] = ((positions, answer(x)) for positions, x in stream.batches)
-    if (count := stream.count) is None:
+    count = stream.count
+    if count is None:  # a generator's inputs are counted by reading them
         answered = list(answered)
         count = len(stream.names)
     wholes: list[NDArray[Any]] = []
     for positions, parts in answered:
-        wholes = wholes or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
+        if not wholes:
+            wholes = [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
         for whole, part in zip(wholes, parts, strict=True):
             whole[positions] = part
     return wholes
 
 
 def _with_gaps(values: NDArray[Any], is_gap: pd.Series) -> pd.Series:
+    """Blank the values of the skipped rows. Integers stay integers."""
     return pd.Series(values, dtype="Int64" if values.dtype.kind == "i" else None).mask(is_gap)
 
 
-def kept_columns(table: Table | None, names: Sequence[str], own: Sequence[str]) -> dict[str, Any]:
-    """The input's columns of these `names`, for an output that has `own` columns besides."""
+def kept_columns(table: Table | None, names: Sequence[str], output_columns: Sequence[str]) -> dict[str, Any]:
+    """Copy the input's columns of these `names`. None may have the name of one of the `output_columns`."""
     kept = {}
     for name in names:
         if table is None:
             raise UserError(f"Images have no column {name!r} to keep. Give a sheet that names them.", code="no-column")
-        if name in own:
+        if name in output_columns:
             raise UserError(
                 f"The output has a column {name!r} of its own. Rename yours to keep it.", code="repeated-column"
             )

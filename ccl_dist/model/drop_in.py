@@ -13,7 +13,7 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.model.inputs import Squares
 from ccl_dist.nn import hub
 from ccl_dist.nn.downloads import published_file
-from ccl_dist.nn.encoders import Base, Encoder, timm_arguments
+from ccl_dist.nn.encoders import Base, Encoder, EncoderSpec, timm_arguments
 from ccl_dist.nn.weights import frozen, seeded, storable
 
 WEIGHTS_FILE = "model.safetensors"
@@ -32,7 +32,8 @@ def write_network(encoder: Encoder, squares: Squares, folder: Path) -> dict[str,
 
 
 def _write_for_timm(encoder: Encoder, squares: Squares, folder: Path) -> None:
-    spec, network = encoder.spec, encoder.body
+    spec = encoder.spec
+    network = encoder.body
     published = cast(dict[str, Any], network.pretrained_cfg)
     arguments = timm_arguments(spec)
     settings: dict[str, Any] = {
@@ -52,15 +53,14 @@ def _write_for_timm(encoder: Encoder, squares: Squares, folder: Path) -> None:
 
 
 def _write_for_transformers(encoder: Encoder, squares: Squares, folder: Path) -> dict[str, bool]:
-    from transformers import BitImageProcessor
-
-    spec, side = encoder.spec, squares.size
+    """Write the model, after checking on random images that transformers gives the same features as we do."""
+    spec = encoder.spec
     network = cast(hub.HubNetwork, encoder.body)
     with hub.quietly(), seeded():
         whole = _with_our_weights(network, spec.base)
         images = torch.randn(2, *spec.input_shape)
         if not _takes_plainly(whole, images):
-            whole = _for_side(whole, side)
+            whole = _for_side(whole, squares.size)
         with frozen(network), frozen(whole):
             output = hub.image_tower(whole)(pixel_values=images)
             if not torch.allclose(network.features(output), network(images), rtol=TOLERANCE, atol=TOLERANCE):
@@ -69,15 +69,7 @@ def _write_for_transformers(encoder: Encoder, squares: Squares, folder: Path) ->
                     code="other-features",
                 )
         whole.to(memory_format=torch.contiguous_format).save_pretrained(folder)
-        square = {"height": side, "width": side}
-        BitImageProcessor(
-            size={"shortest_edge": side} if squares.crop else square,
-            do_center_crop=squares.crop,
-            crop_size=square,
-            resample=2,  # bilinear
-            image_mean=list(spec.mean),
-            image_std=list(spec.std),
-        ).save_pretrained(folder)
+        _image_processor(squares, spec).save_pretrained(folder)
     has_text = hasattr(whole, "text_model")
     if has_text and spec.base:
         _copy_tokenizer(spec.base.name, folder)
@@ -85,8 +77,23 @@ def _write_for_transformers(encoder: Encoder, squares: Squares, folder: Path) ->
     return {"has_text": has_text, "has_pooler": has_pooler, "has_map": output.last_hidden_state.ndim == 4}
 
 
+def _image_processor(squares: Squares, spec: EncoderSpec) -> Any:
+    """Return a processor of transformers that resizes and normalises images as the model does."""
+    from transformers import BitImageProcessor
+
+    square = {"height": squares.size, "width": squares.size}
+    return BitImageProcessor(
+        size={"shortest_edge": squares.size} if squares.crop else square,
+        do_center_crop=squares.crop,
+        crop_size=square,
+        resample=2,  # bilinear
+        image_mean=list(spec.mean),
+        image_std=list(spec.std),
+    )
+
+
 def _with_our_weights(network: hub.HubNetwork, base: Base | None) -> Any:
-    """The base model with `network`'s weights. Any classifier or text tower that it came with stays as it was."""
+    """Return the base model with `network`'s weights. Any classifier or text tower of its own stays as it was."""
     try:
         whole = _base_model(base)
     except UserError as error:
@@ -94,7 +101,8 @@ def _with_our_weights(network: hub.HubNetwork, base: Base | None) -> Any:
             raise
         log.warning("The export holds the image network alone, without any classifier or text tower. %s", error)
         return network.model
-    tower, ours = hub.image_tower(whole), network.model.state_dict()
+    tower = hub.image_tower(whole)
+    ours = network.model.state_dict()
     tower.load_state_dict({name: ours.get(name, weight) for name, weight in tower.state_dict().items()})
     if network.readout == "projected":
         whole.visual_projection.load_state_dict(network.projection.state_dict())
@@ -104,6 +112,7 @@ def _with_our_weights(network: hub.HubNetwork, base: Base | None) -> Any:
 
 
 def _base_model(base: Base | None) -> Any:
+    """Load the published model that the run started from, with its classifier if it has one."""
     import transformers
 
     if base is None:
@@ -112,7 +121,8 @@ def _base_model(base: Base | None) -> Any:
     read = hub.read_model(base.name, config)
     if read.checksum(read.readout) != base.checksum:
         raise UserError(f"The weights of {base.name} have changed since the run. Restore them.", code="weights-changed")
-    saved_as = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    class_names = config.get("architectures") or [""]
+    saved_as = getattr(transformers, class_names[0], None)
     if saved_as is None or isinstance(read.model, saved_as) or "ImageClassification" not in saved_as.__name__:
         return read.model
     with hub.asking_transformers(base.name, "Check its config.json."):
@@ -130,10 +140,11 @@ def _takes_plainly(whole: Any, images: torch.Tensor) -> bool:
 
 
 def _for_side(whole: Any, side: int) -> Any:
-    """The same model, made for images of this side: its table of positions is interpolated once and for all."""
+    """Return the same model for images of this side, with its table of positions interpolated once and for all."""
     config = type(whole.config).from_dict(whole.config.to_dict())
     getattr(config, "vision_config", config).image_size = side
-    resized, weights = type(whole)(config), whole.state_dict()
+    resized = type(whole)(config)
+    weights = whole.state_dict()
     embeddings = hub.image_tower(whole).embeddings
     for name, wanted in resized.state_dict().items():
         if wanted.shape != weights[name].shape:

@@ -36,7 +36,10 @@ Origin = dict[str, Any]
 
 
 def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], is_pretrained: bool = False) -> Origin:
-    """`data` is as in data.json. `is_pretrained` says whether the run loaded any weights."""
+    """Collect what the model card says of how a model was made.
+
+    `data` is the summary that data.json holds. `is_pretrained` says whether the run loaded any weights.
+    """
     model = config.model
     start = model.weights or model.backbone or (model.encoder if is_pretrained else None)
     if config.recipe.has("distillation"):
@@ -57,19 +60,20 @@ def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], i
 
 
 def _name_of(data: DataConfig) -> str:
-    """A built-in dataset's name, or else that of the user's file or folder, without the path to it."""
+    """Return a built-in dataset's name, or else that of the user's file or folder, without the path to it."""
     return data.path.name if data.path and data.source in ("table", "images", "embeddings") else data.source
 
 
 def origin_of_run(run: RunFolder, step: int | None = None) -> Origin:
-    """That of the finished run, or of its checkpoint at `step`. It refuses what no export may hold."""
-    config, data = run.config(), run.read("data.json")
+    """Return the origin of a finished run, or of its checkpoint at `step`. Refuse one whose inputs name people."""
+    config = run.config()
+    data = run.read("data.json")
     if migrations.holds_people(data):
         raise UserError(
             f"An input of {run.path} seems to name people, whom an export would list. Train again with a new `out`.",
             code="holds-people",
         )
-    origin = origin_of(config, config.data.sensitive, data, WEIGHTS in run.status()["fingerprints"])
+    origin = origin_of(config, config.data.sensitive, data, is_pretrained=WEIGHTS in run.status()["fingerprints"])
     origin["method"] = run.method_title()
     if step is not None:
         return origin | {"step": step, "limits": {}}
@@ -82,7 +86,7 @@ def origin_of_run(run: RunFolder, step: int | None = None) -> Origin:
 
 
 def write_export(model: Model, origin: Origin, out: Path, onnx: bool = False) -> None:
-    """In our own format. A backbone that was fine-tuned is also written in its library's, into a folder inside."""
+    """Write an export in our own format. A fine-tuned backbone also gets a folder in its library's format."""
     with new_export(out) as scratch:
         signature = _write_onnx(model, scratch / ONNX_FILE) if onnx else []
         write_stages(model.stages, scratch)
@@ -97,7 +101,7 @@ def write_export(model: Model, origin: Origin, out: Path, onnx: bool = False) ->
 
 
 def write_drop_in(model: Model, origin: Origin, out: Path, library: str) -> None:
-    """In the format of the `library` that defines the model's image network."""
+    """Write an export in the format of the `library` that defines the model's image network: timm or transformers."""
     spec = _image_network(model).spec
     if spec.library != library:
         remedy = f"Use --format {spec.library}." if spec.library else "Leave --format out, and perhaps add --onnx."
@@ -115,7 +119,8 @@ def write_drop_in(model: Model, origin: Origin, out: Path, library: str) -> None
 
 
 def _write_drop_in(model: Model, origin: Origin, folder: Path) -> None:
-    network, head = _image_network(model), plain_head(model)
+    network = _image_network(model)
+    head = plain_head(model)
     outputs = write_network(network, cast(Squares, model.first), folder)
     if head:
         save_file({name: storable(weight) for name, weight in head.state_dict().items()}, folder / HEAD_FILE)
@@ -140,7 +145,7 @@ def _image_network(model: Model) -> Encoder:
 
 
 def _write_onnx(model: Model, path: Path) -> list[str]:
-    """Gives the graph's signature."""
+    """Write the model as ONNX, and return the lines that describe the graph's inputs and outputs."""
     from ccl_dist.model.onnx import signature, to_onnx
 
     proto = to_onnx(model)
@@ -149,6 +154,7 @@ def _write_onnx(model: Model, path: Path) -> list[str]:
 
 
 def _card(template: str, model: Model, origin: Origin, **values: Any) -> str:
+    """Render a model card. The template sees the model, the origin's keys and the `values`."""
     environment = Environment(loader=PackageLoader("ccl_dist.model", "."), undefined=StrictUndefined, trim_blocks=True)
     environment.filters["quoted"] = json.dumps  # a JSON string is one in YAML too
     return environment.get_template(template).render(
@@ -165,7 +171,7 @@ def _card(template: str, model: Model, origin: Origin, **values: Any) -> str:
 
 
 def _with_licence(base: Base | None) -> Base | None:
-    """Another program may have put the weights into the hub's cache without their card."""
+    """Look up a missing licence. Another program may have put the weights into the hub's cache without their card."""
     if base is None or base.licence:
         return base
     fetch_card(base.name)

@@ -26,20 +26,20 @@ STAGES: dict[str, type[Stage]] = {
 DESCRIPTION = "model.json"
 OWN_FILES = {EncoderStage.kind: "encoder.safetensors", BackboneStage.kind: "backbone.safetensors"}
 SHARED_FILE = "probes.safetensors"
-"""For the other stages. An array's name starts with its stage's position."""
+"""The file with the arrays of all other stages. An array's name starts with its stage's position."""
 FILES = {*OWN_FILES.values(), SHARED_FILE}
 ONNX_FILE = "model.onnx"
 EXPORTED = {*FILES, DESCRIPTION, ONNX_FILE, "metrics.json", "README.md"}
 BACKBONE_FOLDER = "backbone"
 DROP_IN_LISTING = "ccl-dist.json"
-"""In an export for timm or transformers, the files that we wrote."""
+"""In an export for timm or transformers, the list of the files that we wrote."""
 
 
 @contextmanager
 def new_export(folder: Path) -> Iterator[Path]:
     """Yield a place to write to. It becomes `folder` once it is whole, and keeps any files that the user put there."""
     is_export = _describes_a_model(folder / DESCRIPTION) and not (folder / "run.json").exists()
-    if folder.exists() and not is_export and (folder.is_file() or any(folder.iterdir())):
+    if not is_export and _is_occupied(folder):
         raise UserError(
             f"{folder} is neither empty nor an earlier export. Choose another folder.", code="output-exists"
         )
@@ -50,9 +50,12 @@ def new_export(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_drop_in(folder: Path) -> Iterator[Path]:
-    """`new_export` for the format of timm or transformers. A model that another program saved is never replaced."""
+    """Do as `new_export` does, for the format of timm or transformers.
+
+    A model that another program saved is never replaced.
+    """
     listing = folder / DROP_IN_LISTING
-    if folder.exists() and not listing.is_file() and (folder.is_file() or any(folder.iterdir())):
+    if not listing.is_file() and _is_occupied(folder):
         raise UserError(
             f"{folder} is neither empty nor an earlier export in such a format. Choose another folder.",
             code="output-exists",
@@ -61,15 +64,20 @@ def new_drop_in(folder: Path) -> Iterator[Path]:
     with atomic_folder(folder, {*earlier, DROP_IN_LISTING}) as scratch:
         yield scratch
         written = sorted(path.name for path in scratch.iterdir())
-        if users_own := [name for name in written if name not in earlier and (folder / name).exists()]:
+        users_own = [name for name in written if name not in earlier and (folder / name).exists()]
+        if users_own:
             raise UserError(
                 f"{folder / users_own[0]} is in the way, and no export wrote it. Move it.", code="output-exists"
             )
         write_json(scratch / DROP_IN_LISTING, {"files": written})
 
 
+def _is_occupied(folder: Path) -> bool:
+    return folder.exists() and (folder.is_file() or any(folder.iterdir()))
+
+
 def _describes_a_model(path: Path) -> bool:
-    """TensorFlow.js, XGBoost and Keras write a model.json too."""
+    """Whether `path` is a model.json of ours. TensorFlow.js, XGBoost and Keras write files of that name too."""
     try:
         return SHARED_FILE in json.loads(path.read_bytes())["sha256"]
     except (OSError, ValueError, KeyError, TypeError):
@@ -81,6 +89,7 @@ def restore(states: Sequence[State], trust_code: bool) -> list[Stage]:
 
 
 def write_stages(stages: Sequence[Stage], folder: Path) -> None:
+    """Write the stages' arrays, and then model.json with their settings and the files' checksums."""
     states = [stage.state() for stage in stages]
     files: dict[str, Arrays] = {SHARED_FILE: {}}
     for position, state in enumerate(states):
@@ -96,6 +105,7 @@ def write_stages(stages: Sequence[Stage], folder: Path) -> None:
 
 
 def read_stages(folder: Path, trust_code: bool) -> list[Stage]:
+    """Restore the stages that `write_stages` wrote, in this or an earlier format, and verify their checksums."""
     if not (folder / DESCRIPTION).is_file():
         raise UserError(
             f"{folder} has no {DESCRIPTION}. Give an export, or the folder of a finished run.", code="no-model"
@@ -132,7 +142,8 @@ def _read_files(folder: Path, checksums: dict[str, str]) -> dict[str, Arrays]:
 
 
 def _states(description: dict[str, Any], files: dict[str, Arrays]) -> list[State]:
-    states, (stages, shared) = [], migrations.model(description, files[SHARED_FILE])
+    stages, shared = migrations.model(description, files[SHARED_FILE])
+    states = []
     for position, entry in enumerate(stages):
         kind = entry["kind"]
         arrays = files[OWN_FILES[kind]] if kind in OWN_FILES else below(f"{position}.", shared)

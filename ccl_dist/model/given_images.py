@@ -46,18 +46,22 @@ class Absent:
 
 @dataclass(frozen=True)
 class Listed:
+    """The images that a caller gave, before any is read."""
+
     images: Iterable[Any]
-    """Each is a `File`, an `Absent` or something in memory. A generator is left to be read once, later."""
+    """Each is a `File`, an `Absent` or an image in memory. A generator is left to be read once, later."""
     count: int | None
     sheet: Table | None = None
 
 
 @dataclass(frozen=True)
 class ListedFiles(Opened):
+    """The image files that a path or a sheet leads to."""
+
     key = "file"
 
     files: Files
-    """Each is named as the caller named it."""
+    """The files, each named as the caller named it."""
     absent: dict[int, str]
     """By position, why a name leads to no one image."""
     table: Table | None = None
@@ -68,8 +72,10 @@ class ListedFiles(Opened):
     def __iter__(self) -> Iterator[File | Absent]:
         present = iter(self.files.take(np.setdiff1d(np.arange(len(self)), list(self.absent))))
         for position in range(len(self)):
-            is_absent = position in self.absent
-            yield Absent(self.files.names[position].as_py(), self.absent[position]) if is_absent else next(present)
+            if position in self.absent:
+                yield Absent(self.files.names[position].as_py(), self.absent[position])
+            else:
+                yield next(present)
 
     def names(self, rows: slice) -> pa.ChunkedArray:
         return self.files.names[rows]
@@ -86,36 +92,40 @@ class ListedFiles(Opened):
 
 
 def list_inputs(inputs: Any, reading: Reading) -> Listed:
+    """List the images in any form of input that an image model takes."""
     if isinstance(inputs, str | os.PathLike) and _holds_many(Path(inputs)):
         inputs = list_path(Path(inputs), reading)
     elif isinstance(inputs, pd.DataFrame):
-        inputs = _whole(_of_sheet(table_of(inputs), reading.folder, reading.file_column), reading)
+        inputs = _checked(_list_sheet(table_of(inputs), reading.folder, reading.file_column), reading)
     if isinstance(inputs, ListedFiles):
         return Listed(inputs, len(inputs), inputs.table)
     _refuse_a_sheets_arguments(reading)
-    if not _is_one(inputs) and not isinstance(inputs, list | tuple | pd.Series | np.ndarray):
+    if _is_one_image(inputs):
+        inputs = [inputs]
+    if not isinstance(inputs, list | tuple | pd.Series | np.ndarray):
         return Listed(map(_located, inputs), len(inputs) if isinstance(inputs, torch.Tensor) else None)
-    # They are in memory, so paths can be checked now.
-    images = [_located(image) for image in ([inputs] if _is_one(inputs) else inputs)]
-    if not reading.skip_bad and (absent := next((each for each in images if isinstance(each, Absent)), None)):
-        raise UserError(absent.reason, code="bad-image")
+    # They are in memory, so paths can be checked at once.
+    images = [_located(image) for image in inputs]
+    absent = [image for image in images if isinstance(image, Absent)]
+    if absent and not reading.skip_bad:
+        raise UserError(absent[0].reason, code="bad-image")
     return Listed(images, len(images))
 
 
 def list_path(path: Path, reading: Reading) -> ListedFiles:
-    """The images of a sheet, a folder, an archive or Parquet files, or the one image at `path`."""
+    """List the images of a sheet, a folder, an archive or Parquet files, or the one image at `path`."""
     if is_parquet(path.name) and path.is_file() and not reading.folder:
         described = read_parquet_images(Listing.of([path]).loose, reading.file_column)
         if described:
             return ListedFiles(described.files, {}, described.table)
     if _is_sheet(path):
         sheet = read_table(path, encoding=reading.encoding)
-        return _whole(_of_sheet(sheet, reading.folder or path.parent, reading.file_column), reading)
+        return _checked(_list_sheet(sheet, reading.folder or path.parent, reading.file_column), reading)
     if _holds_many(path):
-        return _whole(_of_collection(path, reading), reading)
+        return _checked(_list_collection(path, reading), reading)
     _refuse_a_sheets_arguments(reading)
     absent = {} if path.is_file() else {0: f"{path} is not a file. Check the path."}
-    return _whole(ListedFiles(Files.at([bytes(path)], [bytes(path)]), absent), reading)
+    return _checked(ListedFiles(Files.at([bytes(path)], [bytes(path)]), absent), reading)
 
 
 def _is_sheet(path: Path) -> bool:
@@ -133,15 +143,18 @@ def _refuse_a_sheets_arguments(reading: Reading) -> None:
         )
 
 
-def _whole(listed: ListedFiles, reading: Reading) -> ListedFiles:
+def _checked(listed: ListedFiles, reading: Reading) -> ListedFiles:
+    """Return the listing, but refuse one with an absent image unless bad images are to be skipped."""
     if listed.absent and not reading.skip_bad:
         raise UserError(listed.absent[min(listed.absent)], code="bad-image")
     return listed
 
 
-def _of_collection(root: Path, reading: Reading) -> ListedFiles:
+def _list_collection(root: Path, reading: Reading) -> ListedFiles:
+    """List the images in a folder, an archive or Parquet files."""
     collection = Collection.of(root, Listing.of([root]).distinct())
-    if described := collection.in_parquet(reading.file_column):
+    described = collection.in_parquet(reading.file_column)
+    if described:
         return ListedFiles(described.files, {}, described.table)
     _refuse_a_sheets_arguments(reading)
     collection.refuse_if_empty()
@@ -149,7 +162,8 @@ def _of_collection(root: Path, reading: Reading) -> ListedFiles:
         log.warning("%s", line)
     pictures = collection.pictures
     described = self_described(collection, None, reading.encoding) if reading.wants_columns else None
-    return ListedFiles(pictures, _dead_links(pictures), described.for_each_of(pictures) if described else None)
+    table = described.for_each_of(pictures) if described else None
+    return ListedFiles(pictures, _dead_links(pictures), table)
 
 
 def _dead_links(files: Files) -> dict[int, str]:
@@ -157,30 +171,36 @@ def _dead_links(files: Files) -> dict[int, str]:
     return {position: f"{fault} cannot be read. Mount its disk, or remove it." for position, fault in faults.items()}
 
 
-def _is_one(inputs: Any) -> bool:
+def _is_one_image(inputs: Any) -> bool:
+    """Whether the input is a single image, and not a collection of them."""
     if isinstance(inputs, np.ndarray | torch.Tensor):
         return inputs.ndim not in (1, 4)
     if isinstance(inputs, str | bytes | bytearray | memoryview) or hasattr(inputs, "read"):
         return True
-    return not isinstance(inputs, Iterable) and not (isinstance(inputs, Sized) and hasattr(inputs, "__getitem__"))
+    is_indexable = isinstance(inputs, Sized) and hasattr(inputs, "__getitem__")  # as torch's datasets are
+    return not isinstance(inputs, Iterable) and not is_indexable
 
 
 def _located(image: Any) -> Any:
+    """Turn a path into a `File`, or an `Absent` if there is no such file. An image in memory stays as it is."""
     if not isinstance(image, str | os.PathLike):
         return image
     path = Path(image)
     return File(str(image), path) if path.is_file() else Absent(str(image), f"{path} is not a file. Check the path.")
 
 
-def _of_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> ListedFiles:
+def _list_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> ListedFiles:
+    """List the image that each row of a sheet names, in `folder` or else by its path from the working folder."""
     if folder and not folder.exists():
         raise UserError(f"{folder} does not exist. Give the folder or archive of images.", code="no-folder")
     if not len(sheet):
         return ListedFiles(Files.joined([]), {}, sheet)
     pictures = Collection.of(folder, Listing.of([folder]).distinct()).pictures if folder else Files.joined([])
-    start, place = folder or Path(), folder or "the working folder"
-    judged = [sheet.head(JUDGED_ROWS).text(column) for column in ([] if file_column else sheet.columns)]
-    column = FileFinder(_with_paths(pictures, judged, start).names).column_in(sheet, file_column)
+    start = folder or Path()
+    place = folder or "the working folder"
+    # Without a `file_column`, the first cells of any column may be paths.
+    first_cells = [] if file_column else [sheet.head(JUDGED_ROWS).text(column) for column in sheet.columns]
+    column = FileFinder(_with_paths(pictures, first_cells, start).names).column_in(sheet, file_column)
     if column is None:
         raise UserError(
             f"This model takes images, and no column of {sheet.origin} names any in {place}. Say where they are, "
@@ -194,24 +214,29 @@ def _of_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> Lis
     files = pictures.take(positions)
     absent = _dead_links(files)
     for row in np.flatnonzero(positions == NOWHERE).tolist():
-        problem = f"is no image in {place}. Correct the name."
         if row in ambiguous:
             problem = f"could be {some(ambiguous[row], 3)}. Give its whole path."
+        else:
+            problem = f"is no image in {place}. Correct the name."
         absent[row] = f"{sheet.where(row)}: {names[row].as_py()!r} {problem}"
     return ListedFiles(files.renamed(names), absent, sheet)
 
 
 def _with_paths(pictures: Files, columns: list[pa.Array], start: Path) -> Files:
-    """The `pictures`, and any others whose paths stand in these columns, as absolute ones or from `start`."""
+    """Add to the `pictures` any other images whose paths stand in these columns, as absolute ones or from `start`."""
     cells = pa.chunked_array(columns, pa.large_string()).unique()
     others = cells.filter(pc.invert(pc.is_in(cells, pictures.names.combine_chunks()))).to_pylist()
     # pathlib's test would raise for a cell that is too long to be a name.
     paths = [name for name in others if name.lower().endswith(SUFFIXES) and os.path.isfile(start / name)]  # noqa: PTH113
-    return Files.joined([pictures, Files.at([*map(str.encode, paths)], [bytes(start / name) for name in paths])])
+    added = Files.at([name.encode() for name in paths], [bytes(start / name) for name in paths])
+    return Files.joined([pictures, added])
 
 
 def detached(image: Any) -> Any:
-    """What a thread can decode while the caller goes on, and closes its file. Anything else stays as it is."""
+    """Read an open file into bytes, so that a thread can decode it even after the caller has closed it.
+
+    Any other image is returned as it is.
+    """
     if _is_unread(image):  # as a file it is decoded just as in training, and the caller's object stays small
         image.fp.seek(0)
         return image.fp.read()
@@ -219,14 +244,14 @@ def detached(image: Any) -> Any:
 
 
 def _is_unread(image: Any) -> bool:
-    """Whether it is fresh from `Image.open`, and so cannot have been changed."""
+    """Whether `image` is a PIL image fresh from `Image.open`, which therefore cannot have been changed."""
     if not isinstance(image, Image.Image) or image.format not in FORMATS:
         return False
     return bool(getattr(image, "tile", None) and getattr(image, "fp", None)) and image.tell() == 0
 
 
 def square_of(image: Any, size: int, bits: int, crop: bool, library: Library) -> Matrix:
-    """[size, size, 3] in [0, 1]. Whatever is wrong with the image becomes a ValueError."""
+    """Decode and resize an image to [size, size, 3] in [0, 1]. Whatever is wrong with it becomes a ValueError."""
     if isinstance(image, np.ndarray | torch.Tensor):
         return _square_of_array(_channels_last(image), size, bits, crop, library)
     with faults_as_value_errors():
@@ -240,7 +265,10 @@ def square_of(image: Any, size: int, bits: int, crop: bool, library: Library) ->
 
 
 def _channels_last(image: np.ndarray | torch.Tensor) -> np.ndarray:
-    """[height, width, channels]. Where both ends could be channels, each library's own habit decides."""
+    """Return the pixels as [height, width, channels].
+
+    If both ends could be the channels, they come first in a tensor and last in an array, as each library has them.
+    """
     is_tensor = isinstance(image, torch.Tensor)
     if isinstance(image, torch.Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)
@@ -258,6 +286,7 @@ def _channels_last(image: np.ndarray | torch.Tensor) -> np.ndarray:
 
 
 def _square_of_array(pixels: np.ndarray, size: int, bits: int, crop: bool, library: Library) -> Matrix:
+    """Do as `square_of` does, for pixels [height, width, channels]."""
     if pixels.dtype.kind == "f":
         if not 0 <= pixels.min() <= pixels.max() <= 1:
             raise ValueError("floats must lie in [0, 1]: divide by 255, and leave normalising to the model")
@@ -270,9 +299,8 @@ def _square_of_array(pixels: np.ndarray, size: int, bits: int, crop: bool, libra
         raise ValueError(f"{pixels.dtype} has no known range: use uint8, uint16, or floats in [0, 1]")
     if pixels.shape == (size, size, 3):
         return _scaled(pixels)
-    return _scaled(
-        square(Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels), size, bits, crop, library)
-    )
+    image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    return _scaled(square(image, size, bits, crop, library))
 
 
 def _scaled(pixels: np.ndarray) -> Matrix:

@@ -18,17 +18,21 @@ from ccl_dist.model.stage import Predictor, State, Transform
 
 
 class Head(Protocol):
+    """A fitted classifier for one task."""
+
     @property
     def certificate(self) -> Certificate | None: ...
 
     def answer(self, x: Array) -> tuple[Array, Array | None]:
-        """[n, classes] each: scores of which the highest is the decision, and the chances if those differ."""
+        """Return scores [n, classes], of which the highest is the decision, and the probabilities if those differ."""
 
     def to_arrays(self) -> Arrays: ...
 
 
 @dataclass(frozen=True)
 class EraserStage(Transform):
+    """Applies LEACE to the embeddings."""
+
     kind = "eraser"
 
     eraser: Eraser
@@ -79,6 +83,8 @@ class Leading(Transform):
 
 @dataclass(frozen=True)
 class Codes(Transform):
+    """Rounds each embedding to one of a few codes. Any certificate holds for all classifiers on those."""
+
     kind = "codes"
 
     codebook: Codebook
@@ -104,7 +110,10 @@ class Codes(Transform):
 
 
 def with_erased_codes(stages: list[Transform]) -> list[Transform]:
-    """An eraser after a codebook is applied once, to its values. In a batch it would round them in many ways."""
+    """Fold an eraser that follows a codebook into the codebook's values.
+
+    Applied to batches, the eraser would round one code in many ways, and the codes would be few no longer.
+    """
     match stages:
         case [*earlier, Codes(codebook) as codes, EraserStage() as eraser]:
             return [*earlier, replace(codes, codebook=replace(codebook, values=eraser(codebook.values)))]
@@ -113,12 +122,12 @@ def with_erased_codes(stages: list[Transform]) -> list[Transform]:
 
 @dataclass(frozen=True)
 class Heads(Predictor):
-    """One for each task. A model that was fitted without a label has none."""
+    """The classifiers, one for each task. A model that was fitted without a label has none."""
 
     kind = "heads"
 
     classes: dict[str, tuple[str, ...]]
-    """Of two, the second is the positive one."""
+    """The names of each task's classes. If there are two, the second is the positive one."""
     heads: Mapping[str, Head]
 
     @property
@@ -129,32 +138,37 @@ class Heads(Predictor):
     def columns(self) -> list[str]:
         columns = []
         for task in self.heads:
-            names = ["prediction", "class", "score", *(["probability"] if task in self.certificates else [])]
+            names = ["prediction", "class", "score"]
+            if task in self.certificates:
+                names.append("probability")
             columns += [self.prefix(task) + name for name in names]
         return columns
 
     def __call__(self, x: Array) -> dict[str, Array]:
-        """`prediction` is the position of a class, since a tensor cannot hold its name."""
+        """Return the numeric answers. `prediction` is the position of a class, since a tensor cannot hold its name."""
         answers = {}
         for task, head in self.heads.items():
-            scores, chances = head.answer(x)
-            answers[f"{self.prefix(task)}prediction"] = winners = scores.argmax(axis=1)
-            for name, values in (("score", scores), ("probability", chances)):
-                if values is not None:
-                    answers[self.prefix(task) + name] = _reported(values, winners)
+            prefix = self.prefix(task)
+            scores, probabilities = head.answer(x)
+            winners = scores.argmax(axis=1)
+            answers[f"{prefix}prediction"] = winners
+            answers[f"{prefix}score"] = _reported(scores, winners)
+            if probabilities is not None:
+                answers[f"{prefix}probability"] = _reported(probabilities, winners)
         return answers
 
     def answers(self, x: Matrix) -> list[NDArray[Any]]:
         answers = self(x)
         for task, classes in self.classes.items():
             prediction = f"{self.prefix(task)}prediction"
-            answers[f"{self.prefix(task)}class"] = names = np.array(classes, dtype=object)[answers[prediction]]
+            names = np.array(classes, dtype=object)[answers[prediction]]
+            answers[f"{self.prefix(task)}class"] = names
             if len(classes) > 2:
                 answers[prediction] = names
         return [answers[column] for column in self.columns]
 
     def prefix(self, task: str) -> str:
-        """Of the names of its answers."""
+        """Return what the names of a task's answers start with. With a single task, that is nothing."""
         return f"{task}." if len(self.heads) > 1 else ""
 
     def describe(self) -> str:
@@ -173,19 +187,22 @@ class Heads(Predictor):
     @classmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
         classes = {task: tuple(names) for task, names in state.settings["tasks"].items()}
-        certificates = [state.settings["certificates"].get(task) for task in classes]
-        heads = [_head(below(f"{number}.", state.arrays), each) for number, each in enumerate(certificates)]
-        return cls(classes, dict(zip(classes, heads, strict=True)))
+        heads = {}
+        for number, task in enumerate(classes):
+            heads[task] = _restore_head(below(f"{number}.", state.arrays), state.settings["certificates"].get(task))
+        return cls(classes, heads)
 
 
 def _reported(values: Array, winners: Array) -> Array:
-    """[n, classes] -> [n]: of two classes the positive one's, and of more the winner's."""
+    """Pick a value [n] from each row of [n, classes]: the positive class's if there are two, and else the winner's."""
     if values.shape[1] == 2:
         return values[:, 1]
-    return (values * (winners[:, None] == namespace(values).arange(values.shape[1], device=values.device))).sum(axis=1)
+    positions = namespace(values).arange(values.shape[1], device=values.device)
+    is_winner = winners[:, None] == positions
+    return (values * is_winner).sum(axis=1)
 
 
-def _head(arrays: Arrays, certificate: dict[str, Any] | None) -> Head:
+def _restore_head(arrays: Arrays, certificate: dict[str, Any] | None) -> Head:
     if certificate:
         return ConstrainedHead.from_arrays(arrays, Certificate.from_dict(certificate))
     if "votes" in arrays:
@@ -196,6 +213,8 @@ def _head(arrays: Arrays, certificate: dict[str, Any] | None) -> Head:
 
 @dataclass(frozen=True)
 class Clusters(Predictor):
+    """Assigns each embedding to a cluster."""
+
     kind = "clusters"
 
     head: ClusterHead
@@ -205,8 +224,11 @@ class Clusters(Predictor):
         return ["cluster", "confidence"]
 
     def __call__(self, x: Array) -> dict[str, Array]:
-        p = self.head.probabilities(x)
-        return {"cluster": p.argmax(axis=1), "confidence": namespace(p).amax(p, axis=1)}
+        probabilities = self.head.probabilities(x)
+        return {
+            "cluster": probabilities.argmax(axis=1),
+            "confidence": namespace(probabilities).amax(probabilities, axis=1),
+        }
 
     def describe(self) -> str:
         centres = self.head.centres

@@ -31,6 +31,8 @@ from ccl_dist.tables.table import Table
 
 @dataclass(frozen=True)
 class ReadRows(Opened):
+    """A table's input columns, parsed but not yet encoded."""
+
     key = "row"
 
     columns: Columns
@@ -55,6 +57,8 @@ class ReadRows(Opened):
 
 @dataclass(frozen=True)
 class TableColumns(Preprocess):
+    """The first stage of a table model. It reads the input columns, and encodes them as they were for training."""
+
     kind = "table"
     example = "frame"
 
@@ -65,15 +69,14 @@ class TableColumns(Preprocess):
         return (self.preprocessing.width,)
 
     def open(self, path: Any, reading: Reading) -> ReadRows:
-        """It takes a table in memory too."""
+        """Read a table from a file or from memory, and warn if its rows are unlike the training rows."""
         if reading.skip_bad or reading.folder or reading.file_column:
             raise UserError(
                 "Skipping, a folder and a file column are for images, and this model takes a table.", code="images-only"
             )
         conventions = reading.conventions
-        table = self._table(path, reading.encoding).read_with(
-            decimal=conventions.decimal, day_first=conventions.day_first
-        )
+        table = self._table(path, reading.encoding)
+        table = table.read_with(decimal=conventions.decimal, day_first=conventions.day_first)
         columns = self.preprocessing.read(table)
         warn_of_drift(self.preprocessing, columns, reading.is_certified)
         return ReadRows(columns, len(table), table)
@@ -102,12 +105,16 @@ class TableColumns(Preprocess):
         return [feature.column for feature in self.preprocessing.features]
 
     def _table(self, inputs: Any, encoding: str | None) -> Table:
-        is_path, origin = isinstance(inputs, str | os.PathLike), "the array"
+        """Turn a path, a DataFrame, an array or a tensor into a table."""
+        is_path = isinstance(inputs, str | os.PathLike)
+        origin = "the array"
         if isinstance(inputs, torch.Tensor):
             inputs = inputs.double().numpy(force=True)
         if is_path and Path(inputs).suffix.lower() == ".npy":
-            inputs, origin = open_array(Path(inputs)), str(inputs)
-        if isinstance(inputs, np.ndarray) and [type(each) for each in self.preprocessing.features] == [Vector]:
+            origin = str(inputs)
+            inputs = open_array(Path(inputs))
+        takes_embeddings = [type(feature) for feature in self.preprocessing.features] == [Vector]
+        if isinstance(inputs, np.ndarray) and takes_embeddings:
             return table_of_embeddings(inputs, self._names[0], origin)
         if isinstance(inputs, pd.DataFrame | np.ndarray):
             return table_of(inputs)
@@ -125,6 +132,8 @@ class TableColumns(Preprocess):
 
 @dataclass(frozen=True)
 class Squares(Preprocess):
+    """The first stage of an image model. It decodes images into squares, as they were for training."""
+
     kind = "images"
     example = "images"
 
@@ -133,11 +142,11 @@ class Squares(Preprocess):
     decode_size: int
     """The side that files are decoded to first, as they were for training."""
     bits: int = FULL_DEPTH
-    """Those that the 16-bit images of training used."""
+    """How many of their bits the 16-bit images of training used."""
     crop: bool = True
     """Whether an image is cut to its centre square. If not, it is squeezed into one."""
     library: Library = None
-    """The one whose way of decoding and resizing it follows."""
+    """The library whose way of decoding and resizing is followed, or None for our own."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -150,7 +159,8 @@ class Squares(Preprocess):
         listed = list_inputs(inputs, reading)
         names: list[str | int] = []
         skipped: dict[int, str] = {}
-        squares = self._squares(_contents(listed, names, reading.files), names, skipped if reading.skip_bad else None)
+        contents = _contents(listed, names, reading.files)
+        squares = self._squares(contents, names, skipped if reading.skip_bad else None)
         return BatchStream(names, listed.count, _batches(squares, reading.batch_size), listed.sheet, skipped)
 
     def __call__(self, x: Matrix) -> Matrix:
@@ -160,9 +170,8 @@ class Squares(Preprocess):
         return Resize(self.decode_size, self.size)
 
     def describe(self) -> str:
-        return (
-            f"Input: the {'centre square' if self.crop else 'whole frame'} in RGB at {self.size} px, scaled to [0, 1]"
-        )
+        part = "centre square" if self.crop else "whole frame"
+        return f"Input: the {part} in RGB at {self.size} px, scaled to [0, 1]"
 
     def state(self) -> State:
         return State(self.kind, asdict(self))
@@ -174,7 +183,10 @@ class Squares(Preprocess):
     def _squares(
         self, contents: Iterator[tuple[int, Any]], names: list[str | int], skipped: dict[int, str] | None
     ) -> Iterator[tuple[int, Matrix]]:
-        """A bad image goes into `skipped`. Without that, it is an error."""
+        """Decode the images on threads, and yield each one's position and pixels [side, side, 3].
+
+        A bad image is noted in `skipped`, or is an error if that is None.
+        """
 
         def square_or_fault(item: tuple[int, Any]) -> tuple[int, Matrix | str]:
             position, image = item
@@ -199,7 +211,10 @@ class Squares(Preprocess):
 
 
 def _contents(listed: Listed, names: list[str | int], reader: FileReader | None) -> Iterator[tuple[int, Any]]:
-    """Each image with its position, while `names` fills. Those in archives come last, in one pass over each."""
+    """Yield each image with its position, and append its name to `names`.
+
+    Images in archives come last, so that each archive is read in one pass.
+    """
     archived: list[tuple[int, File]] = []
     for position, image in enumerate(listed.images):
         names.append(image.name if isinstance(image, File | Absent) else position)
@@ -212,6 +227,7 @@ def _contents(listed: Listed, names: list[str | int], reader: FileReader | None)
 
 
 def _batches(squares: Iterator[tuple[int, Matrix]], batch_size: int) -> Iterator[tuple[Any, Matrix]]:
+    """Stack the squares into batches [n, 3, side, side], each with its positions."""
     while batch := list(islice(squares, batch_size)):
         positions, pixels = zip(*batch, strict=True)
         yield list(positions), np.array(pixels).transpose(0, 3, 1, 2)

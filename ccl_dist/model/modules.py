@@ -1,4 +1,4 @@
-"""A model as torch modules."""
+"""The torch modules that `Model.to_torch` is made of."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,25 +11,31 @@ from torch.nn import functional as F
 
 
 class WholeModel(nn.Module):
-    """Inputs as `Model.prepare` gives them -> `embedding` [n, dim], and a tensor [n] for each of the answers."""
+    """All of a model's stages. It returns `embedding` [n, dim] and a tensor [n] for each answer, in a dict."""
 
     def __init__(self, stages: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.embed, self.decide = nn.Sequential(*stages[:-1]), stages[-1]
+        self.embed = nn.Sequential(*stages[:-1])
+        self.decide = stages[-1]
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
+        """Apply the model to x, as `Model.prepare` gives it: [n, features] or [n, 3, side, side]."""
         embedding = self.embed(x)
         return {"embedding": embedding} | self.decide(embedding)
 
 
 class Resize(nn.Module):
-    """[n, 3, side, side] -> [n, 3, size, size]. As two products, because runtimes each antialias in their own way."""
+    """Resizes images [n, 3, side, side] to [n, 3, size, size].
+
+    It does so by two matrix products, because ONNX runtimes each antialias in their own way.
+    """
 
     def __init__(self, side: int, size: int) -> None:
         super().__init__()
         self.size = size
-        lines = torch.eye(side)[None, None]
-        self.weights = _constant(F.interpolate(lines, (size, side), mode="bilinear", antialias=True)[0, 0])
+        # Resizing is linear, so resizing the identity along one axis gives its matrix [size, side].
+        identity = torch.eye(side)[None, None]
+        self.weights = _constant(F.interpolate(identity, (size, side), mode="bilinear", antialias=True)[0, 0])
 
     def forward(self, images: Tensor) -> Tensor:
         if images.ndim != 4 or not images.is_floating_point() or images.shape[-1] not in self.weights.shape:
@@ -39,7 +45,10 @@ class Resize(nn.Module):
 
 
 class Formula(nn.Module):
-    """A dataclass of arrays that can be called. Here its arrays are parameters, and the same code takes tensors."""
+    """Makes a module of a callable dataclass of numpy arrays, whose code works on tensors too.
+
+    The arrays become parameters, so that they move with the module. Each call puts them back into the dataclass.
+    """
 
     def __init__(self, formula: Any) -> None:
         super().__init__()
@@ -47,7 +56,8 @@ class Formula(nn.Module):
         self._formula = _mapped(formula, np.ndarray, self._keep)
 
     def forward(self, x: Tensor) -> Any:
-        return _mapped(self._formula, _Slot, lambda slot: self.arrays[slot.position])(x)
+        formula = _mapped(self._formula, _Slot, lambda slot: self.arrays[slot.position])
+        return formula(x)
 
     def _keep(self, array: np.ndarray) -> "_Slot":
         self.arrays.append(_constant(array))
@@ -56,18 +66,22 @@ class Formula(nn.Module):
 
 @dataclass(frozen=True)
 class _Slot:
+    """Stands in a formula for the array at this position of `Formula.arrays`."""
+
     position: int
 
 
 def _mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """`value`, with `function` applied to everything of this `kind` in it."""
+    """Copy `value`, with `function` applied to everything of this `kind` in its dicts, lists and dataclasses."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, dict):
         return {key: _mapped(item, kind, function) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_mapped(item, kind, function) for item in value]
-    return value.__class__(**_mapped(vars(value), kind, function)) if hasattr(value, "__dataclass_fields__") else value
+    if hasattr(value, "__dataclass_fields__"):
+        return value.__class__(**_mapped(vars(value), kind, function))
+    return value
 
 
 def _constant(values: Any) -> nn.Parameter:

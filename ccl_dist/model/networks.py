@@ -23,12 +23,15 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class _Network(Transform):
+    """A stage that runs a torch module on numpy arrays."""
+
     module: nn.Module
     device: torch.device = CPU
 
     def __call__(self, x: Matrix) -> Matrix:
         if self.device == CPU:
-            with torch.inference_mode(), OneDnnLinear() if x.ndim == 4 else nullcontext():
+            faster_for_images = OneDnnLinear() if x.ndim == 4 else nullcontext()
+            with torch.inference_mode(), faster_for_images:
                 return self.module(torch.from_numpy(x)).numpy()
         with frozen(self.module):
             return self.module(torch.from_numpy(x).to(self.device)).cpu().numpy()
@@ -42,6 +45,8 @@ class _Network(Transform):
 
 @dataclass(frozen=True)
 class BackboneStage(_Network):
+    """The pretrained image network in front of the encoder."""
+
     kind = "backbone"
 
     module: Backbone
@@ -66,6 +71,8 @@ class BackboneStage(_Network):
 
 @dataclass(frozen=True)
 class EncoderStage(_Network):
+    """The network that was trained."""
+
     kind = "encoder"
 
     module: Encoder
@@ -78,7 +85,7 @@ class EncoderStage(_Network):
         return f"Encoder: {_describe(self.module)}"
 
     def state(self) -> State:
-        """The weights keep the network's own names, so that timm and torchvision can load them."""
+        """Return the state. The weights keep the network's own names, so that timm and torchvision can load them."""
         return State(self.kind, asdict(self.module.spec), _arrays(self.module.network))
 
     @classmethod
@@ -110,9 +117,12 @@ def _fill(module: nn.Module, arrays: Arrays) -> None:
 
 
 def usable_device(wanted: str | torch.device) -> torch.device:
-    """`auto` is a GPU if there is one."""
+    """Resolve the name of a device, and refuse one that cannot be used. `auto` is a GPU if there is one."""
     try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if wanted == "auto" else wanted)
+        if wanted == "auto":
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        else:
+            device = torch.device(wanted)
         return torch.zeros(1, device=device).device
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).splitlines()[0][:200]

@@ -21,20 +21,26 @@ from ccl_dist.tables.categories import MISSING
 from ccl_dist.tables.features import Category, Number, Preprocessing, Vector
 from ccl_dist.tables.table import ALWAYS, Conventions, Table, missing_numbers
 
-OPSET, ML_OPSET = 18, 3
+OPSET = 18
+ML_OPSET = 3
 MAX_BYTES = 2_000_000_000  # protobuf's limit for one file, less room for the graph
 GRAPH_FORMAT = 1
 UNSEEN = "unseen"
+"""The name of the output that counts a row's unknown categories."""
 ROWS = "n"
+"""The name of the graph's free dimension."""
 
 
 def to_onnx(model: Model) -> onnx.ModelProto:
+    """Export the model's torch module, and put nodes for its inputs `before` it and for its answers `after` it."""
     proto, answers = _network(model)
-    graph, before, after = proto.graph, Nodes("ccl/inputs"), Nodes("ccl/answers")
-    outputs = [
-        helper.make_value_info(after.op("Identity", value.name, out=name), value.type)
-        for name, value in zip(answers, graph.output, strict=True)
-    ]
+    graph = proto.graph
+    before = Nodes("ccl/inputs")
+    after = Nodes("ccl/answers")
+    outputs = []
+    for name, value in zip(answers, graph.output, strict=True):
+        after.op("Identity", value.name, out=name)
+        outputs.append(helper.make_value_info(name, value.type))
     heads = model.find(Heads) or Heads({}, {})
     for task, classes in heads.classes.items():
         prefix = heads.prefix(task)
@@ -48,7 +54,8 @@ def to_onnx(model: Model) -> onnx.ModelProto:
             outputs.append(helper.make_tensor_value_info(UNSEEN, TensorProto.INT64, [ROWS]))
             proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", ML_OPSET))
     else:
-        before.op("Identity", before.input("images", TensorProto.FLOAT, *model.first.shape), out=graph.input[0].name)
+        images = before.input("images", TensorProto.FLOAT, *model.first.shape)
+        before.op("Identity", images, out=graph.input[0].name)
 
     nodes = [*before.nodes, *graph.node, *after.nodes]
     constants = [*before.constants, *graph.initializer, *after.constants]
@@ -59,7 +66,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
 
 
 def signature(proto: onnx.ModelProto) -> list[str]:
-    """A line for each input and output, for the model card."""
+    """Describe each input and output in a line, for the model card."""
     lines = []
     for role, values in (("Input", proto.graph.input), ("Output", proto.graph.output)):
         for value in values:
@@ -70,8 +77,9 @@ def signature(proto: onnx.ModelProto) -> list[str]:
 
 
 def _network(model: Model) -> tuple[onnx.ModelProto, list[str]]:
-    """The torch module, under names that no column will have, and what its outputs are to be called."""
-    module, example = model.to_torch(), torch.zeros(2, *model.first.shape)
+    """Export the torch module under names that no column will have. Also return what its outputs are to be called."""
+    module = model.to_torch()
+    example = torch.zeros(2, *model.first.shape)
     if sum(tensor.nbytes for tensor in module.state_dict().values()) > MAX_BYTES:
         raise UserError(
             "An ONNX file holds 2 GB at most, and this model is larger. Use to_torch() instead.", code="onnx-too-large"
@@ -100,7 +108,7 @@ def _network(model: Model) -> tuple[onnx.ModelProto, list[str]]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, and a user can do nothing about those."""
+    """Silence the exporter, which warns of its own internals. A user can do nothing about those."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -134,14 +142,19 @@ class Nodes:
         return name
 
     def column(self, values: str) -> str:
-        """[n] -> [n, 1]."""
+        """Reshape values [n] to [n, 1]."""
         return self.op("Unsqueeze", values, self.constant([1], np.int64))
 
 
 def encode_columns(graph: Nodes, preprocessing: Preprocessing, out: str, outputs: Collection[str]) -> None:
-    """Make the matrix `out`, and `UNSEEN` [n]: how many of a row's categories the graph does not know."""
+    """Add an input for each of a table's columns, and the nodes that encode them into the matrix `out` [n, features].
+
+    If there are categories, also make `UNSEEN` [n]: how many of a row's the graph does not know. A column that has the
+    name of one of the `outputs` is prefixed `input.`.
+    """
     conventions = Conventions(missing=preprocessing.missing, not_missing=preprocessing.not_missing)
-    parts, unseen = [], []
+    parts = []
+    unseen = []
     for feature in preprocessing.features:
         name = f"input.{feature.column}" if feature.column in outputs else feature.column
         if isinstance(feature, Category):
@@ -153,26 +166,33 @@ def encode_columns(graph: Nodes, preprocessing: Preprocessing, out: str, outputs
             vectors = graph.input(name, TensorProto.FLOAT, feature.width)
             parts.append(_standardised(graph, vectors, feature.mean, feature.scale, np.float32))
         else:
-            parts += _number(graph, graph.column(graph.input(name, TensorProto.DOUBLE)), feature, conventions)
+            numbers = graph.column(graph.input(name, TensorProto.DOUBLE))
+            parts += _number(graph, numbers, feature, conventions)
     graph.op("Concat", *parts, axis=1, out=out)
     if unseen:
-        flags = graph.op("Cast", graph.op("Concat", *map(graph.column, unseen), axis=1), to=TensorProto.INT64)
+        is_unseen = graph.op("Concat", *map(graph.column, unseen), axis=1)
+        flags = graph.op("Cast", is_unseen, to=TensorProto.INT64)
         graph.op("ReduceSum", flags, graph.constant([1], np.int64), keepdims=0, out=UNSEEN)
 
 
 def _standardised(graph: Nodes, values: str, mean: Any, scale: Any, dtype: Any) -> str:
-    return graph.op("Div", graph.op("Sub", values, graph.constant(mean, dtype)), graph.constant(scale, dtype))
+    centred = graph.op("Sub", values, graph.constant(mean, dtype))
+    return graph.op("Div", centred, graph.constant(scale, dtype))
 
 
 def _number(graph: Nodes, values: str, feature: Number, conventions: Conventions) -> list[str]:
-    """values [n, 1] -> the features of `Number.encode`."""
+    """Encode values [n, 1] as `Number.encode` does, and return the names of the resulting blocks of features."""
     missing = graph.op("IsNaN", values)
-    for code in missing_numbers(conventions) if feature.kind == "number" else ():
-        missing = graph.op("Or", missing, graph.op("Equal", values, graph.constant(code, np.float64)))
+    if feature.kind == "number":
+        for code in missing_numbers(conventions):
+            is_code = graph.op("Equal", values, graph.constant(code, np.float64))
+            missing = graph.op("Or", missing, is_code)
     standard = _standardised(graph, values, feature.mean, feature.scale, np.float64)
-    zero, one = graph.constant(0, np.float32), graph.constant(1, np.float32)
-    parts = [filled := graph.op("Where", missing, zero, graph.op("Cast", standard, to=TensorProto.FLOAT))]
-    if feature.edges[1:]:
+    zero = graph.constant(0, np.float32)
+    one = graph.constant(1, np.float32)
+    filled = graph.op("Where", missing, zero, graph.op("Cast", standard, to=TensorProto.FLOAT))
+    parts = [filled]
+    if len(feature.edges) > 1:
         precise = graph.op("Cast", filled, to=TensorProto.DOUBLE)  # two edges may lie very close
         ramps = _standardised(graph, precise, feature.edges[:-1], np.diff(feature.edges), np.float64)
         parts.append(graph.op("Clip", graph.op("Cast", ramps, to=TensorProto.FLOAT), zero, one))
@@ -182,14 +202,20 @@ def _number(graph: Nodes, values: str, feature: Number, conventions: Conventions
 
 
 def _slots(graph: Nodes, cells: str, feature: Category, conventions: Conventions) -> str:
-    """[n]: the feature that each cell sets. ONNX cannot fold text, so the usual spellings are looked up instead."""
-    words = [*feature.values, *sorted(ALWAYS), "NaN", "NaT", *conventions.missing]
-    cases = [case for word in words for case in (word, word.lower(), word.upper(), word.title(), word.capitalize())]
-    cases += [*feature.spellings, *(unicodedata.normalize("NFD", case) for case in cases)]
-    forms = ("{}", " {}", "{} ", "{}.", " {}.", "{}.0")
-    spellings = np.array(list(dict.fromkeys(form.format(case) for case in cases for form in forms)), object)
+    """Look up the feature that each cell [n] of a category sets, or `MISSING` if its spelling is unknown."""
+    spellings = np.array(_usual_spellings(feature, conventions), object)
     table = Table.of_frame(pd.DataFrame({"cells": spellings}), "the spellings")
     slots = feature.read(table.read_with(**vars(conventions)), "cells")
     known = slots != MISSING
     lookup = {"keys_strings": spellings[known].tolist(), "values_int64s": slots[known].tolist()}
     return graph.op("LabelEncoder", cells, domain="ai.onnx.ml", default_int64=MISSING, **lookup)
+
+
+def _usual_spellings(feature: Category, conventions: Conventions) -> list[str]:
+    """List the ways in which a category's values are usually written. ONNX cannot fold text, so it looks them up."""
+    words = [*feature.values, *sorted(ALWAYS), "NaN", "NaT", *conventions.missing]
+    cases = [case for word in words for case in (word, word.lower(), word.upper(), word.title(), word.capitalize())]
+    decomposed = [unicodedata.normalize("NFD", case) for case in cases]
+    cases += [*feature.spellings, *decomposed]
+    forms = ("{}", " {}", "{} ", "{}.", " {}.", "{}.0")
+    return list(dict.fromkeys(form.format(case) for case in cases for form in forms))

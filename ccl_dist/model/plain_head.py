@@ -11,29 +11,32 @@ HEAD_FILE = "head.safetensors"
 
 
 def plain_head(model: Model) -> nn.Sequential | None:
-    """From the image network's features to `embed`'s output. It is empty if those are the same.
+    """Return the layers that lead from the image network's features to `embed`'s output.
 
-    None if the model has a stage that such layers cannot compute.
+    There are none if the two are the same. The result is None if a stage cannot be computed by such layers.
     """
-    encoder, backbone, eraser = model.encoder, model.backbone, model.find(EraserStage)
+    encoder = model.encoder
+    backbone = model.backbone
     if encoder.spec.bottleneck or model.find(Codes) or (backbone and encoder.spec.name not in ("mlp", "identity")):
         return None
     layers: list[nn.Module] = []
     if backbone:
         if backbone.encoder.body is not backbone.encoder.network:
             return None
-        layers.append(_linear(torch.eye(backbone.encoder.dim) / backbone.scale, -backbone.centre / backbone.scale))
+        standardising = _linear(torch.eye(backbone.encoder.dim) / backbone.scale, -backbone.centre / backbone.scale)
+        layers.append(standardising)
         layers += [layer for layer in encoder.body.children() if isinstance(layer, nn.Linear | nn.ReLU)]
     if encoder.spec.head:
         first, norm, activation, last = encoder.network.get_submodule("head").children()
         layers += [nn.utils.fuse_linear_bn_eval(first, norm), activation, last]  # type: ignore[arg-type, type-var]
+    eraser = model.find(EraserStage)
     if eraser:
-        layers.append(_of_eraser(eraser.eraser))
+        layers.append(_eraser_as_linear(eraser.eraser))
     return nn.Sequential(*layers)
 
 
 def source_code(head: nn.Sequential) -> str:
-    """The Python expression that builds a head of this shape."""
+    """Return the Python expression that builds a head of this shape, for the model card."""
     layers = (
         f"nn.Linear({layer.in_features}, {layer.out_features})" if isinstance(layer, nn.Linear) else "nn.ReLU()"
         for layer in head
@@ -41,12 +44,13 @@ def source_code(head: nn.Sequential) -> str:
     return f"nn.Sequential({', '.join(layers)})"
 
 
-def _of_eraser(eraser: Eraser) -> nn.Linear:
+def _eraser_as_linear(eraser: Eraser) -> nn.Linear:
     removed = torch.from_numpy(eraser.read @ eraser.write)
     return _linear(torch.eye(len(removed)) - removed.T, torch.from_numpy(eraser.mean) @ removed)
 
 
 def _linear(weight: torch.Tensor, bias: torch.Tensor) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-    layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
+    layer.weight = nn.Parameter(weight)
+    layer.bias = nn.Parameter(bias)
     return layer

@@ -1,4 +1,4 @@
-"""What every stage can do: apply itself, describe itself, and give and take what it has learnt."""
+"""The interfaces of a model's stages, and the types in which inputs pass through them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,32 +19,36 @@ from ccl_dist.tables.table import Conventions, Table
 
 @dataclass(frozen=True)
 class State:
-    """All that a stage knows. It holds no code."""
+    """All that is needed to restore a stage. It holds no code."""
 
     kind: str
     settings: dict[str, Any] = field(default_factory=dict)
-    """What JSON can write."""
+    """Plain values, which are stored as JSON."""
     arrays: Arrays = field(default_factory=dict)
 
 
 class Stage(ABC):
+    """One step of a model. It can apply itself, describe itself, and give and take what it has learnt."""
+
     kind: ClassVar[str]
+    """The name under which the stage is stored."""
 
     @abstractmethod
     def describe(self) -> str:
-        """For the model card."""
+        """Return the stage's lines for the model card."""
 
     def to_torch(self) -> nn.Module:
-        """A module that does what calling the stage does, and shares no weights with it."""
+        """Return a module that does what calling the stage does, and shares no weights with it."""
         return Formula(self)
 
     @abstractmethod
-    def state(self) -> State: ...
+    def state(self) -> State:
+        """Return all that `restore` needs."""
 
     @classmethod
     @abstractmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
-        """`trust_code` allows an import path in the state to be imported."""
+        """Build the stage from its state. `trust_code` allows an import path in the state to be imported."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,11 @@ class Reading:
     file_column: str | None = None
     encoding: str | None = None
     is_certified: bool = False
-    """Of the model, whose warnings then say what the certificate does not cover."""
+    """Whether the model has a certificate. Warnings about the inputs then say what it does not cover."""
     wants_columns: bool = False
-    """Whether what lies beside a folder's images is to be read as their table."""
+    """Whether to read the metadata that lies beside a folder's images, as their table."""
     files: FileReader | None = None
-    """It keeps an archive open from one stream to the next."""
+    """A reader that keeps an archive open from one stream to the next."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -76,9 +80,9 @@ class BatchStream:
     names: Sequence[str | int]
     """What identifies each input, in order: its file, or else its position."""
     count: int | None
-    """Of the inputs, unless a generator gives them."""
+    """The number of inputs, or None if a generator gives them."""
     batches: Iterator[tuple[Any, Matrix]]
-    """Positions and their values. An archive's images come in the order in which they are stored."""
+    """Each batch's positions, and its values. An archive's images come in the order in which they are stored."""
     table: Table | None = None
     """Where the rows came from, if that was a table or a sheet."""
     skipped: Mapping[int, str] = field(default_factory=dict)
@@ -86,7 +90,7 @@ class BatchStream:
 
     @property
     def key(self) -> str:
-        """What a column of the `names` is called."""
+        """The heading for a column of the `names`: `row` or `file`."""
         return "row" if isinstance(self.names, range) or any(isinstance(name, int) for name in self.names) else "file"
 
 
@@ -94,7 +98,7 @@ class Opened(ABC):
     """Files that have been listed, or a table that has been read. Any part of them can be streamed on its own."""
 
     key: ClassVar[str]
-    """What a column of the `names` is called."""
+    """The heading for a column of the `names`: `row` or `file`."""
     table: Table | None
 
     @abstractmethod
@@ -102,23 +106,23 @@ class Opened(ABC):
 
     @abstractmethod
     def names(self, rows: slice) -> Any:
-        """An array of what identifies these inputs."""
+        """Return an array of what identifies these inputs: their files, or else their positions."""
 
     @abstractmethod
     def stored_order(self) -> Ints:
-        """The order in which the inputs read fastest."""
+        """Return the inputs' positions, in the order in which they read fastest."""
 
     @abstractmethod
     def take(self, positions: Ints) -> Self:
-        """These inputs, without the table."""
+        """Return the inputs at these positions, without the table."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """It changes with any of the inputs."""
+        """Return a hash that changes with any of the inputs."""
 
 
 class Preprocess(Stage):
-    """The first stage: from what the user has to numbers."""
+    """The first stage, which turns the user's tables or images into numbers."""
 
     example: ClassVar[str]
     """What the model card calls an argument of `embed`."""
@@ -126,40 +130,40 @@ class Preprocess(Stage):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """Of one row of the `stream`."""
+        """The shape of one input in a batch of the `stream`."""
 
     @abstractmethod
     def open(self, path: Path, reading: Reading) -> Opened:
-        """It refuses all that can be refused before any input is encoded."""
+        """Read or list the inputs, and refuse all that can be refused before any of them is encoded."""
 
     @abstractmethod
     def stream(self, inputs: Any, reading: Reading) -> BatchStream:
-        """`inputs` may be `Opened` already."""
+        """Return the inputs as batches of numbers [n, *shape]. They may be `Opened` already."""
 
     def __call__(self, x: Matrix) -> Matrix:
-        """The part of the work that `to_torch` can do too. It comes after the `stream`."""
+        """Finish a batch of the `stream`. This is the part of the preprocessing that `to_torch` can do too."""
         return x
 
 
 class Transform(Stage):
-    """A stage in the middle."""
+    """A stage in the middle, which turns numbers into numbers."""
 
     @property
     @abstractmethod
     def dim(self) -> int:
-        """Of its output."""
+        """The number of dimensions of the stage's output."""
 
     @abstractmethod
     def __call__(self, x: Matrix) -> Matrix:
         """[n, ...] -> [n, dim]."""
 
     def on(self, device: torch.device) -> Self:
-        """The same stage, computing there if that is worth it. Its input and output stay on the host."""
+        """Return the same stage, computing on `device` if that is worth it. Its input and output stay on the host."""
         return self
 
 
 class Predictor(Stage):
-    """The last stage: from embeddings to answers."""
+    """The last stage, which turns embeddings into answers: the columns that `Model.predict` returns."""
 
     @property
     @abstractmethod
@@ -171,5 +175,5 @@ class Predictor(Stage):
         """[n, dim] -> [n] for each of the answers that is a number."""
 
     def answers(self, x: Matrix) -> list[NDArray[Any]]:
-        """An array [n] for each column."""
+        """Return an array [n] for each of the `columns`, from embeddings [n, dim]."""
         return list(self(x).values())
