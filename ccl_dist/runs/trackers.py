@@ -1,8 +1,9 @@
-"""Where a run's curves and final metrics go: TensorBoard and, through accelerate, Weights & Biases and MLflow."""
+"""Where a run's curves and final metrics go: TensorBoard, Weights & Biases and MLflow."""
 
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.tracking import MLflowTracker, WandBTracker
 
 from ccl_dist.core.config import Config
 from ccl_dist.core.config_files import RUNTIME_ONLY, flat_settings
@@ -25,45 +25,104 @@ from ccl_dist.training.loop import Callback, StepOutput, Trainer
 
 GRID_IMAGES = 8
 SUFFIX = ".final"
+"""Ends the name of the event file with a run's final metrics."""
 MAX_PROJECTED_NUMBERS = 200_000  # they are stored as text
 
 
+class _WandbRun:
+    """A run's entry in Weights & Biases. With a `run_id`, that entry is continued."""
+
+    def __init__(self, config: Config, run_id: str | None, settings: dict[str, Any]) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", _plain(config.name)),
+            name=config.folder.name,
+            id=run_id,
+            resume="allow",
+            dir=None if "WANDB_DIR" in os.environ else config.folder,
+        )
+        self._run.config.update(settings, allow_val_change=True)
+        self.id: str = self._run.id
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        self._run.log(values, step=step)
+
+    def finish(self, ending: str) -> None:
+        self._run.finish(exit_code=0 if ending == "FINISHED" else 1)
+
+
+class _MlflowRun:
+    """A run's entry in MLflow. With a `run_id`, that entry is continued."""
+
+    def __init__(self, config: Config, run_id: str | None, settings: dict[str, Any]) -> None:
+        import mlflow
+
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _plain(config.name))
+        tags = json.loads(os.environ.get("MLFLOW_TAGS", "null"))
+        experiment = mlflow.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else mlflow.create_experiment(name, tags=tags)
+        run = mlflow.start_run(
+            run_id=os.environ.get("MLFLOW_RUN_ID", run_id),
+            experiment_id=experiment_id,
+            run_name=config.folder.name,
+            tags=tags,
+        )
+        mlflow.log_params(settings)
+        self.id: str = run.info.run_id
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        import mlflow
+
+        mlflow.log_metrics(values, step=step)
+
+    def finish(self, ending: str) -> None:
+        import mlflow
+
+        mlflow.end_run(ending)
+
+
 class Trackers:
-    """For rank 0. A service that fails in the middle of a run is dropped, and the run goes on."""
+    """The services that rank 0 logs to. One that fails in the middle of a run is dropped, and the run goes on."""
 
     def __init__(self) -> None:
-        self.open: dict[str, Any] = {}
+        self.open: dict[str, _WandbRun | _MlflowRun] = {}
 
     def write(self, step: int, logs: Logs) -> None:
         # MLflow takes few characters in a name, and a task or group may have any.
-        named = {"/".join(map(_plain, name.split("/"))): float(value) for name, value in logs.items()}
-        for name, tracker in list(self.open.items()):
+        values = {"/".join(map(_plain, name.split("/"))): float(value) for name, value in logs.items()}
+        for service, tracker in list(self.open.items()):
             try:
-                tracker.log(named, step=step)
-            except Exception as error:  # each client has its own
-                log.warning("%s failed at step %s, and gets no more of this run: %s", name, step, error)
-                del self.open[name]
+                tracker.log(values, step)
+            except Exception as error:  # each client has its own exceptions
+                log.warning("%s failed at step %s, and gets no more of this run: %s", service, step, error)
+                del self.open[service]
 
 
 @contextmanager
 def tracking(config: Config) -> Iterator[Trackers]:
-    """A run that resumes with the same settings continues its entry in each service."""
-    folder, trackers = RunFolder(config.folder), Trackers()
+    """Open the services of `train.trackers`, and tell them at the end how the run ended.
+
+    A run that resumes with the same settings continues its entry in each service.
+    """
+    folder = RunFolder(config.folder)
+    trackers = Trackers()
     settings = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY}
     ids = folder.status().get("trackers", {})
     ending = "FINISHED"
     try:
-        for name in dict.fromkeys(config.train.trackers):
-            trackers.open[name], ids[name] = _start(name, config, ids.get(name), settings)
+        for service in dict.fromkeys(config.train.trackers):
+            trackers.open[service] = _start(service, config, ids.get(service), settings)
+            ids[service] = trackers.open[service].id
             folder.update(trackers=ids)
         yield trackers
     except BaseException as error:
         ending = "KILLED" if isinstance(error, Stopped) else "FAILED"
         raise
     finally:
-        for service, tracker in trackers.open.items():
+        for tracker in trackers.open.values():
             with suppress(Exception):
-                _finish(service, tracker, ending)
+                tracker.finish(ending)
 
 
 def refuse_absent_trackers(config: Config) -> None:
@@ -74,44 +133,29 @@ def refuse_absent_trackers(config: Config) -> None:
             )
 
 
-def _start(name: str, config: Config, run_id: str | None, settings: dict[str, Any]) -> tuple[Any, str]:
-    project, title = _plain(config.name), config.folder.name
-    if name == "wandb":
-        place = {} if "WANDB_DIR" in os.environ else {"dir": config.folder}
-        project = os.environ.get("WANDB_PROJECT", project)
-        tracker = WandBTracker(project, name=title, id=run_id, resume="allow", **place)
-    else:
-        tracker = MLflowTracker(project, run_id=run_id, run_name=title)
+def _start(service: str, config: Config, run_id: str | None, settings: dict[str, Any]) -> _WandbRun | _MlflowRun:
+    start = _WandbRun if service == "wandb" else _MlflowRun
     try:
-        tracker.start()
-        tracker.store_init_configuration(settings)
+        return start(config, run_id, settings)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         raise UserError(
-            f"{name} could not start ({reason}). Set it up, or set train.trackers=null.", code="tracker-failed"
+            f"{service} could not start ({reason}). Set it up, or set train.trackers=null.", code="tracker-failed"
         ) from error
-    return tracker, tracker.tracker.id if name == "wandb" else tracker.tracker.info.run_id
-
-
-def _finish(name: str, tracker: Any, ending: str) -> None:
-    """accelerate's own `finish` would call every run a success."""
-    if name == "wandb":
-        tracker.tracker.finish(exit_code=int(ending != "FINISHED"))
-    else:
-        import mlflow
-
-        mlflow.end_run(ending)
 
 
 def _plain(text: str) -> str:
+    """Reduce `text` to the characters that every service takes in a name."""
     return slug(text).replace("=", "_").replace(",", "_")
 
 
 class TensorBoard(Callback):
-    """For rank 0. The `trackers` get the same logs."""
+    """Writes rank 0's logs to TensorBoard, and passes them on to the `trackers`."""
 
     def __init__(self, folder: Path, config_text: str, trackers: Trackers, shows_images: bool) -> None:
-        self._folder, self._config_text, self._trackers = folder, config_text, trackers
+        self._folder = folder
+        self._config_text = config_text
+        self._trackers = trackers
         self._shows_images = shows_images
         self.kept_bytes: dict[str, int] = {}
         """How much of each event file was written up to the checkpoint that training starts from."""
@@ -123,7 +167,8 @@ class TensorBoard(Callback):
         # Steps after the checkpoint will be taken again, so forget them. `purge_step` tells an open TensorBoard.
         for path in self._folder.glob("events.out.*"):
             os.truncate(path, min(path.stat().st_size, self.kept_bytes.get(path.name, 0)))
-        with SummaryWriter(str(self._folder), purge_step=trainer.step + 1 if trainer.step else 0) as self._writer:
+        purge_step = trainer.step + 1 if trainer.step else 0
+        with SummaryWriter(str(self._folder), purge_step=purge_step) as self._writer:
             if trainer.step == 0:
                 self._writer.add_text("config", indent(self._config_text, "    "), 1)
             yield
@@ -131,8 +176,8 @@ class TensorBoard(Callback):
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         batch = output.batch
         if trainer.step == 1 and batch.unit == "images" and self._shows_images:
-            grid = torch.cat([torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views], dim=1)
-            self._writer.add_image("views", grid.cpu(), 1)
+            strips = [torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views]  # one for each view
+            self._writer.add_image("views", torch.cat(strips, dim=1).cpu(), 1)
         if output.logs:
             self.write(trainer.step, output.logs)
 
@@ -148,7 +193,10 @@ class TensorBoard(Callback):
 
 
 def final_logs(metrics: dict[str, Any]) -> Logs:
-    """The defined values of metrics.json. Validation's are there so that nobody has to choose by the test rows."""
+    """Flatten the defined values of metrics.json into logs.
+
+    The validation metrics are among them, so that nobody has to choose a setting by the test rows.
+    """
     parts = {f"test/{task}": estimates for task, estimates in metrics["tasks"].items()}
     parts |= {f"final_validation/{task}": estimates for task, estimates in metrics["validation"].items()}
     parts |= {name: metrics.get(name, {}) for name in ("leakage", "clustering")}
@@ -161,6 +209,7 @@ def final_logs(metrics: dict[str, Any]) -> Logs:
 
 
 def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | Assignments) -> None:
+    """Give TensorBoard the settings, the final metrics, and a sample of the embeddings for its projector."""
     from torch.utils.tensorboard import SummaryWriter
     from torch.utils.tensorboard.summary import hparams
 
@@ -178,15 +227,19 @@ def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | As
             writer.add_scalar(name, value, steps)
         shown = rows.sample[: max(1, MAX_PROJECTED_NUMBERS // rows.embeddings.shape[1])]
         columns = {"group": rows.groups} | {f"label {task}": labels for task, labels in rows.labels.items()}
-        cells = [np.array([*each.names, "unknown"])[each.codes[shown]] for each in columns.values()]
+        cells = [np.array([*column.names, "unknown"])[column.codes[shown]] for column in columns.values()]
         lines = [[*columns, "row"], *zip(*cells, rows.source_rows[shown], strict=True)]
-        header, *metadata = (
-            inert([" ".join(str(cell).split()) for cell in line]) for line in lines
-        )  # it is a TSV file
+        header, *metadata = map(_as_tsv_cells, lines)
         writer.add_embedding(rows.embeddings[: len(shown)], metadata, tag="embedding", metadata_header=header)
 
 
+def _as_tsv_cells(line: Iterable[Any]) -> list[Any]:
+    """Make cells safe for a TSV file: they hold no tab or line break, and a spreadsheet reads none as a formula."""
+    return inert([" ".join(str(cell).split()) for cell in line])
+
+
 def _forget_an_earlier_end(folder: Path) -> None:
+    """Delete what `write_final_board` wrote when this run last finished."""
     shutil.rmtree(folder / "00000", ignore_errors=True)  # the projector's files
     for path in folder.glob(f"events.out.*{SUFFIX}"):
         path.unlink()
