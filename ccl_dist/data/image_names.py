@@ -28,7 +28,7 @@ NOWHERE = -1
 """The position of a name that fits no file."""
 MAX_ALIKE = 100
 """At most so many files are reported for an ambiguous name, such as files that differ only in case or extension."""
-JUDGED_ROWS = 200
+SAMPLED_ROWS = 200
 """So many of a sheet's first rows are looked at to find its column of file names."""
 _ARCHIVE_SUFFIX = re.compile(f"({'|'.join(map(re.escape, ARCHIVES))})$", re.IGNORECASE)
 
@@ -79,7 +79,7 @@ class FileFinder:
 
     def _score(self, table: Table, column: str) -> tuple[int, int]:
         """Count the names in a column's first rows that fit a file: those with an image's extension, and all."""
-        cells = table.head(JUDGED_ROWS).text(column)
+        cells = table.head(SAMPLED_ROWS).text(column)
         names = cells.unique()
         if matches(cells, r"[\d.,]*").all() and len(names) < 0.9 * len(cells):
             return 0, 0  # numbers that repeat, such as ages, fit 1.jpg and 2.jpg by chance

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError, some
-from ccl_dist.data.image_names import JUDGED_ROWS, NOWHERE, FileFinder, path_parts
+from ccl_dist.data.image_names import NOWHERE, SAMPLED_ROWS, FileFinder, path_parts
 from ccl_dist.data.listing import Files
 from ccl_dist.tables.table import Table, stacked
 
@@ -120,7 +120,7 @@ def _scope(sheet: Sheet, pictures: Files, named: str | None) -> _Scope | None:
     column = finder.column_in(sheet.table, named)
     if column is None:
         return None
-    positions, _ = finder.find(sheet.table.head(JUDGED_ROWS).text(column))
+    positions, _ = finder.find(sheet.table.head(SAMPLED_ROWS).text(column))
     return _Scope(span.start, finder) if (positions != NOWHERE).any() else None
 
 

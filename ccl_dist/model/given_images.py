@@ -18,7 +18,7 @@ from ccl_dist.core.arrays import Ints, Matrix
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.core.storage import fingerprint
-from ccl_dist.data.image_names import JUDGED_ROWS, NOWHERE, FileFinder
+from ccl_dist.data.image_names import NOWHERE, SAMPLED_ROWS, FileFinder
 from ccl_dist.data.image_sets import ImageFiles
 from ccl_dist.data.images import FORMATS, SUFFIXES, decode, eight_bit, faults_as_value_errors, square
 from ccl_dist.data.listing import Files, Listing
@@ -199,7 +199,7 @@ def _list_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> L
     start = folder or Path()
     place = folder or "the working folder"
     # Without a `file_column`, the first cells of any column may be paths.
-    first_cells = [] if file_column else [sheet.head(JUDGED_ROWS).text(column) for column in sheet.columns]
+    first_cells = [] if file_column else [sheet.head(SAMPLED_ROWS).text(column) for column in sheet.columns]
     column = FileFinder(_with_paths(pictures, first_cells, start).names).column_in(sheet, file_column)
     if column is None:
         raise UserError(

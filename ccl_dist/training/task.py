@@ -201,7 +201,7 @@ class Task:
         if self.data.is_copy.any():
             remedies.insert(0, remedy_for_copies(has_settings=True))
         if self.groups_were_seen:
-            remedies.append("Only validation rows can judge an encoder that was fitted, so raise data.val_fraction.")
+            remedies.append("Only validation rows can certify a trained encoder, so raise data.val_fraction.")
             remedies.append("With method=raw and no eval.erase, training rows are held out too.")
         if len(self.data.attributes) > 1 and self.settings.budget_groups != "each":
             remedies.append("eval.budget_groups=each holds each attribute on its own, in larger groups.")
