@@ -1,6 +1,9 @@
-"""From a preset or a YAML file, plus overrides, to a `Config`. Settings travel as one flat dict of dotted keys."""
+"""Building a `Config` from a preset or a YAML file, and from `key=value` overrides.
 
-import re
+On the way, settings are one flat dict of dotted keys, such as `{"train.lr": "1e-3"}`. Their values stay text until
+`build_config` gives each its field's type.
+"""
+
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from ccl_dist.core import migrations
-from ccl_dist.core.config import Config
+from ccl_dist.core.config import Config, term_of_key
 from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.core.fields import MayChange, Section, explain
 from ccl_dist.core.methods import METHODS, Method, implies_clusters
@@ -22,27 +25,29 @@ Settings = dict[str, Any]
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+"""The folder of the presets. It lies inside the package in a wheel, and beside the package in a checkout."""
 _SECTIONS = {name for name, value in Config().model_dump().items() if isinstance(value, dict)}
 _OPEN_MAPS = {"data.options": 1, "model.options": 1, "loss.terms": 2}
-"""Keys below which the user chooses the names, and for how many levels."""
+"""The keys below which the user chooses the names, each with the number of levels that lie below it."""
 PRETRAINED_LR = 2e-5
+"""The highest learning rate that pretrained weights get, unless the user sets a rate."""
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # aliases can blow a small file up into billions
 
 
 @dataclass(frozen=True)
 class Request:
-    """The settings that a command asks for, and where they came from."""
+    """The settings that a command asks for, and where they came from. `a | b` lays request b over request a."""
 
     settings: Settings
     typed: frozenset[str] = frozenset()
-    """The user's own keys, which some method of the command must use."""
+    """The keys that the user wrote. Each must be used by some method of the command."""
     preset: frozenset[str] = frozenset()
     """The keys whose values a shipped preset gave."""
 
     @classmethod
     def of(cls, source: str | Path, overrides: Iterable[str] = ()) -> "Request":
-        """A preset's name or a YAML file, changed by `key=value` overrides."""
+        """Read a preset or a YAML file, and apply the `key=value` overrides."""
         settings = parse_overrides(overrides)
         wants_clusters = settings.get("data.purpose") == "cluster" or implies_clusters(settings.get("method"))
         if wants_clusters and f"{source}-cluster" in presets():
@@ -51,20 +56,27 @@ class Request:
 
     @classmethod
     def typed_in(cls, settings: Settings) -> "Request":
+        """Return a request in which all of `settings` count as written by the user."""
         return cls(settings, frozenset(settings))
 
     def __or__(self, other: "Request") -> "Request":
-        preset = self.preset - other.settings.keys() | other.preset
+        preset = (self.preset - other.settings.keys()) | other.preset
         return Request(self.settings | other.settings, self.typed | other.typed, preset)
 
     def but(self, settings: Mapping[str, Any]) -> "Request":
-        """With settings that the command itself chooses."""
+        """Return this request with `settings` laid over it, which the command chose and the user did not type."""
         return self | Request(dict(settings))
+
+    @property
+    def not_from_preset(self) -> set[str]:
+        """The keys whose values came from anywhere but a shipped preset."""
+        return self.settings.keys() - self.preset
 
     @cached_property
     def config(self) -> Config:
+        """The checked config that these settings make."""
         config = build_config(self.settings)
-        has_own_rate = "train.pretrained_lr" in self.settings or "train.lr" in self.settings.keys() - self.preset
+        has_own_rate = "train.pretrained_lr" in self.settings or "train.lr" in self.not_from_preset
         if config.model.has_pretrained_encoder and not has_own_rate:
             # A preset's rate is meant for random weights, and would undo the pretraining within a few steps.
             return with_overrides(config, {"train.pretrained_lr": min(PRETRAINED_LR, config.train.lr)})
@@ -72,62 +84,91 @@ class Request:
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
-    refuse_unused([request := Request.of(source, overrides)])
+    """Return the config of one run, from a preset or a YAML file, and from `key=value` overrides."""
+    request = Request.of(source, overrides)
+    refuse_unused([request])
     return request.config
 
 
 def refuse_unused(requests: Sequence[Request]) -> None:
-    """Refuse a typed key that no method of these runs uses. Presets and stored configs serve any method."""
-    for key in sorted({key for request in requests for key in request.typed if not key.startswith("eval.")}):
-        if all(request.config.ignores(key) for request in requests):
-            if key == "train.steps":
-                raise UserError(
-                    "train.steps has no effect while train.epochs is set. Add train.epochs=null.", code="no-effect"
-                )
-            methods = " or ".join(dict.fromkeys(request.config.method for request in requests))
-            term = key.removeprefix("loss.terms.").partition(".")[0] if key.startswith("loss.terms.") else ""
-            users = [name for name, each in METHODS.items() if key in each.used_keys or each.has(term)]
-            users = users or [name for name, each in METHODS.items() if each.trains]
+    """Refuse a key that the user typed and that none of these runs uses.
+
+    The keys of presets and stored configs are let through, since those serve any method.
+    """
+    typed = {key for request in requests for key in request.typed if not key.startswith("eval.")}
+    for key in sorted(typed):
+        if not all(request.config.ignores(key) for request in requests):
+            continue
+        if key == "train.steps":
             raise UserError(
-                f"{key} has no effect on method={methods}. Remove it, or use one of: {', '.join(users)}.",
-                code="no-effect",
+                "train.steps has no effect while train.epochs is set. Add train.epochs=null.", code="no-effect"
             )
+        methods = " or ".join(dict.fromkeys(request.config.method for request in requests))
+        users = ", ".join(_methods_using(key))
+        raise UserError(
+            f"{key} has no effect on method={methods}. Remove it, or use one of: {users}.", code="no-effect"
+        )
+
+
+def _methods_using(key: str) -> list[str]:
+    """Return the methods that read `key`. If none does, return all that train, since they take added terms."""
+    term = term_of_key(key) if key.startswith("loss.terms.") else ""
+    users = [name for name, method in METHODS.items() if key in method.used_keys or method.has(term)]
+    return users or [name for name, method in METHODS.items() if method.trains]
 
 
 def _read(source: str | Path, children: tuple[Path, ...] = (), is_base: bool = True) -> Request:
-    """A preset or a file, on top of those that it `extends`: one config, or a list of them."""
-    path = _locate(str(source), children[-1].parent if children else Path())
+    """Read a preset or a file, and lay it over the config, or the list of configs, that it `extends`.
+
+    `children` are the files whose `extends` keys led here. `is_base` says that no other config lies under this one, so
+    that a user's file without `extends` gets a default preset as its parent.
+    """
+    folder = children[-1].parent if children else Path()
+    path = _locate(str(source), folder)
     if path in children:
         raise UserError(f"{path} extends itself. Break the loop of `extends` keys.", code="config-loop")
-    content, is_preset = read_yaml(path), path.is_relative_to(CONFIGS.resolve())
+    content = read_yaml(path)
+    is_preset = path.is_relative_to(CONFIGS.resolve())
     parents = content.pop("extends", None)
     settings = flatten(migrations.config(content), str(path))
     if parents is None and is_base and not is_preset:
         parents = _default_base(settings)
+    if not isinstance(parents, list):
+        parents = [parents] if parents else []
+
     request = Request({})
-    # Only the first may bring a default base with it, or that would undo the parents before.
-    for position, parent in enumerate(parents if isinstance(parents, list) else filter(None, [parents])):
-        request |= _read(parent, (*children, path), is_base and position == 0)
-    request |= Request({"name": slug(path.stem)} | settings, preset=frozenset(settings if is_preset else ()))
-    if is_preset or children or "format" in settings:  # a stored config has every key
+    for position, parent in enumerate(parents):
+        # Only the first parent may bring a default base with it. A later one's would undo the parents before it.
+        request |= _read(parent, children=(*children, path), is_base=is_base and position == 0)
+    from_preset = frozenset(settings) if is_preset else frozenset()
+    request |= Request({"name": slug(path.stem)} | settings, preset=from_preset)
+
+    is_stored = "format" in settings  # a stored config has every key, so none of them counts as typed
+    if is_preset or children or is_stored:
         return request
     # What the file's own method uses is no mistake, even where a command names another method.
-    own = METHODS.get(str(request.settings.get("method", Config().method)), Method())
-    return replace(request, typed=frozenset(settings.keys() - own.used_keys))
+    method_name = str(request.settings.get("method", Config().method))
+    own_method = METHODS.get(method_name, Method())
+    return replace(request, typed=frozenset(settings.keys() - own_method.used_keys))
 
 
 def _default_base(settings: Settings) -> str:
+    """Return the preset that a user's file extends if it has no `extends` key."""
     source = settings.get("data.source")
     if source in presets():
         return str(source)
-    return "embeddings-hide" if source == "embeddings" else "images" if settings.get("data.sheet") else "table"
+    if source == "embeddings":
+        return "embeddings-hide"
+    return "images" if settings.get("data.sheet") else "table"
 
 
 def presets() -> list[str]:
+    """Return the names of the shipped presets."""
     return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 
 
 def _locate(source: str, folder: Path) -> Path:
+    """Return the file of a preset, or the file that `source` names relative to `folder`."""
     if source in presets():
         return (CONFIGS / f"{source}.yaml").resolve()
     path = folder / Path(source).expanduser()
@@ -144,6 +185,7 @@ def _locate(source: str, folder: Path) -> Path:
 
 
 def parse_overrides(overrides: Iterable[str]) -> Settings:
+    """Turn `key=value` arguments into settings."""
     settings: Settings = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -154,14 +196,14 @@ def parse_overrides(overrides: Iterable[str]) -> Settings:
 
 
 def override_value(key: str, text: str) -> Any:
-    """Only lists and maps are read as YAML, so that a path or a column's name can hold any symbol."""
+    """Read an override's value. Only lists and maps are YAML, so a path or a column's name can hold any symbol."""
     if text.startswith(("[", "{")):
         return parse_yaml(text, key)
     return None if text in ("", "null") else text
 
 
 def flatten(content: Mapping[str, Any], origin: str) -> Settings:
-    """Nested sections as dotted keys, each of which is known to exist."""
+    """Turn nested sections into dotted keys, and refuse unknown keys. `origin` names the source in messages."""
     settings: Settings = {}
     for key, value in _leaves(content):
         if _levels_below(key) and value is not None:
@@ -170,8 +212,9 @@ def flatten(content: Mapping[str, Any], origin: str) -> Settings:
             )
         if key in settings:
             raise UserError(f"In {origin}, {key!r} is set twice. Keep one.", code="set-twice")
-        if key not in _KEYS and not _is_users_own(key):
-            elsewhere = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
+        if key not in _KEYS and not _is_in_open_map(key):
+            name = key.rpartition(".")[2]
+            elsewhere = [known for known in _KEYS if known.endswith(f".{name}")]
             hint = f"Did you mean {elsewhere[0]!r}?" if elsewhere else did_you_mean(key, _KEYS)
             raise UserError(f"Unknown key {key!r} in {origin}. {hint}", code="unknown-key")
         settings[key] = value
@@ -179,6 +222,7 @@ def flatten(content: Mapping[str, Any], origin: str) -> Settings:
 
 
 def _leaves(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of nested sections, with its value. A section that is null yields nothing."""
     for name, value in content.items():
         key = prefix + name
         if _levels_below(key) and isinstance(value, Mapping):
@@ -188,24 +232,28 @@ def _leaves(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _levels_below(key: str) -> int:
+    """Return how many levels of keys lie below `key`: 0 for a setting, and less than 0 for a key that goes too deep."""
     parts = key.split(".")
-    if (root := ".".join(parts[:2])) in _OPEN_MAPS:
+    root = ".".join(parts[:2])
+    if root in _OPEN_MAPS:
         return _OPEN_MAPS[root] - len(parts[2:])
-    return int(key in _SECTIONS)
+    return 1 if key in _SECTIONS else 0
 
 
-def _is_users_own(key: str) -> bool:
-    return ".".join(key.split(".")[:2]) in _OPEN_MAPS and _levels_below(key) >= 0
+def _is_in_open_map(key: str) -> bool:
+    root = ".".join(key.split(".")[:2])
+    return root in _OPEN_MAPS and _levels_below(key) >= 0
 
 
 def build_config(settings: Mapping[str, Any]) -> Config:
+    """Give the settings their types, and check them. A bad value raises a `UserError`."""
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")
         parent = nested
         for section in sections:
             parent = parent.setdefault(section, {})
-        if _levels_below(key):  # null, which forgets what was set below it
+        if _levels_below(key):  # a whole section is set to null, which forgets what was set below it
             parent.pop(name, None)
         else:
             parent[name] = value
@@ -216,12 +264,15 @@ def build_config(settings: Mapping[str, Any]) -> Config:
 
 
 def flat_settings(config: Config) -> Settings:
-    """An open map has a key for each entry, so two configs may differ in their keys."""
+    """Return all of a config's settings by dotted key.
+
+    Each entry of an open map such as `loss.terms` has its own key, so two configs may differ in their keys.
+    """
     return dict(_leaves(config.model_dump(mode="json")))
 
 
 def result_settings(config: Config) -> Settings:
-    """The settings that a run's results depend on."""
+    """Return the settings that a run's results depend on."""
     settings = flat_settings(config).items()
     return {key: value for key, value in settings if key not in RUNTIME_ONLY and not config.ignores(key)}
 
@@ -231,21 +282,22 @@ def with_overrides(config: Config, settings: Mapping[str, Any]) -> Config:
 
 
 def dump_config(config: Config) -> str:
+    """Return the config as the YAML text that a run stores."""
     content = config.model_dump(mode="json") | {"format": FORMAT}
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in a file, with every scalar a string or None."""
+    """Read the mapping in a YAML file. Every scalar in it is a string or None."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Check the path.", code="no-file")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(
             f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Is it a data file?", code="config-too-large"
         )
-    text = decode_text(path.read_bytes(), path)[0]
+    text, _ = decode_text(path.read_bytes(), path)
     # Editors and web pages indent with tabs and no-break spaces, both of which YAML rejects.
-    text = re.sub(r"(?m)^[ \t]+|\t+", lambda run: run[0].replace("\t", "  "), text.replace("\xa0", " "))
+    text = text.replace("\xa0", " ").replace("\t", "  ")
     content = parse_yaml(text, str(path))
     if not isinstance(content, dict):
         raise UserError(f"{path} holds no settings. Write them as `key: value` lines.", code="empty-config")
@@ -255,12 +307,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(text: str, origin: str) -> Any:
-    """As text: left to itself, YAML takes `1e-3` for a string, `NO` for false and `010` for eight."""
-    room = MAX_VALUES
+    """Parse YAML, and leave every scalar but null as text.
+
+    Left to itself, YAML takes `1e-3` for a string, `NO` for false and `010` for eight.
+    """
+    values_left = MAX_VALUES
 
     def plain(node: yaml.Node) -> Any:
-        nonlocal room
-        if (room := room - 1) < 0:
+        nonlocal values_left
+        values_left -= 1
+        if values_left < 0:
             raise UserError(
                 f"{origin} expands to over {MAX_VALUES:,} values. Remove its nested aliases.", code="config-too-large"
             )
@@ -268,19 +324,20 @@ def parse_yaml(text: str, origin: str) -> Any:
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
             return [plain(item) for item in node.value]
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}  # from YAML's merge key, `<<`
+        written: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key, value = str(plain(key_node)), plain(value_node)
-            if key in own:
+            key = str(plain(key_node))
+            value = plain(value_node)
+            if key in written:
                 raise UserError(
                     f"{origin}, line {key_node.start_mark.line + 1}: {key!r} is set twice. Keep one.", code="set-twice"
                 )
             if key == "<<" and isinstance(value, dict):
                 merged |= value
             else:
-                own[key] = value
-        return merged | own
+                written[key] = value
+        return merged | written
 
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -297,8 +354,9 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def keys_that_may_change(when: MayChange, section: Section | None = None, prefix: str = "") -> set[str]:
-    """The dotted keys whose fields carry any of the marks in `when`."""
-    section, keys = section or Config(), set()
+    """Return the dotted keys whose fields carry any of the marks in `when`."""
+    section = section or Config()
+    keys = set()
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
         if isinstance(value, Section):
@@ -309,4 +367,5 @@ def keys_that_may_change(when: MayChange, section: Section | None = None, prefix
 
 
 RUNTIME_ONLY = keys_that_may_change(MayChange.FREELY)
+"""The keys that have no effect on a run's results."""
 _KEYS = [*flat_settings(Config()), *_OPEN_MAPS]

@@ -1,4 +1,4 @@
-"""Field types. Every setting arrives as text, and its field decides what the text means."""
+"""The types of the config's fields. Every setting arrives as text, and its field's type decides what that means."""
 
 import os
 import re
@@ -16,16 +16,20 @@ T = TypeVar("T")
 
 
 class MayChange(Flag):
-    """When a stored run takes another value for a setting. A field without such a mark is fixed once the run begins."""
+    """When a stored run may take another value for a setting. A field with no mark is fixed once the run begins."""
 
     ON_RESUMING = auto()
-    """The results change, but the saved steps stand."""
+    """A resumed run may take another value. Its results change, but its saved steps stay valid."""
     IN_EVAL = auto()
-    """`ccl eval` takes it, since the encoder does not depend on it."""
+    """`ccl eval` may take another value, since the encoder does not depend on the setting."""
     FREELY = auto()
-    """It says where or how a run goes, and not what it learns. Fingerprints catch other content at any path."""
+    """The setting says where or how a run goes, and not what it learns.
+
+    A path is such a setting, since the run's fingerprints notice if it leads to other content.
+    """
 
 
+# A field's type is wrapped in one of these to give it a mark, as in `Free[int]`.
 Free = Annotated[T, MayChange.FREELY]
 Resumable = Annotated[T, MayChange.ON_RESUMING]
 Evaluable = Annotated[T, MayChange.IN_EVAL]
@@ -33,6 +37,8 @@ AfterTraining = Annotated[T, MayChange.ON_RESUMING | MayChange.IN_EVAL]
 
 
 class Section(BaseModel):
+    """A group of settings. It is immutable and refuses unknown keys, and its fields' docstrings are their help."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -44,13 +50,16 @@ class Section(BaseModel):
 
 
 def _whole(value: Any) -> Any:
-    """Let `1e4` be an integer."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
+    """Read text such as `1e4` as a number, so that an integer field accepts it."""
+    has_exponent = isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value)
+    return float(value) if has_exponent else value
 
 
 def listed(value: Any) -> Any:
     """Let one name stand for a list of one, and null for an empty list."""
-    return [] if value is None else [value] if isinstance(value, str | Path) else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | Path) else value
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -64,7 +73,7 @@ def _absolute(path: Path) -> Path:
 
 
 def _network_name(name: str) -> str:
-    """A folder's path is made absolute, so that a command in another folder finds it. timm's prefixes are dropped."""
+    """Drop timm's prefixes from a network's name, and make a path absolute, so that it holds in any folder."""
     name = re.sub(r"^(hf[-_]hub|local-dir):", "", name)
     path = _absolute(Path(name))
     return str(path) if "/" in name and path.is_dir() else anchored(name)
@@ -87,7 +96,7 @@ NameOrImportPath = Annotated[str, AfterValidator(anchored)]
 NetworkName = Annotated[str, AfterValidator(_network_name)]
 Options = dict[str, JsonValue]
 
-# Of terms' arguments that have a config key too.
+# These types are shared by a term's argument and the config key that sets it.
 Temperature = Annotated[float, Field(ge=1e-4)]
 Bound = Literal["infonce", "donsker-varadhan", "jensen-shannon", "wasserstein"]
 Distance = Literal["mmd", "sinkhorn"]
@@ -104,9 +113,13 @@ MethodName = Annotated[str, AfterValidator(_known_method)]
 
 
 def explain(error: ValidationError) -> str:
-    """The first of pydantic's complaints, in the user's terms."""
+    """Reword the first of pydantic's complaints as a sentence that names the dotted key."""
     first = error.errors()[0]
     problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    # The location goes on past the key, into lists and unions. The deepest keys are `loss.terms.NAME.ARGUMENT`.
     depth = 4 if first["loc"][:2] == ("loss", "terms") else 2
     key = ".".join(part for part in first["loc"][:depth] if isinstance(part, str))
-    return f"{key} cannot be {first['input']!r}: {problem}{'' if problem.endswith('?') else '.'}" if key else problem
+    if not key:
+        return problem
+    full_stop = "" if problem.endswith("?") else "."
+    return f"{key} cannot be {first['input']!r}: {problem}{full_stop}"

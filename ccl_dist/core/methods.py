@@ -1,4 +1,7 @@
-"""The registry of terms and methods. A method is a list of terms. It loads no torch, so configs are checked fast."""
+"""The registry of loss terms and of methods, each of which is a weighted sum of terms.
+
+It names the terms' classes by path and loads no torch, so that configs are checked fast.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +10,7 @@ from typing import Literal, NamedTuple
 
 
 class PhaseKind(Flag):
-    """Of a clustering. Every other method stays in the first."""
+    """The kinds of phase in a clustering's training. Every other method stays in `PRETRAINING`."""
 
     PRETRAINING = auto()
     SELF_LABELLING = auto()
@@ -16,27 +19,29 @@ class PhaseKind(Flag):
 
 
 Target = Literal["anchor", "features", "teacher"]
-"""What is worked out for every row before training, for a term to aim at. `training/startup.py` makes them."""
+"""The kinds of target: a vector that `training/startup.py` computes for every row, for a term to aim at."""
 
 
 @dataclass(frozen=True)
 class BuiltInTerm:
-    """Its constructor declares its arguments, which `loss.terms.NAME.ARGUMENT` sets."""
+    """A term of this package. Its constructor declares its arguments, which `loss.terms.NAME.ARGUMENT` sets."""
 
     path: str
-    """Below `ccl_dist.methods`."""
+    """The term's class as `module:Class`, with the module relative to `ccl_dist.methods`."""
     keys: Mapping[str, str] = field(default_factory=dict)
-    """For an argument that has a config key of its own, that key."""
+    """The config key of each argument that has a key of its own, by the argument's name."""
     uses_labels: bool = False
     uses_groups: bool = True
     target: Target | None = None
-    """What it reads from a batch's `targets`."""
+    """The kind of target that the term reads from a batch's `targets`."""
 
 
 class Weighted(NamedTuple):
+    """A term as a method uses it: its name in `TERMS`, its weight, and the phases in which it applies."""
+
     term: str
     factors: Sequence[float | str] = ()
-    """Numbers and config keys, whose product is the weight."""
+    """The numbers and config keys whose product is the weight. With none, the weight is 1."""
     during: PhaseKind = PhaseKind.ANY
 
 
@@ -46,38 +51,42 @@ class Method:
 
     terms: Sequence[Weighted] = ()
     keys: Sequence[str] = ()
-    """The config keys that it reads, besides its terms'."""
+    """The config keys that the method reads, besides those of its terms and their weights."""
     trains: bool = True
     encoder: Literal["any", "pretrained", "identity"] = "any"
-    """What it takes as the encoder. `identity` replaces the configured one, and with it any `model.weights`."""
+    """The encoders that the method takes. `identity` replaces the configured one, and ignores `model.weights`."""
     head: Literal["bottleneck", "mlp"] | None = None
-    """What follows the encoder with `hide.dim` outputs, and is handed on with it."""
+    """The network after the encoder that has `hide.dim` outputs, and that is handed on with the encoder."""
     projector: Literal["mlp", "conditional", "identity"] = "mlp"
-    """What follows the encoder in training alone. A `conditional` one is an MLP that is also told the group."""
+    """The network after the encoder in training alone. A `conditional` one is an MLP that is also told the group."""
     phases: str = "phases:Phases"
-    """The class, below `ccl_dist.methods`, that divides training into phases."""
+    """The class that divides training into phases, as `module:Class` relative to `ccl_dist.methods`."""
 
     @property
     def uses_labels(self) -> bool:
-        return any(TERMS[each.term].uses_labels for each in self.terms)
+        return any(TERMS[weighted.term].uses_labels for weighted in self.terms)
 
     @property
     def uses_groups(self) -> bool:
-        """A method with no terms of its own may be given any."""
-        return not self.terms or any(TERMS[each.term].uses_groups for each in self.terms)
+        """Whether training may use the groups. A method with no terms of its own may be given terms that do."""
+        return not self.terms or any(TERMS[weighted.term].uses_groups for weighted in self.terms)
 
     @property
     def hides(self) -> bool:
-        """Whether its aim is an embedding that does not give the attribute away."""
+        """Whether the method's aim is an embedding that does not give the attribute away."""
         return self.head == "bottleneck"
 
     def has(self, term: str) -> bool:
-        return any(each.term == term for each in self.terms)
+        return any(weighted.term == term for weighted in self.terms)
 
     @property
     def used_keys(self) -> set[str]:
-        of_weights = {factor for each in self.terms for factor in each.factors if isinstance(factor, str)}
-        return {*self.keys, *of_weights, *(key for each in self.terms for key in TERMS[each.term].keys.values())}
+        """All config keys that the method reads: its own, its terms' arguments, and the factors of their weights."""
+        keys = set(self.keys)
+        for weighted in self.terms:
+            keys.update(TERMS[weighted.term].keys.values())
+            keys.update(factor for factor in weighted.factors if isinstance(factor, str))
+        return keys
 
 
 _CONTRAST = {"temperature": "loss.temperature", "objective": "loss.objective"}
@@ -121,22 +130,22 @@ METHODS = {
         head="bottleneck",
     ),
     "adversarial": Method(
-        [Weighted("content"), Weighted("adversary", [3, "hide.strength"])], _HIDING, head="bottleneck"
+        [Weighted("content"), Weighted("adversary", [3, "hide.strength"])], keys=_HIDING, head="bottleneck"
     ),
     "distill": Method(
         [Weighted("distillation"), Weighted("dependence", [0.1, "hide.beyond_transport"])],
-        ["distill.teacher", "distill.teacher_size", "hide.strength", *_HIDING],
+        keys=["distill.teacher", "distill.teacher_size", "hide.strength", *_HIDING],
         head="mlp",
     ),
     "cluster": Method(
         [
             Weighted("ccl", during=~PhaseKind.CLUSTERING),
-            Weighted("ccl", ["cluster.contrastive_weight"], PhaseKind.CLUSTERING),
+            Weighted("ccl", ["cluster.contrastive_weight"], during=PhaseKind.CLUSTERING),
             Weighted("self-labels", during=PhaseKind.SELF_LABELLING),
-            Weighted("equal-assignments", ["cluster.sinkhorn_weight"], PhaseKind.CLUSTERING),
-            Weighted("sharpening", ["cluster.regulariser_weight"], PhaseKind.CLUSTERING),
+            Weighted("equal-assignments", ["cluster.sinkhorn_weight"], during=PhaseKind.CLUSTERING),
+            Weighted("sharpening", ["cluster.regulariser_weight"], during=PhaseKind.CLUSTERING),
             _RECONSTRUCTION,
-            Weighted("alignment", ["loss.align_weight", "cluster.align"]),
+            Weighted("alignment", ["loss.align_weight", "cluster.align"]),  # as a factor, false is 0
         ],
         keys=["cluster.k", "cluster.temperature", "cluster.start", "cluster.self_labelling", "cluster.pair_groups"],
         phases=_CLUSTERING,
@@ -151,7 +160,7 @@ METHODS = {
     "raw": Method(trains=False, encoder="identity"),
 }
 REFERENCE = "simclr"
-"""What comparisons measure the others against."""
+"""The method that comparisons measure the others against, by default."""
 
 
 def implies_clusters(name: object) -> bool:

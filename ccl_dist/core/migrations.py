@@ -1,40 +1,49 @@
-"""All that is known of formats 1 to 4. Each function takes what was stored, and gives it in today's form."""
+"""All that is known of the earlier formats, 1 to 4, and of the defaults of earlier releases.
+
+Most functions take what a release stored, and return it in today's form. The others say how a run that an earlier
+release began must go on. Such a run is known by its `first_format`, since continuing it rewrites its files in today's
+format.
+
+Every `import ccl_dist` loads this module, so at the top it imports only the standard library.
+"""
 
 import ast
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+# --- Configs and sweeps ---
 
 _LIMITS = ("max_dp", "max_eo", "max_eopp", "min_impact_ratio")
 
 
 def config(content: dict[str, Any]) -> dict[str, Any]:
+    """Migrate the content of a config file, in which every scalar is still text."""
     return _with_its_split(_with_its_confidence(content))
 
 
 def _with_its_split(content: dict[str, Any]) -> dict[str, Any]:
-    """Up to format 4, a split was always drawn by shuffling all rows."""
+    """Switch `data.stable_split` off up to format 4, where a split was always drawn by shuffling all rows."""
     data = content.get("data") or {}
-    if content.get("format") not in ("1", "2", "3", "4") or not isinstance(data, dict):
+    is_old = content.get("format") in ("1", "2", "3", "4")
+    if not is_old or not isinstance(data, dict) or "data.stable_split" in content:
         return content
-    return content if "data.stable_split" in content else content | {"data": {"stable_split": False} | data}
-
-
-def former_defaults(first_format: int) -> dict[str, Any]:
-    """The defaults under which a run of this format was begun, where today's are others."""
-    if first_format > 4:
-        return {}
-    return {"data.stable_split": False, "data.pack_format": "raw", "eval.max_rows": 200_000}
+    return content | {"data": {"stable_split": False} | data}
 
 
 def _with_its_confidence(content: dict[str, Any]) -> dict[str, Any]:
-    """Limits had no confidence unless one was set. A run without limits takes today's default, should it get any."""
-    if content.get("format") not in ("1", "2") or not isinstance(settings := content.get("eval"), dict):
+    """Keep the limits of formats 1 and 2 without a confidence, unless one was set.
+
+    A run without limits takes today's default confidence, should it get any.
+    """
+    settings = content.get("eval")
+    if content.get("format") not in ("1", "2") or not isinstance(settings, dict):
         return content
     settings.pop("budget_rows", None)
     if content["format"] == "1":
@@ -44,7 +53,43 @@ def _with_its_confidence(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
+def former_defaults(first_format: int) -> dict[str, Any]:
+    """Return the defaults under which a run of this format was begun, where today's defaults differ."""
+    if first_format > 4:
+        return {}
+    return {"data.stable_split": False, "data.pack_format": "raw", "eval.max_rows": 200_000}
+
+
+def kept_settings(stored: Any, given: Collection[str], not_from_preset: Collection[str]) -> dict[str, Any]:
+    """Return the settings that a continued run takes from its `stored` Config, since their defaults have changed.
+
+    A command can still change them. `given` are all the keys that it sets, and `not_from_preset` are those among them
+    that no shipped preset gave.
+    """
+    kept: dict[str, Any] = {}
+    if "eval.confidence" not in given and stored.eval.limits:  # limits had no confidence by default
+        kept["eval.confidence"] = stored.eval.confidence
+    if "train.norm_rows" not in not_from_preset:  # the presets `celeba` and `utkface` set it
+        kept["train.norm_rows"] = stored.train.norm_rows
+    if "train.pretrained_lr" not in given:  # pretrained weights learnt at `train.lr`
+        kept["train.pretrained_lr"] = stored.train.pretrained_lr
+    return kept
+
+
+def selection_rule(rule: str) -> str:
+    """Migrate a sweep's rule for selecting a setting, in which `eopp` may be called `tpr_gap`."""
+    return rule.replace("tpr_gap", "eopp")
+
+
+# --- A run's JSON files, and its report ---
+
+_LATER_FINGERPRINTS = ("code of a plug-in", "names or units")
+"""The fingerprints that the runs of earlier releases may lack."""
+_OLD_CSV_HEADER = b"study,task,method,group,metric,seeds,value,low,high,seed,caution\r"
+
+
 def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    """Migrate the content of the JSON file with this name in a run folder."""
     if name == "run.json":
         return {"first_format": content["format"]} | content
     if content["format"] > 2:
@@ -62,117 +107,199 @@ def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _worst_cell(task: dict[str, Any]) -> dict[str, Any]:
-    """It was the worst group's accuracy. The rates by group hold that of each cell of label and group."""
+    """Return the accuracy in the worst cell of label and group, where the worst group's accuracy was stored.
+
+    A cell's accuracy is its group's true-positive rate for that class, or 1 less its false-positive rate.
+    """
     cells = []
     for group in task["groups"].values():
-        cells += [each["tpr"] for each in group.get("classes", {"": group}).values()]
-        if (fpr := group.get("fpr", {})).get("value") is not None:
+        by_class = group["classes"].values() if "classes" in group else [group]
+        cells += [rates["tpr"] for rates in by_class]
+        fpr = group.get("fpr", {})
+        if fpr.get("value") is not None:
             cells.append({"value": 1 - fpr["value"], "low": 1 - fpr["high"], "high": 1 - fpr["low"]})
     cells = [cell for cell in cells if cell["value"] is not None]
-    return (
-        {end: min(cell[end] for cell in cells) for end in ("value", "low", "high")}
-        if cells
-        else task["worst_group_accuracy"]
-    )
+    if not cells:
+        return task["worst_group_accuracy"]
+    return {end: min(cell[end] for cell in cells) for end in ("value", "low", "high")}
 
 
 def _search_warnings(budget: dict[str, Any]) -> list[str]:
-    """The search that had no confidence could end on a constant, or count the training rows in."""
-    validation, found = budget["frontier"]["validation"], []
+    """Return the warnings for a head that the old search, which had no confidence, chose under fairness limits.
+
+    That search could end on a constant prediction, or meet the limits only by counting the training rows in.
+    """
+    validation = budget["frontier"]["validation"]
+    warnings = []
     if budget.pop("only_a_constant", False):
-        found.append("[constant] Only a constant prediction meets the limits.")
+        warnings.append("[constant] Only a constant prediction meets the limits.")
     if any(validation[gap][budget["chosen"]] > limit for gap, limit in budget["limits"].items()):
-        found.append("[met-in-training] The limits are met only with the training rows counted in.")
-    return found
+        warnings.append("[met-in-training] The limits are met only with the training rows counted in.")
+    return warnings
 
 
 def _trim_frontier(budget: dict[str, Any]) -> None:
-    """Its candidates went on past the smallest gap, and ended in a constant. Today's end in the chosen one."""
-    gaps = budget["frontier"]["validation"][next(iter(budget["limits"]))][:-1]
-    kept = [*range(1 + gaps.index(min(gaps))), budget["chosen"]]
+    """Make the old search's list of candidate heads end in the chosen one, as today's does.
+
+    The old list went on past the smallest gap, and ended in a constant prediction.
+    """
+    first_limited = next(iter(budget["limits"]))
+    gaps = budget["frontier"]["validation"][first_limited][:-1]
+    smallest = gaps.index(min(gaps))
+    kept = [*range(smallest + 1), budget["chosen"]]
     for metrics in budget["frontier"].values():
-        metrics.update({name: [values[position] for position in kept] for name, values in metrics.items()})
+        for name, values in metrics.items():
+            metrics[name] = [values[position] for position in kept]
     budget["chosen"] = len(kept) - 1
 
 
-def reading(not_missing: list[str], summary: dict[str, Any]) -> dict[str, Any]:
-    """The data settings under which a run's files are read again, from its data.json.
+def comparable_fingerprints(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    """Return the names of the fingerprints that must agree. One that the run's release did not take is left out."""
+    return [name for name in {**stored, **current} if name in stored or name not in _LATER_FINGERPRINTS]
 
-    Both formats cropped images and screened nothing. Format 1 took all 16 bits of an image, and `NA` as a category
-    where it stood among the codes of regions.
+
+def old_report_starts(folder: Path) -> dict[str, bytes]:
+    """If `folder` holds an earlier release's report, return the first bytes that identify its files, by name.
+
+    Such a report is known by the header of its results.csv. Its results.md has no mark of its own.
     """
+    sheet = folder / "results.csv"
+    if not sheet.is_file():
+        return {}
+    with sheet.open("rb") as file:
+        is_old = file.read(len(_OLD_CSV_HEADER)) == _OLD_CSV_HEADER
+    return {"results.csv": _OLD_CSV_HEADER, "results.md": b"# "} if is_old else {}
+
+
+# --- How a run reads its data and its networks ---
+
+
+def data_as_read(data: Any, first_format: int, summary: dict[str, Any]) -> Any:
+    """Return a copy of the DataConfig `data` under which a run's files are read again as they first were.
+
+    `summary` is the content of the run's data.json.
+    """
+    # Formats 1 and 2 cropped images and screened nothing, and format 1 took all 16 bits: `run_file` fills that in.
     settled = {"image_bits": summary["image_bits"], "screen": summary["screened"], "crop": summary["cropped"]}
-    if summary["screened"]:
-        return settled
-    names = [*summary["groups"], *(name for classes in summary["tasks"].values() for name in classes)]
-    na_is_real = any(re.search(r"(^|[^=]=)NA( &|$)", name) for name in names)
-    na_is_real |= any("'NA' is one of them" in column["why"] for column in summary["columns"])
-    added = ["NA"] if na_is_real and "NA" not in not_missing else []
-    return settled | {"not_missing": not_missing + added}
+    if not summary["screened"] and _took_na_as_a_category(summary) and "NA" not in data.not_missing:
+        settled["not_missing"] = [*data.not_missing, "NA"]
+    if first_format > 4:
+        return data.model_copy(update=settled).as_formerly(None)
 
-
-def guessed_encoding(first_format: int, summary: dict[str, Any]) -> dict[str, Any]:
-    """Another such setting. Up to format 4, any guess of a file's code page was taken."""
+    if data.source == "images":  # no metadata was looked for, and a name in two archives was one image
+        settled["options"] = {"names_only": True}
     guess = summary.get("encoding") or "ascii"
-    return {"encoding": guess} if first_format <= 4 and not guess.lower().startswith(("utf", "ascii")) else {}
+    if not data.encoding and not guess.lower().startswith(("utf", "ascii")):  # any guess of a code page was taken
+        settled["encoding"] = guess
+    return data.model_copy(update=settled).as_formerly(_screening(summary))
 
 
-def listing(first_format: int, source: str) -> dict[str, Any]:
-    """More such settings. Up to format 4, no metadata was looked for, and a name in two archives was one image."""
-    return {"options": {"names_only": True}} if first_format <= 4 and source == "images" else {}
-
-
-def fits_on_a_sample(first_format: int) -> bool:
-    """Whether targets and a backbone's scale come from a sample of the training rows. They once came from all."""
-    return first_format > 4
+def _took_na_as_a_category(summary: dict[str, Any]) -> bool:
+    """Whether `NA` was read as a real value. Format 1 did that where it stood among the codes of regions."""
+    names = list(summary["groups"])
+    for classes in summary["tasks"].values():
+        names += classes
+    is_group_or_class = any(re.search(r"(^|[^=]=)NA( &|$)", name) for name in names)
+    is_in_a_column = any("'NA' is one of them" in column["why"] for column in summary["columns"])
+    return is_group_or_class or is_in_a_column
 
 
 @dataclass(frozen=True)
 class Screening:
-    """What the screening of a run of format 4 or earlier has found. The run keeps to that, and so keeps its split."""
+    """What screening found in a run of format 4 or earlier. The run keeps to that, and so keeps its split."""
 
     tied_by: str | None = None
+    """The column whose equal values were taken for one person."""
     has_copies: bool = False
+    """Whether some rows were taken for copies of others."""
     identifiers: tuple[str, ...] = ()
+    """The columns that were left out as identifiers."""
     copies_of_attribute: tuple[str, ...] = ()
+    """The columns that were left out as copies of the sensitive attribute."""
 
 
-def screening(first_format: int, summary: dict[str, Any]) -> Screening | None:
-    """From the run's data.json. Once the run has been continued, that holds the findings as they are."""
-    if first_format > 4:
-        return None
-    if found := summary.get("former_screening"):
-        names = tuple(found["identifiers"]), tuple(found["copies_of_attribute"])
-        return Screening(found["tied_by"], found["has_copies"], *names)
+def _screening(summary: dict[str, Any]) -> Screening:
+    """Recover an old run's findings from the warnings and the list of columns in its data.json.
+
+    Once the run has been continued, that file holds the findings themselves.
+    """
+    stored = summary.get("former_screening")
+    if stored:
+        return Screening(
+            tied_by=stored["tied_by"],
+            has_copies=stored["has_copies"],
+            identifiers=tuple(stored["identifiers"]),
+            copies_of_attribute=tuple(stored["copies_of_attribute"]),
+        )
 
     def left_out(why: str) -> tuple[str, ...]:
         return tuple(column["name"] for column in summary["columns"] if column["why"] == why)
 
     warnings = "\n".join(summary["warnings"])
-    tied_by = re.search(r"^\[person\] Rows that share a value of (.*) count as one", warnings, re.MULTILINE)
-    column = ast.literal_eval(tied_by[1]) if tied_by else None
-    return Screening(column, "[copies]" in warnings, left_out("an identifier"), left_out("a copy of the attribute"))
+    person = re.search(r"^\[person\] Rows that share a value of (.*) count as one", warnings, re.MULTILINE)
+    return Screening(
+        tied_by=ast.literal_eval(person[1]) if person else None,
+        has_copies="[copies]" in warnings,
+        identifiers=left_out("an identifier"),
+        copies_of_attribute=left_out("a copy of the attribute"),
+    )
 
 
 def originals(first_equal: Any, inputs: Any, cells: Any) -> Any:
-    """Of `first_equal` [rows], those that such a run took for originals. It judged each cell of label and group."""
+    """Return each row's original [rows], as screening up to format 4 decided it. A row that is no copy is its own.
+
+    Equal rows may be copies, or may be equal by chance. That was decided for each cell of label and group, with the
+    thresholds below.
+
+    Args:
+        first_equal: For each row, the first row with the same inputs and the same cell, [rows].
+        inputs: A code that is equal for rows with equal inputs, [rows].
+        cells: The code of each row's label and group together, [rows].
+    """
     import numpy as np
 
+    # These have an entry for each distinct row.
     first, counts = np.unique(first_equal, return_counts=True)
-    is_shared, own_cells = np.bincount(inputs[first])[inputs[first]] > 1, cells[first]
-    distinct, repeated, shared = (np.bincount(own_cells, each) for each in (None, counts > 1, is_shared))
+    cell_of = cells[first]
+    is_repeated = counts > 1
+    is_shared = np.bincount(inputs[first])[inputs[first]] > 1  # its inputs occur in another cell too
+
+    # These have an entry for each cell. Inputs that recur across cells show how often rows are equal by chance.
+    distinct = np.bincount(cell_of)
+    repeated = np.bincount(cell_of, weights=is_repeated)
+    shared = np.bincount(cell_of, weights=is_shared)
     is_beyond_chance = (repeated > 5 * shared + 2) & (repeated > 0.02 * distinct) & (len(distinct) > 1)
-    own = distinct - shared
-    recurring = np.bincount(own_cells, (counts > 1) & ~is_shared) / own.clip(1)
-    usual = np.where((own >= 20) & (distinct >= distinct[:, None] / 2), recurring, 1).min(axis=1)
-    stands_out = (own >= 20) & (recurring > 2 * usual + 0.1 + 1 / np.sqrt(own.clip(1)))
-    has_copies = is_beyond_chance | stands_out | (len(counts) >= 20 and np.gcd.reduce(counts) > 1)
+
+    # A cell stands out if its rows recur far more often than those of another cell that is at least half as large.
+    unshared = distinct - shared
+    recurring = np.bincount(cell_of, weights=is_repeated & ~is_shared) / unshared.clip(1)
+    is_comparable = (unshared >= 20) & (distinct >= distinct[:, None] / 2)  # [cells, cells]
+    usual = np.where(is_comparable, recurring, 1).min(axis=1)
+    stands_out = (unshared >= 20) & (recurring > 2 * usual + 0.1 + 1 / np.sqrt(unshared.clip(1)))
+
+    is_all_repeated = len(counts) >= 20 and np.gcd.reduce(counts) > 1  # as in a table that was pasted twice
+    has_copies = is_beyond_chance | stands_out | is_all_repeated
     return np.where(has_copies[cells], first_equal, np.arange(len(cells)))
 
 
 def holds_people(summary: dict[str, Any]) -> bool:
-    """Whether an unscreened run, by its data.json, took a column as an input that seemed to name people."""
+    """Whether a run's data.json shows that it was not screened, and took an input that seemed to name people."""
     return not summary["screened"] and any("may name a person" in line for line in summary["warnings"])
+
+
+def fits_on_a_sample(first_format: int) -> bool:
+    """Whether targets and a backbone's scale are fitted on a sample of the training rows, and not on all of them."""
+    return first_format > 4
+
+
+def reads_networks_as_published(first_format: int) -> bool:
+    """Whether a run that was begun in this format reads a network as its makers do. An older run keeps its own way.
+
+    In an older run, the features of any model from transformers are its first token and the mean of the others, and
+    their checksum covers weights that were drawn at random. Images are decoded alike for all networks, at a size that
+    the patches need not divide. A timm tag in `model.encoder` names no weights.
+    """
+    return first_format > 3
 
 
 FORMER_CACHES = {
@@ -180,86 +307,92 @@ FORMER_CACHES = {
     "features": r"[0-9a-f]{20}\.(npy|lock)",
     "packs": r"[0-9a-f]{20}-\d+px-\w+-\w+",
 }
-"""By folder of the cache, the names of what earlier releases kept there, and nothing reads any more."""
-
-OLD_CSV_HEADER = b"study,task,method,group,metric,seeds,value,low,high,seed,caution\r"
-"""Of a report, whose results.md then has no mark of its own."""
+"""For each folder of the cache, a pattern for the names of what earlier releases kept there, which nothing reads."""
 
 
-def reads_networks_as_published(first_format: int) -> bool:
-    """Whether a run that was begun in this format reads a network as its makers do. An older run keeps its own way.
-
-    There, the features of any model from transformers were its first token and the mean of the others, and their
-    checksum covered weights that were drawn at random. Images were decoded alike for all networks, at a size that
-    the patches need not divide. A timm tag in `model.encoder` named no weights.
-    """
-    return first_format > 3
-
-
-def selection_rule(rule: str) -> str:
-    return rule.replace("tpr_gap", "eopp")
+# --- Checkpoints and models ---
 
 
 def checkpoint(stored_format: int, tensors: dict[str, Any], optimised: list[str]) -> dict[str, Any]:
-    """Up to format 3, the clusterer was no part of the phases.
+    """Give a checkpoint's tensors today's names. `optimised` names the parameters that the optimiser holds today.
 
-    Format 1 had no terms, and numbered the state of the `optimised` parameters, with any centres first.
+    Up to format 3, the clusterer was no part of the phases. Format 1 also had no terms, and it numbered the optimiser's
+    state by parameter, with any cluster centres first.
     """
     if stored_format > 1:
-        return {re.sub(r"^(\w+)\.clusterer\.", r"\1.phases.clusterer.", name): each for name, each in tensors.items()}
-    homes = {"decoder": "terms.reconstruction.", "heads": "terms.supervised."}
-    homes |= {"centres": "phases.clusterer.", "targets": "phases.clusterer."}
+        old_home = re.compile(r"^(\w+)\.clusterer\.")
+        return {old_home.sub(r"\1.phases.clusterer.", name): tensor for name, tensor in tensors.items()}
+    homes = {
+        "decoder": "terms.reconstruction.",
+        "heads": "terms.supervised.",
+        "centres": "phases.clusterer.",
+        "targets": "phases.clusterer.",
+    }
     by_number = sorted(optimised, key=lambda name: name != "phases.clusterer.centres")
     renamed = {}
-    for stored_name, value in tensors.items():
+    for stored_name, tensor in tensors.items():
         owner, first, *rest = stored_name.split(".")
         name = homes.get(first, "") + first if owner == "model" else by_number[int(first)]
-        renamed[".".join([owner, name, *rest])] = value
+        renamed[".".join([owner, name, *rest])] = tensor
     return renamed
 
 
 def model(description: dict[str, Any], shared: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The stages of model.json, and the arrays of probes.safetensors. Format 1 had a fixed key for each stage."""
+    """Return a model's stages and their arrays, from model.json (`description`) and probes.safetensors (`shared`).
+
+    Format 1 had no list of stages. It had a fixed key for each, and named the arrays by their kind of stage or by
+    their task, where today they are named by their stage's position.
+    """
     if description["format"] > 1:
         return description["stages"], shared
-    stages = {"table": description["preprocessing"]}
-    if not description["preprocessing"]:
-        size = (description.get("backbone") or description["encoder"])["input_shape"][-1]
+
+    if description["preprocessing"]:
+        stages = {"table": description["preprocessing"]}
+    else:
+        first_network = description.get("backbone") or description["encoder"]
+        size = first_network["input_shape"][-1]
         stages = {"images": {"size": size, "decode_size": description["decode_size"] or size}}
     stages |= {kind: description[kind] for kind in ("backbone", "encoder") if description.get(kind)}
     owners = {name: name.partition(".")[0] for name in shared}
     stages |= {kind: {} for kind in ("eraser", "clusters") if kind in owners.values()}
     if "clusters" not in stages:
         stages["heads"] = {"tasks": description["tasks"], "certificates": {}}
+
     arrays = {}
     for name, owner in owners.items():
         kind = owner if owner in stages else "heads"
-        arrays[f"{list(stages).index(kind)}.{name.removeprefix(f'{kind}.')}"] = shared[name]
+        position = list(stages).index(kind)
+        own_name = name.removeprefix(f"{kind}.")
+        arrays[f"{position}.{own_name}"] = shared[name]
     return [{"kind": kind, "settings": settings} for kind, settings in stages.items()], arrays
 
 
 @dataclass(frozen=True)
 class SearchedHead:
-    """What the search without a confidence left: a score that is linear in P(label, group | x)."""
+    """A head from the old search, which had no confidence. Its score is linear in P(label, group | x)."""
 
     label: Any
+    """The probe that gives P(label | x), for a binary label."""
     groups: Sequence[Any]
-    """A probe of the group among the rows of each label."""
+    """For each of the two labels, the probe that gives P(group | x, label)."""
     weights: Any
-    """[2, groups]."""
+    """The score's weight for each label and group, [2, groups]."""
     certificate = None
 
     @classmethod
     def stored_in(cls, arrays: dict[str, Any], read_probe: Callable[[str], Any]) -> "SearchedHead | None":
+        """Return the head that these arrays hold, or None if they hold a head of another kind."""
         if "weights" not in arrays:
             return None
         return cls(read_probe("label/"), [read_probe("group0/"), read_probe("group1/")], arrays["weights"])
 
     def answer(self, x: Any) -> tuple[Any, None]:
-        from ccl_dist.core.arrays import namespace  # late, since every `import ccl_dist` loads this module
+        """Return the two classes' scores [n, 2] for embeddings x [n, dim], and None for the calibrated chances."""
+        from ccl_dist.core.arrays import namespace
 
-        p, weights = self.label.probabilities(x), self.weights / abs(self.weights).max().clip(min=1)
-        margin = sum(p[:, y, None] * (self.groups[y].probabilities(x) @ weights[y, :, None]) for y in (0, 1))
+        of_label = self.label.probabilities(x)
+        weights = self.weights / abs(self.weights).max().clip(min=1)
+        margin = sum(of_label[:, y, None] * (self.groups[y].probabilities(x) @ weights[y, :, None]) for y in (0, 1))
         return namespace(x).concatenate([1 - margin, 1 + margin], axis=1) / 2, None
 
     def to_arrays(self) -> dict[str, Any]:
@@ -268,17 +401,20 @@ class SearchedHead:
         return arrays | {"weights": self.weights}
 
 
+# --- Saved estimators ---
+
+
 class _Record:
-    """Stands in for a pickled class that is gone, and keeps its fields."""
+    """Stands in for a pickled class that is gone, and keeps the fields of its instance."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state.get("__dict__", state))  # pydantic wraps them
 
 
 def encoder_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A `FairEncoder` held what its model card says in objects, and now holds it as plain data."""
-    if isinstance(old := state.get("_origin"), _Record):
-        origin = vars(old)
+    """Migrate a pickled `FairEncoder`. An old one has fewer arguments, and has its model card's facts in objects."""
+    if isinstance(state.get("_origin"), _Record):
+        origin = vars(state["_origin"])
         recipe = origin.pop("recipe")
         start = recipe.model.weights or recipe.model.backbone
         state["_origin"] = origin | {"method": recipe.method, "seed": recipe.seed, "start": start, "limits": {}}
@@ -286,13 +422,20 @@ def encoder_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def classifier_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A `FairClassifier` had fewer arguments, and neither checked nor blanked the columns of a user's estimator."""
+    """Migrate a pickled `FairClassifier`.
+
+    An old one has fewer arguments, and it neither checked nor blanked the columns of a user's estimator.
+    """
     fitted: dict[str, Any] = {"_checked": None, "_constants": {}} if "head_" in state else {}
     return dict.fromkeys(["pos_label", "min_recall", "keep"]) | fitted | state
 
 
 def certificate(content: dict[str, Any]) -> dict[str, Any]:
-    """It named no class. A cross-fitted one judged five models, of which the mean was served."""
+    """Migrate a certificate.
+
+    An old one names no positive class. A cross-fitted one covered five separate models, whose mean is served, so it
+    gets a proviso.
+    """
     proviso = "It judged five models, of which the mean is served, and that may not keep to it. Fit again."
     return {"positive": None, "proviso": proviso if content.get("cross_fitted") else ""} | content
 
@@ -317,11 +460,14 @@ _PICKLED = {
     "export.writing": {"Origin": _GONE},
     "stages.model": {"_unpickle": "model.model:_unpickle"},
 }
-"""For each module that a saved estimator may name and that is gone, this says where its classes are now."""
+"""For each module that is gone and that a saved estimator may name, today's `module:name` of each of its classes."""
 
 
 class PickledModules:
-    """Lets `pickle` import those modules. It is asked only after every real module has been searched."""
+    """An import hook that lets `pickle` import the modules in `_PICKLED`.
+
+    Python asks it only after every real module has been searched.
+    """
 
     @classmethod
     def install(cls) -> None:
