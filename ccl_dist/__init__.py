@@ -1,4 +1,7 @@
-"""Fair self-supervised learning with Conditional Contrastive Learning."""
+"""Fair self-supervised learning with Conditional Contrastive Learning.
+
+The names in `__all__` are the public Python interface. docs/python.rst describes them.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -17,16 +20,20 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 __all__ = ["ConditionalInfoNCE", "FairClassifier", "FairEncoder", "Setup", "Step", "Term", "UserError", "audit", "load"]
 
-# Loaded on first use, so that `audit` and `ccl --help` never wait for torch.
+# Each name's module is imported on first use, so that `audit` and `ccl --help` never wait for torch.
 _HOMES = {
     "ConditionalInfoNCE": "nn.public_loss",
     "FairClassifier": "constraints.classifier",
     "FairEncoder": "training.encoder",
-    **dict.fromkeys(["Setup", "Step", "Term"], "methods.term"),
+    "Setup": "methods.term",
+    "Step": "methods.term",
+    "Term": "methods.term",
     "UserError": "core.errors",
     "audit": "metrics.audit",
     "load": "model.model",
 }
+
+# This must happen before `pickle` looks for the modules that an estimator of an earlier release names.
 PickledModules.install()
 
 

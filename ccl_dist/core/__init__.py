@@ -1,1 +1,1 @@
-"""Settings, errors, atomic storage, the run folder and migrations."""
+"""What all other packages build on: settings, errors, files, run folders and migrations. It loads no torch."""

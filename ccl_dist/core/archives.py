@@ -1,4 +1,7 @@
-"""Files in a folder, seen through zip and tar archives. Nothing is ever unpacked onto the disk."""
+"""Listing and reading the files in a folder, also those inside zip and tar archives and Parquet files.
+
+Nothing is ever unpacked onto the disk.
+"""
 
 import bz2
 import gzip
@@ -12,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -26,16 +29,18 @@ _DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, gz
 
 
 class File(NamedTuple):
+    """A file that lies on the disk, or inside an archive."""
+
     name: str
-    """The path below the folder that was listed, as if each archive were unpacked where it lies."""
+    """The file's path below the folder that was listed, as if each archive were unpacked where it lies."""
     path: Path
-    """The file on disk: this one, or the archive that holds it."""
+    """The path on the disk of the file itself, or of the archive that holds it."""
     member: str | None = None
-    """Its name in the archive. A Parquet file may hold files too, and this is then their column."""
+    """The file's name in its archive, or its column in a Parquet file. It is None for a file on the disk."""
     offset: int = 0
-    """Where it lies in the archive, or its row."""
+    """The file's offset in its archive, in bytes, or its row in a Parquet file."""
     size: int = 0
-    """Of a member."""
+    """The size in bytes of a file in an archive."""
 
     @classmethod
     def at(cls, path: Path) -> "File":
@@ -53,19 +58,22 @@ class File(NamedTuple):
     def open(self) -> IO[bytes]:
         if self.member is None:
             return self.path.open("rb")
-        return io.BytesIO(dict(read_each([self]))[0])
+        return io.BytesIO(_read_one(self))
 
 
 class Member(NamedTuple):
+    """A file in an archive that is being listed."""
+
     name: str
-    """As it is spelt in the archive."""
+    """The name as the archive spells it."""
     offset: int
     size: int
     read: Callable[[], bytes]
-    """It works until the next member is asked for."""
+    """Returns the content. It works only until the next member is asked for."""
 
     @property
     def path(self) -> str:
+        """The name with forward slashes, and without a leading `./`."""
         return self.name.replace("\\", "/").removeprefix("./")
 
 
@@ -78,18 +86,19 @@ def is_parquet(name: str) -> bool:
 
 
 def list_files(root: Path) -> list[File]:
-    """Every file at or below `root`, sorted by name. An unpacked file hides its twin in an archive."""
-    found: dict[str, File] = {}
+    """List every file at or below `root`, sorted by name. An unpacked file hides its twin in an archive."""
+    by_name: dict[str, File] = {}
     for folder in walk(root):
-        for base in map(os.fsdecode, folder.files):
-            prefix, path = os.fsdecode(folder.prefix), Path(os.fsdecode(folder.path), base)
-            if not is_archive(base):
-                found[prefix + base] = File(prefix + base, path)
+        prefix = os.fsdecode(folder.prefix)
+        for base_name in map(os.fsdecode, folder.files):
+            path = Path(os.fsdecode(folder.path), base_name)
+            if not is_archive(base_name):
+                by_name[prefix + base_name] = File(prefix + base_name, path)
                 continue
             for member in members(path):
                 name = prefix + member.path
-                found.setdefault(name, File(name, path, member.name, member.offset, member.size))
-    return [found[name] for name in sorted(found)]
+                by_name.setdefault(name, File(name, path, member.name, member.offset, member.size))
+    return [by_name[name] for name in sorted(by_name)]
 
 
 class FileReader(ExitStack):
@@ -101,15 +110,16 @@ class FileReader(ExitStack):
         if file.member is None:
             return read_bytes(file.path)
         _check_size(file, file.size)
-        with _as_cut_off(file.path):
+        with _explaining_damage(file.path):
             if file.path != self._archive:
                 self.close()
                 self._read_member = self._open(file)
                 self._archive = file.path
-                self.callback(setattr, self, "_archive", None)
+                self.callback(setattr, self, "_archive", None)  # on closing, forget it
             return self._read_member(file)
 
     def _open(self, first: File) -> Callable[[File], bytes]:
+        """Open the archive that holds `first`, and return a function that reads any file in that archive."""
         if is_parquet(first.path.name):
             return self._open_parquet(first)
         if first.path.suffix.lower() == ".zip":
@@ -121,8 +131,12 @@ class FileReader(ExitStack):
         import pyarrow.parquet as pq
 
         parquet = self.enter_context(pq.ParquetFile(first.path))
-        starts = np.cumsum([0, *(parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups))])
-        cells_of = lru_cache(1)(lambda group: parquet.read_row_group(group, [first.member]).column(0))
+        group_sizes = [parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups)]
+        starts = np.cumsum([0, *group_sizes])
+
+        @lru_cache(1)
+        def cells_of(group: int) -> Any:
+            return parquet.read_row_group(group, [first.member]).column(0)
 
         def read(file: File) -> bytes:
             group = int(np.searchsorted(starts, file.offset, side="right")) - 1
@@ -138,30 +152,37 @@ class FileReader(ExitStack):
 
 
 def read_bytes(path: Path | bytes) -> bytes:
+    """Read a file on the disk, unless it is too large."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (making a Path takes as long as reading a small image)
         _check_size(os.fsdecode(path), os.fstat(file.fileno()).st_size)
         return file.readall()
 
 
 def read_each(files: Sequence[File], reader: FileReader | None = None) -> Iterator[tuple[int, bytes]]:
-    """(position, content) for each of `files`, in the order that takes one pass over each archive."""
+    """Yield each file's position in `files` and its content, in the order that takes one pass over each archive."""
     with nullcontext(reader) if reader else FileReader() as reader:
-        for position in sorted(range(len(files)), key=lambda each: (files[each].path, files[each].offset)):
+        for position in sorted(range(len(files)), key=lambda i: (files[i].path, files[i].offset)):
             yield position, reader.read(files[position])
 
 
+def _read_one(file: File) -> bytes:
+    with FileReader() as reader:
+        return reader.read(file)
+
+
 def allowance(packed_bytes: int) -> int:
-    """The most that a compressed file may expand to."""
+    """Return the most bytes that a compressed file of this size may expand to."""
     return max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed_bytes)
 
 
 def decompressed(file: File) -> bytes:
-    """The content of a file, which may be compressed with gzip or bzip2, whatever it is called."""
-    content = dict(read_each([file]))[0]
+    """Return a file's content, decompressed if its first bytes show gzip or bzip2, whatever the file is called."""
+    content = _read_one(file)
     if not content.startswith((b"\x1f\x8b", b"BZh")):
         return content
+    codec = bz2 if content.startswith(b"BZh") else gzip
     try:
-        with (bz2 if content.startswith(b"BZh") else gzip).open(io.BytesIO(content)) as stream:
+        with codec.open(io.BytesIO(content)) as stream:
             content = stream.read(MAX_MEMBER_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{file} is cut off or damaged ({error}). Download it again.", code="damaged-file") from error
@@ -170,28 +191,33 @@ def decompressed(file: File) -> bytes:
 
 
 class Folder(NamedTuple):
-    """Paths are bytes, since a file's name need not be valid text."""
+    """A folder that `walk` has listed. Its paths are bytes, since a file's name need not be valid text."""
 
     path: bytes
     prefix: bytes
-    """Its path below the root, with a slash at the end. The root's is empty."""
+    """The folder's path below the root, with a slash at the end. It is empty for the root itself."""
     files: list[bytes]
     subfolders: list[bytes]
 
 
 def walk(root: Path) -> Iterator[Folder]:
-    """Each folder at or below `root`, before its subfolders are listed. A file stands for a folder with just itself."""
+    """Yield each folder at or below `root`, before its subfolders are listed. Hidden names are left out.
+
+    If `root` is a file, it stands for a folder that holds only that file.
+    """
     if not root.is_dir():
-        yield Folder(bytes(root.parent), b"", [os.fsencode(root.name)], [])
+        yield Folder(bytes(root.parent), prefix=b"", files=[os.fsencode(root.name)], subfolders=[])
         return
-    top, seen = bytes(root), set()
+    top = bytes(root)
+    seen = set()  # links are followed, and could lead in a circle
     for path, subfolders, files in os.walk(top, followlinks=True, onerror=_fail):
         seen.add(os.path.realpath(path))
         subfolders[:] = sorted(
-            each for each in subfolders if not _is_litter(each) and os.path.realpath(path + b"/" + each) not in seen
+            name for name in subfolders if not _is_litter(name) and os.path.realpath(path + b"/" + name) not in seen
         )
         prefix = b"" if path == top else path[len(top) :].lstrip(b"/") + b"/"
-        yield Folder(path, prefix, sorted(each for each in files if not each.startswith(b".")), subfolders)
+        visible_files = sorted(name for name in files if not name.startswith(b"."))
+        yield Folder(path, prefix, visible_files, subfolders)
 
 
 def _fail(error: OSError) -> None:
@@ -199,20 +225,22 @@ def _fail(error: OSError) -> None:
 
 
 def _is_litter(name: bytes) -> bool:
+    """Whether a file or folder is hidden, or is what macOS adds to an archive."""
     return name.startswith(b".") or name == b"__MACOSX"
 
 
 def members(path: Path) -> Iterator[Member]:
-    """The regular files of an archive, in their stored order. Links and hidden files are left out."""
+    """Yield the regular files of an archive, in their stored order. Links and hidden files are left out."""
     if not path.exists():
         raise UserError(
             f"{path} is a link to a file that is not there. Mount its disk, or remove the link.", code="dead-link"
         )
-    left = allowance(path.stat().st_size)
-    with _as_cut_off(path):
-        for member in _zip_members(path) if path.suffix.lower() == ".zip" else _tar_members(path):
-            left -= max(member.size, 512)
-            if left < 0:
+    bytes_left = allowance(path.stat().st_size)
+    list_members = _zip_members if path.suffix.lower() == ".zip" else _tar_members
+    with _explaining_damage(path):
+        for member in list_members(path):
+            bytes_left -= max(member.size, 512)  # so that countless empty files count too
+            if bytes_left < 0:
                 raise UserError(
                     f"{path} expands to over {MAX_EXPANSION} times its size. If you trust it, unpack it and "
                     "move the archive away.",
@@ -247,7 +275,8 @@ def _read_from_tar(tar: tarfile.TarFile, file: File) -> bytes:
 
 
 @contextmanager
-def _as_cut_off(path: Path) -> Iterator[None]:
+def _explaining_damage(path: Path) -> Iterator[None]:
+    """Turn the errors that a damaged archive raises into a `UserError`."""
     try:
         yield
     except _DAMAGED as error:

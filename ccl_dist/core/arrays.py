@@ -13,10 +13,10 @@ Matrix = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Keys = NDArray[np.uint64]
-"""Hashes that stand for rows, files or images."""
+"""An array of hashes, each of which stands for a row, a file or an image."""
 Arrays = dict[str, NDArray[Any]]
 Array = Any
-"""A numpy array or a torch tensor."""
+"""Either a numpy array or a torch tensor."""
 
 ROWS_AT_A_TIME = 8192
 FULL_DEPTH = 16
@@ -24,7 +24,7 @@ FULL_DEPTH = 16
 
 
 class Rows(Protocol):
-    """A matrix of which only the rows that are asked for need to be in memory. An array is one too."""
+    """A matrix of which only the rows that are asked for need to be in memory. A plain array is such a matrix too."""
 
     def __len__(self) -> int: ...
 
@@ -33,7 +33,7 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Computed:
-    """Rows that are computed when they are asked for."""
+    """A matrix of `count` rows, which are computed when they are asked for."""
 
     count: int
     compute: Callable[[Ints], Matrix]
@@ -42,17 +42,17 @@ class Computed:
         return self.count
 
     def __getitem__(self, rows: Ints, /) -> Matrix:
-        """Many rows are taken in parts, so that what is computed on the way stays small."""
+        """Compute these rows. Many are taken in parts, so that the intermediate results stay small."""
         return by_parts(self.compute, rows)
 
 
 def namespace(x: Array) -> Any:
-    """numpy or torch, whichever made `x`. torch takes numpy's names for the functions that heads need."""
+    """Return the module that made `x`, numpy or torch. torch accepts numpy's names for all that heads need."""
     return np if isinstance(x, np.ndarray) else sys.modules["torch"]
 
 
 def softmax(logits: Array) -> Array:
-    """Over the rows of [n, classes]. In numpy it is in float64."""
+    """Return the softmax of each row of logits [n, classes]. For a numpy array the result is float64."""
     if not isinstance(logits, np.ndarray):
         return logits.softmax(dim=1)
     odds = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=float)
@@ -60,29 +60,34 @@ def softmax(logits: Array) -> Array:
 
 
 def unit(x: Array) -> Array:
-    """The rows of [n, d], at length 1."""
+    """Scale each row of x [n, d] to length 1."""
     return x / namespace(x).linalg.norm(x, axis=1, keepdims=True).clip(min=1e-12)
 
 
 def kth_largest(x: Array, k: int) -> Array:
-    """[n, m] -> [n, 1]."""
+    """Return the k-th largest value in each row of x [n, m], as [n, 1]."""
     return np.partition(x, -k)[:, -k, None] if isinstance(x, np.ndarray) else x.topk(k).values[:, -1:]
 
 
 def in_parts(x: Matrix, size: int = ROWS_AT_A_TIME) -> Iterator[Matrix]:
+    """Yield `x` in consecutive parts of at most `size` rows."""
     return (x[start : start + size] for start in range(0, len(x), size))
 
 
 def by_parts(function: Callable[[Array], Array], x: Array, size: int = ROWS_AT_A_TIME) -> Array:
-    """`function(x)`, without holding a wide hidden layer for all rows. A traced tensor has no length to cut."""
+    """Compute `function(x)` in parts of `size` rows, so that no wide hidden layer is held for all rows at once.
+
+    A tensor is passed whole, since a traced one has no length to cut by.
+    """
     is_long = isinstance(x, np.ndarray) and len(x) > size
     return np.concatenate([function(part) for part in in_parts(x, size)]) if is_long else function(x)
 
 
 def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    """Put `prefix` before the name of each array."""
     return {prefix + name: array for name, array in arrays.items()}
 
 
 def below(prefix: str, arrays: Arrays) -> Arrays:
-    """The arrays whose names start with `prefix`, without it."""
+    """Return the arrays whose names start with `prefix`, with that prefix removed. It undoes `prefixed`."""
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

@@ -20,15 +20,18 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class _Handler(logging.Handler):
+    """Prints warnings to standard error, and other lines to standard output unless `to_stderr` is set."""
+
     def __init__(self, to_stderr: bool) -> None:
         super().__init__()
         self.to_stderr = to_stderr
 
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up late: a progress bar swaps them, to keep lines above itself.
-        warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if warning or self.to_stderr else sys.stdout
-        print(("warning: " if warning else "") + record.getMessage(), file=stream, flush=True)
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning or self.to_stderr else sys.stdout
+        prefix = "warning: " if is_warning else ""
+        print(prefix + record.getMessage(), file=stream, flush=True)
 
 
 def show_log(*, to_stderr: bool = False) -> None:
@@ -40,20 +43,24 @@ def show_log(*, to_stderr: bool = False) -> None:
 
 @contextmanager
 def shown_log() -> Iterator[None]:
-    """`show_log` for a while, in a program that is not ours."""
-    before = log.handlers, log.level, log.propagate
+    """Print the log within the block, and then restore the logging settings of the program that called us."""
+    handlers = log.handlers
+    level = log.level
+    propagate = log.propagate
     show_log()
     try:
         yield
     finally:
-        log.handlers, log.propagate = before[0], before[2]
-        log.setLevel(before[1])
+        log.handlers = handlers
+        log.propagate = propagate
+        log.setLevel(level)
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Nothing is logged meanwhile."""
-    was_disabled, log.disabled = log.disabled, True
+    """Log nothing within the block."""
+    was_disabled = log.disabled
+    log.disabled = True
     try:
         yield
     finally:
@@ -62,7 +69,7 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def log_to(path: Path) -> Iterator[None]:
-    """Also append the log to `path`."""
+    """Within the block, also append the log to the file at `path`."""
     handler = logging.FileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
@@ -78,7 +85,7 @@ def log_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Turn a failure that we understand into one message and its exit status."""
+    """Turn a failure that we understand into one message, and exit with 2 for a user's mistake or else with 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # or an ASCII locale would fail on a user's text
     try:
@@ -91,7 +98,11 @@ def exit_on_error() -> Iterator[None]:
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(note="", count=1)`, to be called after each `count` of the `total` items."""
+    """Show progress through `total` items, of which `done` are finished already.
+
+    It yields a function `advance(note="", count=1)`, to be called after each `count` items. A terminal or a notebook
+    gets a bar, and a log gets a line every few seconds.
+    """
     if log.isEnabledFor(logging.INFO) and (sys.stdout.isatty() or Console().is_jupyter):
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console()) as bar:
             task = bar.add_task(title, total=total, completed=done)
@@ -110,18 +121,24 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
 
 
 def in_bytes(count: float) -> str:
-    unit, name = (1e12, "TB") if count >= 1e12 else (1e9, "GB") if count >= 1e9 else (1e6, "MB")
-    return f"{count / unit:,.1f} {name}"
+    """Write a number of bytes in MB, GB or TB."""
+    if count >= 1e12:
+        return f"{count / 1e12:,.1f} TB"
+    if count >= 1e9:
+        return f"{count / 1e9:,.1f} GB"
+    return f"{count / 1e6:,.1f} MB"
 
 
 @dataclass(frozen=True)
 class TextTable:
+    """A table that can be printed as plain text or as Markdown."""
+
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
 
     def __str__(self) -> str:
-        """Aligned columns that are never cut or wrapped, so that they survive a log file."""
+        """Return the table in aligned columns. They are never cut or wrapped, so that they survive a log file."""
         cells = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
@@ -135,5 +152,6 @@ class TextTable:
 
 
 def markdown_text(text: str) -> str:
+    """Escape `text` so that Markdown shows it as it is, on one line."""
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*_|$~#]|(?<=\])[(\[:])", r"\\\1", text)

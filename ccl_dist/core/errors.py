@@ -1,4 +1,4 @@
-"""What reaches the user as one message, without a traceback: failures and warnings."""
+"""The errors and warnings that reach the user as one message without a traceback, and help with their wording."""
 
 import json
 import re
@@ -13,7 +13,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 MAX_PROBLEMS = 10
 _CODE = re.compile(r"\[([a-z][a-z-]+)\] ")
-_HAS_NAMES = ContextVar("has_names", default=False)
+_READER_KEYS = re.compile(
+    r"\bdata\.(missing|not_missing|drop_missing|decimal|day_first|encoding|worksheet|positive|file_column)\b"
+)
+_IS_RENAMING = ContextVar("is_renaming", default=False)
 
 
 class ExplainedError(Exception):
@@ -34,8 +37,20 @@ class ExplainedError(Exception):
 class UserError(ExplainedError, ValueError):
     """The input has a mistake. The message names the file, row or key, and the remedy.
 
-    Its `code`, such as `no-column`, names the cause, and stays the same when the wording changes.
-    A command ends with exit status 2.
+    It is a `ValueError`, and reads as `[code] message`. A command that meets one ends with exit status 2.
+
+    Args:
+        message: What is wrong, and how to mend it. The wording may change between releases.
+        code: A name for the cause, such as `no-column`, which stays the same when the wording changes.
+            Both arguments are kept as attributes.
+
+    Example:
+        >>> from ccl_dist import UserError, load
+        >>> try:
+        ...     load("no-such-folder")
+        ... except UserError as error:
+        ...     print(error.code)
+        no-model
     """
 
 
@@ -44,44 +59,52 @@ class RunError(ExplainedError, RuntimeError):
 
 
 class Stopped(BaseException):
-    """The run was asked to stop, and has saved what it could."""
+    """The run was asked to stop, and has saved what it could. No `except Exception` catches this."""
 
 
 def warning(code: str, sentence: str) -> str:
-    """Give a warning its code. Programs and tests go by that, since the sentence may change."""
+    """Return a warning as `[code] sentence`. Programs and tests go by the code, since the sentence may change."""
     return f"[{code}] {sentence}"
 
 
 def code_of(line: str) -> str | None:
-    """Of a warning. Those of formats 1 and 2 have none."""
-    return found[1] if (found := _CODE.search(line)) else None
+    """Return the code of a warning, or None if it has none."""
+    match = _CODE.search(line)
+    return match[1] if match else None
 
 
 def without_code(line: str) -> str:
+    """Return a warning without its code."""
     return _CODE.sub("", line, count=1)
 
 
 @contextmanager
 def with_settings_named(name: Callable[[str], str]) -> Iterator[None]:
-    """The table reader's remedies name config keys. A caller that has flags or arguments instead says what they are.
+    """Rename the config keys in any `UserError` of the block: `data.encoding` becomes `name("encoding")`.
 
-    Of nested callers the outermost decides, since that is the one that the user called.
+    The table reader's remedies name config keys, but some of its callers have flags or arguments instead. Of nested
+    blocks the outermost decides, since that is the one that the user called.
     """
-    is_outermost, token = not _HAS_NAMES.get(), _HAS_NAMES.set(True)
+    is_outermost = not _IS_RENAMING.get()
+    token = _IS_RENAMING.set(True)
     try:
         yield
     except UserError as error:
         if not is_outermost:
             raise
-        keys = r"\bdata\.(missing|not_missing|drop_missing|decimal|day_first|encoding|worksheet|positive|file_column)\b"
-        raise UserError(re.sub(keys, lambda key: name(key[1]), error.message), error.code) from error
+        message = _READER_KEYS.sub(lambda key: name(key[1]), error.message)
+        raise UserError(message, error.code) from error
     finally:
-        _HAS_NAMES.reset(token)
+        _IS_RENAMING.reset(token)
 
 
 def for_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Apply `function` to each item. One error names the problems of all, so that one round of edits mends them."""
-    results, problems = [], []
+    """Apply `function` to each item, and return the results.
+
+    If some items raise a `UserError`, one error names the problems of all, so that one round of edits mends them.
+    """
+    results = []
+    problems = []
     for item in items:
         try:
             results.append(function(item))
@@ -90,27 +113,32 @@ def for_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
             if len(problems) == MAX_PROBLEMS:
                 break
     if problems:
-        _, *others = dict.fromkeys(map(str, problems))
-        raise UserError("\n".join([problems[0].message, *others]), problems[0].code)
+        first = problems[0]
+        distinct = list(dict.fromkeys(map(str, problems)))
+        raise UserError("\n".join([first.message, *distinct[1:]]), first.code)
     return results
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest of `choices`, or lists them when none is close."""
-    spelt = {choice.casefold(): choice for choice in choices}
-    if close := get_close_matches(word.casefold(), spelt, n=1):
-        return f"Did you mean {spelt[close[0]]!r}?"
-    return f"The choices are {some([repr(choice) for choice in spelt.values()], 20)}."
+    """Return a sentence that offers the closest of `choices`, or that lists them when none is close."""
+    spellings = {choice.casefold(): choice for choice in choices}
+    close = get_close_matches(word.casefold(), spellings, n=1)
+    if close:
+        return f"Did you mean {spellings[close[0]]!r}?"
+    quoted = [repr(choice) for choice in spellings.values()]
+    return f"The choices are {some(quoted, 20)}."
 
 
 def setting(key: str, names: Sequence[str], is_list: bool = True) -> str:
-    """A setting to paste into a shell."""
-    is_plain = len(names) == 1 and names[0].isidentifier()
-    value = names[0] if is_plain else json.dumps(list(names) if is_list else names[0], ensure_ascii=False)
+    """Write `key=names` so that it can be pasted into a shell. Unless `is_list`, the key takes the first name alone."""
+    if len(names) == 1 and names[0].isidentifier():
+        value = names[0]
+    else:
+        value = json.dumps(list(names) if is_list else names[0], ensure_ascii=False)
     return shlex.quote(f"{key}={value}")
 
 
 def some(items: Sequence[object], limit: int = 5) -> str:
-    """The first few of `items`, and how many more there are."""
+    """List the first `limit` of `items`, and say how many more there are."""
     shown = ", ".join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"

@@ -1,4 +1,4 @@
-"""What follows an encoder, as plain arrays. Each formula takes numpy arrays and torch tensors alike."""
+"""The layers that follow an encoder, held as plain arrays. Each takes numpy arrays and torch tensors alike."""
 
 import warnings
 from dataclasses import dataclass
@@ -15,74 +15,90 @@ RESTARTS = 20
 
 @dataclass(frozen=True)
 class Layers:
-    """Linear layers with ReLU between them."""
+    """A stack of linear layers with ReLU between them. With no layers, the input passes through."""
 
     weights: tuple[Matrix, ...]
-    """Each [in, out]. With none, the input passes through."""
+    """The weights of each layer, [in, out]."""
     biases: tuple[Matrix, ...]
+    """The biases of each layer, [out]."""
 
     def __call__(self, x: Array) -> Array:
         for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = (x.clip(min=0) if i else x) @ weight + bias
+            if i > 0:
+                x = x.clip(min=0)
+            x = x @ weight + bias
         return x
 
     def to_arrays(self, **others: Matrix) -> dict[str, Matrix]:
-        """Ready for safetensors, with the `others` of the head that owns these layers."""
+        """Return the arrays as safetensors stores them, with the `others` of the head that owns these layers."""
         for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             others |= {f"weight{i}": weight, f"bias{i}": bias}
         return {name: np.ascontiguousarray(array, np.float32) for name, array in others.items()}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Matrix]) -> "Layers":
-        layers = range(sum(name.startswith("bias") for name in arrays))
-        return cls(*(tuple(arrays[f"{kind}{i}"] for i in layers) for kind in ("weight", "bias")))
+        depth = sum(name.startswith("bias") for name in arrays)
+        weights = tuple(arrays[f"weight{i}"] for i in range(depth))
+        biases = tuple(arrays[f"bias{i}"] for i in range(depth))
+        return cls(weights, biases)
 
 
 @dataclass(frozen=True)
 class Eraser:
-    """LEACE (Belrose et al., 2023): the least change to an embedding after which all groups have the same mean.
+    """Least-squares concept erasure, or LEACE (Belrose et al., 2023).
 
-    No linear probe can then beat a constant. A non-linear one still may.
+    It is the least change to an embedding after which all groups have the same mean. No linear probe can then beat a
+    constant. A non-linear one still may.
     """
 
     mean: Matrix
-    """[dim]."""
+    """The mean of the training embeddings, [dim]."""
     read: Matrix
-    """[dim, rank]."""
+    """[dim, rank]. It measures a centred embedding along the directions in which the groups' means differ."""
     write: Matrix
-    """[rank, dim]."""
+    """[rank, dim]. It maps those measurements back to the part of the embedding that is subtracted."""
 
     def __call__(self, x: Array) -> Array:
-        return x - (x - self.mean) @ self.read @ self.write if len(self.write) else x
+        if len(self.write) == 0:
+            return x
+        return x - (x - self.mean) @ self.read @ self.write
 
 
 def fit_eraser(x: Matrix, groups: Ints) -> Eraser:
-    """x [n, dim] and groups [n] are training rows."""
+    """Fit an `Eraser` to the training rows' embeddings x [n, dim] and groups [n]."""
     mean = x.mean(axis=0, dtype=np.float64)
     centred = x - mean
     variances, axes = np.linalg.eigh(centred.T @ centred / len(x))
-    real = variances > variances.max() * 1e-10  # the rest is float32's rounding
-    scales, axes = np.sqrt(variances[real]), axes[:, real]
-    offsets = np.stack([centred[groups == group].mean(axis=0) for group in np.unique(groups)], axis=1)
-    directions, strengths, _ = np.linalg.svd((axes / scales).T @ offsets, full_matrices=False)
+    is_real = variances > variances.max() * 1e-10  # the rest is float32's rounding
+    scales = np.sqrt(variances[is_real])
+    axes = axes[:, is_real]
+    whiten = axes / scales
+    unwhiten = axes * scales
+
+    # What is erased is the span of the groups' means, in the whitened space.
+    group_means = np.stack([centred[groups == group].mean(axis=0) for group in np.unique(groups)], axis=1)
+    directions, strengths, _ = np.linalg.svd(whiten.T @ group_means, full_matrices=False)
     directions = directions[:, strengths > 1e-6]
-    parts = mean, (axes / scales) @ directions, ((axes * scales) @ directions).T
-    return Eraser(*(np.ascontiguousarray(part, np.float32) for part in parts))
+    return Eraser(
+        mean=np.ascontiguousarray(mean, np.float32),
+        read=np.ascontiguousarray(whiten @ directions, np.float32),
+        write=np.ascontiguousarray((unwhiten @ directions).T, np.float32),
+    )
 
 
 @dataclass(frozen=True)
 class Codebook:
-    """Replaces an embedding by one of a few."""
+    """Replaces each embedding by one of a few fixed values: that of the code with the highest linear score."""
 
     read: Matrix
-    """[dim, codes]."""
+    """The weights of the codes' scores, [dim, codes]."""
     offsets: Matrix
-    """[codes]."""
+    """The biases of the codes' scores, [codes]."""
     values: Matrix
-    """[codes, dim]."""
+    """The embedding that stands for each code, [codes, dim]."""
 
     def codes(self, x: Array) -> Array:
-        """[n, dim] -> [n]."""
+        """Return the code [n] of each embedding in x [n, dim]."""
         return by_parts(lambda part: (part @ self.read + self.offsets).argmax(axis=1), x)
 
     def __call__(self, x: Array) -> Array:
@@ -91,30 +107,31 @@ class Codebook:
 
 @dataclass(frozen=True)
 class ClusterHead:
-    """Layers, then a softmax over the cosines to the centres."""
+    """Assigns embeddings to clusters: it applies its layers, and takes a softmax over the cosines to the centres."""
 
     layers: Layers
     origin: Matrix
-    """[d]: the point from which the angles are seen."""
+    """The point from which the angles are seen, [d]."""
     centres: Matrix
-    """[k, d], each of length 1 / temperature."""
+    """The clusters' centres [k, d], each of length 1 / temperature."""
 
     @classmethod
     def of(
         cls, layers: Layers, centres: Matrix | None, x: Matrix, k: int, temperature: float, seed: int
     ) -> "ClusterHead":
-        """With no learnt `centres`, k-means finds them among the embeddings x [n, dim]."""
-        origin = np.zeros(1, np.float32) if layers.weights else x.mean(axis=0)  # ReLU features all point one way
+        """Build the head from learnt `centres`, or else from those that k-means finds for the embeddings x [n, dim]."""
+        # Without layers, the features may come from a ReLU and all point one way, so they are centred.
+        origin = np.zeros(1, np.float32) if layers.weights else x.mean(axis=0)
         if centres is None:
             centres = k_means(layers(k_means_sample(x, seed)) - origin, k, seed)
         return cls(layers, origin, unit(centres) / np.float32(temperature))
 
     def directions(self, x: Array) -> Array:
-        """[n, dim] -> [n, d] unit vectors."""
+        """Map embeddings x [n, dim] to unit vectors [n, d] in the space of the centres."""
         return unit(self.layers(x) - self.origin)
 
     def probabilities(self, x: Array) -> Array:
-        """[n, dim] -> [n, k]."""
+        """Return the soft assignments [n, k] of the embeddings x [n, dim]."""
         return softmax(by_parts(self.directions, x) @ self.centres.T)
 
     def to_arrays(self) -> dict[str, Matrix]:
@@ -126,15 +143,21 @@ class ClusterHead:
 
 
 def k_means_sample(rows: Any, seed: int) -> Any:
-    """As many of `rows` as k-means needs, in their order."""
-    return rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:K_MEANS_ROWS])]
+    """Draw as many of `rows` as k-means needs, and keep them in their order."""
+    drawn = np.random.default_rng(seed).permutation(len(rows))[:K_MEANS_ROWS]
+    return rows[np.sort(drawn)]
 
 
 def k_means(x: Matrix, k: int, seed: int) -> Matrix:
-    """[k, d]: centres for the directions of x [n, d]. The restart with the least inertia wins; no label is seen."""
+    """Return unit centres [k, d] for the directions of x [n, d].
+
+    The restart with the least inertia wins, so no label plays a part.
+    """
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
 
     # With more threads the order of the sums varies, and a resumed run would differ. Empty clusters are reported.
     with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return unit(KMeans(k, n_init=RESTARTS, random_state=seed).fit(unit(np.nan_to_num(x))).cluster_centers_)
+        directions = unit(np.nan_to_num(x))
+        fitted = KMeans(k, n_init=RESTARTS, random_state=seed).fit(directions)
+        return unit(fitted.cluster_centers_)

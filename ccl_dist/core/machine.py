@@ -1,4 +1,4 @@
-"""What this machine has, for sizing thread pools and for saying which hardware gave a figure."""
+"""This machine and this process: the cores, the processor and the versions, and two aids for our own processes."""
 
 import atexit
 import gc
@@ -16,11 +16,12 @@ PACKAGES = ("ccl-dist", "torch", "torchvision", "timm", "accelerate", "ffcv", "s
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, which under SLURM are fewer than the machine's."""
+    """Count the cores that this process may run on, which under SLURM are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cpu_info() -> str:
+    """Return the text of /proc/cpuinfo, which is empty where there is no such file."""
     info = Path("/proc/cpuinfo")
     return info.read_text() if info.exists() else ""
 
@@ -31,17 +32,21 @@ def cpu_name() -> str:
 
 
 def versions(packages: tuple[str, ...] = PACKAGES) -> dict[str, str]:
-    """Python's version, and those of the `packages` that are installed."""
-    found = {"python": platform.python_version()}
+    """Return Python's version, and the versions of those `packages` that are installed."""
+    by_name = {"python": platform.python_version()}
     for package in packages:
         with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+            by_name[package] = metadata.version(package)
+    return by_name
 
 
 def spare_the_collector() -> None:
-    """For a process of our own. Full collections of torch's million objects take seconds at its start and its end."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    """Make full garbage collections rare, and skip the one at exit. Call it only in a process of our own.
+
+    Full collections of torch's million objects take seconds, at the process's start and at its end.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
     atexit.register(gc.freeze)
 
 

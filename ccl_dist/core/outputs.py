@@ -1,4 +1,4 @@
-"""Where a command may write: never over an input, and over nothing but what an earlier command of ours wrote."""
+"""Guards for a command's output. It never replaces an input, and replaces only what a command of ours wrote."""
 
 import ctypes
 import os
@@ -11,16 +11,21 @@ import psutil
 
 from ccl_dist.core.errors import UserError
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# These are Linux's constants for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def refuse_overwriting(out: Path, is_ours: Callable[[Path], bool], inputs: Iterable[Path | None] = ()) -> None:
-    """Links are followed. An empty file holds nothing to lose."""
+    """Refuse to write the file `out` if it is one of the `inputs`, or if it exists and `is_ours` denies it.
+
+    Links are followed. An empty file holds nothing to lose, so it may be replaced.
+    """
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file.", code="output-is-folder")
     if not out.exists():
         return
-    if any(each and each.exists() and out.samefile(each) for each in inputs):
+    if any(path and path.exists() and out.samefile(path) for path in inputs):
         raise UserError(
             f"{out} is an input of this command or of its model, and would be lost. Name a new file.",
             code="output-is-input",
@@ -33,6 +38,8 @@ def refuse_overwriting(out: Path, is_ours: Callable[[Path], bool], inputs: Itera
 
 
 def starts_with(*starts: bytes) -> Callable[[Path], bool]:
+    """Return an `is_ours` test that accepts a file which begins with any of `starts`."""
+
     def is_ours(path: Path) -> bool:
         with path.open("rb") as file:
             return file.read(max(map(len, starts))).startswith(starts)
@@ -42,7 +49,10 @@ def starts_with(*starts: bytes) -> Callable[[Path], bool]:
 
 @contextmanager
 def atomic_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `folder` at one stroke, with its files but the `replaced` ones."""
+    """Yield an empty folder, which takes the place of `folder` at one stroke once the block has succeeded.
+
+    The old folder's files are kept, except for those named in `replaced`.
+    """
     folder = folder.resolve()
     if folder.is_mount() or Path.cwd().is_relative_to(folder):
         raise UserError(
@@ -65,6 +75,7 @@ def atomic_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
 
 
 def _remove_abandoned(folder: Path) -> None:
+    """Delete the scratch folders that killed processes have left beside `folder`."""
     for path in folder.parent.iterdir():
         pid = path.name.removeprefix(f".{folder.name}.").removesuffix(".partial")
         is_scratch = path.name == f".{folder.name}.{pid}.partial" and pid.isdecimal()
@@ -73,6 +84,8 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 def _carry_over(old: Path, new: Path, replaced: Collection[str]) -> None:
+    """Copy all but the `replaced` names from `old` to `new`. A new file gets its old namesake's permissions."""
+
     def skipped(folder: str, names: list[str]) -> Collection[str]:
         return replaced if Path(folder) == old else ()
 
@@ -83,9 +96,13 @@ def _carry_over(old: Path, new: Path, replaced: Collection[str]) -> None:
 
 
 def _exchange(new: Path, old: Path) -> None:
-    """Linux swaps them in one step. Elsewhere, and on NFS, there is a moment in which the old one lies aside."""
+    """Swap two folders.
+
+    Linux does that in one step. Elsewhere, and on NFS, there is a moment in which the old one lies aside.
+    """
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    if not swap or swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE):
+    is_swapped = swap and swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0
+    if not is_swapped:
         aside = old.rename(new.with_suffix(".old"))
         new.rename(old)
         aside.rename(new)

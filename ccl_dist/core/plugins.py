@@ -20,13 +20,13 @@ def is_import_path(name: str) -> bool:
 
 
 def anchored(name: str) -> str:
-    """`name`, with a file's path made absolute, so that a job in another folder finds it."""
+    """Make the path in `file.py:Name` absolute, so that a job in another folder finds it. Other names stay."""
     file, _, attribute = name.rpartition(":")
     return f"{Path(file).expanduser().absolute()}:{attribute}" if file.endswith(".py") else name
 
 
 def refuse_untrusted(name: str, trust_code: bool) -> None:
-    """For a name that was read from a stored run or model. Importing it would run its code."""
+    """Refuse an import path from a stored run or model, unless `trust_code` is set. Importing would run its code."""
     if is_import_path(name) and not trust_code:
         raise UserError(
             f"Opening this would import {name}, which runs its code. If you trust it, add --trust-code, or in Python "
@@ -36,7 +36,7 @@ def refuse_untrusted(name: str, trust_code: bool) -> None:
 
 
 def resolve(name: str, setting: str) -> Callable[..., Any]:
-    """The class or function that the import path `name`, from the config key `setting`, stands for."""
+    """Import the class or function at the import path `name`. `setting` is its config key, for messages."""
     home, _, attribute = name.rpartition(":")
     try:
         module = _import_file(Path(home)) if home.endswith(".py") else pkgutil.resolve_name(f"{home}:")
@@ -46,24 +46,29 @@ def resolve(name: str, setting: str) -> Callable[..., Any]:
             "file, as in path/to/file.py:Name.",
             code="plugin-import",
         ) from error
-    if not callable(found := getattr(module, attribute, None)):
-        public = [each for each in vars(module) if not each.startswith("_")]
+    plugin = getattr(module, attribute, None)
+    if not callable(plugin):
+        public = [member for member in vars(module) if not member.startswith("_")]
         raise UserError(
             f"{home} has no class or function {attribute!r} ({setting}). {did_you_mean(attribute, public)}",
             code="plugin-import",
         )
-    return found
+    return plugin
 
 
 def call(function: Callable[..., Any], options: Mapping[str, Any], section: str, **offered: Any) -> Any:
-    """Call `function` with the user's `options`, each checked against its type, and what it takes of `offered`."""
+    """Call `function` with the user's `options`, and with those of the `offered` arguments that it takes.
+
+    Each option is checked against its parameter's type. `section` is the options' config key, for messages.
+    """
     parameters = inspect.signature(function, eval_str=True).parameters
-    named = {key: each for key, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    named = {key: parameter for key, parameter in parameters.items() if parameter.kind not in variadic}
     arguments = {key: value for key, value in offered.items() if key in named}
     for key, value in options.items():
         if key not in named:
-            own = named.keys() - offered.keys()
-            advice = did_you_mean(key, sorted(own)) if own else "It takes no settings."
+            settable = named.keys() - offered.keys()
+            advice = did_you_mean(key, sorted(settable)) if settable else "It takes no settings."
             raise UserError(f"{section}.{key} is no argument of {function.__name__}. {advice}", code="plugin-argument")
         arguments[key] = _typed(value, named[key], f"{section}.{key}")
     for key, parameter in named.items():
@@ -75,7 +80,7 @@ def call(function: Callable[..., Any], options: Mapping[str, Any], section: str,
 
 
 def _typed(value: Any, parameter: inspect.Parameter, key: str) -> Any:
-    """Settings arrive as text. The annotation says what it means, or else the type of the default."""
+    """Convert a setting from text to the parameter's annotated type, or else to the type of its default."""
     wanted = parameter.annotation
     if wanted is parameter.empty:
         wanted = Any if parameter.default in (parameter.empty, None) else type(parameter.default)
@@ -90,7 +95,8 @@ def _import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = module
         try:
             spec.loader.exec_module(module)
         except BaseException:
@@ -100,6 +106,13 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def checksum(names: Sequence[str]) -> str | None:
-    """Of the files in which the code at these import paths stands."""
-    files = (getattr(inspect.getmodule(resolve(name, "use")), "__file__", None) for name in names)
-    return fingerprint(*(Path(file).read_bytes() for file in files if file)) if names else None
+    """Return a fingerprint of the source files behind these import paths, or None if there are no paths."""
+    if not names:
+        return None
+    sources = []
+    for name in names:
+        module = inspect.getmodule(resolve(name, "use"))
+        file = getattr(module, "__file__", None)
+        if file:
+            sources.append(Path(file).read_bytes())
+    return fingerprint(*sources)

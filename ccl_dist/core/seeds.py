@@ -1,4 +1,4 @@
-"""One seed, as independent streams of random numbers."""
+"""Independent streams of random numbers, all from one seed."""
 
 from enum import IntEnum, unique
 
@@ -7,7 +7,7 @@ import numpy as np
 
 @unique
 class Stream(IntEnum):
-    """The independent uses of a seed."""
+    """The uses of a seed, each of which has a stream of its own. Changing a number here changes the results."""
 
     BATCHES = 1
     VIEWS = 2
@@ -21,4 +21,5 @@ class Stream(IntEnum):
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    """Return the generator of one stream. Each `position`, such as a step or an epoch, gets an independent one."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))

@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, and that say which format they are in."""
+"""Writing files that are either whole or absent and that state their format, with locks and fingerprints."""
 
 import csv
 import errno
@@ -17,7 +17,7 @@ from filelock import FileLock
 from ccl_dist.core.errors import UserError
 
 FORMAT = 5
-"""Of all that a user stores. `migrations.py` knows the older ones."""
+"""The version of the format of everything that a user stores. `migrations.py` knows the older versions."""
 # Spreadsheets run a cell that starts like this, unless it is a plain number.
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?(e[+-]?\d+)?$)[=+\-@\t\r]")
 
@@ -58,11 +58,15 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write `content` as JSON, with today's format under the key `format`."""
     write_text(path, json.dumps({**content, "format": FORMAT}, indent=2, allow_nan=False) + "\n")
 
 
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:
-    """What `compute` gives, kept in the cache as JSON. One process computes it, and the others read its answer."""
+    """Return the result of `compute`, which is cached at `path` as JSON.
+
+    One process computes it, and the others wait and read its answer.
+    """
     with one_at_a_time(path.with_suffix(".lock")):
         with suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
@@ -80,12 +84,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def inert(row: Sequence[object]) -> list[object]:
-    """Its text stays text in a spreadsheet: a would-be formula gets a leading apostrophe."""
+    """Put an apostrophe before each cell of `row` that a spreadsheet would run as a formula."""
     return [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read one of our own JSON files."""
+    """Read a file that `write_json` wrote. A damaged file, or one of a newer format, is refused."""
     try:
         content = json.loads(path.read_bytes())
         stored = int(content["format"])
@@ -98,6 +102,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_format(stored: int, path: Path) -> None:
+    """Refuse the file at `path` if its `stored` format is newer than this release's."""
     if stored > FORMAT:
         raise UserError(
             f"{path} has format {stored}, and this ccl-dist reads up to {FORMAT}. Upgrade ccl-dist.",
@@ -132,7 +137,7 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
 
 @contextmanager
 def one_at_a_time(lock: Path) -> Iterator[None]:
-    """Hold a lock in a cache. In a read-only one nobody writes, so it needs none."""
+    """Hold a lock in a cache. Nobody writes to a read-only cache, so there the block runs without a lock."""
     with ExitStack() as held:
         with suppress(OSError):
             lock.parent.mkdir(parents=True, exist_ok=True)
@@ -141,7 +146,7 @@ def one_at_a_time(lock: Path) -> Iterator[None]:
 
 
 def fingerprint(*parts: object) -> str:
-    """A short digest of arrays, bytes and values that JSON can write."""
+    """Return a short digest of arrays, bytes and values that JSON can write."""
     digest = hashlib.sha256()
     for part in parts:
         try:
@@ -153,6 +158,6 @@ def fingerprint(*parts: object) -> str:
 
 
 def slug(text: str) -> str:
-    """A file name that recalls `text`, and differs for different texts."""
+    """Return a safe file name that recalls `text`, and that differs for different texts."""
     safe = re.sub(r"[^A-Za-z0-9_.=,-]+", "_", text).lstrip(".-")[:100]
     return safe if safe == text else f"{safe}-{fingerprint(text)[:6]}"

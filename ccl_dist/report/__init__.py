@@ -1,1 +1,6 @@
-"""One long table of results, and the pages, tables and plots that are built from it."""
+"""Reports: the pages, tables and plots that show what finished runs and audits found.
+
+`results.py` reads each run into one long table of estimates, and `experiment.py` groups the runs. `tables.py`,
+`plots.py` and `verdicts.py` present those groups. `sections.py` puts the pieces in order, and `writing.py` writes them
+out.
+"""

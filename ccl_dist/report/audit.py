@@ -1,11 +1,10 @@
-"""An audit as one self-contained page."""
+"""Writing an audit as one self-contained HTML page."""
 
 import datetime
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from ccl_dist.core.machine import versions
@@ -16,6 +15,7 @@ from ccl_dist.metrics.registry import METRICS
 from ccl_dist.report.style import (
     MAX_GROUPS_SHOWN,
     bars,
+    dodged_heights,
     house_style,
     inline_png,
     new_axes,
@@ -26,6 +26,7 @@ from ccl_dist.report.style import (
 )
 
 FOUR_FIFTHS = 0.8
+"""The least impact ratio that the four-fifths rule accepts."""
 MAX_ROWS_DRAWN = 60
 MIN_BIN_ROWS = 20
 
@@ -33,17 +34,20 @@ MIN_BIN_ROWS = 20
 def write_page(
     audit: Audit, checks: list[dict[str, Any]], files: list[Path], settings: dict[str, Any], out: Path
 ) -> None:
+    """Write the page to `out`, with the outcomes of the `--require` rules, and the audited files and settings."""
     with house_style():
         figures = {name: inline_png(figure) for name, figure in _figures(audit)}
+    setting_rows = []
+    for key, value in settings.items():
+        if value:
+            setting_rows.append([key, ", ".join(value) if isinstance(value, list) else value])
     page = render_html(
         "audit.html.j2",
         audit=audit,
         checks=checks,
         figures=figures,
         files=[[path.name, _utc(path.stat().st_mtime), sha256(path)] for path in files],
-        settings=[
-            [key, ", ".join(value) if isinstance(value, list) else value] for key, value in settings.items() if value
-        ],
+        settings=setting_rows,
         today=_utc(datetime.datetime.now().timestamp()),
         version=versions().get("ccl-dist", ""),
     )
@@ -55,48 +59,59 @@ def _utc(timestamp: float) -> str:
 
 
 def _figures(audit: Audit) -> Iterator[tuple[str, Figure]]:
-    if leaks := audit.to_dict().get("leakage"):
-        series = {"embeddings": leaks, "inputs": audit.to_dict().get("input_leakage")}
-        yield (
-            "leakage by attacker",
-            _dots(
-                {
-                    name: {METRICS[key].heading: each for key, each in found.items()}
-                    for name, found in series.items()
-                    if found
-                },
-                "AUC",
-            ),
-        )
-    if not (models := audit.models):
+    """Yield each of the page's figures, with its description."""
+    if audit.to_dict().get("leakage"):
+        yield "leakage by attacker", _leakage(audit.to_dict())
+    models = audit.models
+    if not models:
         return
-    has_labels = next(iter(models.values()))["accuracy"]["value"] is not None
-    for rate in ("impact_ratio", "selection_rate", *(("tpr", "fpr") if has_labels else ())):
-        series = {name: {label: cell[rate] for label, cell in _cells(content)} for name, content in models.items()}
-        yield (
-            f"{METRICS[rate].heading} by group",
-            _dots(series, METRICS[rate].heading, FOUR_FIFTHS if rate == "impact_ratio" else None),
-        )
-    for name, content in models.items():
-        if has_labels and "calibration" in next(iter(content["groups"].values())):
-            yield f"calibration of {name}", _calibration(name, content["groups"])
+    first_model = next(iter(models.values()))
+    has_labels = first_model["accuracy"]["value"] is not None
+    rates = ["impact_ratio", "selection_rate"]
+    if has_labels:
+        rates += ["tpr", "fpr"]
+    for rate in rates:
+        heading = METRICS[rate].heading
+        series = {name: _rate_by_group(model, rate) for name, model in models.items()}
+        line = FOUR_FIFTHS if rate == "impact_ratio" else None
+        yield f"{heading} by group", _dots(series, heading, line)
+    for name, model in models.items():
+        if has_labels and "calibration" in next(iter(model["groups"].values())):
+            yield f"calibration of {name}", _calibration(name, model["groups"])
 
 
-def _cells(content: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each attribute alone, and then the intersections."""
-    for part in (*content.get("attributes", {}).values(), content):
-        for name, group in part["groups"].items():
-            for label, cell in group.get("classes", {"": group}).items():
-                yield f"{name}: {label}" if label else name, cell
+def _leakage(content: dict[str, Any]) -> Figure:
+    """Plot each attacker's AUC on the embeddings, and on the inputs if those were attacked too."""
+    series = {}
+    for name, key in (("embeddings", "leakage"), ("inputs", "input_leakage")):
+        if content.get(key):
+            series[name] = {METRICS[metric].heading: estimate for metric, estimate in content[key].items()}
+    return _dots(series, "AUC")
+
+
+def _rate_by_group(model: dict[str, Any], rate: str) -> dict[str, Any]:
+    """Return one rate for the groups of each attribute alone, and then for their intersections.
+
+    With more than two classes, a group has the rate once for each class.
+    """
+    estimates = {}
+    for grouping in (*model.get("attributes", {}).values(), model):
+        for name, group in grouping["groups"].items():
+            for class_name, rates in group.get("classes", {"": group}).items():
+                label = f"{name}: {class_name}" if class_name else name
+                estimates[label] = rates[rate]
+    return estimates
 
 
 def _dots(series: dict[str, dict[str, Any]], axis: str, line: float | None = None) -> Figure:
-    labels = list(next(iter(series.values())))[:MAX_ROWS_DRAWN]
+    """Plot a row for each label, with each series' estimate and interval. `line` marks the four-fifths rule."""
+    first_series = next(iter(series.values()))
+    labels = list(first_series)[:MAX_ROWS_DRAWN]
     axes = new_axes(axis, "", height=max(2.2, 1.2 + 0.13 * len(labels) * (len(series) + 0.5)))
     drawn: dict[str, Any] = {}
-    for position, ((name, estimates), style) in enumerate(zip(series.items(), styles(), strict=False)):
-        x, error = bars([Estimate(**estimates.get(label, {"value": None})) for label in labels])
-        y = np.arange(len(labels)) + (position - (len(series) - 1) / 2) * 0.6 / len(series)
+    for position, (name, style) in enumerate(zip(series, styles(), strict=False)):
+        x, error = bars([Estimate(**series[name].get(label, {"value": None})) for label in labels])
+        y = dodged_heights(len(labels), position, len(series))
         drawn[name] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, ms=4, **style)
     if line:
         drawn["four fifths"] = axes.axvline(line, color="grey", ls=":")
@@ -106,13 +121,16 @@ def _dots(series: dict[str, dict[str, Any]], axis: str, line: float | None = Non
 
 
 def _calibration(name: str, groups: dict[str, Any]) -> Figure:
-    axes, drawn = new_axes("score", "share of positive labels"), {}
+    """Plot the share of positive labels against the score, for the largest groups."""
+    axes = new_axes("score", "share of positive labels")
+    drawn = {}
     axes.plot([0, 1], [0, 1], color="grey", ls=":")
     largest = sorted(groups, key=lambda group: -groups[group]["rows"])[: MAX_GROUPS_SHOWN // 2]
     for group, style in zip(largest, styles(), strict=False):
-        bins = [each for each in groups[group]["calibration"]["bins"] if each["rows"] >= MIN_BIN_ROWS]
-        (drawn[group],) = axes.plot(
-            [each["score"] for each in bins], [each["outcome"] for each in bins], lw=1, ms=4, **style
-        )
+        bins = groups[group]["calibration"]["bins"]
+        bins = [score_bin for score_bin in bins if score_bin["rows"] >= MIN_BIN_ROWS]
+        scores = [score_bin["score"] for score_bin in bins]
+        outcomes = [score_bin["outcome"] for score_bin in bins]
+        (drawn[group],) = axes.plot(scores, outcomes, lw=1, ms=4, **style)
     axes.set_title(short(f"calibration of {name}", 55))
     return with_legend(axes, drawn)

@@ -1,4 +1,4 @@
-"""The summary of a dataset, as in a run's data.json, written out for a terminal or a page."""
+"""Writing out the summary of a dataset, as a run's data.json holds it, for a terminal or a page."""
 
 from typing import Any
 
@@ -10,36 +10,66 @@ NO_LABEL = "(no label)"
 
 
 def short_form(summary: dict[str, Any]) -> str:
+    """Describe the rows, groups, features and tasks in a line each, with any dropped rows and notes."""
     rows = summary["rows"]
-    held_out = f" train, {rows['val']:,} validation, {rows['test']:,} test" if rows["test"] else ", all clustered"
-    lines = [f"Rows: {rows['train']:,}{held_out}"]
-    lines += [f"Encoding: {summary['encoding']}"] if summary.get("encoding") else []
-    lines.append("Groups: " + some([f"{name} ({count:,})" for name, count in summary["groups"].items()], 12))
+    if rows["test"]:
+        lines = [f"Rows: {rows['train']:,} train, {rows['val']:,} validation, {rows['test']:,} test"]
+    else:
+        lines = [f"Rows: {rows['train']:,}, all clustered"]
+    if summary.get("encoding"):
+        lines.append(f"Encoding: {summary['encoding']}")
+    groups = [f"{name} ({count:,})" for name, count in summary["groups"].items()]
+    lines.append(f"Groups: {some(groups, 12)}")
     if summary["features"]:
-        attribute = "is among them" if summary["sensitive_is_input"] else "is not among them"
-        if copies := summary["copies"]:
-            attribute = f"is among them, as {some([*map(repr, copies)])}"
-        lines.append(f"Features: {summary['features']:,}; the sensitive attribute {attribute}")
-    if (bits := summary["image_bits"]) and bits < FULL_DEPTH:
+        lines.append(_features_line(summary))
+    bits = summary["image_bits"]
+    if bits and bits < FULL_DEPTH:
         lines.append(f"16-bit images use {bits} bits, so {2**bits - 1:,} is white")
-    for task, classes in summary["tasks"].items():
-        kind = f"positive class {classes[1]!r}" if len(classes) == 2 and rows["test"] else f"{len(classes)} classes"
-        absent = sum(row.get(NO_LABEL, 0) for split in summary["counts"][task].values() for row in split.values())
-        lines.append(f"Task {task}: {kind}" + f"; {absent:,} row(s) have no label" * bool(absent))
-    lines += [f"Dropped {d['rows']:,} row(s): {d['reason']} ({some(d['examples'][:3])})" for d in summary["dropped"]]
-    return "\n".join(lines + [f"Note: {note}" for note in summary["notes"]])
+    lines += [_task_line(summary, task) for task in summary["tasks"]]
+    for dropped in summary["dropped"]:
+        lines.append(f"Dropped {dropped['rows']:,} row(s): {dropped['reason']} ({some(dropped['examples'][:3])})")
+    lines += [f"Note: {note}" for note in summary["notes"]]
+    return "\n".join(lines)
+
+
+def _features_line(summary: dict[str, Any]) -> str:
+    if summary["copies"]:
+        copies = [repr(column) for column in summary["copies"]]
+        presence = f"is among them, as {some(copies)}"
+    elif summary["sensitive_is_input"]:
+        presence = "is among them"
+    else:
+        presence = "is not among them"
+    return f"Features: {summary['features']:,}; the sensitive attribute {presence}"
+
+
+def _task_line(summary: dict[str, Any], task: str) -> str:
+    classes = summary["tasks"][task]
+    if len(classes) == 2 and summary["rows"]["test"]:
+        line = f"Task {task}: positive class {classes[1]!r}"
+    else:
+        line = f"Task {task}: {len(classes)} classes"
+    by_split = summary["counts"][task]
+    unlabelled = sum(by_class.get(NO_LABEL, 0) for by_group in by_split.values() for by_class in by_group.values())
+    if unlabelled:
+        line += f"; {unlabelled:,} row(s) have no label"
+    return line
 
 
 def details(summary: dict[str, Any]) -> str:
+    """Tabulate how each column was taken, and each task's rows by split, group and class."""
     columns = [[column["name"], column["role"], column["why"]] for column in summary["columns"]]
-    parts = [TextTable("", ["column", "taken as", "why"], columns)]
+    tables = [TextTable("", ["column", "taken as", "why"], columns)]
     for task, by_split in summary["counts"].items():
-        rows = [[split, group, *counts.values()] for split in by_split for group, counts in by_split[split].items()]
+        rows = []
+        for split, by_group in by_split.items():
+            rows += [[split, group, *by_class.values()] for group, by_class in by_group.items()]
         classes = next(iter(by_split["train"].values()))
-        parts.append(TextTable(f"Rows by group and {task}", ["split", "group", *classes], rows))
-    return "\n\n".join(map(str, parts))
+        tables.append(TextTable(f"Rows by group and {task}", ["split", "group", *classes], rows))
+    return "\n\n".join(map(str, tables))
 
 
 def long_form(summary: dict[str, Any]) -> str:
+    """Return what `ccl check` prints: the short form, the details and the warnings."""
     warnings = "\n".join(f"warning: {warning}" for warning in summary["warnings"])
     return "\n\n".join([short_form(summary), details(summary), warnings]).rstrip()

@@ -1,4 +1,4 @@
-"""Plots of the first seed's own rows: its embedding, and its clusters."""
+"""Plots of single rows, from a configuration's first seed: their embeddings and their clusters."""
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -13,24 +13,33 @@ from ccl_dist.tables.categories import Categories
 
 
 def embedding_map(configuration: Configuration) -> Figure | None:
-    """t-SNE of the first seed's scored rows, coloured by group, as in the paper's Figure 4."""
+    """Plot a t-SNE of the scored rows, coloured by group, as in the paper's Figure 4.
+
+    There is no plot of too few rows, or of a collapsed embedding.
+    """
     from sklearn.manifold import TSNE
 
     rows = configuration.runs[0].rows
-    x, groups = rows.embeddings, rows.groups.take(rows.sample)
-    if len(x) < 10 or x.shape[1] < 2 or collapse_warnings(x):
+    embeddings = rows.embeddings
+    groups = rows.groups.take(rows.sample)
+    if len(embeddings) < 10 or embeddings.shape[1] < 2 or collapse_warnings(embeddings):
         return None
-    points = TSNE(perplexity=min(30, len(x) / 4), max_iter=350, random_state=0).fit_transform(x)
+    tsne = TSNE(perplexity=min(30, len(embeddings) / 4), max_iter=350, random_state=0)
+    points = tsne.fit_transform(embeddings)
     across, up = points.T
-    axes, series = new_axes("", ""), {}
-    others = ~np.isin(groups.codes, [code for code, _ in largest(groups)])
-    axes.scatter(across[others], up[others], s=6, color="lightgrey")
-    for (code, name), style in zip(largest(groups), styles(), strict=False):
-        own = groups.codes == code
-        series[name] = axes.scatter(across[own], up[own], s=10, alpha=0.7, linewidths=0, **style)
+
+    axes = new_axes("", "")
+    series = {}
+    shown = largest(groups)
+    is_other = ~np.isin(groups.codes, [code for code, _ in shown])
+    axes.scatter(across[is_other], up[is_other], s=6, color="lightgrey")
+    for (code, name), style in zip(shown, styles(), strict=False):
+        is_member = groups.codes == code
+        series[name] = axes.scatter(across[is_member], up[is_member], s=10, alpha=0.7, linewidths=0, **style)
     if isinstance(rows, Assignments):
         halo = withStroke(linewidth=3, foreground="white")
-        for cluster in np.unique(clusters := rows.clusters[rows.sample]):
+        clusters = rows.clusters[rows.sample]
+        for cluster in np.unique(clusters):
             x, y = np.median(points[clusters == cluster], axis=0)
             axes.text(x, y, str(cluster), ha="center", va="center", weight="bold", path_effects=[halo])
     axes.set(xticks=[], yticks=[], title=short(configuration.label, 55))
@@ -38,35 +47,39 @@ def embedding_map(configuration: Configuration) -> Figure | None:
 
 
 def largest(groups: Categories) -> list[tuple[int, str]]:
-    """The codes and names of as many groups as a plot can tell apart."""
+    """Return the codes and names of the largest groups, as many as a plot can tell apart, in the codes' order."""
     sizes = [(groups.codes == code).sum() for code in range(len(groups.names))]
-    return [
-        (code, groups.names[code]) for code in sorted(np.argsort(np.negative(sizes), kind="stable")[:MAX_GROUPS_SHOWN])
-    ]
+    by_size = np.argsort(np.negative(sizes), kind="stable")
+    return [(code, groups.names[code]) for code in sorted(by_size[:MAX_GROUPS_SHOWN])]
 
 
 def cluster_shares(configuration: Configuration) -> Figure:
-    """In a fair clustering, every group spreads over the clusters alike."""
+    """Plot the share of each group that lies in each cluster. In a fair clustering, all groups spread alike."""
     assignments = configuration.runs[0].assignments
-    axes, series, by_group = new_axes("cluster", "share of the group, %"), {}, assignments.counts().T
+    counts = assignments.counts().T  # [groups, clusters]
+    axes = new_axes("cluster", "share of the group, %")
+    series = {}
     for (code, name), style in zip(largest(assignments.groups), styles(), strict=False):
-        series[name] = axes.scatter(range(assignments.k), 100 * by_group[code] / by_group[code].sum(), s=24, **style)
+        shares = 100 * counts[code] / counts[code].sum()
+        series[name] = axes.scatter(range(assignments.k), shares, s=24, **style)
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.set(ylim=(0, 1.1 * axes.get_ylim()[1]), title=short(configuration.label, 55))
     return with_legend(axes, series)
 
 
 def confidences(configuration: Configuration) -> Figure:
+    """Plot each group's histogram of the confidence with which its rows are assigned to their clusters."""
     assignments = configuration.runs[0].assignments
     axes = new_axes("confidence", "share of the group, %")
     series: dict[str, Artist] = {}
     edges = np.linspace(min(0.5, assignments.confidence.min()), 1, 26)
     for (code, name), style in zip(largest(assignments.groups), styles(), strict=False):
-        own = assignments.confidence[assignments.groups.codes == code]
-        heights = np.histogram(own, edges)[0] * 100 / len(own)
-        series[f"{short(name)} (mean {own.mean():.3f})"] = axes.stairs(
-            heights, edges, color=style["color"], ls="-" if len(series) % 2 == 0 else "--", lw=1.5
-        )
+        confidence = assignments.confidence[assignments.groups.codes == code]
+        counts, _ = np.histogram(confidence, edges)
+        shares = counts * 100 / len(confidence)
+        label = f"{short(name)} (mean {confidence.mean():.3f})"
+        dashes = "-" if len(series) % 2 == 0 else "--"
+        series[label] = axes.stairs(shares, edges, color=style["color"], ls=dashes, lw=1.5)
     axes.set(yscale="log", title=short(configuration.label, 55))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
@@ -74,12 +87,14 @@ def confidences(configuration: Configuration) -> Figure:
 
 
 def members(configuration: Configuration) -> Figure | None:
-    """A line of images for each cluster."""
-    k, columns, side = (thumbnails := configuration.runs[0].assignments.thumbnails).shape[:3]
+    """Show a line of images for each cluster, if the run stored any."""
+    thumbnails = configuration.runs[0].assignments.thumbnails  # [clusters, columns, side, side, 3]
+    k, columns, side = thumbnails.shape[:3]
     if not k:
         return None
+    mosaic = thumbnails.swapaxes(1, 2).reshape(k * side, columns * side, 3)
     axes = new_axes("", "cluster", height=0.6 + 0.31 * k)
-    axes.imshow(thumbnails.swapaxes(1, 2).reshape(k * side, columns * side, 3), extent=(0, columns, k - 0.5, -0.5))
+    axes.imshow(mosaic, extent=(0, columns, k - 0.5, -0.5))
     axes.set(xticks=[], yticks=range(k), title=short(configuration.label, 55))
     axes.grid(False)
     return axes.get_figure(root=True)

@@ -1,4 +1,7 @@
-"""A run's answers beside its baselines': the untouched network, LEACE on that, and old or stored heads."""
+"""Tables and plots that set a run beside its baselines: the untouched network, LEACE, and old or stored heads.
+
+A "part" of the results is either the run's own answers, `OWN`, or one of `BASELINES`.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +15,7 @@ from ccl_dist.metrics.scored import BASELINES
 from ccl_dist.report.experiment import Configuration
 from ccl_dist.report.results import BESIDE_BASELINES
 from ccl_dist.report.style import SIZE, bars, styles
+from ccl_dist.report.tables import DIFFERENCES_HEADER, difference_rows
 
 OWN = "test"
 PAIRS = [
@@ -21,7 +25,7 @@ PAIRS = [
     ("old_heads", "leace_old_heads", "LEACE"),
     ("stored_heads", OWN, "a new head"),
 ]
-"""What is compared with what, and the name of the second."""
+"""Each comparison's first part, its second part, and what a report calls the second."""
 ABOUT_HEADS = (
     "A new head is fitted on the features that it is asked about. An old head was fitted on the untouched network, and "
     "is applied unchanged. LEACE is a linear map after the untouched network. It gives one mean to all groups "
@@ -31,74 +35,72 @@ ABOUT_STORED_HEADS = "A stored head was fitted on the dataset that the encoder w
 
 
 class Pairing(NamedTuple):
+    """One part of a run's results, compared with another."""
+
     ours: str
-    """A part of the results: `OWN`, or one of `BASELINES`."""
+    """The first part, from whose metrics those of the second are subtracted."""
     against: str
+    """What a report calls the second part."""
     differences: dict[str, Difference]
 
 
 def parts_of(configuration: Configuration, task: str) -> list[str]:
-    """Its own answers and then the baselines that all its seeds have. It is empty if there are none of those."""
-    baselines = [
-        name
-        for name in BASELINES
-        if all(task in run.metrics.get("baselines", {}).get(name, {}) for run in configuration.runs)
-    ]
+    """Return `OWN` and the baselines that all seeds have. Without such baselines, the list is empty."""
+    by_seed = [run.metrics.get("baselines", {}) for run in configuration.runs]
+    baselines = [name for name in BASELINES if all(task in stored.get(name, {}) for stored in by_seed)]
     return [OWN, *baselines] if baselines else []
 
 
 def title_of(part: str, configuration: Configuration) -> str:
+    """Return what a report calls this part of the configuration's results."""
     if part == OWN:
         return f"{configuration.label}, new head"
-    is_ours = part in ("plain_heads", "old_heads", "stored_heads")
-    return f"{configuration.label}, {BASELINES[part]}" if is_ours else BASELINES[part]
+    is_on_our_features = part in ("plain_heads", "old_heads", "stored_heads")
+    return f"{configuration.label}, {BASELINES[part]}" if is_on_our_features else BASELINES[part]
 
 
 def pairings(configuration: Configuration, task: str) -> Iterator[Pairing]:
-    """Each seed's answers against its own baselines, on the same bootstrap draws."""
-    parts, is_degenerate = parts_of(configuration, task), configuration.is_degenerate(task)
+    """Yield the comparisons in `PAIRS`. Each seed is compared with its own baselines, on the same bootstrap draws."""
+    parts = parts_of(configuration, task)
+    is_degenerate = configuration.is_degenerate(task)
     for ours, theirs, name in PAIRS:
         if ours == OWN and "plain_heads" in parts:  # the baselines are under no limit either
             ours = "plain_heads"
         if ours not in parts or theirs not in parts:
             continue
-        first, second = ([run.resampled_part(part)[task] for run in configuration.runs] for part in (ours, theirs))
-        differences = {
-            metric: difference(
-                metric, [each[metric] for each in first], [each[metric] for each in second], is_degenerate
-            )
-            for metric in BESIDE_BASELINES
-            if metric in first[0] and metric in second[0]
-        }
+        our_seeds = [run.resampled_part(ours)[task] for run in configuration.runs]
+        their_seeds = [run.resampled_part(theirs)[task] for run in configuration.runs]
+        differences = {}
+        for metric in BESIDE_BASELINES:
+            if metric in our_seeds[0] and metric in their_seeds[0]:
+                our_estimates = [seed[metric] for seed in our_seeds]
+                their_estimates = [seed[metric] for seed in their_seeds]
+                differences[metric] = difference(metric, our_estimates, their_estimates, is_degenerate)
         yield Pairing(ours, name, differences)
 
 
 def results_table(configuration: Configuration, task: str, metrics: Sequence[str]) -> TextTable:
+    """Tabulate `metrics`, with a row for each part."""
     metrics = _measured(configuration, task, metrics)
-    rows = [
-        [title_of(part, configuration), *(cell(configuration, task, metric, part) for metric in metrics)]
-        for part in _parts_with(configuration, task, metrics)
-    ]
+    rows = []
+    for part in _parts_with(configuration, task, metrics):
+        cells = [cell(configuration, task, metric, part) for metric in metrics]
+        rows.append([title_of(part, configuration), *cells])
     caption = f"{task}: test rows, mean over {len(configuration.runs)} seed(s) with 95% intervals"
     return TextTable(caption, ["features and head", *(METRICS[metric].heading for metric in metrics)], rows)
 
 
 def differences_table(configuration: Configuration, task: str) -> TextTable:
-    rows = [
-        [
-            f"{title_of(pairing.ours, configuration)} minus {pairing.against}",
-            METRICS[metric].heading,
-            METRICS[metric].interval(each.estimate, signed=True),
-            each.verdict,
-        ]
-        for pairing in pairings(configuration, task)
-        for metric, each in pairing.differences.items()
-    ]
-    return TextTable(f"{task}: paired differences", ["comparison", "metric", "difference", "verdict"], rows)
+    """Tabulate the paired differences between the parts, with their verdicts."""
+    rows = []
+    for pairing in pairings(configuration, task):
+        comparison = f"{title_of(pairing.ours, configuration)} minus {pairing.against}"
+        rows += difference_rows(comparison, pairing.differences)
+    return TextTable(f"{task}: paired differences", DIFFERENCES_HEADER, rows)
 
 
 def plot(configuration: Configuration, task: str, metrics: Sequence[str]) -> Figure | None:
-    """A panel for each metric, with a line for each kind of features and head."""
+    """Plot a panel for each metric, with a line for each part."""
     metrics = _measured(configuration, task, metrics)
     parts = _parts_with(configuration, task, metrics)
     style_of = dict(zip(parts_of(configuration, task), styles(), strict=False))
@@ -107,25 +109,29 @@ def plot(configuration: Configuration, task: str, metrics: Sequence[str]) -> Fig
     figure = Figure(figsize=(1.2 * SIZE[0], 2.8), layout="constrained")
     panels: Any = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
     for axes, metric in zip(panels, metrics, strict=True):
+        scale = 100 if METRICS[metric].in_per_cent else 1
         for height, part in enumerate(parts):
-            x, error = bars([configuration.mean(task, metric, part)], 100 if METRICS[metric].in_per_cent else 1)
+            x, error = bars([configuration.mean(task, metric, part)], scale)
             axes.errorbar(x, [height], xerr=error, ls="", elinewidth=1, **style_of[part])
-        axes.set_xlabel(METRICS[metric].heading + " (lower is fairer)" * METRICS[metric].lower_is_better)
+        hint = " (lower is fairer)" if METRICS[metric].lower_is_better else ""
+        axes.set_xlabel(METRICS[metric].heading + hint)
     panels[0].set_yticks(range(len(parts)), [title_of(part, configuration)[-28:] for part in parts])
     panels[0].set_ylim(len(parts) - 0.5, -0.5)
     return figure
 
 
 def _measured(configuration: Configuration, task: str, metrics: Sequence[str]) -> list[str]:
+    """Return those of `metrics` that are defined for the configuration's own answers."""
     return [metric for metric in metrics if configuration.mean(task, metric).value is not None]
 
 
 def _parts_with(configuration: Configuration, task: str, metrics: Sequence[str]) -> list[str]:
+    """Return the parts that have any of `metrics`."""
     parts = parts_of(configuration, task)
     return [part for part in parts if any(configuration.has(task, metric, part) for metric in metrics)]
 
 
 def cell(configuration: Configuration, task: str, metric: str, part: str) -> str:
-    """A mean with its interval, or nothing where this part has no such metric."""
+    """Write a metric's mean with its interval, or nothing where this part has no such metric."""
     is_there = configuration.has(task, metric, part)
     return METRICS[metric].interval(configuration.mean(task, metric, part)) if is_there else ""

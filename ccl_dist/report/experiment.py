@@ -1,19 +1,19 @@
-"""Finished runs, grouped into configurations (one setting over seeds) and experiments (those on the same test rows)."""
+"""Grouping finished runs for a report.
 
-import re
+A `Configuration` is the runs that differ only in their seed. An `Experiment` is the configurations that were tested on
+the same rows, and so can be compared.
+"""
+
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccl_dist.core.config import Config
-from ccl_dist.core.config_files import Settings, flat_settings, presets
 from ccl_dist.core.errors import UserError, did_you_mean, warning
 from ccl_dist.core.methods import REFERENCE
-from ccl_dist.core.run_folder import PLUGIN_CODE, WEIGHTS, RunFolder
+from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import fingerprint
 from ccl_dist.metrics.comparison import Difference, Selection, difference, mean_over_seeds
 from ccl_dist.metrics.intervals import Estimate
@@ -21,53 +21,48 @@ from ccl_dist.metrics.leakage import WORST
 from ccl_dist.metrics.registry import METRICS, metrics_of
 from ccl_dist.metrics.regressors import WORST_R2
 from ccl_dist.metrics.scored import CLUSTERING
+from ccl_dist.report.labels import CONDITIONS, is_users_name, label_of, tell_apart, varied_keys
 from ccl_dist.report.results import NOT_MEASURED, Key, Part, Run, grouped, run_warnings, tally, with_folds_pooled
-
-CONDITIONS = ("data.skew", "eval.label_fraction", "data.known_fraction")
-"""What an experiment is run under. These stand side by side, and no rule selects among them."""
-_CONTENTS = {
-    "inputs": ("inputs", ("data.",)),
-    WEIGHTS: ("weights", ("model.weights", "model.backbone", "model.encoder", "method")),
-    "teacher": ("teacher", ("distill.", "method")),
-    PLUGIN_CODE: ("code", ("loss.terms.", "model.encoder", "method")),
-}
-"""By fingerprint: what a label calls it, and the settings that already tell one content from another."""
-_DEFAULTS = flat_settings(Config())
-_FOLDERS = re.compile(r"(?<![\w.])/\S*/")
 
 
 @dataclass(frozen=True)
 class ReportOptions:
+    """What the user asked a report to show."""
+
     metrics: tuple[str, ...] = ()
+    """The columns of the main tables. With none, the tables have their default columns."""
     reference: str | None = None
-    """A method, or a configuration's label."""
+    """The method, or the label of the configuration, that the others are compared with."""
     selection: Selection = Selection()  # noqa: RUF009 - it is frozen
 
     @classmethod
     def parse(cls, metrics: str, reference: str | None, selection: str | None = None) -> "ReportOptions":
-        names, known = (
-            [name.strip() for name in metrics.split(",") if name.strip()],
-            (*metrics_of("task", "embedding", "clustering"), WORST, WORST_R2),
-        )
-        if unknown := next((name for name in names if name not in known), None):
-            raise UserError(
-                f"--metrics: there is no {unknown!r}. {did_you_mean(unknown, known)}", code="unknown-metric"
-            )
+        """Read the flags `--metrics`, `--reference` and `--select`."""
+        names = [name.strip() for name in metrics.split(",") if name.strip()]
+        known = [*metrics_of("task", "embedding", "clustering"), WORST, WORST_R2]
+        for name in names:
+            if name not in known:
+                raise UserError(f"--metrics: there is no {name!r}. {did_you_mean(name, known)}", code="unknown-metric")
         return cls(tuple(dict.fromkeys(names)), reference, Selection.parse(selection))
 
     def metrics_among(self, offered: Collection[str], default: Sequence[str]) -> tuple[str, ...]:
+        """Return the user's metrics that are `offered`, or `default` if none is."""
         return tuple(name for name in self.metrics if name in offered) or tuple(default)
 
     def refuse_unless_offered(self, references: Collection[str], clusters: Collection[bool]) -> None:
-        """`clusters` says of each experiment whether it is a clustering."""
+        """Refuse a reference that is not among `references`, and a metric that none of the experiments has.
+
+        `clusters` says of each experiment whether it is a clustering.
+        """
         if self.reference and self.reference not in references:
             raise UserError(
                 f"--reference: no run is {self.reference!r}. {did_you_mean(self.reference, references)}",
                 code="unknown-reference",
             )
         for name in self.metrics:
-            if (is_score := METRICS[name].kind == "clustering") not in clusters:
-                offered = [*metrics_of("task"), WORST] if is_score else metrics_of("clustering")
+            needs_clustering = METRICS[name].kind == "clustering"
+            if needs_clustering not in clusters:
+                offered = [*metrics_of("task"), WORST] if needs_clustering else metrics_of("clustering")
                 raise UserError(
                     f"--metrics: these runs have no {name!r}. They have {', '.join(offered)}.", code="absent-metric"
                 )
@@ -75,9 +70,11 @@ class ReportOptions:
 
 @dataclass(eq=False)
 class Configuration:
+    """The runs that share all their settings but the seed."""
+
     label: str
     runs: list[Run]
-    """One for each seed."""
+    """One run for each seed, in the order of the seeds."""
 
     @property
     def method(self) -> str:
@@ -89,55 +86,67 @@ class Configuration:
 
     @property
     def conditions(self) -> list[object]:
+        """The values of the `CONDITIONS` settings."""
         return [self.settings[key] for key in CONDITIONS]
 
     @property
     def family(self) -> tuple[object, ...]:
-        """Equal for configurations among which one is selected."""
+        """The method, the name and the conditions. A report selects one configuration from each family."""
         return self.method, self.settings.get("name"), *self.conditions
 
     @property
     def aim(self) -> str:
+        """The name of the metric that the heads were chosen to maximise."""
         return self.runs[0].config.eval.aim
 
     def estimates(self, task: str, metric: str, part: Part = "test", group: str = "") -> list[Estimate]:
-        """One for each seed."""
-        key = Key(task if METRICS[metric].kind in ("task", "embedding", "group") else "", metric, part, group)
+        """Return each seed's estimate of a metric. `task` is ignored for leakage and for a clustering's scores."""
+        is_by_task = METRICS[metric].kind in ("task", "embedding", "group")
+        key = Key(task if is_by_task else "", metric, part, group)
         return [run.results.get(key, NOT_MEASURED) for run in self.runs]
 
     def mean(self, task: str, metric: str, part: Part = "test", group: str = "") -> Estimate:
+        """Return a metric's mean over the seeds, with its interval."""
         return mean_over_seeds(self.estimates(task, metric, part, group), metric)
 
     def has(self, task: str, metric: str, part: Part = "test", group: str = "") -> bool:
+        """Whether the first seed measured this metric, even if it came out undefined."""
         return self.estimates(task, metric, part, group)[0] is not NOT_MEASURED
 
     def constraints(self, task: str) -> dict[str, Any]:
-        """The first seed's, as in metrics.json. Empty if there are none."""
+        """Return the first seed's record of a task's fairness limits, from metrics.json. It is empty without limits."""
         return self.runs[0].metrics["tasks"].get(task, {}).get("budget", {})
 
     def by_seed(self) -> list["Configuration"]:
+        """Return each seed as a configuration of its own."""
         return [Configuration(self.label, [run]) for run in self.runs]
 
     def is_degenerate(self, task: str) -> bool:
+        """Whether any seed has a flag, such as for a collapsed embedding or a constant prediction of this task."""
         return any(run.metrics["flags"] or run.metrics["tasks"].get(task, {}).get("flags") for run in self.runs)
 
 
 class Contrast(NamedTuple):
+    """The paired differences between two configurations, by metric: `ours` minus `reference`."""
+
     ours: Configuration
     reference: Configuration
     seeds: int
-    """That both have."""
+    """The number of seeds that both configurations have."""
     differences: dict[str, Difference]
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """The configurations that were tested on the same rows."""
+
     name: str
     configurations: list[Configuration]
     options: ReportOptions
 
     @property
     def first(self) -> Run:
+        """The first run, which speaks for what all runs share, such as their tasks."""
         return self.configurations[0].runs[0]
 
     @property
@@ -146,179 +155,174 @@ class Experiment:
 
     @property
     def leakage(self) -> str:
-        """The metric of the worst attacker."""
+        """The name of the metric that scores the strongest attacker."""
         return WORST_R2 if self.first.config.data.continuous else WORST
 
     @cached_property
     def varied(self) -> list[str]:
-        """The settings, other than the method, in which the configurations differ."""
-        return [
-            key
-            for key in _varied([configuration.settings for configuration in self.configurations])
-            if key not in ("method", "name")
-        ]
+        """The keys, other than the method and the name, in which the configurations differ."""
+        keys = varied_keys([configuration.settings for configuration in self.configurations])
+        return [key for key in keys if key not in ("method", "name")]
 
     @property
     def title(self) -> str:
-        """The user's own name for the experiment. A preset's says little, so that gives way to the data's."""
-        data = self.first.config.data
-        if self.name not in (*presets(), "run"):
+        """The user's own name for the experiment, or else the data's name, since a preset's says little."""
+        if is_users_name(self.name):
             return self.name
-        is_own = data.source in ("table", "images", "embeddings")
-        return data.path.name if is_own and data.path else data.source.rpartition(":")[2]
+        data = self.first.config.data
+        is_users_data = data.source in ("table", "images", "embeddings")
+        if is_users_data and data.path:
+            return data.path.name
+        return data.source.rpartition(":")[2]
 
     @property
     def is_sweep(self) -> bool:
-        """Whether some method has several settings."""
-        return len({each.family for each in self.configurations}) < len(self.configurations)
+        """Whether some family has several configurations to select from."""
+        families = {configuration.family for configuration in self.configurations}
+        return len(families) < len(self.configurations)
 
     @property
     def folds(self) -> int:
+        """The number of folds that are pooled, which is 1 if none are."""
         return len(self.first.folders)
 
     def selected(self, task: str) -> list[Configuration]:
-        """For each method, the configuration that the rule takes on validation rows, or without those the plainest."""
-        by_method = grouped(self.configurations, lambda each: each.family)
+        """Return one configuration of each family: the one that the selection rule takes on validation rows.
+
+        Without tasks there are no validation metrics, so the one with the shortest label is taken.
+        """
+        families = grouped(self.configurations, lambda configuration: configuration.family)
         if not self.tasks:
-            return [
-                min(configurations, key=lambda configuration: len(configuration.label)) for configurations in by_method
-            ]
-        # A constant prediction keeps to any limit on a gap.
-        sound = (
-            [configuration for configuration in configurations if not configuration.is_degenerate(task)]
-            or configurations
-            for configurations in by_method
-        )
-        return [
-            configurations[
-                self.options.selection.choose([_validation(configuration, task) for configuration in configurations])
-            ]
-            for configurations in sound
-        ]
+            return [min(family, key=lambda configuration: len(configuration.label)) for family in families]
+        selected = []
+        for family in families:
+            # A constant prediction keeps to any limit on a gap, so it competes only if there is nothing else.
+            sound = [configuration for configuration in family if not configuration.is_degenerate(task)]
+            candidates = sound or family
+            position = self.options.selection.choose([_validation(candidate, task) for candidate in candidates])
+            selected.append(candidates[position])
+        return selected
 
     def reference(self, task: str, beside: Configuration | None = None) -> Configuration:
-        """The one that the user named, or SimCLR, or the first: if it can be, under the conditions of `beside`."""
-        selected = self.selected(task)
-        selected = [each for each in selected if beside and each.conditions == beside.conditions] or selected
-        named = {each.label: each for each in self.configurations} | {each.method: each for each in reversed(selected)}
-        return named.get(self.options.reference or REFERENCE) or selected[0]
+        """Return the configuration that others are compared with: the one that the user named, SimCLR, or the first.
+
+        Where possible, it is one that was run under the same conditions as `beside`.
+        """
+        candidates = self.selected(task)
+        if beside:
+            comparable = [candidate for candidate in candidates if candidate.conditions == beside.conditions]
+            candidates = comparable or candidates
+        wanted = self.options.reference or REFERENCE
+        for candidate in candidates:
+            if candidate.method == wanted:
+                return candidate
+        by_label = {configuration.label: configuration for configuration in self.configurations}
+        return by_label.get(wanted, candidates[0])
 
     def highlighted(self) -> list[Configuration]:
-        """The configurations that get a plot of their own."""
+        """Return the configurations that get a plot of their own: those that are selected for the first task."""
         return self.selected(next(iter(self.tasks), CLUSTERING))
 
     def warnings(self, configuration: Configuration, task: str | None = None) -> list[str]:
-        """Those of its seeds, and one if it was selected though it breaks the rule."""
-        rule, lines = (
-            self.options.selection,
-            tally([run_warnings(run.metrics, task) for run in configuration.runs], "seeds"),
-        )
-        for each in (each for each in self.tasks if rule.limits and task in (None, each)):
-            if configuration in self.selected(each) and not rule.is_met_by(_validation(configuration, each)):
+        """Return the warnings of a configuration's seeds, and one more if it is selected though it breaks the rule."""
+        lines = tally([run_warnings(run.metrics, task) for run in configuration.runs], "seeds")
+        rule = self.options.selection
+        if not rule.limits:
+            return lines
+        for name in self.tasks:
+            is_selected = task in (None, name) and configuration in self.selected(name)
+            if is_selected and not rule.is_met_by(_validation(configuration, name)):
                 limits = " and ".join(limit.text for limit in rule.limits)
                 text = f"No usable setting has {limits} on validation; this one is nearest."
-                lines.append(f"{each}: {warning('rule-unmet', text)}")
+                lines.append(f"{name}: {warning('rule-unmet', text)}")
         return lines
 
     def harm(self) -> list[str]:
-        """Where training has left a pretrained network worse than it was. A report says that before anything else."""
-        return [
-            f"{each.label}: {line}"
-            for each in self.configurations
-            for line in tally([run.metrics.get("harm", []) for run in each.runs], "seeds")
-        ]
+        """Return the warnings that training has left a pretrained network worse than it was. A report opens on them."""
+        lines = []
+        for configuration in self.configurations:
+            by_seed = [run.metrics.get("harm", []) for run in configuration.runs]
+            lines += [f"{configuration.label}: {line}" for line in tally(by_seed, "seeds")]
+        return lines
 
     def all_warnings(self) -> list[str]:
-        return [f"{each.label}: {line}" for each in self.configurations for line in self.warnings(each)]
+        """Return the warnings of all configurations, each after its configuration's label."""
+        lines = []
+        for configuration in self.configurations:
+            lines += [f"{configuration.label}: {line}" for line in self.warnings(configuration)]
+        return lines
 
     def contrasts(self, task: str, metrics: Sequence[str]) -> Iterator[Contrast]:
-        """Each method's selected configuration against the reference, paired by seed.
+        """Compare each selected configuration with the reference, on the seeds that both have.
 
-        A clustering's other configurations are ablations, and go against their own method's.
+        A clustering's other configurations are ablations, so each is compared with its own family's selected one.
         """
-        chosen = {each.family: each for each in self.selected(task)}
-        pairs = [(each, self.reference(task, each)) for each in chosen.values()]
-        pairs += [(each, chosen[each.family]) for each in self.configurations if task == CLUSTERING]
+        selected = {configuration.family: configuration for configuration in self.selected(task)}
+        pairs = [(configuration, self.reference(task, configuration)) for configuration in selected.values()]
+        if task == CLUSTERING:
+            pairs += [(configuration, selected[configuration.family]) for configuration in self.configurations]
         for ours, reference in pairs:
-            sides = [{run.config.seed: run for run in side.runs} for side in (ours, reference)]
-            if ours is not reference and (seeds := sorted(sides[0].keys() & sides[1].keys())):
-                differences, degenerate = {}, ours.is_degenerate(task) or reference.is_degenerate(task)
-                for metric in (
-                    metric for metric in metrics if METRICS[metric].kind != "leakage"
-                ):  # an attacker's draws are not stored
-                    a, b = ([side[seed].resampled[task].get(metric, NOT_MEASURED) for seed in seeds] for side in sides)
-                    differences[metric] = difference(metric, a, b, degenerate)
-                yield Contrast(ours, reference, len(seeds), differences)
+            if ours is reference:
+                continue
+            contrast = _contrast(ours, reference, task, metrics)
+            if contrast:
+                yield contrast
 
 
-def experiments(folders: Iterable[RunFolder], options: ReportOptions | None = None) -> list[Experiment]:
-    everything = []
-    for runs in grouped(with_folds_pooled([*map(Run, folders)]), lambda run: run.test_set):
-        _tell_apart(runs)
-        by_setting = grouped(runs, lambda run: fingerprint(run.settings))
-        settings, found = [alike[0].settings for alike in by_setting], []
-        for alike in by_setting:
-            by_seed = {run.config.seed: run for run in alike}  # a copy of a run is no new evidence
-            found.append(
-                Configuration(_label(alike[0].settings, settings), [by_seed[seed] for seed in sorted(by_seed)])
-            )
-        for same in grouped(found, lambda each: each.label):
-            for number, each in enumerate(same[1:], start=2):
-                each.label += f" ({number})"
-        varied = _varied(settings)
-        found.sort(
-            key=lambda each: (each.method != REFERENCE, each.method, [_order(each.settings.get(key)) for key in varied])
-        )
-        everything.append(Experiment(runs[0].config.name, found, options or ReportOptions()))
-    return everything
-
-
-def _label(own: Settings, everyone: list[Settings]) -> str:
-    """Its name or method, and the settings that tell it apart. What most others share goes without saying."""
-    namesakes = [each for each in everyone if each.get("name") == own.get("name")]
-    words = [own.get("name") or own["method"]]
-    words += [own["method"]] if own.get("name") and "method" in _varied(namesakes) else []
-    for key in (key for key in _varied(namesakes) if key in own and key != "method"):
-        values = _values(key, namesakes)
-        values += [str(_DEFAULTS.get(key))] * (len(namesakes) - len(values))  # a method that ignores it has the default
-        if key in CONDITIONS or 2 * values.count(str(own[key])) <= len(values):
-            words.append(f"{key}={_FOLDERS.sub('', str(own[key]))}")
-    return " ".join(words)
-
-
-def _varied(settings: list[Settings]) -> list[str]:
-    keys = dict.fromkeys(key for each in settings for key in each)
-    return [key for key in keys if len(set(_values(key, settings))) > 1]
-
-
-def _values(key: str, settings: list[Settings]) -> list[str]:
-    """Among those that use the key. To lack an added term or an option counts as a value."""
-    return [str(each.get(key)) for each in settings if key in each or key.count(".") > 1]
-
-
-def _tell_apart(runs: list[Run]) -> None:
-    """Add to the settings what else differs between runs: the user's name for them, and the content of their files.
-
-    A path is no setting, since files move. Other content under the same settings is one.
-    """
-    for run in runs if len({run.config.name for run in runs}) > 1 else ():
-        run.settings["name"] = None if run.config.name in (*presets(), "run") else run.config.name
-    for part, (key, sections) in _CONTENTS.items():
-        for alike in grouped(runs, partial(_settings_below, sections)):
-            versions = grouped(alike, lambda run: run.folder.status()["fingerprints"].get(part))  # noqa: B023 - used at once
-            for number, same in enumerate(versions, start=1) if len(versions) > 1 else ():
-                file = f":{Path(same[0].config.data.path or '').name}" * (part == "inputs")
-                for run in same:
-                    run.settings[key] = f"{number}{file}"
-
-
-def _settings_below(sections: tuple[str, ...], run: Run) -> str:
-    return fingerprint({key: value for key, value in run.settings.items() if key.startswith(sections)})
+def _contrast(ours: Configuration, reference: Configuration, task: str, metrics: Sequence[str]) -> Contrast | None:
+    """Pair two configurations' runs by seed, and take the differences. It is None if they share no seed."""
+    our_runs = {run.config.seed: run for run in ours.runs}
+    their_runs = {run.config.seed: run for run in reference.runs}
+    seeds = sorted(our_runs.keys() & their_runs.keys())
+    if not seeds:
+        return None
+    is_degenerate = ours.is_degenerate(task) or reference.is_degenerate(task)
+    differences = {}
+    for metric in metrics:
+        if METRICS[metric].kind == "leakage":  # an attacker's bootstrap draws are not stored
+            continue
+        our_estimates = [our_runs[seed].resampled[task].get(metric, NOT_MEASURED) for seed in seeds]
+        their_estimates = [their_runs[seed].resampled[task].get(metric, NOT_MEASURED) for seed in seeds]
+        differences[metric] = difference(metric, our_estimates, their_estimates, is_degenerate)
+    return Contrast(ours, reference, len(seeds), differences)
 
 
 def _validation(configuration: Configuration, task: str) -> dict[str, Estimate]:
     return {metric: configuration.mean(task, metric, "validation") for metric in metrics_of("task", "embedding")}
 
 
-def _order(value: Any) -> tuple[float, str]:
+def experiments(folders: Iterable[RunFolder], options: ReportOptions | None = None) -> list[Experiment]:
+    """Read finished runs, pool their folds, and return one experiment for each set of test rows."""
+    runs = with_folds_pooled([Run(folder) for folder in folders])
+    return [
+        Experiment(comparable[0].config.name, _configurations(comparable), options or ReportOptions())
+        for comparable in grouped(runs, lambda run: run.test_set)
+    ]
+
+
+def _configurations(runs: list[Run]) -> list[Configuration]:
+    """Group one experiment's runs into labelled configurations: SimCLR's first, and then by method and settings."""
+    tell_apart(runs)
+    by_settings = grouped(runs, lambda run: fingerprint(run.settings))
+    everyone = [alike[0].settings for alike in by_settings]
+    configurations = []
+    for alike in by_settings:
+        by_seed = {run.config.seed: run for run in alike}  # a copy of a run is no new evidence
+        label = label_of(alike[0].settings, everyone)
+        configurations.append(Configuration(label, [by_seed[seed] for seed in sorted(by_seed)]))
+    for namesakes in grouped(configurations, lambda configuration: configuration.label):
+        for number, configuration in enumerate(namesakes[1:], start=2):
+            configuration.label += f" ({number})"
+
+    varied = varied_keys(everyone)
+
+    def place(configuration: Configuration) -> tuple[Any, ...]:
+        values = [_sortable(configuration.settings.get(key)) for key in varied]
+        return configuration.method != REFERENCE, configuration.method, values
+
+    return sorted(configurations, key=place)
+
+
+def _sortable(value: Any) -> tuple[float, str]:
+    """Return a key that sorts numbers by their size, and all other values after them as text."""
     return (value, "") if isinstance(value, int | float) else (np.inf, str(value))

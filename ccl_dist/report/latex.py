@@ -8,7 +8,7 @@ from string import ascii_lowercase
 
 PREAMBLE = r"% Needs \usepackage{booktabs}."
 MAX_ROWS = 30  # a float cannot break across pages
-WRAP_FROM = 24  # characters
+WRAP_FROM = 24  # a row's name of this many characters makes the first column wrap
 _SYMBOLS = {
     **{symbol: "\\" + symbol for symbol in "&%$#_{}"},
     **{symbol: f"{{{symbol}}}" for symbol in "[]*"},  # after a line's end they would be its arguments
@@ -28,33 +28,44 @@ _ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table."""
+
     name: str
-    """Plain text."""
+    """The first cell, as plain text."""
     cells: Sequence[str]
-    """LaTeX."""
+    """The other cells, as LaTeX."""
     footnotes: Sequence[str] = ()
-    """Plain text."""
+    """The row's footnotes, as plain text."""
 
 
 def table(caption: str, label: str, header: Sequence[str], rows: Sequence[Row], legend: str = "") -> str:
-    """`header` and `legend` are LaTeX. A long table becomes several, each with the footnotes of its own rows."""
+    """Return a table as LaTeX. `header` and `legend` are LaTeX already, and `caption` is plain text.
+
+    A long table becomes several, each with the footnotes of its own rows.
+    """
     parts = []
     for number, start in enumerate(range(0, len(rows), MAX_ROWS), start=1):
-        own = (caption, label) if number == 1 else (f"{caption} (continued)", f"{label}-{number}")
-        parts.append(_float(*own, header, rows[start : start + MAX_ROWS], legend))
+        part_caption = caption if number == 1 else f"{caption} (continued)"
+        part_label = label if number == 1 else f"{label}-{number}"
+        parts.append(_float(part_caption, part_label, header, rows[start : start + MAX_ROWS], legend))
     return "\n\n".join(parts)
 
 
 def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row], legend: str) -> str:
+    """Return one `table` environment."""
     footnotes = list(dict.fromkeys(note for row in rows for note in row.footnotes))
     lines = []
     for row in rows:
         marks = ",".join(_mark(footnotes.index(note)) for note in row.footnotes)
         name = text(row.name).replace("=", r"=\penalty100{}")  # a setting can be wider than its column
-        lines.append(" & ".join([name + (f"$^{{{marks}}}$" if marks else ""), *row.cells]) + r" \\")
-    first = "l"
+        if marks:
+            name += f"$^{{{marks}}}$"
+        lines.append(" & ".join([name, *row.cells]) + r" \\")
+    first_column = "l"
     if max(len(row.name) for row in rows) >= WRAP_FROM:
-        first, lines = r"p{0.3\linewidth}", [rf"\raggedright {line}" for line in lines]
+        first_column = r"p{0.3\linewidth}"
+        lines = [rf"\raggedright {line}" for line in lines]
+    columns = first_column + "l" * (len(header) - 1)
     notes = [legend, *(f"$^{{{_mark(number)}}}$ {text(note)}" for number, note in enumerate(footnotes))]
     return "\n".join(
         [
@@ -62,8 +73,12 @@ def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row],
             r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
             rf"\caption{{{text(caption)}}}",
             rf"\label{{tab:{label}}}",
-            rf"\begin{{tabular}}{{@{{}}{first}{'l' * (len(header) - 1)}@{{}}}}",
-            *(r"\toprule", " & ".join(header) + r" \\", r"\midrule", *lines, r"\bottomrule"),
+            rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
+            r"\toprule",
+            " & ".join(header) + r" \\",
+            r"\midrule",
+            *lines,
+            r"\bottomrule",
             r"\end{tabular}\par\smallskip",
             r"\begin{minipage}{\linewidth}\scriptsize\raggedright",
             *(note + r"\par" for note in notes if note),
@@ -74,13 +89,15 @@ def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row],
 
 
 def _mark(position: int) -> str:
-    """a to z, then aa and so on. A digit would look like an exponent."""
+    """Return a footnote's mark: a to z, then aa and so on. A digit would look like an exponent."""
     rounds, letter = divmod(position, len(ascii_lowercase))
     return ascii_lowercase[letter] * (rounds + 1)
 
 
 def text(plain: str) -> str:
-    escaped = "".join(map(_character, " ".join(unicodedata.normalize("NFC", plain).split())))
+    """Escape plain text for LaTeX."""
+    one_line = " ".join(unicodedata.normalize("NFC", plain).split())
+    escaped = "".join(map(_character, one_line))
     return re.sub(r"-(?=-)", "-{}", escaped)  # or two hyphens would become a dash
 
 
@@ -88,7 +105,8 @@ def _character(symbol: str) -> str:
     if symbol in _SYMBOLS:
         return _SYMBOLS[symbol]
     letter, *accents = list(unicodedata.normalize("NFD", symbol))
-    if symbol in _IN_EVERY_FONT or (" " <= letter <= "~" and ord(symbol) < 0x180 and set(accents) <= set(_ACCENTS)):
+    is_ascii_with_accents = " " <= letter <= "~" and ord(symbol) < 0x180 and set(accents) <= set(_ACCENTS)
+    if is_ascii_with_accents or symbol in _IN_EVERY_FONT:
         return symbol
     # pdfLaTeX stops at a character that it has no font for, so there it is spelt out.
     code = f"{{[}}U+{ord(symbol):04X}{{]}}"

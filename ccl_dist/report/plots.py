@@ -1,6 +1,7 @@
-"""Plots of the long table."""
+"""Plots of an experiment's metrics. Each point is a mean over seeds, and its bars are the interval."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,47 +10,71 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ccl_dist.metrics.leakage import WORST
-from ccl_dist.metrics.registry import HEADLINE, METRICS
+from ccl_dist.metrics.registry import METRICS
 from ccl_dist.report.experiment import Configuration, Experiment
 from ccl_dist.report.results import Run
-from ccl_dist.report.style import COLOURS, SIZE, bars, new_axes, short, styles, with_legend
-from ccl_dist.report.verdicts import DIAL
+from ccl_dist.report.style import COLOURS, SIZE, bars, dodged_heights, new_axes, short, styles, with_legend
+from ccl_dist.report.verdicts import HEADLINE_GAPS, STRENGTH
 
 Point = tuple[Any, Any]
+"""The x and y at which a configuration is drawn. Each is a number or an array."""
 DEGENERATE = "constant or collapsed"
 
 
 def mark_seeds(
     axes: Axes, configuration: Configuration, task: str, point: Callable[[Configuration], Point], colour: str
 ) -> dict[str, Any]:
-    """A dot for each seed at its `point`, and a cross on those whose small gaps mean nothing. Gives legend entries."""
+    """Draw a dot for each seed at its `point`, and a cross on each degenerate one, whose small gaps mean nothing.
+
+    Returns the legend's entries for those marks.
+    """
     entries: dict[str, Any] = {}
     for seed in configuration.by_seed():
+        x, y = point(seed)
         if len(configuration.runs) > 1:
-            axes.plot(*point(seed), ".", ms=4, alpha=0.6, color=colour, zorder=3)
+            axes.plot(x, y, ".", ms=4, alpha=0.6, color=colour, zorder=3)
             entries["one seed"] = Line2D([], [], ls="", marker=".", ms=4, color="grey")
         if seed.is_degenerate(task):
-            (entries[DEGENERATE],) = axes.plot(*point(seed), "x", ms=11, mew=1.2, color="black", zorder=4)
+            (entries[DEGENERATE],) = axes.plot(x, y, "x", ms=11, mew=1.2, color="black", zorder=4)
     return entries
 
 
+def _accuracy_against(metric: str, task: str, configuration: Configuration) -> Point:
+    """Return the point whose x is `metric`, and whose y is the accuracy in per cent."""
+    x, _ = bars([configuration.mean(task, metric)])
+    y, _ = bars([configuration.mean(task, "accuracy")], 100)
+    return x, y
+
+
+def _majority(experiment: Experiment, task: str) -> float:
+    """Return the accuracy of always predicting the majority class, in per cent."""
+    return 100 * (experiment.configurations[0].mean(task, "majority_accuracy").value or 0)
+
+
+def _mark_majority(axes: Axes, experiment: Experiment, task: str) -> dict[str, Any]:
+    """Draw a line at the majority class's accuracy, and return its entry for the legend.
+
+    The line is left out if it lies so low that it would squash the points.
+    """
+    majority = _majority(experiment, task)
+    lowest, _ = axes.get_ylim()
+    if majority > lowest - 8:
+        return {"majority class": axes.axhline(majority, color="grey", ls=":")}
+    return {}
+
+
 def trade_off(experiment: Experiment, task: str, gap: str) -> Figure:
-    """Accuracy against a gap, with intervals on both."""
-
-    def point(configuration: Configuration) -> Point:
-        return bars([configuration.mean(task, gap)])[0], bars([configuration.mean(task, "accuracy")], 100)[0]
-
+    """Plot accuracy against a gap, with intervals on both. The configurations that were not selected are faint."""
     axes = new_axes(f"{METRICS[gap].heading} (lower is fairer)", "accuracy %")
+    point = partial(_accuracy_against, gap, task)
     series: dict[str, Any] = {}
     marks: dict[str, Any] = {}
     for chosen, style in zip(experiment.selected(task), styles(), strict=False):
-        for configuration in (
-            configuration for configuration in experiment.configurations if configuration.family == chosen.family
-        ):
-            (x, x_error), (y, y_error) = (
-                bars([configuration.mean(task, gap)]),
-                bars([configuration.mean(task, "accuracy")], 100),
-            )
+        for configuration in experiment.configurations:
+            if configuration.family != chosen.family:
+                continue
+            x, x_error = bars([configuration.mean(task, gap)])
+            y, y_error = bars([configuration.mean(task, "accuracy")], 100)
             alpha = 1 if configuration is chosen else 0.3
             drawn = axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=1, alpha=alpha, **style)
             marks |= mark_seeds(axes, configuration, task, point, style["color"])
@@ -57,104 +82,131 @@ def trade_off(experiment: Experiment, task: str, gap: str) -> Figure:
                 series[configuration.label] = drawn
             else:
                 marks["not selected on validation"] = Line2D([], [], marker="o", color="grey", alpha=0.3)
-    majority = experiment.configurations[0].mean(task, "majority_accuracy").value or 0
-    if 100 * majority > axes.get_ylim()[0] - 8:  # or the line would squash the points
-        series["majority class"] = axes.axhline(100 * majority, color="grey", ls=":")
+    series |= _mark_majority(axes, experiment, task)
     axes.set_xlim(left=-0.02 * axes.get_xlim()[1])  # a constant model lies at 0
     return with_legend(axes, series | marks)
 
 
 def gaps(configuration: Configuration, task: str) -> Figure:
-    """One configuration's gaps. Under constraints, beside the limits and the plain probe's gaps."""
-    names, constraints = HEADLINE[1:], configuration.constraints(task)
-    lines = {"constrained" if constraints else configuration.label: [configuration.mean(task, name) for name in names]}
+    """Plot one configuration's gaps. Under fairness limits, the limits and the plain probe's gaps are shown too."""
+    names = HEADLINE_GAPS
+    constraints = configuration.constraints(task)
+    own_label = "constrained" if constraints else configuration.label
+    lines = {own_label: [configuration.mean(task, name) for name in names]}
     if "without" in constraints:
         lines["unconstrained"] = [configuration.mean(task, name, "unconstrained") for name in names]
-    axes, series = new_axes("gap between the groups (lower is fairer)", "", height=2.4), {}
     heights = np.arange(len(names)) - 0.12 * (len(lines) - 1)
-    for offset, ((label, estimates), style) in enumerate(zip(lines.items(), styles(), strict=False)):
-        x, error = bars(estimates)
-        series[label] = axes.errorbar(x, heights + 0.24 * offset, xerr=error, ls="", elinewidth=1, **style)
-    marks = mark_seeds(
-        axes, configuration, task, lambda seed: (bars([seed.mean(task, n) for n in names])[0], heights), COLOURS[0]
-    )
+
+    def point(seed: Configuration) -> Point:
+        x, _ = bars([seed.mean(task, name) for name in names])
+        return x, heights
+
+    axes = new_axes("gap between the groups (lower is fairer)", "", height=2.4)
+    series = {}
+    for position, (label, style) in enumerate(zip(lines, styles(), strict=False)):
+        x, error = bars(lines[label])
+        series[label] = axes.errorbar(x, heights + 0.24 * position, xerr=error, ls="", elinewidth=1, **style)
+    marks = mark_seeds(axes, configuration, task, point, COLOURS[0])
+    limits = constraints.get("limits", {})
     for height, name in enumerate(names):
-        if name in constraints.get("limits", {}):
-            marks["limit"] = axes.vlines(constraints["limits"][name], height - 0.4, height + 0.4, color="black", ls=":")
+        if name in limits:
+            marks["limit"] = axes.vlines(limits[name], height - 0.4, height + 0.4, color="black", ls=":")
     axes.set_yticks(range(len(names)), names)
     axes.set(ylim=(len(names) - 0.5, -0.5), xlim=(-0.02 * axes.get_xlim()[1], None))
     return with_legend(axes, series | marks)
 
 
 def response(experiment: Experiment, task: str, key: str, metric: str) -> Figure | None:
-    """A metric along one numeric setting, as in the paper's Figure 3, for each method's longest such line."""
+    """Plot a metric against the numeric setting `key`, with a line for each method, as in the paper's Figure 3."""
     scale = 100 if metric == "accuracy" else 1
 
     def point(configuration: Configuration) -> Point:
-        return configuration.settings[key], bars([configuration.mean(task, metric)], scale)[0]
+        y, _ = bars([configuration.mean(task, metric)], scale)
+        return configuration.settings[key], y
 
-    axes, series, ticks = new_axes(key, METRICS[metric].heading), {}, set()
+    axes = new_axes(key, METRICS[metric].heading)
+    series = {}
     marks: dict[str, Any] = {}
-    others = [other for other in experiment.varied if other != key]
-    by_method = {each.method: each for each in experiment.selected(task)}
-    for chosen, style in zip(by_method.values(), styles(), strict=False):
-        lines: dict[str, list[Configuration]] = {}
-        for configuration in experiment.configurations:
-            if configuration.method == chosen.method and type(configuration.settings.get(key)) in (int, float):
-                lines.setdefault(
-                    ", ".join(
-                        f"{other}={configuration.settings[other]}"
-                        for other in others
-                        if other in configuration.settings
-                    ),
-                    [],
-                ).append(configuration)
-        rest, configurations = max(lines.items(), key=lambda line: len(line[1]), default=("", []))
-        if len(configurations) > 1:
-            x = [configuration.settings[key] for configuration in configurations]
-            y, error = bars([configuration.mean(task, metric) for configuration in configurations], scale)
-            series[f"{chosen.method} {rest}"] = axes.errorbar(x, y, error, lw=1, capsize=2, **style)
-            ticks |= set(x)
-            for configuration in configurations:
-                marks |= mark_seeds(axes, configuration, task, point, style["color"])
+    ticks = set()
+    methods = dict.fromkeys(configuration.method for configuration in experiment.selected(task))
+    for method, style in zip(methods, styles(), strict=False):
+        fixed, configurations = _longest_line(experiment, method, key)
+        if len(configurations) < 2:
+            continue
+        x = [configuration.settings[key] for configuration in configurations]
+        y, error = bars([configuration.mean(task, metric) for configuration in configurations], scale)
+        series[f"{method} {fixed}"] = axes.errorbar(x, y, error, lw=1, capsize=2, **style)
+        ticks |= set(x)
+        for configuration in configurations:
+            marks |= mark_seeds(axes, configuration, task, point, style["color"])
     if ticks and min(ticks) > 0 and max(ticks) > 50 * min(ticks):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
     return with_legend(axes, series | marks) if series else None
 
 
-def group_rates(experiment: Experiment, task: str, rate: str) -> Figure:
-    def rates(configuration: Configuration) -> tuple[Any, Any]:
-        return bars([configuration.mean(task, rate, group=group) for group in groups], 100 if rate == "accuracy" else 1)
+def _longest_line(experiment: Experiment, method: str, key: str) -> tuple[str, list[Configuration]]:
+    """Find the most configurations of `method` that differ only in the number under `key`.
 
-    configurations, series = experiment.selected(task), {}
-    marks: dict[str, Any] = {}
+    Returns the other varied settings that they share, as text, and those configurations.
+    """
+    others = [other for other in experiment.varied if other != key]
+    lines: dict[str, list[Configuration]] = {}
+    for configuration in experiment.configurations:
+        settings = configuration.settings
+        is_number = type(settings.get(key)) in (int, float)  # a bool is none
+        if configuration.method == method and is_number:
+            fixed = ", ".join(f"{other}={settings[other]}" for other in others if other in settings)
+            lines.setdefault(fixed, []).append(configuration)
+    return max(lines.items(), key=lambda line: len(line[1]), default=("", []))
+
+
+def group_rates(experiment: Experiment, task: str, rate: str) -> Figure:
+    """Plot one rate in each group, for each selected configuration."""
+    configurations = experiment.selected(task)
     groups = list(configurations[0].runs[0].held_out.groups.names)
-    axes = new_axes(
-        METRICS[rate].heading, "", height=min(12, max(2.4, 1.4 + 0.16 * len(groups) * (len(configurations) + 1)))
-    )
-    for i, (configuration, style) in enumerate(zip(configurations, styles(), strict=False)):
+    scale = 100 if rate == "accuracy" else 1
+
+    def rates(configuration: Configuration) -> tuple[Any, Any]:
+        return bars([configuration.mean(task, rate, group=group) for group in groups], scale)
+
+    def point(heights: Any, seed: Configuration) -> Point:
+        x, _ = rates(seed)
+        return x, heights
+
+    inches = 1.4 + 0.16 * len(groups) * (len(configurations) + 1)
+    axes = new_axes(METRICS[rate].heading, "", height=min(12, max(2.4, inches)))
+    series = {}
+    marks: dict[str, Any] = {}
+    for position, (configuration, style) in enumerate(zip(configurations, styles(), strict=False)):
         x, error = rates(configuration)
-        y = np.arange(len(groups)) + (i - (len(configurations) - 1) / 2) * 0.6 / len(configurations)
-        series[configuration.label] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, **style)
-        marks |= mark_seeds(axes, configuration, task, lambda seed: (rates(seed)[0], y), style["color"])  # noqa: B023 - used at once
+        heights = dodged_heights(len(groups), position, len(configurations))
+        series[configuration.label] = axes.errorbar(x, heights, xerr=error, ls="", elinewidth=1, **style)
+        marks |= mark_seeds(axes, configuration, task, partial(point, heights), style["color"])
     axes.set_yticks(range(len(groups)), [short(group) for group in groups])
     axes.set_ylim(len(groups) - 0.5, -0.5)
     return with_legend(axes, series | marks)
 
 
 def loss_curves(configurations: Sequence[Configuration]) -> Figure | None:
-    axes, series = new_axes("step", "training loss"), {}
+    """Plot each run's training loss, if any run logged one."""
+    axes = new_axes("step", "training loss")
+    series = {}
     for configuration, style in zip(configurations, styles(), strict=False):
-        for steps, losses in filter(None, map(_losses, configuration.runs)):
-            (series[configuration.label],) = axes.plot(steps, losses, lw=1, markevery=0.2, ms=4, **style)
+        for run in configuration.runs:
+            curve = _losses(run)
+            if curve:
+                steps, losses = curve
+                (series[configuration.label],) = axes.plot(steps, losses, lw=1, markevery=0.2, ms=4, **style)
     return with_legend(axes, series) if series else None
 
 
 def _losses(run: Run) -> tuple[list[int], list[float]] | None:
+    """Read the steps and the losses of up to 500 points from the run's TensorBoard log."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    if not (path := run.folder.path / "tensorboard").is_dir():
+    path = run.folder.path / "tensorboard"
+    if not path.is_dir():
         return None
     events = EventAccumulator(str(path), size_guidance={"scalars": 500}).Reload()
     if "train/loss" not in events.Tags()["scalars"]:
@@ -164,14 +216,16 @@ def _losses(run: Run) -> tuple[list[int], list[float]] | None:
 
 
 def frontier(configuration: Configuration, task: str, gap: str) -> Figure:
-    """The heads under other limits, of the configuration's first seed."""
-    constraints, aim = configuration.constraints(task), configuration.aim
+    """Plot accuracy against a gap for the heads that other limits would give, in the configuration's first seed."""
+    constraints = configuration.constraints(task)
+    aim = configuration.aim
     chosen = constraints["chosen"]
     axes = new_axes(METRICS[gap].heading, METRICS[aim].heading)
     series: dict[str, object] = {}
-    for (rows, metrics), style in zip(constraints["frontier"].items(), styles(), strict=False):
-        x, y = np.array(metrics[gap]), 100 * np.array(metrics[aim])
-        series[rows] = axes.scatter(x, y, s=12, alpha=0.7, **style)
+    for (split, metrics), style in zip(constraints["frontier"].items(), styles(), strict=False):
+        x = np.array(metrics[gap])
+        y = 100 * np.array(metrics[aim])
+        series[split] = axes.scatter(x, y, s=12, alpha=0.7, **style)
         series["chosen"] = axes.scatter(x[chosen], y[chosen], s=90, fc="none", ec="black")
     series["limit"] = axes.axvline(constraints["limits"][gap], color="grey", ls=":")
     axes.set_title(short(configuration.label, 55))
@@ -179,72 +233,72 @@ def frontier(configuration: Configuration, task: str, gap: str) -> Figure:
 
 
 def cost_of_hiding(experiment: Experiment, tasks: list[str]) -> Figure:
-    """A panel for each task. Points that differ only in the dial are joined, and each names its strength.
+    """Plot accuracy against leakage, in a panel for each task.
 
-    Below each, any certified encoders stand against their limits.
+    If any encoders are certified, a second row of panels plots their accuracy against their limits.
     """
     unit = "AUC (0.5 is chance)" if experiment.leakage == WORST else "R2"
-    certified = sorted(filter(_limit, experiment.configurations), key=_limit)
+    certified = sorted(filter(_certified_limit, experiment.configurations), key=_certified_limit)
+    limits = [_certified_limit(configuration) for configuration in certified]
     rows = 2 if certified else 1
-    whole = Figure(figsize=(SIZE[0] * len(tasks), rows * SIZE[1] + 0.3), layout="constrained")
+    figure = Figure(figsize=(SIZE[0] * len(tasks), rows * SIZE[1] + 0.3), layout="constrained")
     for position, task in enumerate(tasks, start=1):
-        axes = whole.add_subplot(rows, len(tasks), position, xlabel=f"worst attacker's {unit}")
+        axes = figure.add_subplot(rows, len(tasks), position, xlabel=f"worst attacker's {unit}")
         axes.set(ylabel=f"{short(task)}: accuracy %")
-        series = _draw(axes, experiment, task)
+        series = _draw_against_leakage(axes, experiment, task)
         if certified:
-            below = whole.add_subplot(rows, len(tasks), len(tasks) + position, ylabel=axes.get_ylabel())
-            y, error = bars([each.mean(task, "accuracy") for each in certified], 100)
-            series["hide, certified"] = below.errorbar(
-                [*map(_limit, certified)], y, error, color="black", marker="o", lw=1
-            )
+            below = figure.add_subplot(rows, len(tasks), len(tasks) + position, ylabel=axes.get_ylabel())
+            y, error = bars([configuration.mean(task, "accuracy") for configuration in certified], 100)
+            series["hide, certified"] = below.errorbar(limits, y, error, color="black", marker="o", lw=1)
             series["majority class"] = below.axhline(_majority(experiment, task), color="grey", ls=":")
-            below.set(xlabel="certified limit on every classifier's dp", xlim=(0, 1.1 * _limit(certified[-1])))
+            below.set(xlabel="certified limit on every classifier's dp", xlim=(0, 1.1 * limits[-1]))
     return with_legend(axes, series)
 
 
-def _limit(configuration: Configuration) -> float:
+def _certified_limit(configuration: Configuration) -> float:
+    """Return the limit on dp that the encoder is certified for, or 0 if it has no certificate."""
     return configuration.runs[0].metrics.get("certificate", {}).get("limit", 0)
 
 
-def _majority(experiment: Experiment, task: str) -> float:
-    return 100 * (experiment.configurations[0].mean(task, "majority_accuracy").value or 0)
+def _draw_against_leakage(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
+    """Draw the encoders that have no certificate, and return the legend's entries.
 
-
-def _draw(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
-    def point(configuration: Configuration) -> Point:
-        return bars([configuration.mean("", experiment.leakage)])[0], bars([configuration.mean(task, "accuracy")], 100)[
-            0
-        ]
-
+    Points that differ only in their strength are joined, and each is marked with its strength.
+    """
+    leakage = experiment.leakage
     measured = [
         configuration
         for configuration in experiment.configurations
-        if configuration.mean("", experiment.leakage).value is not None and not _limit(configuration)
+        if configuration.mean(task, leakage).value is not None and not _certified_limit(configuration)
     ]
     lines: dict[str, list[Configuration]] = {}
-    marks: dict[str, object] = {}
-    for configuration in sorted(measured, key=lambda configuration: configuration.settings.get(DIAL, 0)):
-        lines.setdefault(_line_of(configuration), []).append(configuration)
+    for configuration in sorted(measured, key=lambda configuration: configuration.settings.get(STRENGTH, 0)):
+        lines.setdefault(_line_name(configuration), []).append(configuration)
+
+    point = partial(_accuracy_against, leakage, task)
     series: dict[str, object] = {}
-    for name, style in zip(sorted(lines, key=lambda name: name != "hide"), styles(), strict=False):
+    marks: dict[str, object] = {}
+    hide_first = sorted(lines, key=lambda name: name != "hide")
+    for name, style in zip(hide_first, styles(), strict=False):
         configurations = lines[name]
-        x, x_error = bars([configuration.mean("", experiment.leakage) for configuration in configurations])
+        is_joined = len(configurations) > 1
+        x, x_error = bars([configuration.mean(task, leakage) for configuration in configurations])
         y, y_error = bars([configuration.mean(task, "accuracy") for configuration in configurations], 100)
         axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=0.8, alpha=0.3, color=style["color"])
-        (series[name],) = axes.plot(x, y, lw=1.2, ls="-" if len(configurations) > 1 else "", **style)
+        (series[name],) = axes.plot(x, y, lw=1.2, ls="-" if is_joined else "", **style)
         for configuration in configurations:
             marks |= mark_seeds(axes, configuration, task, point, style["color"])
-        for configuration, place in (
-            zip(configurations, zip(x, y, strict=True), strict=True) if len(configurations) > 1 else ()
-        ):
-            offset, text = (4, 4 if name == "hide" else -10), f"{configuration.settings[DIAL]:g}"
-            axes.annotate(text, place, offset, textcoords="offset points", fontsize=7, color=style["color"])
-    if (majority := _majority(experiment, task)) > axes.get_ylim()[0] - 8:  # or the line would squash the points
-        series["majority class"] = axes.axhline(majority, color="grey", ls=":")
-    axes.set_xlim(0.5 if experiment.leakage == WORST else 0, 1.01)
+        if is_joined:
+            offset = (4, 4) if name == "hide" else (4, -10)
+            for i, configuration in enumerate(configurations):
+                text = f"{configuration.settings[STRENGTH]:g}"
+                axes.annotate(text, (x[i], y[i]), offset, textcoords="offset points", fontsize=7, color=style["color"])
+    series |= _mark_majority(axes, experiment, task)
+    axes.set_xlim(0.5 if leakage == WORST else 0, 1.01)
     return series | marks
 
 
-def _line_of(configuration: Configuration) -> str:
-    name = " ".join(word for word in configuration.label.split(" ") if not word.startswith(f"{DIAL}="))
+def _line_name(configuration: Configuration) -> str:
+    """Return the configuration's label without its strength, and with plainer names for the two baselines."""
+    name = " ".join(word for word in configuration.label.split(" ") if not word.startswith(f"{STRENGTH}="))
     return {"raw": "the inputs", "raw eval.erase=True": "LEACE"}.get(name, name)

@@ -1,4 +1,8 @@
-"""The long table of a run's results, from which every table and plot is built. One run's is also given as text."""
+"""The results of one run, or of runs on all folds of a dataset, and their summary as text.
+
+A run's metrics.json becomes a "long table": a flat dict with one estimate for each `Key`. Every table and plot is built
+from that.
+"""
 
 import re
 from collections import defaultdict
@@ -26,56 +30,71 @@ from ccl_dist.tables.categories import Categories
 
 T = TypeVar("T")
 Part = str
-"""`test`, `validation`, one of `BASELINES`, `unconstrained` for the plain probe beside a constrained head, or `inputs`
-for what attackers and probes find in the inputs."""
+"""Names the answers that a metric was measured on.
+
+It is `test`, `validation`, one of `BASELINES`, `unconstrained` for the plain probe beside a constrained head, or
+`inputs` for what attackers and probes find in the inputs.
+"""
 NOT_MEASURED = Estimate(None, reason="not measured")
 FOLD = "data.fold"
 OF_HEADS = ("accuracy", "worst_group_accuracy", "dp", "eo")
+"""The metrics of a head that a run's baselines are compared on."""
 OF_FEATURES = ("robustness_index", "tied_accuracy")
+"""The metrics of the features themselves that a run's baselines are compared on."""
 BESIDE_BASELINES = (*OF_HEADS, *OF_FEATURES)
 
 
 class Key(NamedTuple):
+    """The address of one estimate in the long table."""
+
     task: str
-    """Empty for leakage and for a clustering's scores."""
+    """The task's name. It is empty for leakage and for a clustering's scores."""
     metric: str
     part: Part = "test"
     group: str = ""
+    """The group's name, for a rate within one group. It is empty for a metric over all groups."""
 
 
 Results = dict[Key, Estimate]
 
 
 def long_table(metrics: dict[str, Any]) -> Results:
-    """From metrics.json."""
-    cells: list[tuple[str, Part, str, dict[str, Any]]] = [
-        ("", "test", "", metrics["leakage"] | metrics.get(CLUSTERING, {})),
-        ("", "inputs", "", metrics.get("input_leakage", {})),
-    ]
+    """Flatten the content of a metrics.json into one estimate for each `Key`."""
+    results: Results = {}
+
+    def add(estimates: dict[str, Any], task: str, part: Part, group: str = "") -> None:
+        for metric in METRICS:
+            if metric in estimates:
+                results[Key(task, metric, part, group)] = Estimate(**estimates[metric])
+
+    add(metrics["leakage"] | metrics.get(CLUSTERING, {}), "", "test")
+    add(metrics.get("input_leakage", {}), "", "inputs")
     for task, tested in metrics["tasks"].items():
-        cells += [(task, "test", "", tested), (task, "validation", "", metrics["validation"][task])]
-        cells.append((task, "unconstrained", "", tested.get("budget", {}).get("without", {})))
-        cells.append((task, "inputs", "", metrics.get("on_inputs", {}).get(task, {})))
-        cells += [(task, "test", group, rates) for group, rates in tested["groups"].items()]
-    for name, tasks in metrics.get("baselines", {}).items():
-        cells += [(task, name, "", estimates) for task, estimates in tasks.items()]
-    return {
-        Key(task, metric, part, group): Estimate(**values[metric])
-        for task, part, group, values in cells
-        for metric in METRICS
-        if metric in values
-    }
+        add(tested, task, "test")
+        add(metrics["validation"][task], task, "validation")
+        add(tested.get("budget", {}).get("without", {}), task, "unconstrained")
+        add(metrics.get("on_inputs", {}).get(task, {}), task, "inputs")
+        for group, rates in tested["groups"].items():
+            add(rates, task, "test", group)
+    for baseline, tasks in metrics.get("baselines", {}).items():
+        for task, estimates in tasks.items():
+            add(estimates, task, baseline)
+    return results
 
 
 def run_warnings(metrics: dict[str, Any], task: str | None = None) -> list[str]:
-    """What a reader must know before believing a run's results: those of one `task`, or all."""
-    tasks = {name: tested for name, tested in metrics["tasks"].items() if task in (None, name)}
-    return metrics["flags"] + [f"{name}: {line}" for name, tested in tasks.items() for line in _task_warnings(tested)]
+    """Return the warnings in a run's metrics.json: the run's own, and those of one `task` or of all tasks."""
+    lines = list(metrics["flags"])
+    for name, tested in metrics["tasks"].items():
+        if task in (None, name):
+            lines += [f"{name}: {line}" for line in _task_warnings(tested)]
+    return lines
 
 
 def _task_warnings(tested: dict[str, Any]) -> Iterator[str]:
     yield from tested["flags"]
-    if constraints := tested.get("budget"):
+    constraints = tested.get("budget")
+    if constraints:
         limits = describe_limits(constraints["limits"])
         if not confidence_of(constraints):
             text = (
@@ -85,50 +104,56 @@ def _task_warnings(tested: dict[str, Any]) -> Iterator[str]:
         if not constraints["met_on_test"]:
             noise = "They are a sample too: see whether their interval reaches the limit."
             yield warning("missed-on-test", f"The limits ({limits}) were missed on the test rows. {noise}")
-    for metric in HEADLINE if len(tested["groups"]) > 1 else ():
-        if tested[metric]["value"] is None:
-            yield warning("undefined", f"{metric} is undefined: {tested[metric]['reason']}.")
+    if len(tested["groups"]) > 1:
+        for metric in HEADLINE:
+            if tested[metric]["value"] is None:
+                yield warning("undefined", f"{metric} is undefined: {tested[metric]['reason']}.")
 
 
 def confidence_of(constraints: dict[str, Any]) -> float | None:
+    """Return the confidence at which a task's limits are certified, or None if they have no certificate."""
     return constraints.get("certificate", {}).get("confidence")
 
 
 class Run:
-    """A finished run."""
+    """A finished run, with its config, its metrics.json, and the long table of its results."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.folders = [folder]
-        """More than one if folds are pooled."""
-        self.config, self.metrics = folder.config(), folder.read("metrics.json")
+        """The folders that the results come from. There are several if folds are pooled."""
+        self.config = folder.config()
+        self.metrics = folder.read("metrics.json")
         self.results = long_table(self.metrics)
         settings = result_settings(self.config) | {"model.weights": self.config.model.weights}
         settings["method"] = folder.method_title()
-        self._resampled_baselines: dict[str, dict[str, dict[str, Estimate]]] = {}
         self.settings = {key: value for key, value in settings.items() if key not in ("seed", "eval.leakage")}
+        """The settings in which the seeds of one configuration agree."""
+        self._resampled_baselines: dict[str, dict[str, dict[str, Estimate]]] = {}
 
     @cached_property
     def rows(self) -> HeldOut | Assignments:
-        """Those that the run is scored on."""
+        """The rows that the run is scored on, with its answers for them."""
         kind = Assignments if CLUSTERING in self.metrics else HeldOut
         return kind.from_arrays(self.folder.read_arrays(kind.arrays_file), self.folder.read("data.json"))
 
     @property
     def held_out(self) -> HeldOut:
+        """`rows`, typed for a run that ends in probes."""
         return cast(HeldOut, self.rows)
 
     @property
     def assignments(self) -> Assignments:
+        """`rows`, typed for a run that ends in clusters."""
         return cast(Assignments, self.rows)
 
     @cached_property
     def resampled(self) -> dict[str, dict[str, Estimate]]:
-        """The metrics by task, computed again for the bootstrap draws that pair this run with others."""
+        """The metrics by task, computed again to get the bootstrap draws that pair this run with others."""
         return self.rows.metrics()
 
     def resampled_part(self, part: Part) -> dict[str, dict[str, Estimate]]:
-        """`resampled` for the `test` part, and the same for any of its baselines."""
+        """Return `resampled` for the `test` part, or the like for one of the run's baselines."""
         if part == "test":
             return self.resampled
         if part not in self._resampled_baselines:
@@ -137,10 +162,12 @@ class Run:
 
     @property
     def test_set(self) -> str:
-        """Equal for runs that can be compared: the same test rows, groups and labels."""
+        """A fingerprint of the test rows, their groups and their labels. It is equal for runs that can be compared."""
         rows = self.rows
-        columns = (part for each in (rows.groups, *rows.labels.values()) for part in (each.names, each.codes))
-        return fingerprint(rows.arrays_file, rows.source_rows, rows.ids, list(rows.labels), *columns)
+        parts = [rows.arrays_file, rows.source_rows, rows.ids, list(rows.labels)]
+        for column in (rows.groups, *rows.labels.values()):
+            parts += [column.names, column.codes]
+        return fingerprint(*parts)
 
 
 class Pooled(Run):
@@ -151,7 +178,8 @@ class Pooled(Run):
 
     def __init__(self, folds: Sequence[Run]) -> None:
         super().__init__(folds[0].folder)
-        self.folders, self.settings[FOLD] = [fold.folder for fold in folds], "pooled"
+        self.folders = [fold.folder for fold in folds]
+        self.settings[FOLD] = "pooled"
         self.rows = _joined([fold.held_out for fold in folds])
         self.metrics["flags"] = tally([fold.metrics["flags"] for fold in folds], "folds")
         self.metrics["harm"] = tally([fold.metrics.get("harm", []) for fold in folds], "folds")
@@ -159,80 +187,100 @@ class Pooled(Run):
         for task in self.rows.labels:
             self.metrics["tasks"][task] = self._task(task, [fold.metrics["tasks"][task] for fold in folds])
         self.results = long_table(self.metrics)
-        for key in (key for key in self.results if not key.task or key.part == "validation"):
-            self.results[key] = _averaged([fold.results.get(key, NOT_MEASURED) for fold in folds])
+        for key in self.results:
+            if not key.task or key.part == "validation":
+                self.results[key] = _averaged([fold.results.get(key, NOT_MEASURED) for fold in folds])
 
     def _task(self, task: str, folds: list[dict[str, Any]]) -> dict[str, Any]:
+        """Build one task's entry of metrics.json from the pooled rows, and from each fold's own entry."""
         rows = self.held_out
         pooled: dict[str, Any] = rows.scores(task).to_dict() | as_dicts(rows.robustness(task))
         pooled["flags"] = tally([fold["flags"] for fold in folds], "folds")
-        if not (constraints := folds[0].get("budget")):
+        constraints = folds[0].get("budget")
+        if not constraints:
             return pooled
         if task in rows.unconstrained:
             constraints = constraints | {"without": as_dicts(rows.scores(task, unconstrained=True).metrics)}
-        is_met = all(is_within(name, pooled[name]["value"], constraints["limits"]) for name in constraints["limits"])
+        limits = constraints["limits"]
+        is_met = all(is_within(name, pooled[name]["value"], limits) for name in limits)
         if self.config.eval.budget_groups == "each":  # the stored rows have only the attributes' combinations
             is_met = all(fold["budget"]["met_on_test"] for fold in folds)
         return pooled | {"budget": constraints | {"met_on_test": is_met}}
 
 
 def with_folds_pooled(runs: Sequence[Run]) -> Iterator[Run]:
-    """Each fold's lowest seed goes into one pool, its next into another, and so on. Other runs stay as they are."""
+    """Replace each complete set of folds by one `Pooled` run. Other runs stay as they are."""
     for alike in grouped(runs, _apart_from_the_fold):
-        count, by_fold = 1 / alike[0].config.data.test_fraction, grouped(alike, lambda run: run.config.data.fold)
         pooled: list[Run] = []
-        if len(by_fold) > 1 and np.isclose(len(by_fold), count) and not alike[0].config.clusters:
-            by_fold.sort(key=lambda same: same[0].config.data.fold)
-            in_order = (sorted(same, key=lambda run: run.config.seed) for same in by_fold)
-            for folds in filter(_are_disjoint, zip(*in_order, strict=False)):
-                pooled += folds
-                yield Pooled(folds)
+        for folds in _sets_of_folds(alike):
+            pooled += folds
+            yield Pooled(folds)
         yield from (run for run in alike if run not in pooled)
 
 
+def _sets_of_folds(alike: list[Run]) -> list[tuple[Run, ...]]:
+    """Deal runs into sets that have one run of each fold: first each fold's lowest seed, then its next, and so on."""
+    config = alike[0].config
+    by_fold = grouped(alike, lambda run: run.config.data.fold)
+    has_every_fold = len(by_fold) > 1 and np.isclose(len(by_fold), 1 / config.data.test_fraction)
+    if not has_every_fold or config.clusters:
+        return []
+    by_fold.sort(key=lambda seeds: seeds[0].config.data.fold)
+    for seeds in by_fold:
+        seeds.sort(key=lambda run: run.config.seed)
+    return [folds for folds in zip(*by_fold, strict=False) if _are_disjoint(folds)]
+
+
 def _apart_from_the_fold(run: Run) -> str:
+    """Return a fingerprint that is equal for runs that differ only in their fold and seed."""
     return fingerprint(run.settings | {FOLD: None}, run.config.data.path, run.config.data.sheet)
 
 
 def _are_disjoint(folds: Sequence[Run]) -> bool:
-    """They are not if the file changed between the runs."""
+    """Whether the folds share no test row, and have the same groups. If the file changed, they may not."""
     rows = np.concatenate([fold.held_out.source_rows for fold in folds])
     return len(np.unique(rows)) == len(rows) and len({fold.held_out.groups.names for fold in folds}) == 1
 
 
-def _joined(parts: list[HeldOut]) -> HeldOut:
-    def categories(each: list[Categories]) -> Categories:
-        return Categories(np.concatenate([part.codes for part in each]), each[0].names)
+def _joined(folds: list[HeldOut]) -> HeldOut:
+    """Concatenate the folds' test rows. A tally or a baseline is kept only if every fold has it."""
 
-    first = parts[0]
+    def categories(columns: list[Categories]) -> Categories:
+        return Categories(np.concatenate([column.codes for column in columns]), columns[0].names)
+
+    first = folds[0]
+    tallies = {}
+    for task, names in first.tallies.items():
+        if all(fold.tallies.get(task, {}).keys() == names.keys() for fold in folds):
+            tallies[task] = {name: np.vstack([fold.tallies[task][name] for fold in folds]) for name in names}
+    baselines = {}
+    for name in first.baselines:
+        if all(name in fold.baselines for fold in folds):
+            baselines[name] = _joined([fold.baselines[name] for fold in folds])
     return replace(
         first,
-        source_rows=np.concatenate([part.source_rows for part in parts]),
-        ids=np.concatenate([part.ids for part in parts]),
-        groups=categories([part.groups for part in parts]),
-        labels={task: categories([part.labels[task] for part in parts]) for task in first.labels},
-        probabilities={task: np.vstack([part.probabilities[task] for part in parts]) for task in first.probabilities},
-        unconstrained={task: np.vstack([part.unconstrained[task] for part in parts]) for task in first.unconstrained},
-        tallies={
-            task: {name: np.vstack([part.tallies[task][name] for part in parts]) for name in names}
-            for task, names in first.tallies.items()
-            if all(part.tallies.get(task, {}).keys() == names.keys() for part in parts)
-        },
-        baselines={
-            name: _joined([part.baselines[name] for part in parts])
-            for name in first.baselines
-            if all(name in part.baselines for part in parts)
-        },
+        source_rows=np.concatenate([fold.source_rows for fold in folds]),
+        ids=np.concatenate([fold.ids for fold in folds]),
+        groups=categories([fold.groups for fold in folds]),
+        labels={task: categories([fold.labels[task] for fold in folds]) for task in first.labels},
+        probabilities={task: np.vstack([fold.probabilities[task] for fold in folds]) for task in first.probabilities},
+        unconstrained={task: np.vstack([fold.unconstrained[task] for fold in folds]) for task in first.unconstrained},
+        tallies=tallies,
+        baselines=baselines,
     )
 
 
 def _averaged(folds: list[Estimate]) -> Estimate:
-    """One that is undefined in any fold stays so."""
-    undefined = next((each for each in folds if each.value is None), None)
-    return undefined or Estimate(*np.array([[each.value, each.low, each.high] for each in folds]).mean(axis=0))
+    """Average the folds' values, and the ends of their intervals. If any is undefined, so is the result."""
+    for estimate in folds:
+        if estimate.value is None:
+            return estimate
+    value, low, high = np.array([[estimate.value, estimate.low, estimate.high] for estimate in folds]).mean(axis=0)
+    return Estimate(value, low, high)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    """Split `items` into lists with an equal `key`, in the order in which each key first appears."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -240,79 +288,129 @@ def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 
 def tally(lines_by_run: Sequence[Sequence[str]], unit: str) -> list[str]:
-    """Each warning once, with how many of the runs have it, unless all do. Numbers in which they differ are cut."""
-    found = [(number, line) for number, lines in enumerate(lines_by_run) for line in lines]
+    """Merge several runs' warnings. Each comes once, and says how many `unit` have it unless all do.
+
+    Warnings that differ only in their numbers count as one, and lose those numbers.
+    """
+    runs_with = defaultdict(set)
+    wordings = defaultdict(set)
+    for run, lines in enumerate(lines_by_run):
+        for line in lines:
+            gist = _without_numbers(line)
+            runs_with[gist].add(run)
+            wordings[gist].add(line)
     merged = []
-    for alike in grouped(found, lambda each: _without_numbers(each[1])):
-        runs, wordings = map(set, zip(*alike, strict=True))
-        line = alike[0][1] if len(wordings) == 1 else _without_numbers(alike[0][1])
-        merged.append(line if len(runs) == len(lines_by_run) else f"{line} ({len(runs)} of {len(lines_by_run)} {unit})")
+    for gist, runs in runs_with.items():
+        line = wordings[gist].pop() if len(wordings[gist]) == 1 else gist
+        if len(runs) < len(lines_by_run):
+            line += f" ({len(runs)} of {len(lines_by_run)} {unit})"
+        merged.append(line)
     return merged
 
 
 def _without_numbers(line: str) -> str:
+    """Remove each remark in brackets that holds a decimal number."""
     return re.sub(r" \([^()]*\d\.\d[^()]*\)", "", line)
 
 
 def run_summary(metrics: dict[str, Any]) -> str:
+    """Write out the content of one run's metrics.json for a terminal, with its warnings."""
     results = long_table(metrics)
-    lines = _of_clusters(metrics, results) if CLUSTERING in metrics else _of_probes(metrics, results)
-    first = [f"Warning: {line}" for line in metrics.get("harm", [])]
-    return "\n".join([*first, *map(str, lines), *(f"Warning: {line}" for line in run_warnings(metrics))])
+    lines = [f"Warning: {line}" for line in metrics.get("harm", [])]
+    if CLUSTERING in metrics:
+        lines.append(str(_clustering_summary(metrics, results)))
+    else:
+        lines += map(str, _probe_summary(metrics, results))
+    lines += [f"Warning: {line}" for line in run_warnings(metrics)]
+    return "\n".join(lines)
 
 
-def _of_clusters(metrics: dict[str, Any], results: Results) -> Iterator[object]:
+def _clustering_summary(metrics: dict[str, Any], results: Results) -> TextTable:
     caption = f"{metrics['method']} on the {metrics['rows']['train']:,} rows clustered, with 95% intervals"
-    rows = [[METRICS[key.metric].heading, METRICS[key.metric].interval(each)] for key, each in results.items()]
-    yield TextTable(caption, ["score", "value"], rows)
+    rows = [[METRICS[key.metric].heading, METRICS[key.metric].interval(score)] for key, score in results.items()]
+    return TextTable(caption, ["score", "value"], rows)
 
 
-def _of_probes(metrics: dict[str, Any], results: Results) -> Iterator[object]:
+def _probe_summary(metrics: dict[str, Any], results: Results) -> Iterator[str | TextTable]:
+    """Yield the lines and tables that sum up a run that ends in probes."""
     yield f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"
-    yield from [metrics["certificate"]["statement"]] if "certificate" in metrics else ()
-    names = [key.metric for key in results if not key.task and key.part == "test" and "unseen" not in key.metric]
-    for name in (name for name in names if name in (WORST, WORST_R2)):
-        yield describe_leakage(results[Key("", name)], results.get(Key("", name, "inputs")), metric=name)
-    rows = []
-    for task, tested in metrics["tasks"].items():
-        majority = METRICS["accuracy"].number(tested["majority_accuracy"]["value"])
-        rows.append([task, majority, *(METRICS[name].interval(tested[name]) for name in HEADLINE)])
-        if without := tested.get("budget", {}).get("without"):
-            rows.append(["  unconstrained", "", *(METRICS[name].interval(without[name]) for name in HEADLINE)])
-        if on_inputs := metrics.get("on_inputs", {}).get(task):
-            rows.append(["  the inputs", "", *(METRICS[name].interval(on_inputs[name]) for name in HEADLINE)])
-    header = ["task", "majority %", *(METRICS[name].heading for name in HEADLINE)]
-    yield TextTable("", header, rows) if rows else "No label, so no probe."
+    if "certificate" in metrics:
+        yield metrics["certificate"]["statement"]
+    leakage = [key.metric for key in results if not key.task and key.part == "test" and "unseen" not in key.metric]
+    for name in leakage:
+        if name in (WORST, WORST_R2):
+            yield describe_leakage(results[Key("", name)], results.get(Key("", name, "inputs")), metric=name)
+
+    yield _headline_table(metrics) if metrics["tasks"] else "No label, so no probe."
     for task in metrics["tasks"]:
-        if table := _beside_baselines(task, results):
+        table = _beside_baselines(task, results)
+        if table:
             yield f"\n{table}"
     for task, tested in metrics["tasks"].items():
         tables, statement = constraint_tables(task, tested.get("budget", {}))
-        yield from filter(None, [*tables[:1], statement, *tables[1:]])
-    if attackers := [name for name in names if name not in (WORST, WORST_R2)]:
-        yield "; ".join(
-            f"{METRICS[name].title}: {METRICS[name].interval(results[Key('', name)])}" for name in attackers
-        )
+        yield from tables[:1]
+        if statement:  # it belongs under the certificate, which is the first table
+            yield statement
+        yield from tables[1:]
+
+    attackers = [name for name in leakage if name not in (WORST, WORST_R2)]
+    if attackers:
+        scores = [f"{METRICS[name].title}: {METRICS[name].interval(results[Key('', name)])}" for name in attackers]
+        yield "; ".join(scores)
         yield ABOUT_LEAKAGE
 
 
+def _headline_table(metrics: dict[str, Any]) -> TextTable:
+    """Tabulate each task's headline metrics, with any of the unconstrained probe and of the probe on the inputs."""
+
+    def cells(estimates: dict[str, Any]) -> list[str]:
+        return [METRICS[name].interval(estimates[name]) for name in HEADLINE]
+
+    rows = []
+    for task, tested in metrics["tasks"].items():
+        majority = METRICS["accuracy"].number(tested["majority_accuracy"]["value"])
+        rows.append([task, majority, *cells(tested)])
+        unconstrained = tested.get("budget", {}).get("without")
+        if unconstrained:
+            rows.append(["  unconstrained", "", *cells(unconstrained)])
+        on_inputs = metrics.get("on_inputs", {}).get(task)
+        if on_inputs:
+            rows.append(["  the inputs", "", *cells(on_inputs)])
+    return TextTable("", ["task", "majority %", *(METRICS[name].heading for name in HEADLINE)], rows)
+
+
 def _beside_baselines(task: str, results: Results) -> TextTable | None:
-    """Values alone, so that it fits a terminal. The report has the intervals, and the paired differences."""
-    titles = {"test": "new head"} | {
-        part: title for part, title in BASELINES.items() if Key(task, "dp", part) in results
-    }
+    """Tabulate the run beside its baselines, if it has any.
+
+    It holds the values alone, so that it fits a terminal. The report has the intervals, and the paired differences.
+    """
+    baselines = {part: title for part, title in BASELINES.items() if Key(task, "dp", part) in results}
+    if not baselines:
+        return None
+    titles = {"test": "new head"} | baselines
     metrics = [name for name in BESIDE_BASELINES if results.get(Key(task, name), NOT_MEASURED).value is not None]
     rows = []
     for part, title in titles.items():
-        values = {name: results.get(Key(task, name, part), NOT_MEASURED).value for name in metrics}
-        rows.append([title, *("" if value is None else METRICS[name].number(value) for name, value in values.items())])
-    return TextTable("", [task, *(METRICS[name].heading for name in metrics)], rows) if len(rows) > 1 else None
+        row = [title]
+        for name in metrics:
+            value = results.get(Key(task, name, part), NOT_MEASURED).value
+            row.append("" if value is None else METRICS[name].number(value))
+        rows.append(row)
+    return TextTable("", [task, *(METRICS[name].heading for name in metrics)], rows)
 
 
 def constraint_tables(whose: str, constraints: dict[str, Any]) -> tuple[list[TextTable], str]:
-    """The certificate and the proxy features, as far as there are any, and the certificate's statement."""
-    certificate = Certificate.from_dict(constraints["certificate"]) if "certificate" in constraints else None
-    tables = [certificate.table(f"{whose}: the certificate")] if certificate else []
-    if effects := [[describe_effect(effect)] for effect in constraints.get("leans_on", ())]:
+    """Return the tables of a task's certificate and of its proxy features, and the certificate's statement.
+
+    What the task lacks is left out, and the statement is then empty. `whose` starts the captions.
+    """
+    tables = []
+    statement = ""
+    if "certificate" in constraints:
+        certificate = Certificate.from_dict(constraints["certificate"])
+        tables.append(certificate.table(f"{whose}: the certificate"))
+        statement = certificate.statement
+    effects = [[describe_effect(effect)] for effect in constraints.get("leans_on", ())]
+    if effects:
         tables.append(TextTable(f"{whose}: the proxy features that the constraints use most", ["effect"], effects))
-    return tables, certificate.statement if certificate else ""
+    return tables, statement

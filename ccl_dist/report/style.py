@@ -1,4 +1,4 @@
-"""What all plots and pages share. Series differ in marker as well as in colour, which are Okabe and Ito's."""
+"""The style and the helpers that all plots and pages share."""
 
 import base64
 import io
@@ -18,8 +18,10 @@ from matplotlib.figure import Figure
 from ccl_dist.metrics.intervals import Estimate
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+"""Okabe and Ito's palette, which colour-blind readers can tell apart."""
 MARKERS = "os^Dv*PX"
 SIZE = (4.2, 3.4)
+"""The width and height of a plot, in inches."""
 MAX_GROUPS_SHOWN = 12
 _STYLE: Any = {
     "text.parse_math": False,  # a $ in a group's name is a dollar sign
@@ -36,26 +38,39 @@ _STYLE: Any = {
 
 @contextmanager
 def house_style() -> Iterator[None]:
+    """Apply our matplotlib style. Figures must be both made and saved within the block."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still spell such names
         yield
 
 
 def new_axes(x: str, y: str, height: float = SIZE[1]) -> Axes:
+    """Return the axes of a new figure, with `x` and `y` as their labels."""
     return Figure(figsize=(SIZE[0], height), layout="constrained").add_subplot(xlabel=x, ylabel=y)
 
 
 def styles() -> Iterator[dict[str, Any]]:
+    """Yield a colour and a marker for each series, without end. Series differ in both."""
     return ({"color": colour, "marker": marker} for colour, marker in zip(cycle(COLOURS), cycle(MARKERS)))
 
 
 def bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
-    """The values [n] and their reach below and above [2, n]. What is undefined is not drawn."""
-    value, low, high = scale * np.array([[each.value, each.low, each.high] for each in estimates], dtype=float).T
+    """Return what `errorbar` takes: the values [n], and how far their intervals reach below and above them [2, n].
+
+    An undefined estimate becomes NaN, and so is not drawn.
+    """
+    table = np.array([[estimate.value, estimate.low, estimate.high] for estimate in estimates], dtype=float)
+    value, low, high = scale * table.T
     return value, np.abs([value - low, high - value])
 
 
+def dodged_heights(rows: int, position: int, series: int) -> Any:
+    """Return the heights [rows] of one of several `series` that share each row of a plot, so that none overlap."""
+    return np.arange(rows) + (position - (series - 1) / 2) * 0.6 / series
+
+
 def with_legend(axes: Axes, series: dict[str, Any]) -> Figure:
+    """Put a legend below the axes, from each series' label and artist, and return the figure."""
     figure: Any = axes.figure
     labels = [short(label, 55) for label in series]
     columns = max(1, 50 // (max(map(len, labels)) + 6))
@@ -64,24 +79,28 @@ def with_legend(axes: Axes, series: dict[str, Any]) -> Figure:
 
 
 def short(text: str, limit: int = 24) -> str:
+    """Cut `text` to `limit` characters, of which the last is then an ellipsis."""
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def png(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=160)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=160)
     return buffer.getvalue()
 
 
 def inline_png(figure: Figure) -> str:
+    """Return the figure as a data URL, for a page that needs no other file."""
     return f"data:image/png;base64,{base64.b64encode(png(figure)).decode()}"
 
 
 def render_html(template: str, **values: Any) -> str:
-    """Every value is escaped, so that users' text stays text."""
+    """Render one of this package's templates. Every value is escaped, so that users' text stays text."""
     environment = Environment(loader=PackageLoader("ccl_dist.report", "."), autoescape=True, undefined=StrictUndefined)
     return environment.get_template(template).render(inline_png=inline_png, **values)
 
 
 def is_our_page(path: Path) -> bool:
+    """Whether we wrote this HTML file, which shows in the security policy of page.html.j2."""
     with path.open("rb") as file:
         return b"default-src 'none'; img-src data:; style-src 'unsafe-inline'" in file.read(512)

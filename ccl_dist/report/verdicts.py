@@ -12,11 +12,14 @@ from ccl_dist.report.experiment import Configuration, Contrast, Experiment
 from ccl_dist.report.results import confidence_of
 from ccl_dist.report.tables import main_metrics, selection_note
 
-GAPS = (*HEADLINE[1:], "impact_ratio")
-DIAL = "hide.strength"
+HEADLINE_GAPS = HEADLINE[1:]
+"""The headline metrics without the accuracy."""
+GAPS = (*HEADLINE_GAPS, "impact_ratio")
+STRENGTH = "hide.strength"
 
 
 def verdicts(experiment: Experiment) -> list[str]:
+    """Return the sentences with which a report opens, the most important one first."""
     lines = _of_clusters(experiment) if experiment.first.config.clusters else _of_probes(experiment)
     if experiment.folds > 1:
         lines.append(
@@ -26,13 +29,15 @@ def verdicts(experiment: Experiment) -> list[str]:
 
 
 def tried_hiding(experiment: Experiment) -> bool:
-    """How well that went then comes first."""
-    return any(each.runs[0].config.recipe.hides for each in experiment.configurations)
+    """Whether any of the methods aims to hide the attribute. A report then puts the leakage before the tasks."""
+    return any(configuration.runs[0].config.recipe.hides for configuration in experiment.configurations)
 
 
 def _of_clusters(experiment: Experiment) -> list[str]:
-    if lines := [*map(_of_contrast, experiment.contrasts(CLUSTERING, main_metrics(experiment, CLUSTERING)))]:
-        return lines
+    """Compare the clusterings, or give the main scores of the first if there is nothing to compare."""
+    contrasts = list(experiment.contrasts(CLUSTERING, main_metrics(experiment, CLUSTERING)))
+    if contrasts:
+        return [_of_contrast(contrast) for contrast in contrasts]
     only = experiment.configurations[0]
     values = {name: only.mean(CLUSTERING, name).value for name in ("acc", "balance", "conf_diff")}
     named = ", ".join(f"{name} {_number(name, value)}" for name, value in values.items() if value is not None)
@@ -40,33 +45,51 @@ def _of_clusters(experiment: Experiment) -> list[str]:
 
 
 def _of_probes(experiment: Experiment) -> list[str]:
-    lines, leaks = [], []
-    for task in experiment.tasks:
-        lines += [_of_constraints(each, task) for each in experiment.selected(task) if each.constraints(task)]
-        contrasts = experiment.contrasts(task, main_metrics(experiment, task))
-        compared = [f"{task}: {_of_contrast(each)}" for each in contrasts]
-        compared += [_of_baselines(each, task) for each in experiment.selected(task) if evidence.parts_of(each, task)]
-        lines += compared or [_alone(experiment.selected(task)[0], task)]
-        lines += _of_the_inputs(experiment.selected(task), task)
-    lines = lines or [
-        "No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."
-    ]
-    for each in [] if DIAL in experiment.varied else experiment.highlighted():
-        worst, inputs = each.mean("", experiment.leakage), each.mean("", experiment.leakage, "inputs")
-        if certificate := each.runs[0].metrics.get("certificate"):
-            leaks.append(f"{each.label}, first seed: {certificate['statement']}")
-        if worst.value is not None:
-            leaks.append(
-                f"{each.label}: {describe_leakage(worst, inputs if inputs.value else None, metric=experiment.leakage)}"
-            )
+    lines = [line for task in experiment.tasks for line in _of_task(experiment, task)]
+    if not lines:
+        lines = ["No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."]
+    leaks = _of_leakage(experiment)
     return leaks + lines if tried_hiding(experiment) else lines + leaks
 
 
+def _of_task(experiment: Experiment, task: str) -> list[str]:
+    """Say whether any limits held, and how each method compares with the reference and with its own baselines."""
+    selected = experiment.selected(task)
+    lines = [_of_constraints(configuration, task) for configuration in selected if configuration.constraints(task)]
+    contrasts = experiment.contrasts(task, main_metrics(experiment, task))
+    comparisons = [f"{task}: {_of_contrast(contrast)}" for contrast in contrasts]
+    for configuration in selected:
+        if evidence.parts_of(configuration, task):
+            comparisons.append(_of_baselines(configuration, task))
+    lines += comparisons or [_alone(selected[0], task)]
+    return lines + _of_the_inputs(selected, task)
+
+
+def _of_leakage(experiment: Experiment) -> list[str]:
+    """Give each highlighted configuration's certificate and leakage, unless the experiment varies the strength."""
+    if STRENGTH in experiment.varied:
+        return []
+    metric = experiment.leakage
+    lines = []
+    for configuration in experiment.highlighted():
+        certificate = configuration.runs[0].metrics.get("certificate")
+        if certificate:
+            lines.append(f"{configuration.label}, first seed: {certificate['statement']}")
+        worst = configuration.mean("", metric)
+        of_inputs = configuration.mean("", metric, "inputs")
+        if worst.value is not None:
+            description = describe_leakage(worst, of_inputs if of_inputs.value else None, metric=metric)
+            lines.append(f"{configuration.label}: {description}")
+    return lines
+
+
 def _of_the_inputs(configurations: list[Configuration], task: str) -> list[str]:
-    """An embedding's cost shows beside the accuracy of the same probe on the inputs."""
-    found = (each.mean(task, "accuracy", "inputs").value for each in configurations)
-    accuracy = next(filter(None, found), None)
-    return [f"{task}: the same probe on the inputs themselves is {accuracy:.1%} accurate."] if accuracy else []
+    """Give the accuracy of the same probe on the inputs, if it was measured. It shows what an embedding costs."""
+    for configuration in configurations:
+        accuracy = configuration.mean(task, "accuracy", "inputs").value
+        if accuracy:
+            return [f"{task}: the same probe on the inputs themselves is {accuracy:.1%} accurate."]
+    return []
 
 
 def _of_contrast(contrast: Contrast) -> str:
@@ -75,21 +98,28 @@ def _of_contrast(contrast: Contrast) -> str:
 
 
 def _of_baselines(configuration: Configuration, task: str) -> str:
-    """Only what differs detectably is named, since there are several comparisons."""
+    """Compare a configuration with its baselines. There are several, so only detectable differences are named."""
     sentences = []
     for pairing in evidence.pairings(configuration, task):
-        detected = {name: each for name, each in pairing.differences.items() if each.verdict in ("better", "worse")}
-        findings = _findings({METRICS[name].title: each for name, each in detected.items()}) or NO_DIFFERENCE
+        detected = {
+            METRICS[metric].title: change
+            for metric, change in pairing.differences.items()
+            if change.verdict in ("better", "worse")
+        }
+        findings = _findings(detected) or NO_DIFFERENCE
         head = BASELINES.get(pairing.ours, "new head")
         sentences.append(f"Its {head} against {pairing.against}: {findings}.")
     return f"{task}, {configuration.label} ({_scope(len(configuration.runs))}). {' '.join(sentences)}"
 
 
 def _findings(differences: dict[str, Difference]) -> str:
+    """List the metrics by their verdict, as in "better on dp, eo; no detectable difference in accuracy"."""
     findings = []
-    for finding in ("better", "worse", NO_DIFFERENCE, "not meaningful", "undefined"):
-        if metrics := [metric for metric, each in differences.items() if each.verdict == finding]:
-            findings.append(f"{finding} {'in' if finding == NO_DIFFERENCE else 'on'} {', '.join(metrics)}")
+    for verdict in ("better", "worse", NO_DIFFERENCE, "not meaningful", "undefined"):
+        metrics = [metric for metric, change in differences.items() if change.verdict == verdict]
+        if metrics:
+            preposition = "in" if verdict == NO_DIFFERENCE else "on"
+            findings.append(f"{verdict} {preposition} {', '.join(metrics)}")
     return "; ".join(findings)
 
 
@@ -98,14 +128,19 @@ def _scope(seeds: int) -> str:
 
 
 def _alone(only: Configuration, task: str) -> str:
-    accuracy, majority = only.mean(task, "accuracy"), only.mean(task, "majority_accuracy").value or 0
+    """Describe a configuration that has nothing but the majority class to be compared with."""
+    accuracy = only.mean(task, "accuracy")
+    majority = only.mean(task, "majority_accuracy").value or 0
     beats = "beats" if (accuracy.low or 0) > majority else "does not clearly beat"
-    gaps = ", ".join(metric for metric in HEADLINE[1:] if only.mean(task, metric).low)
-    finding = f"The groups differ detectably in {gaps}." if gaps else "No gap between the groups is detectable."
+    gaps = ", ".join(metric for metric in HEADLINE_GAPS if only.mean(task, metric).low)
     if not only.runs[0].config.data.sensitive:
         finding = "No attribute was given, so there are no gaps."
     elif only.is_degenerate(task) or any(only.mean(task, metric).value is None for metric in HEADLINE):
         finding = "Its gaps cannot be trusted; see the warnings."
+    elif gaps:
+        finding = f"The groups differ detectably in {gaps}."
+    else:
+        finding = "No gap between the groups is detectable."
     return (
         f"{task}: {only.label} is {accuracy.value or 0:.1%} accurate, which {beats} the majority class "
         f"({majority:.1%}). {finding} To learn whether the method helped, use `ccl compare`."
@@ -113,35 +148,51 @@ def _alone(only: Configuration, task: str) -> str:
 
 
 def _of_constraints(configuration: Configuration, task: str) -> str:
-    """Whether they held, what they cost, and what else they moved."""
+    """Say whether the fairness limits held on the test rows, what they cost, and what else they moved."""
     by_seed = [seed.constraints(task) for seed in configuration.by_seed()]
-    limits, met = by_seed[0]["limits"], sum(each["met_on_test"] for each in by_seed)
+    limits = by_seed[0]["limits"]
     confidence = confidence_of(by_seed[0])
     promise = f"certified at {100 * confidence:g}% confidence" if confidence else "with no confidence"
-    outcome = {0: "missed", len(by_seed): "met"}.get(met, f"met by {met} of {len(by_seed)} seeds")
-    found = ", ".join(f"{name} {METRICS[name].interval(configuration.mean(task, name))}" for name in limits)
-    found += " over the attributes' combinations" * (configuration.settings["eval.budget_groups"] == "each")
+
+    met = sum(constraints["met_on_test"] for constraints in by_seed)
+    if met == 0:
+        outcome = "missed"
+    elif met == len(by_seed):
+        outcome = "met"
+    else:
+        outcome = f"met by {met} of {len(by_seed)} seeds"
+    measured = ", ".join(f"{name} {METRICS[name].interval(configuration.mean(task, name))}" for name in limits)
+    if configuration.settings["eval.budget_groups"] == "each":
+        measured += " over the attributes' combinations"
+
     line = f"the limits of {configuration.label}, {describe_limits(limits)} {promise}, were {outcome} on the test rows"
-    return " ".join([f"{task}: {line} ({found}).", *_effects(configuration, task, limits)])
+    return " ".join([f"{task}: {line} ({measured}).", *_effects(configuration, task, limits)])
 
 
 def _effects(configuration: Configuration, task: str, limits: Collection[str]) -> Iterator[str]:
-    """Against the plain probe on the same encoder. The aim and the limited gaps always, other gaps if they moved."""
-    runs, intended, others = configuration.runs, [], []
+    """Yield sentences on how the constrained head differs from the plain probe on the same encoder.
+
+    The aim and the limited gaps are always named, and other gaps only if they moved detectably.
+    """
+    runs = configuration.runs
     plain = [
         run.held_out.scores(task, unconstrained=True).metrics for run in runs if task in run.held_out.unconstrained
     ]
+    intended = []
+    others = []
     for name in dict.fromkeys([*limits, configuration.aim, *GAPS]):
-        before, after = configuration.mean(task, name, "unconstrained").value, configuration.mean(task, name).value
+        before = configuration.mean(task, name, "unconstrained").value
+        after = configuration.mean(task, name).value
         if before is None or after is None:
             continue
         change = f"from {_number(name, before)} to {_number(name, after)}"
         if name in limits or name == configuration.aim:
             intended.append(f"{METRICS[name].title} {change}")
         elif len(plain) == len(runs):
-            moved = difference(name, [run.resampled[task][name] for run in runs], [each[name] for each in plain])
+            moved = difference(name, [run.resampled[task][name] for run in runs], [seed[name] for seed in plain])
             if moved.verdict in ("better", "worse"):
-                others.append(f"{name} {'rose' if after > before else 'fell'} {change}")
+                direction = "rose" if after > before else "fell"
+                others.append(f"{name} {direction} {change}")
     if intended:
         yield f"They took {' and '.join(intended)}."
     if others:
@@ -149,4 +200,5 @@ def _effects(configuration: Configuration, task: str, limits: Collection[str]) -
 
 
 def _number(metric: str, value: float) -> str:
-    return METRICS[metric].number(value) + "%" * METRICS[metric].in_per_cent
+    unit = "%" if METRICS[metric].in_per_cent else ""
+    return METRICS[metric].number(value) + unit
