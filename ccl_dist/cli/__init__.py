@@ -18,6 +18,7 @@ for group in (training, sweeps, audit, models):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command in `arguments`, or on this process's command line. It always ends in `SystemExit`."""
     spare_the_collector()
     show_log()
     with exit_on_error():

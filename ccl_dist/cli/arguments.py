@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""The arguments and the helpers that several commands share."""
 
 import json
 from contextlib import AbstractContextManager
@@ -16,21 +16,22 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help=
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, finished or stopped, or one of its checkpoints.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Allow the import of any code that the run or model names.")]
-Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark, if it is unclear.")]
-Encoding = Annotated[str | None, Option(help="Of a text file, such as cp1252. Default: a guess.")]
-DayFirst = Annotated[Literal["true", "false"] | None, Option(help="Whether 01/02/2024 is in February.")]
+Decimal = Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark, if the file leaves it in doubt.")]
+Encoding = Annotated[str | None, Option(help="A text file's encoding, such as cp1252. Default: detected.")]
+DayFirst = Annotated[Literal["true", "false"] | None, Option(help="Whether the date 01/02/2024 is in February.")]
 
 
 def request_of(name: str, overrides: list[str] | None) -> Request:
-    """With no CONFIG, what looks like one is the first override of the demo."""
+    """Read a command's CONFIG and overrides. A CONFIG of the form `key=value` is the first override of `demo`."""
     if "=" in name and not Path(name).is_file():
         return Request.of("demo", [name, *(overrides or [])])
     return Request.of(name, overrides or [])
 
 
 def config_of(name: str, overrides: list[str] | None) -> Config:
-    """For a command that makes one run."""
-    refuse_unused([request := request_of(name, overrides)])
+    """Return the config of a command that makes one run, and refuse any override that the run would not use."""
+    request = request_of(name, overrides)
+    refuse_unused([request])
     return request.config
 
 
@@ -39,4 +40,5 @@ def print_json(content: Any) -> None:
 
 
 def keys_as_flags() -> AbstractContextManager[None]:
+    """Within the block, make errors name flags such as `--day-first` in place of keys such as `data.day_first`."""
     return with_settings_named(lambda key: f"--{key.replace('_', '-')}")

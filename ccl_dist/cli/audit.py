@@ -1,9 +1,9 @@
-"""`ccl audit`."""
+"""`ccl audit`: measure the fairness of any model's predictions or embeddings."""
 
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -12,57 +12,83 @@ from ccl_dist.core.console import log, show_log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.outputs import refuse_overwriting
 
+if TYPE_CHECKING:  # it loads pandas, which `ccl --help` should not wait for
+    from ccl_dist.tables.table import Table
+
 commands = Typer()
 UNMET = 3
-"""The exit status if a rule is not met. 1 and 2 mean that there is no audit."""
+"""The exit status if a `--require` rule is not met. The statuses 1 and 2 mean that no audit was made."""
 
 
 @commands.command()
 def audit(
     table: Annotated[Path, Argument(help="A table, such as a CSV, Excel or Parquet file.")],
-    group: Annotated[list[str], Option(help="A column or a rule such as 'age>25'. Repeat it for intersections.")],
-    label: Annotated[str | None, Option(help="The column of true classes, or a rule.")] = None,
+    group: Annotated[
+        list[str], Option(help="The column of groups, or a rule such as 'age>25'. Repeat it for intersections.")
+    ],
+    label: Annotated[str | None, Option(help="The column of true classes, or a rule such as 'days>30'.")] = None,
     prediction: Annotated[
-        list[str] | None, Option(help="A column, or a rule such as 'p>0.5'. Repeat it to compare.")
+        list[str] | None,
+        Option(help="The column of predictions, or a rule such as 'p>0.5'. Repeat it to compare models."),
     ] = None,
-    embeddings: Annotated[Path | None, Option(help="A .npy file with one row for each of the table's.")] = None,
+    embeddings: Annotated[Path | None, Option(help="A .npy file with one embedding for each row of the table.")] = None,
     positive: Annotated[str | None, Option(help="The positive class.")] = None,
-    score: Annotated[list[str] | None, Option(help="Each prediction's scores, for AUC and calibration.")] = None,
-    ids: Annotated[str | None, Option("--id", help="Rows that share this column are resampled together.")] = None,
+    score: Annotated[
+        list[str] | None, Option(help="The column of a prediction's scores, for the ROC curve's area and calibration.")
+    ] = None,
+    ids: Annotated[
+        str | None, Option("--id", help="The column of ids. Rows with one id are resampled together.")
+    ] = None,
     weight: Annotated[str | None, Option(help="The column of sampling weights.")] = None,
-    reference: Annotated[str | None, Option(help="The group for impact ratios. Default: the best off.")] = None,
+    reference: Annotated[
+        str | None, Option(help="The group that impact ratios divide by. Default: the one that is best off.")
+    ] = None,
     require: Annotated[
-        list[str] | None, Option(help=f"Such as 'impact_ratio>=0.8'. If unmet, exit with {UNMET}.")
+        list[str] | None,
+        Option(help=f"A rule such as 'impact_ratio>=0.8'. If it is not met, the exit status is {UNMET}."),
     ] = None,
     out: Annotated[Path | None, Option(help="A .html file to write the audit to.")] = None,
-    drop_missing: Annotated[bool, Option("--drop-missing", help="Leave incomplete rows out, with a count.")] = False,
-    missing: Annotated[list[str] | None, Option(help="A value that means missing.")] = None,
-    not_missing: Annotated[list[str] | None, Option(help="A value, such as NA, that is real.")] = None,
+    drop_missing: Annotated[bool, Option("--drop-missing", help="Leave incomplete rows out, and count them.")] = False,
+    missing: Annotated[list[str] | None, Option(help="A cell value that means missing, such as -999.")] = None,
+    not_missing: Annotated[
+        list[str] | None, Option(help="A cell value, such as NA, that does not mean missing.")
+    ] = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
-    worksheet: Annotated[str | None, Option(help="The worksheet of an Excel file.")] = None,
-    file_column: Annotated[str | None, Option(help="For the embeddings of images: the column of names.")] = None,
+    worksheet: Annotated[str | None, Option(help="The worksheet to read from an Excel file.")] = None,
+    file_column: Annotated[
+        str | None, Option(help="The column that names the images, if the embeddings are of images.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Accuracy, fairness gaps and impact ratios, with intervals, of anyone's predictions or embeddings."""
-    from ccl_dist.data.image_names import match_rows
+    """Measure the fairness of any predictions or embeddings.
+
+    It gives the accuracy, the gaps and the impact ratios, with intervals.
+    """
     from ccl_dist.metrics.audit import AuditSpec, audit_table
     from ccl_dist.metrics.comparison import Requirement
-    from ccl_dist.tables.frames import open_array
     from ccl_dist.tables.reading import read_table
-    from ccl_dist.tables.targets import parse_targets
 
     show_log(to_stderr=True)
     requirements = [Requirement.parse(rule) for rule in require or ()]
-    if out and (out.suffix.lower() not in (".html", ".htm") or out.is_dir()):
-        raise UserError(f"--out {out} must name a file that ends in .html.", code="output-format")
+    files = [table, embeddings] if embeddings else [table]
     if out:
-        from ccl_dist.report.style import is_our_page
-
-        refuse_overwriting(out, is_our_page, [table, embeddings])
+        _refuse_unfit_page(out, files)
     predictions = list(dict.fromkeys(prediction or ()))
-    scores = (score or [])[-1:] if len(predictions) == 1 else score or []
-    spec = AuditSpec(group, label, predictions, scores, ids, weight, positive, reference, drop_missing)
+    scores = score or []
+    if len(predictions) == 1:
+        scores = scores[-1:]
+    spec = AuditSpec(
+        groups=group,
+        label=label,
+        predictions=predictions,
+        scores=scores,
+        ids=ids,
+        weight=weight,
+        positive=positive,
+        reference=reference,
+        drop_missing=drop_missing,
+    )
     reading = {"missing": missing, "not_missing": not_missing, "decimal": decimal}
     with keys_as_flags():
         rows = read_table(table, spec.columns, worksheet, encoding).read_with(**reading)
@@ -70,12 +96,7 @@ def audit(
             log.info("Note: %s", note)
         vectors = inputs = None
         if embeddings:
-            used = {target.column for target in parse_targets(rows, spec.columns, "named in a flag")}
-            vectors = open_array(embeddings)
-            if (order := match_rows(embeddings, len(vectors), rows, file_column)) is not None:
-                vectors = vectors[order]
-            elif others := tuple(column for column in rows.columns if column not in used):
-                inputs = replace(rows, columns=others)
+            vectors, inputs = _read_embeddings(embeddings, rows, spec.columns, file_column)
         result = audit_table(rows, spec, vectors, inputs)
 
     checks = [check for requirement in requirements for check in result.check(requirement)]
@@ -87,13 +108,42 @@ def audit(
         from ccl_dist.report.audit import write_page
 
         settings = asdict(spec) | reading | {"worksheet": worksheet, "encoding": rows.encoding}
-        write_page(result, checks, [table, *filter(None, [embeddings])], settings, out)
+        write_page(result, checks, files, settings, out)
         log.info("Wrote %s", out)
     for check in checks:
+        outcome = "met" if check["met"] else "NOT MET"
         value = "undefined" if check["value"] is None else f"{check['value']:.4f}"
-        print(
-            f"{'met' if check['met'] else 'NOT MET'}: {check['rule']} for {check['prediction']} ({value})",
-            file=sys.stderr,
-        )
+        print(f"{outcome}: {check['rule']} for {check['prediction']} ({value})", file=sys.stderr)
     if not all(check["met"] for check in checks):
         raise Exit(UNMET)
+
+
+def _refuse_unfit_page(out: Path, inputs: list[Path]) -> None:
+    """Refuse an `--out` that names no HTML file, or that would replace a file that is not ours."""
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UserError(f"--out {out} must name a file that ends in .html.", code="output-format")
+    from ccl_dist.report.style import is_our_page
+
+    refuse_overwriting(out, is_our_page, inputs)
+
+
+def _read_embeddings(
+    path: Path, rows: "Table", named: list[str], file_column: str | None
+) -> tuple[Any, "Table | None"]:
+    """Return the embeddings [rows, dim] in the table's order, and the table of the inputs that they were made from.
+
+    Those inputs are taken to be the columns that no flag has `named`. Embeddings that are matched to the rows by name,
+    as those of images are, have no such table.
+    """
+    from ccl_dist.data.image_names import match_rows
+    from ccl_dist.tables.frames import open_array
+    from ccl_dist.tables.targets import parse_targets
+
+    used = {target.column for target in parse_targets(rows, named, "named in a flag")}
+    vectors = open_array(path)
+    order = match_rows(path, len(vectors), rows, file_column)
+    if order is not None:
+        return vectors[order], None
+    others = tuple(column for column in rows.columns if column not in used)
+    inputs = replace(rows, columns=others) if others else None
+    return vectors, inputs

@@ -1,4 +1,7 @@
-"""`ccl doctor`: try out what a run needs from this machine."""
+"""The checks of `ccl doctor`, which try out what a run needs from this machine.
+
+Each check returns a description of what works, or raises an exception.
+"""
 
 import os
 import shutil
@@ -25,14 +28,17 @@ SELF_TEST_SECONDS = 120
 
 
 class Finding(NamedTuple):
+    """The outcome of one check."""
+
     level: str
-    """`ok`, `note` for something optional that is absent, or `FAIL`."""
+    """It is `ok`, `FAIL`, or `note` for something optional that is absent."""
     subject: str
     detail: str
     remedy: str = ""
 
 
 def examine() -> Iterator[Finding]:
+    """Run the checks one after another, and yield each finding as soon as it is known."""
     yield Finding("ok", "versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
     checks = {
         "devices": (_devices, "Install a torch build for this driver's CUDA version, or set train.device=cpu."),
@@ -52,7 +58,7 @@ def examine() -> Iterator[Finding]:
 
 
 class _Absent(Exception):
-    pass
+    """Something optional is not installed, which is no failure."""
 
 
 def _devices() -> str:
@@ -82,9 +88,11 @@ def _ffcv() -> str:
         raise _Absent("not installed, so images use the memmap loader")
     pixels = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as scratch:
-        images, settings = ImageArrays(pixels), DataConfig(cache_dir=Path(scratch), loader="ffcv")
+        images = ImageArrays(pixels)
+        settings = DataConfig(cache_dir=Path(scratch), loader="ffcv")
         pack = Pack(images, settings, 8)
-        (served,) = pack.open(*ImageStore(settings).open(images, [pack])).batches([np.array([3, 1])])
+        (records,) = ImageStore(settings).open(images, [pack])
+        (served,) = pack.open(records).batches([np.array([3, 1])])
     if not np.array_equal(served, pixels[[3, 1]]):
         raise RuntimeError("it serves other pixels than were written")
     return "writes and reads an image cache"
@@ -97,8 +105,10 @@ def _slurm() -> str:
 
 
 def _collectives() -> str:
+    """Start several ranks, each of which runs `_self_test`."""
     gpus = torch.cuda.device_count()
-    ranks, backend = (gpus, "nccl") if gpus > 1 else (2, "gloo")
+    ranks = gpus if gpus > 1 else 2
+    backend = "nccl" if gpus > 1 else "gloo"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     with subprocess.Popen([*launcher, "-m", __name__, backend], stderr=subprocess.PIPE, text=True) as test:
         try:
@@ -111,7 +121,7 @@ def _collectives() -> str:
 
 
 def _self_test(backend: str) -> None:
-    """Each rank of `_collectives`."""
+    """On one rank, check that the loss that the ranks share has the gradient of the whole batch's loss."""
     from ccl_dist.nn import distributed
     from ccl_dist.nn.public_loss import ConditionalInfoNCE
 
@@ -119,7 +129,8 @@ def _self_test(backend: str) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.distributed.init_process_group(backend)
-    ranks, rank = distributed.world_size(), distributed.rank()
+    ranks = distributed.world_size()
+    rank = distributed.rank()
     z = torch.randn(2, 8 * ranks, 4, generator=torch.manual_seed(0), dtype=torch.float64).to(device).requires_grad_()
     groups = torch.arange(8 * ranks, device=device) % 3
     (whole,) = torch.autograd.grad(ConditionalInfoNCE(gather=False)(z[0], z[1], groups), z)

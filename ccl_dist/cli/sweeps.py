@@ -1,4 +1,4 @@
-"""Commands for many runs: starting them, watching them, and reporting what they found."""
+"""The commands that start many runs, watch them and report what they found, and `ccl doctor`."""
 
 import os
 import shlex
@@ -22,9 +22,12 @@ if TYPE_CHECKING:  # they load numpy, which `ccl --help` should not wait for
 
 commands = Typer()
 
-Metrics = Annotated[str, Option(help="The main tables' columns, comma-separated. Default: accuracy,dp,eo,eopp.")]
-Reference = Annotated[str | None, Option(help="The method that differences are against. Default: simclr.")]
-OnSlurm = Annotated[bool, Option("--slurm", help="Submit the runs, as slurm.KEY=VALUE says. Repeat it for the report.")]
+Metrics = Annotated[str, Option(help="The main tables' metrics, comma-separated. Default: accuracy,dp,eo,eopp.")]
+Reference = Annotated[str | None, Option(help="The method that the others are compared with. Default: simclr.")]
+OnSlurm = Annotated[
+    bool,
+    Option("--slurm", help="Submit the runs to SLURM, as slurm.KEY=VALUE says. Run it again later for the report."),
+]
 
 
 @commands.command()
@@ -32,26 +35,33 @@ def compare(
     context: Context,
     config: ConfigName,
     overrides: Overrides = None,
-    methods: Annotated[str, Option(help="Comma-separated.")] = "",
-    seeds: Annotated[int, Option(min=1, help="How many, counting up from `seed`. With --folds, the default is 1.")] = 3,
-    folds: Annotated[int | None, Option(min=2, max=20, help="Test every row once, and pool the folds.")] = None,
+    methods: Annotated[str, Option(help="The methods to compare, comma-separated.")] = "",
+    seeds: Annotated[
+        int, Option(min=1, help="The number of seeds, counting up from `seed`. With --folds, the default is 1.")
+    ] = 3,
+    folds: Annotated[
+        int | None, Option(min=2, max=20, help="Test every row once, in this many folds, and pool them.")
+    ] = None,
     metrics: Metrics = "",
     reference: Reference = None,
     on_slurm: OnSlurm = False,
 ) -> None:
-    """Run methods over seeds on the same splits, reusing finished runs, and say what differs.
+    """Run several methods over seeds, and say what differs.
 
-    The default methods are simclr, the config's own, and random or frozen. `out` is the folder that holds the runs.
+    All runs have the same split, and finished runs are reused. The default methods are simclr, the config's own, and
+    random or frozen. The setting `out` names the folder that holds the runs.
     """
     from ccl_dist.report.experiment import ReportOptions
     from ccl_dist.runs.grid import plan_comparison, slurm_of
 
-    if folds and getattr(context.get_parameter_source("seeds"), "name", None) == "DEFAULT":
+    seeds_is_default = getattr(context.get_parameter_source("seeds"), "name", None) == "DEFAULT"
+    if folds and seeds_is_default:
         seeds = 1
-    options, (slurm, overrides) = ReportOptions.parse(metrics, reference), slurm_of(overrides or [], on_slurm)
-    planned = plan_comparison(request_of(config, overrides), _listed(methods), seeds, folds, slurm)
+    options = ReportOptions.parse(metrics, reference)
+    slurm, overrides = slurm_of(overrides or [], on_slurm)
+    planned = plan_comparison(request_of(config, overrides), _comma_separated(methods), seeds, folds, slurm)
     points = planned.points.values()
-    options.refuse_unless_offered({each.method for each in points}, {each.clusters for each in points})
+    options.refuse_unless_offered({point.method for point in points}, {point.clusters for point in points})
     _run_and_report(planned, on_slurm, options)
 
 
@@ -61,12 +71,13 @@ def tradeoff(
     overrides: Overrides = None,
     strengths: Annotated[str, Option(help="Comma-separated values of hide.strength.")] = "0.1,0.3,1,3",
     limits: Annotated[str, Option(help="Comma-separated values of hide.max_dp.")] = "0.05,0.1,0.2",
-    seeds: Annotated[int, Option(min=1, help="How many, counting up from `seed`.")] = 1,
+    seeds: Annotated[int, Option(min=1, help="The number of seeds, counting up from `seed`.")] = 1,
     on_slurm: OnSlurm = False,
 ) -> None:
-    """Draw accuracy against leakage as hide.strength turns, beside the inputs, LEACE and an adversary.
+    """Plot accuracy against leakage as hide.strength varies.
 
-    Also draw it against each certified limit that the rows are enough for.
+    The baselines are the inputs themselves, linear erasure (LEACE) and adversarial training. Accuracy is also plotted
+    against each certified limit for which the data has enough rows.
     """
     from ccl_dist.report.plots import cost_of_hiding
     from ccl_dist.report.style import house_style, png
@@ -74,9 +85,14 @@ def tradeoff(
     from ccl_dist.runs.sweep import without_uncertifiable
 
     slurm, overrides = slurm_of(overrides or [], on_slurm)
-    planned = plan_tradeoff(request_of(config, overrides), _listed(strengths), _listed(limits), seeds, slurm)
-    refuse_overwriting(path := planned.folder / "tradeoff.png", lambda _: (planned.folder / "sweep.json").exists())
-    for experiment in _run_and_report(without_uncertifiable(planned), on_slurm)[:1]:
+    planned = plan_tradeoff(
+        request_of(config, overrides), _comma_separated(strengths), _comma_separated(limits), seeds, slurm
+    )
+    path = planned.folder / "tradeoff.png"
+    refuse_overwriting(path, is_ours=lambda _: (planned.folder / "sweep.json").exists())
+    experiments = _run_and_report(without_uncertifiable(planned), on_slurm)
+    if experiments:
+        experiment = experiments[0]
         with house_style():
             write_bytes(path, png(cost_of_hiding(experiment, experiment.tasks)))
         print(f"Picture:   {path}")
@@ -87,7 +103,9 @@ def sweep(
     file: Annotated[str, Argument(metavar="SWEEP", help="A YAML file, or the name of a shipped sweep.")],
     overrides: Overrides = None,
     local: Annotated[bool, Option("--local", help="Run the points here, one after another.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the points and the batch script.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the points and the batch script, and start nothing.")
+    ] = False,
 ) -> None:
     """Submit a grid of runs as a SLURM array. Running it again starts only what is missing or failed."""
     from ccl_dist.runs.grid import load_sweep
@@ -112,7 +130,7 @@ def status(
     folder: Annotated[Path, Argument(metavar="DIR", help="A sweep, a run, or a folder of runs.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show each point's state and progress, and for a failure its error and log."""
+    """Show each run's state and progress. A failed run's error and log are named too."""
     from ccl_dist.runs.status import PointState, read_status
 
     show_log(to_stderr=as_json)
@@ -121,7 +139,10 @@ def status(
     if as_json:
         print_json({"counts": tally, "points": [asdict(point) for point in points]})
         return
-    rows = [[p.name, p.state, "" if p.total is None else f"{p.step:,}/{p.total:,}", p.job or ""] for p in points]
+    rows = []
+    for point in points:
+        steps = "" if point.total is None else f"{point.step:,}/{point.total:,}"
+        rows.append([point.name, point.state, steps, point.job or ""])
     print(TextTable("", ["point", "state", "steps", "job"], rows))
     for point in points:
         if point.state is PointState.FAILED:
@@ -133,35 +154,41 @@ def status(
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs such as sweeps.")],
     out: Annotated[
-        Path | None, Option(help="Where to write. Default: the folder, or the folders' common parent.")
+        Path | None, Option(help="The folder to write to. Default: DIR, or the common parent of several.")
     ] = None,
     metrics: Metrics = "",
     reference: Reference = None,
     select: Annotated[
-        str | None, Option(help="How each method's setting is selected, as in 'dp<=0.05'. Default: the sweep's rule.")
+        str | None,
+        Option(help="The rule that selects each method's setting, such as 'dp<=0.05'. Default: the sweep's."),
     ] = None,
 ) -> None:
-    """Write report.html, Markdown, CSV and LaTeX tables, and PDF figures for finished runs."""
+    """Write a report of finished runs. It has report.html, tables in Markdown, CSV and LaTeX, and PDF figures."""
     from ccl_dist.report.experiment import ReportOptions
     from ccl_dist.runs.status import stated_rule
 
     options = ReportOptions.parse(metrics, reference, select or stated_rule(folders))
-    if absent := next((folder for folder in folders if not folder.is_dir()), None):
-        raise UserError(
-            f"{absent} is not a folder. Give the `out` of a run, a comparison or a sweep.", code="no-folder"
-        )
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(
+                f"{folder} is not a folder. Give the `out` of a run, a comparison or a sweep.", code="no-folder"
+            )
     runs = [run for folder in folders for run in find_runs(folder)]
-    if not (finished := [run for run in runs if run.is_finished()]):
+    finished = [run for run in runs if run.is_finished()]
+    if not finished:
         raise UserError(
             f"There is no finished run in {', '.join(map(str, folders))}. See `ccl status`.", code="no-finished-run"
         )
     common = Path(os.path.commonpath([folder.absolute() for folder in folders]))
-    _report(finished, out or common, len(runs) - len(finished), options)
+    _report(finished, out or common, unfinished=len(runs) - len(finished), options=options)
 
 
 @commands.command()
 def doctor() -> None:
-    """Check versions, devices, FFCV, SLURM and collectives, and name the remedy for each failure."""
+    """Check that this machine has what a run needs.
+
+    It tries the devices, the cache, FFCV, SLURM and collectives, and names the remedy for each failure.
+    """
     from ccl_dist.cli.doctor import examine
 
     healthy = True
@@ -174,31 +201,41 @@ def doctor() -> None:
 
 
 def _run_and_report(planned: "Sweep", on_slurm: bool, options: "ReportOptions | None" = None) -> list["Experiment"]:
-    """What has finished is reported even if a point has failed."""
+    """Run or submit the points, and report those that have finished, even if another has failed.
+
+    On SLURM, nothing is reported until all points are done. Returns the experiments that were reported.
+    """
     from ccl_dist.report.writing import refuse_foreign_files
     from ccl_dist.runs import sweep as runner
 
-    refuse_foreign_files(planned.folder, planned.points.values())
-    (runner.submit if on_slurm else runner.run_locally)(planned)
-    done = [run for each in planned.points.values() if (run := RunFolder(each.folder)).is_done(each)]
-    if on_slurm and len(done) < len(planned.points):
+    configs = planned.points.values()
+    refuse_foreign_files(planned.folder, configs)
+    if on_slurm:
+        runner.submit(planned)
+    else:
+        runner.run_locally(planned)
+    done = [RunFolder(config.folder) for config in configs if RunFolder(config.folder).is_done(config)]
+    unfinished = len(configs) - len(done)
+    if on_slurm and unfinished:
         log.info("Next: ccl status %s, and then this command again.", shlex.quote(str(planned.folder)))
         return []
-    found = _report(done, planned.folder, len(planned.points) - len(done), options) if done else []
+    experiments = _report(done, planned.folder, unfinished, options) if done else []
     runner.refuse_failures(planned)
-    return found
+    return experiments
 
 
 def _report(runs: list[RunFolder], out: Path, unfinished: int, options: "ReportOptions | None") -> list["Experiment"]:
+    """Write the report of `runs` into `out`, and print its main tables and verdicts."""
     from ccl_dist.report.writing import terminal_text, write_report
 
-    for experiment in (found := write_report(runs, out, options, unfinished)):
+    experiments = write_report(runs, out, options, unfinished)
+    for experiment in experiments:
         print(f"\n{terminal_text(experiment)}")
     if unfinished:
         log.warning("%d run(s) are not finished and are left out.", unfinished)
     print(f"\nOpen next: {out / 'report.html'}")
-    return found
+    return experiments
 
 
-def _listed(text: str) -> list[str]:
-    return [each.strip() for each in text.split(",") if each.strip()]
+def _comma_separated(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

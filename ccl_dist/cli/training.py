@@ -1,4 +1,4 @@
-"""Commands that work on one run."""
+"""The commands that work on one run or its data: `train`, `cluster`, `check`, `pack`, `cache` and `eval`."""
 
 import os
 from dataclasses import asdict
@@ -16,21 +16,22 @@ from ccl_dist.core.run_folder import RunFolder
 
 commands = Typer()
 CHECKED_IMAGES = 50_000
-"""`check` reads no new images if there are more."""
+"""If a dataset has more images than this that were never read, `check` does not read them."""
 
 
 @commands.command()
 def train(config: ConfigName = "demo", overrides: Overrides = None) -> None:
-    """Train, then evaluate. The same command again resumes."""
+    """Train a model, and then evaluate it. Running the same command again resumes the run."""
     from ccl_dist.runs.run import run
 
-    refuse_unused([request := request_of(config, overrides)])
+    request = request_of(config, overrides)
+    refuse_unused([request])
     run(RunFolder(request.config.folder).settle(request))
 
 
 @commands.command()
 def cluster(config: ConfigName = "demo", overrides: Overrides = None) -> None:
-    """Cluster all rows fairly: `ccl train` with method=cluster."""
+    """Put all rows into clusters that do not follow the groups. This is `ccl train` with method=cluster."""
     train(config, ["method=cluster", "data.purpose=cluster", *(overrides or [])])
 
 
@@ -42,7 +43,7 @@ def check(
     time: Annotated[bool, Option("--time", help="Take a few real steps, and forecast time, memory and disk.")] = False,
     ranks: Annotated[int, Option(min=1, help="The number of processes to plan for.")] = 1,
 ) -> None:
-    """Read the data and say what was understood, then check the other settings. Starts no run."""
+    """Read the data, and say how it was understood. The other settings are checked too, and no run is started."""
     from ccl_dist.data.index import FirstRead
     from ccl_dist.data.summary import summarise
     from ccl_dist.report.data import long_form
@@ -56,12 +57,14 @@ def check(
         print(long_form(summary), flush=True)
 
     components = components_for(data, settings)  # refuses whatever `train` would
-    if policy := components.describe_norm(ranks):
+    policy = components.describe_norm(ranks)
+    if policy:
         log.info("\n%s", policy)
     if time:
         from ccl_dist.runs.forecast import forecast
 
-        log.info("\n%s", expected := forecast(settings, components, ranks))
+        expected = forecast(settings, components, ranks)
+        log.info("\n%s", expected)
         summary["forecast"] = asdict(expected)
     if as_json:
         print_json(summary)
@@ -71,9 +74,14 @@ def check(
 def pack(
     config: ConfigName,
     overrides: Overrides = None,
-    on_slurm: Annotated[bool, Option("--slurm", help="Submit it as an array, as slurm.KEY=VALUE says.")] = False,
+    on_slurm: Annotated[
+        bool, Option("--slurm", help="Submit the work as a SLURM array, as slurm.KEY=VALUE says.")
+    ] = False,
 ) -> None:
-    """Fetch data and weights, and make the shards of pixels and features. Any number of these share the work."""
+    """Fill the cache with a run's pixels and features.
+
+    The data and the weights are fetched first. Several such commands share the work.
+    """
     from ccl_dist.runs import run
     from ccl_dist.runs.grid import slurm_of
 
@@ -82,7 +90,8 @@ def pack(
     if on_slurm:
         from ccl_dist.runs.sweep import pack_on_slurm
 
-        if pack_on_slurm(settings, slurm):
+        job = pack_on_slurm(settings, slurm)
+        if job:  # without one, the cache lacks nothing
             return
     else:
         run.pack([settings])
@@ -92,37 +101,46 @@ def pack(
 
 @commands.command()
 def cache(
-    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Default: $CCL_CACHE, else the user's.")] = None,
+    folder: Annotated[
+        Path | None,
+        Argument(metavar="[DIR]", help="The cache's folder. Default: $CCL_CACHE, or else the user's cache folder."),
+    ] = None,
     prune: Annotated[bool, Option("--prune", help="Remove what is unused.")] = False,
-    days: Annotated[float, Option(min=0, help="For how long after its last use something counts as used.")] = 30,
+    days: Annotated[float, Option(min=0, help="For how many days after its last use something counts as used.")] = 30,
 ) -> None:
-    """List what the cache holds, and how much of it nothing uses any more."""
+    """List what the cache holds, and how much of it is unused."""
     from ccl_dist.data.usage import entries
 
     root = folder or DataConfig().cache
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Give the cache's, as in data.cache_dir.", code="no-folder")
-    found = list(entries(root, days))
-    sizes = [(each.bytes, each.unused_bytes) for each in found]
-    rows = [
-        [each.path.relative_to(root), *map(in_bytes, size), some(each.used_by, 2)]
-        for each, size in zip(found, sizes, strict=True)
-    ]
+    listed = list(entries(root, days))
+    rows = []
+    total_unused = 0
+    for entry in listed:
+        unused = entry.unused_bytes
+        total_unused += unused
+        rows.append([entry.path.relative_to(root), in_bytes(entry.bytes), in_bytes(unused), some(entry.used_by, 2)])
     print(TextTable(f"The cache in {root}", ["folder", "size", "unused", "used by"], rows))
-    unused = in_bytes(sum(unused for _, unused in sizes))
-    for each in found if prune else ():
-        each.prune()
-    print(f"\nRemoved {unused}." if prune else f"\n{unused} are unused. --prune removes them.")
+    if prune:
+        for entry in listed:
+            entry.prune()
+        print(f"\nRemoved {in_bytes(total_unused)}.")
+    else:
+        print(f"\n{in_bytes(total_unused)} are unused. --prune removes them.")
 
 
 def _as_a_new_run(config: Config) -> Config:
-    """Whatever lies in the run's folder is no concern of the data or the cache."""
+    """Point `out` at an unused folder, so that a stored run has no say in how the data is read or cached."""
     return config.model_copy(update={"out": config.data.cache / "no run"})
 
 
 @commands.command("eval")
 def evaluate(run: Run, overrides: Overrides = None, trust_code: TrustCode = False) -> None:
-    """Probe a run again: for another data.label or data.sensitive, with other eval.*, or on another data.path."""
+    """Evaluate a run again, without training.
+
+    Give another data.label or data.sensitive, other eval.* settings, or another data.path.
+    """
     from ccl_dist.runs.reprobing import probe_again
 
     probe_again(run, parse_overrides(overrides or []), trust_code)
