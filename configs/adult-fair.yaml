@@ -1,4 +1,5 @@
-# Adult at a dp of at most 0.11. The head keeps to the limit, and does that as well on the inputs as on any encoder.
+# Adult, with a gap in demographic parity of at most 0.11.
+# No encoder is trained, since the head keeps to the limit as well on the inputs as on any encoder's output.
 extends: [adult, table-fair]
 method: raw
 data: {bins: 32}

@@ -1,4 +1,4 @@
-# UCI Adult: income over 50K, by sex.
+# The UCI Adult census table. The label is an income over 50K, and the attribute is sex.
 extends: table
 data:
   source: adult

@@ -1,4 +1,4 @@
-# CelebA, in an encoder of under a million weights that sex drives less.
+# Distils DINOv2 on CelebA's faces into an encoder of under a million weights, whose features sex drives less.
 extends: images-distill
 data: {source: celeba, sensitive: Male, label: [Attractive, Wavy_Hair, Smiling], image_size: 48}
 model: {depth: 4}

@@ -1,5 +1,5 @@
-# A CelebA subset from scratch, at an eo of at most 0.5. Its 400 validation rows can show little less; with all of
-# CelebA, try 0.2.
+# Trains from scratch on a subset of CelebA, with a gap in equalised odds of at most 0.5.
+# The subset's 400 validation rows cannot certify a much smaller gap. With all of CelebA, try 0.2.
 extends: celeba-small
 method: ccl-align
 model: {width: 32}

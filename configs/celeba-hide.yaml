@@ -1,5 +1,6 @@
-# CelebA, in an embedding that hides sex. The transport does nearly all of that, since sex is easy to guess, so the
-# embedding can be wide and the training short.
+# CelebA's faces, turned into an embedding that hides sex.
+# Sex is easy to guess, so the `transport` encoder, which moves each group onto the pooled distribution, does nearly
+# all of the hiding. The embedding can therefore be wide, and the training short.
 extends: images-hide
 data: {source: celeba, sensitive: Male, label: [Attractive, Wavy_Hair, Smiling]}
 hide: {dim: 64}

@@ -1,4 +1,4 @@
-# The same on the frozen features of a ResNet-18 that was trained on ImageNet.
+# The task and the limit of celeba-fair, on the frozen features of a ResNet-18 that was trained on ImageNet.
 extends: celeba-fair
 data: {image_size: 160}
 views: {noise: 0.5}

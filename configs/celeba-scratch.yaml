@@ -1,4 +1,4 @@
-# A CelebA subset with no pretrained weights, in about two minutes on two cores.
+# Trains on a subset of CelebA with no pretrained weights, in about two minutes on two cores.
 extends: celeba-small
 data: {image_size: 48}
 views: {crop_scale: [0.5, 1]}

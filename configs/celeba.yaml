@@ -1,4 +1,5 @@
-# CelebA with the paper's settings (appendix B.5). It gives no image size or views, so the views are SimCLR's.
+# CelebA with the CCL paper's settings (its appendix B.5).
+# The paper gives no image size and no views, so the views are SimCLR's.
 data:
   source: celeba
   sensitive: Male

@@ -1,4 +1,4 @@
-# Black digits on a ground whose colour is a continuous attribute. data.path is MNIST's folder.
+# Black digits on a background whose colour is a continuous attribute. Set data.path to MNIST's folder.
 method: ccl-align # CCL alone lets the encoder see the digit, but leaves the colour in it
 data: {source: color-mnist, sensitive: [red, green, blue], continuous: true, label: digit, image_size: 16, pack_size: 28}
 views: {crop_scale: [0.4, 1], flip: 0, jitter: 0} # colour jitter would itself remove the shortcut

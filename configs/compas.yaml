@@ -1,4 +1,4 @@
-# COMPAS: no reoffence within two years, by race.
+# The COMPAS table. The positive class is no reoffence within two years, and the attribute is race.
 extends: table
 data:
   source: compas

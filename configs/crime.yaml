@@ -1,4 +1,5 @@
-# Communities and Crime: violent crime below the median, by the community's racial make-up.
+# The Communities and Crime table. The positive class is a rate of violent crime below the median, and the attribute
+# is the community's racial make-up.
 extends: table
 data:
   source: crime

@@ -1,4 +1,4 @@
-# What `ccl cluster demo` runs: the tinted digits, clustered by digit and not by tint.
+# Clusters the demo's tinted digits by digit, and not by tint. This is what `ccl cluster demo` runs.
 extends: demo
 method: cluster
 data: {purpose: cluster, label: digit}

@@ -1,3 +1,3 @@
-# The demo with alignment.
+# The demo with alignment, which is a penalty on the distance between the groups.
 extends: demo
 method: ccl-align

@@ -1,4 +1,5 @@
-# German Credit at a dp of at most 0.15. Its 150 young applicants outside the test rows can show little less.
+# German Credit, with a gap in demographic parity of at most 0.15.
+# Only 150 young applicants lie outside the test rows, and those cannot certify a much smaller gap.
 extends: [german, table-fair]
 method: raw
 data: {bins: 0, val_fraction: 0.5}

@@ -1,4 +1,4 @@
-# German Credit: good credit, by age (25 and under is young).
+# The German Credit table. The positive class is good credit, and the attribute is age: 25 and under is young.
 extends: table
 data:
   source: german

@@ -1,4 +1,5 @@
-# Law School at a dp of at most 0.23, which is half of the plain head's. Both aim at balanced accuracy.
+# Law School, with a gap in demographic parity of at most 0.23.
+# That is half the gap of a head without a limit, where both heads aim at balanced accuracy.
 extends: [law-school, table-fair]
 method: raw
 train: {epochs: 5}

@@ -1,4 +1,5 @@
-# Law School: passing the bar at the first attempt, by race. 89% pass, so judge it by balanced accuracy.
+# The Law School table. The positive class is passing the bar exam at the first attempt, and the attribute is race.
+# 89% pass, so read the balanced accuracy rather than the accuracy.
 extends: table
 data:
   source: law-school

@@ -1,4 +1,4 @@
-# MNIST and USPS digits together, clustered by digit and not by source.
+# Clusters the digits of MNIST and USPS together, by digit and not by the dataset that they come from.
 method: cluster
 data: {source: mnist-usps, purpose: cluster, sensitive: domain, label: digit, image_size: 16}
 views:
@@ -12,7 +12,7 @@ views:
   shift: 0.05
   elastic: 0.05
   gamma: [0.4, 2.5]
-  erase: 0.8 # or barred sevens join the twos
+  erase: 0.8 # without this, sevens with a crossbar are clustered with the twos
 model: {encoder: convnet, width: 32, depth: 3, projector_hidden: 256, projector_dim: 32}
 loss: {temperature: 1}
 cluster: {k: 10, start: 0.9, self_labelling: 3}

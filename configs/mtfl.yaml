@@ -1,5 +1,5 @@
-# MTFL's faces on a frozen ResNet-50, in two clusters that should follow gender and not glasses.
-# A high temperature keeps only the coarsest structure.
+# Puts the faces of the MTFL dataset into two clusters that should follow gender and not glasses.
+# It works on a frozen ResNet-50's features. The high temperature keeps only their coarsest structure.
 method: cluster
 data: {source: mtfl, purpose: cluster, sensitive: glasses, label: gender, image_size: 224, options: {share_of_women: 0.346}}
 views: {neighbours: 15, noise: 0.5}

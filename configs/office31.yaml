@@ -1,4 +1,5 @@
-# Office-31's Amazon and webcam photographs on a frozen ResNet-50, clustered by object and not by source.
+# Clusters Office-31's Amazon and webcam photographs by object, and not by source.
+# It works on a frozen ResNet-50's features.
 method: cluster
 data: {source: office31, purpose: cluster, sensitive: domain, label: object, image_size: 224}
 views: {neighbours: 15, noise: 0.1}

@@ -1,4 +1,5 @@
-# MNIST and its negative, clustered by digit and not by polarity. No view inverts an image.
+# Clusters MNIST's digits and their negatives by digit, and not by polarity.
+# No view inverts an image, since that would hand the method its answer.
 extends: mnist-usps
 data: {source: reverse-mnist}
 views: {erase: 0.5}

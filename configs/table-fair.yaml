@@ -1,4 +1,5 @@
-# Your own table, with an encoder that narrows the gaps without labels. Set data.path, data.sensitive and data.label.
+# Trains an encoder that narrows the gaps on your own table, without labels.
+# Set data.path, data.sensitive and data.label.
 # Under a limit such as eval.max_dp=0.05, method=raw trains nothing and is about as accurate.
 method: ccl-align
 data: {bins: 8, val_fraction: 0.25}

@@ -1,4 +1,5 @@
-# An embedding of your own table that hides the attribute. Set data.path and data.sensitive; data.label scores it.
+# Turns your own table into an embedding that hides the attribute.
+# Set data.path and data.sensitive. With data.label, the embedding is also scored on that task.
 method: hide
 data: {source: table, bins: 8}
 views: {noise: 0.03}

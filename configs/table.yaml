@@ -1,4 +1,5 @@
-# Your own table, with the paper's recipe (appendix B.4). Set data.path, data.sensitive and data.label.
+# Trains on your own table with the CCL paper's recipe (its appendix B.4).
+# Set data.path, data.sensitive and data.label.
 data: {source: table}
 views: {noise: 0.25}
 model: {encoder: mlp, width: 100, depth: 3, projector_hidden: 64, projector_dim: 32}

@@ -1,4 +1,5 @@
-# UTKFace from scratch at a dp of at most 0.19 and an eo of at most 0.156, in some minutes on two cores.
+# Trains from scratch on UTKFace, in some minutes on two cores.
+# The gap in demographic parity is at most 0.19, and the gap in equalised odds at most 0.156.
 extends: utkface-small
 method: ccl-align
 loss: {temperature: 0.1}

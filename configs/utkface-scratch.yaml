@@ -1,4 +1,4 @@
-# UTKFace with no pretrained weights, in about three minutes on two cores.
+# Trains on UTKFace with no pretrained weights, in about three minutes on two cores.
 extends: utkface-small
 data: {image_size: 48}
 views: {crop_scale: [0.5, 1]}

@@ -1,4 +1,5 @@
-# The clustering appendix's ablation: each term off in turn, beside Li et al.'s regulariser and two baselines.
+# The ablation of the clustering appendix. Each term is switched off in turn, and compared with Li et al.'s
+# regulariser and with two baselines.
 set: {data.purpose: cluster}
 grid:
   config: [mnist-usps, reverse-mnist, office31, mtfl]
@@ -8,7 +9,7 @@ points:
   - {method: cluster, cluster.sinkhorn_weight: 0}
   - {method: cluster, cluster.regulariser_weight: 0}
   - {method: cluster, cluster.regulariser: kl}
-  - {method: simclr} # then k-means
+  - {method: simclr} # followed by k-means
   - {method: raw} # k-means on the pixels, or on the backbone's features
 seeds: 3
 slurm: {cpus_per_task: 2, memory: 8G, time: 60}

@@ -1,4 +1,5 @@
-# The paper's Figure 3: temperature at noise 0.25, and noise at temperature 0.25, on Adult.
+# The CCL paper's Figure 3, on Adult. It varies the temperature at a noise of 0.25, and the noise at a temperature of
+# 0.25.
 config: adult
 points:
   - {loss.temperature: 0.001}

@@ -1,4 +1,4 @@
-# The paper's table of tabular results (its Table 2), with the baselines that it lacks.
+# The CCL paper's results on tables (its Table 2), together with the baselines that the paper lacks.
 grid:
   config: [adult, compas, crime, german, law-school]
   method: [simclr, ccl, supervised, random, raw]

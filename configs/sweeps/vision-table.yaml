@@ -1,4 +1,4 @@
-# The paper's tables of vision results (its Tables 3 and 4): ResNet-50 for 100 epochs.
+# The CCL paper's results on images (its Tables 3 and 4). Each point trains a ResNet-50 for 100 epochs.
 grid:
   config: [celeba, utkface]
   method: [simclr, ccl, supervised, random]
