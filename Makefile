@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo docs test test-quick test-lowest lint test-gpu gpu-report format
+.PHONY: setup adapt demo docs test test-quick test-lowest lint test-gpu gpu-report format
 
 setup: $(VENV)/.installed
 
@@ -11,6 +11,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt tools/install.sh tools/system
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	PYTHON=$(BIN)/python tools/install.sh dev
 	touch $@
+
+# The main job: adapt DINOv2-small, and export it for transformers. DATA says on which images.
+DATA ?= data.source=demo data.sensitive=tint data.label=digit data.image_size=56
+OUT ?= runs/adapt
+adapt: setup
+	$(BIN)/ccl train images-adapt $(DATA) out=$(OUT)/run
+	$(BIN)/ccl export $(OUT)/run --out $(OUT)/fairer --format transformers
 
 # The runs go side by side, since starting Python takes them longer than training does.
 demo: setup
