@@ -1,4 +1,4 @@
-"""What scikit-learn's estimators are given, checked."""
+"""Checks and conversions of the arguments that `FairClassifier` and `FairEncoder` take."""
 
 from typing import Any
 
@@ -12,11 +12,14 @@ from ccl_dist.tables.frames import attribute_columns, frame_of, refuse_other_ord
 from ccl_dist.tables.ids import read_ids
 from ccl_dist.tables.table import Table
 
-MIN_IDS = 10
+MIN_IDS = 10  # many rows with fewer ids suggest that the attribute was passed as `groups`
 
 
 def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndarray:
-    """Frames keep their columns' types and are matched by name. Anything else is matched by position."""
+    """Validate X as scikit-learn does. `reset` is true in `fit`, and records X's columns on the estimator.
+
+    Frames keep their columns' types and are matched by name. Anything else is matched by position.
+    """
     if hasattr(X, "to_pandas"):  # Arrow's and Polars's tables
         X = X.to_pandas()
     X = in_fitted_order(estimator, X, reset)
@@ -26,13 +29,18 @@ def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndar
     if isinstance(X, pd.DataFrame) and X.size:
         validate_data(estimator, X, reset=reset, skip_check_array=True)
         return X if has_names and reset else _named(estimator, X)
-    least = 2 if reset else 1
-    array = validate_data(estimator, X, reset=reset, dtype=None, ensure_all_finite=False, ensure_min_samples=least)
-    return _named(estimator, pd.DataFrame(array, copy=False)) if hasattr(estimator, "feature_names_in_") else array
+    min_rows = 2 if reset else 1
+    array = validate_data(estimator, X, reset=reset, dtype=None, ensure_all_finite=False, ensure_min_samples=min_rows)
+    if hasattr(estimator, "feature_names_in_"):
+        return _named(estimator, pd.DataFrame(array, copy=False))
+    return array
 
 
 def in_fitted_order(estimator: Any, X: Any, reset: bool) -> Any:
-    """scikit-learn matches columns by name only if all names are text. This matches those such as 0, 1 and 2."""
+    """Put a frame's columns in the order that `fit` saw, if their names are not text, such as 0, 1 and 2.
+
+    scikit-learn matches columns by name only if all names are text. With `reset`, the names are recorded instead.
+    """
     labels = list(X.columns) if isinstance(X, pd.DataFrame) else None
     has_other_names = labels is not None and not all(isinstance(label, str) for label in labels)
     if reset:
@@ -42,7 +50,8 @@ def in_fitted_order(estimator: Any, X: Any, reset: bool) -> Any:
     if not has_other_names or labels == fitted or hasattr(estimator, "feature_names_in_"):
         return X
     wanted = fitted or range(getattr(estimator, "n_features_in_", 0))
-    if absent := [label for label in wanted if label not in X.columns]:
+    absent = [label for label in wanted if label not in X.columns]
+    if absent:
         raise UserError(
             f"X lacks the columns {some(absent)}. Name them as in fit, or match by position with .to_numpy().",
             code="no-column",
@@ -51,12 +60,13 @@ def in_fitted_order(estimator: Any, X: Any, reset: bool) -> Any:
 
 
 def _named(estimator: Any, frame: pd.DataFrame) -> pd.DataFrame:
+    """Give the columns the names that `fit` saw, or else x0, x1 and so on."""
     by_position = [f"x{position}" for position in range(estimator.n_features_in_)]
     return frame.set_axis(getattr(estimator, "feature_names_in_", by_position), axis=1)
 
 
 def attributes_of(sensitive_features: Any, X: Any, n_rows: int) -> pd.DataFrame | None:
-    """A column for each attribute."""
+    """Return the sensitive features as a frame with one column for each attribute, or None if none were given."""
     if sensitive_features is None:
         return None
     refuse_other_orders({"X": X, "sensitive_features": sensitive_features})
@@ -71,20 +81,24 @@ def attributes_of(sensitive_features: Any, X: Any, n_rows: int) -> pd.DataFrame 
 
 
 def seed_of(random_state: int | np.random.RandomState | None) -> int:
-    """None gives a fresh seed, and leaves numpy's global generator alone."""
+    """Turn a `random_state` into a seed. None gives a fresh seed, and leaves numpy's global generator alone."""
     if isinstance(random_state, int | np.integer):
         return int(random_state)
-    return int((np.random.RandomState() if random_state is None else check_random_state(random_state)).randint(2**31))
+    generator = np.random.RandomState() if random_state is None else check_random_state(random_state)
+    return int(generator.randint(2**31))
 
 
 def ids_of(groups: Any, X: Any, n_rows: int) -> np.ndarray | None:
+    """Return codes [rows] that are equal for one person's rows, from scikit-learn's argument `groups`."""
     if groups is None:
         return None
     refuse_other_orders({"X": X, "groups": groups})
     ids = read_ids(Table.of_frame(frame_of({"groups": groups}), "groups"), "groups")
-    if len(ids) != n_rows or len(np.unique(ids)) < MIN_IDS <= n_rows / 10:
+    n_people = len(np.unique(ids))
+    looks_like_an_attribute = n_people < MIN_IDS and n_rows >= 10 * MIN_IDS
+    if len(ids) != n_rows or looks_like_an_attribute:
         raise UserError(
-            f"groups must hold a person's id for each of the {n_rows:,} rows, and has {len(np.unique(ids)):,} values "
+            f"groups must hold a person's id for each of the {n_rows:,} rows, and has {n_people:,} values "
             f"in {len(ids):,}. The attribute goes into sensitive_features.",
             code="bad-ids",
         )
@@ -92,11 +106,13 @@ def ids_of(groups: Any, X: Any, n_rows: int) -> np.ndarray | None:
 
 
 def weights_of(sample_weight: Any, X: Any, n_rows: int) -> np.ndarray | None:
+    """Return the sample weights [rows], scaled to a mean of 1."""
     if sample_weight is None:
         return None
     refuse_other_orders({"X": X, "sample_weight": sample_weight})
     weights = np.asarray(sample_weight, float)
-    if weights.shape != (n_rows,) or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
+    is_valid = np.isfinite(weights) & (weights >= 0)
+    if weights.shape != (n_rows,) or not is_valid.all() or not weights.any():
         raise UserError(
             f"sample_weight must be {n_rows:,} numbers of 0 or more, and not all weights can be zero.",
             code="bad-weights",

@@ -33,14 +33,20 @@ from ccl_dist.metrics.registry import METRICS
 from ccl_dist.tables.categories import MISSING, Categories
 
 MAX_COMPARISONS = 20_000
-RATIO, RECALL = FLOORS = "impact_ratio", "worst_recall"
+RATIO = "impact_ratio"
+RECALL = "worst_recall"
+FLOORS = (RATIO, RECALL)
+"""The metrics whose limit is a minimum. Every other limit is a maximum."""
 
 
 @dataclass(frozen=True)
 class Constraints:
+    """The fairness limits that a classifier must keep to."""
+
     limits: dict[str, float]
-    """The most that dp, eo or eopp may be, and the least that the impact ratio and the worst recall may."""
+    """By metric: the maximum of dp, eo or eopp, or the minimum of the impact ratio or the worst recall."""
     confidence: float | None
+    """The confidence with which all limits hold together. None asks only that they hold on the certification rows."""
     balanced: bool = False
     """Whether to aim at balanced accuracy."""
 
@@ -50,6 +56,7 @@ class Constraints:
 
     @property
     def rates(self) -> list[str]:
+        """The rates that the limits compare: any of "selection_rate", "tpr" and "fpr"."""
         return list(dict.fromkeys(rate for limit in self.limits for rate in METRICS[limit].rates))
 
 
@@ -59,18 +66,19 @@ class Annotations:
 
     labels: Categories
     attributes: dict[str, Categories]
-    """The limits hold for each on its own. For intersections there is one, whose groups are the combinations."""
+    """The limits hold for each attribute on its own. Intersections are one attribute, whose groups are combinations."""
     ids: Ints
-    """Equal for one person's rows."""
+    """[rows]: codes that are equal for one person's rows."""
     weights: Floats | None = None
+    """[rows]: the sample weights."""
     is_copy: Mask | None = None
-    """Whether a row equals an earlier one, and may be a copy of it."""
+    """[rows]: whether a row equals an earlier one, and may be a copy of it."""
     positive: int | None = None
-    """The favourable class. By default the second of two, and of more each in turn."""
+    """The favourable class. By default it is the second of two classes, and with more classes, each in turn."""
 
     @property
     def counts(self) -> Mask:
-        """Whether a row is evidence under either reading."""
+        """[rows]: whether a row is evidence under both readings, because it has weight and is no possible copy."""
         return self.aim_weights > 0
 
     @property
@@ -79,103 +87,131 @@ class Annotations:
 
     @cached_property
     def aim_weights(self) -> Floats:
-        """Those by which the accuracy is judged, which no certificate rests on. A possible copy has none."""
+        """[rows]: the weights for measuring accuracy, which no certificate rests on. A possible copy has weight 0."""
         return self.row_weights if self.is_copy is None else self.row_weights * ~self.is_copy
 
     @cached_property
     def row_weights(self) -> Floats:
+        """[rows]: the sample weights, or ones if there are none."""
         return np.ones(len(self.ids)) if self.weights is None else self.weights
 
     @property
     def favoured(self) -> list[int]:
         """The decisions whose rates are limited."""
+        if self.positive is not None:
+            return [self.positive]
         n_classes = len(self.labels.names)
-        return [self.positive] if self.positive is not None else [1] if n_classes == 2 else list(range(n_classes))
+        return [1] if n_classes == 2 else list(range(n_classes))
 
     def label_totals(self, among: Mask | bool = True) -> Floats:
-        """[classes]: the weight of the rows that have each."""
+        """Return the total of `aim_weights` for each label [classes], over the rows that `among` selects."""
         known = among & (self.labels.codes != MISSING)
         return np.bincount(self.labels.codes[known], self.aim_weights[known], len(self.labels.names)).astype(float)
 
     def take(self, rows: NDArray[Any]) -> "Annotations":
-        attributes = {name: groups.take(rows) for name, groups in self.attributes.items()}
-        weights, is_copy = (None if each is None else each[rows] for each in (self.weights, self.is_copy))
-        return Annotations(self.labels.take(rows), attributes, self.ids[rows], weights, is_copy, self.positive)
+        return Annotations(
+            labels=self.labels.take(rows),
+            attributes={name: groups.take(rows) for name, groups in self.attributes.items()},
+            ids=self.ids[rows],
+            weights=None if self.weights is None else self.weights[rows],
+            is_copy=None if self.is_copy is None else self.is_copy[rows],
+            positive=self.positive,
+        )
 
 
 class Cell(NamedTuple):
-    """The rows behind one rate."""
+    """The rows behind one rate. For a true-positive rate, they are one group's rows whose label is `decision`."""
 
     attribute: str
     group: int
     rate: str
     decision: int
+    """The class whose share among the cell's decisions is the rate."""
     counts_copies: bool = False
+    """Whether rows that may be copies are read as different people, and so belong to the cell."""
 
     def labels(self, n_classes: int) -> list[int]:
-        """Those that its rows may have. A selection rate also counts the rows that have none."""
+        """Return the labels that the cell's rows may have. A selection rate also counts unlabelled rows."""
         if self.rate == "selection_rate":
             return [MISSING, *range(n_classes)]
-        return [label for label in range(n_classes) if (label == self.decision) == (self.rate == "tpr")]
+        if self.rate == "tpr":
+            return [self.decision]
+        return [label for label in range(n_classes) if label != self.decision]
 
 
 class Comparison(NamedTuple):
+    """One linear inequality on the cells' rates. A limit holds if all of its comparisons do."""
+
     limit: str
     attribute: str
     higher: tuple[int, ...]
-    """The cells that are added, and below, those that are taken away."""
+    """The positions of the cells whose rates are added."""
     lower: tuple[int, ...]
+    """The positions of the cells whose rates are subtracted."""
 
 
 class Bounds:
-    """Fairness constraints, as they apply to some rows."""
+    """Fairness constraints as they apply to some rows. Decisions pass if `upper(rates(decisions)) <= most`."""
 
     def __init__(self, constraints: Constraints, annotations: Annotations) -> None:
-        self.constraints, self.annotations, self.n_classes = constraints, annotations, len(annotations.labels.names)
+        self.constraints = constraints
+        self.annotations = annotations
+        self.n_classes = len(annotations.labels.names)
         self._decisions = annotations.favoured
         self._readings = [False, True] if annotations.has_copies else [False]
         self._refuse_too_many_comparisons()
+
         self.cells = [
             Cell(attribute, group, rate, decision, counts_copies)
             for counts_copies in self._readings
             for attribute, groups in annotations.attributes.items()
             for rate, decision, group in product(constraints.rates, self._decisions, range(len(groups.names)))
         ]
-        self.members = [np.flatnonzero(self._holds(cell)) for cell in self.cells]
+        self.members = [np.flatnonzero(self._is_member(cell)) for cell in self.cells]
+        """The positions of each cell's rows."""
         self._weights = [annotations.row_weights[rows] for rows in self.members]
         self.sizes = np.array(
-            [*map(_independent_rows, (annotations.ids[rows] for rows in self.members), self._weights)]
+            [_independent_rows(annotations.ids[rows], annotations.row_weights[rows]) for rows in self.members]
         )
+        """[cells]: the effective number of independent rows."""
+
         self.comparisons = list(self._comparisons())
         self.matrix = np.zeros((len(self.comparisons), len(self.cells)))
-        """[comparisons, cells]."""
-        for row, each in zip(self.matrix, self.comparisons, strict=True):
-            row[list(each.higher)] = constraints.limits[RATIO] if each.limit == RATIO else 1
-            row[list(each.lower)] = -1
+        """[comparisons, cells]: the coefficients of the rates."""
+        for row, comparison in zip(self.matrix, self.comparisons, strict=True):
+            row[list(comparison.higher)] = constraints.limits[RATIO] if comparison.limit == RATIO else 1
+            row[list(comparison.lower)] = -1
         signs = {RATIO: 0, RECALL: -1}
-        self.most = np.array([signs.get(each.limit, 1) * constraints.limits[each.limit] for each in self.comparisons])
+        most_by_limit = {name: signs.get(name, 1) * limit for name, limit in constraints.limits.items()}
+        self.most = np.array([most_by_limit[comparison.limit] for comparison in self.comparisons])
+        """[comparisons]: the right-hand sides."""
 
     @cached_property
     def z(self) -> float:
         """How many standard errors a bound lies above its estimate."""
         if self.constraints.confidence is None or not self.comparisons:
             return 0.0
-        return NormalDist().inv_cdf(1 - (1 - self.constraints.confidence) * len(self._readings) / len(self.comparisons))
+        risk = (1 - self.constraints.confidence) * len(self._readings) / len(self.comparisons)
+        return NormalDist().inv_cdf(1 - risk)
 
     def rates(self, decisions: Ints) -> Floats:
-        """[cells], for decisions [rows]. An empty cell has 0.5, and the widest margins."""
-        hits = (decisions[rows] == cell.decision for cell, rows in zip(self.cells, self.members, strict=True))
-        return np.array([w @ hit / w.sum() if len(w) else 0.5 for hit, w in zip(hits, self._weights, strict=True)])
+        """Return the rates [cells] of the decisions [rows]. An empty cell has 0.5, and so the widest margins."""
+        rates = []
+        for cell, rows, weights in zip(self.cells, self.members, self._weights, strict=True):
+            hits = decisions[rows] == cell.decision
+            rates.append(weights @ hits / weights.sum() if len(rows) else 0.5)
+        return np.array(rates)
 
     def margins(self, rates: Floats) -> tuple[Floats, Floats]:
-        """[cells] each: how far Wilson's interval reaches below and above the rates."""
-        z, n = self.z, self.sizes.clip(1e-9)
+        """Return how far Wilson's interval reaches below the rates, and how far above. All three are [cells]."""
+        z = self.z
+        n = self.sizes.clip(1e-9)
         centre = (n * rates + z**2 / 2) / (n + z**2)
         reach = z * np.sqrt(n * rates * (1 - rates) + z**2 / 4) / (n + z**2)
         return rates - (centre - reach), centre + reach - rates
 
     def upper(self, rates: Floats) -> Floats:
-        """[comparisons]: the most that each may be in the population."""
+        """Return an upper confidence bound [comparisons] on each comparison's value in the population."""
         below, above = self.margins(rates)
         squares = self.matrix.clip(min=0) ** 2 @ above**2 + self.matrix.clip(max=0) ** 2 @ below**2
         return self.matrix @ rates + np.sqrt(squares)
@@ -183,37 +219,38 @@ class Bounds:
     def group_name(self, cell: int) -> str:
         return self.annotations.attributes[self.cells[cell].attribute].names[self.cells[cell].group]
 
-    def _holds(self, cell: Cell) -> NDArray[np.bool_]:
+    def _is_member(self, cell: Cell) -> Mask:
         in_group = self.annotations.attributes[cell.attribute].codes == cell.group
         is_evidence = self.annotations.row_weights > 0 if cell.counts_copies else self.annotations.counts
         return in_group & is_evidence & np.isin(self.annotations.labels.codes, cell.labels(self.n_classes))
 
     def _comparisons(self) -> Iterator[Comparison]:
         for counts_copies in self._readings:
-            alike: dict[tuple[str, str, int], list[int]] = defaultdict(list)
+            comparable: dict[tuple[str, str, int], list[int]] = defaultdict(list)
             for position, cell in enumerate(self.cells):
                 # Without a confidence, an empty cell claims nothing.
                 if cell.counts_copies == counts_copies and (self.sizes[position] or self.constraints.confidence):
-                    alike[cell.attribute, cell.rate, cell.decision].append(position)
-            yield from self._comparisons_of(alike)
+                    comparable[cell.attribute, cell.rate, cell.decision].append(position)
+            yield from self._comparisons_of(comparable)
 
-    def _comparisons_of(self, alike: dict[tuple[str, str, int], list[int]]) -> Iterator[Comparison]:
-        """`alike` has the groups' cells, by their attribute, rate and decision."""
-        for limit, attribute, decision in product(
-            self.constraints.limits, self.annotations.attributes, self._decisions
-        ):
+    def _comparisons_of(self, comparable: dict[tuple[str, str, int], list[int]]) -> Iterator[Comparison]:
+        """Yield one reading's comparisons. `comparable` lists the groups' cells by attribute, rate and decision."""
+        claims = product(self.constraints.limits, self.annotations.attributes, self._decisions)
+        for limit, attribute, decision in claims:
             if limit == RECALL:
-                yield from (Comparison(limit, attribute, (), (i,)) for i in alike[attribute, "tpr", decision])
+                for cell in comparable[attribute, "tpr", decision]:
+                    yield Comparison(limit, attribute, higher=(), lower=(cell,))
                 continue
-            pairs = (permutations(alike[attribute, rate, decision], 2) for rate in METRICS[limit].rates)
-            for chosen in product(*pairs):
-                yield Comparison(limit, attribute, *zip(*chosen, strict=True))
+            pairs_by_rate = [permutations(comparable[attribute, rate, decision], 2) for rate in METRICS[limit].rates]
+            for pairs in product(*pairs_by_rate):
+                higher, lower = zip(*pairs, strict=True)
+                yield Comparison(limit, attribute, higher, lower)
 
     def _refuse_too_many_comparisons(self) -> None:
         sizes = [len(groups.names) for groups in self.annotations.attributes.values()]
-        count = sum(
-            math.perm(size, 2) ** len(METRICS[limit].rates) for size in sizes for limit in self.constraints.limits
-        )
+        count = 0
+        for n_groups, limit in product(sizes, self.constraints.limits):
+            count += math.perm(n_groups, 2) ** len(METRICS[limit].rates)
         if count * len(self._decisions) > MAX_COMPARISONS:
             raise UserError(
                 f"Constraints over {max(sizes)} groups and {self.n_classes} classes need over {MAX_COMPARISONS:,} "
@@ -223,17 +260,19 @@ class Bounds:
 
 
 def describe_limits(limits: dict[str, float]) -> str:
-    return " and ".join(
-        f"{name} at {'least' if name in FLOORS else 'most'} {limit:g}" for name, limit in limits.items()
-    )
+    """Put limits into words, as in "dp at most 0.1 and impact_ratio at least 0.8"."""
+    phrases = [f"{name} at {'least' if name in FLOORS else 'most'} {limit:g}" for name, limit in limits.items()]
+    return " and ".join(phrases)
 
 
 def is_within(name: str, value: float | None, limits: dict[str, float]) -> bool:
-    """An undefined metric breaks no limit."""
-    return value is None or (value >= limits[name] if name in FLOORS else value <= limits[name])
+    """Return whether a metric's value keeps to its limit. An undefined metric breaks no limit."""
+    if value is None:
+        return True
+    return value >= limits[name] if name in FLOORS else value <= limits[name]
 
 
 def _independent_rows(ids: Ints, weights: Floats) -> float:
-    """Kish's effective number of rows, if those that share an id were all decided alike. That is the worst case."""
+    """Return Kish's effective number of rows, in the worst case that rows with one id all get the same decision."""
     totals = np.bincount(ids, weights)
     return float(totals.sum() ** 2 / (totals @ totals)) if len(ids) else 0.0

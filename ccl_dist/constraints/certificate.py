@@ -1,4 +1,4 @@
-"""What a constrained model has been shown to keep to, or else why that could not be shown."""
+"""The certificate of the limits that a model keeps to, and the error for rows that are too few to give one."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -14,33 +14,39 @@ from ccl_dist.core.errors import UserError
 from ccl_dist.metrics.registry import METRICS
 
 ASSUMPTION = "It assumes that new rows come from the population that these came from."
-USABLE_SHARE = 0.6  # of a limit, that the margin may take before the rows count as too few
+USABLE_SHARE = 0.6  # the share of a limit that the margin may take before the rows count as too few
 MIN_ROOM = 1e-4
 
 
 @dataclass(frozen=True)
 class Claim:
+    """One line of a certificate: the bound on one metric, over the groups of one attribute."""
+
     metric: str
     attribute: str
     limit: float
     estimate: float
+    """The metric's value on the certification rows."""
     bound: float
     """The most that the metric is in the population, or for a floor the least."""
     rows: int
+    """How many certification rows the estimate rests on."""
     groups: list[str]
-    """The pair that decides the bound: the one with the higher rate, and the one with the lower. A recall has one."""
+    """The pair that decides the bound, with the group of the higher rate first. A recall names only one group."""
 
 
 @dataclass(frozen=True, repr=False)
 class Certificate:
-    """Prints as a table."""
+    """The limits that a classifier keeps to, at a confidence. It prints as a table."""
 
     confidence: float | None
     claims: list[Claim]
     rows: int
+    """The number of certification rows."""
     positive: str | None = None
     """The favourable class. None stands for each class against the rest."""
     proviso: str = ""
+    """Further sentences that qualify the statement."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"assumption": ASSUMPTION, "statement": self.statement}
@@ -56,18 +62,20 @@ class Certificate:
 
     @property
     def statement(self) -> str:
+        """The certificate's meaning and its assumptions, in a few sentences."""
         rows = f"{self.rows:,} rows that were held out of fitting"
         if self.confidence is None:
             lines = [f"The limits are met on {rows}. That is no bound: on new rows they may be missed."]
         else:
             lines = [f"The limits hold together at {100 * self.confidence:g}% confidence, by {rows}. {ASSUMPTION}"]
-        lines += [f"The favourable class is {self.positive!r}."] if self.positive is not None else []
+        if self.positive is not None:
+            lines.append(f"The favourable class is {self.positive!r}.")
         return " ".join([*lines, self.proviso]).strip()
 
     def table(self, caption: str = "") -> TextTable:
         rows = []
         for claim in self.claims:
-            numbers = f"{claim.estimate:.3f}", f"{claim.bound:.3f}", f"{claim.rows:,}"
+            numbers = [f"{claim.estimate:.3f}", f"{claim.bound:.3f}", f"{claim.rows:,}"]
             limit = describe_limits({claim.metric: claim.limit})
             rows.append([limit, claim.attribute, *numbers, " over ".join(claim.groups)])
         return TextTable(caption, ["limit", "attribute", "estimate", "bound", "rows", "decided by"], rows)
@@ -79,75 +87,125 @@ class Certificate:
 
 
 def certify(bounds: Bounds, rates: Floats) -> Certificate:
-    """For decisions whose `rates` pass all of the bounds."""
-    estimates, upper, claims = bounds.matrix @ rates, bounds.upper(rates), []
-    for metric, attribute in dict.fromkeys((each.limit, each.attribute) for each in bounds.comparisons):
-        own = [i for i, each in enumerate(bounds.comparisons) if (each.limit, each.attribute) == (metric, attribute)]
-        comparisons, sign = [bounds.comparisons[i] for i in own], -1 if metric == RECALL else 1
-        estimate, bound, worst = sign * estimates[own].max(), sign * upper[own].max(), comparisons[upper[own].argmax()]
-        if metric == RATIO:
-            ratios, least = _ratios(bounds, comparisons, rates)
-            estimate, bound, worst = ratios.min(), least.min(), comparisons[least.argmin()]
-        cells = {cell for each in comparisons for cell in each.lower}
-        rows = len(np.unique(np.concatenate([bounds.members[cell] for cell in cells])))
-        groups = [bounds.group_name(cell) for cell in (*worst.higher[:1], worst.lower[0])]
-        limit = bounds.constraints.limits[metric]
-        claims.append(Claim(metric, attribute, limit, float(estimate), float(bound), rows, groups))
-    (first, *others), classes = bounds.annotations.favoured, bounds.annotations.labels.names
-    positive, proviso = (None, "They hold for each class against the rest.") if others else (classes[first], "")
-    if bounds.annotations.has_copies:
-        proviso = f"{proviso} They hold whether rows that are equal are copies or different people.".strip()
-    return Certificate(bounds.constraints.confidence, claims, int(bounds.annotations.counts.sum()), positive, proviso)
+    """Write the certificate for decisions with these `rates` [cells]. The caller checks that they pass the bounds."""
+    claimed = dict.fromkeys((comparison.limit, comparison.attribute) for comparison in bounds.comparisons)
+    claims = [_claim(bounds, rates, metric, attribute) for metric, attribute in claimed]
+
+    annotations = bounds.annotations
+    positive = None
+    provisos = []
+    if len(annotations.favoured) == 1:
+        positive = annotations.labels.names[annotations.favoured[0]]
+    else:
+        provisos.append("They hold for each class against the rest.")
+    if annotations.has_copies:
+        provisos.append("They hold whether rows that are equal are copies or different people.")
+    return Certificate(
+        confidence=bounds.constraints.confidence,
+        claims=claims,
+        rows=int(annotations.counts.sum()),
+        positive=positive,
+        proviso=" ".join(provisos),
+    )
+
+
+def _claim(bounds: Bounds, rates: Floats, metric: str, attribute: str) -> Claim:
+    """Sum up the comparisons of one metric and attribute by the worst of them."""
+    positions = [
+        position
+        for position, comparison in enumerate(bounds.comparisons)
+        if comparison.limit == metric and comparison.attribute == attribute
+    ]
+    comparisons = [bounds.comparisons[position] for position in positions]
+    if metric == RATIO:
+        ratios, lower_bounds = _ratios(bounds, comparisons, rates)
+        estimate = ratios.min()
+        bound = lower_bounds.min()
+        worst = comparisons[lower_bounds.argmin()]
+    else:
+        sign = -1 if metric == RECALL else 1  # a recall's comparisons hold its negative
+        upper_bounds = bounds.upper(rates)[positions]
+        estimate = sign * (bounds.matrix @ rates)[positions].max()
+        bound = sign * upper_bounds.max()
+        worst = comparisons[upper_bounds.argmax()]
+
+    cells = {cell for comparison in comparisons for cell in comparison.lower}
+    rows = np.unique(np.concatenate([bounds.members[cell] for cell in cells]))
+    deciding_cells = worst.higher[:1] + worst.lower[:1]
+    return Claim(
+        metric=metric,
+        attribute=attribute,
+        limit=bounds.constraints.limits[metric],
+        estimate=float(estimate),
+        bound=float(bound),
+        rows=len(rows),
+        groups=[bounds.group_name(cell) for cell in deciding_cells],
+    )
 
 
 def _ratios(bounds: Bounds, comparisons: list[Comparison], rates: Floats) -> tuple[Floats, Floats]:
-    """Each pair's ratio, and the greatest limit whose bound it would pass."""
-    higher, lower = [each.higher[0] for each in comparisons], [each.lower[0] for each in comparisons]
+    """Return each pair's impact ratio, and the greatest limit whose bound the pair would pass. Both are [pairs]."""
+    higher = [comparison.higher[0] for comparison in comparisons]
+    lower = [comparison.lower[0] for comparison in comparisons]
+    ratios = (rates[lower] / rates[higher].clip(1e-12)).clip(max=1)
+
     below, above = bounds.margins(rates)
-    tried = np.append(np.linspace(0, 1, 1001), bounds.constraints.limits[RATIO])[:, None]
-    passes = tried * rates[higher] - rates[lower] + np.hypot(tried * above[higher], below[lower]) <= 1e-12
-    return (rates[lower] / rates[higher].clip(1e-12)).clip(max=1), (tried * passes).max(axis=0)
+    limits = np.append(np.linspace(0, 1, 1001), bounds.constraints.limits[RATIO])[:, None]
+    passes = limits * rates[higher] - rates[lower] + np.hypot(limits * above[higher], below[lower]) <= 1e-12
+    return ratios, (limits * passes).max(axis=0)
 
 
 def margin_shares(bounds: Bounds, typical: Floats) -> Floats:
-    """[comparisons]: how much of the room within each limit its margin takes, at `typical` rates [cells]."""
-    is_recall = np.array([each.limit == RECALL for each in bounds.comparisons], bool)
+    """Return the share [comparisons] of the room within each limit that its margin takes at `typical` rates [cells]."""
+    is_recall = np.array([comparison.limit == RECALL for comparison in bounds.comparisons], bool)
     room = np.where(is_recall, 1 + bounds.most, bounds.most - bounds.matrix @ typical).clip(MIN_ROOM)
     return bounds.z * np.sqrt(_variances(bounds, typical).sum(axis=1)) / room
 
 
 def _variances(bounds: Bounds, typical: Floats) -> Floats:
+    """Return what each cell adds to the variance of each comparison: [comparisons, cells]."""
     return bounds.matrix**2 * (typical * (1 - typical)).clip(1e-3) / bounds.sizes.clip(0.5)
 
 
 def shortage(bounds: Bounds, typical: Floats, remedy: str, tolerated: float = USABLE_SHARE) -> UserError | None:
-    """The error for too few rows, if at `typical` rates [cells] a margin exceeds that share of its limit."""
-    taken = margin_shares(bounds, typical)
-    if not bounds.z or taken.max() <= tolerated:
+    """Return the error for too few rows, or None if the rows are enough.
+
+    They are too few if, at `typical` rates [cells], some margin takes more than the `tolerated` share of its limit.
+    """
+    shares = margin_shares(bounds, typical)
+    if not bounds.z or shares.max() <= tolerated:
         return None
-    worst = int(taken.argmax())
-    position, limit = int(_variances(bounds, typical)[worst].argmax()), bounds.comparisons[worst].limit
-    cell, present = bounds.cells[position], len(bounds.members[position])
-    more = max(present, 0.5) * ((taken[worst] / USABLE_SHARE) ** 2 - 1)
+    worst = int(shares.argmax())
+    metric = bounds.comparisons[worst].limit
+    noisiest = int(_variances(bounds, typical)[worst].argmax())
+    cell = bounds.cells[noisiest]
+
+    n_rows = len(bounds.members[noisiest])
+    more = max(n_rows, 0.5) * ((shares[worst] / USABLE_SHARE) ** 2 - 1)  # a margin falls with the root of the rows
     more = float(f"{max(more, 1):.2g}")  # two digits
     label = bounds.annotations.labels.names[cell.decision]
     which = {"selection_rate": "", "tpr": f" with the label {label!r}", "fpr": f" with a label other than {label!r}"}
     return UserError(
-        f"There are too few rows to show {describe_limits({limit: bounds.constraints.limits[limit]})} at confidence "
-        f"{bounds.constraints.confidence:g}. The group {bounds.group_name(position)!r} has {present:,} rows"
+        f"There are too few rows to show {describe_limits({metric: bounds.constraints.limits[metric]})} at confidence "
+        f"{bounds.constraints.confidence:g}. The group {bounds.group_name(noisiest)!r} has {n_rows:,} rows"
         f"{which[cell.rate]} to judge by, and needs about {more:,.0f} more, as all rows grow alike. "
-        f"{_within_reach(bounds, taken)}{remedy}",
+        f"{_within_reach(bounds, shares)}{remedy}",
         code="too-few-to-certify",
     )
 
 
-def _within_reach(bounds: Bounds, taken: Floats) -> str:
-    """The limits that would leave room for the margins. `taken` [comparisons] is the share that those take now."""
+def _within_reach(bounds: Bounds, shares: Floats) -> str:
+    """Return a sentence with limits that would leave room for the margins, or "" if they would limit nothing.
+
+    `shares` [comparisons] are the `margin_shares` of the present limits.
+    """
     limits = {}
     for metric, limit in bounds.constraints.limits.items():
-        factor = max(1, taken[[each.limit == metric for each in bounds.comparisons]].max() / USABLE_SHARE)
-        room = math.ceil(round(100 * factor * max(1 - limit if metric in FLOORS else limit, MIN_ROOM), 6)) / 100
-        if room >= METRICS[metric].greatest:
+        is_of_metric = [comparison.limit == metric for comparison in bounds.comparisons]
+        factor = max(1, shares[is_of_metric].max() / USABLE_SHARE)
+        room = max(1 - limit if metric in FLOORS else limit, MIN_ROOM)
+        needed = math.ceil(round(100 * factor * room, 6)) / 100
+        if needed >= METRICS[metric].greatest:
             return ""
-        limits[metric] = round(1 - room, 2) if metric in FLOORS else room
+        limits[metric] = round(1 - needed, 2) if metric in FLOORS else needed
     return f"These rows can certify about {describe_limits(limits)}. "

@@ -15,22 +15,23 @@ from sklearn.utils import Tags, _safe_indexing, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
-from ccl_dist.constraints import inputs as own
+from ccl_dist.constraints import inputs as user_inputs
 from ccl_dist.constraints import scorers
 from ccl_dist.constraints.arguments import attributes_of, checked_table, ids_of, in_fitted_order, seed_of, weights_of
 from ccl_dist.constraints.bounds import Annotations, Constraints
 from ccl_dist.constraints.favourable import favourable_class
+from ccl_dist.constraints.head import Learner
 from ccl_dist.constraints.holdout import hold_out, refuse_hopeless
 from ccl_dist.constraints.solver import fit_within
 from ccl_dist.core import migrations
-from ccl_dist.core.arrays import Floats, Ints
+from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.config import DataConfig, EvalConfig
 from ccl_dist.core.errors import UserError, did_you_mean, some, warning
 from ccl_dist.core.fields import explain
 from ccl_dist.metrics.drift import warn_of_drift
 from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.checks import DataChecks, refuse_made_up_rows, remedy_for_copies
-from ccl_dist.tables.columns import COPY_OF_ATTRIBUTE, ColumnUse, Role, identifying_columns, read_columns
+from ccl_dist.tables.columns import COPY_OF_ATTRIBUTE, ColumnUse, InputColumns, Role, identifying_columns, read_columns
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.frames import refuse_other_orders, table_of
 from ccl_dist.tables.screening import Screened, screen
@@ -40,7 +41,7 @@ from ccl_dist.tables.targets import MAX_CLASSES, Target, read_attributes, read_g
 
 REMEDY = "Add rows, merge small groups, loosen the limit or lower the confidence."
 FROZEN = "It also assumes that the frozen estimator was fitted on other rows."
-LABEL = "the label y"
+LABEL = "the label y"  # the name of the label's column while the rows are screened
 Attributes = dict[str, Categories]
 
 
@@ -51,22 +52,39 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         estimator: Any classifier with `predict_proba` or `decision_function`. Copies of it learn the label and the
-            group. A `FrozenEstimator` keeps what it knows of the label, and must have learnt that from other rows. By
-            default boosted trees, which take frames with text, dates and gaps.
-        max_dp: The largest difference between groups in the share of positive decisions.
-        max_eo: That in the true-positive rate **plus** that in the false-positive rate.
-        max_eopp: That in the true-positive rate alone.
-        min_impact_ratio: The lowest group's share of positive decisions over the highest's.
-        confidence: With which all limits hold together. None only meets them on the given rows.
-        budget_groups: For several attributes: limit their `intersections`, or `each` on its own.
-        random_state: Draws the rows that are held out to judge the limits, and seeds the estimator.
-        pos_label: The favourable class. By default 1, true or yes; of more than two classes, each against the rest.
-        min_recall: The least true-positive rate that any group may have.
-        keep: Columns to leave alone, though they look like a person's id, a copy of the attribute or an outcome.
+            group. A `FrozenEstimator` keeps what it knows of the label, and must have learnt that from other rows. The
+            default is boosted trees, which take frames with text, dates and missing values.
+        max_dp: The limit on the gap between groups in the share of positive decisions (demographic parity).
+        max_eo: The limit on the gap in the true-positive rate **plus** the gap in the false-positive rate (equalised
+            odds).
+        max_eopp: The limit on the gap in the true-positive rate alone (equal opportunity).
+        min_impact_ratio: The floor under the lowest group's share of positive decisions over the highest group's.
+        confidence: The confidence with which all limits hold together. With None they are only met on the
+            certification rows, and may be missed on new ones.
+        budget_groups: With several attributes, whether the limits hold for their `intersections`, or for `each`
+            attribute on its own.
+        random_state: Draws the certification rows, which are held out of training, and seeds the estimator.
+        pos_label: The favourable class. The default is 1, true or yes. Of more than two classes, the default takes
+            each against the rest.
+        min_recall: The floor under every group's true-positive rate.
+        keep: Columns that stay inputs, though they look like a person's id, a copy of the attribute or an outcome.
 
     Attributes:
-        classes_: Sorted.
+        classes_: The classes of `y`, sorted.
         certificate_: Each limit, its bound and the rows behind it. It prints as a table, and has `to_dict()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from ccl_dist import FairClassifier
+        >>> rng = np.random.default_rng(0)
+        >>> sex = rng.integers(2, size=4000)
+        >>> X = rng.normal(size=(4000, 3)) + sex[:, None]
+        >>> y = rng.logistic(2 * X[:, 0]) > 1
+        >>> model = FairClassifier(max_dp=0.1).fit(X, y, sensitive_features=sex)
+        >>> model.certificate_.claims[0].bound <= 0.1
+        True
+        >>> model.predict(X[:5]).shape, model.predict_proba(X[:5]).shape
+        ((5,), (5, 2))
     """
 
     __metadata_request__fit = {"sensitive_features": True, "groups": True}  # noqa: RUF012 - asked for by default
@@ -100,52 +118,93 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
     def fit(
         self, X: Any, y: Any, *, sensitive_features: Any = None, sample_weight: Any = None, groups: Any = None
     ) -> Self:
-        """Raises `UserError` if the rows cannot show the limits, or only a constant keeps to them.
+        """Train on some of the rows, and certify the limits on the others.
 
-        A row whose label is None or pandas.NA still counts towards dp and the impact ratio. One of unknown group counts
-        towards no gap. `sample_weight` says how many of the population a row stands for. `groups` is a person's id:
-        their rows stay together, and are one piece of evidence. A column of X that repeats an attribute, or that
-        identifies people, is no input. What else `ccl check` would question is a warning.
+        A column of X that repeats an attribute, or that identifies people, is left out of the inputs. Anything else
+        that `ccl check` would question gives a warning.
+
+        Args:
+            X: The inputs [n, columns], as a frame or an array, or in any form that `estimator` takes.
+            y: The labels [n]. A row whose label is None or pandas.NA still counts towards dp and the impact ratio.
+            sensitive_features: The attribute [n], or several as a frame, a dict or an array [n, attributes]. A row of
+                unknown group counts towards no gap.
+            sample_weight: How many of the population each row stands for, [n].
+            groups: Each row's person, as ids [n]. One person's rows stay together, and are one piece of evidence.
+
+        Returns:
+            This classifier, fitted.
+
+        Raises:
+            UserError: If the rows are too few to show the limits, or only a constant prediction keeps to them.
         """
-        constraints, seed = self._constraints(), seed_of(self.random_state)
-        labels, name = self._labels(X, y), each if isinstance(each := getattr(y, "name", None), str) else "y"
-        positive, n_rows = self._positive(name, labels, constraints), len(labels.codes)
-        given = attributes_of(sensitive_features, X, n_rows)
-        attributes, limited = self._groups(given, constraints)
-        weights, ids = weights_of(sample_weight, X, n_rows), ids_of(groups, X, n_rows)
-        inputs, screened = self._screened(X, {name: labels}, attributes, ids, constraints)
-        remedy = f"{remedy_for_copies(has_settings=False)} {REMEDY}" if screened.is_copy.any() else REMEDY
-
-        annotations = Annotations(labels, limited, screened.ids, weights, screened.is_copy, positive)
-        learnt, judged = rows = hold_out(constraints, annotations, seed)
-        refuse_hopeless(constraints, annotations.take(judged), remedy)
-        learn_groups, learn_label = (
-            partial(scorers.learn, self._learner(len(learnt), seed, classes), inputs, weights)
-            for classes in (None, self.classes_.tolist())
+        constraints = self._constraints()
+        seed = seed_of(self.random_state)
+        labels = self._labels(X, y)
+        n_rows = len(labels.codes)
+        task = y.name if isinstance(getattr(y, "name", None), str) else "y"
+        positive = self._positive(task, labels, constraints)
+        attributes, limited = self._groups(attributes_of(sensitive_features, X, n_rows), constraints)
+        weights = weights_of(sample_weight, X, n_rows)
+        ids = ids_of(groups, X, n_rows)
+        inputs, screened = self._screened(
+            X, task=task, labels=labels, attributes=attributes, ids=ids, constraints=constraints
         )
+        annotations = Annotations(
+            labels, limited, ids=screened.ids, weights=weights, is_copy=screened.is_copy, positive=positive
+        )
+
+        remedy = f"{remedy_for_copies(has_settings=False)} {REMEDY}" if annotations.has_copies else REMEDY
+        training, certification = hold_out(constraints, annotations, seed)
+        refuse_hopeless(constraints, annotations.take(certification), remedy)
+
+        learn_groups = self._learner(inputs, weights, n_rows=len(training), seed=seed, classes=None)
+        learn_label = self._learner(inputs, weights, n_rows=len(training), seed=seed, classes=self.classes_.tolist())
         frozen = scorers.as_scorer(self.estimator, self.classes_) if scorers.is_frozen(self.estimator) else None
         if frozen and constraints.limits:
-            known = learnt[labels.codes[learnt] != MISSING]
-            twin = learn_label(known, labels.codes[known], len(labels.names))
-            scorers.refuse_seen_rows(frozen, twin, inputs, labels.codes, learnt, judged)
-        of_label = (lambda *_: frozen) if frozen else learn_label
-        inputs_of = partial(_safe_indexing, inputs)
-        self.head_ = fit_within(
-            constraints, annotations, rows, learn_groups, inputs_of, remedy, learn_label=of_label
-        ).head
+            labelled = training[labels.codes[training] != MISSING]
+            twin = learn_label(labelled, labels.codes[labelled], len(labels.names))
+            scorers.refuse_seen_rows(frozen, twin, inputs, labels.codes, training=training, certification=certification)
+        solution = fit_within(
+            constraints,
+            annotations,
+            rows=(training, certification),
+            learn=learn_groups,
+            inputs_of=partial(_safe_indexing, inputs),
+            remedy=remedy,
+            learn_label=(lambda *_: frozen) if frozen else learn_label,
+        )
+
+        self.head_ = solution.head
         self.certificate_ = self.head_.certificate
         if frozen:
             self.certificate_ = replace(self.certificate_, proviso=f"{self.certificate_.proviso} {FROZEN}".strip())
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The decisions, for which the limits hold."""
-        decisions = self._answer(X)[0].argmax(axis=1)
-        return self.classes_[decisions]
+        """Return the decisions, for which the limits hold.
+
+        Args:
+            X: The inputs [n, columns], with the columns that `fit` was given.
+
+        Returns:
+            One of `classes_` for each row, [n].
+        """
+        scores, _ = self._answer(X)
+        return self.classes_[scores.argmax(axis=1)]
 
     def predict_proba(self, X: Any) -> Floats:
-        """The calibrated chance of each outcome. No limit holds for it: a decision may differ from its likeliest."""
-        return self._answer(X)[1]
+        """Return the calibrated probability of each class.
+
+        No limit holds for these probabilities, and a row's decision may differ from its likeliest class.
+
+        Args:
+            X: The inputs [n, columns], with the columns that `fit` was given.
+
+        Returns:
+            The probabilities [n, classes], in the order of `classes_`.
+        """
+        _, probabilities = self._answer(X)
+        return probabilities
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -159,19 +218,20 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         super().__setstate__(migrations.classifier_state(state))
 
     def _answer(self, X: Any) -> tuple[Floats, Floats]:
+        """Return the head's scores and probabilities, each [n, classes], and warn if X is unlike the training rows."""
         check_is_fitted(self)
         is_certified = bool(self.certificate_.claims)
         if self.preprocessing_ is not None:
             columns = self.preprocessing_.read(table_of(checked_table(self, X, reset=False)))
             warn_of_drift(self.preprocessing_, columns, is_certified)
             return self.head_.answer(scorers.tree_inputs(columns))
-        X = in_fitted_order(self, own.indexable(X), reset=False)
-        if self._constants:  # they go by position
+        X = in_fitted_order(self, user_inputs.indexable(X), reset=False)
+        if self._constants:  # columns are blanked by position, so they must lie as in `fit`
             validate_data(self, X, skip_check_array=True, reset=False)
-        answer = self.head_.answer(own.blanked(X, self._constants))
+        answer = self.head_.answer(user_inputs.blanked(X, self._constants))
         if is_certified and self._checked:
-            with suppress(UserError):  # the estimator took them, and may read more than we can
-                table = own.readable_table(X, [feature.column for feature in self._checked.features])
+            with suppress(UserError):  # the estimator took these rows, and may read more than we can
+                table = user_inputs.readable_table(X, [feature.column for feature in self._checked.features])
                 warn_of_drift(self._checked, self._checked.read(table), is_certified)
         return answer
 
@@ -184,32 +244,31 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         return Constraints.of(settings)
 
     def _labels(self, X: Any, y: Any) -> Categories:
+        """Check y, set `classes_`, and return each row's position among those."""
         if y is None:
             raise UserError("FairClassifier requires y to be passed, but the target y is None.", code="no-label")
         refuse_other_orders({"X": X, "y": y})
-        y = y.to_pandas() if hasattr(y, "to_pandas") else y
-        values = column_or_1d(y.astype(object) if isinstance(y, pd.Series) and y.hasnans else y, warn=True)
-        known = ~pd.isna(values) if values.dtype == object else np.ones(len(values), bool)
-        given = np.array(values[known].tolist()) if values.dtype == object and not known.all() else values[known]
+        known, given = _known_labels(y)
         check_classification_targets(given)
         self.classes_, codes = np.unique(given, return_inverse=True)
         if len(self.classes_) < 2:
             raise UserError(
-                f"y has one class or none in its {len(values)} sample(s). Give rows of two at least.", code="one-class"
+                f"y has one class or none in its {len(known)} sample(s). Give rows of two at least.", code="one-class"
             )
         if len(self.classes_) > MAX_CLASSES:
             raise UserError(
                 f"y has {len(self.classes_):,} classes, and the limit is {MAX_CLASSES:,}. Merge some.",
                 code="too-many-classes",
             )
-        every = np.full(len(values), MISSING)
-        every[known] = codes
-        return Categories(every, tuple(map(str, self.classes_)))
+        all_codes = np.full(len(known), MISSING)
+        all_codes[known] = codes
+        return Categories(all_codes, tuple(map(str, self.classes_)))
 
-    def _positive(self, name: str, labels: Categories, constraints: Constraints) -> int | None:
+    def _positive(self, task: str, labels: Categories, constraints: Constraints) -> int | None:
+        """Return the position of the favourable class, or None if each class is taken against the rest."""
         classes = self.classes_.tolist()
         if self.pos_label is None:
-            return favourable_class(name, labels.names, constraints.limits, "pos_label") if len(classes) == 2 else None
+            return favourable_class(task, labels.names, constraints.limits, "pos_label") if len(classes) == 2 else None
         if self.pos_label not in classes:
             raise UserError(
                 f"pos_label={self.pos_label!r} is not among the classes, {some([*map(repr, classes)])}.",
@@ -218,66 +277,112 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         return classes.index(self.pos_label)
 
     def _screened(
-        self, X: Any, tasks: dict[str, Categories], attributes: Attributes, ids: Ints | None, constraints: Constraints
+        self, X: Any, task: str, labels: Categories, attributes: Attributes, ids: Ints | None, constraints: Constraints
     ) -> tuple[Any, Screened]:
-        """The inputs as the estimator takes them, and who the rows are. It refuses rows that could show no limit."""
-        is_default, ((name, labels),) = self.estimator is None, tasks.items()
-        if not is_default:
-            validate_data(self, X := in_fitted_order(self, own.indexable(X), reset=True), skip_check_array=True)
-        table = table_of(checked_table(self, X, reset=True)) if is_default else own.readable_table(X)
+        """Return the inputs as the estimator takes them, and which rows are one person's or may be copies.
+
+        This runs the data checks, and refuses rows on which a certificate would mean nothing.
+        """
+        X, table = self._table(X)
         check_consistent_length(table.rows, labels.codes)
         kept = self._kept(table)
-        named = [column for column in map(table.find, attributes) if column and column not in kept]
+        named_as_attributes = [column for column in map(table.find, attributes) if column and column not in kept]
         groups = _combinations(attributes, len(table))
-        is_table = is_default or (table.columns and not hasattr(X, "tocsr"))
-        with_label = table.with_column(LABEL, pd.Series(labels.codes))
+        is_table = self.estimator is None or (table.columns and not hasattr(X, "tocsr"))
         screened = screen(
-            with_label, {*named, *kept, LABEL}, groups, [labels], ids, None if is_table else own.row_keys(X)
+            table.with_column(LABEL, pd.Series(labels.codes)),
+            declared={*named_as_attributes, *kept, LABEL},
+            groups=groups,
+            labels=[labels],
+            ids=ids,
+            whole_rows=None if is_table else user_inputs.row_keys(X),
         )
 
-        hidden = {column: ColumnUse(column, Role.SENSITIVE, "an attribute") for column in named}
-        reserved = identifying_columns(screened.people) | hidden
-        if is_default:
-            everyone = np.ones(len(table), bool)
-            columns = read_columns(table, DataConfig(keep=kept), reserved, [], everyone, ids=screened.ids)
-        else:
-            candidates = replace(table, columns=tuple(column for column in table.columns if column not in reserved))
-            columns = replace(own.readable_columns(candidates, screened.ids), uses=list(reserved.values()))
-        checks = DataChecks(
-            columns, np.full(len(table), Split.TRAIN, np.int8), groups, attributes, tasks, screened, kept
-        )
-        (findings := checks.run()).warn(stacklevel=4)
+        sensitive = {column: ColumnUse(column, Role.SENSITIVE, "an attribute") for column in named_as_attributes}
+        reserved = identifying_columns(screened.people) | sensitive
+        columns = self._columns(table, reserved, kept, screened.ids)
+        findings = DataChecks(
+            columns,
+            split=np.full(len(table), Split.TRAIN, np.int8),
+            groups=groups,
+            attributes=attributes,
+            tasks={task: labels},
+            screened=screened,
+            kept=kept,
+        ).run()
+        findings.warn(stacklevel=4)
         if constraints.limits and findings.outcomes:
-            raise UserError(findings.outcomes[name], code="label-leak")
+            raise UserError(findings.outcomes[task], code="label-leak")
         if constraints.limits and constraints.confidence:
             refuse_made_up_rows(columns.preprocessing, columns.values, labels.codes)
         if findings.left_out:
             columns = columns.without(findings.left_out, COPY_OF_ATTRIBUTE)
+        return self._inputs(X, table, columns, left_out=[*reserved, *findings.left_out]), screened
 
-        self.preprocessing_: Preprocessing | None = columns.preprocessing if is_default else None
-        self._checked = None if is_default else columns.preprocessing
-        self._constants = {} if is_default else own.constants_for(X, table, [*reserved, *findings.left_out])
-        return scorers.tree_inputs(columns.values) if is_default else own.blanked(X, self._constants), screened
+    def _table(self, X: Any) -> tuple[Any, Table]:
+        """Record X's columns as scikit-learn does. Return X, and as much of it as we can read as a table."""
+        if self.estimator is None:
+            return X, table_of(checked_table(self, X, reset=True))
+        X = in_fitted_order(self, user_inputs.indexable(X), reset=True)
+        validate_data(self, X, skip_check_array=True)
+        return X, user_inputs.readable_table(X)
 
     def _kept(self, table: Table) -> list[str]:
+        """Return the table's names for the columns in `keep`, which may be given by name or by position."""
         names = [self.keep] if isinstance(self.keep, str | int) else self.keep or ()
         labels = self.column_labels_ or []
-        places = {name: labels.index(name) if name in labels else name for name in names if not isinstance(name, str)}
-        found = {name: table.find(name if isinstance(name, str) else f"x{places[name]}") for name in names}
-        for name in (name for name, column in found.items() if column is None):
-            raise UserError(
-                f"X has no column {name!r} to keep. {did_you_mean(str(name), table.columns)}", code="no-column"
-            )
-        return [column for column in found.values() if column]
+        kept = []
+        for name in dict.fromkeys(names):
+            if isinstance(name, str):
+                column = table.find(name)
+            else:
+                position = labels.index(name) if name in labels else name
+                column = table.find(f"x{position}")
+            if column is None:
+                raise UserError(
+                    f"X has no column {name!r} to keep. {did_you_mean(str(name), table.columns)}", code="no-column"
+                )
+            if column:
+                kept.append(column)
+        return kept
 
-    def _learner(self, n_rows: int, seed: int, classes: list[Any] | None) -> Any:
-        """Of the label with these `classes`, or else of the groups."""
+    def _columns(self, table: Table, reserved: dict[str, ColumnUse], kept: list[str], ids: Ints) -> InputColumns:
+        """Parse the columns that are not `reserved`. A user's own estimator may have some that we cannot parse."""
+        if self.estimator is None:
+            everyone = np.ones(len(table), bool)
+            return read_columns(table, DataConfig(keep=kept), reserved, sensitive=[], train=everyone, ids=ids)
+        candidates = replace(table, columns=tuple(column for column in table.columns if column not in reserved))
+        return replace(user_inputs.readable_columns(candidates, ids), uses=list(reserved.values()))
+
+    def _inputs(self, X: Any, table: Table, columns: InputColumns, left_out: list[str]) -> Any:
+        """Return the inputs as the estimator takes them, and store what `_answer` needs to treat new rows alike.
+
+        The default trees take the parsed columns, and `preprocessing_` parses new rows. A user's own estimator takes X
+        itself, with `_constants` in the columns that are `left_out`, and `_checked` serves only to notice drift.
+        """
+        if self.estimator is None:
+            self.preprocessing_: Preprocessing | None = columns.preprocessing
+            self._checked: Preprocessing | None = None
+            self._constants: dict[int, Any] = {}
+            return scorers.tree_inputs(columns.values)
+        self.preprocessing_ = None
+        self._checked = columns.preprocessing
+        self._constants = user_inputs.constants_for(X, table, left_out)
+        return user_inputs.blanked(X, self._constants)
+
+    def _learner(
+        self, inputs: Any, weights: Floats | None, n_rows: int, seed: int, classes: list[Any] | None
+    ) -> Learner:
+        """Return what fits a model of the label, which has these `classes`, or without them a model of the groups."""
         if self.preprocessing_ is not None:
-            return scorers.boosted_trees(self.preprocessing_, n_rows, seed)
-        return scorers.with_class_weights_for(scorers.with_seed(scorers.thawed(self.estimator), seed), classes)
+            estimator = scorers.boosted_trees(self.preprocessing_, n_rows, seed)
+        else:
+            seeded = scorers.with_seed(scorers.thawed(self.estimator), seed)
+            estimator = scorers.with_class_weights_for(seeded, classes)
+        return partial(scorers.learn, estimator, inputs, weights)
 
     def _groups(self, given: pd.DataFrame | None, constraints: Constraints) -> tuple[Attributes, Attributes]:
-        """Each attribute on its own, and those that the limits hold for."""
+        """Return the attributes as given, and those that the limits hold for: the same, or else their intersection."""
         if not constraints.limits:
             if given is not None:
                 text = "FairClassifier has no limit to keep to. Set one, such as max_dp=0.05."
@@ -291,25 +396,48 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
             )
         table = Table.of_frame(given, "sensitive_features")
         targets = [Target(column, column) for column in table.columns]
-        limited = attributes = read_attributes(table, targets)
-        if self.budget_groups != "each":
+        attributes = read_attributes(table, targets)
+        if self.budget_groups == "each":
+            limited = attributes
+        else:
             limited = {" & ".join(table.columns): read_groups(table, targets)}
-        for name in (name for name, each in limited.items() if len(each.names) < 2):
-            raise UserError(
-                f"All rows are in one group of {name!r}, so there is no gap. Check sensitive_features.",
-                code="one-group",
-            )
+        for name, groups in limited.items():
+            if len(groups.names) < 2:
+                raise UserError(
+                    f"All rows are in one group of {name!r}, so there is no gap. Check sensitive_features.",
+                    code="one-group",
+                )
         return attributes, limited
 
 
+def _known_labels(y: Any) -> tuple[Mask, np.ndarray]:
+    """Return which rows have a label [n], and the labels of those rows."""
+    if hasattr(y, "to_pandas"):
+        y = y.to_pandas()
+    if isinstance(y, pd.Series) and y.hasnans:
+        y = y.astype(object)
+    values = column_or_1d(y, warn=True)
+    known = ~pd.isna(values) if values.dtype == object else np.ones(len(values), bool)
+    if known.all():
+        return known, values[known]
+    return known, np.array(values[known].tolist())  # without the missing ones, they regain their own dtype
+
+
 def _combinations(attributes: Attributes, n_rows: int) -> Categories:
-    """For the data checks. The limits may hold for more of them than could be named."""
-    if len(attributes) < 2:
-        return next(iter(attributes.values()), Categories(np.zeros(n_rows, np.int64), ("all",)))
-    parts = np.stack([each.codes for each in attributes.values()], axis=1)
+    """Return the attributes' combinations as groups, for the data checks.
+
+    `read_groups` would refuse too many of them, though limits on each attribute alone may be fine with that.
+    """
+    columns = list(attributes.values())
+    if not columns:
+        return Categories(np.zeros(n_rows, np.int64), ("all",))
+    if len(columns) == 1:
+        return columns[0]
+    parts = np.stack([column.codes for column in columns], axis=1)
     distinct, codes = np.unique(parts, axis=0, return_inverse=True)
-    names = (
-        " & ".join(each.names[code] for each, code in zip(attributes.values(), row, strict=True)) for row in distinct
-    )
+    names = []
+    for combination in distinct:
+        names.append(" & ".join(column.names[code] for column, code in zip(columns, combination, strict=True)))
     is_known = (parts != MISSING).all(axis=1)
-    return Categories(np.where(is_known, codes.ravel(), MISSING), tuple(names)).keep(np.ones(n_rows, bool))
+    groups = Categories(np.where(is_known, codes.ravel(), MISSING), tuple(names))
+    return groups.keep(np.ones(n_rows, bool))  # drops the combinations with an unknown part

@@ -1,4 +1,4 @@
-"""Which class is the favourable one. The four-fifths rule on rejections says nothing about hires."""
+"""Find the favourable class. It matters, because the four-fifths rule on rejections says nothing about hires."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,7 +8,7 @@ from ccl_dist.tables.categories import category_keys
 from ccl_dist.tables.targets import are_no_and_yes
 
 ONE_SIDED = ("impact_ratio", "eopp", "worst_recall")
-"""dp and eo are the same for either of two classes."""
+"""The metrics that depend on which of two classes is favourable. dp and eo are the same for either."""
 _ADVERSE = re.compile(
     r"deni(ed|al)|deny|reject|declin|refus|default|delinq|arrears|charge.?off|fraud|recid|re.?offen|arrest|churn|"
     r"attrition|dismiss|drop.?out|fail|adverse|unfavo|(?<![a-z])(bad|risk|risky|late|fired)(?![a-z])",
@@ -17,11 +17,16 @@ _ADVERSE = re.compile(
 
 
 def favourable_class(label: str, classes: Sequence[str], limits: Collection[str], setting: str) -> int:
-    """The position of the yes among two `classes`, if the user named none. A guess must not matter."""
+    """Return the position of the class that means yes, among two `classes` of which the user named neither.
+
+    If that is only a guess and one of the `limits` depends on it, the error asks for the class in `setting`. A `label`
+    whose name sounds adverse, such as "loan_denied", makes it a guess.
+    """
     keys = category_keys(classes)
-    yes = 0 if are_no_and_yes(*reversed(keys)) else 1
+    yes = 0 if are_no_and_yes(keys[1], keys[0]) else 1
     is_clear = are_no_and_yes(keys[1 - yes], keys[yes]) and not _ADVERSE.search(label)
-    if not is_clear and (sided := [limit for limit in limits if limit in ONE_SIDED]):
+    sided = [limit for limit in limits if limit in ONE_SIDED]
+    if sided and not is_clear:
         raise UserError(
             f"A limit on {sided[0]} is about the favourable class, and for {label!r} that could be {classes[0]!r} or "
             f"{classes[1]!r}. Name it in {setting}.",

@@ -15,31 +15,40 @@ from ccl_dist.core.arrays import Array, Arrays, Floats, Ints, below, namespace, 
 from ccl_dist.metrics.probes import Probe
 from ccl_dist.tables.categories import MISSING
 
-MAX_GROUP_ROWS = 40_000  # a guess of the group gains little from more
+MAX_GROUP_ROWS = 40_000  # a guess of the group gains little from more rows
 
 
 class Scorer(Protocol):
+    """A fitted model of the label or of the group."""
+
     def probabilities(self, x: Any) -> Floats:
-        """[n, classes]."""
+        """Return the probability of each class: [n, classes]."""
 
 
 Learner = Callable[[Ints, Ints, int], Scorer]
-"""(positions of rows, their targets, the number of classes) -> a scorer. The targets may be few, or all alike."""
+"""Fits a scorer, given the positions of rows, their targets and the number of classes.
+
+The targets may be few, or all alike.
+"""
 
 
 @dataclass(frozen=True)
 class Posteriors:
+    """The models that estimate a row's label and its groups."""
+
     label: Scorer
     groups: list[Scorer]
-    """In the order of `questions`."""
+    """One model of the groups for each of the `questions`, in their order."""
     given: list[int]
-    """For each of those, the label that its rows had, or MISSING if they had any."""
+    """For each model of the groups, the label of the rows that it was fitted on, or MISSING for rows of any label."""
 
     def __call__(self, x: Any) -> Array:
-        """[n, classes + groups]: P(label | x), and then each question's P(group | x) or P(label, group | x)."""
-        parts = [p := self.label.probabilities(x)]
+        """Return [n, classes + groups]: P(label | x), and then each question's P(group | x) or P(label, group | x)."""
+        p = self.label.probabilities(x)
+        parts = [p]
         for scorer, label in zip(self.groups, self.given, strict=True):
-            parts.append(scorer.probabilities(x) if label == MISSING else scorer.probabilities(x) * p[:, label, None])
+            of_groups = scorer.probabilities(x)
+            parts.append(of_groups if label == MISSING else of_groups * p[:, label, None])
         return namespace(p).concatenate(parts, axis=1)
 
 
@@ -48,7 +57,10 @@ def mean_posteriors(models: list[Posteriors], x: Any) -> Array:
 
 
 def questions(constraints: Constraints, annotations: Annotations) -> list[tuple[str, int]]:
-    """What must be estimated: an attribute's groups, among the rows of one label or of any."""
+    """List the models of the groups that the limits need, as pairs of an attribute and a label.
+
+    Each model estimates the attribute's groups among the rows of that label. MISSING stands for rows of any label.
+    """
     labels = [MISSING] if "selection_rate" in constraints.rates else []
     if "tpr" in constraints.rates:
         labels += range(len(annotations.labels.names))
@@ -58,28 +70,39 @@ def questions(constraints: Constraints, annotations: Annotations) -> list[tuple[
 def fit_posteriors(
     learn: Learner, rows: Ints, constraints: Constraints, annotations: Annotations, learn_label: Learner | None = None
 ) -> Posteriors:
-    """`rows` are in random order."""
-    labels, asked = annotations.labels, questions(constraints, annotations)
-    labelled, groups = rows[labels.codes[rows] != MISSING], []
-    for attribute, label in asked:
-        values = annotations.attributes[attribute]
-        usable = (values.codes[rows] != MISSING) & ((labels.codes[rows] == label) | (label == MISSING))
-        chosen = rows[usable][:MAX_GROUP_ROWS]
-        groups.append(learn(chosen, values.codes[chosen], len(values.names)))
+    """Fit the models of the groups and of the label on `rows`, which must be in random order.
+
+    `learn` fits all of them, unless the label has a `learn_label` of its own.
+    """
+    labels = annotations.labels
+    group_scorers = []
+    given = []
+    for attribute, label in questions(constraints, annotations):
+        groups = annotations.attributes[attribute]
+        is_usable = groups.codes[rows] != MISSING
+        if label != MISSING:
+            is_usable &= labels.codes[rows] == label
+        chosen = rows[is_usable][:MAX_GROUP_ROWS]
+        group_scorers.append(learn(chosen, groups.codes[chosen], len(groups.names)))
+        given.append(label)
+
+    labelled = rows[labels.codes[rows] != MISSING]
     label_scorer = (learn_label or learn)(labelled, labels.codes[labelled], len(labels.names))
-    return Posteriors(label_scorer, groups, [label for _, label in asked])
+    return Posteriors(label_scorer, group_scorers, given)
 
 
 def membership(cells: list[Cell], constraints: Constraints, annotations: Annotations) -> Floats:
-    """[classes + groups, cells]: what turns a row's posteriors into its chance of lying in each cell."""
-    n_classes, starts = len(annotations.labels.names), {}
+    """Return the matrix [classes + groups, cells] that turns a row's posteriors into its chance of each cell."""
+    n_classes = len(annotations.labels.names)
+    starts = {}  # where each question's part of the posteriors begins
     width = n_classes
     for attribute, label in questions(constraints, annotations):
         starts[attribute, label] = width
         width += len(annotations.attributes[attribute].names)
     matrix = np.zeros((width, len(cells)))
     for column, cell in enumerate(cells):
-        for label in [MISSING] if cell.rate == "selection_rate" else cell.labels(n_classes):
+        labels = [MISSING] if cell.rate == "selection_rate" else cell.labels(n_classes)
+        for label in labels:
             matrix[starts[cell.attribute, label] + cell.group, column] = 1
     return matrix
 
@@ -96,62 +119,71 @@ class Calibration:
 
     @classmethod
     def fit(cls, p: Floats, labels: Ints, weights: Floats) -> "Calibration":
-        """p [n, classes] came from models that never saw these rows."""
+        """Fit the scaling to probabilities p [n, classes], which must come from models that never saw these rows."""
         from scipy.optimize import minimize
 
-        log_p, truth = np.log(p.clip(1e-9)), np.eye(p.shape[1])[labels]
+        n_classes = p.shape[1]
+        log_p = np.log(p.clip(1e-9))
+        truth = np.eye(n_classes)[labels]
         weights = weights[:, None] * len(weights) / max(weights.sum(), 1e-12)
 
         def loss(change: Floats) -> tuple[float, Floats]:
-            """The log-loss, and a pull towards no change that only a handful of rows would notice."""
+            """Return the log-loss and its gradient, for a `change` [1 + classes] to the slope and the shifts.
+
+            A penalty pulls towards no change. It is so weak that it matters only if there are a handful of rows.
+            """
             q = softmax((1 + change[0]) * log_p + change[1:])
             value = -(weights * truth * np.log(q.clip(1e-300))).sum() + change @ change
             errors = weights * (q - truth)
             gradient = np.append((errors * log_p).sum(), errors.sum(axis=0)) + 2 * change
             return value / max(1, len(p)), gradient / max(1, len(p))
 
-        bounds = [(-0.99, None), *[(None, None)] * p.shape[1]]
-        change = minimize(loss, np.zeros(1 + p.shape[1]), jac=True, method="L-BFGS-B", bounds=bounds).x
+        bounds = [(-0.99, None), *[(None, None)] * n_classes]  # the slope stays positive
+        change = minimize(loss, np.zeros(1 + n_classes), jac=True, method="L-BFGS-B", bounds=bounds).x
         return cls(1 + change[0], change[1:])
 
 
 @dataclass(frozen=True)
 class Rule:
+    """Decides for the class with the highest expected gain, less a price that steers the groups' rates."""
+
     gains: Floats
-    """[classes]."""
+    """[classes]: what a right decision for each class is worth."""
     prices: Floats
     """[classes + groups, classes]: what the Lagrange multipliers charge a decision, for each posterior."""
 
     def scores(self, p: Array, posteriors: Array) -> Array:
-        """[n, classes], of which the highest is the decision. p [n, classes] is the calibrated P(label | x)."""
+        """Return scores [n, classes] whose highest is the decision. p [n, classes] is the calibrated P(label | x)."""
         return softmax(2 * self.net_gains(p, posteriors))  # near a tie, it rises as a probability would
 
     def net_gains(self, p: Array, posteriors: Array) -> Array:
+        """Return each decision's expected gain less its price: [n, classes]."""
         return p * self.gains - posteriors @ self.prices
 
 
 @dataclass(frozen=True)
 class ConstrainedHead:
-    """It never takes the attribute, but it does act on its own guess of it."""
+    """A classifier that keeps to fairness limits. It never takes the attribute, but does act on its own guess of it."""
 
     folds: list[Posteriors]
-    """Their mean is taken. There are several where one's chances are too coarse to steer by."""
+    """The models whose posteriors are averaged. There are several if one model's are too coarse to steer by."""
     calibration: Calibration
     rule: Rule
     certificate: Certificate
 
     def posteriors(self, x: Any) -> tuple[Array, Array]:
-        """The calibrated chance of each label [n, classes], and the folds' mean posteriors."""
+        """Return the calibrated chance of each label [n, classes], and the mean posteriors [n, classes + groups]."""
         posteriors = mean_posteriors(self.folds, x)
-        return self.calibration(posteriors[:, : len(self.rule.gains)]), posteriors
+        n_classes = len(self.rule.gains)
+        return self.calibration(posteriors[:, :n_classes]), posteriors
 
     def answer(self, x: Any) -> tuple[Array, Array]:
-        """[n, classes] each: scores of which the highest is the decision, and the calibrated chances."""
+        """Return scores whose highest is the decision, and the calibrated chances. Both are [n, classes]."""
         p, posteriors = self.posteriors(x)
         return self.rule.scores(p, posteriors), p
 
     def to_arrays(self) -> Arrays:
-        """For a head whose scorers are probes."""
+        """Return the head as named arrays for storing. All of its scorers must be probes."""
         arrays = {
             "gains": self.rule.gains,
             "prices": np.ascontiguousarray(self.rule.prices),
@@ -165,9 +197,11 @@ class ConstrainedHead:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, certificate: Certificate) -> "ConstrainedHead":
-        folds, given = [], arrays["given"].tolist()
-        for fold in range(len({name.partition("/")[0] for name in arrays if "/" in name})):
-            label, *groups = (Probe.from_arrays(below(f"{fold}/{number}/", arrays)) for number in range(1 + len(given)))
-            folds.append(Posteriors(label, list(groups), given))
+        given = arrays["given"].tolist()
+        n_folds = len({name.partition("/")[0] for name in arrays if "/" in name})
+        folds = []
+        for fold in range(n_folds):
+            probes = [Probe.from_arrays(below(f"{fold}/{number}/", arrays)) for number in range(1 + len(given))]
+            folds.append(Posteriors(label=probes[0], groups=list(probes[1:]), given=given))
         calibration = Calibration(float(arrays["calibration"][0]), arrays["calibration"][1:])
         return cls(folds, calibration, Rule(arrays["gains"], arrays["prices"]), certificate)

@@ -1,4 +1,4 @@
-"""Which rows judge the limits. No model learns from them, so the head that is served is the one that they judged."""
+"""Choose the certification rows. No model learns from them, so the head that is served is the one that is certified."""
 
 import numpy as np
 
@@ -7,49 +7,79 @@ from ccl_dist.constraints.certificate import margin_shares, shortage
 from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.tables.copies import combined
 
-LEAST, MOST = 0.2, 0.6  # of the rows
-MARGIN_SHARE = 0.4  # of a limit. To shrink a margin further costs more, in rows to learn from, than it gains.
+MIN_HELD_OUT = 0.2  # of the rows
+MAX_HELD_OUT = 0.6
+MARGIN_SHARE = 0.4  # of a limit. To shrink a margin further costs more, in training rows, than it gains.
 
 
 def hold_out(
     constraints: Constraints, annotations: Annotations, seed: int, must_judge: Mask | None = None
 ) -> tuple[Ints, Ints]:
-    """The rows to learn from and those that judge, each in random order. Tighter limits get more judges.
+    """Return the positions of the training rows and of the certification rows, each in random order.
 
-    A person's rows stay together, and every cell of label and group gives the same share of its people.
+    Tighter limits get more certification rows. The rows of the mask `must_judge` are always among them. A person's rows
+    stay together, and every cell of label and group gives the same share of its people.
     """
-    rng, ids = np.random.default_rng(seed), annotations.ids
-    bounds = Bounds(constraints, annotations.take(annotations.counts))
-    taken = margin_shares(bounds, _likely_rates(bounds)).max(initial=0)
-    share = np.clip((taken / MARGIN_SHARE) ** 2 if bounds.z or not constraints.limits else 0.5, LEAST, MOST)
+    rng = np.random.default_rng(seed)
+    ids = annotations.ids
+    is_forced = np.zeros(len(ids), bool) if must_judge is None else must_judge
+    share = _share_to_hold_out(constraints, annotations)
+    share_of_free = max(0, share - is_forced.mean()) / max(1e-9, 1 - is_forced.mean())
 
-    judges = np.zeros(len(ids), bool) if must_judge is None else must_judge
-    free = np.flatnonzero(~judges)
-    _, first, person = np.unique(ids[free], return_index=True, return_inverse=True)
-    cells = combined(each.codes[free[first]] for each in (annotations.labels, *annotations.attributes.values()))
-    place = np.lexsort((rng.random(len(first)), cells)).argsort()
-    step = max(0, share - judges.mean()) / max(1e-9, 1 - judges.mean())
-    judges = judges | np.isin(np.arange(len(ids)), free[((place * step + 0.5) % 1 + step >= 1)[person]])
-    if not judges.any():
-        judges = ids == ids[-1]
-    # Copies would make a model recite its rows, and treat people like them otherwise than it treats the judges.
-    learnt, judged = (rng.permutation(np.flatnonzero(part & annotations.counts)) for part in (~judges, judges))
-    return learnt, np.append(judged, np.flatnonzero(judges & ~annotations.counts))
+    is_held_out = is_forced.copy()
+    is_held_out[_draw_people(annotations, np.flatnonzero(~is_forced), share_of_free, rng)] = True
+    if not is_held_out.any():
+        is_held_out = ids == ids[-1]
+
+    # Copies would make a model recite its rows, and treat people like them otherwise than the certification rows.
+    training = rng.permutation(np.flatnonzero(~is_held_out & annotations.counts))
+    certification = rng.permutation(np.flatnonzero(is_held_out & annotations.counts))
+    uncounted = np.flatnonzero(is_held_out & ~annotations.counts)
+    return training, np.append(certification, uncounted)
+
+
+def _share_to_hold_out(constraints: Constraints, annotations: Annotations) -> float:
+    """Return the share of the rows at which the widest margin would take `MARGIN_SHARE` of its limit."""
+    bounds = Bounds(constraints, annotations.take(annotations.counts))
+    if constraints.limits and not bounds.z:  # without a confidence there are no margins to go by
+        return 0.5
+    widest = margin_shares(bounds, _likely_rates(bounds)).max(initial=0)
+    return np.clip((widest / MARGIN_SHARE) ** 2, MIN_HELD_OUT, MAX_HELD_OUT)
+
+
+def _draw_people(annotations: Annotations, rows: Ints, share: float, rng: np.random.Generator) -> Ints:
+    """Draw a `share` of the people among `rows`, and return all their rows.
+
+    The people are lined up by label and group, in random order within each cell, and picked at even steps.
+    """
+    _, first_rows, person_of_row = np.unique(annotations.ids[rows], return_index=True, return_inverse=True)
+    columns = (annotations.labels, *annotations.attributes.values())
+    cells = combined(column.codes[rows[first_rows]] for column in columns)
+    place_in_line = np.lexsort((rng.random(len(first_rows)), cells)).argsort()
+    is_drawn = (place_in_line * share + 0.5) % 1 + share >= 1
+    return rows[is_drawn[person_of_row]]
 
 
 def refuse_hopeless(constraints: Constraints, judges: Annotations, remedy: str) -> None:
-    """Before any training: whether these rows are too few even at the most favourable rates."""
+    """Raise, before any training, if the certification rows (`judges`) are too few even at the best of rates."""
     bounds = Bounds(constraints, judges)
     shares = _label_shares(bounds)
-    selected = np.maximum(shares, 0.5) if RATIO in constraints.limits else np.minimum(shares, 1 - shares) / 2
-    hoped = np.array([selected[cell.decision] if cell.rate == "selection_rate" else 0.05 for cell in bounds.cells])
-    if at_best := shortage(bounds, hoped, remedy, tolerated=1):
-        raise shortage(bounds, _likely_rates(bounds), remedy) or at_best
+    selection_rates = np.maximum(shares, 0.5) if RATIO in constraints.limits else np.minimum(shares, 1 - shares) / 2
+    hoped_rates = _assumed_rates(bounds, selection_rates, other_rate=0.05)
+    error_at_best = shortage(bounds, hoped_rates, remedy, tolerated=1)
+    if error_at_best:
+        raise shortage(bounds, _likely_rates(bounds), remedy) or error_at_best
 
 
 def _likely_rates(bounds: Bounds) -> Floats:
-    shares = _label_shares(bounds)
-    return np.array([shares[cell.decision] if cell.rate == "selection_rate" else 0.25 for cell in bounds.cells])
+    """Guess the rates [cells] of a model that is not trained yet."""
+    return _assumed_rates(bounds, _label_shares(bounds), other_rate=0.25)
+
+
+def _assumed_rates(bounds: Bounds, selection_rates: Floats, other_rate: float) -> Floats:
+    """Return rates [cells] from the `selection_rates` [classes], with `other_rate` for each tpr and fpr."""
+    rates = [selection_rates[cell.decision] if cell.rate == "selection_rate" else other_rate for cell in bounds.cells]
+    return np.array(rates)
 
 
 def _label_shares(bounds: Bounds) -> Floats:

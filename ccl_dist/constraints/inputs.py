@@ -15,10 +15,11 @@ from ccl_dist.tables.frames import table_of
 from ccl_dist.tables.inference import Inference
 from ccl_dist.tables.table import Table
 
-MAX_SPARSE_COLUMNS = 200  # the fullest, among which any copy of an attribute or a label would be
+MAX_SPARSE_COLUMNS = 200  # only the fullest columns are checked: any copy of an attribute or a label is among them
 
 
 def indexable(X: Any) -> Any:
+    """Return X in a form from which rows can be taken by position."""
     if sparse.issparse(X):
         return X.tocsr()
     if hasattr(X, "column_names"):  # Arrow's table, which scikit-learn's own estimators take as a frame
@@ -27,11 +28,12 @@ def indexable(X: Any) -> Any:
 
 
 def readable_table(X: Any, names: Sequence[str] | None = None) -> Table:
-    """Columns without a name of text are x0, x1 and so on. Of a sparse X it has those `names`, or the fullest."""
+    """Return as much of X as we can read as a table, which may be no column at all.
+
+    Columns without a name of text are x0, x1 and so on. A sparse X gives the columns in `names`, or else its fullest.
+    """
     if sparse.issparse(X):
-        fullest = np.sort(np.argsort(-np.bincount(X.indices, minlength=X.shape[1]))[:MAX_SPARSE_COLUMNS])
-        chosen = fullest if names is None else [position for name in names if (position := int(name[1:])) < X.shape[1]]
-        return table_of(pd.DataFrame(X[:, chosen].toarray(), columns=chosen).add_prefix("x"))
+        return _sparse_table(X, names)
     frame = X.to_pandas() if hasattr(X, "to_pandas") else X
     with suppress(ValueError):
         if isinstance(frame, pd.DataFrame) and all(isinstance(name, str) for name in frame.columns):
@@ -42,37 +44,61 @@ def readable_table(X: Any, names: Sequence[str] | None = None) -> Table:
     return table_of(pd.DataFrame(index=range(len(X))))
 
 
+def _sparse_table(X: Any, names: Sequence[str] | None) -> Table:
+    n_columns = X.shape[1]
+    if names is None:
+        filled = np.bincount(X.indices, minlength=n_columns)
+        chosen = np.sort(np.argsort(-filled)[:MAX_SPARSE_COLUMNS]).tolist()
+    else:
+        positions = [_position(name) for name in names]
+        chosen = [position for position in positions if position < n_columns]
+    return table_of(pd.DataFrame(X[:, chosen].toarray(), columns=chosen).add_prefix("x"))
+
+
+def _position(name: str) -> int:
+    """Return the position of a column with a name such as x12."""
+    return int(name[1:])
+
+
 def readable_columns(table: Table, ids: np.ndarray) -> InputColumns:
-    verdicts, everyone = [], np.ones(len(table), bool)
+    """Parse the table's columns for the data checks, and skip any that we would refuse as inputs."""
+    everyone = np.ones(len(table), bool)
     inference = Inference(table, everyone, ids=ids)
+    verdicts = []
     for column in table.columns:
         with suppress(UserError):
             verdicts.append(inference.verdict(column))
-    values = [each.values for each in verdicts if each.feature]
-    return InputColumns([], preprocessing_of(verdicts, everyone, DataConfig(), ids), values)
+    values = [verdict.values for verdict in verdicts if verdict.feature]
+    preprocessing = preprocessing_of(verdicts, everyone, DataConfig(), ids)
+    return InputColumns(uses=[], preprocessing=preprocessing, values=values)
 
 
 def row_keys(X: Any) -> np.ndarray:
-    """For an X that is no table, such as texts or images: something [rows] that is equal for equal rows."""
+    """Return keys [rows] that are equal for equal rows, of an X that is no table, such as texts or images."""
     if sparse.issparse(X):
         return X @ np.random.default_rng(0).random(X.shape[1])
     return np.array([hash(row.tobytes() if isinstance(row, np.ndarray) else repr(row)) for row in X])
 
 
 def constants_for(X: Any, table: Table, columns: Sequence[str]) -> dict[int, Any]:
-    """By each column's position in X, a value of its type. That of a person is nobody's own."""
+    """Choose the constant that blanks each of `columns`, and return them by their positions in X.
+
+    It is the commonest value, if many rows share that or the column is categorical. Otherwise the value could be one
+    person's id, so the empty value of its type is taken, such as 0 or "".
+    """
     constants = {}
     for column in columns:
         cells = table[column]
-        commonest = cells.value_counts()
-        is_shared = commonest.iloc[0] > 0.05 * len(cells) or cells.dtype == "category"
-        position = int(column[1:]) if sparse.issparse(X) else table.columns.index(column)
-        constants[position] = commonest.index[0] if is_shared else type(commonest.index[0])()
+        counts = cells.value_counts()
+        commonest = counts.index[0]
+        is_shared = counts.iloc[0] > 0.05 * len(cells) or cells.dtype == "category"
+        position = _position(column) if sparse.issparse(X) else table.columns.index(column)
+        constants[position] = commonest if is_shared else type(commonest)()
     return constants
 
 
 def blanked(X: Any, constants: Mapping[int, Any]) -> Any:
-    """X in the form that the estimator expects, with nothing to read in those columns."""
+    """Overwrite some columns with their `constants` (zeros if X is sparse), in the form that the estimator expects."""
     if not constants:
         return X
     if sparse.issparse(X):
@@ -82,8 +108,8 @@ def blanked(X: Any, constants: Mapping[int, Any]) -> Any:
         X = X.to_pandas() if hasattr(X, "to_pandas") else X.copy()
         for position, value in constants.items():
             dtype = X.dtypes.iloc[position]
-            is_foreign = dtype == "category" and value not in dtype.categories
-            X.isetitem(position, pd.Series(value, X.index, "category" if is_foreign else dtype))
+            is_new_category = dtype == "category" and value not in dtype.categories
+            X.isetitem(position, pd.Series(value, X.index, "category" if is_new_category else dtype))
         return X
     X = np.array(X, object if isinstance(X, list) else None)
     X[:, list(constants)] = list(constants.values())

@@ -1,105 +1,150 @@
-"""The proxy features of a constrained head. It is not given the attribute, but it still guesses it from those."""
+"""Find the proxies: the input columns from which a constrained head guesses the attribute that it is not given."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import permutations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Ints, Matrix
+from ccl_dist.core.arrays import Ints, Mask, Matrix
 from ccl_dist.tables.features import Category, Feature, Number, Preprocessing
 
-COLUMNS = 3
-VALUES = 6  # the commonest of a column, between which changes are tried
+COLUMNS = 3  # how many columns are reported
+VALUES = 6  # changes are tried between this many of a column's commonest values
 MIN_ROWS = 20
 
 Decisions = Callable[[Matrix], Ints]
-"""Encoded rows [n, features] -> [2, n]: the decisions with the constraints, and without them."""
+"""Maps encoded rows [n, features] to decisions [2, n]: first with the constraints, and then without them."""
 
 
 @dataclass(frozen=True)
 class ProxyEffect:
+    """What changing a column from an old value to a new one does to the share of one decision."""
+
     column: str
     old: str
     new: str
     rows: int
-    """That have the old value."""
+    """How many rows have the old value."""
     decision: str
     with_budget: tuple[float, float]
-    """The share of those rows that get the decision: as they are, and with the new value."""
+    """The share of those rows that the constrained head gives the decision, before and after the change."""
     without_budget: tuple[float, float]
+    """The same two shares for the unconstrained head."""
 
     @property
     def size(self) -> float:
-        """How much of the change is the constraints' doing."""
+        """How much of the change in the share is due to the constraints."""
         return abs(np.diff(self.with_budget) - np.diff(self.without_budget)).item()
+
+
+class _Change(NamedTuple):
+    """One change of a column's value to try. `old` and `new` are worded for the report."""
+
+    old: str
+    new: str
+    rows: Mask
+    """[n]: whether a row has the old value."""
+    features: Matrix
+    """[width]: the column's encoded features for the new value."""
 
 
 def proxy_effects(
     x: Matrix, preprocessing: Preprocessing, decide: Decisions, classes: tuple[str, ...]
 ) -> list[dict[str, Any]]:
-    """For the columns whose shuffling most alters what the constraints do, the change with the largest effect."""
-    decided, shuffled = decide(x), np.random.default_rng(0).permutation(x)
+    """Return the largest `ProxyEffect` of each of a few columns of the encoded rows x [n, features], as dicts.
+
+    The columns tried are those whose shuffling most alters what the constraints do to the decisions.
+    """
+    decisions = decide(x)
+    shuffled = np.random.default_rng(0).permutation(x)
 
     def reliance(span: slice) -> float:
-        again = decide(_with(x, span, shuffled[:, span]))
-        return float((np.diff(again, axis=0) != np.diff(decided, axis=0)).mean())
+        """Return the share of rows for which shuffling these features alters what the constraints do."""
+        after = decide(_with(x, span, shuffled[:, span]))
+        return float((np.diff(after, axis=0) != np.diff(decisions, axis=0)).mean())
 
     columns = [(feature, span) for feature, span in preprocessing.spans() if isinstance(feature, Number | Category)]
-    found = []
-    for feature, span in sorted(columns, key=lambda column: -reliance(column[1]))[: 2 * COLUMNS]:
-        effects = []
-        for old, new, rows, values in _changes(feature, x[:, span]):
-            before, after = decided[:, rows], decide(_with(x[rows], span, values))
-            for code in range(1 if len(classes) == 2 else 0, len(classes)):
-                constrained, plain = zip(
-                    (before == code).mean(axis=1).tolist(), (after == code).mean(axis=1).tolist(), strict=True
-                )
-                effects.append(
-                    ProxyEffect(feature.column, old, new, int(rows.sum()), classes[code], constrained, plain)
-                )
-        found += sorted(effects, key=lambda effect: -effect.size)[:1]
-    return [asdict(effect) for effect in sorted(found, key=lambda effect: -effect.size)[:COLUMNS] if effect.size]
+    columns.sort(key=lambda column: -reliance(column[1]))
+    largest = []
+    for feature, span in columns[: 2 * COLUMNS]:
+        effects: list[ProxyEffect] = []
+        for change in _changes(feature, x[:, span]):
+            after = decide(_with(x[change.rows], span, change.features))
+            effects += _effects(feature.column, change, decisions[:, change.rows], after, classes)
+        if effects:
+            largest.append(max(effects, key=lambda effect: effect.size))
+    largest.sort(key=lambda effect: -effect.size)
+    return [asdict(effect) for effect in largest[:COLUMNS] if effect.size]
 
 
-def _changes(feature: Feature, x: Matrix) -> Iterator[tuple[str, str, NDArray[np.bool_], Matrix]]:
-    """For one column's features x [n, width]: (old value, new value, the rows that have the old, the new features)."""
+def _effects(
+    column: str, change: _Change, before: Ints, after: Ints, classes: tuple[str, ...]
+) -> Iterator[ProxyEffect]:
+    """Yield a change's effect on each class, or on the second of two. `before` and `after` are decisions [2, rows]."""
+    first = 1 if len(classes) == 2 else 0
+    for code in range(first, len(classes)):
+        constrained_before, plain_before = (before == code).mean(axis=1).tolist()
+        constrained_after, plain_after = (after == code).mean(axis=1).tolist()
+        yield ProxyEffect(
+            column=column,
+            old=change.old,
+            new=change.new,
+            rows=int(change.rows.sum()),
+            decision=classes[code],
+            with_budget=(constrained_before, constrained_after),
+            without_budget=(plain_before, plain_after),
+        )
+
+
+def _changes(feature: Feature, x: Matrix) -> Iterator[_Change]:
+    """Yield the changes to try on a column with the features x [n, width].
+
+    A category changes between its common values, and a number between its lowest and its highest tenth.
+    """
     if isinstance(feature, Category):
         counts = x[:, : len(feature.values)].sum(axis=0)
         common = [value for value in np.argsort(-counts)[:VALUES] if counts[value] >= MIN_ROWS]
         for old, new in permutations(common, 2):
-            yield (
-                repr(feature.values[old]),
-                repr(feature.values[new]),
-                x[:, old] == 1,
-                np.eye(x.shape[1], dtype=x.dtype)[new],
-            )
+            one_hot = np.eye(x.shape[1], dtype=x.dtype)[new]
+            yield _Change(repr(feature.values[old]), repr(feature.values[new]), x[:, old] == 1, one_hot)
     elif isinstance(feature, Number):
-        low, high = x[np.argsort(x[:, 0])[[len(x) // 10, -1 - len(x) // 10]]]
-        for old, new, rows, side in ((low, high, x[:, 0] <= low[0], "up to"), (high, low, x[:, 0] >= high[0], "from")):
-            if low[0] < high[0] and rows.sum() >= MIN_ROWS:
-                yield f"values {side} {_spelt(feature, old[0])}", _spelt(feature, new[0]), rows, new
+        order = np.argsort(x[:, 0])
+        low = x[order[len(x) // 10]]
+        high = x[order[-1 - len(x) // 10]]
+        if not low[0] < high[0]:
+            return
+        is_low = x[:, 0] <= low[0]
+        if is_low.sum() >= MIN_ROWS:
+            yield _Change(f"values up to {_spelt(feature, low[0])}", _spelt(feature, high[0]), is_low, high)
+        is_high = x[:, 0] >= high[0]
+        if is_high.sum() >= MIN_ROWS:
+            yield _Change(f"values from {_spelt(feature, high[0])}", _spelt(feature, low[0]), is_high, low)
 
 
 def _spelt(feature: Number, standardised: float) -> str:
+    """Write a standardised value in the column's own unit, to three digits."""
     value = feature.mean + feature.scale * float(standardised)
     if feature.kind == "date":
         return str(np.datetime64(round(value), "D"))
-    return (
-        f"{float(f'{value:.3g}'):,.12g}" if abs(value) > 1e-5 * feature.scale else "0"
-    )  # the rest is float32's rounding
+    if abs(value) <= 1e-5 * feature.scale:  # this is only float32's rounding
+        return "0"
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.12g}"
 
 
 def _with(x: Matrix, span: slice, values: Matrix) -> Matrix:
+    """Return a copy of x with `values` in the columns of `span`."""
     changed = x.copy()
     changed[:, span] = values
     return changed
 
 
 def describe_effect(effect: dict[str, Any]) -> str:
-    (before, after), (plain_before, plain_after) = effect["with_budget"], effect["without_budget"]
+    """Put one of `proxy_effects` into a sentence."""
+    before, after = effect["with_budget"]
+    plain_before, plain_after = effect["without_budget"]
     return (
         f"{effect['column']}: turning {effect['old']} into {effect['new']} takes those rows' share of "
         f"{effect['decision']!r} from {before:.0%} to {after:.0%} (unconstrained, from {plain_before:.0%} to "

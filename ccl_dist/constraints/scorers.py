@@ -19,81 +19,106 @@ from ccl_dist.tables.features import Category, Columns, Preprocessing, Vector
 
 MAX_TREE_CATEGORIES = 254
 TREE_SIZES = {6400: (6, 50), 16_000: (16, 100), np.inf: (31, 80)}
-"""For fewer than so many rows to learn from: the leaves of a tree, and the rounds."""
+"""Maps an upper limit on the training rows to the leaves of a tree and the rounds of boosting."""
 
 
 @dataclass(frozen=True)
 class Shares:
-    """For rows that are all of one class, from which a classifier cannot learn."""
+    """A scorer with one answer for all rows. It stands in where a classifier has under two classes to learn from."""
 
     shares: Floats
 
     def probabilities(self, x: Any) -> Floats:
-        return np.tile(self.shares, (x.shape[0] if hasattr(x, "shape") else len(x), 1))
+        n_rows = x.shape[0] if hasattr(x, "shape") else len(x)
+        return np.tile(self.shares, (n_rows, 1))
 
 
 @dataclass(frozen=True)
 class Classifier:
+    """A fitted scikit-learn classifier as a scorer. A class that it never saw gets the probability 0."""
+
     estimator: Any
     n_classes: int
     positions: Ints | None = None
-    """Of the estimator's classes, unless it learnt those positions themselves."""
+    """Where the estimator's classes lie among all classes. None means that it was fitted on those positions."""
 
     def probabilities(self, x: Any) -> Floats:
         if hasattr(self.estimator, "predict_proba"):
             seen = self.estimator.predict_proba(x)
         else:  # margins, which are calibrated later
             margins = self.estimator.decision_function(x)
-            seen = softmax(np.stack([0 * margins, margins], axis=1) if margins.ndim == 1 else margins)
+            if margins.ndim == 1:
+                margins = np.stack([0 * margins, margins], axis=1)
+            seen = softmax(margins)
+        positions = self.estimator.classes_ if self.positions is None else self.positions
         chances = np.zeros((len(seen), self.n_classes))
-        chances[:, self.estimator.classes_ if self.positions is None else self.positions] = seen
+        chances[:, positions] = seen
         return chances
 
 
 def learn(
     estimator: Any, inputs: Any, weights: Floats | None, rows: Ints, targets: Ints, n_classes: int
 ) -> Shares | Classifier:
-    """An estimator that takes no weights gets each row about as often as its weight says."""
+    """Fit a copy of `estimator` on some `rows` of the inputs, with their `targets`. `weights` covers all rows.
+
+    An estimator that takes no weights gets each row about as often as its weight says.
+    """
+    if not len(rows):
+        return Shares(np.full(n_classes, 1 / n_classes))
     arguments = {}
     if weights is not None and has_fit_parameter(estimator, "sample_weight"):
-        arguments["sample_weight"] = weights[rows] / weights[rows].mean() if len(rows) else None
-    elif weights is not None and len(rows):
-        drawn = np.searchsorted(weights[rows].cumsum(), (np.arange(len(rows)) + 0.5) * weights[rows].mean())
-        rows, targets = rows[drawn], targets[drawn]
+        arguments["sample_weight"] = weights[rows] / weights[rows].mean()
+    elif weights is not None:
+        even_steps = (np.arange(len(rows)) + 0.5) * weights[rows].mean()
+        drawn = np.searchsorted(weights[rows].cumsum(), even_steps)
+        rows = rows[drawn]
+        targets = targets[drawn]
     if len(np.unique(targets)) < 2:
-        return Shares(np.eye(n_classes)[targets[0]] if len(targets) else np.full(n_classes, 1 / n_classes))
-    return Classifier(clone(estimator).fit(_safe_indexing(inputs, rows), targets, **arguments), n_classes)
+        return Shares(np.eye(n_classes)[targets[0]])
+    fitted = clone(estimator).fit(_safe_indexing(inputs, rows), targets, **arguments)
+    return Classifier(fitted, n_classes)
 
 
 def with_seed(estimator: Any, seed: int) -> Any:
-    """A copy in which every random_state that was left open is fixed."""
+    """Return a copy in which every random_state that was left open is fixed."""
     open_keys = [key for key, value in estimator.get_params().items() if key.endswith("random_state") and value is None]
     return clone(estimator).set_params(**dict.fromkeys(open_keys, seed))
 
 
 def with_class_weights_for(estimator: Any, classes: Sequence[Any] | None) -> Any:
-    """A copy that learns the positions of these `classes`. Without any it learns groups, which have no weights."""
+    """Return a copy whose class weights are keyed by position in `classes`, since it is fitted on those positions.
+
+    Without `classes` the copy will learn the groups, so its class weights are dropped.
+    """
     changes = {}
     for key, weights in estimator.get_params().items():
         if key.endswith("class_weight") and isinstance(weights, dict):
-            changes[key] = classes and {position: weights.get(each, 1) for position, each in enumerate(classes)}
+            by_position = {position: weights.get(name, 1) for position, name in enumerate(classes or ())}
+            changes[key] = by_position or None
     return clone(estimator).set_params(**changes)
 
 
 def is_frozen(estimator: Any) -> bool:
-    """Whether `fit` would leave its last step as it is."""
-    return is_frozen(estimator[-1]) if isinstance(estimator, Pipeline) else isinstance(estimator, FrozenEstimator)
+    """Return whether `fit` would leave the estimator, or the last step of a pipeline, as it is."""
+    if isinstance(estimator, Pipeline):
+        return is_frozen(estimator[-1])
+    return isinstance(estimator, FrozenEstimator)
 
 
 def thawed(estimator: Any) -> Any:
-    """The same kind of estimator, whose last step can learn."""
+    """Return the same kind of estimator, with a last step that is not frozen."""
     if isinstance(estimator, Pipeline):
-        return Pipeline([*estimator.steps[:-1], (estimator.steps[-1][0], thawed(estimator[-1]))])
-    return thawed(clone(estimator.estimator, safe=False)) if isinstance(estimator, FrozenEstimator) else estimator
+        *first_steps, (name, last_step) = estimator.steps
+        return Pipeline([*first_steps, (name, thawed(last_step))])
+    if isinstance(estimator, FrozenEstimator):
+        return thawed(clone(estimator.estimator, safe=False))
+    return estimator
 
 
 def as_scorer(frozen: Any, classes: np.ndarray) -> Classifier:
-    if strange := [each for each in frozen.classes_ if each not in classes.tolist()]:
+    """Wrap a frozen estimator as a scorer of the sorted `classes`, which must include its own."""
+    strange = [name for name in frozen.classes_ if name not in classes.tolist()]
+    if strange:
         raise UserError(
             f"The frozen estimator knows the classes {some(strange)}, and y does not. Code y as it learnt.",
             code="other-classes",
@@ -101,16 +126,23 @@ def as_scorer(frozen: Any, classes: np.ndarray) -> Classifier:
     return Classifier(frozen, len(classes), np.searchsorted(classes, frozen.classes_))
 
 
-def refuse_seen_rows(frozen: Classifier, twin: Any, inputs: Any, labels: Ints, learnt: Ints, judged: Ints) -> None:
-    """The `twin` is of the same kind, and was fitted to `learnt`. It shows what having seen a row is worth."""
+def refuse_seen_rows(
+    frozen: Classifier, twin: Any, inputs: Any, labels: Ints, *, training: Ints, certification: Ints
+) -> None:
+    """Raise if the frozen estimator seems to have been fitted on the certification rows.
 
-    def hits(scorer: Any, rows: Ints) -> Floats:
+    The `twin` is of the same kind, and was fitted on the training rows. It shows how much surer such an estimator is of
+    rows that it has seen.
+    """
+
+    def chance_of_label(scorer: Any, rows: Ints) -> Floats:
         rows = rows[labels[rows] != MISSING]
         return scorer.probabilities(_safe_indexing(inputs, rows))[np.arange(len(rows)), labels[rows]]
 
-    unseen = hits(twin, judged)
-    lead, worth = hits(frozen, judged) - unseen, hits(twin, learnt).mean() - unseen.mean()
-    if worth > 0.03 and lead.mean() > max(worth / 2, 3 * lead.std() / np.sqrt(len(lead))):
+    unseen = chance_of_label(twin, certification)
+    lead = chance_of_label(frozen, certification) - unseen
+    lead_from_seeing = chance_of_label(twin, training).mean() - unseen.mean()
+    if lead_from_seeing > 0.03 and lead.mean() > max(lead_from_seeing / 2, 3 * lead.std() / np.sqrt(len(lead))):
         raise UserError(
             "The frozen estimator is as sure of these rows as if it had been fitted on them, so they say nothing about "
             "new ones. Pass rows that it has not seen, or the estimator without FrozenEstimator.",
@@ -119,11 +151,15 @@ def refuse_seen_rows(frozen: Classifier, twin: Any, inputs: Any, labels: Ints, l
 
 
 def boosted_trees(preprocessing: Preprocessing, n_rows: int, seed: int) -> HistGradientBoostingClassifier:
-    """For `tree_inputs`. On few rows, scikit-learn's own size of tree learns them by heart."""
+    """Build the default estimator, which takes `tree_inputs`.
+
+    Its trees are smaller for fewer rows, which trees of scikit-learn's default size would learn by heart.
+    """
     are_categories = []
     for feature in preprocessing.features:
         is_category = isinstance(feature, Category) and feature.width <= MAX_TREE_CATEGORIES
-        are_categories += [is_category] * (feature.width if isinstance(feature, Vector) else 1)
+        n_columns = feature.width if isinstance(feature, Vector) else 1
+        are_categories += [is_category] * n_columns
     leaves, rounds = next(size for rows, size in TREE_SIZES.items() if n_rows < rows)
     return HistGradientBoostingClassifier(
         learning_rate=0.15,
@@ -139,5 +175,8 @@ def boosted_trees(preprocessing: Preprocessing, n_rows: int, seed: int) -> HistG
 
 
 def tree_inputs(columns: Columns) -> Matrix:
-    """Trees need no one-hot features and no filled gaps. They take a negative category as unknown."""
+    """Stack parsed columns into a matrix [n, features] for `boosted_trees`.
+
+    Trees need no one-hot features and no filled gaps. They take a negative category as unknown.
+    """
     return np.column_stack(columns).astype(np.float32, copy=False)

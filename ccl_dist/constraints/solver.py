@@ -8,7 +8,6 @@ error, and solve again.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import chain, pairwise
 from typing import Any
 
@@ -20,7 +19,6 @@ from ccl_dist.constraints.head import (
     Calibration,
     ConstrainedHead,
     Learner,
-    Posteriors,
     Rule,
     fit_posteriors,
     mean_posteriors,
@@ -31,19 +29,19 @@ from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.categories import MISSING
 
-SOLVER_ROWS = 10_000
+SOLVER_ROWS = 10_000  # the convex problem sees only so many rows; its rules are measured on all
 SMOOTHING = 0.02  # the temperature of the decisions that the solver sees
 STIFFNESS = 1e3  # keeps the multipliers finite where the targets cannot be met
-SETTLING_ROUNDS = 4
+SETTLING_ROUNDS = 4  # rounds that only learn the posteriors' error, and offer no rule
 MAX_ROUNDS = 24
-DAMPING = 0.7
-TIGHTENING = 4e-4  # of each further round
+DAMPING = 0.7  # how far a round moves the estimate of that error towards what it measured
+TIGHTENING = 4e-4  # how much each round after the settling lowers the targets
 FRONTIER_POINTS = 16
-SHIFTS = 2 ** (np.arange(1, 41) / 8)  # of the odds at which the decision turns
-SCALES = np.arange(1, 61) / 30
+SHIFTS = 2 ** (np.arange(1, 41) / 8)  # factors on the odds at which the decision turns
+SCALES = np.arange(1, 61) / 30  # factors on a rule's prices
 BISECTIONS = 16
-COARSE = 0.1  # of the rows, with the very same posteriors
-BAGS = 8
+COARSE = 0.1  # posteriors are coarse if more than this share of the rows have the very same ones
+BAGS = 8  # how many models are then averaged
 
 
 def fit_within(
@@ -56,190 +54,246 @@ def fit_within(
     or_constant: bool = False,
     learn_label: Learner | None = None,
 ) -> "Solution":
-    """`rows` are those to learn from and those that judge. `inputs_of` gives what a scorer takes for some of them.
+    """Fit a head that keeps to the constraints, and certify it. Raise `UserError` if none is found.
 
-    `remedy` ends the message if they are too few. If only a constant keeps to the limits, that is an error too, unless
-    the caller takes it `or_constant`. The label is learnt as the groups are, unless there is a `learn_label`.
+    Args:
+        constraints: The limits and their confidence.
+        annotations: The labels and groups of all rows.
+        rows: The positions of the training rows, and those of the certification rows.
+        learn: Fits the models of the groups, and by default that of the label.
+        inputs_of: Gives what a scorer takes for the rows at some positions.
+        remedy: Ends the error's message if the rows are too few.
+        or_constant: Whether to accept a constant prediction, if nothing else keeps to the limits.
+        learn_label: Fits the model of the label in place of `learn`.
     """
-    learnt, judged = rows
-    bounds, x = Bounds(constraints, annotations.take(judged)), inputs_of(judged)
-    models: list[Posteriors] = [fit_posteriors(learn, learnt, constraints, annotations, learn_label)]
-    if constraints.limits and _are_coarse(models[0](inputs_of(judged[:1000]))):
-        halves = (np.random.default_rng(bag).permutation(learnt)[: (len(learnt) + 1) // 2] for bag in range(BAGS))
+    training, certification = rows
+    bounds = Bounds(constraints, annotations.take(certification))
+    x = inputs_of(certification)
+    models = [fit_posteriors(learn, training, constraints, annotations, learn_label)]
+    if constraints.limits and _are_coarse(models[0](inputs_of(certification[:1000]))):
+        halves = (_random_half(training, seed) for seed in range(BAGS))
         models = [fit_posteriors(learn, half, constraints, annotations, learn_label) for half in halves]
     posteriors = mean_posteriors(models, x)
 
-    labels, weights = bounds.annotations.labels.codes, bounds.annotations.aim_weights
-    p, known = posteriors[:, : bounds.n_classes], (labels != MISSING) & bounds.annotations.counts
-    calibration = Calibration.fit(p[known], labels[known], weights[known])
+    p = posteriors[:, : bounds.n_classes]
+    labels = bounds.annotations.labels.codes
+    known = (labels != MISSING) & bounds.annotations.counts
+    calibration = Calibration.fit(p[known], labels[known], bounds.annotations.aim_weights[known])
+
     problem = Problem(calibration(p), posteriors, bounds)
-    if (rule := problem.best(or_constant)) is None:
-        limits = describe_limits(constraints.limits)
-        if bounds.annotations.has_copies:
-            raise UserError(
-                f"Some rows equal others, and no classifier was found that keeps to {limits} both if they are copies "
-                f"and if they are different people. {remedy}",
-                code="copies",
-            )
-        raise shortage(bounds, _pooled_rates(bounds, problem.decide(problem.plain)), remedy) or UserError(
-            f"Nothing but an all but constant prediction was found that keeps to {limits}. "
-            "Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy.",
-            code="constant",
-        )
-    _warn_if_useless(decisions := problem.decide(rule), bounds)
+    rule = problem.best(or_constant)
+    if rule is None:
+        raise _why_none_passes(problem, remedy)
+    decisions = problem.decide(rule)
+    _warn_if_useless(decisions, bounds)
     certificate = certify(bounds, bounds.rates(decisions))
     return Solution(ConstrainedHead(models, calibration, rule, certificate), problem)
 
 
-def _are_coarse(posteriors: Floats) -> bool:
-    """A tree or a few neighbours give many rows one answer, and no rule can then part them."""
-    return bool(np.unique(posteriors, axis=0, return_counts=True)[1].max() > COARSE * len(posteriors))
-
-
 @dataclass(frozen=True)
 class Solution:
+    """A fitted head, with the problem that gave its rule."""
+
     head: ConstrainedHead
     problem: "Problem"
 
     def frontier(self, test_x: Any, test: Annotations) -> dict[str, Any]:
-        """Accuracy and the limited metrics as the limits tighten, and last for the head. Test rows chose nothing."""
-        problem, rules = self.problem, [*self.problem.frontier(), self.head.rule]
-        parts = {
-            "validation": (problem.bounds, (problem.p, problem.posteriors)),
-            "test": (Bounds(problem.bounds.constraints, test), self.head.posteriors(test_x)),
+        """Measure the accuracy and the limited metrics of ever tighter rules, and last of the head's own rule.
+
+        Each rule is measured on the certification rows (under "validation") and on the test rows, which chose nothing.
+        """
+        problem = self.problem
+        rules = [*problem.frontier(), self.head.rule]
+        test_bounds = Bounds(problem.bounds.constraints, test)
+        test_p, test_posteriors = self.head.posteriors(test_x)
+        frontier = {
+            "validation": _measure_rules(rules, problem.bounds, problem.p, problem.posteriors),
+            "test": _measure_rules(rules, test_bounds, test_p, test_posteriors),
         }
-        frontier = {}
-        for name, (bounds, given) in parts.items():
-            points = [_measure(bounds, rule.scores(*given).argmax(axis=1)) for rule in rules]
-            frontier[name] = {metric: [point[metric] for point in points] for metric in points[0]}
         return {"chosen": len(rules) - 1, "frontier": frontier}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A rule, and what it does on the certification rows."""
+
+    rule: Rule
+    decisions: Ints
+    """[rows]: the class that each row gets."""
+    upper: Floats
+    """[comparisons]: the upper confidence bounds that the decisions give."""
 
 
 class Problem:
     """Maximise the expected gain, with the expected comparisons at most their targets. It is solved in the dual."""
 
     def __init__(self, p: Floats, posteriors: Floats, bounds: Bounds) -> None:
-        """p [n, classes] is the calibrated P(label | x), and posteriors [n, classes + groups] are as they came."""
-        self.p, self.posteriors, self.bounds = p, posteriors, bounds
-        annotations, self._row_weights = bounds.annotations, bounds.annotations.aim_weights
-        sizes, cells = annotations.label_totals(), membership(bounds.cells, bounds.constraints, annotations)
+        """p [n, classes] is the calibrated P(label | x), and posteriors [n, classes + groups] are uncalibrated."""
+        self.p = p
+        self.posteriors = posteriors
+        self.bounds = bounds
+        self._row_weights = bounds.annotations.aim_weights
+
+        sizes = bounds.annotations.label_totals()
         gains = sizes.sum() / (len(sizes) * sizes.clip(1e-9)) if bounds.constraints.balanced else np.ones(len(sizes))
-        self.plain = Rule(gains, np.zeros((posteriors.shape[1], len(gains))))
-        self._readers = cells / (np.average(posteriors, axis=0, weights=self._row_weights) @ cells).clip(1e-9)
-        self._weights = posteriors[:SOLVER_ROWS] @ self._readers  # a rate is the mean of these times the decision
-        self._decides = np.eye(len(gains))[[cell.decision for cell in bounds.cells]]
+        self.plain = Rule(gains, prices=np.zeros((posteriors.shape[1], len(gains))))
+        """The best rule without any limits."""
+
+        in_cell = membership(bounds.cells, bounds.constraints, bounds.annotations)
+        cell_shares = np.average(posteriors, axis=0, weights=self._row_weights) @ in_cell
+        self._to_cell_weights = in_cell / cell_shares.clip(1e-9)
+        """[classes + groups, cells]: turns posteriors into the chance of each cell, over that cell's share of rows."""
+        self._cell_weights = posteriors[:SOLVER_ROWS] @ self._to_cell_weights
+        """[rows, cells]: a cell's expected rate is the mean, over the rows, of these times the decision."""
+        self._cell_decisions = np.eye(len(gains))[[cell.decision for cell in bounds.cells]]
+        """[cells, classes]: the decision that each cell's rate counts, one-hot."""
 
     def decide(self, rule: Rule) -> Ints:
         return rule.net_gains(self.p, self.posteriors).argmax(axis=1)
 
     def best(self, or_constant: bool) -> Rule | None:
-        """Along each path from the plain rule the first that passes, and of those the one that gains most."""
-        if not self.bounds.constraints.limits or self._first([self.plain], or_constant):
-            return self.plain
-        # Where many rows tie, the rounds jump over the limit, and a share of their prices would have done.
-        settled = next(tightened := self._tightened())
-        paths = [chain([settled], tightened), self._scaled(settled), *self._shifted()]
-        if or_constant:
-            paths += [[replace(self.plain, gains=gains)] for gains in np.eye(self.bounds.n_classes)]
-        return max(filter(None, (self._first(path, or_constant) for path in paths)), key=self._gain, default=None)
+        """Return the rule that gains most among those found to pass the bounds, or None if none is found.
 
-    def _first(self, path: Iterable[Rule], or_constant: bool) -> Rule | None:
-        bounds = self.bounds
-        for rule in path:
-            if (bounds.upper(bounds.rates(decisions := self.decide(rule))) <= bounds.most).all():
-                return rule if or_constant or not _is_all_but_constant(decisions, bounds.annotations) else None
+        Several paths of rules lead away from the plain rule, and each path offers the first of its rules that passes.
+        """
+        if not self.bounds.constraints.limits or self._first_to_pass([self._try(self.plain)], or_constant):
+            return self.plain
+        tightened = self._tightened()
+        settled = next(tightened)
+        paths: list[Iterable[Trial]] = [chain([settled], tightened)]
+        # Where many rows tie, the rounds jump over the limit, and a share of their prices would have done.
+        paths.append(self._scaled(settled.rule))
+        classes = np.eye(self.bounds.n_classes)
+        if len(classes) == 2:
+            paths += [self._shifted(favoured) for favoured in classes]
+        if or_constant:
+            paths += [[self._try(replace(self.plain, gains=only_one))] for only_one in classes]
+
+        offers = [self._first_to_pass(path, or_constant) for path in paths]
+        passing = [trial for trial in offers if trial is not None]
+        return max(passing, key=self._gain).rule if passing else None
+
+    def frontier(self) -> Iterator[Rule]:
+        """Yield the best rules under ever tighter targets, from the plain rule to one whose expected gaps are nil."""
+        most = self.bounds.most
+        multipliers = np.zeros(len(most))
+        loosest = (self._expected(multipliers) - most).max()
+        for slack in np.linspace(loosest, -max(0, most.max()), FRONTIER_POINTS):
+            targets = np.maximum(most + slack, most.clip(max=0))
+            multipliers = self._solve(targets, start=multipliers)
+            yield self._rule(multipliers)
+
+    def _try(self, rule: Rule) -> Trial:
+        decisions = self.decide(rule)
+        return Trial(rule, decisions, upper=self.bounds.upper(self.bounds.rates(decisions)))
+
+    def _first_to_pass(self, path: Iterable[Trial], or_constant: bool) -> Trial | None:
+        """Return the path's first trial that passes all bounds, unless that is a constant and none is wanted."""
+        for trial in path:
+            if (trial.upper <= self.bounds.most).all():
+                is_wanted = or_constant or not _is_all_but_constant(trial.decisions, self.bounds.annotations)
+                return trial if is_wanted else None
         return None
 
-    def _gain(self, rule: Rule) -> float:
-        """As expected, and not as the labels have it, so that the choice does not follow their noise."""
-        return float(self._row_weights @ (self.p * self.plain.gains)[np.arange(len(self.p)), self.decide(rule)])
+    def _gain(self, trial: Trial) -> float:
+        """Return the expected gain. The labels play no part, so that the choice does not follow their noise."""
+        gains = (self.p * self.plain.gains)[np.arange(len(self.p)), trial.decisions]
+        return float(self._row_weights @ gains)
 
-    def _scaled(self, settled: Rule) -> Iterator[Rule]:
-        """The settled rule at ever higher prices. The step that mends the plain rule's gaps is searched finely.
+    def _tightened(self) -> Iterator[Trial]:
+        """Try rules that lie at the limits, and then ever further inside."""
+        most = self.bounds.most
+        multipliers = np.zeros(len(most))
+        error = np.zeros(len(most))  # how far the measured bounds lie above the expected comparisons
+        for number in range(MAX_ROUNDS):
+            tighter = TIGHTENING * max(0, number - SETTLING_ROUNDS + 1)
+            multipliers = self._solve(most - error - tighter, start=multipliers)
+            trial = self._try(self._rule(multipliers))
+            if number >= SETTLING_ROUNDS:
+                yield trial
+            damping = DAMPING if number else 1
+            error += damping * (trial.upper - self._expected(multipliers) - error)
+
+    def _scaled(self, rule: Rule) -> Iterator[Trial]:
+        """Try the rule at ever higher prices. The step that mends the plain rule's gaps is searched finely.
 
         A large block of rows that are all but equal turns within one step, and a part of it is often enough.
         """
-        bounds = self.bounds
-
-        def at(scale: float) -> Rule:
-            return replace(settled, prices=scale * settled.prices)
-
-        def are_over(scale: float) -> Mask:
-            return bounds.upper(bounds.rates(self.decide(at(scale)))) > bounds.most
-
-        to_mend = are_over(0)
-
-        @cache
-        def is_enough(scale: float) -> bool:
-            return not are_over(scale)[to_mend].any()
-
-        def least_that_is_enough(low: float, high: float) -> float:
-            """It lies midway between two rows' turning points, so that rounding decides neither."""
-            least = _bisect(is_enough, low, high)
-            decisions = self.decide(at(least))
-            next_turn = _bisect(lambda scale: not np.array_equal(self.decide(at(scale)), decisions), least, high)
-            return (least + next_turn) / 2
-
+        unpriced = self._try(_at_scale(rule, 0))
+        broken = unpriced.upper > self.bounds.most
+        was_mended = not broken.any()
         for low, high in pairwise([0, *SCALES]):
-            if is_enough(high) and not is_enough(low):
-                yield at(least_that_is_enough(low, high))
-            yield at(high)
+            trial = self._try(_at_scale(rule, high))
+            is_mended = self._mends(trial, broken)
+            if is_mended and not was_mended:
+                scale = self._least_mending_scale(rule, broken, low, high)
+                yield self._try(_at_scale(rule, scale))
+            yield trial
+            was_mended = is_mended
 
-    def _shifted(self) -> Iterator[Iterable[Rule]]:
-        """One threshold for all, moved up or down. Where the inputs hide the group, there is little else to do."""
-        for favoured in np.eye(2) if self.bounds.n_classes == 2 else ():
-            yield [replace(self.plain, gains=self.plain.gains / shift ** (1 - favoured)) for shift in SHIFTS]
+    def _mends(self, trial: Trial, broken: Mask) -> bool:
+        """Return whether the trial passes every bound that `broken` [comparisons] marks."""
+        return not (trial.upper > self.bounds.most)[broken].any()
 
-    def _tightened(self) -> Iterator[Rule]:
-        """Rules that lie at the limits, and then ever further inside."""
-        bounds = self.bounds
-        multipliers, error = np.zeros(len(bounds.most)), np.zeros(len(bounds.most))
-        for number in range(MAX_ROUNDS):
-            tighter = TIGHTENING * max(0, number - SETTLING_ROUNDS + 1)
-            multipliers = self._solve(bounds.most - error - tighter, multipliers)
-            rule = self._rule(multipliers)
-            if number >= SETTLING_ROUNDS:
-                yield rule
-            measured = bounds.upper(bounds.rates(self.decide(rule)))
-            error += (DAMPING if number else 1) * (measured - bounds.matrix @ self._respond(multipliers)[1] - error)
+    def _least_mending_scale(self, rule: Rule, broken: Mask, low: float, high: float) -> float:
+        """Return about the least scale between `low` and `high` at which the rule passes the `broken` bounds.
 
-    def frontier(self) -> Iterator[Rule]:
-        """The best rules from the plain one to one whose expected gaps are nil."""
-        multipliers = np.zeros(len(self.bounds.most))
-        loosest = (self.bounds.matrix @ self._respond(multipliers)[1] - self.bounds.most).max()
-        for slack in np.linspace(loosest, -max(0, self.bounds.most.max()), FRONTIER_POINTS):
-            multipliers = self._solve(np.maximum(self.bounds.most + slack, self.bounds.most.clip(max=0)), multipliers)
-            yield self._rule(multipliers)
+        The scale lies midway between two rows' turning points, so that rounding decides neither row.
+        """
+        least = _bisect(lambda scale: self._mends(self._try(_at_scale(rule, scale)), broken), low, high)
+        decisions = self.decide(_at_scale(rule, least))
+        next_turn = _bisect(lambda scale: (self.decide(_at_scale(rule, scale)) != decisions).any(), least, high)
+        return (least + next_turn) / 2
+
+    def _shifted(self, favoured: Floats) -> Iterator[Trial]:
+        """Try one threshold for all groups, moved ever further in favour of one class. `favoured` [2] is one-hot.
+
+        Where the inputs hide the group, there is little else to do.
+        """
+        for shift in SHIFTS:
+            yield self._try(replace(self.plain, gains=self.plain.gains / shift ** (1 - favoured)))
 
     def _rule(self, multipliers: Floats) -> Rule:
-        return Rule(self.plain.gains, self._readers @ self._charges(multipliers))
+        return Rule(self.plain.gains, prices=self._to_cell_weights @ self._charges(multipliers))
 
     def _charges(self, multipliers: Floats) -> Floats:
-        """[cells, classes]."""
-        return (multipliers @ self.bounds.matrix)[:, None] * self._decides
+        """Return what the multipliers [comparisons] charge for each decision in each cell: [cells, classes]."""
+        return (multipliers @ self.bounds.matrix)[:, None] * self._cell_decisions
 
     def _solve(self, targets: Floats, start: Floats) -> Floats:
+        """Return the multipliers that hold the expected comparisons to the `targets`. All arrays are [comparisons]."""
         from scipy.optimize import minimize
 
         def dual(multipliers: Floats) -> tuple[float, Floats]:
             gain, rates = self._respond(multipliers)
             value = gain + multipliers @ targets + multipliers @ multipliers / (2 * STIFFNESS)
-            return float(value), targets - self.bounds.matrix @ rates + multipliers / STIFFNESS
+            gradient = targets - self.bounds.matrix @ rates + multipliers / STIFFNESS
+            return float(value), gradient
 
         options = {"maxiter": 200, "gtol": 2e-5, "ftol": 1e-12}
         return minimize(dual, start, jac=True, method="L-BFGS-B", bounds=[(0, None)] * len(start), options=options).x
 
+    def _expected(self, multipliers: Floats) -> Floats:
+        """Return the values [comparisons] that the posteriors lead us to expect at these multipliers."""
+        _, rates = self._respond(multipliers)
+        return self.bounds.matrix @ rates
+
     def _respond(self, multipliers: Floats) -> tuple[float, Floats]:
-        """The mean gain less the charges, and the rates [cells], of the best smooth decisions at these multipliers."""
-        scores = self.p[:SOLVER_ROWS] * self.plain.gains - self._weights @ self._charges(multipliers)
+        """Return the mean gain less charges, and the rates [cells], of the best smooth decisions at the multipliers."""
+        scores = self.p[:SOLVER_ROWS] * self.plain.gains - self._cell_weights @ self._charges(multipliers)
         chances = softmax(scores / SMOOTHING)
         shares = self._row_weights[:SOLVER_ROWS] / self._row_weights[:SOLVER_ROWS].sum()
         gain = shares @ (scores.max(axis=1) - SMOOTHING * np.log(chances.max(axis=1)))
-        return float(gain), (self._weights.T @ (shares[:, None] * chances) * self._decides).sum(axis=1)
+        rates_by_class = self._cell_weights.T @ (shares[:, None] * chances)
+        return float(gain), (rates_by_class * self._cell_decisions).sum(axis=1)
+
+
+def _at_scale(rule: Rule, scale: float) -> Rule:
+    return replace(rule, prices=scale * rule.prices)
 
 
 def _bisect(holds: Callable[[float], bool], low: float, high: float) -> float:
-    """About the least value between those two for which it holds, or else `high`."""
+    """Return about the least value between `low` and `high` for which `holds` is true, or else `high`."""
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
         if holds(middle):
@@ -249,38 +303,88 @@ def _bisect(holds: Callable[[float], bool], low: float, high: float) -> float:
     return high
 
 
-def _measure(bounds: Bounds, decisions: Ints) -> dict[str, float]:
-    annotations = bounds.annotations
-    hits, sizes = annotations.label_totals(decisions == annotations.labels.codes), annotations.label_totals()
-    point = {"accuracy": hits.sum() / sizes.sum(), "balanced_accuracy": (hits[sizes > 0] / sizes[sizes > 0]).mean()}
-    claims = certify(bounds, bounds.rates(decisions)).claims
-    for metric in bounds.constraints.limits:
-        found = [claim.estimate for claim in claims if claim.metric == metric]
-        point[metric] = min(found, default=1.0) if metric in FLOORS else max(found, default=0.0)
-    return point
+def _is_all_but_constant(decisions: Ints, annotations: Annotations) -> bool:
+    """Return whether at most a tenth as many rows differ from the commonest decision as from the commonest label."""
+    by_decision = np.bincount(decisions, annotations.aim_weights)
+    by_label = annotations.label_totals()
+    return 1 - by_decision.max() / by_decision.sum() <= 0.1 * (1 - by_label.max() / by_label.sum())
+
+
+def _are_coarse(posteriors: Floats) -> bool:
+    """Return whether many rows have one answer, as from a tree or a few neighbours. No rule can part those rows."""
+    _, counts = np.unique(posteriors, axis=0, return_counts=True)
+    return bool(counts.max() > COARSE * len(posteriors))
+
+
+def _random_half(rows: Ints, seed: int) -> Ints:
+    return np.random.default_rng(seed).permutation(rows)[: (len(rows) + 1) // 2]
+
+
+def _why_none_passes(problem: Problem, remedy: str) -> UserError:
+    """Return the error for a problem without a solution. It blames copies, too few rows, or else the limits."""
+    bounds = problem.bounds
+    limits = describe_limits(bounds.constraints.limits)
+    if bounds.annotations.has_copies:
+        return UserError(
+            f"Some rows equal others, and no classifier was found that keeps to {limits} both if they are copies "
+            f"and if they are different people. {remedy}",
+            code="copies",
+        )
+    too_few_rows = shortage(bounds, _pooled_rates(bounds, problem.decide(problem.plain)), remedy)
+    if too_few_rows:
+        return too_few_rows
+    return UserError(
+        f"Nothing but an all but constant prediction was found that keeps to {limits}. "
+        "Loosen the limits, add inputs that tell more, or if one class is rare, aim at balanced accuracy.",
+        code="constant",
+    )
+
+
+def _pooled_rates(bounds: Bounds, decisions: Ints) -> Floats:
+    """Return the rates [cells] that the decisions would give if all groups had the same."""
+    rates = []
+    for cell in bounds.cells:
+        has_label = np.isin(bounds.annotations.labels.codes, cell.labels(bounds.n_classes))
+        hits = decisions[has_label] == cell.decision
+        rates.append(hits.mean() if len(hits) else 0.5)
+    return np.array(rates)
 
 
 def _warn_if_useless(decisions: Ints, bounds: Bounds) -> None:
-    """Where the inputs hardly show the group, the cheapest way within the limits may be close to guessing."""
-    constraints, annotations, sizes = bounds.constraints, bounds.annotations, bounds.annotations.label_totals()
-    hits = annotations.label_totals(decisions == annotations.labels.codes).sum()
-    accuracy, majority = np.divide([hits, sizes.max()], max(sizes.sum(), 1e-9))
+    """Warn if the decisions are less accurate than the majority class.
+
+    Where the inputs hardly show the group, the cheapest way within the limits may be close to guessing.
+    """
+    constraints = bounds.constraints
+    annotations = bounds.annotations
+    sizes = annotations.label_totals()
+    total = max(sizes.sum(), 1e-9)
+    accuracy = annotations.label_totals(decisions == annotations.labels.codes).sum() / total
+    majority = sizes.max() / total
     if constraints.limits and not constraints.balanced and accuracy < majority:
         log.warning(
             "[under-majority] Within %s, the accuracy is %.1f%%, under the %.1f%% of always predicting the commonest "
             "class. Loosen the limits, or add rows.",
-            *(describe_limits(constraints.limits), 100 * accuracy, 100 * majority),
+            describe_limits(constraints.limits),
+            100 * accuracy,
+            100 * majority,
         )
 
 
-def _is_all_but_constant(decisions: Ints, annotations: Annotations) -> bool:
-    """Under a tenth as many rows get another decision as have another label."""
-    counts, sizes = np.bincount(decisions, annotations.aim_weights), annotations.label_totals()
-    return 1 - counts.max() / counts.sum() <= 0.1 * (1 - sizes.max() / sizes.sum())
+def _measure_rules(rules: list[Rule], bounds: Bounds, p: Floats, posteriors: Floats) -> dict[str, list[float]]:
+    """Return each metric's value under each rule, on the rows of `bounds`."""
+    points = [_measure(bounds, rule.scores(p, posteriors).argmax(axis=1)) for rule in rules]
+    return {metric: [point[metric] for point in points] for metric in points[0]}
 
 
-def _pooled_rates(bounds: Bounds, decisions: Ints) -> Floats:
-    """[cells]: the rate that each would have if all groups had the same."""
-    labels = bounds.annotations.labels.codes
-    among = (decisions[np.isin(labels, cell.labels(bounds.n_classes))] == cell.decision for cell in bounds.cells)
-    return np.array([hits.mean() if len(hits) else 0.5 for hits in among])
+def _measure(bounds: Bounds, decisions: Ints) -> dict[str, float]:
+    """Return the decisions' accuracy and balanced accuracy, and each limited metric for its worst attribute."""
+    annotations = bounds.annotations
+    hits = annotations.label_totals(decisions == annotations.labels.codes)
+    sizes = annotations.label_totals()
+    point = {"accuracy": hits.sum() / sizes.sum(), "balanced_accuracy": (hits[sizes > 0] / sizes[sizes > 0]).mean()}
+    claims = certify(bounds, bounds.rates(decisions)).claims
+    for metric in bounds.constraints.limits:
+        estimates = [claim.estimate for claim in claims if claim.metric == metric]
+        point[metric] = min(estimates, default=1.0) if metric in FLOORS else max(estimates, default=0.0)
+    return point
