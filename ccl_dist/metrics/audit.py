@@ -6,38 +6,30 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Floats, Ints
-from ccl_dist.core.config import DataConfig
-from ccl_dist.core.console import log
+from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.errors import UserError, some, warning, with_settings_named
 from ccl_dist.metrics.audit_classes import Column, on_one_scale, without_labels
+from ccl_dist.metrics.audit_embeddings import audit_embeddings, audit_inputs, checked_embeddings
 from ccl_dist.metrics.audit_groups import Predicted, by_groups, find_reference, paired
 from ccl_dist.metrics.audit_result import Audit
-from ccl_dist.metrics.intervals import Bootstrap
-from ccl_dist.metrics.leakage import collapse_warnings, leakage
-from ccl_dist.metrics.probes import Labelled, fit_probe
-from ccl_dist.metrics.rates import auc
 from ccl_dist.tables.categories import MISSING, Categories
-from ccl_dist.tables.columns import read_columns
 from ccl_dist.tables.frames import attribute_columns, frame_of, table_of
 from ccl_dist.tables.ids import read_ids
 from ccl_dist.tables.numbers import require_numbers
-from ccl_dist.tables.splits import Split, draw_split
 from ccl_dist.tables.table import Table, spelling
 from ccl_dist.tables.targets import parse_targets, read_attributes, read_groups
 
 
 @dataclass(frozen=True)
 class AuditSpec:
-    """Which of a table's columns, or rules on columns, play which part."""
+    """Says which of a table's columns, or rules on columns, play which part in an audit. `audit` explains the parts."""
 
     groups: Sequence[str]
     label: str | None = None
     predictions: Sequence[str] = ()
     scores: Sequence[str] = ()
-    """One for each prediction, or one for the last."""
+    """Either one score for each prediction, or a single score that belongs to the last prediction."""
     ids: str | None = None
     weight: str | None = None
     positive: str | None = None
@@ -46,7 +38,9 @@ class AuditSpec:
 
     @property
     def columns(self) -> list[str]:
-        return [*filter(None, [self.label, self.ids, self.weight]), *self.groups, *self.predictions, *self.scores]
+        """Every column or rule that the audit reads."""
+        optional = [name for name in (self.label, self.ids, self.weight) if name]
+        return [*optional, *self.groups, *self.predictions, *self.scores]
 
 
 def audit(
@@ -65,113 +59,206 @@ def audit(
     missing: Sequence[Any] = (),
     not_missing: Sequence[str] = (),
 ) -> Audit:
-    """Accuracy, fairness gaps and impact ratios with 95% intervals. Arguments are matched by position.
+    """Measure the accuracy, fairness gaps and impact ratios of any model's predictions, with 95% intervals.
+
+    The rows of the arguments are matched by position. Give either `prediction` or `embeddings`.
 
     Args:
-        label: [n] true classes, of any type. A row without one counts towards dp and the impact ratio alone.
-        group: [n] sensitive values; or a DataFrame, dict or [n, k] array, whose combinations are the groups.
-        prediction: [n] predicted classes; or a dict or DataFrame of several, which are compared with the first.
-        embeddings: [n, d], instead of `prediction`. A linear probe is fitted on 72% of the rows, chosen on 8%
-            and scored on 20%, and attackers measure the leakage of the group.
-        score: [n] scores of the positive class, for the AUC and the calibration; one for each prediction.
-        ids: [n]; rows that share one are resampled, and split, together.
-        positive: The positive class. Of 0/1, -1/1, booleans and no/yes it is the second.
-        weight: [n] sampling weights.
-        reference: The group that impact ratios are taken against. By default the one with the highest rate.
-        inputs: [n, columns], a DataFrame or an array that the embeddings were made from. Its leakage is given too.
-        drop_missing: Whether to leave rows with no group or no prediction out, and count them, instead of refusing.
+        label: The true classes [n], of any type. A row without one counts towards dp and the impact ratio alone.
+        group: The sensitive values [n]; or a DataFrame, dict or array [n, k], whose combinations are the groups.
+        prediction: The predicted classes [n]; or a dict or DataFrame of several, which are compared with the first.
+        embeddings: An array [n, d]. A linear probe is fitted on 72% of the rows, chosen on 8% and scored on 20%, and
+            attackers measure the leakage of the group.
+        score: The scores [n] of the positive class, for the AUC and the calibration. Give one for each prediction.
+        ids: Each row's person [n]. Rows that share an id are resampled, and split, together.
+        positive: The positive class. Of 0/1, -1/1, booleans and no/yes, the default is the second.
+        weight: Sampling weights [n].
+        reference: The group that impact ratios are taken against. The default is the one with the highest rate.
+        inputs: The DataFrame or array [n, columns] that the embeddings were made from. Its leakage is given too.
+        drop_missing: Whether to leave out, and count, the rows with no group or no prediction. Otherwise they are
+            refused.
         missing: Further values that mean "unknown".
         not_missing: Values, such as "NA", that are real.
+
+    Returns:
+        An `Audit`, which prints as tables. Its `to_dict()` has each metric's `value`, and the `low` and `high` ends of
+        the interval. With several predictions, each one's metrics stand under `predictions`.
+
+    Example:
+        >>> from ccl_dist import audit
+        >>> result = audit(label=[1, 0, 1, 0], prediction=[1, 0, 0, 0], group=["a", "a", "b", "b"])
+        >>> metrics = result.to_dict()
+        >>> metrics["accuracy"]["value"], metrics["dp"]["value"]
+        (0.75, 0.5)
     """
     columns: dict[str, Any] = {}
-
-    def add(role: str, values: Any, several: bool = False) -> list[str]:
-        """The names that the columns got. A name that is taken gets the role in front."""
-        given = {} if values is None else attribute_columns(values, role) if several else {role: values}
-        named = {f"{role} {name}" if name in columns else name: each for name, each in given.items()}
-        if len(named) < len(given) or named.keys() & columns.keys():
-            raise UserError(f"Two columns of the {role} have one name. Rename one.", code="repeated-column")
-        columns.update(named)
-        return list(named)
-
-    labels, cluster_ids, weights = add("label", label), add("ids", ids), add("weight", weight)
-    predictions, scores = (
-        add(role, each, isinstance(each, dict | pd.DataFrame))
-        for role, each in (("prediction", prediction), ("score", score))
-    )
+    label_name = _add_column(columns, "label", label)
+    ids_name = _add_column(columns, "ids", ids)
+    weight_name = _add_column(columns, "weight", weight)
+    predictions = _add_columns(columns, "prediction", prediction, several=isinstance(prediction, dict | pd.DataFrame))
+    scores = _add_columns(columns, "score", score, several=isinstance(score, dict | pd.DataFrame))
+    groups = _add_columns(columns, "group", group, several=True)
     spec = AuditSpec(
-        add("group", group, several=True),
-        next(iter(labels), None),
-        predictions,
-        scores,
-        next(iter(cluster_ids), None),
-        next(iter(weights), None),
-        None if positive is None else spelling(positive),
-        None if reference is None else spelling(reference),
-        drop_missing,
+        groups=groups,
+        label=label_name,
+        predictions=predictions,
+        scores=scores,
+        ids=ids_name,
+        weight=weight_name,
+        positive=None if positive is None else spelling(positive),
+        reference=None if reference is None else spelling(reference),
+        drop_missing=drop_missing,
     )
     table = Table.of_frame(frame_of(columns), "the input")
     table = table.read_with(missing=[*map(str, missing)], not_missing=list(not_missing))
     if inputs is not None:
         inputs = table_of(inputs if isinstance(inputs, pd.DataFrame) else np.asarray(inputs))
-    with with_settings_named(lambda key: key):
+    with with_settings_named(lambda key: key):  # errors then name this function's arguments, and no config keys
         return audit_table(table, spec, embeddings, inputs)
 
 
+def _add_columns(columns: dict[str, Any], role: str, values: Any, several: bool) -> list[str]:
+    """Add an argument of `audit` to `columns`, and return its names there. A taken name gets the role in front."""
+    if values is None:
+        return []
+    given = attribute_columns(values, role) if several else {role: values}
+    named = {f"{role} {name}" if name in columns else name: column for name, column in given.items()}
+    if len(named) < len(given) or named.keys() & columns.keys():
+        raise UserError(f"Two columns of the {role} have one name. Rename one.", code="repeated-column")
+    columns.update(named)
+    return list(named)
+
+
+def _add_column(columns: dict[str, Any], role: str, values: Any) -> str | None:
+    names = _add_columns(columns, role, values, several=False)
+    return names[0] if names else None
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The audited columns of a table, parsed. Every array has all of the table's rows."""
+
+    groups: Categories
+    """The combinations of the attributes."""
+    attributes: dict[str, Categories]
+    predictions: dict[str, Column]
+    label: Column | None
+    ids: Ints
+    usable: Mask
+    """Whether a row has every prediction."""
+    complete: Mask
+    """Whether a row has every prediction, and also a group."""
+    unknown: dict[str, int]
+    """The number of missing values in each column."""
+    flags: list[str]
+    """The warnings about missing values."""
+
+
 def audit_table(table: Table, spec: AuditSpec, embeddings: Any = None, inputs: Table | None = None) -> Audit:
-    if bool(spec.predictions) == (embeddings is not None):
+    """Audit the predictions in a table, or `embeddings` [rows, d] of its rows. `audit` and `ccl audit` call this."""
+    _check_spec(spec, has_embeddings=embeddings is not None)
+    targets = parse_targets(table, spec.groups, "the group")
+    groups = read_groups(table, targets)
+    attributes = read_attributes(table, targets)
+    if spec.reference:
+        spec = replace(spec, reference=find_reference(spec.reference, [groups, *attributes.values()]))
+    rows = _read_rows(table, spec, groups, attributes)
+    if embeddings is None:
+        return Audit(_of_predictions(table, spec, rows))
+    return Audit(_of_embeddings(checked_embeddings(embeddings, len(table)), inputs, spec, rows))
+
+
+def _check_spec(spec: AuditSpec, has_embeddings: bool) -> None:
+    if bool(spec.predictions) == has_embeddings:
         raise UserError("Give either a prediction or embeddings.", code="nothing-to-audit")
     if len(spec.scores) not in (0, 1, len(spec.predictions)):
         raise UserError("Give one score for each prediction, in the same order, or none.", code="score-count")
-    if embeddings is not None and spec.weight:
+    if has_embeddings and spec.weight:
         raise UserError(
             "Weights are for predictions: the attackers of embeddings take none. Leave them out.", code="no-effect"
         )
-    targets = parse_targets(table, spec.groups, "the group")
-    groups, attributes = read_groups(table, targets), read_attributes(table, targets)
-    if spec.reference:
-        spec = replace(spec, reference=find_reference(spec.reference, [groups, *attributes.values()]))
-    guesses = {name: _column(table, name, "prediction") for name in spec.predictions}
+
+
+def _read_rows(table: Table, spec: AuditSpec, groups: Categories, attributes: dict[str, Categories]) -> _Rows:
+    """Read the predictions, the label and the ids, and find the rows that lack something."""
+    predictions = {name: _column(table, name, "prediction") for name in spec.predictions}
     label = _column(table, spec.label, "label") if spec.label else None
 
-    needed = attributes | {name: guess.values for name, guess in guesses.items()}
+    needed = attributes | {name: prediction.values for name, prediction in predictions.items()}
     unknown = _count_unknown(table, needed, spec.drop_missing)
-    usable = np.all([np.ones(len(table), bool), *(guess.values.codes != MISSING for guess in guesses.values())], axis=0)
+    usable = np.ones(len(table), bool)
+    for prediction in predictions.values():
+        usable &= prediction.values.codes != MISSING
     complete = usable & (groups.codes != MISSING)
     if len(groups.keep(complete).names) < 2:
         raise UserError(
             f"All rows of {table.origin} are in one group, {some(groups.names)}, so there is no gap.", code="one-group"
         )
-    cluster_ids = read_ids(table, table.require(spec.ids, "the id")) if spec.ids else np.arange(len(table))
+    ids = read_ids(table, table.require(spec.ids, "the id")) if spec.ids else np.arange(len(table))
 
-    flags = [warning("left-out", f"{(~complete).sum():,} row(s) with a missing value were left out.")]
-    flags = [] if complete.all() else flags
-    if label and (unlabelled := int((label.values.codes == MISSING).sum())):
+    flags = []
+    if not complete.all():
+        flags.append(warning("left-out", f"{(~complete).sum():,} row(s) with a missing value were left out."))
+    if label and (label.values.codes == MISSING).any():
+        unlabelled = int((label.values.codes == MISSING).sum())
         unknown[label.target.name] = unlabelled
         text = f"{unlabelled:,} row(s) have no label. They count towards dp and the impact ratio alone."
         flags.append(warning("no-label", text))
-    shared = {"by": " & ".join(attributes), "unknown": unknown, "weighted": bool(spec.weight)}
+    return _Rows(
+        groups=groups,
+        attributes=attributes,
+        predictions=predictions,
+        label=label,
+        ids=ids,
+        usable=usable,
+        complete=complete,
+        unknown=unknown,
+        flags=flags,
+    )
 
-    if embeddings is not None:
-        x, known = checked_embeddings(embeddings, len(table))[complete], groups.keep(complete)
-        labels = label.oriented(spec.positive).take(complete) if label else None
-        content = audit_embeddings(x, labels, known, cluster_ids[complete], spec.reference)
-        if inputs is not None:
-            content |= audit_inputs(inputs, complete, known, cluster_ids[complete])
-        return Audit(content | shared | {"flags": content["flags"] + flags})
 
-    models = _read_models(table, spec, label, guesses, cluster_ids, usable)
-    found = {}
+def _of_embeddings(x: Any, inputs: Table | None, spec: AuditSpec, rows: _Rows) -> dict[str, Any]:
+    """Return the content of an audit of embeddings x [rows, d]."""
+    groups = rows.groups.keep(rows.complete)
+    labels = rows.label.oriented(spec.positive).take(rows.complete) if rows.label else None
+    ids = rows.ids[rows.complete]
+    content = audit_embeddings(x[rows.complete], labels, groups, ids, spec.reference)
+    if inputs is not None:
+        content |= audit_inputs(inputs, rows.complete, groups, ids)
+    return _with_context(content, spec, rows)
+
+
+def _of_predictions(table: Table, spec: AuditSpec, rows: _Rows) -> dict[str, Any]:
+    """Return the content of an audit of one prediction, or of several with their differences from the first."""
+    groups = rows.groups.keep(rows.complete)
+    has_group = rows.complete[rows.usable]
+    models = _read_models(table, spec, rows)
+    contents = {}
     for name, model in models.items():
-        content = by_groups(model.take(complete[usable]), groups.keep(complete), spec.reference)
-        alone = _each_alone(model, attributes, usable, spec.reference) if len(attributes) > 1 else {}
-        found[name] = content | shared | {"prediction": name, "attributes": alone, "flags": content["flags"] + flags}
-    (first_name, first), *others = ((name, model.take(complete[usable])) for name, model in models.items())
-    differences = {f"{name} minus {first_name}": paired(model, first, groups.keep(complete)) for name, model in others}
-    return Audit({"predictions": found, "differences": differences} if others else found[first_name])
+        content = _with_context(by_groups(model.take(has_group), groups, spec.reference), spec, rows)
+        alone = _each_alone(model, rows, spec.reference) if len(rows.attributes) > 1 else {}
+        contents[name] = content | {"prediction": name, "attributes": alone}
+
+    first, *others = models
+    if not others:
+        return contents[first]
+    baseline = models[first].take(has_group)
+    differences = {f"{name} minus {first}": paired(models[name].take(has_group), baseline, groups) for name in others}
+    return {"predictions": contents, "differences": differences}
+
+
+def _with_context(content: dict[str, Any], spec: AuditSpec, rows: _Rows) -> dict[str, Any]:
+    """Add to some metrics what the groups are, whether the rows are weighted, and which values were missing."""
+    return content | {
+        "by": " & ".join(rows.attributes),
+        "unknown": rows.unknown,
+        "weighted": bool(spec.weight),
+        "flags": content["flags"] + rows.flags,
+    }
 
 
 def _column(table: Table, name: str, role: str) -> Column:
+    """Read the one column, or rule on a column, that `name` gives. `role` is "label" or "prediction"."""
     first, *others = parse_targets(table, [name], f"the {role}")
     if others:
         raise UserError(
@@ -181,42 +268,41 @@ def _column(table: Table, name: str, role: str) -> Column:
 
 
 def _count_unknown(table: Table, columns: dict[str, Categories], drop_missing: bool) -> dict[str, int]:
+    """Count each column's missing values. Without `drop_missing`, refuse any."""
+    counts = {}
     for name, column in columns.items():
-        if (missing := column.codes == MISSING).any() and not drop_missing:
+        missing = column.codes == MISSING
+        if missing.any() and not drop_missing:
             raise UserError(
                 f"{table.where(int(missing.argmax()))}: {name} is missing, as in {missing.sum():,} row(s) in all. Fill "
                 "them in, or count them as unknown with data.drop_missing; a real value such as NA needs "
                 "data.not_missing.",
                 code="missing-value",
             )
-    return {name: int((column.codes == MISSING).sum()) for name, column in columns.items()}
+        counts[name] = int(missing.sum())
+    return counts
 
 
-def _read_models(
-    table: Table,
-    spec: AuditSpec,
-    label: Column | None,
-    guesses: dict[str, Column],
-    cluster_ids: NDArray[np.int64],
-    usable: NDArray[np.bool_],
-) -> dict[str, Predicted]:
-    """For the `usable` rows, which have every prediction."""
-    table, models = table.keep(usable), {}
+def _read_models(table: Table, spec: AuditSpec, rows: _Rows) -> dict[str, Predicted]:
+    """Return each prediction with its labels, scores and weights, for the rows that have every prediction."""
+    table = table.keep(rows.usable)
     weights = _weights(table, spec.weight) if spec.weight else None
-    label = replace(label, values=label.values.take(usable)) if label and label.values.names else None
-    score_of = dict(zip(reversed(spec.predictions), reversed(spec.scores), strict=False))
-    for name, guess in guesses.items():
-        guess = replace(guess, values=guess.values.take(usable))
+    label = rows.label.take(rows.usable) if rows.label and rows.label.values.names else None
+    score_of = dict(zip(reversed(spec.predictions), reversed(spec.scores), strict=False))  # a lone score is the last's
+    models = {}
+    for name, column in rows.predictions.items():
+        guess = column.take(rows.usable)
         if label:
             labels, predictions = on_one_scale(label, guess, spec.positive, table.origin)
         else:
             labels, predictions = without_labels(guess, spec.positive)
         scores = _scores(table, score_of[name], labels, predictions) if name in score_of else None
-        models[name] = Predicted(labels, predictions, cluster_ids[usable], scores, weights)
+        models[name] = Predicted(labels, predictions, ids=rows.ids[rows.usable], scores=scores, weights=weights)
     return models
 
 
-def _scores(table: Table, column: str, labels: Categories, predictions: NDArray[np.int64]) -> Floats:
+def _scores(table: Table, column: str, labels: Categories, predictions: Ints) -> Floats:
+    """Read a column of scores, and refuse one that is incomplete or that runs against the predictions."""
     values = require_numbers(table, table.require(column, "the score"), "Correct it.")
     if len(labels.names) != 2 or np.isnan(values).any():
         raise UserError(
@@ -234,84 +320,21 @@ def _scores(table: Table, column: str, labels: Categories, predictions: NDArray[
 
 def _weights(table: Table, column: str) -> Floats:
     weights = require_numbers(table, table.require(column, "the weight"), "Correct it.")
-    if (bad := ~(weights >= 0)).any() or not weights.any():
+    is_bad = ~(weights >= 0)  # negative or NaN
+    if is_bad.any() or not weights.any():
         raise UserError(
-            f"{table.where(int(bad.argmax()))}: a weight in {column!r} must be 0 or more, and not all 0.",
+            f"{table.where(int(is_bad.argmax()))}: a weight in {column!r} must be 0 or more, and not all 0.",
             code="bad-weights",
         )
     return weights
 
 
-def _each_alone(
-    model: Predicted, attributes: dict[str, Categories], usable: NDArray[np.bool_], reference: str | None
-) -> dict[str, Any]:
-    """A row counts for an attribute that it has, even if it lacks another."""
-    found = {}
-    for name, groups in attributes.items():
+def _each_alone(model: Predicted, rows: _Rows, reference: str | None) -> dict[str, Any]:
+    """Return the metrics by each attribute on its own. A row counts for one that it has, even if it lacks another."""
+    by_attribute = {}
+    for name, groups in rows.attributes.items():
         known = groups.codes != MISSING
-        if len((present := groups.keep(usable & known)).names) > 1:
-            found[name] = by_groups(model.take(known[usable]), present, reference)
-    return found
-
-
-def checked_embeddings(embeddings: Any, n: int) -> Any:
-    x = np.asarray(embeddings)
-    if x.ndim != 2 or len(x) != n or x.dtype.kind not in "fiub" or not x.size:
-        raise UserError(
-            f"The embeddings are {x.dtype} {list(x.shape)}, and must be numbers [{n}, d], one row for each.",
-            code="bad-shape",
-        )
-    x = x.astype(np.float32, copy=False)
-    if (bad := ~np.isfinite(x).all(axis=1)).any():
-        raise UserError(
-            f"Row {bad.argmax()} of the embeddings is not finite. Check the model that made them.", code="not-finite"
-        )
-    return x
-
-
-def audit_embeddings(
-    x: Any, labels: Categories | None, groups: Categories, ids: Ints, reference: str | None
-) -> dict[str, Any]:
-    """The leakage and, if there are labels, the metrics of a linear probe's predictions for the test rows."""
-    split = draw_split(ids, None, DataConfig())
-    test = split == Split.TEST
-    content: dict[str, Any] = {"rows": int(test.sum()), "flags": []}
-    if labels is not None:
-        train, val = ((split == part) & (labels.codes != MISSING) for part in (Split.TRAIN, Split.VAL))
-        if len(np.unique(labels.codes[train])) < 2 or not val.any() or not test.any():
-            raise UserError(
-                "There are too few rows, or too few classes, to fit a probe on the embeddings. Add more.",
-                code="too-few-rows",
-            )
-        fitted_on, chosen_on = (Labelled(x[part], labels.codes[part]) for part in (train, val))
-        p = fit_probe("linear", fitted_on, chosen_on, len(labels.names)).probabilities(x[test])
-        predicted = Predicted(labels.take(test), p.argmax(axis=1), ids[test], p[:, 1] if p.shape[1] == 2 else None)
-        content = by_groups(predicted, groups.take(test), reference)
-        content["auc"] = auc(predicted.labels, p, Bootstrap(predicted.ids)).to_dict()
-    return content | {"flags": content["flags"] + collapse_warnings(x), "leakage": _leakage(x, groups, ids)}
-
-
-def _leakage(x: Any, groups: Categories, ids: Ints) -> dict[str, Any]:
-    """Nobody has said which rows the encoder saw, so there is one set of attackers."""
-    split = draw_split(ids, None, DataConfig())
-    train, val, test = (Labelled(x[split == part], groups.codes[split == part]) for part in Split)
-    found = leakage(train, val, test, groups.names, ids[split == Split.TEST], also_unseen=False)
-    return {name: each.to_dict() for name, each in found.items()}
-
-
-def audit_inputs(inputs: Table, keep: Any, groups: Categories, ids: Ints) -> dict[str, Any]:
-    if len(inputs) != len(keep):
-        raise UserError(
-            f"The inputs have {len(inputs):,} rows, and must have {len(keep):,}, one for each embedding.",
-            code="row-counts",
-        )
-    is_training = draw_split(ids, None, DataConfig()) == Split.TRAIN
-    try:
-        columns = read_columns(table := inputs.keep(keep), DataConfig(), {}, [], is_training)
-        columns.refuse_too_many_features(table)
-        matrix = columns.preprocessing.encode(columns.values)
-    except UserError as error:  # the embeddings' own metrics stand without them
-        log.warning("The leakage of the inputs is not measured: %s", error)
-        return {}
-    names = [feature.column for feature in columns.preprocessing.features]
-    return {"input_leakage": _leakage(matrix, groups, ids), "input_columns": names}
+        present = groups.keep(rows.usable & known)
+        if len(present.names) > 1:
+            by_attribute[name] = by_groups(model.take(known[rows.usable]), present, reference)
+    return by_attribute

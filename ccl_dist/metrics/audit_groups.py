@@ -15,30 +15,47 @@ from ccl_dist.metrics.registry import METRICS
 from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories, truth_key
 
 COMPARED = ("accuracy", "dp", "impact_ratio", "eo", "eopp")
+"""The metrics in which two models are compared."""
+GAPS = COMPARED[1:]
 CALIBRATION_BINS = 10
+
+TinyGroups = dict[str, set[int]]
+"""For each rate, the codes of the groups that have too few rows behind it."""
 
 
 @dataclass(frozen=True)
 class Predicted:
-    """All arrays are [n]."""
+    """One model's predictions, with what is needed to score them. All arrays are [n]."""
 
     labels: Categories
     predictions: Ints
     ids: Ints
     scores: Floats | None = None
+    """The scores of the positive class."""
     weights: Floats | None = None
 
     def take(self, rows: Any) -> "Predicted":
-        scores, weights = (None if each is None else each[rows] for each in (self.scores, self.weights))
-        return Predicted(self.labels.take(rows), self.predictions[rows], self.ids[rows], scores, weights)
+        return Predicted(
+            labels=self.labels.take(rows),
+            predictions=self.predictions[rows],
+            ids=self.ids[rows],
+            scores=None if self.scores is None else self.scores[rows],
+            weights=None if self.weights is None else self.weights[rows],
+        )
 
     def scored(self, groups: Categories) -> Scores:
         by_class = None if self.scores is None else np.stack([-self.scores, self.scores], axis=1)
-        return score_predictions(self.labels, self.predictions, groups, self.ids, by_class, self.weights)
+        return score_predictions(
+            self.labels, self.predictions, groups, self.ids, probabilities=by_class, weights=self.weights
+        )
 
 
 def by_groups(predicted: Predicted, groups: Categories, reference: str | None) -> dict[str, Any]:
-    """One task's object of metrics.json, with what a reviewer asks for besides. Every row has a group."""
+    """Return one task's object of metrics.json, with what a reviewer asks for besides. Every row must have a group.
+
+    Each group gains its impact ratio, its calibration, and the rates for which it is tiny. Each gap gains the pair of
+    groups behind it and, if a tiny cell decides the gap, its value without the tiny groups.
+    """
     scores = predicted.scored(groups)
     content: dict[str, Any] = scores.to_dict() | {"rows": len(groups.codes)}
     for name, ratios in zip(groups.names, _impact_ratios(scores, groups, reference), strict=True):
@@ -51,139 +68,158 @@ def by_groups(predicted: Predicted, groups: Categories, reference: str | None) -
     tiny = _tiny_groups(predicted.labels, groups)
     for code, name in enumerate(groups.names):
         content["groups"][name]["tiny"] = [rate for rate, codes in tiny.items() if code in codes]
-    content |= {"reference": reference, "worst_pairs": {}, "without_tiny": {}}
-    for metric in (
-        metric for metric in COMPARED[1:] if scores.metrics[metric].value is not None or metric in ("eo", "eopp")
-    ):
-        _explain_gap(content, metric, predicted, groups, scores, tiny)
-    if shaky := content["without_tiny"]:
-        names = some([*map(repr, dict.fromkeys(name for each in shaky.values() for name in each["left_out"]))])
-        text = f"Cells of under {TINY_ROWS} rows decide {', '.join(shaky)}, so read also the metrics without {names}."
+    worst_pairs, without_tiny = _explain_gaps(predicted, groups, scores, tiny)
+    content |= {"reference": reference, "worst_pairs": worst_pairs, "without_tiny": without_tiny}
+    if without_tiny:
+        left_out = dict.fromkeys(name for estimate in without_tiny.values() for name in estimate["left_out"])
+        names = some([repr(name) for name in left_out])
+        gaps = ", ".join(without_tiny)
+        text = f"Cells of under {TINY_ROWS} rows decide {gaps}, so read also the metrics without {names}."
         content["flags"] = [*content["flags"], warning("tiny-cells", text)]
     return content
 
 
 def find_reference(name: str, candidates: list[Categories]) -> str:
-    """The group's own name, however a cell or the user spelt it."""
+    """Return the name that a group has among the `candidates`, however a cell or the user spelt it."""
 
     def key(text: str) -> list[str]:
         return [truth_key(part) for part in re.split("[=&]", text)]
 
-    names = [each for groups in candidates for each in groups.names]
-    if found := [name] * (name in names) or [each for each in names if key(each) == key(name)]:
-        return found[0]
+    names = [group for groups in candidates for group in groups.names]
+    if name in names:
+        return name
+    for group in names:
+        if key(group) == key(name):
+            return group
     raise UserError(
         f"There is no group {name!r} to serve as the reference. {did_you_mean(name, names)}", code="unknown-group"
     )
 
 
 def paired(ours: Predicted, theirs: Predicted, groups: Categories) -> dict[str, Any]:
-    """Ours minus theirs, on the same rows and the same bootstrap draws."""
-    first, second = ours.scored(groups), theirs.scored(groups)
-    is_degenerate = bool(first.warnings or second.warnings)
-    found = {
-        metric: difference(metric, [first.metrics[metric]], [second.metrics[metric]], is_degenerate)
-        for metric in COMPARED
-    }
-    return {metric: each.estimate.to_dict() | {"verdict": each.verdict} for metric, each in found.items()}
+    """Return each compared metric of `ours` minus that of `theirs`, on the same rows and the same bootstrap draws."""
+    our_scores = ours.scored(groups)
+    their_scores = theirs.scored(groups)
+    is_degenerate = bool(our_scores.warnings or their_scores.warnings)
+    differences = {}
+    for metric in COMPARED:
+        change = difference(metric, [our_scores.metrics[metric]], [their_scores.metrics[metric]], is_degenerate)
+        differences[metric] = change.estimate.to_dict() | {"verdict": change.verdict}
+    return differences
 
 
 def _cells(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the parts of a group's object that hold rates: one for each class, or with two classes the object."""
     return list(group["classes"].values()) if "classes" in group else [group]
 
 
 def _impact_ratios(scores: Scores, groups: Categories, reference: str | None) -> list[list[Estimate]]:
-    """[groups][classes]: each selection rate over that of the reference, or else of the group with the highest."""
-    rates, ratios = scores.rates.by_group["selection_rate"], list[list[Estimate]]()
-    best = np.nan_to_num(rates.value).argmax(axis=0)
-    references = best if reference not in groups.names else np.full_like(best, groups.names.index(reference))
+    """Return each selection rate over the reference group's, or else over the highest: [groups][classes]."""
+    rates = scores.rates.by_group["selection_rate"]
+    references = np.nan_to_num(rates.value).argmax(axis=0)  # a group for each class
+    if reference in groups.names:
+        references[:] = groups.names.index(reference)
+    ratios = []
     for group in range(len(groups.names)):
-        ratios.append([_ratio(rates[group, c], rates[other, c]) for c, other in enumerate(references)])
+        ratios.append([_ratio(rates[group, label], rates[other, label]) for label, other in enumerate(references)])
     return ratios
 
 
 def _ratio(rate: Resampled, reference: Resampled) -> Estimate:
     if not reference.value > 0 or np.isnan(rate.value):
         return Estimate(None, reason="the reference group has no selected row")
-    value, (low, high) = float(rate.value / reference.value), np.quantile(rate.draws / reference.draws, [0.025, 0.975])
+    value = float(rate.value / reference.value)
+    low, high = np.quantile(rate.draws / reference.draws, [0.025, 0.975])
     return Estimate(value, min(float(low), value), max(float(high), value))
 
 
 def _calibration(predicted: Predicted, groups: Categories) -> list[dict[str, Any]]:
-    """For each group: its mean score and its share of positive labels, over all labelled rows and in bins of score."""
+    """Compare each group's mean score with its share of positive labels, over its labelled rows and by score bin."""
     assert predicted.scores is not None
-    known, shape = predicted.labels.codes != MISSING, (len(groups.names), CALIBRATION_BINS)
-    cells = groups.codes * CALIBRATION_BINS + (predicted.scores * CALIBRATION_BINS).astype(int).clip(
-        max=CALIBRATION_BINS - 1
-    )
-    bootstrap = Bootstrap(predicted.ids, weights=predicted.weights)
-    amounts = (known, known * predicted.scores, predicted.labels.codes == 1)
-    rows, scores, positives = (bootstrap.totals(cells, shape, amount) for amount in amounts)
+    known = predicted.labels.codes != MISSING
+    bin_of_row = (predicted.scores * CALIBRATION_BINS).astype(int).clip(max=CALIBRATION_BINS - 1)
+    cells = groups.codes * CALIBRATION_BINS + bin_of_row
+    shape = (len(groups.names), CALIBRATION_BINS)
     counts = np.bincount(cells[known], minlength=np.prod(shape)).reshape(shape)
+    bootstrap = Bootstrap(predicted.ids, weights=predicted.weights)
+    weights = bootstrap.totals(cells, shape, known)
+    scores = bootstrap.totals(cells, shape, known * predicted.scores)
+    positives = bootstrap.totals(cells, shape, predicted.labels.codes == 1)
 
-    found: list[dict[str, Any]] = []
+    by_group = []
     for group in range(len(groups.names)):
-        size, excess = (each[group, :].map(lambda x: x.sum(axis=-1)) for each in (rows, scores - positives))
-        if not size.value:
-            found.append({"excess": Estimate(None, reason="no rows with a label").to_dict(), "bins": []})
-            continue
-        value, (low, high) = float(excess.value / size.value), np.quantile(excess.draws / size.draws, [0.025, 0.975])
-        bins = [
-            {"rows": int(count), "score": score / weight, "outcome": positive / weight}
-            for count, weight, score, positive in zip(
-                counts[group], rows.value[group], scores.value[group], positives.value[group], strict=True
-            )
-            if weight
-        ]
-        found.append({"excess": Estimate(value, float(low), float(high)).to_dict(), "bins": bins})
-    return found
+        bins = []
+        for number in np.flatnonzero(weights.value[group]):
+            weight = weights.value[group, number]
+            mean_score = scores.value[group, number] / weight
+            outcome = positives.value[group, number] / weight
+            bins.append({"rows": int(counts[group, number]), "score": mean_score, "outcome": outcome})
+        excess = _mean_over_bins(scores[group, :] - positives[group, :], weights[group, :])
+        by_group.append({"excess": excess.to_dict(), "bins": bins})
+    return by_group
 
 
-def _tiny_groups(labels: Categories, groups: Categories) -> dict[str, set[int]]:
-    """For each rate, the groups that have too few rows behind it."""
+def _mean_over_bins(totals: Resampled, weights: Resampled) -> Estimate:
+    """Return the mean for one row, from the `totals` and the rows' `weights` in each bin: [bins]."""
+    total = totals.map(lambda x: x.sum(axis=-1))
+    weight = weights.map(lambda x: x.sum(axis=-1))
+    if not weight.value:
+        return Estimate(None, reason="no rows with a label")
+    low, high = np.quantile(total.draws / weight.draws, [0.025, 0.975])
+    return Estimate(float(total.value / weight.value), float(low), float(high))
+
+
+def _tiny_groups(labels: Categories, groups: Categories) -> TinyGroups:
+    """Find the tiny groups of each rate. If no row has a label, the only rate is the selection rate."""
     counts = np.stack([labels.take(groups.codes == code).sizes() for code in range(len(groups.names))])
-    scored = slice(1 if len(labels.names) == 2 else 0, None)
-    behind = {"selection_rate": groups.sizes()}
+    scored_classes = slice(1 if len(labels.names) == 2 else 0, None)
+    rows_behind = {"selection_rate": groups.sizes()}
     if counts.any():
-        behind |= {
-            "tpr": counts[:, scored].min(axis=1),
-            "fpr": (counts.sum(axis=1, keepdims=True) - counts)[:, scored].min(axis=1),
-        }
-    return {rate: set(np.flatnonzero(sizes < TINY_ROWS).tolist()) for rate, sizes in behind.items()}
+        other_labels = counts.sum(axis=1, keepdims=True) - counts
+        rows_behind["tpr"] = counts[:, scored_classes].min(axis=1)
+        rows_behind["fpr"] = other_labels[:, scored_classes].min(axis=1)
+    return {rate: set(np.flatnonzero(sizes < TINY_ROWS).tolist()) for rate, sizes in rows_behind.items()}
 
 
-def _explain_gap(
-    content: dict[str, Any],
-    metric: str,
-    predicted: Predicted,
-    groups: Categories,
-    scores: Scores,
-    tiny: dict[str, set[int]],
-) -> None:
-    """Name the pair behind a gap. If it rests on a tiny cell, give it without such groups too."""
-    if not set(METRICS[metric].rates) <= tiny.keys():
-        return
-    small = set().union(*(tiny[rate] for rate in METRICS[metric].rates))
-    involved = small
-    if scores.metrics[metric].value is not None:
-        pairs = _extreme_pairs(metric, scores)
-        content["worst_pairs"][metric] = {rate: [groups.names[code] for code in pair] for rate, pair in pairs.items()}
-        involved = {code for rate, pair in pairs.items() for code in pair if code in tiny[rate]}
-    if not involved:
-        return
-    rest = ~np.isin(groups.codes, list(small))
-    without = Estimate(None, reason="fewer than two groups are left")
-    if len((kept := groups.keep(rest)).names) > 1:
-        without = replace(predicted.take(rest), scores=None).scored(kept).metrics[metric]
-    content["without_tiny"][metric] = without.to_dict() | {"left_out": [groups.names[code] for code in sorted(small)]}
+def _explain_gaps(
+    predicted: Predicted, groups: Categories, scores: Scores, tiny: TinyGroups
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the pairs of groups behind each gap, and each gap that rests on a tiny cell without the tiny groups."""
+    worst_pairs = {}
+    without_tiny = {}
+    for metric in GAPS:
+        rates = METRICS[metric].rates
+        if not set(rates) <= tiny.keys():
+            continue
+        small = set().union(*(tiny[rate] for rate in rates))
+        if scores.metrics[metric].value is None:
+            # A tiny group that lacks one of the labels may be why these two are undefined.
+            rests_on_tiny = metric in ("eo", "eopp") and bool(small)
+        else:
+            pairs = _extreme_pairs(metric, scores)
+            worst_pairs[metric] = {rate: [groups.names[code] for code in pair] for rate, pair in pairs.items()}
+            rests_on_tiny = any(tiny[rate].intersection(pair) for rate, pair in pairs.items())
+        if rests_on_tiny:
+            without_tiny[metric] = _without_groups(metric, predicted, groups, left_out=sorted(small))
+    return worst_pairs, without_tiny
+
+
+def _without_groups(metric: str, predicted: Predicted, groups: Categories, left_out: list[int]) -> dict[str, Any]:
+    """Measure a gap again without the groups that have these codes."""
+    is_kept = ~np.isin(groups.codes, left_out)
+    kept_groups = groups.keep(is_kept)
+    if len(kept_groups.names) > 1:
+        estimate = replace(predicted.take(is_kept), scores=None).scored(kept_groups).metrics[metric]
+    else:
+        estimate = Estimate(None, reason="fewer than two groups are left")
+    return estimate.to_dict() | {"left_out": [groups.names[code] for code in left_out]}
 
 
 def _extreme_pairs(metric: str, scores: Scores) -> dict[str, tuple[int, int]]:
-    """For each of a metric's rates, the groups with the highest and the lowest, in the worst class."""
-    values = [scores.rates.by_group[rate].value for rate in METRICS[metric].rates]
-    spread = sum(np.ptp(each, axis=0) for each in values)
-    worst = np.argmax(spread / values[0].max(axis=0).clip(1e-12) if metric == "impact_ratio" else spread)
-    return {
-        rate: (int(each[:, worst].argmax()), int(each[:, worst].argmin()))
-        for rate, each in zip(METRICS[metric].rates, values, strict=True)
-    }
+    """For each of a metric's rates, return the groups with the highest and the lowest rate in the worst class."""
+    rates = {name: scores.rates.by_group[name].value for name in METRICS[metric].rates}  # each [groups, classes]
+    spread = sum(np.ptp(values, axis=0) for values in rates.values())
+    if metric == "impact_ratio":
+        spread = spread / rates["selection_rate"].max(axis=0).clip(1e-12)
+    worst = np.argmax(spread)
+    return {name: (int(values[:, worst].argmax()), int(values[:, worst].argmin())) for name, values in rates.items()}

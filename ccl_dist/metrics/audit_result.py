@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ccl_dist.core.console import TextTable
-from ccl_dist.metrics.audit_groups import COMPARED
+from ccl_dist.metrics.audit_groups import GAPS
 from ccl_dist.metrics.comparison import Requirement
 from ccl_dist.metrics.leakage import ABOUT_LEAKAGE, WORST, describe_leakage
 from ccl_dist.metrics.registry import METRICS, metrics_of
@@ -16,83 +16,81 @@ NO_VERDICT = "These are measurements, not a legal verdict."
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """Prints as tables. `to_dict()` is one task's object of metrics.json, with the audit's further metrics."""
+    """The result of `audit`. It prints as tables."""
 
     _content: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the metrics in the form of one task's object of metrics.json, with the audit's further metrics."""
         return self._content
 
     @property
     def models(self) -> dict[str, dict[str, Any]]:
-        """The metrics of each prediction."""
+        """The metrics of each prediction, by its name."""
         if "groups" in self._content:
             return {self._content.get("prediction", "the probe"): self._content}
         return self._content.get("predictions", {})  # embeddings without a label have none
 
     def check(self, requirement: Requirement) -> list[dict[str, Any]]:
-        """For each prediction, its value and whether that passes. What is undefined does not."""
-        found = []
+        """Return, for each prediction, the required metric's value and whether it passes. An undefined one fails."""
+        checks = []
         for name, content in (self.models or {"the embeddings": self._content}).items():
-            value = (content | content.get("leakage", {})).get(requirement.metric, {}).get(requirement.end)
-            found.append(
-                {"rule": requirement.text, "prediction": name, "value": value, "met": requirement.is_met_by(value)}
-            )
-        return found
+            metrics = content | content.get("leakage", {})
+            value = metrics.get(requirement.metric, {}).get(requirement.end)
+            is_met = requirement.is_met_by(value)
+            checks.append({"rule": requirement.text, "prediction": name, "value": value, "met": is_met})
+        return checks
 
     def headline(self) -> list[str]:
-        content, lines = self._content, []
-        if "leakage" in content:
-            worst = content["leakage"][WORST], content.get("input_leakage", {}).get(WORST)
-            lines.append(f"{describe_leakage(*worst, content.get('input_columns', ()))} {ABOUT_LEAKAGE}")
+        """Return the lines above the tables: the worst leakage, what was measured, and the lowest impact ratios."""
+        lines = []
+        if "leakage" in self._content:
+            sentence = describe_leakage(
+                self._content["leakage"][WORST],
+                of_inputs=self._content.get("input_leakage", {}).get(WORST),
+                columns=self._content.get("input_columns", ()),
+            )
+            lines.append(f"{sentence} {ABOUT_LEAKAGE}")
         if not self.models:
             return lines
-        classes = (content := next(iter(self.models.values())))["classes"]
+        first = next(iter(self.models.values()))
+        classes = first["classes"]
         kind = f"positive class {classes[1]!r}" if len(classes) == 2 else f"the worst of {len(classes)} classes"
-        weighted = ", weighted" if content.get("weighted") else ""
-        lines.append(f"{content['rows']:,} rows{weighted}, {kind}, 95% intervals. {NO_VERDICT}")
-        return lines + [line for name, each in self.models.items() for line in _lowest_ratio(name, each)]
+        weighted = ", weighted" if first.get("weighted") else ""
+        lines.append(f"{first['rows']:,} rows{weighted}, {kind}, 95% intervals. {NO_VERDICT}")
+        for name, content in self.models.items():
+            if "impact_ratio" in content["worst_pairs"]:
+                lines.append(_lowest_ratio(name, content))
+        return lines
 
     def tables(self) -> Iterator[TextTable]:
-        if leaks := self._content.get("leakage"):
-            inputs = self._content.get("input_leakage", {})
-            rows = [
-                [
-                    METRICS[key].heading,
-                    METRICS[key].interval(each),
-                    METRICS[key].interval(inputs[key]) if key in inputs else "",
-                ]
-                for key, each in leaks.items()
-            ]
-            yield TextTable("The attackers' AUC", ["attacker", "embeddings", "inputs" if inputs else ""], rows)
+        """Yield the tables: leakage, each prediction's metrics and groups, differences, and unknown values."""
+        if self._content.get("leakage"):
+            yield _leakage_table(self._content["leakage"], self._content.get("input_leakage", {}))
         for name, content in self.models.items():
-            yield from _tables(f"{name}, by {content['by']}", content)
+            yield _metrics_table(f"{name}, by {content['by']}", content)
+            yield _groups_table(content)
             for attribute, alone in content.get("attributes", {}).items():
-                yield from _tables(f"{name}, by {attribute} alone", alone, gaps_only=True)
-        if differences := self._content.get("differences"):
-            rows = [
-                [pair, METRICS[metric].heading, METRICS[metric].interval(each, signed=True), each["verdict"]]
-                for pair, by_metric in differences.items()
-                for metric, each in by_metric.items()
-                if each["value"] is not None
-            ]
-            yield TextTable("Paired differences", ["comparison", "metric", "difference", "verdict"], rows)
-        if any((unknown := next(iter(self.models.values()), self._content)["unknown"]).values()):
-            yield TextTable(
-                "Unknown values", ["column", "rows"], [[name, f"{count:,}"] for name, count in unknown.items()]
-            )
+                yield _metrics_table(f"{name}, by {attribute} alone", alone, gaps_only=True)
+                yield _groups_table(alone)
+        if self._content.get("differences"):
+            yield _differences_table(self._content["differences"])
+        unknown = next(iter(self.models.values()), self._content)["unknown"]
+        if any(unknown.values()):
+            rows = [[name, f"{count:,}"] for name, count in unknown.items()]
+            yield TextTable("Unknown values", ["column", "rows"], rows)
 
     def warnings(self) -> list[str]:
-        lines = [] if self.models else list(self._content["flags"])
+        """Return all warnings. If there are several predictions, each warning starts with its prediction's name."""
+        if not self.models:
+            return list(self._content["flags"])
+        lines = []
         for name, content in self.models.items():
             prefix = f"{name}: " if len(self.models) > 1 else ""
             lines += [prefix + flag for flag in content["flags"]]
-            lines += [
-                f"{prefix}by {by} alone, {flag}"
-                for by, alone in content.get("attributes", {}).items()
-                for flag in alone["flags"]
-                if flag not in content["flags"]
-            ]
+            for attribute, alone in content.get("attributes", {}).items():
+                further = [flag for flag in alone["flags"] if flag not in content["flags"]]
+                lines += [f"{prefix}by {attribute} alone, {flag}" for flag in further]
         return lines
 
     def __repr__(self) -> str:
@@ -100,60 +98,84 @@ class Audit:
         return "\n\n".join(["\n".join(self.headline()), *map(str, self.tables()), *warnings])
 
 
-def _lowest_ratio(name: str, content: dict[str, Any]) -> list[str]:
-    if "impact_ratio" not in content["worst_pairs"]:
-        return []
+def _lowest_ratio(name: str, content: dict[str, Any]) -> str:
     highest, lowest = content["worst_pairs"]["impact_ratio"]["selection_rate"]
     ratio = METRICS["impact_ratio"].interval(content["impact_ratio"])
-    return [f"{name}: the lowest impact ratio is {ratio}, of {lowest} against {highest}."]
+    return f"{name}: the lowest impact ratio is {ratio}, of {lowest} against {highest}."
 
 
-def _tables(caption: str, content: dict[str, Any], gaps_only: bool = False) -> Iterator[TextTable]:
-    has_labels = content["accuracy"]["value"] is not None
-    shown = [key for key in metrics_of("task") if (has_labels or key in ("dp", "impact_ratio"))]
-    shown = [key for key in shown if not gaps_only or key in COMPARED[1:]]
-    rows = [[METRICS[key].heading, METRICS[key].interval(content[key]), _remark(key, content)] for key in shown]
-    yield TextTable(f"{caption}. eo is eopp plus the false-positive gap.", ["metric", "value", ""], rows)
-
-    rates = RATES if has_labels else RATES[:2]
-    has_calibration = has_labels and any("calibration" in group for group in content["groups"].values())
+def _leakage_table(of_embeddings: dict[str, Any], of_inputs: dict[str, Any]) -> TextTable:
     rows = []
-    for name, group in content["groups"].items():
+    for key, estimate in of_embeddings.items():
+        metric = METRICS[key]
+        in_inputs = metric.interval(of_inputs[key]) if key in of_inputs else ""
+        rows.append([metric.heading, metric.interval(estimate), in_inputs])
+    return TextTable("The attackers' AUC", ["attacker", "embeddings", "inputs" if of_inputs else ""], rows)
+
+
+def _differences_table(differences: dict[str, Any]) -> TextTable:
+    rows = []
+    for pair, by_metric in differences.items():
+        for key, change in by_metric.items():
+            if change["value"] is not None:
+                rows.append([pair, METRICS[key].heading, METRICS[key].interval(change, signed=True), change["verdict"]])
+    return TextTable("Paired differences", ["comparison", "metric", "difference", "verdict"], rows)
+
+
+def _has_labels(content: dict[str, Any]) -> bool:
+    return content["accuracy"]["value"] is not None
+
+
+def _metrics_table(caption: str, content: dict[str, Any], gaps_only: bool = False) -> TextTable:
+    shown = metrics_of("task") if _has_labels(content) else ["dp", "impact_ratio"]
+    if gaps_only:
+        shown = [key for key in shown if key in GAPS]
+    rows = [[METRICS[key].heading, METRICS[key].interval(content[key]), _remark(key, content)] for key in shown]
+    return TextTable(f"{caption}. eo is eopp plus the false-positive gap.", ["metric", "value", ""], rows)
+
+
+def _groups_table(content: dict[str, Any]) -> TextTable:
+    """Return the table of rates, with a row for each group, or with more than two classes for each group and class."""
+    groups = content["groups"]
+    has_labels = _has_labels(content)
+    has_calibration = has_labels and any("calibration" in group for group in groups.values())
+    rates = RATES if has_labels else RATES[:2]
+    header = ["group", "rows", *(METRICS[rate].heading for rate in rates)]
+    if has_labels:
+        header.append("accuracy %")
+    if has_calibration:
+        header.append("score less outcome")
+
+    rows = []
+    for name, group in groups.items():
         for label, cell in group.get("classes", {"": group}).items():
             row = [f"{name}: {label}" if label else name, f"{group['rows']:,}"]
-            row += [
-                METRICS[rate].interval(cell[rate]) + ("*" if _rate_of(rate) in group["tiny"] else "") for rate in rates
-            ]
-            row += [METRICS["accuracy"].interval(group["accuracy"])] if has_labels else []
-            rows.append(
-                row
-                + (
-                    [METRICS["selection_rate"].interval(group["calibration"]["excess"], signed=True)]
-                    if has_calibration
-                    else []
-                )
-            )
-    header = [
-        "group",
-        "rows",
-        *(METRICS[rate].heading for rate in rates),
-        *["accuracy %"] * has_labels,
-        *["score less outcome"] * has_calibration,
-    ]
-    against = content["reference"] if content["reference"] in content["groups"] else "the highest rate"
-    starred = " A star marks a tiny cell." if any(group["tiny"] for group in content["groups"].values()) else ""
-    yield TextTable(f"Its groups. Impact ratios are against {against}.{starred}", header, rows)
+            row += [METRICS[rate].interval(cell[rate]) + _star(rate, group) for rate in rates]
+            if has_labels:
+                row.append(METRICS["accuracy"].interval(group["accuracy"]))
+            if has_calibration:
+                row.append(METRICS["selection_rate"].interval(group["calibration"]["excess"], signed=True))
+            rows.append(row)
+
+    against = content["reference"] if content["reference"] in groups else "the highest rate"
+    starred = " A star marks a tiny cell." if any(group["tiny"] for group in groups.values()) else ""
+    return TextTable(f"Its groups. Impact ratios are against {against}.{starred}", header, rows)
 
 
-def _rate_of(column: str) -> str:
-    return "selection_rate" if column in ("impact_ratio", "precision") else column
+def _star(column: str, group: dict[str, Any]) -> str:
+    """Return a star if the group has too few rows behind this column's rate."""
+    rate = "selection_rate" if column in ("impact_ratio", "precision") else column
+    return "*" if rate in group["tiny"] else ""
 
 
 def _remark(metric: str, content: dict[str, Any]) -> str:
+    """Say why a metric is undefined, which groups decide it, and what it is without tiny cells."""
+    remarks = []
+    if content[metric].get("reason"):
+        remarks.append(content[metric]["reason"])
     pairs = content["worst_pairs"].get(metric, {}).values()
-    remarks = [content[metric].get("reason", "")] + [
-        f"{highest} over {lowest}" for highest, lowest in dict.fromkeys(map(tuple, pairs))
-    ]
-    if without := content["without_tiny"].get(metric):
-        remarks.append(f"without tiny cells {METRICS[metric].interval(without)}")
-    return "; ".join(filter(None, remarks))
+    remarks += [f"{highest} over {lowest}" for highest, lowest in dict.fromkeys(map(tuple, pairs))]
+    without_tiny = content["without_tiny"].get(metric)
+    if without_tiny:
+        remarks.append(f"without tiny cells {METRICS[metric].interval(without_tiny)}")
+    return "; ".join(remarks)

@@ -15,36 +15,47 @@ from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories
 
 @dataclass(frozen=True)
 class Scores:
+    """One task's metrics, the rates by group that they come from, and any warnings about them."""
+
     metrics: dict[str, Estimate]
     rates: Rates
     warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        """One task's object of metrics.json."""
+        """Return one task's object of metrics.json."""
         metrics = {name: estimate.to_dict() for name, estimate in self.metrics.items()}
         return metrics | {"classes": list(self.rates.labels.names), "groups": self._by_group(), "flags": self.warnings}
 
     def _by_group(self) -> dict[str, dict[str, Any]]:
-        def cell(rate: Resampled) -> dict[str, Any]:
-            return (Estimate(None, reason="no such rows") if np.isnan(rate.value) else rate.estimate()).to_dict()
-
-        labels, groups, rates = self.rates.labels, self.rates.groups, self.rates.by_group
-        by_group, first = {}, 1 if len(labels.names) == 2 else 0
-        for g, group in enumerate(groups.names):
-            members = labels.take(groups.codes == g)
-            by_class = {
-                name: {"positives": int(count)} | {key: cell(rates[key][g, c]) for key in metrics_of("group")}
-                for c, (name, count) in enumerate(zip(labels.names[first:], members.sizes()[first:], strict=True))
-            }
-            detail = by_class[labels.names[1]] if first else {"classes": by_class}
-            by_group[group] = {"rows": len(members.codes), "accuracy": cell(rates["accuracy"][g, 0])} | detail
+        """Return each group's rows, accuracy and rates. With more than two classes, the rates go under "classes"."""
+        labels = self.rates.labels
+        groups = self.rates.groups
+        rates = self.rates.by_group
+        is_binary = len(labels.names) == 2
+        first_scored = 1 if is_binary else 0
+        by_group = {}
+        for code, group in enumerate(groups.names):
+            members = labels.take(groups.codes == code)
+            positives = members.sizes()[first_scored:]
+            by_class = {}
+            for position, name in enumerate(labels.names[first_scored:]):
+                class_rates = {key: _rate_as_dict(rates[key][code, position]) for key in metrics_of("group")}
+                by_class[name] = {"positives": int(positives[position])} | class_rates
+            detail = by_class[labels.names[1]] if is_binary else {"classes": by_class}
+            accuracy = _rate_as_dict(rates["accuracy"][code, 0])
+            by_group[group] = {"rows": len(members.codes), "accuracy": accuracy} | detail
         return by_group
 
 
-def score_probabilities(labels: Categories, probabilities: Floats, groups: Categories, ids: Ints) -> Scores:
-    """`score_predictions` for the likeliest class of probabilities [n, classes].
+def _rate_as_dict(rate: Resampled) -> dict[str, Any]:
+    estimate = Estimate(None, reason="no such rows") if np.isnan(rate.value) else rate.estimate()
+    return estimate.to_dict()
 
-    A stray group of a few rows does not take the other groups' gaps with it. A warning names it.
+
+def score_probabilities(labels: Categories, probabilities: Floats, groups: Categories, ids: Ints) -> Scores:
+    """Score the likeliest class of probabilities [n, classes], as `score_predictions` does.
+
+    A stray group of a few rows is left out of any gap that it would make undefined, and a warning names it.
     """
     predictions = probabilities.argmax(axis=1)
     return score_predictions(labels, predictions, groups, ids, probabilities, may_leave_out=FEW_PEOPLE - 1)
@@ -59,11 +70,14 @@ def score_predictions(
     weights: Floats | None = None,
     may_leave_out: int = 0,
 ) -> Scores:
-    """All arrays are [n], but `probabilities`, which is [n, classes]."""
-    rates, metrics = (
-        Rates(labels, predictions, groups, Bootstrap(ids, weights=weights), probabilities, may_leave_out),
-        {},
-    )
+    """Compute every metric of a task, with its interval. All arrays are [n], except `probabilities` [n, classes].
+
+    Rows that share one of the `ids` are resampled together. A gap may leave out a group that lacks the rows for it, if
+    that group has at most `may_leave_out` rows in all.
+    """
+    bootstrap = Bootstrap(ids, weights=weights)
+    rates = Rates(labels, predictions, groups, bootstrap, probabilities=probabilities, may_leave_out=may_leave_out)
+    metrics = {}
     for name, metric in METRICS.items():
         if metric.compute:
             try:
@@ -71,17 +85,22 @@ def score_predictions(
             except Undefined as why:
                 metrics[name] = Estimate(None, reason=str(why))
     flags = _constant_warnings(labels, predictions)
-    if left_out := [repr(groups.names[group]) for group in sorted(rates.left_out)]:
+    if rates.left_out:
+        left_out = [repr(groups.names[group]) for group in sorted(rates.left_out)]
         flags.append(warning("left-out", f"Some gaps leave out {some(left_out)}, for lack of rows to score."))
     return Scores(metrics, rates, flags)
 
 
 def _constant_warnings(labels: Categories, predictions: Ints) -> list[str]:
+    """Return a warning if all, or nearly all, predictions are one class."""
     counts = np.bincount(predictions)
+    commonest = counts.argmax()
+    n_others = len(predictions) - counts.max()
     # A label that is itself this rare may rightly be predicted this rarely.
-    others, known = len(predictions) - counts.max(), labels.codes[labels.codes != MISSING]
-    rarity = (known != counts.argmax()).mean() if len(known) else 1.0
-    if others > min(0.01, 0.1 * rarity) * len(predictions):
+    known = labels.codes[labels.codes != MISSING]
+    share_of_other_labels = (known != commonest).mean() if len(known) else 1.0
+    if n_others > min(0.01, 0.1 * share_of_other_labels) * len(predictions):
         return []
-    how = f"{'all but ' if others else ''}constant ({labels.names[counts.argmax()]!r})"
-    return [warning("constant", f"The predictions are {how}, so small gaps say nothing about fairness.")]
+    how = "all but constant" if n_others else "constant"
+    text = f"The predictions are {how} ({labels.names[commonest]!r}), so small gaps say nothing about fairness."
+    return [warning("constant", text)]

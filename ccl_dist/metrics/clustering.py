@@ -23,32 +23,37 @@ from ccl_dist.metrics.registry import metrics_of
 from ccl_dist.tables.categories import MISSING, Categories
 
 NEARLY_EMPTY = 0.05  # of an equal share
-COLLAPSED = 0.95
+COLLAPSED = 0.95  # of the rows, in one cluster
 
 
 def score_clusters(
     clusters: Ints, confidence: Floats, k: int, groups: Categories, labels: Categories | None, ids: Ints
 ) -> dict[str, Estimate]:
-    """All arrays are [n]. A row without a group counts in no gap, and one without a label in no accuracy."""
-    bootstrap, n_groups = Bootstrap(ids), len(groups.names)
-    g = np.where(groups.codes == MISSING, n_groups, groups.codes)
-    counts = bootstrap.totals(g * k + clusters, (n_groups + 1, k))[:-1, :]
-    size = counts.map(lambda x: x.sum(axis=-1, keepdims=True))
+    """Compute the metrics above for rows in `k` clusters. All arrays are [n]; `confidence` is the top probability.
+
+    A row without a group counts in no gap, and one without a label in no accuracy.
+    """
+    bootstrap = Bootstrap(ids)
+    n_groups = len(groups.names)
+    group_codes = _with_missing_last(groups)
+    counts = bootstrap.totals(group_codes * k + clusters, (n_groups + 1, k))[:-1, :]
+    sizes = counts.sum(-1)
+    total_confidence = bootstrap.totals(group_codes, (n_groups + 1, 1), confidence)[:-1, :]
     scores = {
         "balance": counts.map(_balance).estimate(),
         "mnce": counts.map(_mnce).estimate(),
-        "di": gap(bootstrap.rate(counts, size)),
-        "conf_diff": gap(bootstrap.rate(bootstrap.totals(g, (n_groups + 1, 1), confidence)[:-1, :], size)),
+        "di": gap(bootstrap.rate(counts, sizes)),
+        "conf_diff": gap(bootstrap.rate(total_confidence, sizes)),
     }
     if labels is None:
         scores |= dict.fromkeys(("acc", "nmi", "eod"), Estimate(None, reason="no label was given"))
     else:
-        scores |= _against_labels(clusters, k, g, groups.names, labels, bootstrap)
+        scores |= _against_labels(clusters, k, groups, labels, bootstrap)
     return {name: scores[name] for name in metrics_of("clustering")}
 
 
 def cluster_warnings(clusters: Ints, k: int) -> Iterator[str]:
-    """Empty and collapsed clusters, under which the gaps are small for no good reason."""
+    """Yield warnings of empty and collapsed clusters, under which the gaps are small for no good reason."""
     sizes = np.bincount(clusters, minlength=k)
     if sizes.max() >= COLLAPSED * len(clusters):
         yield warning(
@@ -56,35 +61,51 @@ def cluster_warnings(clusters: Ints, k: int) -> Iterator[str]:
             f"The clustering has collapsed: cluster {sizes.argmax()} holds {sizes.max() / len(clusters):.0%} of the "
             "rows, so small gaps say nothing about fairness. Lower cluster.regulariser_weight.",
         )
-    for kind, found in (("empty", sizes == 0), ("nearly empty", (sizes > 0) & (sizes < NEARLY_EMPTY * sizes.mean()))):
-        if found.any():
-            text = f"{found.sum()} of {k} clusters are {kind}: {np.flatnonzero(found)[:20].tolist()}."
+    kinds = {"empty": sizes == 0, "nearly empty": (sizes > 0) & (sizes < NEARLY_EMPTY * sizes.mean())}
+    for kind, is_of_kind in kinds.items():
+        if is_of_kind.any():
+            text = f"{is_of_kind.sum()} of {k} clusters are {kind}: {np.flatnonzero(is_of_kind)[:20].tolist()}."
             yield warning(kind.replace(" ", "-"), text)
 
 
+def _with_missing_last(categories: Categories) -> Ints:
+    """Return the codes with MISSING as a further, last category, which can be counted and then cut off."""
+    return np.where(categories.codes == MISSING, len(categories.names), categories.codes)
+
+
 def _against_labels(
-    clusters: Ints, k: int, g: Ints, groups: tuple[str, ...], labels: Categories, bootstrap: Bootstrap
+    clusters: Ints, k: int, groups: Categories, labels: Categories, bootstrap: Bootstrap
 ) -> dict[str, Estimate]:
+    """Compute acc, nmi and eod."""
     n_classes = len(labels.names)
-    y = np.where(labels.codes == MISSING, n_classes, labels.codes)
+    y = _with_missing_last(labels)
     table = bootstrap.totals(clusters * (n_classes + 1) + y, (k, n_classes + 1))[:, :-1]
     matched, classes = linear_sum_assignment(table.value, maximize=True)
     class_of = np.full(k, MISSING)
     class_of[matched] = classes
 
-    cells, shape = g * (n_classes + 1) + y, (len(groups) + 1, n_classes + 1)
-    actual, hits = (bootstrap.totals(cells, shape, amounts)[:, :-1] for amounts in (None, class_of[clusters] == y))
-    accuracy = bootstrap.rate(*(part.map(lambda x: x.sum(axis=(-2, -1))) for part in (hits, actual)))
+    cells = _with_missing_last(groups) * (n_classes + 1) + y
+    shape = (len(groups.names) + 1, n_classes + 1)
+    actual = bootstrap.totals(cells, shape)[:, :-1]
+    hits = bootstrap.totals(cells, shape, class_of[clusters] == y)[:, :-1]
+    accuracy = bootstrap.rate(hits.map(_total), actual.map(_total))
     nmi = table.map(_nmi)
     # Resampling adds its own chance agreement on top of the data's, which would lift the whole interval.
     nmi = Resampled(nmi.value, nmi.draws - nmi.draws.mean() + nmi.value)
     scores = {"acc": accuracy.estimate(), "nmi": nmi.estimate()}
-    for group, label in np.argwhere(actual.value[:-1] == 0):
-        return scores | {"eod": Estimate(None, reason=f"group {groups[group]!r} has no {labels.names[label]!r}")}
+
+    empty_cells = np.argwhere(actual.value[:-1] == 0)
+    if len(empty_cells):
+        group, label = empty_cells[0]
+        return scores | {"eod": Estimate(None, reason=f"group {groups.names[group]!r} has no {labels.names[label]!r}")}
     recall = bootstrap.rate(hits[:-1, :], actual[:-1, :])
-    total = gap(*(recall[:, c : c + 1] for c in range(n_classes)))
-    mean = {part: getattr(total, part) / n_classes for part in ("value", "low", "high", "draws")}
-    return scores | {"eod": replace(total, **mean)}
+    summed_gaps = gap(*(recall[:, label : label + 1] for label in range(n_classes)))
+    mean = {part: getattr(summed_gaps, part) / n_classes for part in ("value", "low", "high", "draws")}
+    return scores | {"eod": replace(summed_gaps, **mean)}
+
+
+def _total(counts: Floats) -> Floats:
+    return counts.sum(axis=(-2, -1))
 
 
 def _entropy(counts: Floats, axis: int | tuple[int, int]) -> Floats:
@@ -92,15 +113,19 @@ def _entropy(counts: Floats, axis: int | tuple[int, int]) -> Floats:
 
 
 def _nmi(table: Floats) -> Floats:
-    """table [..., k, classes] -> [...]."""
+    """Return the normalised mutual information [...] of a table of counts [..., k, classes]."""
     separate = _entropy(table.sum(axis=-1), -1) + _entropy(table.sum(axis=-2), -1)
-    return (2 * (separate - _entropy(table, (-2, -1))) / separate.clip(1e-300)).clip(0)
+    joint = _entropy(table, (-2, -1))
+    return (2 * (separate - joint) / separate.clip(1e-300)).clip(0)
 
 
 def _balance(counts: Floats) -> Floats:
-    """counts [..., groups, k] -> [...]. An empty cluster has no balance."""
+    """Return the balance [...] of counts [..., groups, k]. An empty cluster has a balance of 0."""
     return (counts.min(axis=-2) / counts.max(axis=-2).clip(1e-300)).min(axis=-1)
 
 
 def _mnce(counts: Floats) -> Floats:
-    return (_entropy(counts, -2).min(axis=-1) / _entropy(counts.sum(axis=-1), -1)).clip(max=1)
+    """Return the minimal normalised conditional entropy [...] of counts [..., groups, k]."""
+    within_clusters = _entropy(counts, -2)
+    overall = _entropy(counts.sum(axis=-1), -1)
+    return (within_clusters.min(axis=-1) / overall).clip(max=1)

@@ -16,46 +16,54 @@ from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.metrics.registry import METRICS, metrics_of
 
 NO_DIFFERENCE = "no detectable difference"
-_RULE = re.compile(r"\s*(\w+)(?:\.(value|low|high))?\s*(>=|<=|>|<)\s*(\d*\.?\d+)\s*")
+_RULE = re.compile(r"\s*(\w+)(?:\.(value|low|high))?\s*(>=|<=|>|<)\s*(\d*\.?\d+)\s*")  # as in "dp.high<=0.1"
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 NEAR = 0.01
-"""With no stated rule, how much accuracy may be given up for a smaller dp."""
+"""How much accuracy a selection gives up for a smaller dp, if no rule is stated."""
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The difference in one metric between two methods, and what it says of the first."""
+
     estimate: Estimate
     verdict: str
     """`better`, `worse`, `no detectable difference`, `undefined`, or `not meaningful` for a degenerate model."""
 
 
 def mean_over_seeds(estimates: Sequence[Estimate], metric: str) -> Estimate:
-    """The mean of one metric over runs on the same test rows."""
-    if undefined := next((each for each in estimates if each.value is None), None):
-        return undefined
-    values = np.array([[each.value, each.low, each.high] for each in estimates], dtype=float)
+    """Return the mean of one metric over runs on the same test rows. It is undefined if it is so in any run."""
+    for estimate in estimates:
+        if estimate.value is None:
+            return estimate
+    values = np.array([[estimate.value, estimate.low, estimate.high] for estimate in estimates], dtype=float)
     value, low, high = values.mean(axis=0)
+    by_seed = values[:, 0]
     # Every run saw the same rows, so that part of the uncertainty does not shrink with more seeds.
-    below, above = (_margin((reach / 1.96) ** 2, values[:, 0]) for reach in (value - low, high - value))
+    below = _margin(((value - low) / 1.96) ** 2, by_seed)
+    above = _margin(((high - value) / 1.96) ** 2, by_seed)
     # Verdicts ask whether the lower end is above 0, so rounding must leave no trace there.
-    low, high = max(0.0, round(value - below, 12)), min(value + above, METRICS[metric].greatest)
-    group = estimates[0].group if len({each.group for each in estimates}) == 1 else None
+    low = max(0.0, round(value - below, 12))
+    high = min(value + above, METRICS[metric].greatest)
+    group = estimates[0].group if len({estimate.group for estimate in estimates}) == 1 else None
     return Estimate(value, low, high, group=group, rows=estimates[0].rows)
 
 
 def difference(
     metric: str, ours: Sequence[Estimate], theirs: Sequence[Estimate], degenerate: bool = False
 ) -> Difference:
-    """ours[i] minus theirs[i], for runs that share seed i and their test rows.
+    """Return the mean of ours[i] minus theirs[i], for runs that share seed i and their test rows.
 
     A `degenerate` model, whose predictions are constant or whose embedding has collapsed, has small gaps for
     no good reason, so they get no verdict.
     """
-    if undefined := next((each for each in (*ours, *theirs) if each.value is None), None):
-        return Difference(undefined, "undefined")
-    by_seed = np.array([each.value for each in ours]) - np.array([each.value for each in theirs])
-    by_draw = (np.array([each.draws for each in ours]) - np.array([each.draws for each in theirs])).mean(axis=0)
-    value, margin = float(by_seed.mean()), _margin(by_draw.var(), by_seed)
+    for estimate in (*ours, *theirs):
+        if estimate.value is None:
+            return Difference(estimate, "undefined")
+    by_seed = np.array([run.value for run in ours]) - np.array([run.value for run in theirs])
+    by_draw = (np.array([run.draws for run in ours]) - np.array([run.draws for run in theirs])).mean(axis=0)
+    value = float(by_seed.mean())
+    margin = _margin(by_draw.var(), by_seed)
     if degenerate and (METRICS[metric].lower_is_better or METRICS[metric].rates):
         verdict = "not meaningful"
     elif abs(value) <= margin:
@@ -66,8 +74,11 @@ def difference(
 
 
 def _margin(row_variance: float, by_seed: Floats) -> float:
-    """Half of a 95% interval of the mean of `by_seed`. A few seeds say little about their own spread, which
-    Student's t allows for; one seed says nothing, and the interval then covers the rows alone."""
+    """Return half the width of a 95% interval for the mean of `by_seed`, which allows for the rows and for the seeds.
+
+    A few seeds say little about their own spread, which Student's t allows for. One seed says nothing, and the interval
+    then covers the rows alone.
+    """
     n = len(by_seed)
     seeds = stdtrit(n - 1, 0.975) ** 2 * by_seed.var(ddof=1) / n if n > 1 else 0.0
     return float(np.sqrt(1.96**2 * row_variance + seeds))
@@ -79,27 +90,31 @@ class Requirement(NamedTuple):
     text: str
     metric: str
     end: str
+    """The part of the metric's estimate that is limited: "value", "low" or "high"."""
     relation: str
     limit: float
 
     @classmethod
     def parse(cls, text: str) -> "Requirement":
-        if not (rule := _RULE.fullmatch(text)):
+        rule = _RULE.fullmatch(text)
+        if not rule:
             raise UserError(
                 f"{text!r} is no rule. Write one like 'impact_ratio>=0.8' or 'dp.high<=0.1', in quotes.",
                 code="bad-rule",
             )
-        if rule[1] not in (known := metrics_of("task", "leakage")):
-            raise UserError(f"The rule {text!r} names no metric. {did_you_mean(rule[1], known)}", code="unknown-metric")
-        if float(rule[4]) > METRICS[rule[1]].greatest:
+        metric, end, relation, limit = rule.groups()
+        known = metrics_of("task", "leakage")
+        if metric not in known:
+            raise UserError(f"The rule {text!r} names no metric. {did_you_mean(metric, known)}", code="unknown-metric")
+        if float(limit) > METRICS[metric].greatest:
             raise UserError(
                 f"The rule {text!r} is out of range. Metrics are fractions, so write 80% as 0.8.",
                 code="rule-out-of-range",
             )
-        return cls(text.strip(), rule[1], rule[2] or "value", rule[3], float(rule[4]))
+        return cls(text=text.strip(), metric=metric, end=end or "value", relation=relation, limit=float(limit))
 
     def is_met_by(self, value: float | None) -> bool:
-        """An undefined metric meets nothing."""
+        """Return whether a value keeps to the limit. An undefined value does not."""
         return value is not None and _RELATIONS[self.relation](round(value, 12), self.limit)
 
 
@@ -108,17 +123,20 @@ class Selection:
     """How one of a method's settings is selected. It sees validation metrics alone."""
 
     aim: str | None = None
-    """None takes the smallest dp among the settings whose accuracy is `NEAR` the best."""
+    """The metric to optimise. None takes the smallest dp among the settings whose accuracy is `NEAR` the best."""
     limits: tuple[Requirement, ...] = ()
 
     @classmethod
     def parse(cls, text: str | None) -> "Selection":
-        """An aim, limits, or both, with commas between: `eo, accuracy>=0.8`. Limits alone aim at accuracy."""
+        """Parse an aim, limits, or both, with commas between: `eo, accuracy>=0.8`. Limits alone aim at accuracy."""
         parts = [part.strip() for part in (text or "").split(",") if part.strip()]
+        if not parts:
+            return cls()
         aims = [part for part in parts if part.isidentifier()]
         limits = tuple(Requirement.parse(part) for part in parts if part not in aims)
-        for name in (*aims, *(limit.metric for limit in limits)):
-            if name not in (known := [*metrics_of("task"), "robustness_index"]):
+        known = [*metrics_of("task"), "robustness_index"]
+        for name in aims + [limit.metric for limit in limits]:
+            if name not in known:
                 raise UserError(
                     f"The rule {text!r} names no validation metric. {did_you_mean(name, known)}", code="unknown-metric"
                 )
@@ -127,7 +145,7 @@ class Selection:
                 f"The rule {text!r} has two aims. Keep one, and make the other a limit, as in dp<=0.05.",
                 code="two-aims",
             )
-        return cls(aims[0] if aims else "accuracy", limits) if parts else cls()
+        return cls(aims[0] if aims else "accuracy", limits)
 
     def describe(self) -> str:
         if self.aim is None:
@@ -136,12 +154,13 @@ class Selection:
         return f"{best} with {' and '.join(limit.text for limit in self.limits)}" if self.limits else best
 
     def choose(self, candidates: Sequence[Mapping[str, Estimate]]) -> int:
-        """The position of the winner. If none keeps to the limits, that of the nearest."""
-        best = min(_cost(each, "accuracy") for each in candidates)
+        """Return the position of the best candidate or, if none keeps to the limits, of the one that comes nearest."""
+        best = min(_cost(metrics, "accuracy") for metrics in candidates)
 
         def rank(metrics: Mapping[str, Estimate]) -> tuple[float, ...]:
             if self.aim is None:
-                return _cost(metrics, "accuracy") > best + NEAR, _cost(metrics, "dp"), _cost(metrics, "accuracy")
+                is_far_from_best = _cost(metrics, "accuracy") > best + NEAR
+                return is_far_from_best, _cost(metrics, "dp"), _cost(metrics, "accuracy")
             return not self.is_met_by(metrics), self._excess(metrics), _cost(metrics, self.aim)
 
         return min(range(len(candidates)), key=lambda position: rank(candidates[position]))
@@ -150,13 +169,18 @@ class Selection:
         return all(limit.is_met_by(getattr(metrics[limit.metric], limit.end)) for limit in self.limits)
 
     def _excess(self, metrics: Mapping[str, Estimate]) -> float:
-        values = ((limit, getattr(metrics[limit.metric], limit.end)) for limit in self.limits)
-        missed = [(limit, value) for limit, value in values if not limit.is_met_by(value)]
-        return sum(math.inf if value is None else abs(value - limit.limit) for limit, value in missed)
+        """Return the total by which the metrics miss the limits."""
+        misses = []
+        for limit in self.limits:
+            value = getattr(metrics[limit.metric], limit.end)
+            if not limit.is_met_by(value):
+                misses.append(math.inf if value is None else abs(value - limit.limit))
+        return sum(misses)
 
 
 def _cost(metrics: Mapping[str, Estimate], metric: str) -> float:
-    """Lower is better, and undefined is worst."""
-    if (value := metrics[metric].value) is None:
+    """Return a metric's value with the sign that makes lower better. An undefined metric is worst."""
+    value = metrics[metric].value
+    if value is None:
         return math.inf
     return value if METRICS[metric].lower_is_better else -value

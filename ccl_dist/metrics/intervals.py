@@ -28,14 +28,17 @@ class Estimate:
     high: float | None = None
     reason: str | None = None
     draws: Floats | None = field(default=None, repr=False, compare=False)
-    """[DRAWS]: draws for the same test rows are paired, whatever model made the predictions."""
+    """[DRAWS]: the bootstrap's draws. Those for the same test rows are paired, whatever model made the predictions."""
     group: str | None = None
-    """For the worst attacker: the group that it reads best, of more than two, and the most rows that any had."""
+    """For the worst attacker, if there are more than two groups: the group that it recovers best."""
     rows: int | None = None
+    """For the worst attacker: the most rows that any attacker was trained on."""
 
     def to_dict(self) -> dict[str, Any]:
-        remarks = {key: remark for key in ("reason", "group", "rows") if (remark := getattr(self, key))}
-        return {"value": self.value, "low": self.low, "high": self.high} | remarks
+        """Return the estimate as metrics.json holds it, without the draws and without remarks that are not set."""
+        remarks = {"reason": self.reason, "group": self.group, "rows": self.rows}
+        ends = {"value": self.value, "low": self.low, "high": self.high}
+        return ends | {key: remark for key, remark in remarks.items() if remark}
 
 
 def as_dicts(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
@@ -49,18 +52,23 @@ class Resampled:
     value: Floats
     draws: Floats
     squares: Floats | None = None
-    """[...]: for a total of weighted rows, that of their squared weights."""
+    """[...]: if the value is a total of weighted rows, the total of their squared weights."""
 
     def map(self, function: Callable[..., Floats], *others: "Resampled") -> "Resampled":
-        """Apply a function of the trailing axes."""
-        parts = zip(*((each.value, each.draws, each.squares) for each in (self, *others)), strict=True)
-        return Resampled(*(function(*part) for part in parts if all(each is not None for each in part)))
+        """Apply a function of the trailing axes to the value and the draws alike. `others` are further arguments."""
+        operands = (self, *others)
+        value = function(*(operand.value for operand in operands))
+        draws = function(*(operand.draws for operand in operands))
+        if any(operand.squares is None for operand in operands):
+            return Resampled(value, draws)
+        return Resampled(value, draws, squares=function(*(operand.squares for operand in operands)))
 
     def __getitem__(self, index: Any) -> "Resampled":
+        """Index the trailing axes."""
         return self.map(lambda x: x[(..., *np.index_exp[index])])
 
     def sum(self, axis: int) -> "Resampled":
-        """Over a trailing axis, which is kept."""
+        """Sum over an axis, which must be counted from the end, and keep it at length 1."""
         return self.map(lambda x: x.sum(axis=axis, keepdims=True))
 
     def __add__(self, other: "Resampled") -> "Resampled":
@@ -70,65 +78,75 @@ class Resampled:
         return self.map(np.subtract, other)
 
     def estimate(self) -> Estimate:
-        """The percentile interval of a fraction."""
-        value, (low, high) = float(self.value), np.quantile(self.draws, [0.025, 0.975]).clip(0, 1).tolist()
+        """Return the value, which must be one fraction, with its percentile interval."""
+        value = float(self.value)
+        low, high = np.quantile(self.draws, [0.025, 0.975]).clip(0, 1).tolist()
         return Estimate(value, min(low, value), max(high, value), draws=self.draws)
 
 
 class Bootstrap:
+    """One set of random weights for some rows, under which any total or rate of those rows can be resampled."""
+
     def __init__(self, ids: Ints, seed: int = 0, weights: Floats | None = None) -> None:
-        """`ids` [n] is equal for rows that are resampled together. `weights` [n] are the rows' own.
+        """`ids` [n] is equal for rows that are resampled together. `weights` [n] are the rows' sample weights.
 
         Many units go at random into bundles, which are as independent as the units were. The cost of
         the draws then does not grow with the rows.
         """
         self.row_weights = None if weights is None else weights / weights.mean()
         self._rng = np.random.default_rng(seed)
-        distinct, inverse = np.unique(ids, return_inverse=True)
-        self._units = len(distinct)
-        self._count = min(len(distinct), MAX_BUNDLES)
-        self._bundles = (self._rng.permutation(len(distinct)) % self._count)[inverse]
-        self._weights = self._rng.standard_exponential((DRAWS, self._count))
+        distinct, unit_of_row = np.unique(ids, return_inverse=True)
+        self._n_units = len(distinct)
+        self._n_bundles = min(self._n_units, MAX_BUNDLES)
+        self._bundle_of_row = (self._rng.permutation(self._n_units) % self._n_bundles)[unit_of_row]
+        self._bundle_weights = self._rng.standard_exponential((DRAWS, self._n_bundles))
 
     def totals(self, cells: Ints, shape: tuple[int, ...], amounts: NDArray[Any] | None = None) -> Resampled:
-        """The sum of `amounts` [n], by default ones, in each cell of an array of `shape`. cells [n]: flat indices."""
-        size, squares = int(np.prod(shape)), None
+        """Sum `amounts` [n], by default ones, into an array of `shape`. `cells` [n] has each row's flat index there."""
+        size = int(np.prod(shape))
+        squares = None
         if self.row_weights is not None:
             amounts = self.row_weights if amounts is None else amounts * self.row_weights
             squares = np.bincount(cells, amounts * self.row_weights, size).reshape(shape).astype(float)
-        sums = np.bincount(self._bundles * size + cells, amounts, self._count * size).reshape(-1, size).astype(float)
-        return Resampled(sums.sum(axis=0).reshape(shape), (self._weights @ sums).reshape(DRAWS, *shape), squares)
+        sums = np.bincount(self._bundle_of_row * size + cells, amounts, self._n_bundles * size)
+        by_bundle = sums.reshape(-1, size).astype(float)
+        draws = (self._bundle_weights @ by_bundle).reshape(DRAWS, *shape)
+        return Resampled(by_bundle.sum(axis=0).reshape(shape), draws, squares)
 
     def rate(self, part: Resampled, whole: Resampled) -> Resampled:
-        """part / whole, which is NaN where the whole is empty."""
+        """Return part / whole, or NaN where the whole is empty. Each draw gains half a success and half a failure."""
         success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2  # Gamma(1/2)
         # They are half a unit each, not half a row, or two large units that happen to agree would seem certain.
-        row = 1 if whole.squares is None else whole.squares.clip(1e-24) / whole.value.clip(1e-12)  # its typical weight
-        unit = np.maximum(row, whole.value / self._units)
-        success, failure = success * unit, failure * unit
+        typical_row_weight = 1 if whole.squares is None else whole.squares.clip(1e-24) / whole.value.clip(1e-12)
+        unit_weight = np.maximum(typical_row_weight, whole.value / self._n_units)
+        success = success * unit_weight
+        failure = failure * unit_weight
         with np.errstate(invalid="ignore"):
             return Resampled(part.value / whole.value, (part.draws + success) / (whole.draws + success + failure))
 
 
 def lowest_over_highest(rates: Resampled) -> Estimate:
-    """The least of rates [groups, classes] over the greatest, for the worst class.
+    """Return the lowest group's rate over the highest group's, for the worst class of rates [groups, classes].
 
-    Noise alone puts that under 1, so the upper end is a bound for all pairs of groups at once.
+    Noise alone puts that ratio under 1, so the upper end is a bound for all pairs of groups at once.
     """
     ratios = rates.map(lambda x: x.min(axis=-2) / x.max(axis=-2).clip(1e-300))
-    selected = rates.value.max(axis=0) > 0
-    if not selected.any():
+    is_selected = rates.value.max(axis=0) > 0
+    if not is_selected.any():
         return Estimate(None, reason="no row is selected")
-    worst = ratios[selected].map(lambda x: x.min(axis=-1)).estimate()
-    logs = np.log(rates.draws[:, :, selected].clip(1e-300))
-    centre, variance, groups = np.median(logs, axis=0), logs.var(axis=0), len(rates.value)
-    z = NormalDist().inv_cdf(1 - 0.05 / (groups * (groups - 1) * selected.sum()))
-    high = (centre[:, None] - centre + z * np.sqrt(variance[:, None] + variance)).min()
-    return replace(worst, high=float(np.clip(np.exp(min(high, 0)), worst.value, 1)))
+    worst = ratios[is_selected].map(lambda x: x.min(axis=-1)).estimate()
+
+    logs = np.log(rates.draws[:, :, is_selected].clip(1e-300))
+    centre = np.median(logs, axis=0)
+    variance = logs.var(axis=0)
+    n_groups = len(rates.value)
+    z = NormalDist().inv_cdf(1 - 0.05 / (n_groups * (n_groups - 1) * is_selected.sum()))
+    log_high = (centre[:, None] - centre + z * np.sqrt(variance[:, None] + variance)).min()
+    return replace(worst, high=float(np.clip(np.exp(min(log_high, 0)), worst.value, 1)))
 
 
 def gap(*rates: Resampled) -> Estimate:
-    """The range over groups, summed over `rates` [groups, classes], for the worst class.
+    """Return the range over groups, summed over `rates` [groups, classes], for the worst class.
 
     Noise alone makes a range positive, so its percentile interval lies too high and never holds 0. For the
     lower end we move every group's rate towards the others by t of its own standard errors, with the least t
@@ -136,23 +154,39 @@ def gap(*rates: Resampled) -> Estimate:
     upper end is the greatest that any one choice of groups could be, by its own one-sided bound.
     """
     values = np.stack([rate.value for rate in rates])[..., None]  # [rates, groups, classes, 1]
-    draws = np.stack([np.moveaxis(rate.draws, 0, -1) for rate in rates])
-    noise, error = draws - draws.mean(axis=-1, keepdims=True), draws.std(axis=-1, keepdims=True)
-
+    draws = np.stack([np.moveaxis(rate.draws, 0, -1) for rate in rates])  # [rates, groups, classes, DRAWS]
+    error = draws.std(axis=-1, keepdims=True)
     # A rate near 0 or 1 is far less certain on one side than on the other.
     below, above = np.abs(np.quantile(draws, [0.025, 0.975], axis=-1, keepdims=True) - values) / 1.96
 
-    def measure(x: Floats, at_top: Floats | float = 0.0, at_bottom: Floats | float = 0.0) -> Floats:
-        return ((x + at_top).max(axis=1) - (x + at_bottom).min(axis=1)).sum(axis=0).max(axis=0)
+    t = _errors_that_erase(draws - draws.mean(axis=-1, keepdims=True), error)
+    low = _range(values, at_top=-t * np.maximum(below, error), at_bottom=t * np.maximum(above, error)).item()
 
-    too_small, t = 0.0, 8.0
-    for _ in range(10):
-        middle = (too_small + t) / 2
-        survives = measure(noise, -middle * error, middle * error) > 0
-        too_small, t = (middle, t) if survives.mean() > 0.035 else (too_small, middle)
-    low = measure(values, -t * np.maximum(below, error), t * np.maximum(above, error)).item()
     # sqrt(v) is the least of v / 2s + s / 2 over s, and in that form the groups can be chosen one by one.
     s = np.geomspace(error.min(), 3 * error.max(), 64)
     z = 1.96 if values.shape[1] == 2 else 1.75  # with more groups the lower end leaves most of its share unused
-    high = (measure(values, z * above**2 / (2 * s), -z * below**2 / (2 * s)) + z * s / 2).min()
-    return Estimate(measure(values).item(), max(low, 0.0), min(float(high), len(rates)), draws=measure(draws))
+    high = (_range(values, at_top=z * above**2 / (2 * s), at_bottom=-z * below**2 / (2 * s)) + z * s / 2).min()
+    return Estimate(_range(values).item(), max(low, 0.0), min(float(high), len(rates)), draws=_range(draws))
+
+
+def _range(x: Floats, at_top: Floats | float = 0.0, at_bottom: Floats | float = 0.0) -> Floats:
+    """Return the range over groups [m], summed over rates, in the worst class of x [rates, groups, classes, m].
+
+    The groups are moved by `at_top` for finding the highest, and by `at_bottom` for finding the lowest.
+    """
+    ranges = (x + at_top).max(axis=1) - (x + at_bottom).min(axis=1)
+    return ranges.sum(axis=0).max(axis=0)
+
+
+def _errors_that_erase(noise: Floats, error: Floats) -> float:
+    """Bisect for the least number of standard errors that erases the gap of `noise` in 96.5% of the draws."""
+    too_small = 0.0
+    enough = 8.0
+    for _ in range(10):
+        middle = (too_small + enough) / 2
+        survives = _range(noise, at_top=-middle * error, at_bottom=middle * error) > 0
+        if survives.mean() > 0.035:
+            too_small = middle
+        else:
+            enough = middle
+    return enough

@@ -21,9 +21,9 @@ from ccl_dist.metrics.rates import areas_by_class
 from ccl_dist.metrics.registry import METRICS
 from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories
 
-ATTACKED_ROWS = 20_000
+ATTACKED_ROWS = 20_000  # the most rows that an attacker is trained on
 MAX_VALIDATION_ROWS = 4000
-MIN_SPREAD = 1e-3
+MIN_SPREAD = 1e-3  # an embedding with less `spread`, or a lower `effective_rank`, has collapsed
 MIN_RANK = 1.5
 WORST = "worst_auc"
 ABOUT_LEAKAGE = (
@@ -33,8 +33,10 @@ ABOUT_LEAKAGE = (
     "the attribute."
 )
 Guess = Callable[[Matrix], Floats]
-"""[n, dim] -> [n, groups]: the higher, the likelier."""
-LANDMARKS = 600
+"""A trained attacker. It maps embeddings [n, dim] to scores [n, groups], which are higher for likelier groups."""
+Attack = Callable[[Labelled, Labelled, int], Guess]
+"""Trains an attacker, given training rows, validation rows and the number of groups."""
+LANDMARKS = 600  # the rows from which the kernel is approximated
 BANDWIDTHS = (2.0, 0.5, 0.125)  # times the mean squared distance between rows
 RIDGES = (1e-2, 1e-3, 1e-4, 1e-5)  # times the total variance
 TREE_FEATURES = 128
@@ -44,59 +46,87 @@ FOREST_TREES = 100
 def leakage(
     train: Labelled, val: Labelled, test: Labelled, names: tuple[str, ...], ids: Ints, also_unseen: bool = True
 ) -> dict[str, Estimate]:
-    """The test AUC with which each attacker recovers the group, the worst first: 0.5 is chance, 1 is certainty.
+    """Return the test AUC with which each attacker recovers the group, the worst first: 0.5 is chance, 1 is certainty.
 
-    Of more than two groups, it is that of the group which the attacker tells best from the rest.
+    Each part's `y` holds positions in the groups' `names`, and `ids` belongs to the test rows. With more than two
+    groups, an attacker's AUC is that of the group which it tells best from the rest.
 
     An encoder may hide the attribute on its own rows alone, or give it away there alone. So each attacker learns once
-    from `train`, and once from rows that the encoder never saw: `val`, and the half of `test` that it is not scored on.
+    from `train`, and with `also_unseen` once more from rows that the encoder never saw: `val`, and the half of `test`
+    that it is not scored on.
     """
     known = test.y != MISSING
-    test, ids = Labelled(test.x[known], test.y[known]), ids[known]
-    train, val = _sample(train, ATTACKED_ROWS), _sample(val, MAX_VALIDATION_ROWS)
+    test = Labelled(test.x[known], test.y[known])
+    ids = ids[known]
+    train = _sample(train, ATTACKED_ROWS)
+    val = _sample(val, MAX_VALIDATION_ROWS)
     present, codes = np.unique(test.y, return_inverse=True)
     if len(np.unique(train.y)) < 2 or not len(val.y) or len(present) < 2:
         return {WORST: Estimate(None, reason="too few rows of known groups")}
 
-    guesses = {OWN_ROWS[kind]: attack(train, val, len(names))(test.x) for kind, attack in ATTACKERS.items()}
-    for kind, attack in ATTACKERS.items() if also_unseen else ():
-        guesses[UNSEEN_ROWS[kind]] = _cross_fitted(attack, val, test, ids, len(names))
-    groups, bootstrap = Categories(codes, tuple(names[code] for code in present)), Bootstrap(ids)
-    by_group = {name: areas_by_class(groups, guess[:, present], bootstrap) for name, guess in guesses.items()}
-    sizes = groups.sizes() if len(present) > 2 else [groups.sizes().min()]
-    areas = {name: worst(each, sizes)[0] if each[1:] else each[0].estimate() for name, each in by_group.items()}
-    found, position = worst([area for each in by_group.values() for area in each], np.tile(sizes, len(by_group)))
-    group = groups.names[position % len(present)] if len(present) > 2 else None
-    rows = max(len(train.y), also_unseen * min(ATTACKED_ROWS, len(val.y) + len(test.y) // 2))
-    return {WORST: replace(found, group=group, rows=rows)} | areas
+    guesses = {}
+    for kind, attack in ATTACKERS.items():
+        guess = attack(train, val, len(names))
+        guesses[OWN_ROWS[kind]] = guess(test.x)
+    most_rows = len(train.y)
+    if also_unseen:
+        for kind, attack in ATTACKERS.items():
+            guesses[UNSEEN_ROWS[kind]] = _cross_fitted(attack, val, test, ids, len(names))
+        most_rows = max(most_rows, min(ATTACKED_ROWS, len(val.y) + len(test.y) // 2))
+
+    groups = Categories(codes, tuple(names[code] for code in present))
+    bootstrap = Bootstrap(ids)
+    areas = {name: areas_by_class(groups, scores[:, present], bootstrap) for name, scores in guesses.items()}
+    return _worst_of_each(areas, groups, most_rows)
+
+
+def _worst_of_each(areas: dict[str, list[Resampled]], groups: Categories, most_rows: int) -> dict[str, Estimate]:
+    """Reduce each attacker's areas, one for each group, to its worst, and put the worst of all attackers in front.
+
+    Two groups have only one area between them.
+    """
+    n_groups = len(groups.names)
+    sizes = groups.sizes() if n_groups > 2 else [groups.sizes().min()]
+    estimates = {}
+    for name, by_group in areas.items():
+        estimates[name] = worst(by_group, sizes)[0] if len(by_group) > 1 else by_group[0].estimate()
+    all_areas = [area for by_group in areas.values() for area in by_group]
+    worst_of_all, position = worst(all_areas, np.tile(sizes, len(areas)))
+    group = groups.names[position % n_groups] if n_groups > 2 else None
+    return {WORST: replace(worst_of_all, group=group, rows=most_rows)} | estimates
 
 
 def worst(areas: list[Resampled], sizes: Any) -> tuple[Estimate, int]:
-    """The AUC furthest from chance, and its position. `sizes` are those of the groups that they single out.
+    """Return the AUC furthest from chance, and its position. `sizes` are those of the groups that the areas single out.
 
-    One under 0.5 counts as its mirror image, since an attacker can turn it round. That of a tiny group is mostly noise,
-    so it wins only by its lower end.
+    An AUC under 0.5 counts as its mirror image, since an attacker can turn its scores round. A tiny group's AUC is
+    mostly noise, so it wins only by its lower end.
     """
-    values, draws = np.array([area.value for area in areas]), np.array([area.draws for area in areas])
-    values, draws = np.maximum(values, 1 - values), np.where(values[:, None] < 0.5, 1 - draws, draws)
+    values = np.array([area.value for area in areas])
+    draws = np.array([area.draws for area in areas])
+    draws = np.where(values[:, None] < 0.5, 1 - draws, draws)
+    values = np.maximum(values, 1 - values)
     # The greatest of several noisy estimates lies too high, so the lower end must hold for all of them at once.
-    lows = values - stdtrit(np.maximum(sizes, 2) - 1, 1 - 0.025 / (2 * len(areas))) * draws.std(axis=1)
-    counted = np.where(np.less(sizes, min(TINY_ROWS, max(sizes))), lows, values)
-    value, high = float(values[counted.argmax()]), np.quantile(draws, 0.975, axis=1).max()
-    ends = float(np.clip(lows.max(), 0.5, value)), float(np.clip(high, value, 1))
-    return Estimate(value, *ends, draws=draws.max(axis=0)), int(counted.argmax())
+    t = stdtrit(np.maximum(sizes, 2) - 1, 1 - 0.025 / (2 * len(areas)))
+    lows = values - t * draws.std(axis=1)
+    is_tiny = np.less(sizes, min(TINY_ROWS, max(sizes)))
+    position = int(np.where(is_tiny, lows, values).argmax())
+    value = float(values[position])
+    low = float(np.clip(lows.max(), 0.5, value))
+    high = float(np.clip(np.quantile(draws, 0.975, axis=1).max(), value, 1))
+    return Estimate(value, low, high, draws=draws.max(axis=0)), position
 
 
 def auc_of_trees(train: Labelled, val: Labelled, n_groups: int) -> float:
-    """A quick measure for choosing between embeddings: the highest AUC of the boosted trees and the forest on `val`.
+    """Return the highest AUC of the boosted trees and the forest on `val`: a quick measure for choosing an embedding.
 
     Each group's AUC counts one standard error lower, or noise alone would make every embedding of few rows look leaky.
     """
     from sklearn.metrics import roc_auc_score
 
-    train, val = _sample(train, ATTACKED_ROWS), _sample(val, ATTACKED_ROWS)
-    cut = len(train.y) // 8
-    fitted_on, stopped_on = Labelled(train.x[cut:], train.y[cut:]), Labelled(train.x[:cut], train.y[:cut])
+    train = _sample(train, ATTACKED_ROWS)
+    val = _sample(val, ATTACKED_ROWS)
+    fitted_on, stopped_on = _set_aside(train, len(train.y) // 8)
     highest = 0.5
     for attack in (_trees, _forest):
         guesses = attack(fitted_on, stopped_on, n_groups)(val.x)
@@ -108,19 +138,16 @@ def auc_of_trees(train: Labelled, val: Labelled, n_groups: int) -> float:
 
 
 def collapse_warnings(x: Matrix) -> list[str]:
-    """An embedding that has collapsed looks perfectly fair."""
+    """Return a warning if the embeddings x [n, dim] have collapsed, which would make them look perfectly fair."""
     x = x[:: max(1, len(x) // 1000)]
     if spread(x) > MIN_SPREAD and (x.shape[1] < 3 or effective_rank(x) > MIN_RANK):
         return []
-    return [
-        warning("collapsed", "The embedding has collapsed, so small gaps and low leakage say nothing about fairness.")
-    ]
+    text = "The embedding has collapsed, so small gaps and low leakage say nothing about fairness."
+    return [warning("collapsed", text)]
 
 
-def _cross_fitted(
-    attack: Callable[[Labelled, Labelled, int], Guess], val: Labelled, test: Labelled, ids: Ints, n_groups: int
-) -> Floats:
-    """[test rows, groups]: each half of the test rows is guessed by an attacker that learnt from the other."""
+def _cross_fitted(attack: Attack, val: Labelled, test: Labelled, ids: Ints, n_groups: int) -> Floats:
+    """Return scores [test rows, groups], for each half from an attacker that learnt from `val` and the other half."""
     from scipy.stats import rankdata
 
     distinct, unit_of_row = np.unique(ids, return_inverse=True)
@@ -128,27 +155,33 @@ def _cross_fitted(
     guesses = np.full((len(test.y), n_groups), 0.5)
     for half in (is_first, ~is_first):
         others = Labelled(np.concatenate([val.x, test.x[~half]]), np.concatenate([val.y, test.y[~half]]))
-        x, y = _sample(others, ATTACKED_ROWS)
-        cut = max(1, len(y) // 6)
-        if half.any() and len(np.unique(y[cut:])) > 1:
-            guess = attack(Labelled(x[cut:], y[cut:]), Labelled(x[:cut], y[:cut]), n_groups)(test.x[half])
-            guesses[half] = (rankdata(guess, axis=0) - 0.5) / half.sum()  # so that the halves' scales agree
+        others = _sample(others, ATTACKED_ROWS)
+        fitted_on, chosen_on = _set_aside(others, max(1, len(others.y) // 6))
+        if half.any() and len(np.unique(fitted_on.y)) > 1:
+            scores = attack(fitted_on, chosen_on, n_groups)(test.x[half])
+            guesses[half] = (rankdata(scores, axis=0) - 0.5) / half.sum()  # so that the halves' scales agree
     return guesses
 
 
+def _set_aside(data: Labelled, count: int) -> tuple[Labelled, Labelled]:
+    """Split shuffled rows into training rows and `count` validation rows."""
+    return Labelled(data.x[count:], data.y[count:]), Labelled(data.x[:count], data.y[:count])
+
+
 def _sample(data: Labelled, limit: int) -> Labelled:
+    """Return at most `limit` of the rows whose group is known, in a fixed random order."""
     rows = np.random.default_rng(0).permutation(np.flatnonzero(data.y != MISSING))[:limit]
     return Labelled(data.x[rows], data.y[rows])
 
 
 def spread(x: NDArray[np.floating]) -> float:
-    """How far the rows of x [n, d] lie from their mean, relative to their length: 0 if all are equal, 1 at most."""
+    """Return how far the rows of x [n, d] lie from their mean, relative to their length: from 0, if equal, to 1."""
     x = x.astype(np.float64)
     return float(np.sqrt(x.var(axis=0).sum() / max((x**2).sum(axis=1).mean(), 1e-300)))
 
 
 def effective_rank(x: NDArray[np.floating]) -> float:
-    """How many directions x [n, d] really uses: the perplexity of its centred singular values."""
+    """Return how many directions x [n, d] really uses: the perplexity of its singular values after centring."""
     if not spread(x) > 1e-7:
         return 0.0
     values = np.linalg.svd(x - x.mean(axis=0), compute_uv=False)
@@ -157,14 +190,22 @@ def effective_rank(x: NDArray[np.floating]) -> float:
 
 
 def describe_leakage(worst: Any, of_inputs: Any = None, columns: Sequence[str] = (), metric: str = WORST) -> str:
-    """From the worst attacker's estimates."""
-    interval, unit = METRICS[metric].interval, "AUC" if metric == WORST else "R2"
-    line = f"The worst attacker recovers the attribute at {unit} {interval(worst)}"
+    """Put the worst attacker's estimate into a sentence, beside any estimate for the inputs, which have `columns`.
+
+    An estimate is an `Estimate` or its dict.
+    """
+    interval = METRICS[metric].interval
+    unit = "AUC" if metric == WORST else "R2"
     remarks = worst if isinstance(worst, dict) else worst.to_dict()
-    line += f" for the group {remarks['group']!r}" if "group" in remarks else ""
-    line += f", from {remarks['rows']:,} rows" if "rows" in remarks else ""
+    line = f"The worst attacker recovers the attribute at {unit} {interval(worst)}"
+    if "group" in remarks:
+        line += f" for the group {remarks['group']!r}"
+    if "rows" in remarks:
+        line += f", from {remarks['rows']:,} rows"
     if of_inputs:
-        line += f", against {interval(of_inputs)} in the inputs" + f" ({some(columns)})" * bool(columns)
+        line += f", against {interval(of_inputs)} in the inputs"
+        if columns:
+            line += f" ({some(columns)})"
     return line + "."
 
 
@@ -186,20 +227,24 @@ def _probe(kind: str, train: Labelled, val: Labelled, n_groups: int) -> Guess:
 
 
 def _kernel(train: Labelled, val: Labelled, n_groups: int) -> Guess:
-    """Ridge regression with a Gaussian kernel, in Nystroem's approximation. `val` chooses its width and penalty."""
+    """Fit ridge regression with a Gaussian kernel, in Nystroem's approximation. `val` chooses its width and penalty."""
     from sklearn.kernel_approximation import Nystroem
 
     mean, scale = standardisation(train.x)
-    x, x_val = ((part.x - mean) / scale for part in (train, val))
+    x = (train.x - mean) / scale
+    x_val = (val.x - mean) / scale
     shares = np.bincount(train.y, minlength=n_groups) / len(train.y)
-    targets, val_targets = (np.eye(n_groups)[part.y] - shares for part in (train, val))
+    targets = np.eye(n_groups)[train.y] - shares
+    val_targets = np.eye(n_groups)[val.y] - shares
     candidates = []
     for bandwidth in BANDWIDTHS:
         gamma = 1 / (bandwidth * 2 * x.shape[1])
         kernel = Nystroem(gamma=gamma, n_components=min(LANDMARKS, len(x)), random_state=0).fit(x)
-        features, val_features = kernel.transform(x), kernel.transform(x_val)
+        features = kernel.transform(x)
+        val_features = kernel.transform(x_val)
         centre = features.mean(axis=0)
         features -= centre
+        # One eigendecomposition gives the solution for every penalty.
         variances, axes = np.linalg.eigh((features.T @ features).astype(float) / len(x))
         along_axes = axes.T @ (features.T @ targets.astype(np.float32)) / len(x)
         for ridge in RIDGES:
@@ -211,7 +256,7 @@ def _kernel(train: Labelled, val: Labelled, n_groups: int) -> Guess:
 
 
 def _trees(train: Labelled, val: Labelled, n_groups: int) -> Guess:
-    """Boosted trees, which find fine and discrete structure. `val` says when to stop."""
+    """Fit boosted trees, which find fine and discrete structure. `val` says when to stop."""
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     narrowed = _narrowing(train)
@@ -234,7 +279,7 @@ def _trees(train: Labelled, val: Labelled, n_groups: int) -> Guess:
 
 
 def _forest(train: Labelled, val: Labelled, n_groups: int) -> Guess:
-    """Extremely randomised trees, grown deep. They find rows that are all but repeated."""
+    """Fit extremely randomised trees, grown deep. They find rows that are all but repeated."""
     from sklearn.ensemble import ExtraTreesClassifier
 
     narrowed = _narrowing(train)
@@ -243,28 +288,33 @@ def _forest(train: Labelled, val: Labelled, n_groups: int) -> Guess:
 
 
 def _narrowing(train: Labelled) -> Callable[[Matrix], Matrix]:
-    """Trees are slow on wide rows, so they get the leading components and the features in which groups differ most."""
+    """Return a function that cuts wide rows down to `TREE_FEATURES` features, because trees are slow on many.
+
+    Half are the leading principal components, and half are the features in which the groups differ most.
+    """
     if train.x.shape[1] <= TREE_FEATURES:
         return lambda x: x
     from sklearn.utils.extmath import randomized_svd
 
     mean, scale = standardisation(train.x)
     x = (train.x - mean) / scale
-    axes = randomized_svd(x, min(TREE_FEATURES // 2, len(x)), random_state=0)[2].T
-    members = [x[train.y == group] for group in np.unique(train.y)]
-    difference = sum(len(rows) * (rows.mean(axis=0) ** 2 + (rows.std(axis=0) - x.std(axis=0)) ** 2) for rows in members)
+    _, _, components = randomized_svd(x, min(TREE_FEATURES // 2, len(x)), random_state=0)
+    difference = 0
+    for group in np.unique(train.y):
+        rows = x[train.y == group]
+        difference = difference + len(rows) * (rows.mean(axis=0) ** 2 + (rows.std(axis=0) - x.std(axis=0)) ** 2)
     telling = np.argsort(difference)[-TREE_FEATURES // 2 :]
-    return lambda x: np.hstack([(x - mean) / scale @ axes, x[:, telling]])
+    return lambda x: np.hstack([(x - mean) / scale @ components.T, x[:, telling]])
 
 
-ATTACKERS: dict[str, Callable[[Labelled, Labelled, int], Guess]] = {
+ATTACKERS: dict[str, Attack] = {
     "linear": partial(_probe, "linear"),
     "nonlinear": partial(_probe, "mlp"),
     "kernel": _kernel,
     "trees": _trees,
     "forest": _forest,
 }
-
-
 OWN_ROWS = {kind: f"{kind}_auc" for kind in ATTACKERS}
+"""The name of each attacker's metric, where it learnt from the encoder's own training rows."""
 UNSEEN_ROWS = {kind: f"{kind}_unseen_auc" for kind in ATTACKERS}
+"""The name of each attacker's metric, where it learnt from rows that the encoder never saw."""

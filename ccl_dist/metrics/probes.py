@@ -13,26 +13,28 @@ from ccl_dist.core.arrays import Array, Floats, Ints, Matrix, by_parts, kth_larg
 from ccl_dist.core.layers import Layers
 
 PENALTIES = (0.001, 0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, strongest first
-NEWTON_FEATURES = 512
-HIDDEN = 512
+NEWTON_FEATURES = 512  # the most features on which a linear probe uses Newton's method
+HIDDEN = 512  # the units in the MLP's hidden layer
+STEPS_BETWEEN_CHECKS = 20  # a check measures the MLP's log-loss on the validation rows
 MAX_CHECKS = 500
-PATIENCE = 6
+PATIENCE = 6  # how many checks may bring no improvement
+SOLVED = 1e-3  # a log-loss that ends the search: on separable classes it would keep falling for ever
 NEIGHBOURS_VOTING = 20
 VOTE_TEMPERATURE = 0.07
-SOLVED = 1e-3  # on separable classes the log-loss would keep falling for ever
-STEPS_BETWEEN_CHECKS = 20
 
 
 class Labelled(NamedTuple):
+    """Embeddings with the classes, or the groups, that are to be predicted from them."""
+
     x: Matrix
-    """[n, dim]."""
+    """[n, dim]: the embeddings."""
     y: Ints
-    """[n]."""
+    """[n]: the codes of the classes."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Standardisation, layers, and a softmax."""
+    """A small classifier: it standardises its input, and applies linear layers and a softmax."""
 
     mean: Matrix
     scale: Matrix
@@ -40,15 +42,15 @@ class Probe:
     certificate = None
 
     def probabilities(self, x: Array) -> Array:
-        """[n, dim] -> [n, classes]."""
+        """Return the probabilities [n, classes] of embeddings x [n, dim]."""
         return softmax(by_parts(lambda part: self.layers((part - self.mean) / self.scale), x))
 
     def answer(self, x: Array) -> tuple[Array, None]:
-        """As a head: the scores. They are the chances too."""
+        """Answer as every head does, with scores and probabilities. The latter are None: the scores are those too."""
         return self.probabilities(x), None
 
     def balanced(self, y: Ints) -> "Probe":
-        """The same probe for a world in which the classes of `y` are equally common."""
+        """Return the same probe for a world in which the classes of the training labels `y` are equally common."""
         *hidden, last = self.layers.biases
         log_shares = np.log(np.bincount(y, minlength=len(last)).clip(1) / len(y)).astype(np.float32)
         return replace(self, layers=replace(self.layers, biases=(*hidden, last - log_shares)))
@@ -70,18 +72,22 @@ class Neighbours:
     """The usual k-NN of self-supervised learning (Wu et al., 2018): the nearest rows vote, each by its cosine."""
 
     rows: Matrix
-    """[n, dim]: unit vectors. They are training rows, so this head is never exported."""
+    """[n, dim]: the training rows' embeddings at unit length. Because it holds them, this head is never exported."""
     votes: Matrix
-    """[n, classes]."""
+    """[n, classes]: each row's one-hot class, times its weight."""
 
     certificate = None
 
     @classmethod
     def of(cls, train: Labelled, n_classes: int, weights: Floats | None = None) -> "Neighbours":
-        votes = np.eye(n_classes)[train.y] * (1 if weights is None else weights[:, None])
+        votes = np.eye(n_classes)[train.y]
+        if weights is not None:
+            votes = votes * weights[:, None]
         return cls(unit(train.x).astype(np.float32), votes.astype(np.float32))
 
     def probabilities(self, x: Array) -> Array:
+        """Return each class's share [n, classes] of the votes for embeddings x [n, dim]."""
+
         def vote(part: Array) -> Array:
             cosines = unit(part) @ self.rows.T
             is_near = cosines >= kth_largest(cosines, min(NEIGHBOURS_VOTING, len(self.rows)))
@@ -98,20 +104,21 @@ class Neighbours:
 
 
 def equal_weights(cells: Ints) -> Floats:
-    """[n]: weights of mean 1, under which every cell counts the same."""
+    """Return weights [n] of mean 1 under which every cell counts the same, given each row's cell [n]."""
     _, cell, sizes = np.unique(cells, return_inverse=True, return_counts=True)
     return len(cells) / len(sizes) / sizes[cell]
 
 
 def probe_of_shares(dim: int, y: Ints, n_classes: int) -> Probe:
-    """For rows too few to learn from: each class's share, whatever the input."""
+    """Return a probe that gives each class's share of `y`, whatever the input. It is for too few rows to learn from."""
     logits = np.log(np.bincount(y, minlength=n_classes) + 1e-3).astype(np.float32)
-    layers = Layers((np.zeros((dim, n_classes), np.float32),), (logits,))
-    return Probe(np.zeros(dim, np.float32), np.ones(dim, np.float32), layers)
+    no_weights = np.zeros((dim, n_classes), np.float32)
+    layers = Layers((no_weights,), (logits,))
+    return Probe(mean=np.zeros(dim, np.float32), scale=np.ones(dim, np.float32), layers=layers)
 
 
 def standardisation(x: Matrix) -> tuple[Matrix, Matrix]:
-    """The mean and scale [dim] of x [n, dim]. A unit that is all but dead is not blown up into noise."""
+    """Return the mean and scale [dim] of x [n, dim]. A unit that is all but dead is not blown up into noise."""
     deviation = x.std(axis=0)
     least = max(0.01 * float(deviation.mean()), 1e-12)
     return x.mean(axis=0, dtype=float).astype(np.float32), np.maximum(deviation, least)
@@ -125,38 +132,47 @@ def fit_probe(
     seed: int = 0,
     row_weights: Sequence[Floats | None] = (None, None),
 ) -> Probe:
-    """The probe of this `kind` with the least validation log-loss, which is less noisy than accuracy.
+    """Fit probes on `train`, and return the one with the least log-loss on `val`, which is less noisy than accuracy.
 
-    `row_weights` are those of `train` and of `val`.
+    `kind` is "linear", "mlp", or "auto" for both. `row_weights` holds the weights of `train` and those of `val`.
     """
+    train_weights, val_weights = row_weights
     mean, scale = standardisation(train.x)
     standard = train.x - mean
     standard /= scale
     seen = np.unique(train.y)
-    best: list[tuple[float, Probe]] = []
-    for family in ["linear", "mlp"] if kind == "auto" else [kind]:
+    families = ["linear", "mlp"] if kind == "auto" else [kind]
+    best = None
+    least_loss = np.inf
+    for family in families:
         candidates, patience = FAMILIES[family]
-        tried: list[float] = []
-        for weights, biases in candidates(standard, train.y, row_weights[0], seed):
+        losses: list[float] = []
+        for weights, biases in candidates(standard, train.y, train_weights, seed):
             weights[-1], biases[-1] = _for_all_classes(weights[-1], biases[-1], seen, n_classes)
             probe = Probe(mean, scale, Layers(tuple(weights), tuple(biases)))
-            tried.append(probe.log_loss(val, row_weights[1]))
-            best = [min([*best, (tried[-1], probe)], key=lambda pair: pair[0])]
-            if len(tried) - 1 - np.argmin(tried) >= patience or tried[-1] < SOLVED:
+            loss = probe.log_loss(val, val_weights)
+            if best is None or loss < least_loss:
+                best = probe
+                least_loss = loss
+            losses.append(loss)
+            tries_since_least = len(losses) - 1 - np.argmin(losses)
+            if tries_since_least >= patience or loss < SOLVED:
                 break
-    return best[0][1]
+    assert best is not None
+    return best
 
 
 Candidate = tuple[list[Matrix], list[Matrix]]
+"""The weights and the biases of a probe's layers."""
 
 
 def _linear(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[Candidate]:
-    """Logistic regression at weaker and weaker penalties."""
+    """Yield logistic regressions at weaker and weaker penalties."""
     from scipy.linalg import LinAlgWarning
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    # An encoder's units are strongly correlated, which Newton's method does not mind. Its cost is their square.
+    # An encoder's units are strongly correlated, which Newton's method does not mind. Its cost is their number squared.
     solver = "newton-cholesky" if x.shape[1] <= NEWTON_FEATURES and len(np.unique(y)) == 2 else "lbfgs"
     model = LogisticRegression(solver=solver, warm_start=True, max_iter=200)
     for penalty in PENALTIES:
@@ -171,17 +187,20 @@ def _linear(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[C
 
 
 def with_penalty(model: Any, c: float) -> Any:
-    """scikit-learn 1.10 replaces a logistic regression's C with its inverse."""
-    return model.set_params(**({"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c}))
+    """Set a logistic regression's C, and return the model. scikit-learn 1.10 replaces C with its inverse, alpha."""
+    if "alpha" in model.get_params():
+        return model.set_params(alpha=1 / c)
+    return model.set_params(C=c)
 
 
 def _mlp(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[Candidate]:
-    """The paper's two-layer head (appendix B.5), after more and more steps."""
+    """Yield the CCL paper's two-layer head (appendix B.5), after more and more steps."""
     from sklearn.neural_network import MLPClassifier
 
     batch = min(256, len(x))
     model = MLPClassifier((HIDDEN,), alpha=1e-6 * batch, batch_size=batch, learning_rate_init=1e-3, random_state=seed)
-    rng, classes = np.random.default_rng(seed), np.unique(y)
+    rng = np.random.default_rng(seed)
+    classes = np.unique(y)
     for _ in range(MAX_CHECKS):
         rows = rng.permutation(len(x))[: STEPS_BETWEEN_CHECKS * batch]
         model.partial_fit(x[rows], y[rows], sample_weight=None if weights is None else weights[rows], classes=classes)
@@ -189,13 +208,18 @@ def _mlp(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[Cand
 
 
 FAMILIES = {"linear": (_linear, 1), "mlp": (_mlp, PATIENCE)}
-"""Each kind's candidates, and how many may fail to improve before the search ends."""
+"""For each kind of probe, the function that yields its candidates, and how many may fail to improve in a row."""
 
 
 def _for_all_classes(weight: Matrix, bias: Matrix, seen: Ints, n_classes: int) -> tuple[Matrix, Matrix]:
-    """A logit for every class. scikit-learn has one logit for two classes, and none for an unseen class."""
-    full_weight, full_bias = (np.zeros((len(weight), n_classes), np.float32), np.full(n_classes, -1e4, np.float32))
+    """Widen a last layer, which was fitted on the `seen` classes, so that it has a logit for every class.
+
+    scikit-learn has one logit for two classes, and none for a class that it never saw.
+    """
+    full_weight = np.zeros((len(weight), n_classes), np.float32)
+    full_bias = np.full(n_classes, -1e4, np.float32)
     full_bias[seen] = 0
     fitted = seen[-len(bias) :]
-    full_weight[:, fitted], full_bias[fitted] = weight, bias
+    full_weight[:, fitted] = weight
+    full_bias[fitted] = bias
     return full_weight, full_bias

@@ -29,7 +29,7 @@ def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
 
 
 class Rates:
-    """All arguments are [n], but `probabilities`, which is [n, classes].
+    """One task's rates by group, resampled. Indexing by a rate's name gives it for the groups that have rows for it.
 
     A row of no known group counts in no gap. One without a label counts in the selection rates alone.
     """
@@ -43,25 +43,41 @@ class Rates:
         probabilities: Floats | None = None,
         may_leave_out: int = 0,
     ) -> None:
-        """A gap goes without a group that lacks the rows for it, if that has no more than `may_leave_out` in all."""
-        self._may_leave_out = may_leave_out
+        """All arrays are [n], except `probabilities` [n, classes].
+
+        A gap leaves out a group that lacks the rows for it, if that group has at most `may_leave_out` rows in all.
+        """
         refuse_too_many_cells(groups, labels)
-        self.labels, self.groups, self.bootstrap, self.probabilities = labels, groups, bootstrap, probabilities
-        has_label, shape = labels.codes != MISSING, (len(groups.names) + 1, len(labels.names))
-        first_cell = np.where(groups.codes == MISSING, shape[0] - 1, groups.codes) * shape[1]
+        self.labels = labels
+        self.groups = groups
+        self.bootstrap = bootstrap
+        self.probabilities = probabilities
+        self._may_leave_out = may_leave_out
+
+        # Totals by group and class. The rows of no known group form a further, last group.
+        n_groups = len(groups.names)
+        n_classes = len(labels.names)
+        shape = (n_groups + 1, n_classes)
+        first_cell = np.where(groups.codes == MISSING, n_groups, groups.codes) * n_classes
+        has_label = labels.codes != MISSING
         actual = bootstrap.totals(first_cell + labels.codes.clip(0), shape, has_label)
         hits = bootstrap.totals(first_cell + predictions, shape, labels.codes == predictions)
         predicted = bootstrap.totals(first_cell + predictions, shape, has_label)
         selected = predicted if has_label.all() else bootstrap.totals(first_cell + predictions, shape)
-        self.class_rows, self.class_hits = actual.sum(-2), hits.sum(-2)
-        """[1, classes], over all groups."""
-        by_cell = hits[:-1, :], actual[:-1, :]
+        self.class_rows = actual.sum(-2)
+        """[1, classes]: the rows with each label, over all groups."""
+        self.class_hits = hits.sum(-2)
+        """[1, classes]: how many of those rows are predicted rightly."""
+        cell_hits = hits[:-1, :]
+        cell_rows = actual[:-1, :]
 
         # From here on: known groups only, and of two classes only the positive one.
-        size, labelled, right = (x.sum(-1)[:-1, :] for x in (selected, actual, hits))
-        self._scored = slice(1 if shape[1] == 2 else 0, None)
+        size = selected.sum(-1)[:-1, :]
+        labelled = actual.sum(-1)[:-1, :]
+        right = hits.sum(-1)[:-1, :]
+        self._scored = slice(1 if n_classes == 2 else 0, None)
         actual, selected, predicted, hits = (x[:-1, self._scored] for x in (actual, selected, predicted, hits))
-        fractions = {
+        fractions = {  # each rate's numerator, its denominator, and the words for the denominator's rows
             "accuracy": (right, labelled, "rows with a label"),
             "selection_rate": (selected, size, "rows"),
             "tpr": (hits, actual, "rows with the label {!r}"),
@@ -69,37 +85,48 @@ class Rates:
             "precision": (hits, predicted, "rows that are predicted as {!r}"),
         }
         self.by_group = {name: bootstrap.rate(part, whole) for name, (part, whole, _) in fractions.items()}
-        """Each [groups, classes], and NaN where a group has no such rows. The accuracy is [groups, 1]."""
-        self.by_cell = bootstrap.rate(*by_cell)
-        """[groups, classes]: the accuracy, for all classes."""
+        """Each rate is [groups, classes], and NaN where a group has no such rows. The accuracy is [groups, 1]."""
+        self.by_cell = bootstrap.rate(cell_hits, cell_rows)
+        """[groups, classes]: the accuracy in each cell, for all classes."""
         self._wholes = {name: (whole.value, what) for name, (_, whole, what) in fractions.items()}
         self.left_out: set[int] = set()
         """The groups that any of the rates asked for so far has left out."""
 
     def __getitem__(self, name: str) -> Resampled:
-        """A rate of the groups that have the rows for it."""
+        """Return one rate of the groups that have the rows for it."""
         return self.together(name)[0]
 
     def together(self, *names: str) -> list[Resampled]:
-        """Several rates of the same groups, which are those that have the rows for all of them."""
-        if names != ("accuracy",) and len(self.groups.names) < 2:
+        """Return several rates of the groups that have the rows for all of them.
+
+        Raises `Undefined` if another group is too large to leave out, or if fewer than two groups remain.
+        """
+        n_groups = len(self.groups.names)
+        if names != ("accuracy",) and n_groups < 2:
             raise Undefined("there is only one group")
-        lacking: dict[int, str] = {}
-        for each in names if names == ("selection_rate",) else ("selection_rate", "accuracy", *names):
-            counts, what = self._wholes[each]
-            for group, label in np.argwhere(counts < 1e-9):
-                rows = what.format(self.labels.names[self._scored][label])
-                lacking.setdefault(group, f"group {self.groups.names[group]!r} has no {rows}")
+        lacking = self._lacking(names)
         if not lacking:
             return [self.by_group[name] for name in names]
         are_tiny = self._may_leave_out and self.groups.sizes()[list(lacking)].max() <= self._may_leave_out
-        if not are_tiny or len(self.groups.names) - len(lacking) < 2:
+        if not are_tiny or n_groups - len(lacking) < 2:
             raise Undefined(next(iter(lacking.values())))
         self.left_out |= set(lacking)
-        others = np.setdiff1d(np.arange(len(self.groups.names)), list(lacking))
+        others = np.setdiff1d(np.arange(n_groups), list(lacking))
         return [self.by_group[name][others, :] for name in names]
 
+    def _lacking(self, names: tuple[str, ...]) -> dict[int, str]:
+        """Return the groups that lack the rows for any of these rates, each with the most basic thing that it lacks."""
+        checked = names if names == ("selection_rate",) else ("selection_rate", "accuracy", *names)
+        lacking: dict[int, str] = {}
+        for name in checked:
+            counts, what = self._wholes[name]
+            for group, label in np.argwhere(counts < 1e-9):
+                rows = what.format(self.labels.names[self._scored][label])
+                lacking.setdefault(group, f"group {self.groups.names[group]!r} has no {rows}")
+        return lacking
+
     def overall(self, part: Resampled, whole: Resampled) -> Resampled:
+        """Return part / whole, for totals of labelled rows over all groups."""
         if not self.class_rows.value.any():
             raise Undefined("no row has a label")
         return self.bootstrap.rate(part, whole)
@@ -111,29 +138,34 @@ def accuracy(rates: Rates) -> Estimate:
 
 def balanced_accuracy(rates: Rates) -> Estimate:
     recalls = rates.overall(rates.class_hits, rates.class_rows)
-    for label in np.flatnonzero(rates.class_rows.value == 0):
-        raise Undefined(f"no row has the label {rates.labels.names[label]!r}")
+    absent = np.flatnonzero(rates.class_rows.value == 0)
+    if len(absent):
+        raise Undefined(f"no row has the label {rates.labels.names[absent[0]]!r}")
     return recalls.map(lambda x: x.mean(axis=(-2, -1))).estimate()
 
 
 def majority_accuracy(rates: Rates) -> Estimate:
-    return rates.overall(rates.class_rows, rates.class_rows.sum(-1))[0, rates.class_rows.value.argmax()].estimate()
+    """Return the accuracy of always predicting the commonest class."""
+    shares = rates.overall(rates.class_rows, rates.class_rows.sum(-1))
+    return shares[0, rates.class_rows.value.argmax()].estimate()
 
 
 def worst_group_accuracy(rates: Rates) -> Estimate:
-    """Of the worst cell of label and group."""
-    rates["accuracy"]  # every group must have labelled rows
+    """Return the accuracy in the worst cell of label and group."""
+    rates.together("accuracy")  # raises unless every group has labelled rows
     return _lowest(rates.by_cell[~np.isnan(rates.by_cell.value)])
 
 
 def worst_recall(rates: Rates) -> Estimate:
+    """Return the lowest true-positive rate of any group and class."""
     return _lowest(rates["tpr"].map(lambda x: x.reshape(*x.shape[:-2], -1)))
 
 
 def _lowest(cells: Resampled) -> Estimate:
-    """A minimum is biased low, so its upper end holds for all cells at once."""
+    """Return the least of rates [cells]. A minimum is biased low, so its upper end holds for all cells at once."""
+    lowest = cells.map(lambda x: x.min(axis=-1)).estimate()
     high = np.quantile(cells.draws, 1 - 0.025 / len(cells.value), axis=0).min()
-    return replace(cells.map(lambda x: x.min(axis=-1)).estimate(), high=max(float(high), cells.value.min()))
+    return replace(lowest, high=max(float(high), cells.value.min()))
 
 
 def impact_ratio(rates: Rates) -> Estimate:
@@ -147,25 +179,42 @@ def task_auc(rates: Rates) -> Estimate:
 
 
 def auc(labels: Categories, probabilities: Floats, bootstrap: Bootstrap) -> Estimate:
-    """The area under the ROC curve; with more than two classes, its mean over each class against the rest."""
-    if not (areas := areas_by_class(labels, probabilities, bootstrap)):
+    """Return the area under the ROC curve. With more than two classes, it is the mean of each against the rest."""
+    areas = areas_by_class(labels, probabilities, bootstrap)
+    if not areas:
         return Estimate(None, reason="some class has no row, or every row")
-    return sum(areas[1:], areas[0]).map(lambda total: total / len(areas)).estimate()
+    total = sum(areas[1:], start=areas[0])
+    return total.map(lambda x: x / len(areas)).estimate()
 
 
 def areas_by_class(labels: Categories, probabilities: Floats, bootstrap: Bootstrap) -> list[Resampled]:
-    """Each against the rest, but of two classes only the second. It is empty if any is undefined."""
-    areas, known = [], labels.codes != MISSING
+    """Return the AUC of each class against the rest, or of two classes only the second's.
+
+    `probabilities` is [n, classes]. The list is empty if any of the areas is undefined.
+    """
+    known = labels.codes != MISSING
     weights = known * (1.0 if bootstrap.row_weights is None else bootstrap.row_weights)
-    for label in range(1 if len(labels.names) == 2 else 0, len(labels.names)):
+    first = 1 if len(labels.names) == 2 else 0
+    areas = []
+    for label in range(first, len(labels.names)):
         positive = (labels.codes == label).astype(np.int64)
         if not weights[positive == 1].sum() > 0 or not weights[positive == 0].sum() > 0:
             return []
-        # Each row's share of correctly ordered pairs. The AUC is the mean of these on either side (DeLong).
-        _, level = np.unique(probabilities[:, label], return_inverse=True)
-        tied = np.bincount(2 * level + positive, weights, minlength=2 * level.max() + 2).reshape(-1, 2)
-        below = (tied.cumsum(axis=0) - tied / 2) / tied.sum(axis=0)
-        share = np.where(positive, below[level, 0], 1 - below[level, 1])
-        sides = bootstrap.rate(bootstrap.totals(positive, (2,), share * known), bootstrap.totals(positive, (2,), known))
+        # The AUC is the mean of these shares over the negative rows, and also over the positive rows (DeLong).
+        shares = _shares_in_order(probabilities[:, label], positive, weights)
+        totals = bootstrap.totals(positive, (2,), shares * known)
+        sizes = bootstrap.totals(positive, (2,), known)
+        sides = bootstrap.rate(totals, sizes)
         areas.append(Resampled(sides.value[0], sides.draws.sum(axis=1) - sides.value[0]))
     return areas
+
+
+def _shares_in_order(scores: Floats, positive: Ints, weights: Floats) -> Floats:
+    """Return each row's share [n] of the other side's rows with which its score is in the right order.
+
+    `positive` [n] is 0 or 1. A tie counts half.
+    """
+    _, level = np.unique(scores, return_inverse=True)
+    tied = np.bincount(2 * level + positive, weights, minlength=2 * level.max() + 2).reshape(-1, 2)
+    below = (tied.cumsum(axis=0) - tied / 2) / tied.sum(axis=0)
+    return np.where(positive, below[level, 0], 1 - below[level, 1])

@@ -21,26 +21,32 @@ Kind = Literal["task", "embedding", "group", "leakage", "clustering"]
 
 @dataclass(frozen=True)
 class Metric:
+    """How one metric is computed, compared and printed."""
+
     title: str
     compute: Callable[[Rates], Estimate] | None = None
-    """For a task's metric. It may raise `Undefined`."""
+    """Computes a task's metric, and may raise `Undefined`. Metrics of other kinds are computed in their own modules."""
     kind: Kind = "task"
     lower_is_better: bool = False
     in_per_cent: bool = False
+    """Whether it is printed in per cent. It is always stored as a fraction."""
     greatest: float = 1.0
+    """The greatest value that it can have."""
     rates: tuple[str, ...] = ()
-    """Those that it compares between groups."""
+    """The rates that it compares between groups."""
     meaning: str = ""
+    """A definition for reports, which completes the sentence "dp is ..."."""
 
     @property
     def heading(self) -> str:
-        return self.title + " %" * self.in_per_cent
+        return f"{self.title} %" if self.in_per_cent else self.title
 
     def number(self, value: float, signed: bool = False) -> str:
-        sign = "+" * signed
+        sign = "+" if signed else ""
         return f"{100 * value:{sign}.1f}" if self.in_per_cent else f"{value:{sign}.3f}"
 
     def interval(self, estimate: Estimate | dict[str, Any], signed: bool = False) -> str:
+        """Write an estimate, or its dict, as "value [low, high]"."""
         ends = estimate.to_dict() if isinstance(estimate, Estimate) else estimate
         if ends["value"] is None:
             return "undefined"
@@ -49,6 +55,8 @@ class Metric:
 
 
 def _gap(title: str, names: tuple[str, ...], meaning: str = "") -> Metric:
+    """Define the metric that sums the gaps between groups in the rates with these `names`."""
+
     def compute(rates: Rates) -> Estimate:
         return gap(*rates.together(*names))
 
@@ -95,9 +103,11 @@ METRICS = {
     **{name: Metric(name, kind="clustering", lower_is_better=True) for name in ("di", "conf_diff", "eod")},
 }
 HEADLINE = ("accuracy", "dp", "eo", "eopp")
+"""The metrics that summaries show."""
 
 
 def metrics_of(*kinds: Kind) -> list[str]:
+    """Return the names of the metrics of these kinds, in the registry's order."""
     return [name for name, metric in METRICS.items() if metric.kind in kinds]
 
 

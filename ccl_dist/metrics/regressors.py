@@ -18,34 +18,44 @@ PENALTY_GRID = np.logspace(-3, 4, 8)
 
 
 class Measured(NamedTuple):
+    """Embeddings with the values of a continuous attribute."""
+
     x: Matrix
-    """[n, dim]."""
+    """[n, dim]: the embeddings."""
     values: Matrix
-    """[n, columns], with NaN where the attribute is unknown."""
+    """[n, columns]: the attribute, with NaN where it is unknown."""
 
     def known(self, limit: int) -> "Measured":
+        """Return at most `limit` of the rows whose attribute is known, in a fixed random order."""
         rows = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(self.values).any(axis=1)))[:limit]
         return Measured(self.x[rows], self.values[rows])
 
 
 def leakage_r2(train: Measured, val: Measured, test: Measured, ids: Ints) -> dict[str, Estimate]:
-    """Each attacker's test R2 on the column that it recovers best, the worst first: 0 is none of it, and 1 is all.
+    """Return each attacker's test R2 on the column that it recovers best, the worst first: 0 is none of it, 1 is all.
 
-    Each learns once from `train`, and once from `val`, which the encoder never saw.
+    Each attacker learns once from `train`, and once from `val`, which the encoder never saw. `ids` are the test rows'.
     """
-    is_known, found = ~np.isnan(test.values).any(axis=1), {}
-    x, values, bootstrap = test.x[is_known], test.values[is_known], Bootstrap(ids[is_known])
-    for suffix, rows in (("r2", train.known(ATTACKED_ROWS)), ("unseen_r2", val.known(ATTACKED_ROWS))):
-        for kind in ATTACKERS if min(len(rows.x), len(x)) >= 2 * TINY_ROWS else ():
-            found[f"{kind}_{suffix}"] = _highest(r_squared(values, regress(kind, rows, x), bootstrap))
-    if not found:
+    is_known = ~np.isnan(test.values).any(axis=1)
+    x = test.x[is_known]
+    values = test.values[is_known]
+    bootstrap = Bootstrap(ids[is_known])
+    training_rows = {"r2": train.known(ATTACKED_ROWS), "unseen_r2": val.known(ATTACKED_ROWS)}
+    estimates = {}
+    for suffix, rows in training_rows.items():
+        if min(len(rows.x), len(x)) < 2 * TINY_ROWS:
+            continue
+        for kind in ATTACKERS:
+            by_column = r_squared(values, regress(kind, rows, x), bootstrap)
+            estimates[f"{kind}_{suffix}"] = _highest(by_column)
+    if not estimates:
         return {WORST_R2: Estimate(None, reason="too few rows with a known attribute")}
-    most = max(len(part.known(ATTACKED_ROWS).x) for part in (train, val))
-    return {WORST_R2: replace(_highest(list(found.values())), rows=most)} | found
+    most_rows = max(len(rows.x) for rows in training_rows.values())
+    return {WORST_R2: replace(_highest(list(estimates.values())), rows=most_rows)} | estimates
 
 
 def regress(kind: str, rows: Measured, x: Matrix) -> Floats:
-    """[len(x), columns]: the guesses of an attacker that has learnt from `rows`."""
+    """Fit an attacker of this `kind` on `rows`, and return its guesses [n, columns] for embeddings x [n, dim]."""
     from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor
     from sklearn.kernel_approximation import Nystroem
     from sklearn.linear_model import RidgeCV
@@ -67,21 +77,26 @@ def regress(kind: str, rows: Measured, x: Matrix) -> Floats:
     }[kind]
     mean, scale = standardisation(rows.x)
     with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):  # one that stops early still counts
-        return model.fit((rows.x - mean) / scale, rows.values).predict((x - mean) / scale).reshape(len(x), -1)
+        model.fit((rows.x - mean) / scale, rows.values)
+        return model.predict((x - mean) / scale).reshape(len(x), -1)
 
 
 def r_squared(values: Matrix, guesses: Floats, bootstrap: Bootstrap) -> list[Estimate]:
-    """For each column of values [n, columns]. A guess that is worse than the mean has 0."""
-    found, everyone = [], np.zeros(len(values), np.int64)
+    """Return the R2 of the guesses for each column of values [n, columns]. A guess worse than the mean has 0."""
+    one_cell = np.zeros(len(values), np.int64)
+    estimates = []
     for truth, guess in zip(values.T, guesses.T, strict=True):
-        errors, total = (bootstrap.totals(everyone, (1,), np.square(truth - each)) for each in (guess, truth.mean()))
+        errors = bootstrap.totals(one_cell, (1,), np.square(truth - guess))
+        total = bootstrap.totals(one_cell, (1,), np.square(truth - truth.mean()))
         unexplained = Resampled(errors.value / total.value.clip(1e-12), errors.draws / total.draws.clip(1e-12))
-        found.append(unexplained[0].map(lambda share: (1 - share).clip(0)).estimate())
-    return found
+        estimates.append(unexplained[0].map(lambda share: (1 - share).clip(0)).estimate())
+    return estimates
 
 
 def _highest(estimates: list[Estimate]) -> Estimate:
-    """The greatest of several noisy estimates lies too high, so its lower end must hold for all of them at once."""
-    draws, value = np.array([each.draws for each in estimates]), max(each.value or 0 for each in estimates)
-    low, high = (np.quantile(draws, level, axis=1).max() for level in (0.025 / len(draws), 0.975))
+    """Return the greatest estimate. Noise puts that too high, so its lower end holds for all estimates at once."""
+    value = max(estimate.value or 0 for estimate in estimates)
+    draws = np.array([estimate.draws for estimate in estimates])
+    low = np.quantile(draws, 0.025 / len(draws), axis=1).max()
+    high = np.quantile(draws, 0.975, axis=1).max()
     return Estimate(value, min(float(low), value), max(float(high), value), draws=draws.max(axis=0))

@@ -1,4 +1,4 @@
-"""Whether an embedding is arranged by class rather than by group.
+"""Measure whether an embedding is arranged by class rather than by group.
 
 Each measure is a tally [n, 2]: for each scored row, how often it spoke for the embedding and how often against.
 """
@@ -17,10 +17,10 @@ MAX_ROTATIONS = 4
 
 
 def neighbour_tally(x: Matrix, labels: Ints, groups: Ints, ids: Ints) -> Ints:
-    """For the robustness index (de Jong et al., 2025), from the embeddings x [n, dim] of rows with these [n] codes.
+    """Return the tally of the robustness index (de Jong et al., 2025), for embeddings x [n, dim] and codes [n].
 
-    Of each row's nearest rows by cosine, it counts those with its class and another group, and those with another class
-    and its group. The rows of its own person are no neighbours. Beyond `MAX_ROWS`, a fixed sample takes part.
+    Among each row's nearest rows by cosine, it counts those with the row's class and another group, and those with
+    another class and the row's group. One person's rows are no neighbours. Beyond `MAX_ROWS`, a fixed sample is taken.
     """
     known = np.flatnonzero((labels != MISSING) & (groups != MISSING))
     rows = np.sort(np.random.default_rng(0).permutation(known)[:MAX_ROWS])
@@ -29,52 +29,61 @@ def neighbour_tally(x: Matrix, labels: Ints, groups: Ints, ids: Ints) -> Ints:
         return tally
     directions = unit(x[rows])
     for start in range(0, len(rows), ROWS_AT_A_TIME):
-        own = rows[start : start + ROWS_AT_A_TIME]
+        scored = rows[start : start + ROWS_AT_A_TIME]
         cosines = directions[start : start + ROWS_AT_A_TIME] @ directions.T
-        cosines[ids[own, None] == ids[rows]] = -np.inf
+        cosines[ids[scored, None] == ids[rows]] = -np.inf
         nearest = rows[np.argpartition(-cosines, NEIGHBOURS)[:, :NEIGHBOURS]]
-        is_stranger = ids[nearest] != ids[own, None]
-        same_class = labels[nearest] == labels[own, None]
-        same_group = groups[nearest] == groups[own, None]
-        tally[own, 0] = (is_stranger & same_class & ~same_group).sum(axis=1)
-        tally[own, 1] = (is_stranger & ~same_class & same_group).sum(axis=1)
+        is_stranger = ids[nearest] != ids[scored, None]
+        same_class = labels[nearest] == labels[scored, None]
+        same_group = groups[nearest] == groups[scored, None]
+        tally[scored, 0] = (is_stranger & same_class & ~same_group).sum(axis=1)
+        tally[scored, 1] = (is_stranger & ~same_class & same_group).sum(axis=1)
     return tally
 
 
 def tied_tally(parts: list[tuple[Labelled, Ints]], n_classes: int, n_groups: int) -> Ints:
-    """The right and wrong answers on the test rows of linear heads that saw each class in some groups only.
+    """Tally the right and wrong answers, on the test rows, of linear heads that saw each class in some groups only.
 
     `parts` are the training, validation and test rows, each with its groups. A head learns from the cells in which
     class and group go together, and is asked about the rows of all other cells. The pairing is then rotated.
     """
-    test = parts[-1][0]
+    (all_train, train_groups), (all_val, val_groups), (test, test_groups) = parts
     tally = np.zeros((len(test.y), 2), np.int64)
     cycle = min(n_classes, n_groups)
-    known = [(part.y != MISSING) & (groups != MISSING) for part, groups in parts]
     for rotation in range(min(cycle, MAX_ROTATIONS)):
-        tied = [goes_with(part.y + rotation, groups, cycle) for part, groups in parts]
-        train, val = (_where(parts[i][0], known[i] & tied[i]) for i in (0, 1))
-        asked = np.flatnonzero(known[-1] & ~tied[-1])
+        train = _tied_rows(all_train, train_groups, rotation, cycle)
+        val = _tied_rows(all_val, val_groups, rotation, cycle)
+        is_tied = goes_with(test.y + rotation, test_groups, cycle)
+        asked = np.flatnonzero(_is_known(test, test_groups) & ~is_tied)
         if len(np.unique(train.y)) < 2 or not len(val.y) or not len(asked):
             continue
         answers = fit_probe("linear", train, val, n_classes).probabilities(test.x[asked]).argmax(axis=1)
-        tally[asked, (answers != test.y[asked]).astype(int)] += 1
+        is_wrong = answers != test.y[asked]
+        tally[asked, is_wrong.astype(int)] += 1
     return tally
 
 
 def share_in_favour(tally: Ints, ids: Ints) -> Estimate:
-    """The first column's share of the tally. The interval resamples the scored rows, and not their neighbours."""
+    """Return the first column's share of a tally. The interval resamples the scored rows, and not their neighbours."""
     if not tally.any():
         return Estimate(None, reason="too few rows in some cells of class and group")
-    bootstrap, one_cell = Bootstrap(ids), np.zeros(len(ids), np.int64)
+    bootstrap = Bootstrap(ids)
+    one_cell = np.zeros(len(ids), np.int64)
     in_favour = bootstrap.totals(one_cell, (1,), tally[:, 0])
-    return bootstrap.rate(in_favour, bootstrap.totals(one_cell, (1,), tally.sum(axis=1)))[0].estimate()
+    total = bootstrap.totals(one_cell, (1,), tally.sum(axis=1))
+    return bootstrap.rate(in_favour, total)[0].estimate()
 
 
-def _where(rows: Labelled, mask: np.ndarray) -> Labelled:
-    return Labelled(rows.x[mask], rows.y[mask])
+def _is_known(rows: Labelled, groups: Ints) -> Mask:
+    return (rows.y != MISSING) & (groups != MISSING)
+
+
+def _tied_rows(rows: Labelled, groups: Ints, rotation: int, cycle: int) -> Labelled:
+    """Return the rows whose class goes with their group, once the classes are rotated."""
+    is_tied = _is_known(rows, groups) & goes_with(rows.y + rotation, groups, cycle)
+    return Labelled(rows.x[is_tied], rows.y[is_tied])
 
 
 def goes_with(labels: Ints, groups: Ints, cycle: int) -> Mask:
-    """Whether each class is paired with its group: the nth with the nth, starting again after `cycle` of them."""
+    """Return whether each row's class is paired with its group: the nth with the nth, starting again after `cycle`."""
     return labels % cycle == groups % cycle

@@ -18,8 +18,8 @@ from ccl_dist.tables.categories import MISSING, Categories
 from ccl_dist.tables.splits import Split
 
 CLUSTERING = "clustering"
-"""Stands for the task, among the metrics of a clustering."""
-KEPT_EMBEDDINGS = 600
+"""The name that stands in place of a task's, among the metrics of a clustering."""
+KEPT_EMBEDDINGS = 600  # how many rows' embeddings are stored for plots
 BASELINES = {
     "plain_heads": "new head without limits",
     "old_heads": "old head",
@@ -33,23 +33,31 @@ BASELINES = {
 
 @dataclass(frozen=True)
 class ScoredRows:
+    """What is stored about the scored rows of any run, whatever its model answered."""
+
     source_rows: Ints
+    """[n]: where each row stands in the source."""
     ids: Ints
+    """[n]: codes that are equal for rows that are resampled together."""
     groups: Categories
     labels: dict[str, Categories]
+    """The labels of each task."""
     sample: Ints
     """The positions among these rows whose embeddings are kept."""
     embeddings: Matrix
+    """[sample, dim]: the embeddings of those rows."""
 
     @staticmethod
     def stored_in(arrays: Arrays, summary: dict[str, Any]) -> "ScoredRows":
         """Undo `to_arrays`. The `summary`, as in data.json, has the names of the groups and classes."""
-        tasks = enumerate(summary["tasks"].items())
+        labels = {}
+        for i, (task, classes) in enumerate(summary["tasks"].items()):
+            labels[task] = Categories(arrays[f"labels{i}"], tuple(classes))
         return ScoredRows(
             source_rows=arrays["source_rows"],
             ids=arrays["units"],
             groups=Categories(arrays["groups"], tuple(summary["groups"])),
-            labels={task: Categories(arrays[f"labels{i}"], tuple(classes)) for i, (task, classes) in tasks},
+            labels=labels,
             sample=arrays["sample"],
             embeddings=arrays["embeddings"],
         )
@@ -62,26 +70,35 @@ class ScoredRows:
 
 @dataclass(frozen=True)
 class HeldOut(ScoredRows):
+    """The test rows of a run that has heads, with the heads' answers."""
+
     arrays_file = "test.safetensors"
     lines_file = "predictions.csv"
     header = ("row", "task", "group", "label", "prediction", "score")
 
     probabilities: dict[str, Floats]
+    """For each task, the head's scores [n, classes], whose highest is the prediction."""
     unconstrained: dict[str, Floats]
     """For each task with constraints, the plain probe's probabilities."""
     tallies: dict[str, dict[str, Ints]] = field(default_factory=dict)
-    """By task and metric, as robustness.py counts them."""
+    """The tallies of robustness.py, by task and metric."""
     baselines: dict[str, "HeldOut"] = field(default_factory=dict)
     """Other answers for the same rows, by their names in `BASELINES`. Some may answer only some tasks."""
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, summary: dict[str, Any]) -> "HeldOut":
         rows = ScoredRows.stored_in(arrays, summary)
-        own = cls(**vars(rows), probabilities={}, unconstrained={})._with_answers(arrays)
-        stored = {name: below(f"{name}/", arrays) for name in BASELINES}
-        return replace(own, baselines={name: own._with_answers(each) for name, each in stored.items() if each})
+        held_out = cls(**vars(rows), probabilities={}, unconstrained={})._with_answers(arrays)
+        baselines = {}
+        for name in BASELINES:
+            stored = below(f"{name}/", arrays)
+            if stored:
+                baselines[name] = held_out._with_answers(stored)
+        return replace(held_out, baselines=baselines)
 
     def _with_answers(self, arrays: Arrays) -> "HeldOut":
+        """Undo `_answers_as_arrays`: return the same rows with the answers that `arrays` holds."""
+
         def by_task(name: str) -> dict[str, Any]:
             return {task: arrays[f"{name}{i}"] for i, task in enumerate(self.labels) if f"{name}{i}" in arrays}
 
@@ -98,6 +115,7 @@ class HeldOut(ScoredRows):
         return arrays
 
     def _answers_as_arrays(self) -> Arrays:
+        """Name each array by its kind and its task's position, as in "probabilities0"."""
         arrays: Arrays = {}
         for i, task in enumerate(self.labels):
             answers = {"probabilities": self.probabilities.get(task), "unbudgeted": self.unconstrained.get(task)}
@@ -106,7 +124,7 @@ class HeldOut(ScoredRows):
         return arrays
 
     def answered(self, probabilities: dict[str, Floats], tallies: dict[str, dict[str, Ints]]) -> "HeldOut":
-        """The same rows, with these answers alone."""
+        """Return the same rows, with these answers alone."""
         return replace(self, probabilities=probabilities, unconstrained={}, tallies=tallies, baselines={})
 
     def scores(self, task: str, unconstrained: bool = False) -> Scores:
@@ -114,23 +132,30 @@ class HeldOut(ScoredRows):
         return score_probabilities(self.labels[task], probabilities, self.groups, self.ids)
 
     def robustness(self, task: str) -> dict[str, Estimate]:
-        """The metrics of the embedding that need no head of the run's own."""
+        """Return the metrics of the embedding that need no head of the run's own."""
         return {metric: share_in_favour(tally, self.ids) for metric, tally in self.tallies.get(task, {}).items()}
 
     def metrics(self) -> dict[str, dict[str, Estimate]]:
         return {task: self.scores(task).metrics | self.robustness(task) for task in self.probabilities}
 
     def baseline_metrics(self) -> dict[str, Any]:
-        """`baselines` of metrics.json: by baseline, task and metric."""
-        by_name = {name: baseline.metrics() for name, baseline in self.baselines.items()}
-        return {name: {task: as_dicts(each) for task, each in tasks.items()} for name, tasks in by_name.items()}
+        """Return `baselines` of metrics.json: estimates by baseline, task and metric."""
+        by_baseline = {}
+        for name, baseline in self.baselines.items():
+            by_baseline[name] = {task: as_dicts(metrics) for task, metrics in baseline.metrics().items()}
+        return by_baseline
 
     def lines(self) -> Iterator[tuple[object, ...]]:
-        """Two classes are written as 0 and 1, with the score of 1; more by name, with the winner's score."""
-        groups = [*self.groups.names, ""]
+        """Yield the lines of predictions.csv, one for each task and row.
+
+        Two classes are written as 0 and 1, with the score of 1. More are written by name, with the winner's score.
+        """
+        groups = [*self.groups.names, ""]  # MISSING is -1, and so finds the blank
         for task, labels in self.labels.items():
-            p, is_binary = self.probabilities[task], len(labels.names) == 2
-            classes, scores = [*((0, 1) if is_binary else labels.names), ""], p[:, 1] if is_binary else p.max(axis=1)
+            p = self.probabilities[task]
+            is_binary = len(labels.names) == 2
+            classes = [0, 1, ""] if is_binary else [*labels.names, ""]
+            scores = p[:, 1] if is_binary else p.max(axis=1)
             columns = (self.source_rows, self.groups.codes, labels.codes, p.argmax(axis=1), scores)
             for row, group, label, prediction, score in zip(*columns, strict=True):
                 yield row, task, groups[group], classes[label], classes[prediction], f"{score:.8g}"
@@ -138,7 +163,10 @@ class HeldOut(ScoredRows):
 
 @dataclass(frozen=True)
 class Assignments(ScoredRows):
-    """It has one label at most, and its embeddings lie in the space in which they were clustered."""
+    """The rows of a clustering, with their clusters.
+
+    They have one label at most, and their embeddings lie in the space in which they were clustered.
+    """
 
     arrays_file = "clusters.safetensors"
     lines_file = "assignments.csv"
@@ -146,8 +174,9 @@ class Assignments(ScoredRows):
     k: int
     clusters: Ints
     confidence: Floats
+    """[n]: the probability of each row's cluster."""
     thumbnails: NDArray[np.uint8]
-    """[clusters, images, side, side, 3]; none for a table."""
+    """[clusters, images, side, side, 3]: some images of each cluster. A table has none."""
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, summary: dict[str, Any]) -> "Assignments":
@@ -161,42 +190,54 @@ class Assignments(ScoredRows):
         )
 
     def to_arrays(self) -> Arrays:
-        own = {name: getattr(self, name) for name in ("clusters", "confidence", "thumbnails")}
-        return super().to_arrays() | own | {"k": np.array([self.k])}
+        arrays: Arrays = {"clusters": self.clusters, "confidence": self.confidence, "thumbnails": self.thumbnails}
+        return super().to_arrays() | arrays | {"k": np.array([self.k])}
 
     def metrics(self) -> dict[str, dict[str, Estimate]]:
         labels = next(iter(self.labels.values()), None)
-        return {CLUSTERING: score_clusters(self.clusters, self.confidence, self.k, self.groups, labels, self.ids)}
+        scores = score_clusters(self.clusters, self.confidence, self.k, groups=self.groups, labels=labels, ids=self.ids)
+        return {CLUSTERING: scores}
 
     def counts(self) -> Ints:
-        """[k, groups]."""
-        known, n_groups = self.groups.codes != MISSING, len(self.groups.names)
+        """Return how many rows of each group each cluster has: [k, groups]."""
+        known = self.groups.codes != MISSING
+        n_groups = len(self.groups.names)
         cells = self.clusters[known] * n_groups + self.groups.codes[known]
         return np.bincount(cells, minlength=self.k * n_groups).reshape(self.k, n_groups)
 
     @property
     def header(self) -> list[str]:
-        return ["row", "group", "cluster", "confidence", *["label"] * len(self.labels)]
+        return ["row", "group", "cluster", "confidence", *("label" for _ in self.labels)]
 
     def lines(self) -> Iterator[tuple[object, ...]]:
-        groups, *labels = (np.array([*c.names, ""], object)[c.codes] for c in (self.groups, *self.labels.values()))
+        """Yield the lines of assignments.csv, one for each row."""
+        labels = [_names_of_rows(categories) for categories in self.labels.values()]
         confidence = (f"{value:.8g}" for value in self.confidence)
-        return zip(self.source_rows, groups, self.clusters, confidence, *labels, strict=True)
+        return zip(self.source_rows, _names_of_rows(self.groups), self.clusters, confidence, *labels, strict=True)
+
+
+def _names_of_rows(categories: Categories) -> NDArray[Any]:
+    """Return the name [n] of each row's category, which is blank where that is MISSING."""
+    return np.array([*categories.names, ""], object)[categories.codes]
 
 
 class Embedded(NamedTuple):
+    """Some rows of a dataset, with their embeddings."""
+
     rows: Ints
-    """[n]: positions in the dataset."""
+    """[n]: the rows' positions in the dataset."""
     x: Matrix
-    """[n, dim]."""
+    """[n, dim]: the embeddings."""
 
     def where(self, mask: Any) -> "Embedded":
         return self if mask.all() else Embedded(self.rows[mask], self.x[mask])
 
     def known(self, values: Categories) -> "Embedded":
+        """Return the rows that have a value in `values`, which covers the whole dataset."""
         return self.where(values.codes[self.rows] != MISSING)
 
     def with_labels(self, labels: Categories) -> Labelled:
+        """Pair the embeddings with their codes in `labels`, which covers the whole dataset."""
         return Labelled(self.x, labels.codes[self.rows])
 
 
@@ -204,6 +245,8 @@ Embeddings = dict[Split, Embedded]
 
 
 class Assessment(NamedTuple):
+    """The outcome of evaluating a run: its metrics, and the rows that they were measured on."""
+
     metrics: dict[str, Any]
     """The body of metrics.json."""
     rows: HeldOut | Assignments
