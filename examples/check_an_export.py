@@ -28,17 +28,21 @@ with Path(split_file).open() as file:
 
 
 def embed(path):
-    """The class token beside the mean of the patches."""
+    """Return an image's features: the class token beside the mean of the patches."""
     tokens = model(**processor(load_image(str(path)), return_tensors="pt")).last_hidden_state[0]
     return tokens[0].tolist() + tokens[1:].mean(dim=0).tolist()
 
 
 def rows_of(split):
-    """Their features, classes and styles."""
+    """Return the features, classes and styles of the images in one split."""
     chosen = [paths[int(line["row"])] for line in lines if line["split"] == split]
-    return [embed(path) for path in chosen], [path.parts[-2] for path in chosen], [path.parts[-3] for path in chosen]
+    features = [embed(path) for path in chosen]
+    classes = [path.parts[-2] for path in chosen]
+    styles = [path.parts[-3] for path in chosen]
+    return features, classes, styles
 
 
+# The accuracy is that of the logistic regression with the least validation loss.
 x_train, y_train, _ = rows_of("train")
 x_val, y_val, _ = rows_of("val")
 x_test, y_test, styles = rows_of("test")
@@ -49,11 +53,13 @@ for head in heads:
 best = min(heads, key=lambda head: log_loss(y_val, head.predict_proba(x_val), labels=head.classes_))
 accuracy = accuracy_score(y_test, best.predict(x_test))
 
+# The robustness index asks whether an image's neighbours share its class or its style.
 by_class = by_style = 0
 nearest = NearestNeighbors(n_neighbors=15, metric="cosine").fit(x_test).kneighbors(return_distance=False)
 for row, neighbours in enumerate(nearest):
     for other in neighbours:
-        same_class, same_style = y_test[other] == y_test[row], styles[other] == styles[row]
+        same_class = y_test[other] == y_test[row]
+        same_style = styles[other] == styles[row]
         by_class += same_class and not same_style
         by_style += same_style and not same_class
 robustness_index = by_class / (by_class + by_style)

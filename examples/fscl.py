@@ -17,8 +17,9 @@ class FSCL(Term):
     def forward(self, step: Step) -> torch.Tensor:
         z = F.normalize(step.projections.flatten(0, 1))  # [2n, d]: both views of the global batch
         (labels,) = step.labels.values()
-        labels, groups = labels.repeat(2), step.groups.repeat(2)
-        labelled = (labels[:, None] >= 0) & (labels >= 0)
+        labels = labels.repeat(2)
+        groups = step.groups.repeat(2)
+        labelled = (labels[:, None] >= 0) & (labels >= 0)  # [2n, 2n]: an unknown label is negative
         positives = ((labels[:, None] == labels) & labelled).fill_diagonal_(False)
         negatives = (labels[:, None] != labels) & (groups[:, None] == groups) & labelled
         anchors = negatives.any(dim=1)

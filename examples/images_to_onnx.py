@@ -29,7 +29,7 @@ side = session.get_inputs()[0].shape[-1]
 
 
 def square(path: Path) -> np.ndarray:
-    """[3, side, side] in [0, 1]. The graph does the rest."""
+    """Return an image as an array [3, side, side] in [0, 1]. The graph does the rest."""
     image = ImageOps.fit(Image.open(path).convert("RGB"), (side, side), Image.Resampling.BILINEAR)
     return np.asarray(image, np.float32).transpose(2, 0, 1) / 255
 

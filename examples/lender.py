@@ -21,7 +21,8 @@ parser.add_argument("--group", default="sex")
 arguments = parser.parse_args()
 
 X = pd.read_csv(arguments.table)
-y, group = X.pop(arguments.label), X.pop(arguments.group)
+y = X.pop(arguments.label)
+group = X.pop(arguments.group)
 X, X_test, y, y_test, group, group_test = train_test_split(X, y, group, random_state=0)
 
 one_hot = OneHotEncoder(handle_unknown="ignore", sparse_output=False)

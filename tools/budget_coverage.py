@@ -1,7 +1,7 @@
 """How often FairClassifier's certificates hold: python -m tools.budget_coverage [ESTIMATOR ...] [--trials 200]
 
-Each trial fits on people drawn from Adult, and is judged on all of Adult, which is then the population. The trials take
-the limits in turn. It needs Adult in $CCL_DATA.
+Each trial fits on people drawn from Adult, and is checked on all of Adult, which is then the population. The trials
+take the limits in turn. It needs Adult in $CCL_DATA.
 """
 
 import argparse
@@ -39,34 +39,42 @@ LIMITS = ({"max_dp": 0.08}, {"min_impact_ratio": 0.6}, {"max_eo": 0.2}, {"max_dp
 
 @cache
 def population(is_coarse: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Inputs, labels and sex. In the coarse inputs, whoever works under 40 hours has nothing but an age."""
+    """Return Adult's inputs, labels and sex. In coarse inputs, whoever works under 40 hours has nothing but an age."""
     table = read_adult(DataConfig()).table
     frame = pd.DataFrame({column: table[column].to_numpy() for column in table.columns})
     numbers = frame[["age", "education-num", "hours-per-week", "capital-gain"]].astype(float)
     x = np.hstack([(numbers - numbers.mean()) / numbers.std(), pd.get_dummies(frame["relationship"], dtype=float)])
     if is_coarse:
         x[numbers["hours-per-week"] < 40, 1:] = 0
-    return x.astype(np.float32), (frame["income"] == ">50K").to_numpy(), (frame["sex"] == "Male").to_numpy()
+    y = (frame["income"] == ">50K").to_numpy()
+    is_male = (frame["sex"] == "Male").to_numpy()
+    return x.astype(np.float32), y, is_male
 
 
 @cache
 def distinct_inputs(is_coarse: bool) -> tuple[np.ndarray, np.ndarray]:
-    return np.unique(population(is_coarse)[0], axis=0, return_inverse=True)
+    """Return the distinct rows of the inputs, and each person's position among them. Predicting on those is faster."""
+    x, _, _ = population(is_coarse)
+    return np.unique(x, axis=0, return_inverse=True)
 
 
 def sample(form: str, rng: np.random.Generator) -> tuple[pd.DataFrame, np.ndarray, dict[str, Any]]:
-    """The arguments of `fit`."""
+    """Draw a sample in one of the `FORMS`, and return X, y and the keyword arguments for `fit`."""
     x, y, sex = population(form == "equal by chance")
-    chances = np.where(y, 2.0, 1.0) * np.where(x[:, 0] > 0, 1.5, 1.0) if form == "weighted" else np.ones(len(y))
-    rows, others = rng.choice(len(y), PEOPLE, p=chances / chances.sum()), dict[str, Any]()
+    chances = np.ones(len(y))
+    if form == "weighted":
+        chances = np.where(y, 2.0, 1.0) * np.where(x[:, 0] > 0, 1.5, 1.0)
+    rows = rng.choice(len(y), PEOPLE, p=chances / chances.sum())
+    keywords = {}
     if form == "oversampled":
         rows = np.append(rows, rng.choice(rows[y[rows]], PEOPLE - 2 * y[rows].sum()))
     if form == "some twice":
         rows = np.append(rows, rows[: PEOPLE // 3])
     if form == "weighted":
-        others["sample_weight"] = 1 / chances[rows]
+        keywords["sample_weight"] = 1 / chances[rows]
     if form == "three rows a person":
-        rows, others["groups"] = rows.repeat(3), np.arange(PEOPLE).repeat(3)
+        rows = rows.repeat(3)
+        keywords["groups"] = np.arange(PEOPLE).repeat(3)
     if form == "nested ids":
         rows = rows.repeat(4)
     inputs = frame_of(x[rows])
@@ -75,7 +83,7 @@ def sample(form: str, rng: np.random.Generator) -> tuple[pd.DataFrame, np.ndarra
     if form == "nested ids":  # which screening has to find
         inputs["visit"] = [f"V{row // 2:05}" for row in inputs.index]
         inputs["patient"] = [f"P{row // 4:05}" for row in inputs.index]
-    return inputs, y[rows], others | {"sensitive_features": sex[rows]}
+    return inputs, y[rows], keywords | {"sensitive_features": sex[rows]}
 
 
 def frame_of(x: np.ndarray) -> pd.DataFrame:
@@ -83,33 +91,42 @@ def frame_of(x: np.ndarray) -> pd.DataFrame:
 
 
 def with_inputs_alone(estimator: Any, x: pd.DataFrame) -> Any:
-    """A user's own estimator takes no text, so its pipeline leaves any ids out."""
+    """Put the estimator in a pipeline that drops any columns of ids, because a user's own estimator takes no text."""
     if estimator is None or "patient" not in x:
         return estimator
     return make_pipeline(make_column_transformer(("drop", ["visit", "patient"]), remainder="passthrough"), estimator)
 
 
 def holds(limits: dict[str, float], decisions: np.ndarray) -> bool:
+    """Return whether the decisions for the whole population keep to the limits."""
     _, y, sex = population()
-    selected, tpr, fpr = (pd.Series(decisions[rows]).groupby(sex[rows]).mean() for rows in (slice(None), y, ~y))
-    values = {"max_dp": np.ptp(selected), "max_eo": np.ptp(tpr) + np.ptp(fpr), "min_recall": tpr.min()}
-    values["min_impact_ratio"] = selected.min() / selected.max()
+    selected = pd.Series(decisions).groupby(sex).mean()
+    tpr = pd.Series(decisions[y]).groupby(sex[y]).mean()
+    fpr = pd.Series(decisions[~y]).groupby(sex[~y]).mean()
+    values = {
+        "max_dp": np.ptp(selected),
+        "max_eo": np.ptp(tpr) + np.ptp(fpr),
+        "min_recall": tpr.min(),
+        "min_impact_ratio": selected.min() / selected.max(),
+    }
     return all(values[key] <= limit if key.startswith("max") else values[key] >= limit for key, limit in limits.items())
 
 
 def trial(estimator: str, form: str, seed: int) -> tuple[bool, float] | None:
-    """Whether the certificate holds, and the accuracy in the population. None is a refusal."""
-    x, y, others = sample(form, np.random.default_rng(seed))
+    """Return whether the certificate holds and the accuracy in the population, or None if the fit is refused."""
+    x, y, keywords = sample(form, np.random.default_rng(seed))
     limits = LIMITS[seed % len(LIMITS)]
     model = FairClassifier(with_inputs_alone(ESTIMATORS[estimator], x), random_state=seed, **limits)
     try:
         with warnings.catch_warnings(action="ignore"):
-            model.fit(x, y, **others)
+            model.fit(x, y, **keywords)
     except UserError:
         return None
     distinct, position = distinct_inputs(form == "equal by chance")
-    decisions = model.predict(frame_of(distinct).reindex(columns=x.columns, fill_value="new"))[position]
-    return holds(limits, decisions), (decisions == population()[1]).mean()
+    with_any_ids = frame_of(distinct).reindex(columns=x.columns, fill_value="new")
+    decisions = model.predict(with_any_ids)[position]
+    _, all_labels, _ = population()
+    return holds(limits, decisions), (decisions == all_labels).mean()
 
 
 def main() -> None:
@@ -125,7 +142,8 @@ def main() -> None:
         cells = []
         for form in FORMS:
             with threadpool_limits(1):
-                fitted = [each for seed in seeds if (each := trial(estimator, form, seed))]
+                outcomes = [trial(estimator, form, seed) for seed in seeds]
+            fitted = [outcome for outcome in outcomes if outcome]
             held, accuracy = np.array(fitted or [(0, np.nan)]).T
             cells.append(f"{held.sum():.0f} / {len(fitted)} ({100 * accuracy.mean():.1f})")
         print(f"| {estimator} | {' | '.join(cells)} |", flush=True)

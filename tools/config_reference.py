@@ -28,28 +28,33 @@ The defaults below hold where the preset is silent; `configs/` has the presets, 
 
 
 def rows(model: BaseModel, prefix: str = "") -> list[str]:
-    found = []
+    """Return a line of a Markdown table for each setting, with those of any nested sections."""
+    lines = []
     for name, field in type(model).model_fields.items():
-        if isinstance(value := getattr(model, name), BaseModel):
-            found += rows(value, f"{name}.")
+        value = getattr(model, name)
+        if isinstance(value, BaseModel):
+            lines += rows(value, f"{name}.")
             continue
-        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         meaning = " ".join((field.description or "").split())
-        meaning += " One of " + ", ".join(f"`{choice}`" for choice in choices) + "." if choices else ""
-        default = f"{value:g}" if isinstance(value, float) else json.dumps(value).strip('"')
-        found.append(f"| `{prefix}{name}` | {'' if value is None else f'`{default}`'} | {meaning} |")
-    return found
+        if get_origin(field.annotation) is Literal:
+            choices = ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
+            meaning += f" One of {choices}."
+        lines.append(f"| `{prefix}{name}` | {default_cell(value)} | {meaning} |")
+    return lines
+
+
+def default_cell(value: object) -> str:
+    if value is None:
+        return ""
+    text = f"{value:g}" if isinstance(value, float) else json.dumps(value).strip('"')
+    return f"`{text}`"
+
+
+def table(model: BaseModel) -> str:
+    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows(model)])
 
 
 if __name__ == "__main__":
-    header = ["| Key | Default | Meaning |", "|---|---|---|"]
-    print(
-        INTRODUCTION,
-        "## A run\n",
-        *header,
-        *rows(Config()),
-        "\n## A sweep file\n",
-        *header,
-        *rows(SweepFile()),
-        sep="\n",
-    )
+    print(INTRODUCTION)
+    print(f"## A run\n\n{table(Config())}\n")
+    print(f"## A sweep file\n\n{table(SweepFile())}")

@@ -16,11 +16,12 @@ from ccl_dist import FairEncoder, UserError
 from ccl_dist.core.console import log
 from tools.budget_coverage import population
 
-PEOPLE, LIMIT = 4000, 0.15
+PEOPLE = 4000
+LIMIT = 0.15
 
 
 def trial(seed: int) -> tuple[float, float] | None:
-    """The certified bound and the worst classifier's dp, or None for a refusal. Every other trial has labels."""
+    """Return the certified bound and the worst classifier's dp, or None for a refusal. Odd seeds train with labels."""
     x, y, sex = population()
     rows = np.random.default_rng(seed).integers(len(y), size=PEOPLE)
     encoder = FairEncoder(max_dp=LIMIT, random_state=seed, settings={"train.max_steps": 20, "train.threads": 1})
@@ -29,7 +30,8 @@ def trial(seed: int) -> tuple[float, float] | None:
             encoder.fit(x[rows], y[rows] if seed % 2 else None, sensitive_features=sex[rows])
     except UserError:
         return None
-    shares = pd.crosstab(pd.factorize(encoder.transform(x)[:, 0])[0], sex, normalize="columns")
+    codes, _ = pd.factorize(encoder.transform(x)[:, 0])
+    shares = pd.crosstab(codes, sex, normalize="columns")
     return encoder.certificate_.bound, (shares[True] - shares[False]).clip(0).sum()
 
 
@@ -38,6 +40,7 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=200)
     trials = parser.parse_args().trials
     log.setLevel(logging.ERROR)
-    bound, worst = np.array([each for seed in range(trials) if (each := trial(1000 + seed))]).T
+    outcomes = [trial(1000 + seed) for seed in range(trials)]
+    bound, worst = np.array([outcome for outcome in outcomes if outcome]).T
     print(f"Of {trials} trials, {trials - len(bound)} were refused, and the bound held in {(worst <= bound).sum()}.")
     print(f"On average it was {bound.mean():.3f}, and the worst classifier's dp {worst.mean():.3f}.")

@@ -33,7 +33,9 @@ class Attempts:
 
     def __init__(self, home: Path, sheet: Path, ranks: int, loader: str) -> None:
         home.mkdir()
-        self.run, self.cache, self.log = home / "run", home / "cache", home / "output.txt"
+        self.run = home / "run"
+        self.cache = home / "cache"
+        self.log = home / "output.txt"
         launcher = ["-m", "accelerate.commands.launch", "--config_file", f"{ROOT}/launch/cpu.yaml"] if ranks > 1 else []
         places = [f"data.path={sheet.parent}", f"data.sheet={sheet}", f"data.cache_dir={self.cache}", f"out={self.run}"]
         script = [f"{ROOT}/ccl_dist/train.py", "images", f"data.loader={loader}"]
@@ -44,15 +46,18 @@ class Attempts:
             return psutil.Popen(self.command, stdout=output, stderr=subprocess.STDOUT)
 
     def finish(self) -> dict[str, bytes]:
+        """Let the run go to its end, and return the bytes of its results."""
         if self.start().wait(300):
             raise RuntimeError(f"the run failed:\n{self.log.read_text()}")
-        if litter := [*self.run.rglob("*.partial"), *self.cache.glob("plans/**/*.partial")]:
+        litter = [*self.run.rglob("*.partial"), *self.cache.glob("plans/**/*.partial")]
+        if litter:
             raise RuntimeError(f"left behind: {litter}")
         return {name: (self.run / name).read_bytes() for name in RESULTS}
 
     def kill_in(self, phase: str, rng: random.Random) -> bool:
         """Start the run and kill it. Returns False if it ended before the moment came."""
-        old, began = set(self.run.glob("checkpoints/*")), time.monotonic()
+        old = set(self.run.glob("checkpoints/*"))
+        began = time.monotonic()
         moment = rng.uniform(0, 8)
 
         def new_checkpoints(pattern: str) -> bool:
@@ -73,21 +78,27 @@ class Attempts:
             time.sleep(rng.uniform(0, {"training": 0.15, "evaluation": 0.3}.get(phase, 0)))
             if job.poll() is not None:
                 return False
-            ranks = [each for each in family[1:] if self.command[-1] in each.cmdline()]
-            for victim in rng.choice([family, [job], [rng.choice(ranks or [job])]]):
+            ranks = [child for child in family[1:] if self.command[-1] in child.cmdline()]
+            one_rank = rng.choice(ranks or [job])
+            for victim in rng.choice([family, [job], [one_rank]]):
                 victim.kill()
             wait_until_gone(family)
         return job.wait(60) != 0
 
 
 def wait_until_gone(processes: Sequence[psutil.Process], seconds: float = 45) -> None:
+    """Wait for the processes to end. Any that are left after so many `seconds` are killed, and count as a fault."""
+
     def is_alive(process: psutil.Process) -> bool:
         with suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         return False
 
     deadline = time.monotonic() + seconds
-    while alive := list(filter(is_alive, processes)):
+    while True:
+        alive = [process for process in processes if is_alive(process)]
+        if not alive:
+            return
         if time.monotonic() > deadline:
             for orphan in alive:
                 orphan.kill()
@@ -96,13 +107,16 @@ def wait_until_gone(processes: Sequence[psutil.Process], seconds: float = 45) ->
 
 
 def campaign(home: Path, rounds: Sequence[tuple[int, Sequence[str]]], loader: str, seed: int = 0) -> Counter[str]:
-    """Each round is a number of ranks and the phases to kill in. Returns the kills, and raises on any fault."""
-    sheet, rng, kills = image_folder(home / "images", 800, size=64), random.Random(seed), Counter[str]()
+    """Run the rounds, each a number of ranks and the phases to kill in. Return the kills, and raise on any fault."""
+    sheet = image_folder(home / "images", 800, size=64)
+    rng = random.Random(seed)
+    kills = Counter[str]()
     unbroken = {ranks: Attempts(home / f"unbroken{ranks}", sheet, ranks, loader).finish() for ranks in dict(rounds)}
     for number, (ranks, phases) in enumerate(rounds):
         attempts = Attempts(home / f"round{number}", sheet, ranks, loader)
         kills.update(phase for phase in phases if attempts.kill_in(phase, rng))
-        if differing := [name for name, content in attempts.finish().items() if content != unbroken[ranks][name]]:
+        differing = [name for name, content in attempts.finish().items() if content != unbroken[ranks][name]]
+        if differing:
             raise RuntimeError(f"round {number} on {ranks} rank(s) differs in {differing}")
         print(f"round {number + 1} on {ranks} rank(s): bit-identical; {kills.total()} kills so far", flush=True)
     return kills

@@ -18,20 +18,23 @@ from tempfile import TemporaryFile
 import psutil
 
 ROOT = Path(__file__).parents[1]
-SECONDS = 520
-KEPT_LINES = 150
+SECONDS = 520  # for all parts together
+KEPT_LINES = 150  # from the end of each part's output
 
 
 @dataclass(frozen=True)
 class Part:
+    """One section of the report, which is one process."""
+
     title: str
     arguments: list[str]
-    """Of Python."""
+    """The arguments of the Python interpreter."""
     seconds: float
+    """The time limit."""
 
 
 def parts(rehearse: bool) -> list[Part]:
-    """A rehearsal takes the same steps on the CPU, at tiny sizes."""
+    """Return the report's parts. A rehearsal takes the same steps on the CPU, at tiny sizes."""
     pytest = "-m pytest -q -rfEs --tb=short -p no:cacheprovider"
     tests = "tests/nn/test_alignment.py -k cpu" if rehearse else "-m cuda -n 8 --dist loadgroup"
     benchmark = "-m tools.benchmark " + ("--rounds 1 --smoke" if rehearse else "--rounds 3 --device cuda")
@@ -45,28 +48,32 @@ def parts(rehearse: bool) -> list[Part]:
 
 
 def run(part: Part, seconds: float) -> tuple[str, str]:
-    """How it ended, and what it printed."""
+    """Run a part for at most so many `seconds`. Return how it ended, and the last lines that it printed."""
     with TemporaryFile() as printed:
         process = psutil.Popen([sys.executable, "-u", *part.arguments], cwd=ROOT, stdout=printed, stderr=printed)
         try:
             status = process.wait(max(0, seconds))
             ending = f"failed with status {status}" if status else "passed"
         except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
-            for each in [*process.children(recursive=True), process]:  # or they would keep the GPU busy
+            for member in [*process.children(recursive=True), process]:  # or they would keep the GPU busy
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    member.kill()
             ending = "ran out of time"
         printed.seek(0)
-        return ending, "\n".join(printed.read().decode(errors="replace").strip().splitlines()[-KEPT_LINES:])
+        lines = printed.read().decode(errors="replace").strip().splitlines()
+    return ending, "\n".join(lines[-KEPT_LINES:])
 
 
 def write_report(planned: list[Part], out: Path, seconds: float = SECONDS) -> bool:
-    """Whether every part passed."""
-    deadline, sections, endings = time.monotonic() + seconds, ["# ccl-dist on this machine"], set()
+    """Run the parts, rewriting `out` after each, and return whether every part passed."""
+    deadline = time.monotonic() + seconds
+    sections = ["# ccl-dist on this machine"]
+    endings = set()
     for part in planned:
         started = time.monotonic()
         ending, printed = run(part, min(part.seconds, deadline - started))
-        print(heading := f"{part.title}: {ending}, after {time.monotonic() - started:.0f} s", flush=True)
+        heading = f"{part.title}: {ending}, after {time.monotonic() - started:.0f} s"
+        print(heading, flush=True)
         endings.add(ending)
         sections += [f"## {heading}", f"````\n{printed}\n````"]
         out.write_text("\n\n".join(sections) + "\n", encoding="utf-8")

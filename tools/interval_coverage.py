@@ -17,14 +17,15 @@ BASE_RATE = 0.4
 
 
 class World(NamedTuple):
-    """For each group: its units, and its true- and false-positive rates. A unit's rows are copies."""
+    """A simulated population. The lists give each group's number of units, and its true- and false-positive rates."""
 
     sizes: list[int]
     tpr: list[float]
     fpr: list[float]
     rows_per_unit: int = 1
+    """A unit's rows are copies of each other, and share an id."""
     weights: list[float] | None = None
-    """Each group's. A unit's own is that times a log-normal factor with this `spread`."""
+    """Each group's weight. A unit's weight is its group's, times a log-normal factor with the sigma `spread`."""
     spread: float = 0.0
 
 
@@ -34,12 +35,14 @@ WORLDS = {
     "two groups, small gap": World([300, 200], [0.7, 0.62], [0.2, 0.15]),
     "two groups, large gap": World([300, 200], [0.85, 0.55], [0.35, 0.1]),
     "two groups, one of 40 rows": World([160, 40], [0.9, 0.8], [0.1, 0.1]),
-    "two groups, ids of 5 rows": World([150, 100], [0.8, 0.6], [0.2, 0.2], 5),
+    "two groups, ids of 5 rows": World([150, 100], [0.8, 0.6], [0.2, 0.2], rows_per_unit=5),
     "two groups of 30": World([30, 30], [0.8, 0.6], [0.3, 0.1]),
     "weights by group": World([1000, 100], [0.8, 0.6], [0.3, 0.1], weights=[100, 1]),
     "uneven weights": World([300, 200], [0.8, 0.6], [0.3, 0.1], weights=[1, 5], spread=1),
     "uneven weights, groups of 30": World([30, 30], [0.8, 0.6], [0.3, 0.1], weights=[1, 5], spread=0.7),
-    "uneven weights, ids, groups of 30": World([30, 30], [0.8, 0.6], [0.3, 0.1], 3, [1, 5], 0.7),
+    "uneven weights, ids, groups of 30": World(
+        [30, 30], [0.8, 0.6], [0.3, 0.1], rows_per_unit=3, weights=[1, 5], spread=0.7
+    ),
     "five unequal groups, no gap": World(FIVE, [0.7] * 5, [0.2] * 5),
     "five, the smallest apart": World(FIVE, [0.7] * 4 + [0.5], [0.2] * 4 + [0.1]),
     "five, the largest apart": World(FIVE, [0.9] + [0.6] * 4, [0.4] + [0.15] * 4),
@@ -49,7 +52,7 @@ WORLDS = {
 
 
 def gaps(cells: np.ndarray) -> np.ndarray:
-    """[..., group, label, prediction] counts -> [dp, eo, eopp] in a leading axis."""
+    """Return dp, eo and eopp [3, ...] of counts [..., group, label, prediction]."""
     with np.errstate(invalid="ignore"):
         dp = np.ptp(cells[..., 1].sum(-1) / cells.sum((-2, -1)), axis=-1)
         fpr, tpr = np.moveaxis(np.ptp(cells[..., 1] / cells.sum(-1), axis=-2), -1, 0)
@@ -57,33 +60,46 @@ def gaps(cells: np.ndarray) -> np.ndarray:
 
 
 def simulate(world: World, trials: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """For each gap: the share of trials covered, and our mean width over the percentile bootstrap's."""
-    rng, rates = np.random.default_rng(seed), np.array([world.fpr, world.tpr]).T
+    """Return how often each gap's interval holds the truth, and its mean width over the percentile bootstrap's."""
+    rng = np.random.default_rng(seed)
+    rates = np.array([world.fpr, world.tpr]).T  # [group, label]
     truth = gaps(np.stack([1 - rates, rates], axis=-1) * np.array([1 - BASE_RATE, BASE_RATE])[:, None])
     group = np.repeat(np.arange(len(world.sizes)), world.sizes)
-    names, ids = tuple(map(str, world.sizes)), np.arange(len(group)).repeat(world.rows_per_unit)
-    ours, percentile = [], []
+    ids = np.arange(len(group)).repeat(world.rows_per_unit)
+    groups = Categories(group[ids], tuple(map(str, world.sizes)))
+
+    intervals = []
+    percentile_widths = []
     for _ in range(trials):
         label = (rng.random(len(group)) < BASE_RATE).astype(int)
         guess = (rng.random(len(group)) < rates[group, label]).astype(int)
-        weights = world.weights and (np.take(world.weights, group) * rng.lognormal(0, world.spread, len(group)))[ids]
-        labels, groups = Categories(label[ids], ("0", "1")), Categories(group[ids], names)
-        scores = score_predictions(labels, guess[ids], groups, ids, weights=weights)
-        ours.append([(scores.metrics[gap].low, scores.metrics[gap].high) for gap in GAPS])
-        cells = np.bincount(4 * group + 2 * label + guess, minlength=4 * len(names))
-        resampled = rng.multinomial(len(group), cells / len(group), 1000).reshape(1000, -1, 2, 2)
-        percentile.append(np.diff(np.nanquantile(gaps(resampled), [0.025, 0.975], axis=1), axis=0)[0])
-    low, high = np.moveaxis(np.array(ours), -1, 0)
-    return ((low <= truth + 1e-12) & (truth <= high)).mean(axis=0), (high - low).mean(axis=0) / np.mean(
-        percentile, axis=0
-    )
+        weights = None
+        if world.weights:
+            weights = (np.take(world.weights, group) * rng.lognormal(0, world.spread, len(group)))[ids]
+        scores = score_predictions(Categories(label[ids], ("0", "1")), guess[ids], groups, ids, weights=weights)
+        intervals.append([(scores.metrics[gap].low, scores.metrics[gap].high) for gap in GAPS])
+        cells = np.bincount(4 * group + 2 * label + guess, minlength=4 * len(world.sizes))
+        percentile_widths.append(percentile_width(cells, rng))
+
+    low, high = np.moveaxis(np.array(intervals), -1, 0)
+    is_covered = (low <= truth + 1e-12) & (truth <= high)
+    return is_covered.mean(axis=0), (high - low).mean(axis=0) / np.mean(percentile_widths, axis=0)
+
+
+def percentile_width(cells: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the widths [3] of a plain bootstrap's intervals, for flat counts by group, label and prediction."""
+    resampled = rng.multinomial(cells.sum(), cells / cells.sum(), 1000).reshape(1000, -1, 2, 2)
+    low, high = np.nanquantile(gaps(resampled), [0.025, 0.975], axis=1)
+    return high - low
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
-    trials, rows = parser.parse_args().trials, []
+    trials = parser.parse_args().trials
+    rows = []
     for name, world in WORLDS.items():
-        coverage, width = simulate(world, trials)
-        rows.append([name, *(f"{c:.1%}, {w:.2f}x" for c, w in zip(coverage, width, strict=True))])
+        coverages, widths = simulate(world, trials)
+        cells = [f"{coverage:.1%}, {width:.2f}x" for coverage, width in zip(coverages, widths, strict=True)]
+        rows.append([name, *cells])
     print(TextTable("", ["world", *GAPS], rows))

@@ -27,9 +27,10 @@ def is_installed() -> bool:
 
 
 def configuration(home: Path) -> str:
+    """Return the text of a slurm.conf that keeps all state in `home`, and uses ports that are free."""
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(1 + len(NODES))]
-        controller, *ports = (each.getsockname()[1] for each in sockets)
+        controller, *ports = (server.getsockname()[1] for server in sockets)
     nodes = "\n".join(
         f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=4 RealMemory=16000 Gres=gpu:2"
         for name, port in zip(NODES, ports, strict=True)

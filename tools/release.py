@@ -64,6 +64,7 @@ CLASSIFIERS = {"trees": (None, ["age", "income", "region"]), "linear": (Logistic
 
 
 def write_runs() -> None:
+    """Write a finished run of each config with its predictions, a half-finished one, and some exports."""
     for name, text in CONFIGS.items():
         if _lacks(name):
             Path(f"{name}.yaml").write_text(text + TINY)
@@ -77,7 +78,7 @@ def write_runs() -> None:
 
 
 def write_runs_on_networks() -> None:
-    """Beside each lie its embeddings of the photos, and beside the half-finished one the weights that it ends on."""
+    """Write runs that start from other networks, each with its embeddings of the photos and a half-finished twin."""
     if _lacks("photos"):
         synthetic.image_folder(Path("photos"), 90, size=48, suffix="jpg")
         _write_networks()
@@ -90,7 +91,7 @@ def write_runs_on_networks() -> None:
 
 
 def _write_networks() -> None:
-    """SigLIP has no class token, and a ViT classifier's checkpoint lacks the pooler."""
+    """Write two awkward networks: SigLIP has no class token, and a ViT classifier's checkpoint lacks the pooler."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
     sizes |= {"patch_size": 8, "image_size": 32}
@@ -101,13 +102,14 @@ def _write_networks() -> None:
 
 
 def _write_halfway(name: str) -> None:
-    """A run as a kill would leave it, and beside it the weights that it ends on."""
+    """Write a run as a kill would leave it, and beside it the weights that it would have ended on."""
     run = Path("halfway", name)
     _ccl("train", f"{name}.yaml", f"out={run}", "train.max_steps=6", "train.checkpoint_every=3", "eval.leakage=false")
     (run / "encoder.safetensors").rename(run.with_suffix(".safetensors"))
     kept = {"config.yaml", "data.json", "run.json", "seen.safetensors", "step-000000003.safetensors"}
-    for path in [path for path in run.rglob("*") if path.is_file() and path.name not in kept]:
-        path.unlink()
+    for path in list(run.rglob("*")):
+        if path.is_file() and path.name not in kept:
+            path.unlink()
     status = (run / "run.json").read_text().replace('"finished"', '"running"').replace('"step": 6', '"step": 3')
     (run / "run.json").write_text(status)
 
@@ -123,15 +125,14 @@ def write_sweeps() -> None:
 
 
 def write_estimators() -> None:
-    """With joblib, as scikit-learn's users save them, and beside each its answers."""
+    """Save the estimators with joblib, as scikit-learn's users do, and beside each its answers."""
     people = pd.read_csv("people.csv")
     for name, (estimator, columns) in CLASSIFIERS.items():
         if _lacks(f"{name}.joblib"):
-            model = FairClassifier(estimator, max_dp=0.3).fit(
-                people[columns], people.repaid, sensitive_features=people.sex
-            )
+            x = people[columns]
+            model = FairClassifier(estimator, max_dp=0.3).fit(x, people.repaid, sensitive_features=people.sex)
             joblib.dump(model, f"{name}.joblib", compress=9)
-            answers = {"class": model.predict(people[columns]), "chance": model.predict_proba(people[columns])[:, 1]}
+            answers = {"class": model.predict(x), "chance": model.predict_proba(x)[:, 1]}
             pd.DataFrame(answers).to_csv(f"{name}.csv", index=False)
     if _lacks("encoder.joblib"):
         settings = {"train.max_steps": 4, "train.device": "cpu", "model.width": 4, "hide.dim": 4}
@@ -148,8 +149,9 @@ def tidy() -> None:
     for pattern in ("*.lock", "log.txt", "report.html", "results.*"):
         for path in Path().rglob(pattern):
             path.unlink()
+    checkout = Path(__file__).parents[1]
     for path in [*Path().rglob("*.yaml"), *Path().rglob("*.json")]:
-        path.write_text(path.read_text().replace(f"{Path.cwd()}/", "").replace(f"{Path(__file__).parents[1]}/", ""))
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", "").replace(f"{checkout}/", ""))
 
 
 def _lacks(name: str) -> bool:

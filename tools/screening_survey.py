@@ -23,7 +23,7 @@ SHOWN = ("identifier", "person", "copies", "copy-of-attribute")
 
 
 def tables() -> Iterator[tuple[str, pd.DataFrame, pd.Series, list[str]]]:
-    """Each table's name, inputs and label, and five rules that give an attribute."""
+    """Yield each table's name, inputs and label, and five rules that each give an attribute."""
     adult = pd.read_csv(DATA / "adult/adult.data", names=ADULT, skipinitialspace=True)
     rules = ["sex", "race == 'White'", "age > 40", "country == 'United-States'", "marital == 'Never-married'"]
     yield "Adult", adult, adult.pop("income") == ">50K", rules
@@ -51,35 +51,30 @@ def tables() -> Iterator[tuple[str, pd.DataFrame, pd.Series, list[str]]]:
     yield "Crime, unnormalised", crime.iloc[:, :129].add_prefix("c"), crime[145] < 374, rules
 
     bar = pd.read_csv(DATA / "law_school/bar_pass_prediction.csv").dropna(subset=["sex", "race1"])
-    label, outcomes = bar.pop("pass_bar"), bar.filter(regex="bar").columns
-    yield (
-        "Bar passage",
-        bar.drop(columns=outcomes),
-        label,
-        ["sex", "race1 == 'white'", "fam_inc > 3", "parttime", "tier > 3"],
-    )
+    label = bar.pop("pass_bar")
+    outcomes = bar.filter(regex="bar").columns
+    rules = ["sex", "race1 == 'white'", "fam_inc > 3", "parttime", "tier > 3"]
+    yield "Bar passage", bar.drop(columns=outcomes), label, rules
 
     law = pd.read_csv(DATA / "law_school/law_data.csv")
     rules = ["sex", "race == 'White'", "race == 'Black'", "region_first == 'FW'", "region_first == 'NE'"]
     yield "Law School (Kusner et al.)", law, law.pop("first_pf"), rules
 
     law = pd.read_csv(DATA / "law_school/law_school_clean.csv")
-    yield (
-        "Law School (Le Quy et al.)",
-        law,
-        law.pop("pass_bar"),
-        ["male", "race", "fam_inc > 3", "fulltime", "tier > 3"],
-    )
+    rules = ["male", "race", "fam_inc > 3", "fulltime", "tier > 3"]
+    yield "Law School (Le Quy et al.)", law, law.pop("pass_bar"), rules
 
 
 def findings(x: pd.DataFrame, y: pd.Series, rule: str) -> Iterator[str]:
+    """Fit under a loose limit, and yield any refusal and the screening's warnings, without their remedies."""
     attribute = x.eval(rule, engine="python").rename(rule if rule in x else "group")
-    with warnings.catch_warnings(record=True, action="always") as said:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             FairClassifier(max_dp=0.3).fit(x, y, sensitive_features=attribute)
         except UserError as error:
             yield f"REFUSED: {error}"
-    for line in (str(each.message) for each in said):
+    for warning in caught:
+        line = str(warning.message)
         if code_of(line) in SHOWN:
             yield re.split(r"\. (If|To) ", line)[0]
 
@@ -87,11 +82,12 @@ def findings(x: pd.DataFrame, y: pd.Series, rule: str) -> Iterator[str]:
 def main() -> None:
     log.setLevel(logging.ERROR)
     for name, x, y, rules in tables():
-        found = {rule: list(findings(x, y, rule)) for rule in rules}
+        by_rule = {rule: list(findings(x, y, rule)) for rule in rules}
         print(f"{name}, {len(x):,} x {x.shape[1]}", flush=True)
-        for line in dict.fromkeys(line for lines in found.values() for line in lines):
-            under = [rule for rule, lines in found.items() if line in lines]
-            print(f"  {'always' if len(under) == len(rules) else '; '.join(under)}: {line}")
+        for line in dict.fromkeys(line for lines in by_rule.values() for line in lines):
+            under = [rule for rule, lines in by_rule.items() if line in lines]
+            when = "always" if len(under) == len(rules) else "; ".join(under)
+            print(f"  {when}: {line}")
 
 
 if __name__ == "__main__":

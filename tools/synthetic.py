@@ -15,7 +15,7 @@ from PIL import Image
 
 
 def people(n: int, seed: int = 0) -> pd.DataFrame:
-    """A table whose label `repaid` follows `income`, which follows `sex`."""
+    """Return a table whose label `repaid` follows `income`, which follows `sex`."""
     rng = np.random.default_rng(seed)
     male = rng.random(n) < 0.6
     income = rng.normal(40_000 + 8_000 * male, 9_000).round(2)
@@ -45,30 +45,33 @@ def image_folder(folder: Path, n: int, size: int = 24, suffix: str = "png", seed
 
 def many_jpegs(folder: Path, numbers: range, size: int, photos: Sequence[Image.Image] = ()) -> Path:
     """Add these images to a folder and its sheet, quickly. They are a few pictures, each time a little altered."""
-    rng, contents = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    contents = []
     for number in range(min(len(numbers), 64)):
-        photo = (
-            photos[number % len(photos)]
-            if photos
-            else Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8))
-        )
-        photo.resize((size, size), Image.Resampling.BICUBIC).save(content := io.BytesIO(), "JPEG", quality=90)
+        if photos:
+            photo = photos[number % len(photos)]
+        else:
+            photo = Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8))
+        content = io.BytesIO()
+        photo.resize((size, size), Image.Resampling.BICUBIC).save(content, "JPEG", quality=90)
         contents.append(content.getvalue())
     names = [f"{number // 1000:04}/{number:08}.jpg" for number in numbers]
     for subfolder in {name[:4] for name in names}:
         (folder / subfolder).mkdir(parents=True, exist_ok=True)
     for number, name in zip(numbers, names, strict=True):
-        (folder / name).write_bytes(_altered(contents[number % len(contents)], number // len(contents)))
+        variant, picture = divmod(number, len(contents))
+        (folder / name).write_bytes(_altered(contents[picture], variant))
     sheet = pd.DataFrame({"file": names, "site": rng.choice(["a", "b"], len(names)), "bright": np.array(numbers) % 2})
     sheet.to_csv(folder / "sheet.csv", index=False, mode="a", header=not (folder / "sheet.csv").exists())
     return folder / "sheet.csv"
 
 
 def _altered(jpeg: bytes, number: int) -> bytes:
-    """The number's digits in base 4 are added to the first entries of the quantisation table, which changes pixels."""
-    content, table = bytearray(jpeg), jpeg.index(b"\xff\xdb") + 5
+    """Change a JPEG's pixels: add the number's digits in base 4 to the first entries of its quantisation table."""
+    content = bytearray(jpeg)
+    table = jpeg.index(b"\xff\xdb") + 5  # past the segment's marker, length and number
     for place in range(10):
-        content[table + 1 + place] += number >> 2 * place & 3
+        content[table + 1 + place] += number // 4**place % 4
     return bytes(content)
 
 
@@ -87,7 +90,8 @@ def tiny_dinov2(folder: Path, width: int = 12) -> None:
 
 def write_the_manuals_files() -> None:
     names = ("loans.csv", "new.csv", "scores.csv", "x.npy", "photos", "tiny-dinov2")
-    if taken := [name for name in names if Path(name).exists()]:
+    taken = [name for name in names if Path(name).exists()]
+    if taken:
         raise SystemExit(f"{', '.join(taken)} would be overwritten, so nothing was written. Move them first.")
     loans = people(4000)
     loans.to_csv("loans.csv", index=False)
@@ -100,7 +104,7 @@ def write_the_manuals_files() -> None:
 
 
 if __name__ == "__main__":
-    home = Path(*sys.argv[1:2])
+    home = Path(sys.argv[1] if len(sys.argv) > 1 else ".")
     home.mkdir(parents=True, exist_ok=True)
     with chdir(home):
         write_the_manuals_files()

@@ -53,7 +53,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(os.devnull), help="a file to write the tables to as well")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that every case runs")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(KNOWN):
+    unknown = set(arguments.cases) - set(KNOWN)
+    if unknown:
         parser.error(f"unknown case {unknown.pop()!r}")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
@@ -61,19 +62,21 @@ def main() -> None:
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it calls home
     keep_freed_memory()  # for the peers too
     gpu = f"{torch.cuda.get_device_name()} and " if arguments.device == "cuda" else ""
-    software = versions((*PACKAGES, "lightly", "kornia", "fairlearn"))
+    installed = versions((*PACKAGES, "lightly", "kornia", "fairlearn"))
+    software = ", ".join(f"{package} {version}" for package, version in installed.items())
     with tempfile.TemporaryDirectory() as scratch, arguments.out.open("w") as file:
 
         def say(text: str) -> None:
-            for stream in (None, file):
-                print(text, end="\n\n", file=stream, flush=True)
+            print(text, end="\n\n", flush=True)
+            print(text, end="\n\n", file=file, flush=True)
 
-        say(f"{gpu}{usable_cores()} cores of {cpu_name()}; {', '.join(map(' '.join, software.items()))}")
+        say(f"{gpu}{usable_cores()} cores of {cpu_name()}; {software}")
         say(f"Cells are the median of {arguments.rounds} rounds, and their range.")
         bench = Bench(arguments.device, arguments.rounds, arguments.images, Path(scratch), arguments.smoke)
         for case in arguments.cases or CASES[arguments.device]:
             module = import_module(f"tools.benchmark.{case}")
-            say(TextTable(f"{case}: {module.__doc__}", *module.run(bench)).markdown())
+            header, rows = module.run(bench)
+            say(TextTable(f"{case}: {module.__doc__}", header, rows).markdown())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ probes nor preparing the images count. Each round has a seed of its own.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -25,7 +25,9 @@ from tools.benchmark.ours import SIMCLR_VIEWS, take_steps, trainer_of
 from tools.benchmark.peers import lightly_loader, lightly_script
 from tools.benchmark.timing import Bench, Table, spread
 
-IMAGES, TEST_IMAGES, EPOCHS = 8192, 4000, 8
+IMAGES = 8192
+TEST_IMAGES = 4000
+EPOCHS = 8
 AS_THE_PEER = ["method=simclr", *SIMCLR_VIEWS, "train.lr=1e-3", "train.schedule=constant"]
 OURS = {"ours, with the same settings": AS_THE_PEER, "ours, with the views and rate of utkface-small": []}
 SMALL = ["views.crop_scale=[0.4,1]", "views.greyscale=0.1", "views.hue=0.05", "train.batch_size=256"]
@@ -46,7 +48,7 @@ def write_faces(folder: Path) -> np.ndarray:
 
 
 def curve(take_epoch: Callable[[], None], probe: Callable[[], float]) -> Iterator[tuple[float, float]]:
-    """After each epoch, the seconds of training so far and the accuracy."""
+    """Train without end. After each epoch, yield the seconds of training so far and the accuracy."""
     seconds = 0.0
     while True:
         started = time.perf_counter()
@@ -62,21 +64,25 @@ def accuracy_of(encoder: nn.Module, trainer: Trainer, labels: np.ndarray) -> flo
 
 
 def one_round(folder: Path, settings: list[str], labels: np.ndarray) -> list[float]:
-    """The mark, and each contender's seconds to reach it. NaN means that twice the epochs did not."""
+    """Return the peer's last accuracy, and each contender's seconds to reach it, or NaN if twice the epochs did not."""
     with trainer_of("images", [*settings, *AS_THE_PEER]) as trainer:
-        take_epoch, encoder = lightly_script(trainer, lightly_loader(folder / "train", 32, 256, 0))
-        theirs = list(islice(curve(take_epoch, partial(accuracy_of, encoder, trainer, labels)), EPOCHS))
-    mark = theirs[-1][1]
-    found = [next(seconds for seconds, accuracy in theirs if accuracy >= mark)]
+        loader = lightly_loader(folder / "train", size=32, batch_size=256, blur=0)
+        take_epoch, encoder = lightly_script(trainer, loader)
+        probe = partial(accuracy_of, encoder, trainer, labels)
+        theirs = list(islice(curve(take_epoch, probe), EPOCHS))
+    _, mark = theirs[-1]
+    times = [seconds_to_reach(mark, theirs)]
     for changes in OURS.values():
         with trainer_of("images", [*settings, *changes]) as trainer:
             next(trainer.batches())  # FFCV compiles its loader
             take_epoch = partial(take_steps, trainer, trainer.sampler.steps_per_epoch)
-            ours = islice(
-                curve(take_epoch, partial(accuracy_of, trainer.objective.encoder, trainer, labels)), 2 * EPOCHS
-            )
-            found.append(next((seconds for seconds, accuracy in ours if accuracy >= mark), np.nan))
-    return [mark, *found]
+            probe = partial(accuracy_of, trainer.objective.encoder, trainer, labels)
+            times.append(seconds_to_reach(mark, islice(curve(take_epoch, probe), 2 * EPOCHS)))
+    return [mark, *times]
+
+
+def seconds_to_reach(mark: float, points: Iterable[tuple[float, float]]) -> float:
+    return next((seconds for seconds, accuracy in points if accuracy >= mark), np.nan)
 
 
 def run(bench: Bench) -> Table:
@@ -85,10 +91,10 @@ def run(bench: Bench) -> Table:
     settings = [f"data.path={folder}", f"data.sheet={folder / 'sheet.csv'}", "data.sensitive=white", *SMALL]
     settings += ["data.split_column=part", "data.val_fraction=0.001", "data.image_size=32", "train.device=cpu"]
     settings.append(f"data.cache_dir={bench.scratch / 'cache'}")
-    marks, *seconds = np.transpose(
-        [one_round(folder, [*settings, f"seed={seed}"], labels) for seed in range(bench.rounds)]
-    )
+    rounds = [one_round(folder, [*settings, f"seed={seed}"], labels) for seed in range(bench.rounds)]
+    marks, *seconds = np.transpose(rounds)
     names = [f"lightly, which ends at {spread(100 * marks, '.1f')}%", *OURS]
-    return ["", "seconds", "ratio"], [
-        [name, spread(each, ".0f"), spread(seconds[0] / each, ".1f")] for name, each in zip(names, seconds, strict=True)
-    ]
+    rows = []
+    for name, times in zip(names, seconds, strict=True):
+        rows.append([name, spread(times, ".0f"), spread(seconds[0] / times, ".1f")])
+    return ["", "seconds", "ratio"], rows

@@ -1,8 +1,6 @@
 """The peak memory that a forward and a backward pass add to the weights and their gradients."""
 
 import ctypes
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 
 import numpy as np
@@ -12,7 +10,7 @@ import torch
 from ccl_dist.nn.alignment import draw_frequencies, fourier_mmd, on_sphere
 from ccl_dist.nn.recompute import add_activation_checkpoints, training_pass
 from ccl_dist.nn.tuning import blocks_of
-from tools.benchmark.memory import added_bytes
+from tools.benchmark.memory import added_bytes, fresh_processes
 from tools.benchmark.timing import Bench, Table
 
 MMAP_THRESHOLD = -3  # glibc's number for that setting
@@ -35,17 +33,20 @@ def bytes_of_vit(has_checkpoints: bool, views: int, side: int, device: str) -> i
 
 
 def bytes_of_alignment(rows: int, device: str) -> int:
-    x, groups = torch.randn(2, rows, 32, device=device, requires_grad=True), np.arange(rows) % 2
+    x = torch.randn(2, rows, 32, device=device, requires_grad=True)
+    groups = np.arange(rows) % 2
     frequencies = torch.from_numpy(draw_frequencies(32, np.random.default_rng(0)))
     return added_bytes(lambda: fourier_mmd(on_sphere(x), groups, frequencies).sum().backward(), device)
 
 
 def run(bench: Bench) -> Table:
-    views, side, rows = bench.size(16, 1), bench.size(224, 28), bench.size(28_000, 600)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
-        plain, checkpointed = (
-            fresh.submit(bytes_of_vit, on, views, side, bench.device).result() for on in (False, True)
-        )
+    views = bench.size(16, 1)
+    side = bench.size(224, 28)
+    rows = bench.size(28_000, 600)
+    vit = {"views": views, "side": side, "device": bench.device}
+    with fresh_processes() as fresh:
+        plain = fresh.submit(bytes_of_vit, has_checkpoints=False, **vit).result()
+        checkpointed = fresh.submit(bytes_of_vit, has_checkpoints=True, **vit).result()
         aligning = fresh.submit(bytes_of_alignment, rows, bench.device).result()
     peaks = {
         f"ViT-B/14, {views} views of {side} px": plain,

@@ -16,17 +16,20 @@ from tools.benchmark.timing import Bench, Table
 
 
 def masked_loss(z: Tensor, groups: Tensor) -> Tensor:
-    z, groups = F.normalize(z), groups.repeat(2)
+    """Return CCL's loss for views z [2n, d] and groups [n], by masking a dense matrix of logits."""
+    z = F.normalize(z)
+    groups = groups.repeat(2)
     excluded = (groups[:, None] != groups).fill_diagonal_(True)
     logits = (z @ z.T / 0.25).masked_fill(excluded, -torch.inf)
     return F.cross_entropy(logits, torch.arange(len(z)).roll(len(z) // 2))
 
 
 def plain_loop(like: Trainer) -> tuple[Callable[[], None], int]:
-    """An epoch, and its rows. Worker processes only slow such a loop down."""
+    """Return a function that trains for one epoch, and that epoch's rows. Worker processes would only slow it down."""
     plan = like.sampler.epoch(0)
     groups = torch.cat([torch.from_numpy(like.objective.groups[rows]) for rows in plan])
-    loader = DataLoader(TensorDataset(torch.cat(list(like.loader.reader.batches(plan))), groups), 256, shuffle=True)
+    inputs = torch.cat(list(like.loader.reader.batches(plan)))
+    loader = DataLoader(TensorDataset(inputs, groups), batch_size=256, shuffle=True)
     model = copy.deepcopy(nn.Sequential(like.objective.encoder, like.objective.projector))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=0.01, fused=True)
 
@@ -42,12 +45,16 @@ def plain_loop(like: Trainer) -> tuple[Callable[[], None], int]:
 
 
 def run(bench: Bench) -> Table:
-    preset, settings = "adult", ["train.device=cpu"]
+    preset = "adult"
+    settings = ["train.device=cpu"]
     if bench.smoke:
-        synthetic.people(400).to_csv(path := bench.scratch / "people.csv", index=False)
-        preset, settings = "table", [*settings, f"data.path={path}", "data.sensitive=sex"]
+        path = bench.scratch / "people.csv"
+        synthetic.people(400).to_csv(path, index=False)
+        preset = "table"
+        settings += [f"data.path={path}", "data.sensitive=sex"]
     with trainer_of(preset, settings) as trainer:
-        (plain, rows), steps = plain_loop(trainer), trainer.sampler.steps_per_epoch
+        plain, rows = plain_loop(trainer)
+        steps = trainer.sampler.steps_per_epoch
         contenders = {
             "plain PyTorch": plain,
             "ours": lambda: take_steps(trainer, steps),

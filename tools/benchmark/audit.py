@@ -45,8 +45,10 @@ def run(bench: Bench) -> Table:
         ).difference_ci()
 
     with tempfile.TemporaryDirectory() as scratch:
-        frame.to_csv(large := Path(scratch, "large.csv"), index=False)
-        frame.head(100).to_csv(small := Path(scratch, "small.csv"), index=False)
+        large = Path(scratch, "large.csv")
+        small = Path(scratch, "small.csv")
+        frame.to_csv(large, index=False)
+        frame.head(100).to_csv(small, index=False)
         contenders = {
             f"fairlearn MetricFrame, {PEER_DRAWS} resamples": fairlearn,
             f"audit(), {DRAWS:,} resamples": lambda: audit(label=frame.y, prediction=frame.p, group=frame.g),
@@ -56,5 +58,5 @@ def run(bench: Bench) -> Table:
         seconds = replace(bench, rounds=1).interleaved(contenders, warm_up=False)
     base = next(iter(seconds.values()))
     rows = [[name, spread(times, ".2f"), spread(base / times, ".0f")] for name, times in seconds.items()]
-    rows[-1][-1] = ""
+    rows[-1][-1] = ""  # 100 rows have no ratio to a million
     return ["what", "seconds", "ratio"], rows

@@ -8,8 +8,9 @@ from ccl_dist.training.loop import Trainer
 
 
 def bare_encoder(like: Trainer, steps: int) -> Callable[[], None]:
-    """Forward and backward passes on two views that are in memory already. No loss, and no update."""
-    encoder, x = like.objective.encoder, next(like.batches()).views.flatten(0, 1)
+    """Return a function that runs forward and backward passes on two views in memory, with no loss and no update."""
+    encoder = like.objective.encoder
+    x = next(like.batches()).views.flatten(0, 1)
     encode = torch.compile(encoder.forward, dynamic=False) if like.settings.compile else encoder
 
     def passes() -> None:

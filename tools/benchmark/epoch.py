@@ -7,12 +7,17 @@ from tools.benchmark.timing import Bench, Table
 
 
 def run(bench: Bench) -> Table:
-    batch, steps = bench.size(256, 8), bench.size(16, 4)
+    batch = bench.size(256, 8)
+    steps = bench.size(16, 4)
     settings = [*image_settings(bench, batch * steps, 32), f"train.batch_size={batch}"]
-    with trainer_of("images", settings + ["data.loader=memmap"] * bench.smoke) as trainer:
-        loader = lightly_loader(jpeg_folder(bench, batch * steps, 32), 32, batch, 0, bench.device)
+    if bench.smoke:
+        settings.append("data.loader=memmap")
+    with trainer_of("images", settings) as trainer:
+        folder = jpeg_folder(bench, batch * steps, 32)
+        loader = lightly_loader(folder, size=32, batch_size=batch, blur=0, device=bench.device)
+        lightly_epoch, _ = lightly_script(trainer, loader)
         contenders = {
-            "lightly": lightly_script(trainer, loader)[0],
+            "lightly": lightly_epoch,
             "ours": lambda: take_steps(trainer, steps),
             "the bare encoder": bare_encoder(trainer, steps),
         }

@@ -13,15 +13,18 @@ from tools.benchmark.memory import resident
 
 
 class Cost(NamedTuple):
+    """The time and memory that some work took."""
+
     seconds: float
     cpu_seconds: float
     peak_bytes: int
-    """Resident, with whatever is mapped from files."""
+    """The peak of the resident memory, with whatever is mapped from files."""
     private_bytes: int
-    """At the end. Our processes keep the memory that they free, so this is close to its own peak."""
+    """The private memory at the end. Our processes keep the memory that they free, so this is close to its peak."""
 
 
 def _measure(pipe: Connection, work: Callable[[], object], cores: set[int] | None) -> None:
+    """In the child process: import everything, wait for the word to start, and send back the work's `Cost`."""
     if cores:
         os.sched_setaffinity(0, cores)
     import ccl_dist.runs.execution
@@ -34,14 +37,22 @@ def _measure(pipe: Connection, work: Callable[[], object], cores: set[int] | Non
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     pipe.send("ready")
     pipe.recv()
-    started, cpu = time.perf_counter(), time.process_time()
-    kept = work()
-    pipe.send(Cost(time.perf_counter() - started, time.process_time() - cpu, resident("VmHWM"), resident("RssAnon")))
+    started = time.perf_counter()
+    cpu_started = time.process_time()
+    kept = work()  # its memory counts
+    cost = Cost(
+        seconds=time.perf_counter() - started,
+        cpu_seconds=time.process_time() - cpu_started,
+        peak_bytes=resident("VmHWM"),
+        private_bytes=resident("RssAnon"),
+    )
+    pipe.send(cost)
     del kept
 
 
 @contextmanager
 def _ready(work: Callable[[], object], cores: set[int] | None) -> Iterator[Connection]:
+    """Start a process that will measure `work`, and yield the pipe to it."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_measure, args=(theirs, work, cores))
@@ -55,9 +66,9 @@ def _ready(work: Callable[[], object], cores: set[int] | None) -> Iterator[Conne
 
 
 def costs_of(work: Callable[[], object], cores: list[set[int] | None]) -> list[Cost]:
-    """One process for each set of `cores`, all starting at the same moment. None stands for all cores."""
+    """Measure `work` in one process for each set of `cores`, all starting together. None stands for all cores."""
     with ExitStack() as processes:
-        pipes = [processes.enter_context(_ready(work, each)) for each in cores]
+        pipes = [processes.enter_context(_ready(work, own_cores)) for own_cores in cores]
         for pipe in pipes:
             pipe.recv()
         for pipe in pipes:

@@ -19,7 +19,8 @@ def run(bench: Bench) -> Table:
     data = [f"data.path={sheet.parent}", f"data.sheet={sheet}", "data.sensitive=site", "data.label=bright"]
     data += ["data.image_size=32", "data.loader=memmap", f"data.cache_dir={bench.scratch / 'cache'}"]
     quick = ["train.max_steps=1", "train.device=cpu", "eval.leakage=false", "eval.report=false"]
-    model = load(run_config(load_config("images", [*data, *quick, f"out={bench.scratch}/latency"])).path)
+    config = load_config("images", [*data, *quick, f"out={bench.scratch}/latency"])
+    model = load(run_config(config).path)
     path = next(sheet.parent.rglob("*.png"))
     image = Image.open(path).convert("RGB")
     contenders = {
@@ -29,7 +30,7 @@ def run(bench: Bench) -> Table:
         "embed, a PNG file": partial(model.embed, path),
         "predict, an array": partial(model.predict, np.array(image)),
     }
-    seconds = bench.interleaved({name: partial(many_times, each) for name, each in contenders.items()})
+    seconds = bench.interleaved({name: partial(many_times, call) for name, call in contenders.items()})
     bare = seconds["the bare network"]
-    rows = [[name, spread(1000 * each / CALLS, ".2f"), spread(each / bare, ".1f")] for name, each in seconds.items()]
+    rows = [[name, spread(1000 * times / CALLS, ".2f"), spread(times / bare, ".1f")] for name, times in seconds.items()]
     return ["", "ms", "times the bare network"], rows

@@ -1,6 +1,7 @@
 """Loading plus two views (crop, flip, colour jitter, greyscale), in batches of 256, from 100 shards."""
 
 from collections import deque
+from collections.abc import Iterable
 from functools import partial
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -12,17 +13,25 @@ from tools.benchmark.peers import lightly_loader
 from tools.benchmark.timing import Bench, Table
 
 CASES = {"128 px": (128, 0, "raw"), "128 px, half blurred": (128, 0.5, "raw"), "JPEG at 224 px": (224, 0, "jpeg")}
+"""Each case's side in pixels, share of blurred views, and format of the pack."""
+
+
+def exhaust(batches: Iterable) -> None:
+    deque(batches, maxlen=0)
 
 
 def load_an_epoch(trainer: Trainer) -> None:
-    deque(trainer.loader.batches(trainer.sampler, 0, trainer.sampler.steps_per_epoch), 0)
+    exhaust(trainer.loader.batches(trainer.sampler, 0, trainer.sampler.steps_per_epoch))
 
 
 def run(bench: Bench) -> Table:
-    loaders, rows = ["ffcv"] * bool(find_spec("ffcv") and not bench.smoke) + ["memmap"], []
-    for name, (size, blur, encoding) in CASES.items():
-        count, size = bench.size(1100, 32), bench.size(size, 16)
-        contenders = {"lightly": partial(deque, lightly_loader(jpeg_folder(bench, count, size), size, 256, blur), 0)}
+    loaders = ["ffcv", "memmap"] if find_spec("ffcv") and not bench.smoke else ["memmap"]
+    count = bench.size(1100, 32)
+    rows = []
+    for name, (full_size, blur, encoding) in CASES.items():
+        size = bench.size(full_size, 16)
+        theirs = lightly_loader(jpeg_folder(bench, count, size), size, batch_size=256, blur=blur)
+        contenders = {"lightly": partial(exhaust, theirs)}
         for loader in loaders:
             settings = [f"data.loader={loader}", f"data.pack_format={encoding}", f"views.blur={blur}"]
             settings += [*image_settings(bench, count, size), "train.batch_size=256"]

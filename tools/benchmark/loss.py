@@ -15,18 +15,24 @@ BANDWIDTH = 0.1
 
 
 def dense_continuous(z1: Tensor, z2: Tensor, places: Tensor) -> Tensor:
-    """The loss as one would first write it."""
-    u, places, n = F.normalize(torch.cat([z1, z2])), places.repeat(2), len(z1)
+    """Return the loss for a continuous attribute, as one would first write it."""
+    n = len(z1)
+    u = F.normalize(torch.cat([z1, z2]))
+    places = places.repeat(2)
     logits = u @ u.T / 0.25 - (places[:, None] - places).square() / (2 * BANDWIDTH**2)
     return F.cross_entropy(logits.fill_diagonal_(-torch.inf), torch.arange(2 * n, device=u.device).roll(n))
 
 
 def contenders(n: int, repeats: int, device: str, is_continuous: bool) -> dict[str, Callable[[], None]]:
     z1, z2 = (torch.randn(n, 128, device=device, requires_grad=True) for _ in range(2))
-    groups, ours, theirs = torch.arange(n) % 2, ConditionalInfoNCE(0.25), NTXentLoss(0.25)
     if is_continuous:
-        groups, ours = torch.rand(n, device=device), ConditionalInfoNCE(0.25, bandwidth=BANDWIDTH)
+        groups = torch.rand(n, device=device)
+        ours = ConditionalInfoNCE(0.25, bandwidth=BANDWIDTH)
         theirs = partial(dense_continuous, places=groups)
+    else:
+        groups = torch.arange(n) % 2
+        ours = ConditionalInfoNCE(0.25)
+        theirs = NTXentLoss(0.25)
 
     def repeated(loss: Callable[[], Tensor]) -> Callable[[], None]:
         def call() -> None:
@@ -39,8 +45,11 @@ def contenders(n: int, repeats: int, device: str, is_continuous: bool) -> dict[s
 
 
 def run(bench: Bench) -> Table:
-    rows, large = [], (bench.size(4096, 64), 1 if bench.device == "cpu" else 20)
-    for (n, repeats), is_continuous in (((256, bench.size(100, 1)), False), (large, False), (large, True)):
+    large = bench.size(4096, 64)
+    large_repeats = 1 if bench.device == "cpu" else 20
+    cases = [(256, bench.size(100, 1), False), (large, large_repeats, False), (large, large_repeats, True)]
+    rows = []
+    for n, repeats, is_continuous in cases:
         theirs, ours = bench.interleaved(contenders(n, repeats, bench.device, is_continuous)).values()
         times = (spread(1000 * seconds / repeats, ",.1f") for seconds in (theirs, ours))
         peer = "a dense version, for a continuous attribute" if is_continuous else "lightly's NTXentLoss"

@@ -24,7 +24,7 @@ views.greyscale=0.2""".split()
 
 
 def jpeg_folder(bench: Bench, count: int, size: int) -> Path:
-    """`count` files and their sheet.csv. They have the final size already, so the peers need not shrink them."""
+    """Return a folder of `count` JPEG files and their sheet.csv, at the final size, so no peer has to shrink them."""
     folder = bench.scratch / f"{count}x{size}"
     if folder.exists():
         return folder
@@ -40,7 +40,7 @@ def jpeg_folder(bench: Bench, count: int, size: int) -> Path:
 
 
 def own_photos(bench: Bench, name: str, numbers: range, size: int) -> list[str]:
-    """Settings for a folder with a sheet, to which these images are added. They are any `--images`, at this size."""
+    """Add numbered images to the folder `name`, and return the settings that read it. They are from any `--images`."""
     files = [file for file in list_files(bench.images) if file.name.endswith(".jpg")][:64] if bench.images else []
     photos = [Image.open(io.BytesIO(content)).convert("RGB") for _, content in read_each(files)]
     sheet = synthetic.many_jpegs(bench.scratch / name, numbers, size, photos)
@@ -48,7 +48,7 @@ def own_photos(bench: Bench, name: str, numbers: range, size: int) -> list[str]:
 
 
 def image_settings(bench: Bench, count: int, size: int) -> list[str]:
-    """For the `images` preset, with all rows training."""
+    """Return settings for the `images` preset that train on all of `count` made-up images, and hold none out."""
     folder = jpeg_folder(bench, count, size)
     data = [f"data.path={folder}", f"data.sheet={folder / 'sheet.csv'}", "data.sensitive=site"]
     data += [f"data.image_size={size}", f"data.cache_dir={bench.scratch / 'cache'}", "data.purpose=cluster"]
@@ -57,6 +57,7 @@ def image_settings(bench: Bench, count: int, size: int) -> list[str]:
 
 @contextmanager
 def trainer_of(preset: str, settings: list[str]) -> Iterator[Trainer]:
+    """Yield a trainer that is ready to step, and will not run out of epochs."""
     config = load_config(preset, [*settings, "train.epochs=100000"])
     with start_runtime(config.train, config.folder) as runtime:
         components = components_of(config)
@@ -64,6 +65,6 @@ def trainer_of(preset: str, settings: list[str]) -> Iterator[Trainer]:
 
 
 def take_steps(trainer: Trainer, steps: int) -> None:
-    """Loading, views, encoder, projector, loss and update, with the monitor's readings as often as a run has them."""
+    """Take whole steps, from loading to the update, with the monitor's readings as often as a run has them."""
     for batch in islice(trainer.batches(), steps):
         trainer.take_step(batch, is_logged=trainer.step % trainer.settings.log_every == 0)

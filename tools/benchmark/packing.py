@@ -18,11 +18,11 @@ from tools.benchmark.timing import Bench, Table
 
 SIZE = 128
 CASES = {200: 20_000, 2500: 300}
-"""By the side of the files, their number."""
+"""Maps the side of the files, in pixels, to their number."""
 
 
 class Folder:
-    """As torchvision's ImageFolder, which FFCV's guide gives to its writer."""
+    """A dataset like torchvision's ImageFolder, which is what FFCV's guide gives to its writer."""
 
     def __init__(self, folder: Path) -> None:
         self.paths = sorted(folder.rglob("*.jpg"))

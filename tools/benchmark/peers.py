@@ -23,9 +23,13 @@ def lightly_loader(folder: Path, size: int, batch_size: int, blur: float, device
 
 
 def lightly_script(like: Trainer, loader: Iterable) -> tuple[Callable[[], None], nn.Module]:
-    """One epoch of SimCLR, and its encoder. It has the model, precision and layout of `like`, and a fused optimiser."""
+    """Return a function that trains SimCLR for one epoch, and the encoder that it trains.
+
+    It has the model, precision and memory layout of `like`, and a fused optimiser.
+    """
     model = copy.deepcopy(nn.Sequential(like.objective.encoder, like.objective.projector))
-    optimizer, criterion = torch.optim.Adam(model.parameters(), 1e-3, fused=True), NTXentLoss(0.25)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+    criterion = NTXentLoss(0.25)
 
     def epoch() -> None:
         for views, _, _ in loader:

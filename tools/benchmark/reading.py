@@ -17,7 +17,9 @@ def check(path: Path) -> None:
 
 
 def run(bench: Bench) -> Table:
-    rng, path, rows = np.random.default_rng(0), bench.scratch / "numbers.csv", []
+    rng = np.random.default_rng(0)
+    path = bench.scratch / "numbers.csv"
+    rows = []
     for n, columns in ((bench.size(170_000, 300), 130), (200, 60), (200, 120), (200, 240)):
         frame = pd.DataFrame(rng.uniform(1, 10, (n, columns))).add_prefix("x")
         frame = frame.assign(sex=rng.choice(["female", "male"], n), y=rng.integers(2, size=n))

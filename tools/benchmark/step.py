@@ -6,10 +6,13 @@ from tools.benchmark.timing import Bench, Table
 
 
 def run(bench: Bench) -> Table:
-    batch, steps = bench.size(256, 8), 2 if bench.device == "cpu" else 40
-    settings = [*image_settings(bench, max(4, steps) * batch, bench.size(64, 16)), f"train.batch_size={batch}"]
-    with trainer_of("images", [*settings, "model.encoder=resnet18", *["data.loader=memmap"] * bench.smoke]) as trainer:
+    batch = bench.size(256, 8)
+    steps = 2 if bench.device == "cpu" else 40
+    settings = image_settings(bench, count=max(4, steps) * batch, size=bench.size(64, 16))
+    settings += [f"train.batch_size={batch}", "model.encoder=resnet18"]
+    if bench.smoke:
+        settings.append("data.loader=memmap")
+    with trainer_of("images", settings) as trainer:
         bare = f"the bare encoder, {trainer.precision}"
-        return bench.race(
-            {bare: bare_encoder(trainer, steps), "ours": lambda: take_steps(trainer, steps)}, steps * batch
-        )
+        contenders = {bare: bare_encoder(trainer, steps), "ours": lambda: take_steps(trainer, steps)}
+        return bench.race(contenders, steps * batch)

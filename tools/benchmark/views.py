@@ -10,9 +10,16 @@ from tools.benchmark.timing import Bench, Table
 
 
 def run(bench: Bench) -> Table:
-    n, size, config = bench.size(256, 4), bench.size(128, 16), ViewsConfig(greyscale=0.2)
+    n = bench.size(256, 4)
+    size = bench.size(128, 16)
+    config = ViewsConfig(greyscale=0.2)
     batch = torch.randint(256, (n, size, size, 3), dtype=torch.uint8, device=bench.device)
-    arguments = (batch, np.random.default_rng(0), np.arange(n), slice(0, n))
+    rng = np.random.default_rng(0)
+    rows = np.arange(n)
+
+    def ours(**options: bool) -> object:
+        return ImageViews(config, size, **options)(batch, rng, rows, slice(0, n))
+
     theirs = torch.nn.Sequential(
         augmentation.RandomResizedCrop((size, size), config.crop_scale, cropping_mode="resample"),
         augmentation.RandomHorizontalFlip(config.flip),
@@ -23,8 +30,8 @@ def run(bench: Bench) -> Table:
     parts = (batch.permute(0, 3, 1, 2) / 255).contiguous().split(32 if bench.device == "cpu" else n)
     contenders = {
         "kornia": lambda: [theirs(part) for part in parts for _ in range(2)],
-        "ours": lambda: ImageViews(config, size)(*arguments),
-        "ours, compiled": lambda: ImageViews(config, size, fused=not bench.smoke)(*arguments),
+        "ours": ours,
+        "ours, compiled": lambda: ours(fused=not bench.smoke),
         "two plain float copies": lambda: batch.expand(2, *batch.shape).float(),
     }
     return bench.race(contenders, n)

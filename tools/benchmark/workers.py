@@ -23,16 +23,21 @@ def pack_into(caches: Path, settings: list[str], is_shared: bool) -> None:
 
 
 def run(bench: Bench) -> Table:
-    count, caches, cores = bench.size(40_000, 40), bench.scratch / "workers", sorted(os.sched_getaffinity(0))
+    count = bench.size(40_000, 40)
+    caches = bench.scratch / "workers"
+    cores = sorted(os.sched_getaffinity(0))
     settings = [*own_photos(bench, "for workers", range(count), 200), "data.image_size=128"]
-    settings += ["data.loader=memmap"] * bench.smoke
+    if bench.smoke:
+        settings.append("data.loader=memmap")
 
     def seconds(workers: int, is_shared: bool = True) -> float:
         shutil.rmtree(caches, ignore_errors=True)
-        own_cores: list[set[int] | None] = [{cores[each % len(cores)]} for each in range(workers)]
-        return max(cost.seconds for cost in costs_of(partial(pack_into, caches, settings, is_shared), own_cores))
+        own_cores: list[set[int] | None] = [{cores[worker % len(cores)]} for worker in range(workers)]
+        costs = costs_of(partial(pack_into, caches, settings, is_shared), own_cores)
+        return max(cost.seconds for cost in costs)
 
-    one, two, apart = np.array([[seconds(1), seconds(2), seconds(2, is_shared=False)] for _ in range(bench.rounds)]).T
-    contenders = {"one": one, "two": two, "two that share nothing": apart / 2}
-    rows = [[name, spread(count / each, ",.0f"), spread(one / each, ".2f")] for name, each in contenders.items()]
+    rounds = [[seconds(1), seconds(2), seconds(2, is_shared=False)] for _ in range(bench.rounds)]
+    one, two, apart = np.transpose(rounds)
+    contenders = {"one": one, "two": two, "two that share nothing": apart / 2}  # those pack all images twice
+    rows = [[name, spread(count / times, ",.0f"), spread(one / times, ".2f")] for name, times in contenders.items()]
     return ["workers", "images/s", "ratio"], rows

@@ -35,8 +35,12 @@ def main() -> None:
                 policy = tracer.components.describe_norm(arguments.ranks)
     except UserError as error:
         parser.error(str(error))
-    lines = [*(f"{name:<18}{count:>12,}" for name, count in counts.items()), policy]
-    print(json.dumps(counts) if arguments.json else "\n".join(lines))
+    if arguments.json:
+        print(json.dumps(counts))
+        return
+    for name, count in counts.items():
+        print(f"{name:<18}{count:>12,}")
+    print(policy)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from ccl_dist.data import loader
 GPU = torch.device("meta")
 IN_HALF_PRECISION = ("conv2d", "linear", "scaled_dot_product_attention")
 IN_FULL_PRECISION = ("layer_norm", "group_norm")
-_REAL_AUTOCAST, _IS_AUTOCAST_ENABLED = torch.autocast, torch.is_autocast_enabled
+_REAL_AUTOCAST = torch.autocast
+_IS_AUTOCAST_ENABLED = torch.is_autocast_enabled
 
 
 @contextmanager
@@ -45,12 +46,13 @@ def fake_gpu() -> Iterator[None]:
             stack.enter_context(patch(name, stand_in))
         stack.enter_context(patch.object(loader, "to_device", _without_streams))
         for name in (*IN_HALF_PRECISION, *IN_FULL_PRECISION):
-            stack.enter_context(patch.object(F, name, _casting(getattr(F, name), name in IN_HALF_PRECISION)))
+            casting = _casting(getattr(F, name), to_half=name in IN_HALF_PRECISION)
+            stack.enter_context(patch.object(F, name, casting))
         yield
 
 
 def _autocast(device_type: str, *arguments: Any, **options: Any) -> torch.autocast:
-    """The meta device has no autocast, so the CPU's holds the state."""
+    """Stand in for `torch.autocast`. The meta device has no autocast, so the CPU's holds the state."""
     return _REAL_AUTOCAST("cpu" if device_type == "meta" else device_type, *arguments, **options)
 
 
@@ -59,18 +61,20 @@ def _is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 
 def _casting(function: Callable[..., Tensor], to_half: bool) -> Callable[..., Tensor]:
-    """`function`, with the casts that autocast makes for it on a GPU."""
+    """Wrap `function` in the casts that autocast makes for it on a GPU."""
 
     def cast_and_call(*arguments: Any, **options: Any) -> Tensor:
         if _IS_AUTOCAST_ENABLED("cpu"):
             dtype = torch.get_autocast_dtype("cpu") if to_half else torch.float32
-            arguments = tuple(each.to(dtype) if isinstance(each, Tensor) else each for each in arguments)
+            arguments = tuple(value.to(dtype) if isinstance(value, Tensor) else value for value in arguments)
         return function(*arguments, **options)
 
     return cast_and_call
 
 
 class _Generator(torch.Generator):
+    """A generator on the CPU, whatever device is asked for. The meta device has none."""
+
     def __new__(cls, device: object = None) -> "_Generator":
         return super().__new__(cls)
 

@@ -17,17 +17,20 @@ from tools.fake_gpu.device import GPU
 
 
 def plain_step(like: Trainer, rows: int, input_shape: tuple[int, ...]) -> Callable[[], None]:
-    """For a rank with so many `rows`. It has torch's SyncBatchNorm where our statistics span the ranks."""
+    """Return a function that takes one step on a rank with so many `rows`, with the network and settings of `like`.
+
+    It has torch's SyncBatchNorm where our statistics span the ranks.
+    """
     objective = like.objective
     byol = next((term for term in objective.terms.values() if isinstance(term, Byol)), None)
-    parts = {"student": objective.network()} | ({"predictor": byol.predictor, "teacher": byol.teacher} if byol else {})
+    parts = {"student": objective.network()}
+    if byol:
+        parts |= {"predictor": byol.predictor, "teacher": byol.teacher}
     model = deepcopy(nn.ModuleDict(parts))
     if dist.get_world_size() > 1 and not objective.norm.rows:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    optimizer, scaler = (
-        build_optimizer(model, like.settings),
-        torch.amp.GradScaler(GPU.type, enabled=like.precision == "fp16"),
-    )
+    optimizer = build_optimizer(model, like.settings)
+    scaler = torch.amp.GradScaler(GPU.type, enabled=like.precision == "fp16")
     x = torch.empty(objective.n_views * rows, *input_shape, device=GPU)
 
     def step() -> None:
@@ -38,8 +41,10 @@ def plain_step(like: Trainer, rows: int, input_shape: tuple[int, ...]) -> Callab
                 with torch.no_grad():
                     targets = model["teacher"](x).roll(rows, 0)
                 loss = -F.cosine_similarity(model["predictor"](z), targets).mean()
+            elif objective.n_views == 2:
+                loss = _nt_xent(z)
             else:
-                loss = _nt_xent(z) if objective.n_views == 2 else F.mse_loss(z.float(), torch.empty_like(z).float())
+                loss = F.mse_loss(z.float(), torch.empty_like(z).float())
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -51,7 +56,7 @@ def plain_step(like: Trainer, rows: int, input_shape: tuple[int, ...]) -> Callab
 
 
 def _nt_xent(z: Tensor) -> Tensor:
-    """SimCLR's loss over this rank's views z [2n, d], as one would first write it."""
+    """Return SimCLR's loss over this rank's views z [2n, d], as one would first write it."""
     u = F.normalize(z.float())
     logits = (u @ u.T / 0.25).fill_diagonal_(-torch.inf)
     return F.cross_entropy(logits, torch.arange(len(z), device=z.device).roll(len(z) // 2))
@@ -59,6 +64,6 @@ def _nt_xent(z: Tensor) -> Tensor:
 
 @contextmanager
 def _as_on_cuda() -> Iterator[None]:
-    """SyncBatchNorm refuses any device but a GPU, or whichever goes by the name of a private backend."""
+    """Name the meta device as the private backend, which is the only device besides a GPU that SyncBatchNorm takes."""
     with patch("torch._C._get_privateuse1_backend_name", lambda: GPU.type):
         yield

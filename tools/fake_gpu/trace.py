@@ -34,20 +34,21 @@ ROWS = 120
 
 @dataclass(frozen=True)
 class Counts:
-    """Of one step that is not logged. The gradient's own all-reduce is in none of them."""
+    """What one step that is not logged asks of the GPU. The gradient's own all-reduce is in none of the counts."""
 
     operations: int
     collectives: int
     sent: int
-    """In bytes."""
+    """The bytes that the collectives sent and received."""
     waits: int
+    """How often the host waited for the GPU."""
     graphs: int
-    """How many were compiled, over the first two steps."""
+    """How many graphs were compiled, over the first two steps."""
     graph_breaks: int
 
 
 def on_made_up_data(preset: str, overrides: Sequence[str], folder: Path) -> Config:
-    """The config, with data in `folder` in place of its own, and with a tiny teacher, which takes no part in a step."""
+    """Return the config with made-up data in `folder`. Any teacher becomes a tiny one, as it has no part in a step."""
     request = Request.of(preset, overrides)
     config = request.config
     data = {"cache_dir": folder / "cache", "loader": "memmap", "skew": None, "positive": None, "split_column": None}
@@ -66,7 +67,7 @@ def on_made_up_data(preset: str, overrides: Sequence[str], folder: Path) -> Conf
 
 @contextmanager
 def tracing(config: Config, backend: str = "aot_eager") -> Iterator["Tracer"]:
-    """Anything that is compiled meanwhile is only traced, and its graphs run as they are.
+    """Yield a `Tracer` for the config. Whatever is compiled meanwhile is only traced, and its graphs run as they are.
 
     The `backend` "eager" traces no backward pass, which takes half the time and finds the same graph breaks.
     """
@@ -79,11 +80,13 @@ def tracing(config: Config, backend: str = "aot_eager") -> Iterator["Tracer"]:
 
 @dataclass(frozen=True)
 class Tracer:
+    """Takes steps of one config on the fake GPU, for any number of ranks."""
+
     components: Components
     loader: DataLoader
 
     def counts(self, ranks: int, precision: str = "bf16", rows: int | None = None) -> Counts:
-        """For a batch of so many `rows`, or else a full one."""
+        """Count one of our steps, on a batch of so many `rows`, or else on a full one."""
         torch._dynamo.reset()
         counters.clear()
         with self.trainer(ranks, precision) as trainer:
@@ -99,34 +102,38 @@ class Tracer:
         )
 
     def plain_operations(self, ranks: int, precision: str = "bf16") -> int:
-        """Those of a plain PyTorch loop."""
+        """Count the operations in one step of a plain PyTorch loop."""
         with self.trainer(ranks, precision) as trainer:
             rows = max(1, trainer.settings.batch_size // ranks)
-            return _watch_the_second(plain_step(trainer, rows, self.components.networks.input_shape)).operations.total()
+            step = plain_step(trainer, rows, self.components.networks.input_shape)
+            return _watch_the_second(step).operations.total()
 
     @contextmanager
     def trainer(self, ranks: int, precision: str = "bf16") -> Iterator[Trainer]:
-        """One that is on the fake GPU, in the last phase of its schedule."""
+        """Yield a trainer that is on the fake GPU, in the last phase of its schedule."""
         views: Any = self.loader.views
         if getattr(views, "donors", None) is not None:
             views = replace(views, donors=views.donors.to(GPU), columns=views.columns.to(GPU))
         if hasattr(views, "fused"):
             views = replace(views, fused=self.components.config.train.compile)
-        parts, loader = self.components, replace(self.loader, device=GPU, views=views)
+        loader = replace(self.loader, device=GPU, views=views)
+        parts = self.components
         with rank_among(ranks), fake_gpu():
             trainer = Trainer(parts.objective, loader, parts.sampler, parts.config.train, Runtime(GPU), precision)
-            trainer.objective.phase, trainer.total = -1, 10**9
+            trainer.objective.phase = -1
+            trainer.total = 10**9
             yield trainer
 
     def plan(self, rows: int | None = None) -> BatchSampler:
-        """Batches of so many rows, or else of the config's size. The few rows that there are repeat."""
-        size, real = rows or self.components.config.train.batch_size, self.components.sampler
+        """Return a sampler of batches of so many `rows`, or else of the config's size. The few made-up rows repeat."""
+        size = rows or self.components.config.train.batch_size
+        real = self.components.sampler
         repeated: Ints = np.resize(np.concatenate(real.epoch(0)), size)
         return BatchSampler(repeated, repeated, size, seed=0, rank_shares=real.rank_shares)
 
 
 def _watch_the_second(step: Callable[[], object]) -> Watch:
-    """The first step also compiles, and makes the optimiser's state."""
+    """Take two steps and return the second's counts. The first also compiles, and makes the optimiser's state."""
     for _ in range(2):
         with Watch() as watch:
             step()

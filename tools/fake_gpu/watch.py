@@ -13,6 +13,7 @@ aten = torch.ops.aten
 
 
 def _channels(x: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Return `count` tensors with one number for each channel of x."""
     return tuple(x.new_empty(x.shape[1], dtype=torch.float32) for _ in range(count))
 
 
@@ -39,7 +40,7 @@ class Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.operations = Counter[str]()
-        """All that are no views, collectives included. Each costs the host a call, and most cost a launch."""
+        """All operations but views, collectives included. Each costs the host a call, and most cost a launch."""
         self.collectives = Counter[str]()
         self.waits = 0
         self.sent = 0
@@ -55,19 +56,22 @@ class Watch(TorchDispatchMode):
         result = self._call(func, args, kwargs or {})
         if not getattr(func, "is_view", True) and func.namespace != "profiler":
             self.operations[func.__name__.partition(".")[0]] += 1
-            self.largest = max([self.largest, *(x.nbytes for x in tree_leaves(result) if isinstance(x, Tensor))])
+            sizes = [leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+            self.largest = max([self.largest, *sizes])
         return result
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        """Run one operation, and count it if it is a collective or a wait. Make up what the meta device cannot give."""
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         name = func.__name__.partition(".")[0].strip("_")
         if func.namespace in ("c10d", "_c10d_functional") and name != "wait_tensor":
-            self.sent += sum(each.nbytes for each in tensors)
+            self.sent += sum(tensor.nbytes for tensor in tensors)
             self.collectives[name] += 1
             return func(*args, **kwargs)
-        on_device = any(each.is_meta for each in tensors)
+        on_device = any(tensor.is_meta for tensor in tensors)
         if func is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
-            self.waits += not kwargs.get("non_blocking")
+            if not kwargs.get("non_blocking"):
+                self.waits += 1
             if on_device:
                 return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         elif on_device and func is aten._local_scalar_dense.default:
@@ -76,7 +80,7 @@ class Watch(TorchDispatchMode):
         elif on_device and func is aten.index.Tensor and tensors[1].dtype == torch.bool:
             self.waits += 1  # the size of the result depends on the mask's values
             return args[0].clone()
-        elif on_device and any(each.is_cpu and each.ndim for each in tensors):
+        elif on_device and any(tensor.is_cpu and tensor.ndim for tensor in tensors):
             raise RuntimeError(f"{func} was given tensors of both the host and the device")
         elif on_device and func in KERNELS:
             return KERNELS[func](*args)

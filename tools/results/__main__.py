@@ -21,7 +21,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.results", description=__doc__)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; default: all")
     chosen = parser.parse_args().studies or STUDIES
-    if unknown := set(chosen) - set(STUDIES):
+    unknown = set(chosen) - set(STUDIES)
+    if unknown:
         parser.error(f"unknown study {unknown.pop()!r}")
     for study in chosen:
         for experiment in STUDIES[study]:

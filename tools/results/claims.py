@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Claim(NamedTuple):
-    """Each is accuracy % / dp / eo."""
+    """The published figures for one task. Each method's are written as accuracy % / dp / eo."""
 
     study: str
     task: str | None

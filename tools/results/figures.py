@@ -20,16 +20,17 @@ def tasks(experiment: Experiment) -> list[str]:
 
 
 def runs(experiment: Experiment) -> list[Run]:
-    """One for each seed. Pooled folds count as one."""
-    each = [Run(folder) for folder in experiment.folders()]
-    return [Pooled(each)] if experiment.pooled else each
+    """Return one run for each seed. Pooled folds count as one run."""
+    single_runs = [Run(folder) for folder in experiment.folders()]
+    return [Pooled(single_runs)] if experiment.pooled else single_runs
 
 
 @cache
 def by_seed(source: Experiment | Peer, task: str | None = None, constrained: bool = True) -> list[Figures]:
-    """Unless `constrained`, those of the plain probe on the same encoder."""
+    """Return each seed's figures. Unless `constrained`, they are those of the plain probe on the same encoder."""
     experiment = source.raw if isinstance(source, Peer) else source
-    task, tested = task or tasks(experiment)[0], [run.held_out for run in runs(experiment)]
+    task = task or tasks(experiment)[0]
+    tested = [run.held_out for run in runs(experiment)]
     if not isinstance(source, Peer):
         return [held.scores(task, not constrained and task in held.unconstrained).metrics for held in tested]
     predictions = [source.predictions(number) for number in range(experiment.seeds)]
@@ -46,10 +47,12 @@ def mean(source: Experiment | Peer, metric: str, task: str | None = None, constr
 
 
 def change(ours: Experiment, theirs: Experiment, metric: str, task: str | None = None) -> Difference:
-    """Between the plain probes, paired by seed and row."""
-    return difference(metric, *([each[metric] for each in by_seed(side, task, False)] for side in (ours, theirs)))
+    """Return the difference between two experiments' plain probes, paired by seed and row."""
+    our_estimates = [figures[metric] for figures in by_seed(ours, task, False)]
+    their_estimates = [figures[metric] for figures in by_seed(theirs, task, False)]
+    return difference(metric, our_estimates, their_estimates)
 
 
 def recorded(experiment: Experiment, metric: str) -> Estimate:
-    """The mean of an attacker's AUC, or of a clustering's score."""
+    """Return the mean of a metric that belongs to no task: an attacker's AUC, or a clustering's score."""
     return Configuration(experiment.method, runs(experiment)).mean("", metric)

@@ -19,15 +19,17 @@ from tools.results.plan import Experiment
 @dataclass(frozen=True)
 class Peer:
     raw: Experiment
-    """Gives the rows, the inputs and the budget."""
+    """The experiment that gives the rows, the inputs and the limit."""
 
     def path(self, seed: int) -> Path:
         # On one split the fit is the same for every seed, which only draws its random predictions.
-        config = self.raw.config(seed * self.raw.pooled)
-        return config.folder / f"fairlearn-{config.eval.max_dp:g}{'-balanced' * config.eval.balanced}.npy"
+        config = self.raw.config(seed if self.raw.pooled else 0)
+        suffix = "-balanced" if config.eval.balanced else ""
+        return config.folder / f"fairlearn-{config.eval.max_dp:g}{suffix}.npy"
 
     def run(self, seed: int) -> None:
-        if not (path := self.path(seed)).exists():
+        path = self.path(seed)
+        if not path.exists():
             with threadpool_limits(1), atomic(path) as scratch, scratch.open("wb") as file:
                 np.save(file, chances(self.raw.config(seed)))
 
@@ -37,16 +39,19 @@ class Peer:
 
 
 def chances(config: Config) -> np.ndarray:
-    """[test rows]: the chance that the randomised classifier says yes."""
+    """Fit the peer, and return the chance [test rows] that its randomised classifier says yes."""
     dataset = load_dataset(config.data)
-    x, y, groups = dataset.inputs.matrix, next(iter(dataset.tasks.values())).codes, dataset.groups.codes
+    x = dataset.inputs.matrix
+    y = next(iter(dataset.tasks.values())).codes
+    groups = dataset.groups.codes
     train, val, test = (dataset.rows(split) for split in Split)
     everything = np.concatenate([train, val])
     deviation = x[train].std(axis=0)
     x = (x - x[train].mean(axis=0)) / np.maximum(deviation, 0.01 * deviation.mean())  # as our probes have it
 
     def validation_score(model: LogisticRegression) -> float:
-        return np.log(model.fit(x[train], y[train]).predict_proba(x[val])[np.arange(len(val)), y[val]] + 1e-12).mean()
+        probabilities = model.fit(x[train], y[train]).predict_proba(x[val])
+        return np.log(probabilities[np.arange(len(val)), y[val]] + 1e-12).mean()
 
     best = max((with_penalty(LogisticRegression(solver="newton-cholesky"), c) for c in PENALTIES), key=validation_score)
     # fairlearn bounds each group's distance from the overall rate, which for the smaller group is this part of dp.

@@ -32,8 +32,10 @@ class Experiment:
         seed = self.first_seed + number
         named = [change for change in self.changes if not change.startswith("data.path")]
         folder = ROOT / self.preset / slug(",".join([self.method, *named])) / f"seed{seed}"
-        own = [f"method={self.method}", f"seed={seed}", f"out={folder}", *[f"data.fold={number}"] * self.pooled]
-        return load_config(self.preset, [*own, *COMMON, *self.changes])
+        of_this_run = [f"method={self.method}", f"seed={seed}", f"out={folder}"]
+        if self.pooled:
+            of_this_run.append(f"data.fold={number}")
+        return load_config(self.preset, [*of_this_run, *COMMON, *self.changes])
 
     @property
     def command(self) -> str:
@@ -42,7 +44,7 @@ class Experiment:
         settings = [f'"{change}"' if set(change) & set(" []$") else change for change in changes]
         count = f"--{'folds' if self.pooled else 'seeds'} {self.seeds}"
         runs = f"ccl compare {self.preset} --methods {self.method} {count} seed={self.first_seed} {' '.join(settings)}"
-        return runs + f"; ccl eval RUN {' '.join(self.again)}" * bool(self.again)
+        return f"{runs}; ccl eval RUN {' '.join(self.again)}" if self.again else runs
 
     def folders(self) -> list[RunFolder]:
         return [RunFolder(self.config(number).folder / self._answers) for number in range(self.seeds)]
@@ -109,7 +111,7 @@ def clustering(preset: str, first_seed: int = FRESH) -> list[Experiment]:
 def on_views(preset: str, method: str) -> Experiment:
     """A student's network under a method that needs strong views. It encodes as many images, two of each row."""
     recipe = "views.crop_scale=[0.5,1] views.jitter=0.8 views.hue=0.05 views.greyscale=0.1 train.lr=2e-3"
-    temperature = ["loss.temperature=0.1"] * (method in ("simclr", "ccl", "fscl"))
+    temperature = ["loss.temperature=0.1"] if method in ("simclr", "ccl", "fscl") else []
     epochs = f"train.epochs={load_config(preset).train.epochs // 2}"
     return Experiment(preset, method, (*recipe.split(), epochs, *temperature, NO_ATTACKERS), title=method)
 

@@ -16,8 +16,9 @@ def run(experiment: Experiment) -> None:
     for config, answer in zip(configs, experiment.folders(), strict=True):
         if experiment.again and not answer.is_finished():
             probe_again(config.folder, parse_overrides([*experiment.again, f"out={answer.path}"]))
-    for number in range(experiment.seeds) if experiment.has_peer else ():
-        Peer(experiment).run(number)
+    if experiment.has_peer:
+        for number in range(experiment.seeds):
+            Peer(experiment).run(number)
 
 
 def is_complete(experiment: Experiment) -> bool:

@@ -29,10 +29,13 @@ def update(path: Path, study: str) -> None:
 def _rows(experiment: Experiment) -> Iterator[dict[str, object]]:
     configuration = Configuration(experiment.method, figures.runs(experiment))
     clusters = experiment.config(0).clusters
-    for task in [CLUSTERING] if clusters else figures.tasks(experiment):
+    tasks = [CLUSTERING] if clusters else figures.tasks(experiment)
+    metrics = OF_A_CLUSTERING if clusters else OF_A_TASK
+    for task in tasks:
         warnings = tally([run_warnings(run.metrics, task) for run in configuration.runs], "seeds")
         about = {"command": experiment.command, "task": task, "caution": " ".join(warnings)}
-        for metric in OF_A_CLUSTERING if clusters else OF_A_TASK:
-            if (found := configuration.mean(task, metric)).value is not None:
-                about |= {metric: found.value, f"{metric}_low": found.low, f"{metric}_high": found.high}
+        for metric in metrics:
+            mean = configuration.mean(task, metric)
+            if mean.value is not None:
+                about |= {metric: mean.value, f"{metric}_low": mean.low, f"{metric}_high": mean.high}
         yield about

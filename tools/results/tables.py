@@ -39,7 +39,7 @@ def hiding(experiments: list[Experiment]) -> Table:
 
 
 def hiding_tables(experiments: list[Experiment]) -> Table:
-    """With the size that each seed chose, and the share of the inputs' gain over the majority class that is kept."""
+    """Add to `hiding` the share that is kept of the inputs' gain over the majority class, and each seed's size."""
     header, rows = hiding(experiments)
     inputs = {each.title: each for each in experiments if each.method == "raw" and not each.config(0).eval.erase}
     for each, row in zip(experiments, rows, strict=True):
@@ -72,14 +72,18 @@ def scratch(experiments: list[Experiment]) -> Table:
 
 
 def pretraining(experiments: list[Experiment]) -> Table:
-    """Each is set against the first, if they have the same seeds."""
-    rows, first, metrics = [], experiments[0], ("accuracy", "worst_group_accuracy", "dp", "eo")
+    """Tabulate each experiment, and set it against the first if they have the same seeds."""
+    first = experiments[0]
+    metrics = ("accuracy", "worst_group_accuracy", "dp", "eo")
     worst = "worst_r2" if first.config(0).data.continuous else "worst_auc"
+    rows = []
     for each in experiments:
-        leak, changes = figures.recorded(each, worst), []
-        for task in figures.tasks(first) if each is not first and each.seeds == first.seeds else ():
-            verdicts = {metric: figures.change(each, first, metric, task).verdict for metric in metrics}
-            changes.append(_detected(verdicts))
+        leak = figures.recorded(each, worst)
+        changes = []
+        if each is not first and each.seeds == first.seeds:
+            for task in figures.tasks(first):
+                verdicts = {metric: figures.change(each, first, metric, task).verdict for metric in metrics}
+                changes.append(_detected(verdicts))
         cells = [_by_task(each, metric, interval=metric != "dp") for metric in metrics]
         rows.append([each.title, *cells, "" if leak.value is None else _cell(worst, leak), "; ".join(changes)])
     majority = ["majority class", _by_task(first, "majority_accuracy"), *[""] * 5]
@@ -88,10 +92,11 @@ def pretraining(experiments: list[Experiment]) -> Table:
 
 
 def beside_baselines(metrics: tuple[str, ...], experiments: list[Experiment]) -> Table:
-    """The first task of each. The last column names what differs detectably from LEACE with the same kind of head."""
+    """Tabulate each first task. The last column names what differs detectably from LEACE with the same kind of head."""
     rows = []
     for each in experiments:
-        configuration, task = Configuration(each.method, figures.runs(each)), figures.tasks(each)[0]
+        configuration = Configuration(each.method, figures.runs(each))
+        task = figures.tasks(each)[0]
         against_leace = {
             pair.ours: pair.differences for pair in evidence.pairings(configuration, task) if pair.against == "LEACE"
         }
@@ -104,26 +109,25 @@ def beside_baselines(metrics: tuple[str, ...], experiments: list[Experiment]) ->
 
 
 def backbone(experiments: list[Experiment]) -> Table:
-    """They come in pairs of SimCLR and CCL."""
-    rows, metrics = [], ("accuracy", "eo", "robustness_index", "tied_accuracy")
+    """Tabulate experiments that come in pairs of SimCLR and CCL, beside the untouched network."""
+    metrics = ("accuracy", "eo", "robustness_index", "tied_accuracy")
+    rows = []
     for simclr, ccl in zip(experiments[::2], experiments[1::2], strict=True):
         task = figures.tasks(ccl)[0]
         theirs, ours = (Configuration(each.method, figures.runs(each)) for each in (simclr, ccl))
-        verdicts = {
-            name: difference(
-                name, *([run.resampled[task][name] for run in side.runs] for side in (ours, theirs))
-            ).verdict
-            for name in metrics
-        }
+        verdicts = {}
+        for name in metrics:
+            our_estimates = [run.resampled[task][name] for run in ours.runs]
+            their_estimates = [run.resampled[task][name] for run in theirs.runs]
+            verdicts[name] = difference(name, our_estimates, their_estimates).verdict
         lines = [
             ("untouched", ours, "untouched", ""),
             (simclr.title, theirs, evidence.OWN, ""),
             (ccl.title, ours, evidence.OWN, _detected(verdicts)),
         ]
-        rows += [
-            [title, *(evidence.cell(each, task, name, part) for name in metrics), last]
-            for title, each, part, last in lines
-        ]
+        for title, configuration, part, detected in lines:
+            cells = [evidence.cell(configuration, task, name, part) for name in metrics]
+            rows.append([title, *cells, detected])
     return ["network", *(METRICS[name].heading for name in metrics), "against simclr"], rows
 
 
@@ -138,49 +142,49 @@ def budgets(experiments: list[Experiment]) -> Table:
     rows = []
     for each in experiments:
         settings = each.config(0).eval
-        aim = settings.aim
-        cells = [
-            " / ".join(
-                METRICS[metric].number(figures.mean(source, metric, constrained=constrained).value)
-                for metric in (aim, "dp")
-            )
-            if source
-            else ""
-            for source, constrained in ((each, False), (Peer(each) if each.has_peer else None, True))
-        ]
-        ours = [_cell(metric, figures.mean(each, metric)) for metric in (aim, "dp")]
+        metrics = (settings.aim, "dp")
+        unconstrained = _means(each, metrics, constrained=False)
+        fairlearn = _means(Peer(each), metrics) if each.has_peer else ""
+        ours = [_cell(metric, figures.mean(each, metric)) for metric in metrics]
         ours.append(METRICS["eo"].number(figures.mean(each, "eo").value))
-        rows.append([each.title + ", balanced" * settings.balanced, describe_limits(settings.limits), *ours, *cells])
+        title = f"{each.title}, balanced" if settings.balanced else each.title
+        rows.append([title, describe_limits(settings.limits), *ours, unconstrained, fairlearn])
     return ["data", "limits", "accuracy %", "dp", "eo", "unconstrained", "fairlearn"], rows
 
 
+def _means(
+    source: Experiment | Peer, metrics: tuple[str, ...], task: str | None = None, constrained: bool = True
+) -> str:
+    """Write the means of several metrics in one cell, without intervals."""
+    return " / ".join(METRICS[name].number(figures.mean(source, name, task, constrained).value) for name in metrics)
+
+
 def paper(_: list[Experiment]) -> Table:
-    rows, metrics = [], ("accuracy", "dp", "eo")
+    metrics = ("accuracy", "dp", "eo")
+    rows = []
     for claim in claims.CCL_PAPER:
         simclr, ccl = PAPER[claim.study]
-        ours = (
-            " / ".join(METRICS[m].number(figures.mean(e, m, claim.task).value) for m in metrics) for e in (simclr, ccl)
-        )
-        verdicts = {m: figures.change(ccl, simclr, m, claim.task).verdict for m in metrics}
-        found = ", ".join(f"{verdict} {m}" for m, verdict in verdicts.items() if verdict in ("better", "worse"))
-        name = " ".join(filter(None, claim[:2]))
-        rows.append([name, *ours, found or "none", claim.simclr, claim.ccl, claim.baselines])
+        ours = [_means(simclr, metrics, claim.task), _means(ccl, metrics, claim.task)]
+        verdicts = {metric: figures.change(ccl, simclr, metric, claim.task).verdict for metric in metrics}
+        name = f"{claim.study} {claim.task}" if claim.task else claim.study
+        rows.append([name, *ours, _detected(verdicts), claim.simclr, claim.ccl, claim.baselines])
     return ["data", "our SimCLR", "our CCL", "detectable change", "their SimCLR", "their CCL", "their baselines"], rows
 
 
 def clustering(experiments: list[Experiment]) -> Table:
-    scores, rows = ("acc", "nmi", "balance", "conf_diff"), []
+    scores = ("acc", "nmi", "balance", "conf_diff")
+    rows = []
     for each in experiments:
         cells = [_cell(name, figures.recorded(each, name)) for name in scores]
-        is_ours = each.method == "cluster"
-        rows.append(
-            [each.preset, "ours" if is_ours else "k-means", *cells, claims.BEST_CLUSTERING[each.preset] * is_ours]
-        )
+        if each.method == "cluster":
+            rows.append([each.preset, "ours", *cells, claims.BEST_CLUSTERING[each.preset]])
+        else:
+            rows.append([each.preset, "k-means", *cells, ""])
     return ["preset", "method", *(METRICS[name].heading for name in scores), "best published acc / nmi"], rows
 
 
 def _titled(experiment: Experiment) -> str:
-    """Only on a dataset's first row, with its tasks and their majority classes."""
+    """Return a dataset's title with each task's majority accuracy. It is blank on all but the dataset's first row."""
     if experiment.method in NAMES:
         return ""
     majorities = (
