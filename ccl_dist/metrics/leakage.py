@@ -228,8 +228,6 @@ def _probe(kind: str, train: Labelled, val: Labelled, n_groups: int) -> Guess:
 
 def _kernel(train: Labelled, val: Labelled, n_groups: int) -> Guess:
     """Fit ridge regression with a Gaussian kernel, in Nystroem's approximation. `val` chooses its width and penalty."""
-    from sklearn.kernel_approximation import Nystroem
-
     mean, scale = standardisation(train.x)
     x = (train.x - mean) / scale
     x_val = (val.x - mean) / scale
@@ -238,8 +236,7 @@ def _kernel(train: Labelled, val: Labelled, n_groups: int) -> Guess:
     val_targets = np.eye(n_groups)[val.y] - shares
     candidates = []
     for bandwidth in BANDWIDTHS:
-        gamma = 1 / (bandwidth * 2 * x.shape[1])
-        kernel = Nystroem(gamma=gamma, n_components=min(LANDMARKS, len(x)), random_state=0).fit(x)
+        kernel = _fit_nystroem(x, gamma=1 / (bandwidth * 2 * x.shape[1]))
         features = kernel.transform(x)
         val_features = kernel.transform(x_val)
         centre = features.mean(axis=0)
@@ -253,6 +250,19 @@ def _kernel(train: Labelled, val: Labelled, n_groups: int) -> Guess:
             candidates.append((error, kernel, weights))
     _, kernel, weights = min(candidates, key=lambda candidate: candidate[0])
     return lambda x: np.concatenate([kernel.transform((part - mean) / scale) @ weights for part in in_parts(x)])
+
+
+def _fit_nystroem(x: Matrix, gamma: float) -> Any:
+    """Fit the features of a Gaussian kernel, with landmarks among the rows of x [n, dim]."""
+    from sklearn.kernel_approximation import Nystroem
+
+    def fit(rows: Matrix) -> Any:
+        return Nystroem(gamma=gamma, n_components=min(LANDMARKS, len(rows)), random_state=0).fit(rows)
+
+    try:
+        return fit(x)
+    except np.linalg.LinAlgError:  # its SVD may not converge if many landmarks are equal, as codes are
+        return fit(np.unique(x, axis=0))
 
 
 def _trees(train: Labelled, val: Labelled, n_groups: int) -> Guess:
