@@ -436,7 +436,7 @@ def certificate(content: dict[str, Any]) -> dict[str, Any]:
     An old one names no positive class. A cross-fitted one covered five separate models, whose mean is served, so it
     gets a proviso.
     """
-    proviso = "It judged five models, of which the mean is served, and that may not keep to it. Fit again."
+    proviso = "It is about five models, whose mean is served and may not keep to it. Fit again."
     return {"positive": None, "proviso": proviso if content.get("cross_fitted") else ""} | content
 
 

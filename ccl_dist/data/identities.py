@@ -3,24 +3,28 @@
 This comes before any row is dropped, so that choosing another attribute or label leaves the split as it is.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.data.continuous import read_amounts
 from ccl_dist.data.dataset import keys_of
 from ccl_dist.data.own_split import find_split_column, read_split, refuse_straddling
 from ccl_dist.data.records import Records
+from ccl_dist.tables.categories import category_keys, read_categories
 from ccl_dist.tables.columns import columns_named
-from ccl_dist.tables.copies import combined
-from ccl_dist.tables.ids import join_ids, read_ids
-from ccl_dist.tables.people import People
-from ccl_dist.tables.screening import Screened, as_formerly_screened, screen
+from ccl_dist.tables.copies import combined, comparable
+from ccl_dist.tables.ids import first_of_equals, join_ids, read_ids
+from ccl_dist.tables.people import People, without_placeholders
+from ccl_dist.tables.screening import Screened, screen
 from ccl_dist.tables.table import Table, column_of
-from ccl_dist.tables.targets import parse_targets, read_groups, read_target, with_blanks_as_no
+from ccl_dist.tables.targets import NO_AND_YES, parse_targets, read_groups, read_target
 
 
 def with_conventions(table: Table, data: DataConfig) -> Table:
@@ -36,7 +40,7 @@ def with_conventions(table: Table, data: DataConfig) -> Table:
     for name in data.blank_is_no:
         column = table.find(name)
         if column:
-            table = with_blanks_as_no(table, column)
+            table = _with_blanks_as_no(table, column)
     return table
 
 
@@ -107,7 +111,7 @@ def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None
     if data.former:
         columns = [column for column in table.columns if column not in roles]
         cells = combined(categories.codes for categories in (groups, *classes))
-        return as_formerly_screened(table, columns, cells, ids, image_keys, data.former)
+        return _as_formerly_screened(table, columns, cells, ids, image_keys, data.former)
 
     declared = {*filter(None, roles), *columns_named(table, data.keep, "data.keep")}
     table = replace(table, columns=tuple(column for column in table.columns if column not in table.embedding_parts))
@@ -116,3 +120,31 @@ def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None
     pixel_keys = image_keys if records.pixel_keys is None else records.pixel_keys
     declared |= set(records.not_inputs)
     return screen(table, declared, groups, classes, ids, whole_rows=pixel_keys, are_images=True)
+
+
+def _as_formerly_screened(
+    table: Table, columns: Sequence[str], cells: Ints, ids: Ints | None, image_keys: Any, former: migrations.Screening
+) -> Screened:
+    """Repeat the screening of a run of an earlier format. `cells` [rows] are the labels and groups together."""
+    keys = [] if ids is None else [ids]
+    if former.tied_by:
+        keys = [without_placeholders(read_ids(table, former.tied_by))]
+    people = People(join_ids(keys, len(table)), former.identifiers, [former.tied_by] if former.tied_by else [])
+    if not former.has_copies:
+        return Screened.of(people)
+    inputs = combined(comparable(table, columns) if image_keys is None else [image_keys], ids)
+    originals = first_of_equals(combined([cells], inputs))
+    if ids is None:
+        originals = migrations.originals(originals, inputs, cells)
+    return Screened.of(people, originals)
+
+
+def _with_blanks_as_no(table: Table, column: str) -> Table:
+    """Fill the column's empty cells with its own word for no."""
+    whole = replace(table, rows=np.arange(len(table.lines)))
+    names = read_categories(whole, column).names
+    text = whole.text(column).to_pandas()
+    opposites = {yes: no for no, yes in reversed(NO_AND_YES)}
+    said = [opposites[key] for key in category_keys(names) if key in opposites]
+    fallback = f"not {names[0]}" if len(names) == 1 else "no"
+    return table.with_column(column, text.mask(text == "", said[0] if said else fallback))

@@ -29,7 +29,7 @@ from ccl_dist.model.plain_head import HEAD_FILE, plain_head, source_code
 from ccl_dist.nn.downloads import fetch_card, stated_licence
 from ccl_dist.nn.encoders import Base, Encoder
 from ccl_dist.nn.weights import storable
-from ccl_dist.report.results import run_summary
+from ccl_dist.report.run_text import run_summary
 
 Origin = dict[str, Any]
 """What a model card says besides the stages, as plain data."""

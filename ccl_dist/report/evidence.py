@@ -13,7 +13,7 @@ from ccl_dist.metrics.comparison import Difference, difference
 from ccl_dist.metrics.registry import METRICS
 from ccl_dist.metrics.scored import BASELINES
 from ccl_dist.report.experiment import Configuration
-from ccl_dist.report.results import BESIDE_BASELINES
+from ccl_dist.report.run_text import BESIDE_BASELINES
 from ccl_dist.report.style import SIZE, bars, styles
 from ccl_dist.report.tables import DIFFERENCES_HEADER, difference_rows
 

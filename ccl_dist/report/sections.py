@@ -13,7 +13,7 @@ from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS, ABOUT_ROBUSTNE
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report import embedding_plots, evidence, plots, tables
 from ccl_dist.report.experiment import Configuration, Experiment
-from ccl_dist.report.results import OF_FEATURES, OF_HEADS, constraint_tables
+from ccl_dist.report.run_text import OF_FEATURES, OF_HEADS, constraint_tables
 from ccl_dist.report.verdicts import tried_hiding
 
 Plot = Callable[[], Figure | None]

@@ -22,7 +22,7 @@ from ccl_dist.metrics.leakage import ATTACKED_ROWS
 from ccl_dist.metrics.scored import Assignments, Embedded, HeldOut
 from ccl_dist.model.files import write_stages
 from ccl_dist.model.model import Model
-from ccl_dist.report.results import run_summary
+from ccl_dist.report.run_text import run_summary
 from ccl_dist.runs.callbacks import probed_rows
 from ccl_dist.runs.trackers import Trackers, final_logs, write_final_board
 from ccl_dist.tables.splits import Split

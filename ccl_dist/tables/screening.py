@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.tables.categories import Categories
 from ccl_dist.tables.copies import combined, comparable, possible_originals
-from ccl_dist.tables.ids import first_of_equals, join_ids, read_ids
-from ccl_dist.tables.people import People, find_people, without_placeholders
+from ccl_dist.tables.ids import first_of_equals, join_ids
+from ccl_dist.tables.people import People, find_people
 from ccl_dist.tables.table import Table
 
 
@@ -79,20 +78,3 @@ def screen(
         originals = possible_originals(columns, classes, keys)
     screened = Screened.of(people, originals)
     return screened.tied_by(keys) if are_images else screened
-
-
-def as_formerly_screened(
-    table: Table, columns: Sequence[str], cells: Ints, ids: Ints | None, image_keys: Any, former: migrations.Screening
-) -> Screened:
-    """Repeat the screening of a run of an earlier format. `cells` [rows] are the labels and groups together."""
-    keys = [] if ids is None else [ids]
-    if former.tied_by:
-        keys = [without_placeholders(read_ids(table, former.tied_by))]
-    people = People(join_ids(keys, len(table)), former.identifiers, [former.tied_by] if former.tied_by else [])
-    if not former.has_copies:
-        return Screened.of(people)
-    inputs = combined(comparable(table, columns) if image_keys is None else [image_keys], ids)
-    originals = first_of_equals(combined([cells], inputs))
-    if ids is None:
-        originals = migrations.originals(originals, inputs, cells)
-    return Screened.of(people, originals)

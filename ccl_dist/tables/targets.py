@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -175,17 +175,6 @@ def _listing(names: Sequence[str], finding: str) -> list[int]:
     """Return the positions of the names that list the `finding`. There are none unless one lists it among others."""
     found = {position: parts for position, parts in enumerate(findings_in(names)) if category_key(finding) in parts}
     return list(found) if any(len(parts) > 1 for parts in found.values()) else []
-
-
-def with_blanks_as_no(table: Table, column: str) -> Table:
-    """Fill the column's empty cells with its own word for no."""
-    whole = replace(table, rows=np.arange(len(table.lines)))
-    names = read_categories(whole, column).names
-    text = whole.text(column).to_pandas()
-    opposites = {yes: no for no, yes in reversed(NO_AND_YES)}
-    said = [opposites[key] for key in category_keys(names) if key in opposites]
-    fallback = f"not {names[0]}" if len(names) == 1 else "no"
-    return table.with_column(column, text.mask(text == "", said[0] if said else fallback))
 
 
 def are_no_and_yes(first: str, second: str) -> bool:

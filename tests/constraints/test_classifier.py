@@ -125,7 +125,7 @@ def test_too_few_rows_name_the_group_and_about_as_many_as_then_suffice():
         linear(max_dp=0.05).fit(x, y, sensitive_features=np.where(groups.sex, "men", "women"))
 
     with pytest.raises(
-        UserError, match=r"too few rows.*'women' has (\d+) rows to judge by, and needs about"
+        UserError, match=r"too few rows.*'women' has (\d+) certification rows, and needs about"
     ) as refusal:
         fit(300)
     present, more = (
