@@ -31,14 +31,16 @@ def score_clusters(
 ) -> dict[str, Estimate]:
     """Compute the metrics above for rows in `k` clusters. All arrays are [n]; `confidence` is the top probability.
 
-    A row without a group counts in no gap, and one without a label in no accuracy.
+    Rows with equal `ids` are one person's, and are resampled together. A row without a group is left out of the
+    fairness metrics, and a row without a label is left out of acc, nmi and eod.
     """
     bootstrap = Bootstrap(ids)
     n_groups = len(groups.names)
     group_codes = _with_missing_last(groups)
+    # [groups, k]: the rows of each group in each cluster. The slice drops the rows that have no group.
     counts = bootstrap.totals(group_codes * k + clusters, (n_groups + 1, k))[:-1, :]
     sizes = counts.sum(-1)
-    total_confidence = bootstrap.totals(group_codes, (n_groups + 1, 1), confidence)[:-1, :]
+    total_confidence = bootstrap.totals(group_codes, (n_groups + 1, 1), amounts=confidence)[:-1, :]
     scores = {
         "balance": counts.map(_balance).estimate(),
         "mnce": counts.map(_mnce).estimate(),

@@ -52,6 +52,6 @@ def _gains(x: Tensor, weight: Tensor) -> bool:
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    """Tell whether oneDNN can take x, which must be float32 on a CPU, with autocast and gradients off."""
+    """Tell whether oneDNN (torch's `mkldnn`) applies: x is float32 on a CPU, and autocast and gradients are off."""
     is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return is_plain and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available()

@@ -30,7 +30,7 @@ MANY_VALUES = 100
 MAX_SHARE = 0.05  # of the rows. A commoner value is a placeholder or a category.
 SAMPLE_ROWS = 20_000
 PAIRS = 500
-MAX_WITNESSES = 64
+ENOUGH_COLUMNS = 64
 
 _PERSON = "person|patient|customer|client|user|subject|member|employee|student|applicant|participant|account"
 _CALLED_A_PERSON = re.compile(rf"(^| )({_PERSON}|ssn|e ?mail|phone) ?(id|no|nr|number|key|name|code)?$|^(full ?)?name$")
@@ -80,7 +80,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Witnesses:
+class OtherColumns:
     """The columns against which a suspect is checked. Most of them stay the same among one person's rows."""
 
     names: NDArray[np.str_]
@@ -91,8 +91,9 @@ class Witnesses:
     """[columns]."""
 
     @classmethod
-    def among(cls, columns: Sequence[Column]) -> "Witnesses":
-        columns = columns[:: max(1, len(columns) // MAX_WITNESSES)]
+    def of(cls, columns: Sequence[Column]) -> "OtherColumns":
+        """Stack the columns into one matrix. Of a wide table, only evenly spaced ones are kept, to save time."""
+        columns = columns[:: max(1, len(columns) // ENOUGH_COLUMNS)]
         cells = [column.codes if column.amounts is None else column.amounts for column in columns]
         return cls(
             names=np.array([column.name for column in columns]),
@@ -114,7 +115,7 @@ class Suspect:
     """Its name. There are several if the parts of a person's name are taken together."""
     is_named: bool
     """Whether its header or its spelling suggests people, and not only the other columns."""
-    witnesses: int
+    n_agreeing: int
     """How many other columns stay the same among the rows that share a value."""
     is_amount: bool = False
     """An amount keeps a person's rows together, and stays an input."""
@@ -129,14 +130,14 @@ def find_people(
     A column that only renames one of the `targets`, as a class's folder does, names nobody.
     """
     rows, sample = _sample(table)
-    witnesses = Witnesses.among(sample)
+    others = OtherColumns.of(sample)
     candidates = [column for column in sample if column.name not in declared]
     name_parts, suspects = [], []
     for column in candidates:
         if column.holds is Holds.WORDS and _is_called(_CALLED_PART_OF_A_NAME, column):
             name_parts.append(column.name)
             continue
-        suspect = _examine(column, witnesses)
+        suspect = _examine(column, others)
         if suspect and not any(_follows_from(column.codes, target.codes[rows]) for target in targets):
             suspects.append(suspect)
 
@@ -144,7 +145,7 @@ def find_people(
     if ids is not None:
         return People(join_ids([ids], len(table)), named_by)
     if len(name_parts) > 1:
-        suspects.append(Suspect(name_parts, is_named=True, witnesses=0))
+        suspects.append(Suspect(name_parts, is_named=True, n_agreeing=0))
     return _tied(table, suspects, named_by)
 
 
@@ -161,8 +162,8 @@ def _tied(table: Table, suspects: list[Suspect], named_by: list[str]) -> People:
     """
     ids = np.arange(len(table))
     tied_by: list[str] = []
-    for suspect in sorted(suspects, key=lambda each: (not each.is_named, -each.witnesses)):
-        if tied_by and not suspect.is_named and suspect.witnesses < 2:
+    for suspect in sorted(suspects, key=lambda each: (not each.is_named, -each.n_agreeing)):
+        if tied_by and not suspect.is_named and suspect.n_agreeing < 2:
             continue
         key = combined(without_placeholders(read_ids(table, column)) for column in suspect.columns)
         joined = join_ids([ids, key], len(table))
@@ -172,7 +173,7 @@ def _tied(table: Table, suspects: list[Suspect], named_by: list[str]) -> People:
     return People(ids, named_by, tied_by)
 
 
-def _examine(column: Column, others: Witnesses) -> Suspect | None:
+def _examine(column: Column, others: OtherColumns) -> Suspect | None:
     """Return the column as a suspect if it has a header such as `customer`, or else two of the signs below."""
     counts = np.bincount(column.codes[column.codes != MISSING])
     rare = counts[(counts > 0) & (counts <= max(1, MAX_SHARE * len(column.codes)))]
@@ -188,16 +189,16 @@ def _examine(column: Column, others: Witnesses) -> Suspect | None:
     is_code = column.holds is Holds.WORDS or is_called_an_id or is_called_a_person
     if not is_code and not has_many_values:
         return None
-    witnesses = _count_witnesses(column, others)
+    n_agreeing = _count_agreeing(column, others)
     if not is_code:  # a number marks a person only if most of the row goes with it
-        if witnesses < 2 or witnesses <= np.sum(others.names != column.name) / 2:
+        if n_agreeing < 2 or n_agreeing <= np.sum(others.names != column.name) / 2:
             return None
-        return Suspect([column.name], is_named=False, witnesses=witnesses, is_amount=not _are_spread_like_ids(column))
+        return Suspect([column.name], is_named=False, n_agreeing=n_agreeing, is_amount=not _are_spread_like_ids(column))
 
     is_named = is_called_a_person or is_called_an_id or column.is_spelt_personally
     nearly_all_differ = len(rare) > 0.9 * rare.sum()
-    signs = [has_many_values, nearly_all_differ, is_named, witnesses > 0]
-    return Suspect([column.name], is_named, witnesses) if is_called_a_person or sum(signs) >= 2 else None
+    signs = [has_many_values, nearly_all_differ, is_named, n_agreeing > 0]
+    return Suspect([column.name], is_named, n_agreeing) if is_called_a_person or sum(signs) >= 2 else None
 
 
 def _are_spread_like_ids(column: Column) -> bool:
@@ -208,10 +209,10 @@ def _are_spread_like_ids(column: Column) -> bool:
     return bool(np.abs(values - np.linspace(values[0], values[-1], len(values))).max() < 0.1 * np.ptp(values))
 
 
-def _count_witnesses(column: Column, others: Witnesses) -> int:
+def _count_agreeing(column: Column, others: OtherColumns) -> int:
     """Count the `others` that differ far less between rows that share a value than between rows of neighbouring values.
 
-    So a column that is only computed from this one, as an age band is from an age, is no witness.
+    So a column that is only computed from this one, as an age band is from an age, does not count.
     """
     order = np.argsort(column.codes, kind="stable")
     order = order[column.codes[order] != MISSING]
