@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.table import DOUBTFUL, Table, fold, is_missing, tidy
 
@@ -28,11 +28,11 @@ _NO = {"no", "n", "false", "f", "0"}
 class Categories:
     """The category of each row, such as its group or its class."""
 
-    codes: NDArray[np.int64]
+    codes: Ints
     """[rows]: positions in `names`, or MISSING."""
     names: tuple[str, ...]
 
-    def sizes(self) -> NDArray[np.int64]:
+    def sizes(self) -> Ints:
         """Count the rows of each category."""
         return np.bincount(self.codes[self.codes != MISSING], minlength=len(self.names))
 
@@ -48,7 +48,7 @@ class Categories:
         return Categories(renumbered[kept.codes], tuple(self.names[i] for i in used))
 
 
-def count_people(categories: Categories, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+def count_people(categories: Categories, ids: Ints) -> Ints:
     """Count the different `ids` [rows] in each category."""
     known = categories.codes != MISSING
     count = len(categories.names)
@@ -56,11 +56,7 @@ def count_people(categories: Categories, ids: NDArray[np.int64]) -> NDArray[np.i
     return np.bincount(pairs % max(1, count), minlength=count)
 
 
-def is_first_of_person(ids: NDArray[np.int64]) -> NDArray[np.bool_]:
-    return ~pd.Series(ids).duplicated().to_numpy()
-
-
-def without_rare_names(groups: Categories, ids: NDArray[np.int64]) -> Categories:
+def without_rare_names(groups: Categories, ids: Ints) -> Categories:
     """Give a number to each category of very few people, since its name may be a person's in the wrong column."""
     people = count_people(groups, ids)
     is_rare = (people < FEW_PEOPLE) & (people < 0.01 * people.sum())
@@ -95,24 +91,11 @@ def truth_key(text: str) -> str:
     return {"true": "1", "false": "0"}.get(key, key)
 
 
-class Spellings(NamedTuple):
-    """A column's distinct cells."""
-
-    codes: NDArray[np.int64]
-    """[rows]: positions in `cells`."""
-    cells: list[str]
-    missing: NDArray[np.bool_]
-    """[cells]: which of them mean "no value"."""
-
-
-def read_spellings(table: Table, column: str) -> Spellings:
+def read_spellings(table: Table, column: str) -> tuple[Ints, list[str], Mask]:
+    """Return each row's position among the distinct cells, those cells, and whether each of them is missing."""
     encoded = table.text(column).dictionary_encode()
     missing = is_missing(encoded.dictionary, table.conventions)
-    return Spellings(encoded.indices.to_numpy(), encoded.dictionary.to_pylist(), missing)
-
-
-def count_spellings(table: Table, column: str) -> int:
-    return len(table.text(column).unique())
+    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist(), missing
 
 
 def read_categories(table: Table, column: str, *, strict: bool = False) -> Categories:
@@ -151,8 +134,8 @@ def _refuse_synonyms(table: Table, column: str, spellings: dict[str, str]) -> No
         alike = [cell for key, cell in spellings.items() if key in words]
         if len(alike) > 1:
             raise UserError(
-                f"{table.where(pc.index(table.text(column), alike[1]).as_py())}: {alike[1]!r} in {column!r} may mean "
-                f"the same as {alike[0]!r}. Spell them alike, or give one a name of its own.",
+                f"{table.quote(column, alike[1])} may mean the same as {alike[0]!r}. "
+                "Spell them alike, or give one a name of its own.",
                 code="synonyms",
             )
 
@@ -160,9 +143,8 @@ def _refuse_synonyms(table: Table, column: str, spellings: dict[str, str]) -> No
 def _refuse_doubtful(table: Table, column: str, spellings: list[str]) -> None:
     for spelling in spellings:
         if spelling.lower() in DOUBTFUL - {word.lower() for word in table.conventions.not_missing}:
-            first = pc.index(table.text(column), spelling).as_py()
             raise UserError(
-                f"{table.where(first)}: {spelling!r} in {column!r} could be a real value or a missing one. "
+                f"{table.quote(column, spelling)} could be a real value or a missing one. "
                 f"Set data.not_missing={spelling} or data.missing={spelling}.",
                 code="doubtful-missing",
             )

@@ -107,9 +107,9 @@ class DataChecks:
         if not people.tied_by or not _divided(people.ids[is_fitted_on], self.split[is_fitted_on]):
             return ""
         return (
-            f"Your own split has values of {_quoted(list(people.tied_by))} among both training and validation rows. A "
+            f"Your own split has values of {_quoted(people.tied_by)} among both training and validation rows. A "
             "limit that was shown on people whom the encoder has seen would not hold for others. Keep each person in "
-            f"one part. If they are different people, {self._remedy('keep', list(people.tied_by))}"
+            f"one part. If they are different people, {self._remedy('keep', people.tied_by)}"
         )
 
     def _copies(self, of_groups: dict[str, float]) -> tuple[list[str], list[str]]:
@@ -178,7 +178,7 @@ class DataChecks:
             subject = _quoted(columns) if len(columns) == 1 else f"Each of {_quoted(columns)}"
             text = f"{subject} is an identifier of people or rows, it seems, and so no input. If that is wrong, "
             yield warning("identifier", text + self._remedy("keep", columns))
-        tied_by = list(people.tied_by)
+        tied_by = people.tied_by
         if tied_by:
             divided = _divided(people.ids, self.split)
             text = f"Rows that share a value of {_quoted(tied_by)} count as one person's"
@@ -235,7 +235,7 @@ class DataChecks:
             text = f"{blank:.0%} of the rows have no {task!r}, and most others are positive. If a blank means no, "
             yield warning("blank-labels", text + self._remedy("blank_is_no", [column_of(task).strip()]))
 
-    def _remedy(self, key: str, columns: list[str]) -> str:
+    def _remedy(self, key: str, columns: Sequence[str]) -> str:
         if self.data is None:
             return _WITHOUT_SETTINGS[key].format(_quoted(columns))
         columns = list(dict.fromkeys([*(getattr(self.data, key) or []), *columns]))
@@ -274,5 +274,5 @@ def refuse_made_up_rows(preprocessing: Preprocessing, values: Columns, classes: 
         )
 
 
-def _quoted(columns: list[str]) -> str:
+def _quoted(columns: Sequence[str]) -> str:
     return some([*map(repr, columns)], 10)

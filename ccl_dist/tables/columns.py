@@ -10,8 +10,8 @@ import psutil
 from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, for_all
-from ccl_dist.tables.categories import is_first_of_person
 from ccl_dist.tables.features import Columns, Histogram, Preprocessing
+from ccl_dist.tables.ids import is_first_of_person
 from ccl_dist.tables.inference import Inference, Verdict
 from ccl_dist.tables.people import People
 from ccl_dist.tables.table import Table

@@ -21,9 +21,6 @@ SEARCHED_ROWS = 20_000
 MAX_AMOUNTS = 128
 STRAIGHT = 1e-4  # radians
 
-Columns = Callable[[], Iterable[Any]]
-"""Gives each column as an array [rows] whose cells are equal where the rows' are."""
-
 
 def combined(columns: Iterable[Any], codes: Ints | None = None) -> Ints:
     """Return numbers [rows] that are equal for rows which are alike in all `columns`, and in `codes`."""
@@ -47,12 +44,12 @@ def comparable(table: Table, columns: Sequence[str]) -> Iterator[Any]:
                 yield cells.astype(str) if cells.dtype == object else cells
 
 
-def possible_originals(columns: Columns, classes: Ints, whole_rows: Ints | None = None) -> Ints:
+def possible_originals(columns: Callable[[], Iterable[Any]], classes: Ints, whole_rows: Ints | None = None) -> Ints:
     """Return for each row the first row that it may be a copy of, or else the row itself.
 
     Rows that are equal by chance also meet rows that are all but equal to them, and copies do not. So a class may have
-    copies if clearly more of its rows recur than have a twin with the next value in some column. `whole_rows` are keys
-    of inputs that have no columns, such as texts.
+    copies if clearly more of its rows recur than have a twin with the next value in some column. Each call of `columns`
+    yields the columns as arrays [rows]. `whole_rows` are keys of inputs that have no columns, such as texts.
     """
     rows = np.arange(len(classes))
     keys = combined(columns(), combined([classes], whole_rows))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Floats
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches
 
@@ -23,7 +23,7 @@ FIRST_SHORT_YEAR = 1940
 
 @dataclass(frozen=True)
 class Dates:
-    days: NDArray[np.float64]
+    days: Floats
     """NaN where the cell is missing."""
     day_first: bool | None = None
     """Whether the day came before the month, if that was a question."""
@@ -63,14 +63,14 @@ def read_dates(
             dates[part] = pd.to_datetime(full[part], format="mixed", dayfirst=first, errors="coerce", utc=True)
     if dates.isna().any():
         cell = spellings[dates.isna().argmax()]
-        raise UserError(f"{_quote(table, column, cell)} is not a date. {remedy}", code="bad-date")
+        raise UserError(f"{table.quote(column, cell)} is not a date. {remedy}", code="bad-date")
 
     days = np.full(len(table), np.nan)
     days[known] = _days(dates)[codes]
     return Dates(days, day_first)
 
 
-def _days(dates: pd.Series) -> NDArray[np.float64]:
+def _days(dates: pd.Series) -> Floats:
     since = dates.dt.as_unit("us") - pd.Timestamp(0, tz="UTC", unit="s")
     return (since / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
 
@@ -96,7 +96,7 @@ def _day_first(table: Table, column: str, spellings: list[str], trained_order: b
         ambiguous = (parts <= 12).all(axis=1) & (parts[:, 0] != parts[:, 1])
         if said is None and trained_order == proves_month_first and ambiguous.any():
             raise UserError(
-                f"{_quote(table, column, spellings[ambiguous.argmax()])} would be read with the "
+                f"{table.quote(column, spellings[ambiguous.argmax()])} would be read with the "
                 f"{'day' if trained_order else 'month'} first, as in training, but "
                 f"{spellings[(parts > 12).any(axis=1).argmax()]!r} has the other order. If the whole file has, set "
                 f"data.day_first={str(proves_day_first).lower()}.",
@@ -109,11 +109,7 @@ def _day_first(table: Table, column: str, spellings: list[str], trained_order: b
     if "." in spellings[0][:3]:  # no country writes month.day.year
         return True
     raise UserError(
-        f"{_quote(table, column, spellings[0])} could start with the day or the month. Set data.day_first=true or "
+        f"{table.quote(column, spellings[0])} could start with the day or the month. Set data.day_first=true or "
         "data.day_first=false.",
         code="which-date-order",
     )
-
-
-def _quote(table: Table, column: str, cell: str) -> str:
-    return f"{table.where(pc.index(table.text(column), cell).as_py())}: {cell!r} in {column!r}"

@@ -13,8 +13,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.grid import SAMPLE_ROWS, Grid, Line, find_header, named_width, table_of_grid
 from ccl_dist.tables.table import Table, check_shape
@@ -162,12 +162,7 @@ def _fits(cells: list[str], header: list[str]) -> bool:
 
 
 def _refuse_stray_quotes(
-    columns: list[pa.ChunkedArray],
-    odd: dict[int, list[str]],
-    lines: NDArray[np.int64],
-    long_rows: NDArray[np.int64],
-    separator: str,
-    origin: str,
+    columns: list[pa.ChunkedArray], odd: dict[int, list[str]], lines: Ints, long_rows: Ints, separator: str, origin: str
 ) -> None:
     """Refuse a cell that runs on over lines that are whole rows, as happens after a stray quotation mark."""
     width = len(columns)

@@ -19,7 +19,7 @@ from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, category
 from ccl_dist.tables.dates import read_dates
 from ccl_dist.tables.frames import read_vectors, with_embedding
 from ccl_dist.tables.numbers import read_known_numbers
-from ccl_dist.tables.table import CellType, Table, cell_type
+from ccl_dist.tables.table import CellType, Table, cell_type, thinned
 
 HISTOGRAM_BINS = 8
 HISTOGRAM_ROWS = 20_000
@@ -60,7 +60,7 @@ class Number(Stored, frozen=True):
         remedy = "It held numbers in training; correct the cell or leave it empty."
         return self.standardised(numbers.required(table, column, remedy))
 
-    def standardised(self, values: NDArray[np.float64]) -> Matrix:
+    def standardised(self, values: Floats) -> Matrix:
         return ((values - self.mean) / self.scale).astype(np.float32)
 
     def encode(self, values: Matrix, out: Matrix) -> None:
@@ -158,11 +158,11 @@ class Histogram(BaseModel, frozen=True):
         """Count a sample of the `values` in these `rows`. The edges come from `first_rows`, one for each person."""
         edges: tuple[float, ...] = ()
         if not isinstance(feature, Category):
-            amounts = _amounts(feature, values[_thinned(first_rows)])
+            amounts = _amounts(feature, values[thinned(first_rows, HISTOGRAM_ROWS)])
             known = amounts[~np.isnan(amounts)]
             can_be_binned = len(np.unique(known)) > 2 and len(known) >= FEW_PEOPLE
             edges = tuple(bin_edges(known, HISTOGRAM_BINS, FEW_PEOPLE)) if can_be_binned else (0,)
-        counts = cls(edges=edges).count(feature, values[_thinned(rows)])
+        counts = cls(edges=edges).count(feature, values[thinned(rows, HISTOGRAM_ROWS)])
         return cls(edges=edges, counts=tuple(counts))
 
     def count(self, feature: Feature, values: NDArray[Any]) -> Floats:
@@ -171,10 +171,6 @@ class Histogram(BaseModel, frozen=True):
         amounts = _amounts(feature, values)
         bins = np.where(np.isnan(amounts), 0, 1 + np.searchsorted(self.edges, amounts))
         return np.bincount(bins, minlength=2 + len(self.edges)).astype(float)
-
-
-def _thinned(rows: Ints) -> Ints:
-    return rows[:: max(1, len(rows) // HISTOGRAM_ROWS)]
 
 
 def _amounts(feature: Number | Vector, values: Matrix) -> Matrix:
@@ -232,7 +228,7 @@ class Preprocessing(Stored, frozen=True):
         return matrix
 
 
-def read_seconds(table: Table, column: str) -> NDArray[np.float64]:
+def read_seconds(table: Table, column: str) -> Floats:
     cells = table[column]
     if cell_type(cells) is not CellType.DURATION and cells.notna().any():
         raise UserError(
@@ -242,7 +238,7 @@ def read_seconds(table: Table, column: str) -> NDArray[np.float64]:
     return pd.to_timedelta(cells).dt.total_seconds().to_numpy(float, na_value=np.nan)
 
 
-def bin_edges(values: NDArray[Any], bins: int, least: int = 1) -> NDArray[np.float64]:
+def bin_edges(values: NDArray[Any], bins: int, least: int = 1) -> Floats:
     """Return the edges of `bins` quantile bins.
 
     No value counts for more than one bin, or a column of mostly zeros would get none.

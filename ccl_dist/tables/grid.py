@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.tables.table import ALWAYS, UNNAMED, Table, check_shape, fold, header_advice, readings_of, tidy
 
@@ -41,7 +41,7 @@ class Grid:
     header: list[str]
     columns: list[pd.Series]
     """One for each cell of the header. Text has no spaces around it, and an empty cell is the empty string."""
-    lines: NDArray[np.int64]
+    lines: Ints
     misfits: dict[int, int]
     """For each line with too few or too many cells, their number."""
 
@@ -131,7 +131,7 @@ def _columns_aside(grid: Grid) -> list[int]:
     ]
 
 
-def _starts_with_units(grid: Grid, rows: NDArray[np.int64]) -> bool:
+def _starts_with_units(grid: Grid, rows: Ints) -> bool:
     """Tell whether the first row gives units: a word or dash above the numbers, and no real value anywhere else."""
     if len(rows) <= MIN_ROWS_BELOW_UNITS:
         return False
@@ -148,7 +148,7 @@ def _starts_with_units(grid: Grid, rows: NDArray[np.int64]) -> bool:
     return has_unit
 
 
-def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> NDArray[np.int64]:
+def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> Ints:
     """Find the rows whose first cells are `texts`, but for case."""
     rows = np.arange(len(columns[0]))
     for column, text in zip(columns, texts, strict=False):
@@ -157,7 +157,7 @@ def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> NDArray[np.in
     return rows
 
 
-def _count_footnotes(grid: Grid, rows: NDArray[np.int64]) -> int:
+def _count_footnotes(grid: Grid, rows: Ints) -> int:
     """Count the totals and remarks at the end of the `rows`."""
     count = 0
     for row in rows[::-1][:MAX_FOOTNOTES]:
@@ -169,7 +169,7 @@ def _count_footnotes(grid: Grid, rows: NDArray[np.int64]) -> int:
     return count
 
 
-def _is_total(grid: Grid, row: int, above: NDArray[np.int64]) -> bool:
+def _is_total(grid: Grid, row: int, above: Ints) -> bool:
     """Tell a total from a row of data that starts with the same word. A total has gaps, or the sum of a column."""
     first, *others = grid.columns[: named_width(grid.header)]
     if (first.take(above).astype("string").str.lower() == str(first.iloc[row]).lower()).sum() > 1:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ccl_dist.core.arrays import Ints
+from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.tables.table import Table, is_missing
 
 
@@ -40,3 +40,7 @@ def first_of_equals(keys: Ints) -> Ints:
     """Return for each row the first row that has the same key."""
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return first[inverse]
+
+
+def is_first_of_person(ids: Ints) -> Mask:
+    return ~pd.Series(ids).duplicated().to_numpy()

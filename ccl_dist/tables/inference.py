@@ -8,22 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from ccl_dist.core.arrays import Floats, Mask
+from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.errors import UserError, setting, warning
-from ccl_dist.tables.categories import (
-    FEW_PEOPLE,
-    MISSING,
-    Categories,
-    count_people,
-    count_spellings,
-    is_first_of_person,
-    read_categories,
-)
+from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, count_people, read_categories
 from ccl_dist.tables.dates import looks_like_dates, read_dates
 from ccl_dist.tables.features import Category, Feature, Number, Vector, bin_edges, read_seconds
 from ccl_dist.tables.frames import holds_vectors, read_vectors
+from ccl_dist.tables.ids import is_first_of_person
 from ccl_dist.tables.numbers import Numbers, marks_in_file, read_numbers
 from ccl_dist.tables.people import SENTENCE
 from ccl_dist.tables.table import CellType, Table, cell_type, is_called_a_row_number, matches
@@ -51,10 +43,10 @@ class Inference:
     """A column's type comes from all rows, so that none is misread, and its statistics from the `train` rows."""
 
     table: Table
-    train: NDArray[np.bool_]
+    train: Mask
     categorical: Sequence[str] = ()
     bins: int = 0
-    ids: NDArray[np.int64] | None = None
+    ids: Ints | None = None
     """[rows]: equal for one person's rows. If they are given, no value that only a few people share is stored."""
     kept: Sequence[str] = ()
     """The columns that the user vouches for."""
@@ -123,7 +115,7 @@ class Inference:
                 return verdict._replace(warning=warning("possible-identifier", text))
         return verdict
 
-    def _two_spellings(self, column: str, known: NDArray[np.float64]) -> str | None:
+    def _two_spellings(self, column: str, known: Floats) -> str | None:
         """Find two spellings of one number, such as 1.1 and 1.10, in a column with few enough values to be codes."""
         if cell_type(self.table[column]) is not CellType.TEXT or len(np.unique(known[:1000])) > MAX_DOTTED_CODES:
             return None
@@ -146,12 +138,7 @@ class Inference:
         return self._category(column, "text")
 
     def _scaled(
-        self,
-        kind: Literal["number", "date", "duration"],
-        column: str,
-        values: NDArray[np.float64],
-        why: str,
-        **form: Any,
+        self, kind: Literal["number", "date", "duration"], column: str, values: Floats, why: str, **form: Any
     ) -> Verdict:
         """Standardise the `values` [rows]. `form` says how the column was written, as in its decimal mark."""
         is_known = self.train & ~np.isnan(values)
@@ -184,10 +171,11 @@ class Inference:
         return self.ids is None or bool(is_first_of_person(self.ids).all())
 
     def _category(self, column: str, why: str) -> Verdict:
-        distinct = count_spellings(self.table, column)
-        if column not in self.kept and distinct > 20 and distinct > 0.9 * (~matches(self.table.text(column), "")).sum():
-            are_sentences = matches(self.table.text(column), SENTENCE).mean() > 0.5
-            return _sentences(column) if are_sentences else _identifier(column)
+        cells = self.table.text(column)
+        distinct = len(cells.unique())
+        if column not in self.kept and distinct > 20 and distinct > 0.9 * (~matches(cells, "")).sum():
+            are_sentences = matches(cells, SENTENCE).mean() > 0.5
+            return _free_text(column) if are_sentences else _identifier(column)
         too_many = UserError(
             f"Column {column!r} of {self.table.origin} has {distinct:,} categories, and the limit is "
             f"{MAX_CATEGORIES:,}. Merge some, add it to data.drop, or make it the data.id_column.",
@@ -234,8 +222,7 @@ def _identifier(column: str) -> Verdict:
     return Verdict("an identifier", warning=warning("identifier", text))
 
 
-def _sentences(column: str) -> Verdict:
-    remedy = "To use it, embed it with a language model, and save the embeddings as a list column in Parquet."
-    return Verdict(
-        "free text", warning=warning("free-text", f"{column!r} holds free text, so it is no input. {remedy}")
-    )
+def _free_text(column: str) -> Verdict:
+    text = f"{column!r} holds free text, so it is no input. "
+    text += "To use it, embed it with a language model, and save the embeddings as a list column in Parquet."
+    return Verdict("free text", warning=warning("free-text", text))

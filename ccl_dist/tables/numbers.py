@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Floats, Mask
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches, missing_numbers
 
@@ -37,21 +37,21 @@ class Marks:
     text: pa.Array
 
     @cached_property
-    def fits(self) -> dict[str, NDArray[np.bool_]]:
+    def fits(self) -> dict[str, Mask]:
         """For each mark, the cells that are numbers under it."""
         return {mark: matches(self.text, form) for mark, form in _FORMS.items()}
 
     @property
-    def is_number(self) -> NDArray[np.bool_]:
+    def is_number(self) -> Mask:
         return self.fits["point"] | self.fits["comma"]
 
     @cached_property
-    def marked(self) -> NDArray[np.bool_]:
+    def marked(self) -> Mask:
         """Which cells are numbers with a point or a comma in them."""
         return matches(self.text, ".*[.,].*") & self.is_number
 
     @property
-    def ambiguous(self) -> NDArray[np.bool_]:
+    def ambiguous(self) -> Mask:
         return self.marked & self.fits["point"] & self.fits["comma"]
 
     @property
@@ -83,7 +83,7 @@ class Marks:
             )
 
     @cached_property
-    def bare_commas(self) -> NDArray[np.bool_]:
+    def bare_commas(self) -> Mask:
         return matches(self.text, r",\d+")
 
     def usual_for_the_separator(self) -> str | None:
@@ -111,14 +111,14 @@ ChooseMark = Callable[[Marks], str]
 class Numbers:
     """A column, read as numbers."""
 
-    values: NDArray[np.float64]
+    values: Floats
     """NaN where the cell is missing or is no number."""
-    unreadable: NDArray[np.bool_]
+    unreadable: Mask
     """The cells that are neither a number nor missing."""
     decimal: str | None = None
     """The decimal mark, if any cell has a mark."""
 
-    def required(self, table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+    def required(self, table: Table, column: str, remedy: str) -> Floats:
         if self.unreadable.any():
             first = int(self.unreadable.argmax())
             cell = table.cell(column, first)
@@ -140,7 +140,7 @@ def read_known_numbers(table: Table, column: str, trained_mark: str | None) -> N
     return _read(table, column, partial(mark_to_predict, expected=expected), is_point)
 
 
-def require_numbers(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+def require_numbers(table: Table, column: str, remedy: str) -> Floats:
     return read_numbers(table, column).required(table, column, remedy)
 
 
@@ -172,7 +172,7 @@ def _read(table: Table, column: str, choose_mark: ChooseMark, is_point: bool = F
     return replace(numbers, values=values, unreadable=(numbers.unreadable | infinite) & ~declared)
 
 
-def _floats(cells: pd.Series) -> NDArray[np.float64]:
+def _floats(cells: pd.Series) -> Floats:
     if isinstance(cells.dtype, np.dtype) and cells.dtype != object:
         return cells.to_numpy(np.float64)
     return cells.to_numpy(np.float64, na_value=np.nan)
@@ -210,7 +210,7 @@ def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Number
     return _with_mark(values, marks, choose_mark, is_point)
 
 
-def _with_mark(values: NDArray[np.float64], marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+def _with_mark(values: Floats, marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
     """Keep the `values` that Arrow has parsed, unless the points in them turn out to set off thousands."""
     mark = None
     if any(pc.any(pc.match_substring(text, ".")).as_py() for text in (marks.text[:FIRST_CELLS], marks.text)):

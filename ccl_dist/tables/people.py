@@ -23,7 +23,7 @@ from ccl_dist.tables.dates import looks_like_dates
 from ccl_dist.tables.frames import holds_vectors
 from ccl_dist.tables.ids import join_ids, read_ids
 from ccl_dist.tables.numbers import marks_in_file, read_numbers
-from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches
+from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches, thinned
 
 MIN_PEOPLE = 20
 MANY_VALUES = 100
@@ -93,7 +93,7 @@ class OtherColumns:
     @classmethod
     def of(cls, columns: Sequence[Column]) -> "OtherColumns":
         """Stack the columns into one matrix. Of a wide table, only evenly spaced ones are kept, to save time."""
-        columns = columns[:: max(1, len(columns) // ENOUGH_COLUMNS)]
+        columns = thinned(columns, ENOUGH_COLUMNS)
         cells = [column.codes if column.amounts is None else column.amounts for column in columns]
         return cls(
             names=np.array([column.name for column in columns]),
@@ -102,8 +102,8 @@ class OtherColumns:
         )
 
     def differences(self, pairs: Ints) -> Floats:
-        """For pairs of rows [2, n], return [n, columns]: how far apart their amounts lie, or 1 where codes differ."""
-        distances = np.nan_to_num(np.abs(self.cells[pairs[0]] - self.cells[pairs[1]]))
+        """For pairs of rows [n, 2], return [n, columns]: how far apart their amounts lie, or 1 where codes differ."""
+        distances = np.nan_to_num(np.abs(self.cells[pairs[:, 0]] - self.cells[pairs[:, 1]]))
         return np.where(self.are_amounts, distances, distances > 0)
 
 
@@ -216,20 +216,16 @@ def _count_agreeing(column: Column, others: OtherColumns) -> int:
     """
     order = np.argsort(column.codes, kind="stable")
     order = order[column.codes[order] != MISSING]
-    pairs = np.stack([order[:-1], order[1:]])
-    is_shared = column.codes[pairs[0]] == column.codes[pairs[1]]
+    pairs = np.stack([order[:-1], order[1:]], axis=1)
+    is_shared = column.codes[pairs[:, 0]] == column.codes[pairs[:, 1]]
     if not is_shared.any():
         return 0
-    within = others.differences(_thinned(pairs[:, is_shared]))
-    between = others.differences(_thinned(pairs[:, ~is_shared]))
+    within = others.differences(thinned(pairs[is_shared], PAIRS))
+    between = others.differences(thinned(pairs[~is_shared], PAIRS))
     share_varying = (between > 0).mean(axis=0)
     could_differ = (share_varying > 0.1) & (share_varying * len(within) >= 8)
     stays_the_same = within.mean(axis=0) < 0.05 * between.mean(axis=0)
     return int(np.sum(could_differ & stays_the_same & (others.names != column.name)))
-
-
-def _thinned(pairs: Ints) -> Ints:
-    return pairs[:, :: max(1, pairs.shape[1] // PAIRS)]
 
 
 def _follows_from(codes: Ints, target: Ints) -> bool:

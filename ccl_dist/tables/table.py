@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.core.errors import UserError, did_you_mean, some
 
 MAX_ROWS = 50_000_000
@@ -78,9 +78,9 @@ class Table:
     columns: tuple[str, ...]
     fetch: Callable[[str], pd.Series]
     """Gives a column's cells in all source rows."""
-    lines: NDArray[np.int64]
+    lines: Ints
     """The line on which each source row stands, for messages."""
-    rows: NDArray[np.int64]
+    rows: Ints
     """The source rows that are still in the table, counted from zero, in ascending order."""
     conventions: Conventions = Conventions()
     notes: tuple[str, ...] = ()
@@ -149,6 +149,10 @@ class Table:
     def line(self, position: int) -> str:
         return f"{self.unit} {self.lines[self.rows[position]]}"
 
+    def quote(self, column: str, cell: str) -> str:
+        """Cite the first cell with this text for a message, as in `t.csv, line 7: 'x' in 'sex'`."""
+        return f"{self.where(pc.index(self.text(column), cell).as_py())}: {cell!r} in {column!r}"
+
     def keep(self, mask: Any) -> "Table":
         return replace(self, rows=self.rows[np.asarray(mask, dtype=bool)])
 
@@ -160,7 +164,7 @@ class Table:
     def head(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count])
 
-    def sample(self, positions: NDArray[np.int64]) -> "Table":
+    def sample(self, positions: Ints) -> "Table":
         """Return these rows as a source of their own, which fetches each column only once."""
         rows = self.rows[positions]
         fetch = cache(lambda column: self.fetch(column).take(rows))
@@ -236,7 +240,7 @@ def spelling(value: object) -> str:
     return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
 
 
-def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+def matches(text: pa.Array, pattern: str) -> Mask:
     """Tell which cells fit the regular expression as a whole."""
     return pc.match_substring_regex(text, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
 
@@ -250,6 +254,11 @@ def check_shape(origin: str, rows: int, columns: int) -> None:
         raise UserError(
             f"{origin} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer.", code="too-many-columns"
         )
+
+
+def thinned(items: Any, count: int) -> Any:
+    """Return evenly spaced `items`: at least `count` of them if there are so many, and under twice `count`."""
+    return items[:: max(1, len(items) // count)]
 
 
 def tidy(text: str) -> str:
@@ -273,7 +282,7 @@ def readings_of(rule: str) -> list[tuple[str, str, str]]:
     return [(column.strip(), sign, value.strip()) for column, sign, value in cuts if column.strip() and value.strip()]
 
 
-def is_missing(text: pa.Array, conventions: Conventions, *, in_numbers: bool = False) -> NDArray[np.bool_]:
+def is_missing(text: pa.Array, conventions: Conventions, *, in_numbers: bool = False) -> Mask:
     """Tell which cells mean "no value". More words do so `in_numbers`, where they cannot be categories."""
     words = ALWAYS | DOUBTFUL if in_numbers else ALWAYS - {word.lower() for word in conventions.not_missing}
     lower = pc.utf8_lower(text)

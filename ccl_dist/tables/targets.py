@@ -6,19 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ccl_dist.core.arrays import Floats, Mask
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError, did_you_mean, setting, some
-from ccl_dist.tables.categories import (
-    MISSING,
-    Categories,
-    category_key,
-    category_keys,
-    count_spellings,
-    read_categories,
-    truth_key,
-)
+from ccl_dist.tables.categories import MISSING, Categories, category_key, category_keys, read_categories, truth_key
 from ccl_dist.tables.numbers import read_numbers, require_numbers
 from ccl_dist.tables.table import CellType, Table, cell_type, column_of, readings_of
 
@@ -26,8 +18,6 @@ MAX_NUMERIC_VALUES = 20
 MAX_GROUP_CODES = 50
 MAX_GROUPS = 200
 MAX_CLASSES = 1000
-
-
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "==": "!=", "!=": "=="}
 NO_AND_YES = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
@@ -183,11 +173,10 @@ def are_no_and_yes(first: str, second: str) -> bool:
 
 def read_target(table: Table, target: Target, noun: str = "class", limit: int = MAX_CLASSES) -> Categories:
     """Read the target's values, each of which is a `noun`. A rule has two, and the second is where it holds."""
-    column, relation = target.column, target.relation
-    if relation is not None:
-        names = (f"{column}{_OPPOSITES[relation]}{target.value}", f"{column}{relation}{target.value}")
-        return _binary(*_apply_rule(table, target, relation), names)
-    distinct = count_spellings(table, column)
+    if target.relation is not None:
+        return _apply_rule(table, target, target.relation)
+    column = target.column
+    distinct = len(table.text(column).unique())
     is_named = cell_type(table[column]) is CellType.CATEGORY
     numbers = read_numbers(table, column) if distinct > MAX_NUMERIC_VALUES and not is_named else None
     if numbers and numbers.unreadable.mean() < 0.2:
@@ -219,7 +208,7 @@ def _with_na_settled(table: Table, column: str) -> Table:
     return table
 
 
-def _are_codes(values: NDArray[np.float64], noun: str) -> bool:
+def _are_codes(values: Floats, noun: str) -> bool:
     """Tell whether many distinct numbers, which are sorted, each name a `noun` and measure nothing."""
     if (values != values.round()).any():
         return False
@@ -228,20 +217,21 @@ def _are_codes(values: NDArray[np.float64], noun: str) -> bool:
     return noun == "prediction" or len(values) <= MAX_GROUP_CODES
 
 
-def _apply_rule(table: Table, target: Target, relation: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Return where the rule holds, and where the column is missing."""
+def _apply_rule(table: Table, target: Target, relation: str) -> Categories:
+    """Return two categories: the rows where the rule fails, and the rows where it holds."""
+    names = (f"{target.column}{_OPPOSITES[relation]}{target.value}", f"{target.column}{relation}{target.value}")
     if relation in _COMPARISONS:
         threshold = target.threshold
         values = amounts_in(table, target.column, "Correct it, or add it to data.missing.")
         if table[target.column].dtype == np.float32 and not table.conventions.as_formerly:
             threshold = float(np.float32(threshold))  # or its 0.3 would lie above the rule's
-        return _COMPARISONS[relation](values, threshold), np.isnan(values)
+        return _binary(_COMPARISONS[relation](values, threshold), np.isnan(values), names)
     categories = read_categories(table, target.column, strict=True)
     equal = orient(categories, target.column, target.value, not table.conventions.as_formerly).codes
-    return equal == (relation == "=="), equal == MISSING
+    return _binary(equal == (relation == "=="), equal == MISSING, names)
 
 
-def amounts_in(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
+def amounts_in(table: Table, column: str, remedy: str) -> Floats:
     """Read the column's numbers. If the only negative one is a code such as -1, the user must say what it means."""
     values = require_numbers(table, column, remedy)
     conventions = table.conventions
@@ -258,5 +248,5 @@ def amounts_in(table: Table, column: str, remedy: str) -> NDArray[np.float64]:
     return values
 
 
-def _binary(holds: NDArray[np.bool_], missing: NDArray[np.bool_], names: tuple[str, str]) -> Categories:
+def _binary(holds: Mask, missing: Mask, names: tuple[str, str]) -> Categories:
     return Categories(np.where(missing, MISSING, holds).astype(np.int64), names)
