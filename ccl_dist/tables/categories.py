@@ -15,9 +15,9 @@ from ccl_dist.core.arrays import Ints, Mask
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.table import DOUBTFUL, Table, fold, is_missing, tidy
 
-MISSING = -1
-FEW_PEOPLE = 5  # a value that fewer share is never stored
-TINY_ROWS = 30  # a rate over fewer is uncertain by about 0.18 either way
+MISSING = -1  # the code of a row without a value
+FEW_PEOPLE = 5  # a model never stores a value that fewer people share
+TINY_ROWS = 30  # a rate measured on fewer rows is uncertain by about 0.18 either way
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*|,0{1,2})?(e[+-]\d\d)?")  # 1E+00 is a spreadsheet's number; 1E5 may be a code
 _FRACTION = re.compile(r"\d+\.\d*[1-9]\d*")
 _YES = {"yes", "y", "true", "t", "1"}
@@ -40,7 +40,7 @@ class Categories:
         return Categories(self.codes[rows], self.names)
 
     def keep(self, mask: NDArray[Any]) -> "Categories":
-        """Return the rows of `mask`, without the categories that they lack."""
+        """Return the rows of `mask`. Unlike `take`, this drops the categories that none of those rows has."""
         kept = self.take(mask)
         used = np.flatnonzero(kept.sizes())
         renumbered = np.full(len(self.names) + 1, MISSING)
@@ -57,7 +57,7 @@ def count_people(categories: Categories, ids: Ints) -> Ints:
 
 
 def without_rare_names(groups: Categories, ids: Ints) -> Categories:
-    """Give a number to each category of very few people, since its name may be a person's in the wrong column."""
+    """Rename each category of very few people to `(rare N)`. Its name may be a person's, in the wrong column."""
     people = count_people(groups, ids)
     is_rare = (people < FEW_PEOPLE) & (people < 0.01 * people.sum())
     numbered = zip(groups.names, is_rare, is_rare.cumsum(), strict=True)
@@ -101,7 +101,7 @@ def read_spellings(table: Table, column: str) -> tuple[Ints, list[str], Mask]:
 def read_categories(table: Table, column: str, *, strict: bool = False) -> Categories:
     """Read the column's categories, in an order that depends on their names alone.
 
-    Groups and classes are read with `strict`, which refuses a word that may stand for "no value", or for another.
+    Groups and classes are read with `strict`, which refuses a word that may mean "no value", and synonyms of yes or no.
     """
     codes, cells, missing = read_spellings(table, column)
     present = np.flatnonzero(~missing)
@@ -114,7 +114,7 @@ def read_categories(table: Table, column: str, *, strict: bool = False) -> Categ
     names: dict[str, str] = {}
     for i in sorted(present, key=lambda i: (-counts[i], cells[i])):  # the commonest spelling gives the name
         is_plain = _NUMBER.fullmatch(keys[i]) and not re.match(r"0\d", cells[i]) and not _FRACTION.fullmatch(cells[i])
-        names.setdefault(keys[i], keys[i] if is_plain else tidy(cells[i]))
+        names.setdefault(keys[i], keys[i] if is_plain else tidy(cells[i]))  # 1.0 is named 1, but 01 stays 01
     ordered = sorted(names, key=_numbers_first)
     position = {key: i for i, key in enumerate(ordered)}
     renumbered = np.full(len(cells), MISSING)

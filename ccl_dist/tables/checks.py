@@ -22,9 +22,9 @@ from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import column_of
 from ccl_dist.tables.targets import findings_in
 
-STRAY_CLASS = 2
-PROXY = 0.1
-MADE_UP = 0.08
+STRAY_CLASS = 2  # a class with this many rows or fewer may be a typing mistake
+PROXY = 0.1  # the least strength, as `Leaks.strengths` measures it, of a column that is reported as a proxy
+MADE_UP = 0.08  # a limit is refused if a greater share of some class's rows looks made up
 MAX_SEARCHED_CLASSES = 20
 _WITHOUT_SETTINGS = {
     "drop": "leave {} out of X.",
@@ -38,16 +38,16 @@ class Findings:
     """What the data checks have found."""
 
     proxies: dict[str, float]
-    """The three other columns that say most about the groups."""
+    """Up to three other inputs that predict the groups best, each with its strength from 0 to 1."""
     copies: list[str]
     """The columns that repeat the attribute and are still inputs."""
     left_out: list[str]
     """The columns that are left out because they repeat the attribute."""
     outcomes: dict[str, str]
-    """For each label that an input gives away, why nothing can be certified."""
+    """For each label that an input gives away, the message with which a limit on that label is refused."""
     warnings: list[str]
     divided: str = ""
-    """The refusal of a limit, if the user's own split has a person among both training and validation rows."""
+    """The message that refuses a limit, if the user's split has a person among both training and validation rows."""
 
     def warn(self, stacklevel: int = 3) -> None:
         """Issue the warnings from an estimator's `fit`.
@@ -81,30 +81,30 @@ class DataChecks:
 
     def run(self) -> Findings:
         sensitive = {use.name for use in self.columns.uses if use.is_sensitive}
-        strengths = {key: each for key, each in self._leaks.strengths(self.groups).items() if key not in sensitive}
+        strengths = {name: value for name, value in self._leaks.strengths(self.groups).items() if name not in sensitive}
         exact, close = self._copies(strengths)
         left_out = [column for column in exact if self.leaves_out and column not in self.kept]
         copies = [column for column in dict.fromkeys(exact + close) if column not in left_out]
-        strong = [(key, strength) for key, strength in strengths.items() if strength >= PROXY and key not in left_out]
+        strong = [(name, value) for name, value in strengths.items() if value >= PROXY and name not in left_out]
         proxies = dict(strong[:3])
 
-        found = list(self._about_groups())
-        found += [use.warning for use in self.columns.uses if use.warning]
-        found += self._about_people()
-        found += self._about_codes(left_out)
+        messages = list(self._about_groups())
+        messages += [use.warning for use in self.columns.uses if use.warning]
+        messages += self._about_people()
+        messages += self._about_codes(left_out)
         outcomes = {}
         for task, labels in self.tasks.items():
             lines, refusal = self._about_label(task, labels, [*left_out, *self.kept])
-            found += lines
+            messages += lines
             if refusal:
                 outcomes[task] = refusal
-        found += self._about_attribute(left_out, copies, proxies)
-        return Findings(proxies, copies, left_out, outcomes, found, self._why_validation_cannot_certify())
+        messages += self._about_attribute(left_out, copies, proxies)
+        return Findings(proxies, copies, left_out, outcomes, messages, self._why_validation_cannot_certify())
 
     def _why_validation_cannot_certify(self) -> str:
         people = self.screened.people
-        is_fitted_on = self.split != Split.TEST
-        if not people.tied_by or not _divided(people.ids[is_fitted_on], self.split[is_fitted_on]):
+        is_not_test = self.split != Split.TEST
+        if not people.tied_by or not _count_divided(people.ids[is_not_test], self.split[is_not_test]):
             return ""
         return (
             f"Your own split has values of {_quoted(people.tied_by)} among both training and validation rows. A "
@@ -112,15 +112,15 @@ class DataChecks:
             f"one part. If they are different people, {self._remedy('keep', people.tied_by)}"
         )
 
-    def _copies(self, of_groups: dict[str, float]) -> tuple[list[str], list[str]]:
-        """Return the columns that repeat an attribute which is meant to be no input, and those that only come close."""
+    def _copies(self, group_strengths: dict[str, float]) -> tuple[list[str], list[str]]:
+        """Return the inputs that repeat an attribute, and those that come close, unless attributes may be inputs."""
         if self.data and self.data.sensitive_as_input:
             return [], []
         exact, close = [], []
         has_several = len(self.attributes) > 1
         targets = self.attributes | {"": self.groups} if has_several else self.attributes
         for name, groups in targets.items():
-            strengths = self._leaks.strengths(groups) if has_several else of_groups
+            strengths = self._leaks.strengths(groups) if has_several else group_strengths
             exact += self._leaks.copies_of(name, groups, strengths)
             close += [column for column, strength in strengths.items() if strength >= COPY]
         return list(dict.fromkeys(exact)), close
@@ -163,9 +163,9 @@ class DataChecks:
             why = f"is unknown or under data.min_group_size ({some(rare)})" if rare else "is unknown"
             if len(rows):
                 yield warning("no-group", f"{len(rows):,} training row(s) train without a group, because it {why}.")
-        for name, each in self.attributes.items():
-            words = {word[0].casefold(): word for word in each.names if len(word) > 1 and word.isalpha()}
-            for letter in each.names:
+        for name, groups in self.attributes.items():  # a group such as M may be short for another, such as Male
+            words = {word[0].casefold(): word for word in groups.names if len(word) > 1 and word.isalpha()}
+            for letter in groups.names:
                 word = words.get(letter.casefold())
                 if word:
                     text = f"{letter!r} and {word!r} are two groups of {name!r}. If they are one, spell them alike."
@@ -180,20 +180,19 @@ class DataChecks:
             yield warning("identifier", text + self._remedy("keep", columns))
         tied_by = people.tied_by
         if tied_by:
-            divided = _divided(people.ids, self.split)
+            divided = _count_divided(people.ids, self.split)
             text = f"Rows that share a value of {_quoted(tied_by)} count as one person's"
             if divided:
                 text += f", and your own split puts {divided:,} such people in two parts, which flatters the results."
             else:
                 text += ", and stay together."
-            confirm = (
-                f"set {setting('data.id_column', tied_by[-1:], is_list=False)}" if self.data else "pass it as `groups`."
-            )
+            id_setting = setting("data.id_column", tied_by[-1:], is_list=False)
+            confirm = f"set {id_setting}" if self.data else "pass it as `groups`."
             text += f" If they are different people, {self._remedy('keep', tied_by).removesuffix('.')}. To confirm it, "
             yield warning("person", text + confirm)
         count = int(self.screened.is_copy.sum())
         if count:
-            divided = _divided(self.screened.ids, self.split) - _divided(people.ids, self.split)
+            divided = _count_divided(self.screened.ids, self.split) - _count_divided(people.ids, self.split)
             remedy = remedy_for_copies(has_settings=bool(self.data))
             text = f"{count:,} row(s) equal another, and may be copies. "
             text += f"Your own split divides {divided:,} such sets." if divided > 0 else "They stay with it."
@@ -201,28 +200,28 @@ class DataChecks:
 
     def _about_label(self, task: str, labels: Categories, exempt: Sequence[str]) -> tuple[list[str], str]:
         """Return the warnings about a label, and the refusal of any limit on it, which may be empty."""
-        found = []
+        messages = []
         strengths = self._leaks.strengths(labels)
         rare = np.flatnonzero(labels.sizes() <= STRAY_CLASS)
         strays = [f"{labels.names[code]!r} ({self.line(int((labels.codes == code).argmax()))})" for code in rare]
         if strays:
             text = f"The label {task!r} has classes of a row or two: {some(strays)}. If mistyped, mark them as missing."
-            found.append(warning("stray-class", text))
-        found += self._about_cells(task, labels)
+            messages.append(warning("stray-class", text))
+        messages += self._about_lists_and_blanks(task, labels)
         outcomes = [column for column in self._leaks.outcomes_of(task, labels, strengths) if column not in exempt]
         close = [column for column, strength in strengths.items() if strength >= GIVEAWAY and column not in exempt]
         suspects = list(dict.fromkeys(close + outcomes))
         if not suspects:
-            return found, ""
+            return messages, ""
         text = f"The label {task!r} is given away by {_quoted(suspects)}. If that is an outcome, which is not known "
         text += f"when a decision is made, {self._remedy('drop', suspects)}"
-        found.append(warning("label-leak", text))
+        messages.append(warning("label-leak", text))
         if not outcomes:
-            return found, ""
+            return messages, ""
         refusal = f"{text}\nA limit that was shown with it would not hold then. If it is known, "
-        return found, refusal + self._remedy("keep", outcomes)
+        return messages, refusal + self._remedy("keep", outcomes)
 
-    def _about_cells(self, task: str, labels: Categories) -> Iterator[str]:
+    def _about_lists_and_blanks(self, task: str, labels: Categories) -> Iterator[str]:
         if self.data is None:
             return
         lists = [name for name, parts in zip(labels.names, findings_in(labels.names), strict=True) if len(parts) > 1]
@@ -236,6 +235,7 @@ class DataChecks:
             yield warning("blank-labels", text + self._remedy("blank_is_no", [column_of(task).strip()]))
 
     def _remedy(self, key: str, columns: Sequence[str]) -> str:
+        """Tell the user how to add `columns` to `data.<key>`, or how to do the same in an estimator."""
         if self.data is None:
             return _WITHOUT_SETTINGS[key].format(_quoted(columns))
         columns = list(dict.fromkeys([*(getattr(self.data, key) or []), *columns]))
@@ -251,7 +251,7 @@ def remedy_for_copies(has_settings: bool) -> str:
     return f"If equal rows are copies, remove them. If they are different people, {ids}."
 
 
-def _divided(ids: Ints, split: NDArray[np.int8]) -> int:
+def _count_divided(ids: Ints, split: NDArray[np.int8]) -> int:
     """Count the `ids` that lie in more than one part."""
     pairs = np.unique(ids * len(Split) + split.clip(0)) // len(Split)
     return len(np.unique(pairs[1:][np.diff(pairs) == 0]))
@@ -259,12 +259,12 @@ def _divided(ids: Ints, split: NDArray[np.int8]) -> int:
 
 def refuse_made_up_rows(preprocessing: Preprocessing, values: Columns, classes: Ints) -> None:
     """Refuse to certify on rows like SMOTE's. They are not the population's, and repeat the rows they came from."""
-    numeric = zip(preprocessing.features, values, strict=True)
-    amounts = fine_amounts(each for feature, each in numeric if not isinstance(feature, Category))
+    columns = zip(preprocessing.features, values, strict=True)
+    amounts = fine_amounts(column for feature, column in columns if not isinstance(feature, Category))
     if amounts is None:
         return
-    largest = np.argsort(-np.bincount(classes - MISSING))[:MAX_SEARCHED_CLASSES] + MISSING
-    share = max(share_made_up(amounts[classes == each]) for each in largest)
+    largest = np.argsort(-np.bincount(classes - MISSING))[:MAX_SEARCHED_CLASSES] + MISSING  # MISSING is a class too
+    share = max(share_made_up(amounts[classes == code]) for code in largest)
     if share > MADE_UP:
         raise UserError(
             f"About {share:.0%} of some class's rows lie exactly between two others, as SMOTE's do. A limit that "

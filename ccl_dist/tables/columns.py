@@ -71,7 +71,7 @@ class InputColumns:
 
     def refuse_too_many_features(self, table: Table) -> None:
         width = self.preprocessing.width
-        needed = 4 * width * len(table)
+        needed = 4 * width * len(table)  # bytes of float32
         memory = psutil.virtual_memory().total
         if width > MAX_FEATURES or needed > memory:
             raise UserError(
@@ -95,13 +95,14 @@ def read_columns(
     known: Preprocessing | None = None,
     ids: Ints | None = None,
 ) -> InputColumns:
-    """Learn from the `train` rows how to encode every column that is not `reserved`, unless that is already `known`."""
+    """Read the columns that are not `reserved`. Their encoding is learnt from the `train` rows, or else is `known`."""
     candidates = [column for column in table.columns if column not in reserved]
     if known:
         verdicts = dict.fromkeys(candidates, Verdict("as in training")) | _as_in_training(table, known, reserved)
     else:
         categorical = columns_named(table, data.categorical, "data.categorical")
-        inference = Inference(table, train, categorical, data.bins, ids, columns_named(table, data.keep, "data.keep"))
+        kept = columns_named(table, data.keep, "data.keep")
+        inference = Inference(table, train, categorical=categorical, bins=data.bins, ids=ids, kept=kept)
         verdicts = dict(zip(candidates, for_all(inference.verdict, candidates), strict=True))
     if not any(verdict.feature for verdict in verdicts.values()):
         raise UserError(
@@ -130,7 +131,7 @@ def preprocessing_of(
     """Collect the features of the `verdicts`, with a histogram of each over the `train` rows."""
     rows = np.flatnonzero(train)
     first_rows = rows if ids is None else rows[is_first_of_person(ids[rows])]
-    inputs = [(each.feature, each.values) for each in verdicts if each.feature]
+    inputs = [(verdict.feature, verdict.values) for verdict in verdicts if verdict.feature]
     return Preprocessing(
         features=tuple(feature for feature, _ in inputs),
         missing=tuple(data.missing),

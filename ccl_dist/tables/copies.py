@@ -14,20 +14,20 @@ from ccl_dist.tables.frames import holds_vectors, read_vectors
 from ccl_dist.tables.ids import first_of_equals
 from ccl_dist.tables.table import Table, is_called_a_row_number
 
-FEW_REPEATS = 0.02  # of a class's distinct rows. So few change no bound, whatever they are.
-NEIGHBOURS = 20
-TRIED_ROWS = 200
-SEARCHED_ROWS = 20_000
-MAX_AMOUNTS = 128
-STRAIGHT = 1e-4  # radians
+FEW_REPEATS = 0.02  # a share of a class's distinct rows. So few repeats change no bound, even if they are copies.
+NEIGHBOURS = 20  # a row is tested for lying between any two of so many nearest rows
+TRIED_ROWS = 200  # so many rows are tested
+SEARCHED_ROWS = 20_000  # their neighbours are sought among so many
+MAX_AMOUNTS = 128  # the most columns in which rows are compared
+STRAIGHT = 1e-4  # how far, in radians, three rows may bend and still lie on a line
 
 
 def combined(columns: Iterable[Any], codes: Ints | None = None) -> Ints:
     """Return numbers [rows] that are equal for rows which are alike in all `columns`, and in `codes`."""
     keys = None if codes is None else codes.astype(np.uint64)
     for column in columns:
-        own, values = pd.factorize(column, use_na_sentinel=False)
-        keys = own.astype(np.uint64) if keys is None else pd.util.hash_array(keys) + own.astype(np.uint64)
+        numbered, values = pd.factorize(column, use_na_sentinel=False)
+        keys = numbered.astype(np.uint64) if keys is None else pd.util.hash_array(keys) + numbered.astype(np.uint64)
         if len(values) > len(keys) / 50 and len(pd.unique(keys)) == len(keys):  # no further column can matter
             break
     return np.zeros(0, np.int64) if keys is None else pd.factorize(keys)[0]
@@ -47,7 +47,7 @@ def comparable(table: Table, columns: Sequence[str]) -> Iterator[Any]:
 def possible_originals(columns: Callable[[], Iterable[Any]], classes: Ints, whole_rows: Ints | None = None) -> Ints:
     """Return for each row the first row that it may be a copy of, or else the row itself.
 
-    Rows that are equal by chance also meet rows that are all but equal to them, and copies do not. So a class may have
+    Where rows are equal by chance, nearly equal rows are common too. Copying makes no such rows. So a class may have
     copies if clearly more of its rows recur than have a twin with the next value in some column. Each call of `columns`
     yields the columns as arrays [rows]. `whole_rows` are keys of inputs that have no columns, such as texts.
     """
@@ -60,12 +60,12 @@ def possible_originals(columns: Callable[[], Iterable[Any]], classes: Ints, whol
     recurring = count_by_class(np.bincount(keys)[keys[distinct]] > 1)
     if (recurring <= FEW_REPEATS * sizes).all():
         return rows
-    codes = [pd.factorize(each, sort=True, use_na_sentinel=False)[0][distinct] for each in (*columns(), classes)]
+    codes = [pd.factorize(cells, sort=True, use_na_sentinel=False)[0][distinct] for cells in (*columns(), classes)]
     twins = _with_a_twin(codes, None if whole_rows is None else whole_rows[distinct])
     by_chance = np.max([count_by_class(has_twin) for has_twin in twins], axis=0)
     excess = recurring - by_chance
-    room = np.minimum(by_chance, sizes - recurring)
-    has_copies = (excess > FEW_REPEATS * sizes) & (excess > room + 3 * np.sqrt(2 * by_chance) + 2)
+    allowance = np.minimum(by_chance, sizes - recurring)
+    has_copies = (excess > FEW_REPEATS * sizes) & (excess > allowance + 3 * np.sqrt(2 * by_chance) + 2)
     return np.where(has_copies[classes], originals, rows)
 
 
@@ -77,7 +77,7 @@ def _with_a_twin(codes: list[Ints], whole_rows: Ints | None) -> Iterator[Mask]:
 
     total = sum(hashed(values, column) for column, values in enumerate(codes))
     total = total if whole_rows is None else total + hashed(whole_rows, len(codes))
-    for column, values in enumerate(codes):
+    for column, values in enumerate(codes):  # `^ 1` swaps the codes 0 and 1, 2 and 3, and so on
         yield np.isin(total - hashed(values, column) + hashed(values ^ 1, column), total)
 
 
@@ -91,13 +91,15 @@ def share_made_up(amounts: Matrix) -> float:
     if len(x) <= NEIGHBOURS or x.shape[1] < 2:
         return 0.0
     tried = rng.permutation(x)[:TRIED_ROWS]
+    # The squared distances lack each tried row's own length, which does not change their order.
     nearest = (np.square(x).sum(axis=1) - 2 * tried @ x.T).argpartition(range(NEIGHBOURS + 1), axis=1)
-    steps = x[nearest[:, 1 : NEIGHBOURS + 1]] - tried[:, None]
+    steps = x[nearest[:, 1 : NEIGHBOURS + 1]] - tried[:, None]  # [tried, neighbours, columns]
     lengths = np.linalg.norm(steps, axis=2).clip(1e-300)
-    cosines = steps @ steps.transpose(0, 2, 1) / lengths[:, :, None] / lengths[:, None]
+    cosines = steps @ steps.transpose(0, 2, 1) / lengths[:, :, None] / lengths[:, None]  # for each two neighbours
 
-    place = lengths[:, :, None] / (lengths[:, :, None] + lengths[:, None])
-    multiples = place[..., None] * np.arange(2, 25)
+    # On a grid, a row divides the line between two others at a simple fraction, such as 1/2 or 2/3.
+    fraction = lengths[:, :, None] / (lengths[:, :, None] + lengths[:, None])
+    multiples = fraction[..., None] * np.arange(2, 25)
     is_on_a_grid = (np.abs(multiples - multiples.round()) < 1e-3).any(axis=-1)
     is_oblique = np.count_nonzero(steps, axis=2) > 1
     are_oblique = is_oblique[:, :, None] & is_oblique[:, None]
@@ -107,7 +109,7 @@ def share_made_up(amounts: Matrix) -> float:
 
 
 def fine_amounts(columns: Iterable[Any]) -> Matrix | None:
-    """Of these numeric columns and embeddings, stack those with many different values as [rows, some]."""
+    """Stack the numeric columns and embedding entries that have many different values, or return None if none has."""
     parts = []
     for column in columns:
         for values in np.atleast_2d(column.T)[:MAX_AMOUNTS]:

@@ -18,7 +18,7 @@ _YEAR_LAST = rf"\d\d?[-/.]\d\d?[-/.](\d{{4}}|\d\d){_TIME}"
 _YEAR_AND_MONTH = r"(19|20)\d\d-(0[1-9]|1[0-2])"
 _NAMED = rf"([a-z]+, )?(\d\d?(st|nd|rd|th|\.)?[- ]{_MONTH}|{_MONTH} \d\d?(st|nd|rd|th)?),?[- ](\d{{4}}|\d\d){_TIME}"
 _SHORT_YEAR = re.compile(rf"^(?!\d{{4}})(\S+?[-/., ]+\S+?[-/., ]+)(\d\d)(?={_TIME}$)")
-FIRST_SHORT_YEAR = 1940
+FIRST_SHORT_YEAR = 1940  # a two-digit year falls in the century that starts here
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Dates:
     days: Floats
     """NaN where the cell is missing."""
     day_first: bool | None = None
-    """Whether the day came before the month, if that was a question."""
+    """Whether the day came before the month, or None if no date has a form such as 03/04/2024."""
 
 
 def looks_like_dates(table: Table, column: str) -> bool:
@@ -58,6 +58,7 @@ def read_dates(
     dates = pd.to_datetime(full, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
     year_last = spellings.str.fullmatch(_YEAR_LAST).to_numpy(bool)
     day_first = _day_first(table, column, list(spellings[year_last]), trained_order) if year_last.any() else None
+    # Dates that end in a year are parsed in the order found above, and other non-ISO ones with the month first.
     for part, first in ((year_last, bool(day_first)), (dates.isna().to_numpy() & ~year_last, False)):
         if part.any():
             dates[part] = pd.to_datetime(full[part], format="mixed", dayfirst=first, errors="coerce", utc=True)
@@ -91,10 +92,10 @@ def _day_first(table: Table, column: str, spellings: list[str], trained_order: b
             f"Column {column!r} of {table.origin} mixes {examples}. Write its dates as YYYY-MM-DD.", code="mixed-dates"
         )
 
-    said = table.conventions.day_first
+    declared = table.conventions.day_first
     if proves_day_first or proves_month_first:
         ambiguous = (parts <= 12).all(axis=1) & (parts[:, 0] != parts[:, 1])
-        if said is None and trained_order == proves_month_first and ambiguous.any():
+        if declared is None and trained_order == proves_month_first and ambiguous.any():
             raise UserError(
                 f"{table.quote(column, spellings[ambiguous.argmax()])} would be read with the "
                 f"{'day' if trained_order else 'month'} first, as in training, but "
@@ -103,7 +104,7 @@ def _day_first(table: Table, column: str, spellings: list[str], trained_order: b
                 code="other-date-order",
             )
         return bool(proves_day_first)
-    for order in (said, trained_order):
+    for order in (declared, trained_order):
         if order is not None:
             return order
     if "." in spellings[0][:3]:  # no country writes month.day.year

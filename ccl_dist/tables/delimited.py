@@ -29,12 +29,12 @@ def read_delimited(content: bytes, origin: str, expected: Sequence[str]) -> Tabl
         raise UserError(
             f"{origin} is no table of a kind that we read. Save it as CSV, Excel or Parquet.", code="not-a-table"
         )
-    declared = re.match(rb'"?sep=(.)"?\s*\n', content)
+    declared = re.match(rb'"?sep=(.)"?\s*\n', content)  # Excel's way to name the separator, in the first line
     if declared:
         separator = declared[1].decode()
     else:
         head = [line.decode() for line in islice(io.BytesIO(content), SAMPLE_ROWS)]
-        separator = max(SEPARATORS, key=lambda candidate: _regularity(head, candidate))
+        separator = max(SEPARATORS, key=lambda candidate: _count_regular_lines(head, candidate))
         if _is_spaced(head, separator):
             content = _with_tabs(content, origin)
             separator = "\t"
@@ -46,7 +46,7 @@ def read_delimited(content: bytes, origin: str, expected: Sequence[str]) -> Tabl
     return table_of_grid(grid, origin).read_with(separator=separator)
 
 
-def _regularity(head: list[str], separator: str) -> int:
+def _count_regular_lines(head: list[str], separator: str) -> int:
     """Count the lines that `separator` cuts into the same number of cells, two at least."""
     widths: Counter[int] = Counter()
     with suppress(csv.Error):
@@ -62,7 +62,7 @@ def _is_spaced(head: list[str], separator: str) -> bool:
     with suppress(csv.Error):
         header, *widths = map(len, csv.reader(lines, delimiter=" ", skipinitialspace=True))
         usual = sum(width in (header, header + 1) for width in widths)
-        return header > 1 and usual > 0.9 * len(widths) and usual >= _regularity(head, separator)
+        return header > 1 and usual > 0.9 * len(widths) and usual >= _count_regular_lines(head, separator)
     return False
 
 
@@ -71,7 +71,7 @@ def _with_tabs(content: bytes, origin: str) -> bytes:
     stripped = b"\n".join(line.strip() for line in content.split(b"\n"))
     rows = [line.cells for line in _lines(stripped, " ", origin)]
     header, first = islice(filter(None, rows), 2)
-    header[:0] = [""] * (len(first) - len(header))
+    header[:0] = [""] * (len(first) - len(header))  # in place, so that R's row names get a header cell
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
     return text.getvalue().encode()
@@ -92,7 +92,7 @@ def _read_body(content: bytes, separator: str, origin: str, titles: list[Line], 
     """Read everything from line `first` on."""
     regular, odd = _parse(content, separator, origin, len(header), first)
     columns = regular.columns
-    if odd:  # they go back to their places, cut or padded to the header's width
+    if odd:  # the rows of another width go back to their places, cut or padded to the header's width
         places = np.concatenate([np.delete(np.arange(len(regular) + len(odd)), list(odd)), list(odd)])
         padded = zip(*([*cells, *[""] * len(header)][: len(header)] for cells in odd.values()), strict=True)
         joined = (
@@ -101,14 +101,14 @@ def _read_body(content: bytes, separator: str, origin: str, titles: list[Line], 
         )
         columns = [column.take(places.argsort()) for column in joined]
 
-    breaks = np.zeros(len(columns[0]), np.int64)  # within each row's cells
+    n_breaks = np.zeros(len(columns[0]), np.int64)  # the line breaks within each row's cells
     has_quotes = b'"' in content
     for position, column in enumerate(columns):
         if has_quotes and pc.any(pc.match_substring_regex(column, r'["\n]')).as_py():
-            breaks += pc.count_substring(column, "\n").to_numpy()
+            n_breaks += pc.count_substring(column, "\n").to_numpy()
             columns[position] = _unquoted(column)
-    lines = first + np.arange(len(breaks)) + breaks.cumsum() - breaks
-    _refuse_stray_quotes(columns, odd, lines, np.flatnonzero(breaks), separator, origin)
+    lines = first + np.arange(len(n_breaks)) + n_breaks.cumsum() - n_breaks
+    _refuse_stray_quotes(columns, odd, lines, np.flatnonzero(n_breaks), separator, origin)
 
     misfits = {int(lines[row]): len(cells) for row, cells in odd.items() if not _fits(cells, header)}
     if not content.isascii() or b" " in content or (b"\t" in content and separator != "\t"):
@@ -158,17 +158,18 @@ def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _fits(cells: list[str], header: list[str]) -> bool:
+    """Tell whether a row of another width only lacks unnamed columns, or only has extra cells that are empty."""
     return len(cells) >= named_width(header) and not "".join(cells[len(header) :]).strip()
 
 
 def _refuse_stray_quotes(
-    columns: list[pa.ChunkedArray], odd: dict[int, list[str]], lines: Ints, long_rows: Ints, separator: str, origin: str
+    columns: list[pa.ChunkedArray], odd: dict[int, list[str]], lines: Ints, multiline: Ints, separator: str, origin: str
 ) -> None:
     """Refuse a cell that runs on over lines that are whole rows, as happens after a stray quotation mark."""
     width = len(columns)
-    for row, *cells in zip(long_rows, *(column.take(long_rows).to_pylist() for column in columns), strict=True):
+    for row, *cells in zip(multiline, *(column.take(multiline).to_pylist() for column in columns), strict=True):
         further = [line for cell in cells for line in cell.splitlines()[1:]]
-        is_address = len(further) == 1 and row not in odd and not cells[-1].endswith("\n")
+        is_address = len(further) == 1 and row not in odd and not cells[-1].endswith("\n")  # which has commas too
         are_rows = further and all(line.count(separator) >= width - 1 for line in further[:-1] or further)
         if width > 2 and are_rows and not is_address:
             raise _stray_quote(origin, f"line {lines[row]}")

@@ -1,6 +1,7 @@
 """Columns as model inputs: standardised numbers, one-hot categories and embeddings.
 
-A feature holds all that fitting learnt about its column, and reads new rows by that alone.
+A feature holds all that fitting learnt about its column, and reads new rows by that alone. Its `read` parses the column
+into a compact array, and its `encode` writes that array into `out` [rows, width], which starts as zeros.
 """
 
 from collections.abc import Iterator, Sequence
@@ -81,7 +82,7 @@ class Category(Stored, frozen=True):
     values: tuple[str, ...]
     flags_missing: bool
     spellings: tuple[str, ...] = ()
-    """The other ways in which training's rows spelt those values, for ONNX, which can only look text up."""
+    """The other spellings of the `values` in the training table. ONNX needs them, since it can only look text up."""
 
     @property
     def width(self) -> int:
@@ -109,7 +110,7 @@ class Category(Stored, frozen=True):
         out[seen, slots[seen]] = 1
 
     def _slots(self, names: Sequence[str | None]) -> NDArray[np.int16]:
-        """Return the feature that each name sets, or MISSING if it sets none. None stands for a missing value."""
+        """Return each name's slot, which is the one-hot column that it sets, or MISSING. None is a missing value."""
         flag = len(self.values) if self.flags_missing else MISSING
         keys = (None if name is None else category_keys([name], self._positions)[0] for name in names)
         slots = [flag if key is None else self._positions.get(key, MISSING) for key in keys]
@@ -144,7 +145,7 @@ class Vector(Stored, frozen=True):
 
 Feature = Annotated[Number | Category | Vector, Field(discriminator="kind")]
 Columns = Sequence[NDArray[Any]]
-"""For each feature, what its `read` gives. They are far smaller than the one-hot matrix."""
+"""The array that each feature's `read` gives. These arrays are far smaller than the one-hot matrix."""
 
 
 class Histogram(BaseModel, frozen=True):
@@ -213,12 +214,11 @@ class Preprocessing(Stored, frozen=True):
 
     def read(self, table: Table) -> Columns:
         table = table.read_with(missing=self.missing, not_missing=self.not_missing)
+        role = "an input of the model"
         for feature in self.features:
             if isinstance(feature, Vector) and feature.parts and not table.find(feature.column):
-                table = with_embedding(table, [table.require(part, "an input of the model") for part in feature.parts])
-        return for_all(
-            lambda each: each.read(table, table.require(each.column, "an input of the model")), self.features
-        )
+                table = with_embedding(table, [table.require(part, role) for part in feature.parts])
+        return for_all(lambda feature: feature.read(table, table.require(feature.column, role)), self.features)
 
     def encode(self, columns: Columns, rows: slice = slice(None)) -> Matrix:
         """Return these rows of the `columns` as a matrix [rows, width]."""
@@ -250,7 +250,7 @@ def bin_edges(values: NDArray[Any], bins: int, least: int = 1) -> Floats:
     if len(distinct) < 3:
         return distinct[:0]
     weights = counts.astype(float)
-    for _ in range(20):
+    for _ in range(20):  # capping a weight lowers the cap, so this is repeated until it settles
         weights = np.minimum(weights, max(weights.sum() / bins, weights.min()))
     inner = np.searchsorted(weights.cumsum() / weights.sum(), np.arange(1, bins) / bins)
     chosen = np.unique([0, *inner, len(distinct) - 1])

@@ -17,7 +17,7 @@ from ccl_dist.tables.table import Table
 
 EMBEDDING = "embedding"
 """The name of the column that an array of embeddings becomes."""
-EMBEDDING_WIDTH = 64
+EMBEDDING_WIDTH = 64  # fewer columns are never taken for an embedding
 
 
 def table_of(inputs: pd.DataFrame | np.ndarray) -> Table:
@@ -46,9 +46,10 @@ def are_embeddings(x: pd.DataFrame | np.ndarray) -> bool:
 def numbered_columns(table: Table) -> list[str]:
     """Return the largest family of columns such as e0, e1 and e2, in which a table may hold embeddings."""
     families = defaultdict(list)
-    for column in (each for each in table.columns if each[-1:].isdecimal()):
-        families[column.rstrip("0123456789")].append(column)
-    return max((each for each in families.values() if len(each) > 1), key=len, default=[])
+    for column in table.columns:
+        if column[-1:].isdecimal():
+            families[column.rstrip("0123456789")].append(column)
+    return max((family for family in families.values() if len(family) > 1), key=len, default=[])
 
 
 def with_embedding(table: Table, parts: Sequence[str]) -> Table:
@@ -62,7 +63,7 @@ def attribute_columns(values: Any, name: str) -> dict[str, Any]:
     values = values.to_pandas() if hasattr(values, "to_pandas") else values  # Arrow's and Polars's
     if isinstance(values, pd.DataFrame | dict):
         names = [str(label) for label, _ in values.items()]
-        twice = [each for each in names if names.count(each) > 1]
+        twice = [label for label in names if names.count(label) > 1]
         if twice:
             raise UserError(f"{name} has two columns named {twice[0]!r}. Rename one.", code="repeated-column")
         return {str(label): column for label, column in values.items()}
@@ -77,8 +78,8 @@ def frame_of(columns: Mapping[str, Any]) -> pd.DataFrame:
     series = {name: _series(values, name) for name, values in columns.items()}
     lengths = {len(values) for values in series.values()}
     if len(lengths) > 1 or not any(lengths):
-        found = ", ".join(f"{name} has {len(values):,}" for name, values in series.items())
-        raise UserError(f"The arguments need the same number of rows, one at least: {found}.", code="row-counts")
+        counts = ", ".join(f"{name} has {len(values):,}" for name, values in series.items())
+        raise UserError(f"The arguments need the same number of rows, one at least: {counts}.", code="row-counts")
     return pd.DataFrame(series)
 
 

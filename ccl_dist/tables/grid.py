@@ -43,7 +43,7 @@ class Grid:
     """One for each cell of the header. Text has no spaces around it, and an empty cell is the empty string."""
     lines: Ints
     misfits: dict[int, int]
-    """For each line with too few or too many cells, their number."""
+    """The number of cells of each line that has too few or too many, by the line's number."""
 
 
 def find_header(sample: Sequence[Line], origin: str, expected: Sequence[str]) -> int:
@@ -66,7 +66,8 @@ def find_header(sample: Sequence[Line], origin: str, expected: Sequence[str]) ->
 def count_expected(cells: list[str], expected: Sequence[str]) -> int:
     """Count the `expected` columns, or rules on columns, that a would-be header names."""
     names = set(map(fold, cells)) - {""}
-    return sum(any(fold(name) in names for name, *_ in [(spec,), *readings_of(spec)]) for spec in expected)
+    candidates = ([spec, *(column for column, _, _ in readings_of(spec))] for spec in expected)
+    return sum(any(fold(column) in names for column in columns) for columns in candidates)
 
 
 def named_width(header: list[str]) -> int:
@@ -79,13 +80,15 @@ def no_rows(origin: str) -> UserError:
 
 
 def table_of_grid(grid: Grid, origin: str) -> Table:
-    aside = _columns_aside(grid)
-    header = ["" if position in aside else name for position, name in enumerate(grid.header)]
-    cells = [pd.Series("", each.index, each.dtype) if i in aside else each for i, each in enumerate(grid.columns)]
-    grid = replace(grid, header=header, columns=cells)
+    """Return the grid's rows of data as a table, with a note on whatever was skipped."""
+    legend = _legend_columns(grid)
+    header = ["" if position in legend else name for position, name in enumerate(grid.header)]
+    cells = [pd.Series("", each.index, each.dtype) if i in legend else each for i, each in enumerate(grid.columns)]
+    grid = replace(grid, header=header, columns=cells)  # with the legend wiped out
+
     named = named_width(grid.header)
-    blank = _rows_that_read(grid.columns, [""] * len(grid.columns))
-    repeats = _rows_that_read(grid.columns, grid.header[:named])
+    blank = _rows_starting_with(grid.columns, [""] * len(grid.columns))
+    repeats = _rows_starting_with(grid.columns, grid.header[:named])
     rows = np.delete(np.arange(len(grid.lines)), np.concatenate([blank, repeats]))
     rows, footer = np.split(rows, [len(rows) - _count_footnotes(grid, rows)])
     units, rows = np.split(rows, [int(_starts_with_units(grid, rows))])
@@ -107,18 +110,19 @@ def table_of_grid(grid: Grid, origin: str) -> Table:
         "footer": grid.lines[footer].tolist(),
     }
     notes = tuple(f"skipped {kind} line(s) {some(lines)}" for kind, lines in skipped.items() if lines)
-    if aside:
-        notes += (f"skipped a legend in column(s) {some([position + 1 for position in aside])}",)
+    if legend:
+        notes += (f"skipped a legend in column(s) {some([position + 1 for position in legend])}",)
     body = grid.columns if len(rows) == len(grid.lines) else [column.take(rows) for column in grid.columns]
     columns = _name_columns(grid.header, body, origin)
     return Table(origin, tuple(columns), columns.__getitem__, grid.lines[rows], np.arange(len(rows)), notes=notes)
 
 
-def _columns_aside(grid: Grid) -> list[int]:
+def _legend_columns(grid: Grid) -> list[int]:
     """Find the columns of a legend: a few cells close together, with no header or beyond an empty column."""
     if all(name.strip() for name in grid.header):
         return []
     filled = [np.flatnonzero((column != "").to_numpy(bool)) for column in grid.columns]
+    # Empty columns divide the grid into blocks. A block is a table if it has a well-filled column.
     block = np.cumsum([not name.strip() and not len(rows) for name, rows in zip(grid.header, filled, strict=True)])
     most = max(map(len, filled))
     tables = {block[position] for position, rows in enumerate(filled) if len(rows) > most / 2}
@@ -148,8 +152,8 @@ def _starts_with_units(grid: Grid, rows: Ints) -> bool:
     return has_unit
 
 
-def _rows_that_read(columns: list[pd.Series], texts: list[str]) -> Ints:
-    """Find the rows whose first cells are `texts`, but for case."""
+def _rows_starting_with(columns: list[pd.Series], texts: list[str]) -> Ints:
+    """Find the rows whose first cells are `texts`, ignoring case."""
     rows = np.arange(len(columns[0]))
     for column, text in zip(columns, texts, strict=False):
         if len(rows):

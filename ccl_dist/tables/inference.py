@@ -21,7 +21,7 @@ from ccl_dist.tables.people import SENTENCE
 from ccl_dist.tables.table import CellType, Table, cell_type, is_called_a_row_number, matches
 
 MAX_CATEGORIES = 1000
-MAX_DOTTED_CODES = 150
+MAX_DOTTED_CODES = 150  # a column with more different numbers is not searched for codes such as 1.1 and 1.10
 
 
 class Verdict(NamedTuple):
@@ -40,7 +40,10 @@ CONSTANT = Verdict("the same in all training rows")
 
 @dataclass(frozen=True)
 class Inference:
-    """A column's type comes from all rows, so that none is misread, and its statistics from the `train` rows."""
+    """Gives a verdict on each column.
+
+    A column's type comes from all rows, so that none is misread, and its statistics from the `train` rows.
+    """
 
     table: Table
     train: Mask
@@ -101,9 +104,9 @@ class Inference:
         verdict = self._scaled("number", column, numbers.values, why, decimal=decimal)
 
         known = numbers.values[~np.isnan(numbers.values)]
-        codes = self._two_spellings(column, known) if numbers.decimal == "point" else None
-        if codes:
-            text = f"{column!r} holds both {codes}, which as numbers are equal. If they are codes, set "
+        pair = self._two_spellings(column, known) if numbers.decimal == "point" else None
+        if pair:
+            text = f"{column!r} holds both {pair}, which as numbers are equal. If they are codes, set "
             text += setting("data.categorical", [*self.categorical, column])
             return verdict._replace(warning=warning("two-spellings", text))
         all_differ = len(known) > 20 and (known == known.round()).all() and len(np.unique(known)) == len(known)
@@ -124,7 +127,7 @@ class Inference:
         return next((f"{cell} and {cell}0" for cell in short), None)
 
     def _words(self, column: str, numbers: Numbers) -> Verdict:
-        """Take a column that is not all numbers as a category, or refuse it if its words look like slips."""
+        """Take a column that is not all numbers as a category, or refuse it if its words look like mistakes."""
         first = int(numbers.unreadable.argmax())
         words = self.table.text(column).filter(numbers.unreadable)
         known = numbers.values[~np.isnan(numbers.values)]
@@ -140,28 +143,28 @@ class Inference:
     def _scaled(
         self, kind: Literal["number", "date", "duration"], column: str, values: Floats, why: str, **form: Any
     ) -> Verdict:
-        """Standardise the `values` [rows]. `form` says how the column was written, as in its decimal mark."""
+        """Standardise the `values` [rows]. `form` holds the `decimal` or `day_first` of the `Number`."""
         is_known = self.train & ~np.isnan(values)
         known = values[is_known]
-        of_people = self._once_a_person(values, is_known)
-        absent = int(self.train.sum()) - len(known)
-        if not len(known) or (not absent and np.ptp(known) == 0):
+        per_person = self._one_per_person(values, is_known)
+        n_missing = int(self.train.sum()) - len(known)
+        if not len(known) or (not n_missing and np.ptp(known) == 0):
             return CONSTANT
-        if self.ids is not None and absent and len(of_people) < FEW_PEOPLE:
+        if self.ids is not None and n_missing and len(per_person) < FEW_PEOPLE:
             return Verdict(f"under {FEW_PEOPLE} people have a value")
         mean = known.mean()
         scale = float(known.std()) if np.ptp(known) else 1.0
         least = 1 if self.ids is None else FEW_PEOPLE
-        edges = tuple((bin_edges(of_people, self.bins, least) - mean) / scale)
+        edges = tuple((bin_edges(per_person, self.bins, least) - mean) / scale)
         feature = Number(
-            kind=kind, column=column, mean=mean, scale=scale, flags_missing=absent > 0, edges=edges, **form
+            kind=kind, column=column, mean=mean, scale=scale, flags_missing=n_missing > 0, edges=edges, **form
         )
-        if absent:
-            why += f"; {absent:,} missing in training rows"
+        if n_missing:
+            why += f"; {n_missing:,} missing in training rows"
         return Verdict(why, feature, feature.standardised(values))
 
-    def _once_a_person(self, values: Floats, among: Mask) -> Floats:
-        """Return the value of each person's first row `among` some rows."""
+    def _one_per_person(self, values: Floats, among: Mask) -> Floats:
+        """Return the `values` of the rows in the mask `among`, keeping only each person's first row."""
         if self.ids is None or self.table.conventions.as_formerly or self._are_all_different_people:
             return values[among]
         return values[among][is_first_of_person(self.ids[among])]
@@ -185,7 +188,7 @@ class Inference:
             raise too_many
         categories = read_categories(self.table, column)
         seen = categories.keep(self.train)
-        common = self._common(seen)
+        common = self._common_names(seen)
         if len(common) > MAX_CATEGORIES:
             raise too_many
         feature = Category(column=column, values=common, flags_missing=bool((seen.codes == MISSING).any()))
@@ -203,7 +206,7 @@ class Inference:
             why += "; 'NA' is one of them"
         return Verdict(why, feature, feature.slots_of(categories), self._na_warning(column, seen.names))
 
-    def _common(self, seen: Categories) -> tuple[str, ...]:
+    def _common_names(self, seen: Categories) -> tuple[str, ...]:
         """Return the names of the categories that enough people share for the names to be stored."""
         if self.ids is None:
             return seen.names

@@ -15,12 +15,12 @@ from ccl_dist.tables.features import Category, Number, Vector
 from ccl_dist.tables.table import column_of
 
 SAMPLE_ROWS = 4000
-FEW_VALUES = 20
-GIVEAWAY = 0.85
-COPY = 0.95
+FEW_VALUES = 20  # a column with no more different numbers is treated like a category
+GIVEAWAY = 0.85  # a column of this strength (see `Leaks.strengths`) gives its target away
+COPY = 0.95  # a column of this strength all but repeats its target
 
 
-class Column(NamedTuple):
+class InputColumn(NamedTuple):
     """One input column."""
 
     feature: Number | Category
@@ -38,12 +38,16 @@ class Leaks:
     train: Ints
 
     @cached_property
-    def columns(self) -> dict[str, Column]:
+    def columns(self) -> dict[str, InputColumn]:
         """The inputs by name, apart from embeddings, which the run's attackers examine."""
-        read = zip(self.inputs.preprocessing.features, self.inputs.values, strict=True)
-        return {each.column: Column(each, x, _levels(each, x)) for each, x in read if not isinstance(each, Vector)}
+        return {
+            feature.column: InputColumn(feature, values, _levels(feature, values))
+            for feature, values in zip(self.inputs.preprocessing.features, self.inputs.values, strict=True)
+            if not isinstance(feature, Vector)
+        }
 
     def sample(self, target: Categories, size: int) -> Ints:
+        """Return up to `size` random training rows whose `target` is known."""
         return self._shuffled[target.codes[self._shuffled] != MISSING][:size]
 
     @cached_property
@@ -53,7 +57,8 @@ class Leaks:
     def strengths(self, target: Categories) -> dict[str, float]:
         """Measure how well each column alone predicts `target`, strongest first.
 
-        This is the balanced accuracy on training rows that the guess was not fitted on, rescaled so that chance is 0.
+        On half of a sample, each bin of the column gets the class that is likeliest to fall into it. The strength is
+        the balanced accuracy of that guess on the other half, rescaled so that chance is 0 and certainty is 1.
         """
         rows = self.sample(target, SAMPLE_ROWS)
         known = target.codes[rows[::2]]
@@ -64,7 +69,7 @@ class Leaks:
         strengths = {}
         weights = 1 / np.bincount(truth)[truth] / n_classes
         for name, column in self.columns.items():
-            bins = _cut(column.values[rows], known) if column.levels is None else column.levels[rows] + 1
+            bins = _bins_of(column.values[rows], known) if column.levels is None else column.levels[rows] + 1
             shares = _counts(bins[::2], known, bins.max() + 1) / np.bincount(known).clip(1)
             recall = weights @ (shares.argmax(axis=1)[bins[1::2]] == truth)
             strengths[name] = round(float((n_classes * recall - 1) / (n_classes - 1)), 3)
@@ -82,12 +87,12 @@ class Leaks:
                 gives_group = strength >= COPY
             if gives_group:
                 found.append(key)
-        found += [each for each, column in self.columns.items() if _follows_from(column.levels, groups)]
+        found += [key for key, column in self.columns.items() if _follows_from(column.levels, groups)]
         return list(dict.fromkeys(found + self.one_hot_siblings(name, groups)))
 
     def outcomes_of(self, name: str, labels: Categories, strengths: dict[str, float]) -> list[str]:
-        """Find the columns that give a label away. An amount may be a real measurement, so it must come closer."""
-        least = {key: COPY if each.levels is None else GIVEAWAY for key, each in self.columns.items()}
+        """Find the columns that give a label away. An amount may be a real measurement, so it needs more strength."""
+        least = {key: COPY if column.levels is None else GIVEAWAY for key, column in self.columns.items()}
         found = [key for key, strength in strengths.items() if strength >= least[key]]
         return list(dict.fromkeys(found + self.one_hot_siblings(name, labels)))
 
@@ -99,14 +104,14 @@ class Leaks:
         if len(target.names) != 2:
             return []
         rows = self.sample(target, SAMPLE_ROWS)
-        discrete = {key: each.levels[rows] for key, each in self.columns.items() if each.levels is not None}
+        discrete = {key: column.levels[rows] for key, column in self.columns.items() if column.levels is not None}
         flags = {key: levels == 1 for key, levels in discrete.items() if levels.max(initial=0) == 1}
         stem = "".join(column_of(name).rpartition("_")[:2])  # grade_ for grade_A
         for side in (target.codes[rows] == 1, target.codes[rows] == 0):
             taken = side
             siblings: list[str] = []
             for column in sorted(flags, key=lambda column: (not column.startswith(stem), -flags[column].sum())):
-                # A rare flag misses any side by chance, so it counts only beside a sibling that cannot have.
+                # A rare flag may avoid the taken rows by chance, so it counts only if it is named like a sibling.
                 is_beyond_chance = flags[column].sum() * taken.mean() > 10
                 is_named_alike = bool(stem and siblings) and column.startswith(stem)
                 if not (flags[column] & taken).any() and (is_beyond_chance or is_named_alike):
@@ -134,7 +139,7 @@ def _counts(levels: Ints, targets: Ints, n_levels: int) -> Ints:
     return np.bincount(levels * width + targets, minlength=n_levels * width).reshape(n_levels, width)
 
 
-def _cut(values: Matrix, known: Ints) -> Ints:
+def _bins_of(values: Matrix, known: Ints) -> Ints:
     """Return each value's bin, with edges at quantiles and at each class's least and greatest value.
 
     The edges come from every second row. `known` has the classes of those rows.
@@ -163,5 +168,6 @@ def _follows_from(levels: Ints | None, groups: Categories) -> bool:
     if known.sum() < 2 * FEW_VALUES:
         return False
     counts = _counts(groups.codes[known], levels[known], len(groups.names))
-    strays = counts.sum() - counts.max(axis=1).sum()
-    return bool(strays < (1 - COPY) * (counts.sum() - counts.sum(axis=0).max()))
+    errors_given_group = counts.sum() - counts.max(axis=1).sum()
+    errors_without_group = counts.sum() - counts.sum(axis=0).max()
+    return bool(errors_given_group < (1 - COPY) * errors_without_group)

@@ -1,4 +1,7 @@
-"""Columns as numbers. Text may be written as people do: 1,234.5 and 1.234,5, $12, 7 %, (3.50)."""
+"""Columns as numbers. Text may be written as people do: 1,234.5 and 1.234,5, $12, 7 %, (3.50).
+
+A *mark* is the decimal mark, `point` or `comma`. The cell 1,5 *proves* a comma, and 1,234 is *ambiguous*.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +18,7 @@ from ccl_dist.core.arrays import Floats, Mask
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches, missing_numbers
 
-FIRST_CELLS = 100
+FIRST_CELLS = 100  # so many cells are looked at first, since they usually settle the decimal mark
 _CLEAN_UP = [
     ("[\u2212\u2013]", "-"),
     ("[\xa0\u202f\u2009]", " "),
@@ -73,7 +76,7 @@ class Marks:
         return next(iter(proofs), None)
 
     def refuse_bare_commas(self) -> None:
-        """Refuse a cell such as `,30`, which may be 0.3, or 30 after a slip."""
+        """Refuse a cell such as `,30`, which may be 0.3, or a mistyped 30."""
         found = np.flatnonzero(self.bare_commas)
         if len(found):
             raise UserError(
@@ -119,6 +122,7 @@ class Numbers:
     """The decimal mark, if any cell has a mark."""
 
     def required(self, table: Table, column: str, remedy: str) -> Floats:
+        """Return the values, or refuse the first cell that is no number, with this `remedy`."""
         if self.unreadable.any():
             first = int(self.unreadable.argmax())
             cell = table.cell(column, first)
@@ -128,16 +132,16 @@ class Numbers:
         return self.values
 
 
-def read_numbers(table: Table, column: str, file_mark: Callable[[], set[str]] | None = None) -> Numbers:
+def read_numbers(table: Table, column: str, file_marks: Callable[[], set[str]] | None = None) -> Numbers:
     """Read a column that no model knows yet. Readers of many columns pass a cached `marks_in_file`."""
-    return _read(table, column, partial(mark_to_learn, in_file=file_mark or partial(marks_in_file, table)))
+    return _read(table, column, partial(_mark_in_training, in_file=file_marks or partial(marks_in_file, table)))
 
 
 def read_known_numbers(table: Table, column: str, trained_mark: str | None) -> Numbers:
     """Read an input of a trained model, so that no cell's value depends on another cell."""
     expected = table.conventions.decimal or trained_mark
     is_point = expected == "point" or (expected is None and table.conventions.separator == ",")
-    return _read(table, column, partial(mark_to_predict, expected=expected), is_point)
+    return _read(table, column, partial(_mark_for_model, expected=expected), is_point)
 
 
 def require_numbers(table: Table, column: str, remedy: str) -> Floats:
@@ -157,6 +161,7 @@ def marks_in_file(table: Table) -> set[str]:
 
 
 def _read(table: Table, column: str, choose_mark: ChooseMark, is_point: bool = False) -> Numbers:
+    """Read a column of any type. `choose_mark` settles the mark of text, unless `is_point` has settled it already."""
     cells = table[column]
     if cell_type(cells) is CellType.NUMBER or pd.api.types.infer_dtype(cells) == "boolean":
         numbers = Numbers(_floats(cells), np.zeros(len(cells), bool))
@@ -213,7 +218,8 @@ def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Number
 def _with_mark(values: Floats, marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
     """Keep the `values` that Arrow has parsed, unless the points in them turn out to set off thousands."""
     mark = None
-    if any(pc.any(pc.match_substring(text, ".")).as_py() for text in (marks.text[:FIRST_CELLS], marks.text)):
+    stretches = (marks.text[:FIRST_CELLS], marks.text)  # an early point saves searching the whole column
+    if any(pc.any(pc.match_substring(text, ".")).as_py() for text in stretches):
         mark = "point" if is_point else _choose_quickly(marks, choose_mark)
     return _parse_written(marks, choose_mark) if mark == "comma" else Numbers(values, np.isnan(values), mark)
 
@@ -227,10 +233,11 @@ def _choose_quickly(marks: Marks, choose_mark: ChooseMark) -> str:
 
 
 def _parse_written(written: Marks, choose_mark: ChooseMark) -> Numbers:
+    """Parse numbers that Arrow cannot, such as those with grouped digits, currencies or decimal commas."""
     marks = replace(written, text=_cleaned(written.text))
     mark = choose_mark(marks) if marks.marked.any() and marks.is_number.mean() > 0.5 else None
     readable = marks.fits[mark or "point"]
-    thousands, decimal = ".," if mark == "comma" else ",."
+    thousands, decimal = (".", ",") if mark == "comma" else (",", ".")
     text = pc.if_else(readable, marks.text, "nan")
     text = pc.replace_substring(pc.replace_substring(text, thousands, ""), decimal, ".")
     divisors = np.where(matches(written.text, ".*%"), 100, 1)
@@ -248,7 +255,7 @@ def _cleaned(text: pa.Array) -> pa.Array:
     return text
 
 
-def mark_to_learn(marks: Marks, in_file: Callable[[], set[str]]) -> str:
+def _mark_in_training(marks: Marks, in_file: Callable[[], set[str]]) -> str:
     """Choose the mark by the column's own cells, or else by data.decimal, by the other columns or by the separator."""
     is_rare = marks.marked.mean() < 0.05 and np.array_equal(marks.marked, marks.bare_commas)
     if is_rare and marks.table.conventions.decimal != "comma":
@@ -265,8 +272,8 @@ def mark_to_learn(marks: Marks, in_file: Callable[[], set[str]]) -> str:
     return mark
 
 
-def mark_to_predict(marks: Marks, expected: str | None) -> str:
-    """The `expected` mark decides each ambiguous cell. Other cells can lead to a refusal, never to another value."""
+def _mark_for_model(marks: Marks, expected: str | None) -> str:
+    """Choose the mark for a model that `expected` one. No cell may change another cell's value, only refuse it."""
     if expected != "comma":
         marks.refuse_bare_commas()
     proven = marks.proven()

@@ -23,9 +23,9 @@ def likely_codes(leaks: Leaks, targets: Sequence[Categories]) -> list[str]:
             continue
         outcome = (target.codes[rows] == target.sizes().argmax()).astype(float)
         for name, (feature, values, _) in leaks.columns.items():
-            if not (
-                isinstance(feature, Number) and feature.kind == "number" and _are_whole(feature, values[rows[:100]])
-            ):
+            if not isinstance(feature, Number) or feature.kind != "number":
+                continue
+            if not _are_whole(feature, values[rows[:100]]):
                 continue
             sample = np.nan_to_num(values[rows])
             if _could_be_codes(feature, sample) and (_CODE_NAME.search(name) or _is_jagged(sample, outcome)):
@@ -40,7 +40,7 @@ def _are_whole(feature: Number, standardised: Matrix) -> bool:
 
 
 def _could_be_codes(feature: Number, standardised: Matrix) -> bool:
-    """Codes have a modest number of values. Amounts that are mostly zero are ruled out, since they are jagged too."""
+    """Tell whether there are a modest number of values. Mostly zero amounts are ruled out, as they are jagged too."""
     is_zero = np.abs(standardised.astype(float) * feature.scale + feature.mean) < 0.5
     return 2 < len(np.unique(standardised)) < min(1000, len(standardised) / 5) and is_zero.mean() < 0.7
 
@@ -51,9 +51,9 @@ def _is_jagged(values: Matrix, outcome: Floats) -> bool:
 
     _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
     means = np.bincount(level, outcome) / counts
-    place = counts.cumsum() - counts / 2
-    curves = [isotonic_regression(means, sample_weight=counts, increasing=way) for way in (True, False)]
-    curves.append(np.polynomial.Polynomial.fit(place, means, min(3, len(means) - 2), w=np.sqrt(counts))(place))
+    ranks = counts.cumsum() - counts / 2
+    curves = [isotonic_regression(means, sample_weight=counts, increasing=rises) for rises in (True, False)]
+    curves.append(np.polynomial.Polynomial.fit(ranks, means, min(3, len(means) - 2), w=np.sqrt(counts))(ranks))
     # With no more to explain than noise, this would be chi-squared with about len(means) degrees of freedom.
     unexplained = min((counts * (means - curve) ** 2).sum() for curve in curves) / max(outcome.var(), 1e-9)
     return bool(unexplained - len(means) > max(0.015 * len(values), 6 * np.sqrt(2 * len(means))))

@@ -25,12 +25,12 @@ from ccl_dist.tables.ids import join_ids, read_ids
 from ccl_dist.tables.numbers import marks_in_file, read_numbers
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches, thinned
 
-MIN_PEOPLE = 20
-MANY_VALUES = 100
-MAX_SHARE = 0.05  # of the rows. A commoner value is a placeholder or a category.
+MIN_PEOPLE = 20  # a column with fewer rare values names nobody
+MANY_VALUES = 100  # a column has many values if at most one pair of rows in so many shares one
+MAX_SHARE = 0.05  # a value that a greater share of the rows has is a placeholder or a category, not a person
 SAMPLE_ROWS = 20_000
-PAIRS = 500
-ENOUGH_COLUMNS = 64
+PAIRS = 500  # about so many pairs of rows are compared
+ENOUGH_COLUMNS = 64  # about so many columns are compared
 
 _PERSON = "person|patient|customer|client|user|subject|member|employee|student|applicant|participant|account"
 _CALLED_A_PERSON = re.compile(rf"(^| )({_PERSON}|ssn|e ?mail|phone) ?(id|no|nr|number|key|name|code)?$|^(full ?)?name$")
@@ -43,7 +43,7 @@ SENTENCE = r"(?s)(\S+\s+){4}.*"
 
 @dataclass(frozen=True)
 class People:
-    """Who the rows of a table are."""
+    """Which rows of a table are the same person's, and which columns tell so."""
 
     ids: Ints
     """[rows]: equal for the rows of one person."""
@@ -65,7 +65,7 @@ class Holds(Enum):
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnSample:
     """A sample of one column."""
 
     name: str
@@ -75,7 +75,7 @@ class Column:
     amounts: Floats | None = None
     is_spelt_personally: bool = False
 
-    def take(self, rows: Ints) -> "Column":
+    def take(self, rows: Ints) -> "ColumnSample":
         return replace(self, codes=self.codes[rows], amounts=None if self.amounts is None else self.amounts[rows])
 
 
@@ -84,14 +84,13 @@ class OtherColumns:
     """The columns against which a suspect is checked. Most of them stay the same among one person's rows."""
 
     names: NDArray[np.str_]
-    """[columns]."""
     cells: Floats
     """[rows, columns]: the amounts, or else the codes."""
     are_amounts: Mask
-    """[columns]."""
+    """[columns]: which of the columns hold amounts."""
 
     @classmethod
-    def of(cls, columns: Sequence[Column]) -> "OtherColumns":
+    def of(cls, columns: Sequence[ColumnSample]) -> "OtherColumns":
         """Stack the columns into one matrix. Of a wide table, only evenly spaced ones are kept, to save time."""
         columns = thinned(columns, ENOUGH_COLUMNS)
         cells = [column.codes if column.amounts is None else column.amounts for column in columns]
@@ -112,13 +111,13 @@ class Suspect:
     """A column whose values may each belong to one person."""
 
     columns: list[str]
-    """Its name. There are several if the parts of a person's name are taken together."""
+    """The column's name, or several names if the parts of a person's name are taken together."""
     is_named: bool
     """Whether its header or its spelling suggests people, and not only the other columns."""
     n_agreeing: int
     """How many other columns stay the same among the rows that share a value."""
     is_amount: bool = False
-    """An amount keeps a person's rows together, and stays an input."""
+    """Whether it is a measured amount, which keeps a person's rows together but stays an input."""
 
 
 def find_people(
@@ -162,7 +161,7 @@ def _tied(table: Table, suspects: list[Suspect], named_by: list[str]) -> People:
     """
     ids = np.arange(len(table))
     tied_by: list[str] = []
-    for suspect in sorted(suspects, key=lambda each: (not each.is_named, -each.n_agreeing)):
+    for suspect in sorted(suspects, key=lambda suspect: (not suspect.is_named, -suspect.n_agreeing)):
         if tied_by and not suspect.is_named and suspect.n_agreeing < 2:
             continue
         key = combined(without_placeholders(read_ids(table, column)) for column in suspect.columns)
@@ -173,10 +172,10 @@ def _tied(table: Table, suspects: list[Suspect], named_by: list[str]) -> People:
     return People(ids, named_by, tied_by)
 
 
-def _examine(column: Column, others: OtherColumns) -> Suspect | None:
+def _examine(column: ColumnSample, others: OtherColumns) -> Suspect | None:
     """Return the column as a suspect if it has a header such as `customer`, or else two of the signs below."""
     counts = np.bincount(column.codes[column.codes != MISSING])
-    rare = counts[(counts > 0) & (counts <= max(1, MAX_SHARE * len(column.codes)))]
+    rare = counts[(counts > 0) & (counts <= max(1, MAX_SHARE * len(column.codes)))]  # the sizes of possible people
     if len(rare) < MIN_PEOPLE or column.holds is Holds.OTHER:
         return None
     is_called_a_person = _is_called(_CALLED_A_PERSON, column) and column.holds is not Holds.AMOUNTS
@@ -201,7 +200,7 @@ def _examine(column: Column, others: OtherColumns) -> Suspect | None:
     return Suspect([column.name], is_named, n_agreeing) if is_called_a_person or sum(signs) >= 2 else None
 
 
-def _are_spread_like_ids(column: Column) -> bool:
+def _are_spread_like_ids(column: ColumnSample) -> bool:
     """Tell whether the numbers are whole and lie evenly over their range. Measured amounts heap up somewhere."""
     if column.holds is not Holds.WHOLE_NUMBERS or column.amounts is None:
         return False
@@ -209,7 +208,7 @@ def _are_spread_like_ids(column: Column) -> bool:
     return bool(np.abs(values - np.linspace(values[0], values[-1], len(values))).max() < 0.1 * np.ptp(values))
 
 
-def _count_agreeing(column: Column, others: OtherColumns) -> int:
+def _count_agreeing(column: ColumnSample, others: OtherColumns) -> int:
     """Count the `others` that differ far less between rows that share a value than between rows of neighbouring values.
 
     So a column that is only computed from this one, as an age band is from an age, does not count.
@@ -233,41 +232,42 @@ def _follows_from(codes: Ints, target: Ints) -> bool:
     return len(np.unique(combined([codes, target]))) == len(np.unique(target))
 
 
-def _is_called(pattern: re.Pattern[str], column: Column) -> bool:
+def _is_called(pattern: re.Pattern[str], column: ColumnSample) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", column.name).strip().lower()
     return bool(pattern.search(words))
 
 
-def _sample(table: Table) -> tuple[Ints, list[Column]]:
+def _sample(table: Table) -> tuple[Ints, list[ColumnSample]]:
     """Return the positions of some rows that all differ, and their columns. copies.py deals with equal rows."""
     if len(table) <= MIN_PEOPLE:
         return np.zeros(0, np.int64), []
     rows = np.sort(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
     sample = table.sample(rows)
-    file_mark = cache(partial(marks_in_file, sample))
+    file_marks = cache(partial(marks_in_file, sample))
     columns = []
     for name in table.columns:
         with suppress(UserError):  # what cannot be read is refused, with its cause, where the inputs are read
             if not holds_vectors(sample[name]):
-                columns.append(_read(sample, name, file_mark))
-    distinct = np.sort(np.unique(combined(each.codes for each in columns), return_index=True)[1])
+                columns.append(_read(sample, name, file_marks))
+    distinct = np.sort(np.unique(combined(column.codes for column in columns), return_index=True)[1])
     return rows[distinct], [column.take(distinct) for column in columns]
 
 
-def _read(sample: Table, name: str, file_mark: Callable[[], set[str]]) -> Column:
+def _read(sample: Table, name: str, file_marks: Callable[[], set[str]]) -> ColumnSample:
     kind = cell_type(sample[name])
     is_date = kind in (CellType.DATE, CellType.DURATION) or (kind is CellType.TEXT and looks_like_dates(sample, name))
     if not is_date and kind is not CellType.CATEGORY:
-        numbers = read_numbers(sample, name, file_mark)
+        numbers = read_numbers(sample, name, file_marks)
         codes, distinct = pd.factorize(numbers.values, sort=True)
         words = len(sample.text(name).filter(numbers.unreadable).unique()) if numbers.unreadable.any() else 0
         if words <= len(distinct) / 4:  # a word such as `unknown` counts once, however many rows have it
             is_whole = np.array_equal(numbers.values, numbers.values.round(), equal_nan=True)
-            return Column(name, Holds.WHOLE_NUMBERS if is_whole else Holds.AMOUNTS, codes, numbers.values)
+            return ColumnSample(name, Holds.WHOLE_NUMBERS if is_whole else Holds.AMOUNTS, codes, numbers.values)
     text = sample.text(name)
     is_filled = ~is_missing(text, sample.conventions)
     codes = np.where(is_filled, pd.factorize(text.to_pandas(), sort=True)[0], MISSING)
     values = text.filter(is_filled).unique()
     if is_date or not len(values) or matches(values, SENTENCE).mean() > 0.5:
-        return Column(name, Holds.OTHER, codes)
-    return Column(name, Holds.WORDS, codes, is_spelt_personally=bool(matches(values, _SPELT_PERSONALLY).mean() > 0.9))
+        return ColumnSample(name, Holds.OTHER, codes)
+    is_spelt_personally = bool(matches(values, _SPELT_PERSONALLY).mean() > 0.9)
+    return ColumnSample(name, Holds.WORDS, codes, is_spelt_personally=is_spelt_personally)

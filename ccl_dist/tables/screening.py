@@ -1,9 +1,9 @@
 """Screening finds out which rows belong together, for commands and estimators alike. It keeps to four rules.
 
 1. What the user declares is final: ids, a split, and the columns to keep.
-2. An exact fact may act: the same pixels, a column from which the attribute follows, a row between two others.
+2. An exact fact is acted on: the same pixels, a column from which the attribute follows, a row between two others.
 3. A guess only makes the result more careful. It keeps rows in one split, or values out of an export.
-4. Where rows may be copies or different people, a certificate holds under both readings.
+4. Where equal rows may be copies or different people, a certificate must hold either way.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -61,7 +61,7 @@ def screen(
     `whole_rows` [rows] are keys of inputs that are no columns, such as texts or the pixels of images.
     """
     people = find_people(table, declared, [groups, *labels], ids)
-    classes = combined([np.zeros(len(table)), *(each.codes for each in labels)])
+    classes = combined([np.zeros(len(table)), *(label.codes for label in labels)])
     keys = None if whole_rows is None else combined([whole_rows])
 
     def columns() -> Iterator[Any]:
@@ -71,7 +71,7 @@ def screen(
         if people.tied_by:
             yield people.ids
 
-    if are_images or ids is not None:  # the same pixels, or one person's equal rows, are no matter of chance
+    if are_images or ids is not None:  # images, and one person's rows, are never equal by chance
         known = [classes] if ids is None else [classes, ids]
         originals = first_of_equals(combined(columns(), combined(known, keys)))
     else:

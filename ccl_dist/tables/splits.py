@@ -24,7 +24,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], Split.VAL),
     **dict.fromkeys(["test", "testing", "holdout"], Split.TEST),
 }
-MOST_FOLDS = 20
+MOST_FOLDS = 20  # no more test folds are checked for being empty
 
 
 def draw_split(
@@ -32,7 +32,8 @@ def draw_split(
 ) -> NDArray[np.int8]:
     """Complete the `given` split: whichever of test and validation it lacks comes out of its training rows.
 
-    With `points` [rows], a row's split does not depend on the other rows, unless they are too few to fill each part.
+    Rows with the same `ids` stay together. `points` [rows] lie in [0, 1), and each part takes a stretch of that line.
+    A row's split then does not depend on the other rows, unless they are too few to fill each part.
     """
     if not data.holds_rows_out:
         return np.full(len(ids), Split.TRAIN, np.int8)
@@ -46,7 +47,7 @@ def draw_split(
         if (split == part).any():
             continue
         train = np.flatnonzero(split == Split.TRAIN)
-        if points is not None and _fill_each_fold(points[train], fraction, part):
+        if points is not None and _can_split_by_points(points[train], fraction, part):
             split[train[(points[train] / fraction).astype(int) == fold]] = part
             points = (points - (fold + 1) * fraction) % 1 / (1 - fraction)  # the rest of the line, stretched to 1
         else:
@@ -55,7 +56,7 @@ def draw_split(
     return split
 
 
-def _fill_each_fold(points: Floats, fraction: float, part: Split) -> bool:
+def _can_split_by_points(points: Floats, fraction: float, part: Split) -> bool:
     """Tell whether the `points` leave no fold empty, and leave some rows for training.
 
     All test folds are checked, since their runs must split the same way, or some rows would be tested twice.
@@ -65,10 +66,10 @@ def _fill_each_fold(points: Floats, fraction: float, part: Split) -> bool:
     return bool(counts[:folds].all() and counts[0] < len(points))
 
 
-def _exact_fold(ids: Ints, people: int, fraction: float, fold: int, rng: np.random.Generator) -> Mask:
+def _exact_fold(ids: Ints, n_people: int, fraction: float, fold: int, rng: np.random.Generator) -> Mask:
     """Return the rows of a `fold`. The people are shuffled, and each fold takes the next `fraction` of the rows."""
-    sizes = np.bincount(ids, minlength=people)
-    order = rng.permutation(people)
+    sizes = np.bincount(ids, minlength=n_people)
+    order = rng.permutation(n_people)
     before = sizes[order].cumsum() - sizes[order]
     start = round(fold * fraction * len(ids))
     stop = round((fold + 1) * fraction * len(ids))

@@ -1,4 +1,4 @@
-"""The files of Stata, SPSS and Weka."""
+"""Read the files of Stata, SPSS and Weka. `STATA`, `SPSS` and `ARFF` tell how each kind of file starts."""
 
 import re
 from typing import IO, Any
@@ -19,17 +19,17 @@ def read_labelled(stream: IO[bytes], origin: str, is_stata: bool, encoding: str 
 
     read: Any = pyreadstat.read_dta if is_stata else pyreadstat.read_sav
     try:
-        described = read(stream, metadataonly=True, encoding=encoding)[1]
-        check_shape(origin, described.number_rows or 0, described.number_columns)
+        metadata = read(stream, metadataonly=True, encoding=encoding)[1]
+        check_shape(origin, metadata.number_rows or 0, metadata.number_columns)
         stream.seek(0)
         frame = pd.DataFrame(read(stream, encoding=encoding, output_format="dict")[0]).infer_objects()
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeDecodeError) as error:
         raise UserError(
             f"{origin} cannot be read ({error}). Save it again, or set data.encoding.", code="damaged-file"
         ) from error
-    singles = [column for column, kind in described.readstat_variable_types.items() if kind == "float"]
+    singles = [column for column, kind in metadata.readstat_variable_types.items() if kind == "float"]
     frame = frame.astype(dict.fromkeys(singles, "float32"))  # as it was stored, so that its 0.3 is a rule's 0.3
-    for column, labels in described.variable_value_labels.items():
+    for column, labels in metadata.variable_value_labels.items():
         is_labelled = frame[column].isin(labels)
         if is_labelled.any():
             frame[column] = frame[column].astype(object).mask(is_labelled, frame[column].map(labels))
@@ -39,7 +39,8 @@ def read_labelled(stream: IO[bytes], origin: str, is_stata: bool, encoding: str 
 def read_arff(text: str, origin: str) -> Table:
     import arff
 
-    text = re.sub(r"(?im)^(\s*@attribute\s+('.*?'|\".*?\"|\S+)\s+)date\b.*", r"\1string", text)  # it has no dates
+    # liac-arff reads no dates, and no tab after a keyword.
+    text = re.sub(r"(?im)^(\s*@attribute\s+('.*?'|\".*?\"|\S+)\s+)date\b.*", r"\1string", text)
     text = re.sub(r"(?im)^(\s*@(relation|attribute))\t", r"\1 ", text)
     try:
         content = arff.loads(text)

@@ -21,8 +21,9 @@ MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
 _EXCEL_ERRORS = {"#n/a", "#null!", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "#nv"}
 ALWAYS = frozenset({"", "?", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", "na", *_EXCEL_ERRORS})
+"""The cells, in lower case, that mean "no value" in every kind of column."""
 DOUBTFUL = frozenset({"none", "-", "--", "\u2013", "\u2014", ".", "missing"})
-"""Missing among numbers and dates, but possibly a category among words."""
+"""These cells mean "no value" among numbers and dates. Among words they may be a category."""
 _ZERO_DECIMALS = r"([.,]0{1,2}|[.,]0{4,})?"  # three zeros may be thousands
 _ROW_NUMBER = re.compile(r"(?i:(^|[\W_])(id|key|uuid|index|no|nr|ssn))$|[a-z]I[dD]$")
 UNNAMED = "unnamed column "
@@ -65,13 +66,17 @@ class Conventions:
     missing: Sequence[str] = ()
     not_missing: Sequence[str] = ()
     na_is_no_group: bool = False
+    """Whether a sensitive value of NA counts as missing even where it looks like a group, as beside EU."""
     as_formerly: bool = False
     """Whether a run of an earlier format reads the table. It takes every label and attribute as it is written."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Some rows of a source. A column is fetched only when it is asked for."""
+    """Some rows of a source. A column is fetched only when it is asked for.
+
+    A *source row* is counted among all rows that were read, and a *position* among the rows still in the table.
+    """
 
     origin: str
     """Where the table came from, for messages."""
@@ -86,6 +91,7 @@ class Table:
     notes: tuple[str, ...] = ()
     """What the reader skipped or repaired."""
     unit: str = "line"
+    """What messages call the `lines`: `line` or `row`."""
     encoding: str | None = None
     """The encoding of a text file."""
     is_in_memory: bool = False
@@ -93,7 +99,7 @@ class Table:
     place: Callable[[int], str] | None = None
     """Tells where a source row came from, if the table was put together from several files."""
     embedding_parts: tuple[str, ...] = ()
-    """The columns from which its column of embeddings was put together, if it was."""
+    """The columns that `with_embedding` has joined into one column of embeddings, if any."""
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, origin: str, lines: Any = None, unit: str = "line") -> "Table":
@@ -117,7 +123,7 @@ class Table:
         cells = self.fetch(column)
         if isinstance(cells.dtype, pd.SparseDtype):
             cells = cells.sparse.to_dense()
-        are_first_rows = len(self) == 0 or self.rows[-1] == len(self) - 1
+        are_first_rows = len(self) == 0 or self.rows[-1] == len(self) - 1  # enough, since the rows ascend
         return cells.iloc[: len(self)] if are_first_rows else cells.take(self.rows)
 
     def text(self, column: str) -> pa.Array:
@@ -138,7 +144,8 @@ class Table:
                 f"Column {column!r} of {self.origin} holds lists or records. Flatten it, or add it to data.drop.",
                 code="nested-cells",
             ) from error
-        return pa.array([*map(spelling, values), ""], pa.large_string()).take(codes % (len(values) + 1))
+        texts = pa.array([*map(spelling, values), ""], pa.large_string())
+        return texts.take(codes % len(texts))  # a missing cell has the code -1, and so gets the final ""
 
     def cell(self, column: str, position: int) -> str:
         return self.text(column)[position].as_py()
@@ -159,13 +166,13 @@ class Table:
     def with_column(self, name: str, cells: pd.Series) -> "Table":
         """Add or replace a column. It needs `cells` for all source rows."""
         columns = tuple(dict.fromkeys([*self.columns, name]))
-        return replace(self, columns=columns, fetch=lambda each: cells if each == name else self.fetch(each))
+        return replace(self, columns=columns, fetch=lambda asked: cells if asked == name else self.fetch(asked))
 
     def head(self, count: int) -> "Table":
         return replace(self, rows=self.rows[:count])
 
     def sample(self, positions: Ints) -> "Table":
-        """Return these rows as a source of their own, which fetches each column only once."""
+        """Return the rows at `positions` as a source of their own, which fetches each column only once."""
         rows = self.rows[positions]
         fetch = cache(lambda column: self.fetch(column).take(rows))
         return replace(self, fetch=fetch, lines=self.lines[rows], rows=np.arange(len(rows)), place=None)
@@ -283,7 +290,7 @@ def readings_of(rule: str) -> list[tuple[str, str, str]]:
 
 
 def is_missing(text: pa.Array, conventions: Conventions, *, in_numbers: bool = False) -> Mask:
-    """Tell which cells mean "no value". More words do so `in_numbers`, where they cannot be categories."""
+    """Tell which cells mean "no value". In a column of numbers or dates, `in_numbers` adds the `DOUBTFUL` words."""
     words = ALWAYS | DOUBTFUL if in_numbers else ALWAYS - {word.lower() for word in conventions.not_missing}
     lower = pc.utf8_lower(text)
     missing = pc.is_in(lower, _as_array(words)).to_numpy(zero_copy_only=False)

@@ -14,8 +14,8 @@ from ccl_dist.tables.categories import MISSING, Categories, category_key, catego
 from ccl_dist.tables.numbers import read_numbers, require_numbers
 from ccl_dist.tables.table import CellType, Table, cell_type, column_of, readings_of
 
-MAX_NUMERIC_VALUES = 20
-MAX_GROUP_CODES = 50
+MAX_NUMERIC_VALUES = 20  # a column with more different numbers needs a rule, unless the numbers are codes
+MAX_GROUP_CODES = 50  # up to so many whole numbers may be codes of groups
 MAX_GROUPS = 200
 MAX_CLASSES = 1000
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
@@ -25,7 +25,7 @@ NO_AND_YES = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "
 
 @dataclass(frozen=True)
 class Target:
-    """A column, or a rule on one."""
+    """An attribute or a label. It is a column, or a rule on a column: `age>25` has a `relation` and a `value`."""
 
     name: str
     column: str
@@ -57,21 +57,22 @@ def parse_targets(table: Table, specs: Sequence[str], setting: str) -> list[Targ
         elif "," in spec and all(table.find(column_of(part)) for part in spec.split(",")):
             targets += parse_targets(table, [part.strip() for part in spec.split(",")], setting)
         elif rule:
-            relation = "==" if rule[1] == "=" else rule[1]
-            targets.append(Target(spec, table.require(rule[0], setting), relation, rule[2].strip("'\"")))
+            name, sign, value = rule
+            relation = "==" if sign == "=" else sign
+            targets.append(Target(spec, table.require(name, setting), relation, value.strip("'\"")))
         else:
-            table.require(spec, setting)
+            table.require(spec, setting)  # raises the error for an unknown column
     return targets
 
 
 def _as_rule(spec: str, table: Table) -> tuple[str, str, str] | None:
     """Cut a spec into column, relation and value. Names may hold signs too, so the longest that is a column wins."""
     readings = readings_of(spec)
-    return next((each for each in reversed(readings) if table.find(each[0])), readings[0] if readings else None)
+    return next((rule for rule in reversed(readings) if table.find(rule[0])), readings[0] if readings else None)
 
 
 def read_attributes(table: Table, targets: Sequence[Target]) -> dict[str, Categories]:
-    """Return each target's own groups."""
+    """Return the groups of each attribute on its own, by the attribute's name."""
     return {target.name: read_target(table, target, "group", MAX_GROUPS) for target in targets}
 
 
@@ -93,13 +94,13 @@ def read_groups(table: Table, targets: Sequence[Target]) -> Categories:
         for target, part in zip(targets, parts, strict=True)
     ]
     names = tuple(" & ".join(words[i] for words, i in zip(spelt, row, strict=True)) for row in combinations)
-    every = np.full(len(table), MISSING)
-    every[known] = codes.ravel()
-    return Categories(every, names)
+    all_codes = np.full(len(table), MISSING)
+    all_codes[known] = codes.ravel()
+    return Categories(all_codes, names)
 
 
 def read_labels(table: Table, target: Target, positive: str | None, has_sides: bool = True) -> Categories:
-    """Return a task's classes. If the task `has_sides`, a positive and a negative one, the positive class is second."""
+    """Return a task's classes. If it `has_sides`, or `positive` names a class, `orient` puts the positive second."""
     labels = read_target(table, target)
     if len(labels.names) < 2:
         blanks = setting("data.blank_is_no", [target.column])
@@ -118,7 +119,7 @@ def orient(labels: Categories, name: str, positive: str | None, reads_lists: boo
     Where cells list several findings, as in `Fluid|Shadow`, every cell that lists the positive one counts.
     """
     keys = category_keys(labels.names)
-    listing = _listing(labels.names, positive) if positive is not None and reads_lists else []
+    listing = _names_listing(labels.names, positive) if positive is not None and reads_lists else []
     if positive is not None and listing:
         return _binary(np.isin(labels.codes, listing), labels.codes == MISSING, (f"not {positive}", positive))
     if positive is not None:
@@ -139,7 +140,7 @@ def orient(labels: Categories, name: str, positive: str | None, reads_lists: boo
     elif are_no_and_yes(*reversed(keys)):
         chosen = 0
     else:
-        chosen = 1 - int(labels.sizes()[::-1].argmin())
+        chosen = 1 - int(labels.sizes()[::-1].argmin())  # the rarer class, or the second in a tie
         log.warning(
             "[rarer-class] Taking the rarer class, %r, as the positive one of %r. "
             "Equal opportunity depends on this; to choose, "
@@ -161,7 +162,7 @@ def findings_in(names: Sequence[str]) -> list[list[str]]:
     return found
 
 
-def _listing(names: Sequence[str], finding: str) -> list[int]:
+def _names_listing(names: Sequence[str], finding: str) -> list[int]:
     """Return the positions of the names that list the `finding`. There are none unless one lists it among others."""
     found = {position: parts for position, parts in enumerate(findings_in(names)) if category_key(finding) in parts}
     return list(found) if any(len(parts) > 1 for parts in found.values()) else []
@@ -172,7 +173,7 @@ def are_no_and_yes(first: str, second: str) -> bool:
 
 
 def read_target(table: Table, target: Target, noun: str = "class", limit: int = MAX_CLASSES) -> Categories:
-    """Read the target's values, each of which is a `noun`. A rule has two, and the second is where it holds."""
+    """Read the target's values. Each is a `noun`: a class, group or prediction. A rule has two: false, then true."""
     if target.relation is not None:
         return _apply_rule(table, target, target.relation)
     column = target.column
@@ -212,7 +213,7 @@ def _are_codes(values: Floats, noun: str) -> bool:
     """Tell whether many distinct numbers, which are sorted, each name a `noun` and measure nothing."""
     if (values != values.round()).any():
         return False
-    if noun == "class":  # they are counted off, though a few may not occur
+    if noun == "class":  # classes are numbered from about 0, though a few numbers may not occur
         return bool(0 <= values[0] <= 2 and len(values) > 0.8 * values[-1])
     return noun == "prediction" or len(values) <= MAX_GROUP_CODES
 

@@ -15,12 +15,12 @@ from ccl_dist.core.errors import UserError, did_you_mean
 from ccl_dist.tables.grid import MAX_TITLES, SAMPLE_ROWS, Grid, Line, count_expected, find_header, table_of_grid
 from ccl_dist.tables.table import Table, check_shape
 
-UNCOMPUTED = "(a formula without its value)"
+UNCOMPUTED = "(a formula without its value)"  # stands in the cell, and is refused only if the column is used
 
 
 def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], worksheet: str | None) -> Table:
     markup = _markup(stream, origin)
-    has_merges = b"mergeCell " in markup  # openpyxl's fast reader knows nothing of them
+    has_merges = b"mergeCell " in markup  # openpyxl's fast reader ignores merged cells
     sheets = {sheet.title: sheet for sheet in _workbook(stream, origin, read_only=not has_merges).worksheets}
     worksheet = worksheet or _likeliest(sheets, origin, expected)
     if worksheet not in sheets:
@@ -39,7 +39,7 @@ def read_worksheet(stream: IO[bytes], origin: str, expected: Sequence[str], work
     check_shape(origin, len(rows), width)
     values = np.array([row + [""] * (width - len(row)) for row in rows], object)  # a row ends at its last filled cell
     body = values[1:]
-    if re.search(rb"<(\w+:)?f[ >/]", markup):
+    if re.search(rb"<(\w+:)?f[ >/]", markup):  # the tag of a formula
         formulas = _workbook(stream, origin, data_only=False)[worksheet]
         for row, column in _uncomputed(sheet, formulas, b'fullCalcOnLoad="1"' in markup):
             if row >= first:
@@ -108,18 +108,19 @@ def _broken(origin: str) -> UserError:
 def _uncomputed(values: Any, formulas: Any, awaits_calculation: bool) -> list[tuple[int, int]]:
     """Return the row and column of each formula without a value. openpyxl stores none, and XlsxWriter stores 0."""
     rows = zip(values.iter_rows(), formulas.iter_rows(), strict=False)
-    cells = [(own, cell) for row in rows for own, cell in zip(*row, strict=False) if cell.data_type == "f"]
-    are_placeholders = awaits_calculation and all(own.value in (0, None) for own, _ in cells)
+    cells = [(stored, cell) for row in rows for stored, cell in zip(*row, strict=False) if cell.data_type == "f"]
+    are_placeholders = awaits_calculation and all(stored.value in (0, None) for stored, _ in cells)
     return [
         (cell.row, cell.column)
-        for own, cell in cells
-        if own.data_type == "n" and (are_placeholders or own.value is None)
+        for stored, cell in cells
+        if stored.data_type == "n" and (are_placeholders or stored.value is None)
     ]
 
 
 def _rows(sheet: Any) -> Iterator[list[Any]]:
     for values in sheet.iter_rows(values_only=True):
-        yield [value.strip() if isinstance(value, str) else "" if value is None else value for value in values]
+        cells = ("" if value is None else value for value in values)
+        yield [cell.strip() if isinstance(cell, str) else cell for cell in cells]
 
 
 def _filled_lines(sheet: Any) -> Iterator[Line]:
