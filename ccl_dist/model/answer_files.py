@@ -1,4 +1,8 @@
-"""The files that `ccl embed` and `ccl predict` write, a part at a time, and how to tell them from a user's own."""
+"""The files that `ccl embed` and `ccl predict` write, a part at a time, and how to tell them from a user's own.
+
+The output is a table, or else an array of embeddings in a .npy file. An array has no names, so CSV files beside it, its
+companions, say what each row is and which images were skipped. `sources` are the files that the command depends on.
+"""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,8 +15,8 @@ from ccl_dist.core.storage import atomic
 from ccl_dist.data.image_names import kept_columns_of, listing_of
 from ccl_dist.model.table_files import has_columns, refuse_unknown_suffix
 
-NPY_HEADER = 246  # numpy would pad it to 118 bytes, so by this length we know our own files
-NPY_START = b"\x93NUMPY\x01\x00" + NPY_HEADER.to_bytes(2, "little")
+NPY_HEADER_BYTES = 246  # bytes; numpy would pad a header to 118, so by this length we know our own files
+NPY_START = b"\x93NUMPY\x01\x00" + NPY_HEADER_BYTES.to_bytes(2, "little")  # the magic, version 1.0, and that length
 
 
 def is_array(out: Path) -> bool:
@@ -20,7 +24,10 @@ def is_array(out: Path) -> bool:
 
 
 def names_beside(array: Path, key: str) -> Path:
-    """Return the path of the table that has the file and the kept columns of each row of a .npy file."""
+    """Return the path of the table that names each row of a .npy file, and has any columns that `--keep` copied.
+
+    `key` is `file` if the rows are images, and `row` if they are a table's.
+    """
     return listing_of(array) if key == "file" else kept_columns_of(array)
 
 
@@ -47,7 +54,7 @@ def write_array(parts: Iterable[Matrix], shape: tuple[int, int], out: Path) -> N
     """Write consecutive rows as one .npy file of this `shape`, and delete the tables that described an earlier one."""
     with atomic(out) as scratch, scratch.open("wb") as file:
         header = repr({"descr": "<f4", "fortran_order": False, "shape": shape})
-        file.write(NPY_START + header.ljust(NPY_HEADER - 1).encode() + b"\n")
+        file.write(NPY_START + header.ljust(NPY_HEADER_BYTES - 1).encode() + b"\n")
         for part in parts:
             file.write(part.astype("<f4").tobytes())
         file.flush()
@@ -73,6 +80,7 @@ def _companions(array: Path) -> dict[Path, Callable[[Path], bool]]:
     """
 
     def lists_rows(start: bytes) -> Callable[[Path], bool]:
+        """Test for a header that is just `start`, or has further columns after it. Our CSV lines end in CR LF."""
         has_array = array.is_file() and starts_with(NPY_START)(array)
         if has_array:
             return starts_with(start + b"\r", start + b",")
@@ -87,6 +95,6 @@ def _companions(array: Path) -> dict[Path, Callable[[Path], bool]]:
 
 def _are_answers(columns: list[str]) -> bool:
     """Whether these are the columns of a table that `predict` or `embed` wrote."""
-    ends = {column.rpartition(".")[2] for column in columns}
-    kinds = {"prediction", "class", "score"}, {"cluster", "confidence"}, {"embedding0"}
-    return columns[0] in ("row", "file") and any(kind <= ends for kind in kinds)
+    without_task = {column.rpartition(".")[2] for column in columns}  # with several tasks, a column is <task>.<name>
+    telltale_sets = {"prediction", "class", "score"}, {"cluster", "confidence"}, {"embedding0"}
+    return columns[0] in ("row", "file") and any(names <= without_task for names in telltale_sets)

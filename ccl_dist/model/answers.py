@@ -1,4 +1,8 @@
-"""A stream's batches, put together in memory in the order of the inputs."""
+"""A stream's batches, put together in memory in the order of the inputs.
+
+A stream yields each batch with the positions of its inputs, in any order, and leaves out images that were skipped. The
+answers are the columns that a model's last stage computes, such as `prediction` and `score`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -41,7 +45,10 @@ def frame_of_answers(
 
 
 def _gathered(stream: BatchStream, answer: Callable[[Matrix], list[NDArray[Any]]]) -> list[NDArray[Any]]:
-    """Apply `answer` to every batch, and join each of its arrays over all inputs. With no batch, return no arrays."""
+    """Apply `answer` to every batch, and join each of its arrays [n, ...] into one [inputs, ...].
+
+    The entries of skipped inputs are left uninitialised. With no batch, return no arrays.
+    """
     answered: Iterable[tuple[Any, list[NDArray[Any]]]] = ((positions, answer(x)) for positions, x in stream.batches)
     count = stream.count
     if count is None:  # a generator's inputs are counted by reading them
@@ -62,7 +69,7 @@ def _with_gaps(values: NDArray[Any], is_gap: pd.Series) -> pd.Series:
 
 
 def kept_columns(table: Table | None, names: Sequence[str], output_columns: Sequence[str]) -> dict[str, Any]:
-    """Copy the input's columns of these `names`. None may have the name of one of the `output_columns`."""
+    """Copy the input's columns of these `names`. Refuse a name that is also among the `output_columns`."""
     kept = {}
     for name in names:
         if table is None:

@@ -1,4 +1,11 @@
-"""An export in the format of timm or transformers, which that library opens without ccl-dist."""
+"""An export in the format of timm or transformers, which that library opens without ccl-dist.
+
+An encoder's body is the library's network, without any layers that we put after it. Its base is the published model
+that the run started from, and `squares` is the stage that cuts and resizes its images.
+
+In transformers, the `whole` model may hold a classifier or a text tower besides the image tower, which is all that we
+train. The readout says which outputs are the features: see `Readout` in `nn/hub.py`.
+"""
 
 import json
 from contextlib import suppress
@@ -53,7 +60,10 @@ def _write_for_timm(encoder: Encoder, squares: Squares, folder: Path) -> None:
 
 
 def _write_for_transformers(encoder: Encoder, squares: Squares, folder: Path) -> dict[str, bool]:
-    """Write the model, after checking on random images that transformers gives the same features as we do."""
+    """Write the model, after checking on random images that transformers gives the same features as we do.
+
+    Returns whether the model has a text tower, a pooled output, and a map [n, channels, height, width] for its output.
+    """
     spec = encoder.spec
     network = cast(hub.HubNetwork, encoder.body)
     with hub.quietly(), seeded():
@@ -93,7 +103,11 @@ def _image_processor(squares: Squares, spec: EncoderSpec) -> Any:
 
 
 def _with_our_weights(network: hub.HubNetwork, base: Base | None) -> Any:
-    """Return the base model with `network`'s weights. Any classifier or text tower of its own stays as it was."""
+    """Return the base model with `network`'s weights. Any classifier or text tower of its own stays as it was.
+
+    If the base cannot be loaded, warn and return the image tower alone. That will not do if the features pass through
+    CLIP's projection, which lies outside the tower, so the error is then raised.
+    """
     try:
         whole = _base_model(base)
     except UserError as error:
@@ -107,26 +121,30 @@ def _with_our_weights(network: hub.HubNetwork, base: Base | None) -> Any:
     if network.readout == "projected":
         whole.visual_projection.load_state_dict(network.projection.state_dict())
     if hasattr(whole.config, "mask_ratio"):
-        whole.config.mask_ratio = 0.0
+        whole.config.mask_ratio = 0.0  # or a masked autoencoder drops patches even in evaluation mode
     return whole
 
 
 def _base_model(base: Base | None) -> Any:
-    """Load the published model that the run started from, with its classifier if it has one."""
+    """Load the published model that the run started from, with its classifier if it has one.
+
+    Refuse if the run does not record it, or if its weights have changed since.
+    """
     import transformers
 
     if base is None:
         raise UserError("The run does not record its base model.", code="no-base-model")
     config = json.loads(published_file(base.name, "config.json").read_bytes())
-    read = hub.read_model(base.name, config)
-    if read.checksum(read.readout) != base.checksum:
+    published = hub.read_model(base.name, config)  # this drops any classifier
+    if published.checksum(published.readout) != base.checksum:
         raise UserError(f"The weights of {base.name} have changed since the run. Restore them.", code="weights-changed")
     class_names = config.get("architectures") or [""]
-    saved_as = getattr(transformers, class_names[0], None)
-    if saved_as is None or isinstance(read.model, saved_as) or "ImageClassification" not in saved_as.__name__:
-        return read.model
+    saved_as = getattr(transformers, class_names[0], None)  # the class that its makers saved it from
+    if saved_as is None or isinstance(published.model, saved_as) or "ImageClassification" not in saved_as.__name__:
+        return published.model
     with hub.asking_transformers(base.name, "Check its config.json."):
-        return hub.load_model(saved_as, base.name)[0]
+        with_classifier, _ = hub.load_model(saved_as, base.name)
+        return with_classifier
 
 
 def _takes_plainly(whole: Any, images: torch.Tensor) -> bool:
@@ -147,7 +165,8 @@ def _for_side(whole: Any, side: int) -> Any:
     weights = whole.state_dict()
     embeddings = hub.image_tower(whole).embeddings
     for name, wanted in resized.state_dict().items():
-        if wanted.shape != weights[name].shape:
+        if wanted.shape != weights[name].shape:  # only the table of positions depends on the side
+            # The interpolation needs only the shape of these tokens, [1, positions, dim].
             tokens = torch.zeros(1, *wanted.shape[-2:])
             weights[name] = embeddings.interpolate_pos_encoding(tokens, side, side).reshape(wanted.shape)
     resized.load_state_dict(weights)
@@ -155,10 +174,11 @@ def _for_side(whole: Any, side: int) -> Any:
 
 
 def _copy_tokenizer(name: str, folder: Path) -> None:
+    """Save the tokenizer of the published model `name` into `folder`, or warn if it cannot be had."""
     from transformers import AutoTokenizer
 
-    with suppress(UserError), hub.asking_transformers(name, ""):
-        published_file(name, "tokenizer_config.json")
+    with suppress(UserError), hub.asking_transformers(name, remedy=""):
+        published_file(name, "tokenizer_config.json")  # called only to fail if the model has no tokenizer
         hub.cache_first(AutoTokenizer, name, trust_remote_code=False).save_pretrained(folder)
         return
     log.warning("%s has no tokenizer at hand, so the export has none.", name)

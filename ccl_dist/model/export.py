@@ -1,4 +1,8 @@
-"""An export: the model's files, its metrics and a model card. It holds no row of the data."""
+"""An export: the model's files, its metrics and a model card. It holds no row of the data.
+
+A drop-in is an export in the format of timm or transformers. It holds the image network, and in a file of its own the
+plain head: any stages between that network and the embedding, as linear layers and ReLUs. That head is no classifier.
+"""
 
 import json
 import shutil
@@ -32,7 +36,7 @@ from ccl_dist.nn.weights import storable
 from ccl_dist.report.run_text import run_summary
 
 Origin = dict[str, Any]
-"""What a model card says besides the stages, as plain data."""
+"""What a model card says of how the model was made, as plain data. `origin_of` lists the keys."""
 
 
 def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], is_pretrained: bool = False) -> Origin:
@@ -41,6 +45,7 @@ def origin_of(config: Config, attributes: Sequence[str], data: dict[str, Any], i
     `data` is the summary that data.json holds. `is_pretrained` says whether the run loaded any weights.
     """
     model = config.model
+    # The card's words for the weights that training started from, or None if they were random.
     start = model.weights or model.backbone or (model.encoder if is_pretrained else None)
     if config.recipe.has("distillation"):
         start = f"{start or 'random weights'}, taught by {config.distill.teacher}"
@@ -76,7 +81,7 @@ def origin_of_run(run: RunFolder, step: int | None = None) -> Origin:
     origin = origin_of(config, config.data.sensitive, data, is_pretrained=WEIGHTS in run.status()["fingerprints"])
     origin["method"] = run.method_title()
     if step is not None:
-        return origin | {"step": step, "limits": {}}
+        return origin | {"step": step, "limits": {}}  # a checkpoint has no classifier that could keep to limits
     made = run.status()["provenance"]
     return origin | {
         "metrics": run.read("metrics.json"),
@@ -101,7 +106,11 @@ def write_export(model: Model, origin: Origin, out: Path, onnx: bool = False) ->
 
 
 def write_drop_in(model: Model, origin: Origin, out: Path, library: str) -> None:
-    """Write an export in the format of the `library` that defines the model's image network: timm or transformers."""
+    """Write an export in the format of the `library` that defines the model's image network: timm or transformers.
+
+    If no plain head can stand for the later stages, they are left out with a warning. That is refused unless the
+    backbone was fine-tuned, since otherwise it is those stages that hide the attribute.
+    """
     spec = _image_network(model).spec
     if spec.library != library:
         remedy = f"Use --format {spec.library}." if spec.library else "Leave --format out, and perhaps add --onnx."
@@ -119,9 +128,10 @@ def write_drop_in(model: Model, origin: Origin, out: Path, library: str) -> None
 
 
 def _write_drop_in(model: Model, origin: Origin, folder: Path) -> None:
+    """Write the image network, any plain head, the metrics and the card into `folder`."""
     network = _image_network(model)
-    head = plain_head(model)
-    outputs = write_network(network, cast(Squares, model.first), folder)
+    head = plain_head(model)  # empty if nothing follows the network, and None if what follows cannot be written
+    facts_for_card = write_network(network, cast(Squares, model.first), folder)
     if head:
         save_file({name: storable(weight) for name, weight in head.state_dict().items()}, folder / HEAD_FILE)
     if origin["metrics"]:
@@ -131,7 +141,7 @@ def _write_drop_in(model: Model, origin: Origin, folder: Path) -> None:
         model,
         origin,
         spec=network.spec,
-        **outputs,
+        **facts_for_card,
         head=source_code(head) if head else None,
         is_whole=head is not None,
     )

@@ -1,4 +1,7 @@
-"""Stages on disk: model.json lists them, and safetensors files hold their arrays."""
+"""Stages on disk: model.json lists them, and safetensors files hold their arrays.
+
+A drop-in is an export in the format of timm or transformers, which that library opens without ccl-dist.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -30,7 +33,9 @@ SHARED_FILE = "probes.safetensors"
 FILES = {*OWN_FILES.values(), SHARED_FILE}
 ONNX_FILE = "model.onnx"
 EXPORTED = {*FILES, DESCRIPTION, ONNX_FILE, "metrics.json", "README.md"}
+"""The files that a new export replaces or removes. Any others in its folder are the user's."""
 BACKBONE_FOLDER = "backbone"
+"""The folder within an export that holds a fine-tuned backbone, as a drop-in."""
 DROP_IN_LISTING = "ccl-dist.json"
 """In an export for timm or transformers, the list of the files that we wrote."""
 
@@ -44,7 +49,8 @@ def new_export(folder: Path) -> Iterator[Path]:
             f"{folder} is neither empty nor an earlier export. Choose another folder.", code="output-exists"
         )
     has_our_backbone = (folder / BACKBONE_FOLDER / DROP_IN_LISTING).is_file()
-    with atomic_folder(folder, EXPORTED | {BACKBONE_FOLDER} if has_our_backbone else EXPORTED) as scratch:
+    replaced = EXPORTED | {BACKBONE_FOLDER} if has_our_backbone else EXPORTED
+    with atomic_folder(folder, replaced) as scratch:
         yield scratch
 
 
@@ -61,7 +67,7 @@ def new_drop_in(folder: Path) -> Iterator[Path]:
             code="output-exists",
         )
     earlier = read_json(listing)["files"] if listing.is_file() else []
-    with atomic_folder(folder, {*earlier, DROP_IN_LISTING}) as scratch:
+    with atomic_folder(folder, replaced={*earlier, DROP_IN_LISTING}) as scratch:
         yield scratch
         written = sorted(path.name for path in scratch.iterdir())
         users_own = [name for name in written if name not in earlier and (folder / name).exists()]
@@ -133,6 +139,7 @@ def is_intact(folder: Path) -> bool:
 
 
 def _read_files(folder: Path, checksums: dict[str, str]) -> dict[str, Arrays]:
+    """Return the arrays of each of the model's files, by the file's name. A wrong checksum is an OSError."""
     files = {}
     for name in checksums.keys() & FILES:
         if sha256(folder / name) != checksums[name]:
@@ -142,6 +149,7 @@ def _read_files(folder: Path, checksums: dict[str, str]) -> dict[str, Arrays]:
 
 
 def _states(description: dict[str, Any], files: dict[str, Arrays]) -> list[State]:
+    """Pair each stage in `description`, the content of model.json, with its arrays. An earlier format is migrated."""
     stages, shared = migrations.model(description, files[SHARED_FILE])
     states = []
     for position, entry in enumerate(stages):

@@ -1,4 +1,8 @@
-"""Images as a caller hands them to a model: paths, sheets, bytes, PIL images, arrays and tensors."""
+"""Images as a caller hands them to a model: paths, sheets, bytes, PIL images, arrays and tensors.
+
+The first half lists them, under the caller's options, which are a `Reading`. A collection is a folder, an archive or a
+set of Parquet files. The second half, from `detached` on, decodes one image into a square of pixels.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sized
@@ -34,11 +38,12 @@ OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray 
 
 
 CHANNELS = (1, 3, 4)
+"""The numbers of channels that an image may have: grey, RGB and RGBA."""
 
 
 @dataclass(frozen=True)
 class Absent:
-    """A name that leads to no one image."""
+    """A name that leads to no image, or that fits several."""
 
     name: str
     reason: str
@@ -51,6 +56,7 @@ class Listed:
     images: Iterable[Any]
     """Each is a `File`, an `Absent` or an image in memory. A generator is left to be read once, later."""
     count: int | None
+    """The number of images, or None if only reading them will tell."""
     sheet: Table | None = None
 
 
@@ -61,9 +67,9 @@ class ListedFiles(Opened):
     key = "file"
 
     files: Files
-    """The files, each named as the caller named it."""
+    """An entry for each input, named as the caller named it. That of an absent image is a placeholder."""
     absent: dict[int, str]
-    """By position, why a name leads to no one image."""
+    """By position, the reason for each name that leads to no image, or that fits several."""
     table: Table | None = None
 
     def __len__(self) -> int:
@@ -88,7 +94,7 @@ class ListedFiles(Opened):
         return ListedFiles(self.files.take(positions), absent)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.files.stamps, self.absent)
+        return fingerprint(self.files.stamps, self.absent)  # a stamp is a hash of a file's path, size and times
 
 
 def list_inputs(inputs: Any, reading: Reading) -> Listed:
@@ -116,8 +122,8 @@ def list_path(path: Path, reading: Reading) -> ListedFiles:
     """List the images of a sheet, a folder, an archive or Parquet files, or the one image at `path`."""
     if is_parquet(path.name) and path.is_file() and not reading.folder:
         described = read_parquet_images(Listing.of([path]).loose, reading.file_column)
-        if described:
-            return ListedFiles(described.files, {}, described.table)
+        if described:  # it holds the images themselves; if it only names them, it is a sheet
+            return ListedFiles(described.files, absent={}, table=described.table)
     if _is_sheet(path):
         sheet = read_table(path, encoding=reading.encoding)
         return _checked(_list_sheet(sheet, reading.folder or path.parent, reading.file_column), reading)
@@ -125,7 +131,7 @@ def list_path(path: Path, reading: Reading) -> ListedFiles:
         return _checked(_list_collection(path, reading), reading)
     _refuse_a_sheets_arguments(reading)
     absent = {} if path.is_file() else {0: f"{path} is not a file. Check the path."}
-    return _checked(ListedFiles(Files.at([bytes(path)], [bytes(path)]), absent), reading)
+    return _checked(ListedFiles(Files.at(names=[bytes(path)], paths=[bytes(path)]), absent), reading)
 
 
 def _is_sheet(path: Path) -> bool:
@@ -151,22 +157,26 @@ def _checked(listed: ListedFiles, reading: Reading) -> ListedFiles:
 
 
 def _list_collection(root: Path, reading: Reading) -> ListedFiles:
-    """List the images in a folder, an archive or Parquet files."""
+    """List the images in a folder, an archive or Parquet files.
+
+    The listing's table has the Parquet files' other columns or, if columns are wanted, any metadata beside the images.
+    """
     collection = Collection.of(root, Listing.of([root]).distinct())
     described = collection.in_parquet(reading.file_column)
     if described:
-        return ListedFiles(described.files, {}, described.table)
+        return ListedFiles(described.files, absent={}, table=described.table)
     _refuse_a_sheets_arguments(reading)
     collection.refuse_if_empty()
     for line in collection.left_out:
         log.warning("%s", line)
     pictures = collection.pictures
-    described = self_described(collection, None, reading.encoding) if reading.wants_columns else None
+    described = self_described(collection, column=None, encoding=reading.encoding) if reading.wants_columns else None
     table = described.for_each_of(pictures) if described else None
     return ListedFiles(pictures, _dead_links(pictures), table)
 
 
 def _dead_links(files: Files) -> dict[int, str]:
+    """Return a message, by position, for each file that is a link whose target is not there."""
     faults = ImageFiles.listed(files).dead_links()
     return {position: f"{fault} cannot be read. Mount its disk, or remove it." for position, fault in faults.items()}
 
@@ -174,7 +184,7 @@ def _dead_links(files: Files) -> dict[int, str]:
 def _is_one_image(inputs: Any) -> bool:
     """Whether the input is a single image, and not a collection of them."""
     if isinstance(inputs, np.ndarray | torch.Tensor):
-        return inputs.ndim not in (1, 4)
+        return inputs.ndim not in (1, 4)  # one axis is a list of paths or images, and four are a batch
     if isinstance(inputs, str | bytes | bytearray | memoryview) or hasattr(inputs, "read"):
         return True
     is_indexable = isinstance(inputs, Sized) and hasattr(inputs, "__getitem__")  # as torch's datasets are
@@ -194,7 +204,7 @@ def _list_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> L
     if folder and not folder.exists():
         raise UserError(f"{folder} does not exist. Give the folder or archive of images.", code="no-folder")
     if not len(sheet):
-        return ListedFiles(Files.joined([]), {}, sheet)
+        return ListedFiles(Files.joined([]), absent={}, table=sheet)
     pictures = Collection.of(folder, Listing.of([folder]).distinct()).pictures if folder else Files.joined([])
     start = folder or Path()
     place = folder or "the working folder"
@@ -210,6 +220,7 @@ def _list_sheet(sheet: Table, folder: Path | None, file_column: str | None) -> L
 
     names = sheet.text(column)
     pictures = _with_paths(pictures, [names], start)
+    # For each row, its image's position among the `pictures`; and by row, the files that an ambiguous name fits.
     positions, ambiguous = FileFinder(pictures.names).find(names)
     files = pictures.take(positions)
     absent = _dead_links(files)
@@ -228,7 +239,7 @@ def _with_paths(pictures: Files, columns: list[pa.Array], start: Path) -> Files:
     others = cells.filter(pc.invert(pc.is_in(cells, pictures.names.combine_chunks()))).to_pylist()
     # pathlib's test would raise for a cell that is too long to be a name.
     paths = [name for name in others if name.lower().endswith(SUFFIXES) and os.path.isfile(start / name)]  # noqa: PTH113
-    added = Files.at([name.encode() for name in paths], [bytes(start / name) for name in paths])
+    added = Files.at(names=[name.encode() for name in paths], paths=[bytes(start / name) for name in paths])
     return Files.joined([pictures, added])
 
 
@@ -247,11 +258,16 @@ def _is_unread(image: Any) -> bool:
     """Whether `image` is a PIL image fresh from `Image.open`, which therefore cannot have been changed."""
     if not isinstance(image, Image.Image) or image.format not in FORMATS:
         return False
+    # PIL empties `tile` once it has decoded the pixels. `fp` is the open file, and `tell` gives the current frame.
     return bool(getattr(image, "tile", None) and getattr(image, "fp", None)) and image.tell() == 0
 
 
 def square_of(image: Any, size: int, bits: int, crop: bool, library: Library) -> Matrix:
-    """Decode and resize an image to [size, size, 3] in [0, 1]. Whatever is wrong with it becomes a ValueError."""
+    """Decode and resize an image to [size, size, 3] in [0, 1]. Whatever is wrong with it becomes a ValueError.
+
+    `bits` is how many of a 16-bit image's bits are in use. With `crop`, the centre square is cut out, and otherwise the
+    image is squeezed. `library` names the library whose decoding and resizing is followed, or is None for our own.
+    """
     if isinstance(image, np.ndarray | torch.Tensor):
         return _square_of_array(_channels_last(image), size, bits, crop, library)
     with faults_as_value_errors():
@@ -267,7 +283,7 @@ def square_of(image: Any, size: int, bits: int, crop: bool, library: Library) ->
 def _channels_last(image: np.ndarray | torch.Tensor) -> np.ndarray:
     """Return the pixels as [height, width, channels].
 
-    If both ends could be the channels, they come first in a tensor and last in an array, as each library has them.
+    If both the first and the last axis could be the channels, a tensor is taken to have them first, and an array last.
     """
     is_tensor = isinstance(image, torch.Tensor)
     if isinstance(image, torch.Tensor):

@@ -24,7 +24,10 @@ class Head(Protocol):
     def certificate(self) -> Certificate | None: ...
 
     def answer(self, x: Array) -> tuple[Array, Array | None]:
-        """Return scores [n, classes], of which the highest is the decision, and the probabilities if those differ."""
+        """Return scores [n, classes], of which the highest is the decision, and the probabilities [n, classes].
+
+        x is the embeddings [n, dim]. The second value is None unless the head has probabilities apart from its scores.
+        """
 
     def to_arrays(self) -> Arrays: ...
 
@@ -112,7 +115,7 @@ class Codes(Transform):
 def with_erased_codes(stages: list[Transform]) -> list[Transform]:
     """Fold an eraser that follows a codebook into the codebook's values.
 
-    Applied to batches, the eraser would round one code in many ways, and the codes would be few no longer.
+    Applied to each batch, the eraser's floating-point rounding would vary, and so give one code many different values.
     """
     match stages:
         case [*earlier, Codes(codebook) as codes, EraserStage() as eraser]:
@@ -158,6 +161,7 @@ class Heads(Predictor):
         return answers
 
     def answers(self, x: Matrix) -> list[NDArray[Any]]:
+        """Return an array [n] for each of the `columns`. With over two classes, `prediction` too is a class's name."""
         answers = self(x)
         for task, classes in self.classes.items():
             prediction = f"{self.prefix(task)}prediction"
@@ -198,11 +202,12 @@ def _reported(values: Array, winners: Array) -> Array:
     if values.shape[1] == 2:
         return values[:, 1]
     positions = namespace(values).arange(values.shape[1], device=values.device)
-    is_winner = winners[:, None] == positions
+    is_winner = winners[:, None] == positions  # [n, classes]; `winners` [n] has each row's predicted class
     return (values * is_winner).sum(axis=1)
 
 
 def _restore_head(arrays: Arrays, certificate: dict[str, Any] | None) -> Head:
+    """Build the kind of head that the arrays are from: one under limits, k-NN, one of an earlier format, or a probe."""
     if certificate:
         return ConstrainedHead.from_arrays(arrays, Certificate.from_dict(certificate))
     if "votes" in arrays:
@@ -232,7 +237,8 @@ class Clusters(Predictor):
 
     def describe(self) -> str:
         centres = self.head.centres
-        return f"Clusters: {len(centres)}, at temperature {1 / np.linalg.norm(centres[0]).clip(1e-12):.3g}"
+        temperature = 1 / np.linalg.norm(centres[0]).clip(1e-12)  # every centre is stored at length 1 / temperature
+        return f"Clusters: {len(centres)}, at temperature {temperature:.3g}"
 
     def state(self) -> State:
         return State(self.kind, arrays=self.head.to_arrays())

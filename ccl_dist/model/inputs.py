@@ -1,4 +1,8 @@
-"""The first stage of a model: from a table, or from images, to numbers."""
+"""The first stage of a model: from a table, or from images, to numbers.
+
+`stage.py` describes the methods that both kinds implement, and `Reading`, which holds the caller's options. An input's
+position is its place among the inputs of one call.
+"""
 
 import os
 from collections.abc import Iterator
@@ -105,7 +109,7 @@ class TableColumns(Preprocess):
         return [feature.column for feature in self.preprocessing.features]
 
     def _table(self, inputs: Any, encoding: str | None) -> Table:
-        """Turn a path, a DataFrame, an array or a tensor into a table."""
+        """Turn a path, a DataFrame, an array or a tensor into a table. Warn if a file's lines are not all rows."""
         is_path = isinstance(inputs, str | os.PathLike)
         origin = "the array"
         if isinstance(inputs, torch.Tensor):
@@ -124,6 +128,7 @@ class TableColumns(Preprocess):
                 code="tables-only",
             )
         table = read_table(Path(inputs), self._names, encoding=encoding, usual_encoding=self.preprocessing.encoding)
+        # `lines` has each row's line number. Rows on consecutive lines would span only len(table) - 1.
         if table.notes or np.ptp(table.lines) >= len(table):
             skipped = "; ".join(["blank rows are skipped", *table.notes])
             log.warning("The output follows the %s data rows of %s, not its lines: %s.", len(table), inputs, skipped)
@@ -157,6 +162,7 @@ class Squares(Preprocess):
 
     def stream(self, inputs: Any, reading: Reading) -> BatchStream:
         listed = list_inputs(inputs, reading)
+        # Both of these are filled as the batches are read.
         names: list[str | int] = []
         skipped: dict[int, str] = {}
         contents = _contents(listed, names, reading.files)
@@ -211,19 +217,20 @@ class Squares(Preprocess):
 
 
 def _contents(listed: Listed, names: list[str | int], reader: FileReader | None) -> Iterator[tuple[int, Any]]:
-    """Yield each image with its position, and append its name to `names`.
+    """Yield each image's position and the image, still undecoded, and append its name to `names`.
 
     Images in archives come last, so that each archive is read in one pass.
     """
     archived: list[tuple[int, File]] = []
     for position, image in enumerate(listed.images):
         names.append(image.name if isinstance(image, File | Absent) else position)
-        if isinstance(image, File) and image.member:
+        if isinstance(image, File) and image.member:  # it lies inside an archive or a Parquet file
             archived.append((position, image))
         else:
             yield position, detached(image)
     for number, content in read_each([file for _, file in archived], reader):
-        yield archived[number][0], content
+        position, _ = archived[number]
+        yield position, content
 
 
 def _batches(squares: Iterator[tuple[int, Matrix]], batch_size: int) -> Iterator[tuple[Any, Matrix]]:

@@ -1,4 +1,8 @@
-"""A finished model, which applies its stages to new rows or images."""
+"""A finished model, which applies its stages to new rows or images.
+
+The `first` stage turns the inputs into numbers, the `middle` ones turn those into embeddings, and the `last` one turns
+those into predictions. `stage.py` defines them, and also `Reading`, which holds the options for reading inputs.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -59,7 +63,8 @@ def load(path: PathLike, *, trust_code: bool = False, device: Device = "cpu") ->
     """
     run = RunFolder(Path(path))
     if run.exists():
-        RunFolder.finished_at(run.path)  # else its files may be an earlier command's, under other settings
+        # Refuse an unfinished run, whose model files may be an earlier command's, under other settings.
+        RunFolder.finished_at(run.path)
     return Model(read_stages(Path(path), trust_code), usable_device(device))
 
 
@@ -181,7 +186,7 @@ class Model:
             wants_columns=bool(keep),
         )
         stream = self.stream(inputs, reading, device, progress)
-        frame = frame_of_answers(stream, self.last, [keep] if isinstance(keep, str) else keep, skip_bad)
+        frame = frame_of_answers(stream, self.last, [keep] if isinstance(keep, str) else keep, lists_errors=skip_bad)
         if isinstance(inputs, pd.DataFrame):
             frame.index = inputs.index
         return frame
@@ -191,7 +196,7 @@ class Model:
     ) -> BatchStream:
         """Return the embeddings as a stream, which computes each batch when it is read."""
         stages: list[Callable[[Matrix], Matrix]] = [self.first, *self._middle_on(device or self.device)]
-        with with_settings_named(lambda key: key):
+        with with_settings_named(lambda key: key):  # errors then name the argument `encoding`, not `data.encoding`
             stream = self.first.stream(inputs, self._with_certificate(reading))
         batches = _with_progress(stream) if progress else stream.batches
         return replace(stream, batches=((positions, _through(stages, x)) for positions, x in batches))
@@ -254,6 +259,7 @@ class Model:
             write_stages(self.stages, scratch)
 
     def refuse_without_probe(self) -> None:
+        """Refuse to predict with a model that has neither a classifier nor clusters."""
         if not self.last.columns:
             raise UserError(
                 "This model has no probe, because it had no label. Add one: ccl eval RUN data.label=COLUMN",
@@ -315,6 +321,7 @@ class Model:
         return codes.certificate if codes else None
 
     def _with_certificate(self, reading: Reading) -> Reading:
+        """Note in the options whether the model has any certificate, so that warnings can say what it leaves out."""
         return replace(reading, is_certified=bool(self.certificates or self.certificate))
 
     def _middle_on(self, device: Device) -> list[Transform]:

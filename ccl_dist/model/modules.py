@@ -25,7 +25,7 @@ class WholeModel(nn.Module):
 
 
 class Resize(nn.Module):
-    """Resizes images [n, 3, side, side] to [n, 3, size, size].
+    """Resizes images [n, 3, side, side] to [n, 3, size, size]. Images that have that size already pass unchanged.
 
     It does so by two matrix products, because ONNX runtimes each antialias in their own way.
     """
@@ -38,8 +38,8 @@ class Resize(nn.Module):
         self.weights = _constant(F.interpolate(identity, (size, side), mode="bilinear", antialias=True)[0, 0])
 
     def forward(self, images: Tensor) -> Tensor:
-        if images.ndim != 4 or not images.is_floating_point() or images.shape[-1] not in self.weights.shape:
-            side = self.weights.shape[1]
+        size, side = self.weights.shape
+        if images.ndim != 4 or not images.is_floating_point() or images.shape[-1] not in (size, side):
             raise ValueError(f"The images must be floats [n, 3, {side}, {side}] in [0, 1], as `prepare` gives them.")
         return images if images.shape[-1] == self.size else self.weights @ images @ self.weights.T
 
@@ -60,6 +60,7 @@ class Formula(nn.Module):
         return formula(x)
 
     def _keep(self, array: np.ndarray) -> "_Slot":
+        """Store the array as a parameter, and return the slot that stands for it."""
         self.arrays.append(_constant(array))
         return _Slot(len(self.arrays) - 1)
 

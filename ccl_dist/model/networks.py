@@ -63,7 +63,7 @@ class BackboneStage(_Network):
 
     @classmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
-        with seeded():
+        with seeded():  # drawing the initial weights must not move the caller's random generator
             backbone = Backbone(Encoder(_spec(state, trust_code)))
         _fill(backbone, state.arrays)
         return cls(backbone.eval())
@@ -90,7 +90,7 @@ class EncoderStage(_Network):
 
     @classmethod
     def restore(cls, state: State, trust_code: bool) -> Self:
-        with seeded():
+        with seeded():  # drawing the initial weights must not move the caller's random generator
             encoder = Encoder(_spec(state, trust_code))
         _fill(encoder.network, state.arrays)
         return cls(encoder.eval())
@@ -103,6 +103,7 @@ def _describe(encoder: Encoder) -> str:
 
 
 def _spec(state: State, trust_code: bool) -> EncoderSpec:
+    """Read the architecture from a stage's settings. Refuse one that names code to import, unless that is trusted."""
     spec = TypeAdapter(EncoderSpec).validate_python(state.settings)
     plugins.refuse_untrusted(spec.name, trust_code)
     return spec
@@ -123,7 +124,7 @@ def usable_device(wanted: str | torch.device) -> torch.device:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         else:
             device = torch.device(wanted)
-        return torch.zeros(1, device=device).device
+        return torch.zeros(1, device=device).device  # this tries the device, and turns `cuda` into, say, `cuda:0`
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).splitlines()[0][:200]
         raise UserError(

@@ -1,4 +1,8 @@
-"""A whole model as one ONNX graph: `to_torch`, with a table's columns before it and the classes' names after it."""
+"""A whole model as one ONNX graph: `to_torch`, with a table's columns before it and the classes' names after it.
+
+ONNX refers to a tensor in a graph by its name. So where a function here takes or returns `values` or `cells` as a
+string, that is the name of a tensor, and any shape in its docstring is that tensor's.
+"""
 
 import logging
 import unicodedata
@@ -25,6 +29,7 @@ OPSET = 18
 ML_OPSET = 3
 MAX_BYTES = 2_000_000_000  # protobuf's limit for one file, less room for the graph
 GRAPH_FORMAT = 1
+"""The version of our graphs, which each file states in its metadata."""
 UNSEEN = "unseen"
 """The name of the output that counts a row's unknown categories."""
 ROWS = "n"
@@ -41,7 +46,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
     for name, value in zip(answers, graph.output, strict=True):
         after.op("Identity", value.name, out=name)
         outputs.append(helper.make_value_info(name, value.type))
-    heads = model.find(Heads) or Heads({}, {})
+    heads = model.find(Heads) or Heads(classes={}, heads={})
     for task, classes in heads.classes.items():
         prefix = heads.prefix(task)
         after.op("Gather", after.constant(classes, object), f"{prefix}prediction", out=f"{prefix}class")
@@ -49,8 +54,9 @@ def to_onnx(model: Model) -> onnx.ModelProto:
 
     if isinstance(model.first, TableColumns):
         taken = [UNSEEN, *(output.name for output in outputs)]
-        encode_columns(before, model.first.preprocessing, graph.input[0].name, taken)
-        if before.nodes[-1].output == [UNSEEN]:
+        encode_columns(before, model.first.preprocessing, out=graph.input[0].name, outputs=taken)
+        has_categories = before.nodes[-1].output == [UNSEEN]
+        if has_categories:  # they are looked up by an operator of ai.onnx.ml
             outputs.append(helper.make_tensor_value_info(UNSEEN, TensorProto.INT64, [ROWS]))
             proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", ML_OPSET))
     else:
@@ -96,7 +102,8 @@ def _network(model: Model) -> tuple[onnx.ModelProto, list[str]]:
         ) from error
     assert program is not None
     proto = onnx.compose.add_prefix(program.model_proto, "ccl/network/")
-    if not proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+    row_axis = proto.graph.input[0].type.tensor_type.shape.dim[0]
+    if not row_axis.dim_param:  # a free axis has a name, and a fixed one has only a size
         raise UserError(
             "This network's code fixes the number of rows, as len(x) does. Use x.shape[0] instead.",
             code="onnx-fixed-rows",
@@ -128,6 +135,7 @@ class Nodes:
         self.constants: list[Any] = []
 
     def input(self, name: str, kind: int, *shape: int) -> str:
+        """Add an input [n, *shape]. `kind` is the type of its elements, such as `TensorProto.FLOAT`."""
         self.inputs.append(helper.make_tensor_value_info(name, kind, [ROWS, *shape]))
         return name
 
@@ -137,6 +145,7 @@ class Nodes:
         return name
 
     def op(self, kind: str, *inputs: str, out: str | None = None, **attributes: Any) -> str:
+        """Add a node of the ONNX operator `kind`. Its one output is named `out`, or else gets a new name."""
         name = out or f"{self.scope}/value{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
@@ -149,8 +158,8 @@ class Nodes:
 def encode_columns(graph: Nodes, preprocessing: Preprocessing, out: str, outputs: Collection[str]) -> None:
     """Add an input for each of a table's columns, and the nodes that encode them into the matrix `out` [n, features].
 
-    If there are categories, also make `UNSEEN` [n]: how many of a row's the graph does not know. A column that has the
-    name of one of the `outputs` is prefixed `input.`.
+    If there are categories, also make `UNSEEN` [n]: how many of a row's categorical cells the graph does not know. A
+    column that has the name of one of the `outputs` is prefixed `input.`.
     """
     conventions = Conventions(missing=preprocessing.missing, not_missing=preprocessing.not_missing)
     parts = []
@@ -159,6 +168,7 @@ def encode_columns(graph: Nodes, preprocessing: Preprocessing, out: str, outputs
         name = f"input.{feature.column}" if feature.column in outputs else feature.column
         if isinstance(feature, Category):
             slots = _slots(graph, graph.input(name, TensorProto.STRING), feature, conventions)
+            # One-hot, [n, feature.width]. An unknown cell sets none of the features.
             is_set = graph.op("Equal", graph.column(slots), graph.constant(range(feature.width), np.int64))
             parts.append(graph.op("Cast", is_set, to=TensorProto.FLOAT))
             unseen.append(graph.op("Equal", slots, graph.constant(MISSING, np.int64)))
@@ -181,10 +191,14 @@ def _standardised(graph: Nodes, values: str, mean: Any, scale: Any, dtype: Any) 
 
 
 def _number(graph: Nodes, values: str, feature: Number, conventions: Conventions) -> list[str]:
-    """Encode values [n, 1] as `Number.encode` does, and return the names of the resulting blocks of features."""
+    """Encode values [n, 1] as `Number.encode` does, and return the names of the resulting blocks of features.
+
+    The first is the standardised value [n, 1], which is 0 where it is missing. With bin edges, ramps [n, bins] follow,
+    each rising from 0 to 1 across its bin. Last may come a flag [n, 1] for the missing values.
+    """
     missing = graph.op("IsNaN", values)
     if feature.kind == "number":
-        for code in missing_numbers(conventions):
+        for code in missing_numbers(conventions):  # such as -999, which the user has declared to mean no value
             is_code = graph.op("Equal", values, graph.constant(code, np.float64))
             missing = graph.op("Or", missing, is_code)
     standard = _standardised(graph, values, feature.mean, feature.scale, np.float64)
@@ -202,7 +216,11 @@ def _number(graph: Nodes, values: str, feature: Number, conventions: Conventions
 
 
 def _slots(graph: Nodes, cells: str, feature: Category, conventions: Conventions) -> str:
-    """Look up the feature that each cell [n] of a category sets, or `MISSING` if its spelling is unknown."""
+    """Add a look-up from a category's cells [n] to their slots [n], and return the name of those.
+
+    A cell's slot is the position of the one-hot feature that it sets, or `MISSING` if its spelling is unknown. The
+    look-up table is made by passing the usual spellings through our own reader, so that the two agree.
+    """
     spellings = np.array(_usual_spellings(feature, conventions), object)
     table = Table.of_frame(pd.DataFrame({"cells": spellings}), "the spellings")
     slots = feature.read(table.read_with(**vars(conventions)), "cells")
@@ -212,7 +230,10 @@ def _slots(graph: Nodes, cells: str, feature: Category, conventions: Conventions
 
 
 def _usual_spellings(feature: Category, conventions: Conventions) -> list[str]:
-    """List the ways in which a category's values are usually written. ONNX cannot fold text, so it looks them up."""
+    """List the ways in which a category's values are usually written. ONNX cannot normalise text, only look it up.
+
+    The words for a missing value are among them: `ALWAYS` has those that mean that in any table.
+    """
     words = [*feature.values, *sorted(ALWAYS), "NaN", "NaT", *conventions.missing]
     cases = [case for word in words for case in (word, word.lower(), word.upper(), word.title(), word.capitalize())]
     decomposed = [unicodedata.normalize("NFD", case) for case in cases]

@@ -1,4 +1,8 @@
-"""What follows a model's image network, as linear layers and ReLUs that plain PyTorch can load."""
+"""What follows a model's image network, as linear layers and ReLUs that plain PyTorch can load.
+
+This head is no classifier: it ends at the embedding. The image network is the body of the backbone if the model has
+one, and otherwise the encoder's. A body is a network without any projector (`spec.head`) or bottleneck after it.
+"""
 
 import torch
 from torch import nn
@@ -17,12 +21,14 @@ def plain_head(model: Model) -> nn.Sequential | None:
     """
     encoder = model.encoder
     backbone = model.backbone
+    # A bottleneck and codes both round their outputs, which no linear layer can do.
     if encoder.spec.bottleneck or model.find(Codes) or (backbone and encoder.spec.name not in ("mlp", "identity")):
         return None
     layers: list[nn.Module] = []
     if backbone:
-        if backbone.encoder.body is not backbone.encoder.network:
+        if backbone.encoder.body is not backbone.encoder.network:  # the backbone has a projector or bottleneck itself
             return None
+        # This layer computes (features - centre) / scale.
         standardising = _linear(torch.eye(backbone.encoder.dim) / backbone.scale, -backbone.centre / backbone.scale)
         layers.append(standardising)
         layers += [layer for layer in encoder.body.children() if isinstance(layer, nn.Linear | nn.ReLU)]
@@ -45,11 +51,13 @@ def source_code(head: nn.Sequential) -> str:
 
 
 def _eraser_as_linear(eraser: Eraser) -> nn.Linear:
-    removed = torch.from_numpy(eraser.read @ eraser.write)
+    """Turn the eraser's x - (x - mean) @ removed into the layer x @ (I - removed) + mean @ removed."""
+    removed = torch.from_numpy(eraser.read @ eraser.write)  # [dim, dim]; `nn.Linear` holds its weight transposed
     return _linear(torch.eye(len(removed)) - removed.T, torch.from_numpy(eraser.mean) @ removed)
 
 
 def _linear(weight: torch.Tensor, bias: torch.Tensor) -> nn.Linear:
+    """Return a layer with this weight [out, in] and bias [out]. Building it on `meta` draws no random numbers."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
     layer.weight = nn.Parameter(weight)
     layer.bias = nn.Parameter(bias)

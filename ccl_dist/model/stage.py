@@ -1,4 +1,8 @@
-"""The interfaces of a model's stages, and the types in which inputs pass through them."""
+"""The interfaces of a model's stages, and the types in which inputs pass through them.
+
+A model is one `Preprocess`, then some `Transform`s, then one `Predictor`. An input is a row of a table or an image, and
+its position is its place among the inputs of one call, counted from zero.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,7 +86,10 @@ class BatchStream:
     count: int | None
     """The number of inputs, or None if a generator gives them."""
     batches: Iterator[tuple[Any, Matrix]]
-    """Each batch's positions, and its values. An archive's images come in the order in which they are stored."""
+    """Each batch's positions, as a slice or a list, and its values [n, ...].
+
+    The batches need not be in the inputs' order: an archive's images come in the order in which they are stored.
+    """
     table: Table | None = None
     """Where the rows came from, if that was a table or a sheet."""
     skipped: Mapping[int, str] = field(default_factory=dict)
@@ -100,6 +107,7 @@ class Opened(ABC):
     key: ClassVar[str]
     """The heading for a column of the `names`: `row` or `file`."""
     table: Table | None
+    """The table or sheet that the inputs came from, with all of its columns, if there is one."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -125,7 +133,7 @@ class Preprocess(Stage):
     """The first stage, which turns the user's tables or images into numbers."""
 
     example: ClassVar[str]
-    """What the model card calls an argument of `embed`."""
+    """The name of the variable that the model card's example passes to `embed`."""
 
     @property
     @abstractmethod
@@ -172,7 +180,7 @@ class Predictor(Stage):
 
     @abstractmethod
     def __call__(self, x: Array) -> dict[str, Array]:
-        """[n, dim] -> [n] for each of the answers that is a number."""
+        """From embeddings [n, dim], compute an array [n] for each of the `columns` that holds numbers, by its name."""
 
     def answers(self, x: Matrix) -> list[NDArray[Any]]:
         """Return an array [n] for each of the `columns`, from embeddings [n, dim]."""

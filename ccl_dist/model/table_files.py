@@ -71,7 +71,7 @@ def _rows_of(parts: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
 
 
 def has_columns(fits: Callable[[list[str]], bool]) -> Callable[[Path], bool]:
-    """Return a test of whether a file is a table of `write_table`'s, with columns that `fits` accepts."""
+    """Return a test of whether a file is a table in its suffix's format, with column names that `fits` accepts."""
 
     def is_ours(path: Path) -> bool:
         try:
@@ -83,6 +83,7 @@ def has_columns(fits: Callable[[list[str]], bool]) -> Callable[[Path], bool]:
 
 
 def _header(path: Path) -> Any:
+    """Return an iterable of the table's column names, without reading its rows."""
     import pyarrow.parquet as pq
 
     suffix = path.suffix.lower()
@@ -97,6 +98,7 @@ def _workbook(rows: Iterable[Any]) -> Any:
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
     def inert(value: Any) -> Any:
+        """Make a text cell of a string or a time with a zone. Control characters become their Python escapes."""
         if not isinstance(value, str) and getattr(value, "tzinfo", None) is None:
             return value
         escaped = ILLEGAL_CHARACTERS_RE.sub(lambda match: repr(match[0])[1:-1], str(value))

@@ -1,4 +1,8 @@
-"""For a run that starts from another run's weights or export: which of its rows those weights have trained on."""
+"""For a run that starts from another run's weights or export: which of its rows those weights have trained on.
+
+Those runs and exports are its ancestors. Each has a record, a `Seen`, which knows rows by their keys: see `seen.py`.
+A row that an ancestor trained on is held back: it is made a training row, so that the run is not scored on it.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +34,7 @@ class Ancestry(NamedTuple):
     trained: Keys = np.empty(0, np.uint64)
     """The `row_keys` of the rows that the initial weights have trained on."""
     held_back: Ints = np.empty(0, np.int64)
-    """The rows of the source that would be validation or test rows, had the weights not trained on them."""
+    """The places in the source of would-be validation or test rows that the weights have trained on."""
 
     @classmethod
     def stored_in(cls, folder: RunFolder) -> "Ancestry":
@@ -43,9 +47,9 @@ def ancestry_of(config: Config, data: Dataset) -> Ancestry:
 
     Nothing is held back for a clustering, which has no held-out rows.
     """
-    if data.unread:  # a draft, whose rows are not known yet
+    if data.unread:  # until all images are read, their keys and the split are not known
         return Ancestry()
-    trained, held_back = Ancestry()
+    trained, held_back = Ancestry()  # both start empty
     for folder in ancestors_of(config):
         seen = _seen_by(folder, config)
         if seen is None:
@@ -54,11 +58,12 @@ def ancestry_of(config: Config, data: Dataset) -> Ancestry:
         if was_a_table != isinstance(data.inputs, TableInputs):
             continue
         try:
-            as_it_saw_them = load_dataset(data.settings, seen.preprocessing) if was_a_table else data
+            as_ancestor_encoded = load_dataset(data.settings, seen.preprocessing) if was_a_table else data
         except UserError:  # this table lacks the ancestor's columns, so it is another table
             continue
-        is_trained = np.isin(row_keys(as_it_saw_them), seen.trained)
-        # A table's keys change with its encoding, so only those of the rows that are here can be passed on.
+        is_trained = np.isin(row_keys(as_ancestor_encoded), seen.trained)  # [rows of `data`]
+        # A table's keys change with its encoding, so this run can record only the rows that `data` has, by its own
+        # keys. An image's key never changes, so all of the ancestor's are recorded.
         trained = np.union1d(trained, row_keys(data)[is_trained] if was_a_table else seen.trained)
         held_back = np.union1d(held_back, data.source_rows[is_trained & (data.split != Split.TRAIN)])
     return Ancestry(trained, held_back if config.data.holds_rows_out else held_back[:0])
@@ -78,6 +83,7 @@ def remember_export(run: RunFolder, export: Path, cache: Path) -> None:
 
 
 def _record_of(weights: Path, cache: Path) -> Path:
+    """Return where the cache keeps the record of seen rows for this file of exported weights."""
     return cache / "seen" / f"{sha256(weights)}.safetensors"
 
 
@@ -98,6 +104,7 @@ def _seen_by(folder: Path, config: Config) -> Seen | None:
 
 
 def _seen_by_export(folder: Path, cache: Path) -> Seen | None:
+    """Return the record that `remember_export` left in this cache for the export in `folder`, if it is there."""
     for name in WEIGHT_FILES:
         with suppress(OSError, SafetensorError):
             return Seen.from_arrays(load_file(_record_of(folder / name, cache)))
@@ -105,13 +112,16 @@ def _seen_by_export(folder: Path, cache: Path) -> Seen | None:
 
 
 def _read_again(run: RunFolder, config: Config) -> Seen | None:
-    """Rebuild the record of an old run, which kept none, from its data. That works while the data is unchanged."""
+    """Rebuild the record of an old run, which kept none, from its data. That works while the data is unchanged.
+
+    Otherwise return None, or refuse if the new run, whose settings are `config`, would split the same files anew.
+    """
     old = run.config()
     stored = run.status()["fingerprints"]
     with suppress(UserError):
         refuse_untrusted(old.data.source, trust_code=old.data.source == config.data.source)
         data = load_dataset(run.data_as_read(old.data).model_copy(update={"cache_dir": config.data.cache_dir}))
-        is_own_data = not run.status().get("other_data")
+        is_own_data = not run.status().get("other_data")  # `ccl eval` sets that when it is given another dataset
         if is_own_data and all(data.fingerprints[part] == stored[part] for part in ("inputs", "split")):
             nothing = Ancestry()
             return Seen.of(data, old.recipe.trains, nothing.trained, nothing.held_back)

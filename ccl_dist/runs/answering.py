@@ -1,4 +1,12 @@
-"""`ccl embed` and `ccl predict`: the ranks answer a part of the inputs each, and rank 0 puts the parts in order."""
+"""`ccl embed` and `ccl predict`: the ranks answer a part of the inputs each, and rank 0 puts the parts in order.
+
+An input's answers are its embedding or its predictions. Each part's answers go to a file of their own, as
+`answer_parts.py` describes. The inputs are "opened" once they are listed or parsed, but not yet encoded. Their `key` is
+the heading of the output's column that names them: `file` for images, and `row` for the positions in a table.
+
+The output is a table, or else an array in a .npy file. An array has no names, so tables beside it, its companions, say
+what each row is.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -43,6 +51,7 @@ class Job:
     inputs: Path
     out: Path
     reading: Reading
+    """The options for reading the inputs, such as the batch size and whether to skip bad images."""
     keep: list[str]
     """The columns of the input to copy to the output."""
     device: str
@@ -58,8 +67,8 @@ class Job:
             if ranks > 1:
                 self._take_a_share_of_the_node()
             self._loaded = distributed.together(self._load)
-            shared, parts, lacking = distributed.on_main(lambda: self._plan(held))
-            self._answer(shared, parts, lacking, stop)
+            opened, parts, lacking = distributed.on_main(lambda: self._plan(held))
+            self._answer(opened, parts, lacking, stop)
             is_main = distributed.is_main()
             if ranks > 1:
                 leave()
@@ -75,7 +84,8 @@ class Job:
             self.device = str(local_gpu())
 
     def _load(self) -> Model:
-        answer_files.refuse_as_output(self.out, self.kind == "embeddings", self._sources())
+        """Load the model. Refuse an output that must not be written, and predictions from a model that makes none."""
+        answer_files.refuse_as_output(self.out, may_be_array=self.kind == "embeddings", sources=self._sources())
         model = load(self.model, trust_code=self.trust_code, device=self.device)
         if self.kind == "predictions":
             model.refuse_without_probe()
@@ -83,6 +93,8 @@ class Job:
 
     def _plan(self, held: ExitStack) -> tuple[Opened, Parts, list[int]]:
         """On rank 0, read or list the inputs, and refuse whatever would stop the output from being written.
+
+        It also locks the folder of parts until `held` is closed, and deletes any files there that are not this job's.
 
         Returns what all ranks need: the inputs without their table, the parts, and the numbers of those still to do.
         """
@@ -97,7 +109,8 @@ class Job:
 
         folder = folder_of_parts(self.out)
         held.enter_context(holding(folder))
-        parts = Parts.of(opened, self.reading.batch_size, folder, f"{self.kind} {sha256(self.model / DESCRIPTION)}")
+        identity = f"{self.kind} {sha256(self.model / DESCRIPTION)}"  # that file has the checksums of the weights
+        parts = Parts.of(opened, self.reading.batch_size, folder, model=identity)
         for stale in {*folder.glob("*.arrow"), *folder.glob(".*.partial")} - set(parts.paths):
             stale.unlink()
         lacking = parts.lacking()
@@ -111,6 +124,7 @@ class Job:
         done = len(opened) - parts.count_inputs(lacking)
 
         def answer_own_part(numbers: list[int]) -> None:
+            """Of the parts with these `numbers`, rank r takes the rth. In the last round, some ranks may get none."""
             if distributed.rank() < len(numbers):
                 number = numbers[distributed.rank()]
                 write_arrow(parts.paths[number], self._answers(opened.take(parts.positions[number]), files))
@@ -134,7 +148,7 @@ class Job:
         return pa.table(columns | {ERROR: errors})
 
     def _write(self, parts: Parts) -> None:
-        """Join the parts into the output file."""
+        """Join the parts into the output file. Refuse if they lack any image, unless bad ones are to be skipped."""
         skipped = _skipped_in(parts)
         if skipped and not self.reading.skip_bad:  # they were skipped before the command was cut short
             raise UserError(f"{skipped[min(skipped)]} To go on without bad images, pass --skip-bad.", code="bad-image")
@@ -155,7 +169,7 @@ class Job:
         opened = self._opened
         embeddings = (answer_files.as_matrix(answers[EMBEDDING]) for _, answers in parts.in_input_order())
         answer_files.write_array(embeddings, (len(opened), self._loaded.dim), self.out)
-        for source, copy in self._inherited_names.items():
+        for source, copy in self._inherited_names.items():  # the rows are the input array's, and so are their names
             write_bytes(copy, source.read_bytes())
         if self._companions:
             names_path = answer_files.names_beside(self.out, opened.key)
@@ -199,7 +213,7 @@ class Job:
 
     @property
     def _companions(self) -> list[Path]:
-        """The files that may be written beside an array."""
+        """The files that may be written beside an array. A table's rows need none, unless columns are kept."""
         key = self._opened.key
         if not self._writes_array or (key == "row" and not self.keep):
             return []
@@ -210,7 +224,7 @@ class Job:
 
     @property
     def _inherited_names(self) -> dict[Path, Path]:
-        """If an array is embedded into another, the files that name its rows, each with the path of its copy."""
+        """If the input and the output are both arrays, the input's companions, each with the path to copy it to."""
         if not (self._writes_array and answer_files.is_array(self.inputs)):
             return {}
         copies = {}
@@ -250,6 +264,7 @@ def _skipped_in(parts: Parts) -> dict[int, str]:
 
 
 def _refuse_unlike(commands: list[Any]) -> None:
+    """Refuse to go on unless the `commands`, one from each rank, are all the same."""
     if len(set(commands)) > 1:
         raise UserError(
             "The processes of this job have different models, inputs or outputs, so they cannot share one command. "

@@ -31,26 +31,35 @@ from ccl_dist.training.probing import Probing
 from ccl_dist.training.runtime import Runtime
 
 SECONDS_BETWEEN_UPDATES = 5
+"""The least time between two writes of the step to run.json."""
 PROBED_ROWS = 2000
+"""The most training rows that the online probe takes, and also the most validation rows."""
 PROBED_BYTES = 128 << 20
-PROBED_SHARE = 0.05  # of the time
+"""The most memory that the inputs of all those rows may take."""
+PROBED_SHARE = 0.05
+"""By default, the online probe takes at most this share of the time that the training steps take."""
 MAX_POINTS = 100
+"""By default, a curve of the online probe has about this many points at most."""
 
 
 def probed_rows(components: Components) -> dict[Split, Ints]:
-    """Return the sample of rows on which every point of the probe's curves is taken. Its inputs fit in memory."""
+    """Return, by split, the rows on which `OnlineProbe` takes every point of its curves. They fit in memory."""
     inputs = components.data.inputs
     if isinstance(inputs, ImageInputs) and not components.networks.has_frozen_backbone:
         row_bytes = 3 * inputs.stored_size**2  # RGB pixels
     else:
         row_bytes = 4 * components.networks.input_shape[0]  # float32 features
     probing = cast(Probing, components.task)
-    return probing.rows(min(PROBED_ROWS, PROBED_BYTES // (2 * row_bytes), probing.max_rows))
+    affordable_rows = PROBED_BYTES // (2 * row_bytes)  # for each of two splits: training and validation
+    return probing.rows(limit=min(PROBED_ROWS, affordable_rows, probing.max_rows))
 
 
 @dataclass
 class OnlineProbe(Callback):
-    """Logs the curves of a plain probe on a sample of the rows. Every rank embeds, and rank 0 scores."""
+    """Fits a probe now and then during training, and logs its validation metrics as the points of curves.
+
+    The probe is a plain one, without fairness limits, and takes a sample of rows. Every rank embeds, and rank 0 scores.
+    """
 
     components: Components
     board: TensorBoard
@@ -93,15 +102,18 @@ class OnlineProbe(Callback):
         """
         training_seconds = time.monotonic() - self._start_time - self._probing_seconds
         steps = trainer.step - self._start_step
-        needed_seconds = self._probing_seconds * (1 + 1 / max(1, self._points)) / PROBED_SHARE
+        seconds_with_one_more = self._probing_seconds * (1 + 1 / max(1, self._points))  # if it takes the mean time
+        needed_seconds = seconds_with_one_more / PROBED_SHARE  # of training, for the probes to be within their share
         steps_to_go = math.ceil((needed_seconds - training_seconds) * steps / training_seconds)
         return max(0, min(steps, steps_to_go))
 
     def _probe(self, trainer: Trainer) -> None:
         started = time.monotonic()
         train, val = self._rows
-        size = rows_at_a_time(trainer.settings)
-        x = embed(self.components.networks.live, self._loader, np.arange(len(train) + len(val)), size)
+        batch_size = rows_at_a_time(trainer.settings)
+        # `_loader` holds just the sample, numbered from 0: the training rows, and then the validation rows.
+        positions = np.arange(len(train) + len(val))
+        x = embed(self.components.networks.live, self._loader, positions, batch_size)  # [sample, dim] on rank 0
         if distributed.is_main() and np.isfinite(x).all():  # the loop itself reports a run that has diverged
             curves = self._probing.curves(Embedded(train, x[: len(train)]), Embedded(val, x[len(train) :]))
             self.board.write(trainer.step, curves)
@@ -189,7 +201,7 @@ class Checkpoints(Callback):
         if path is None:
             return
         checkpoint = checkpoints.restore(path, trainer.objective, trainer.optimizer)
-        if checkpoint.extras["scaler"]:
+        if checkpoint.extras["scaler"]:  # it is empty unless the run trains in fp16
             trainer.scaler.load_state_dict(checkpoint.extras["scaler"])
         trainer.step = checkpoint.step
         self._board.kept_bytes = checkpoint.extras["logged"]
@@ -207,6 +219,10 @@ class Checkpoints(Callback):
             self._stop.note_progress()
 
     def _save(self, trainer: Trainer, is_last: bool) -> None:
+        """Start to write a checkpoint, and wait for it if training ends here.
+
+        Its extras are the state of fp16's loss scaler, and under `logged` the size of each TensorBoard file.
+        """
         extras = {"scaler": trainer.scaler.state_dict(), "logged": self._board.flush()}
         self._writer.start(checkpoints.Checkpoint.capture(trainer.step, trainer.objective, trainer.optimizer, **extras))
         if is_last:

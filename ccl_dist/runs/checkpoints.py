@@ -1,4 +1,7 @@
-"""Checkpoints: safetensors files with a checksum, written atomically. The two newest are kept."""
+"""Checkpoints: safetensors files with a checksum, written atomically. The two newest are kept.
+
+The `objective` is the module that holds all that a run trains: the encoder, any projector, and the terms of the loss.
+"""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +55,10 @@ class Checkpoint:
         weights = dict(objective.named_parameters())
         frozen = objective.frozen_weights()
         model_state = {name: value for name, value in objective.state_dict().items() if name in frozen}
-        optimizer_state: dict[int, dict[str, Tensor]] = {}
+        optimizer_state: dict[int, dict[str, Tensor]] = {}  # by the optimiser's number for a weight
         for stored_name, value in migrations.checkpoint(self.format, self.tensors, names).items():
+            # `optimizer.encoder.weight.exp_avg` has the owner `optimizer`, the weight `encoder.weight` and the key
+            # `exp_avg`. For the owner `model`, `name` is the whole key of the state dict.
             owner, name = stored_name.split(".", 1)
             weight_name, _, key = name.rpartition(".")
             if owner == "model":
@@ -74,9 +79,9 @@ class Writer(ThreadPoolExecutor):
     """Writes checkpoints, with their checksums, on a thread and one at a time, while training goes on."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(1)
+        super().__init__(max_workers=1)
         self._folder = folder
-        self._pending = self.submit(lambda: None)
+        self._pending = self.submit(lambda: None)  # so that the first `wait` has something to wait for
 
     def start(self, checkpoint: Checkpoint) -> None:
         """Begin to write the checkpoint, as soon as the one before it is on disk."""
@@ -99,7 +104,10 @@ def _optimised_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> lis
 
 
 def _laid_out_like(weight: Tensor, state: Tensor) -> Tensor:
-    """Give `state` the weight's memory layout, since a fused optimiser walks the two in memory order."""
+    """Give `state` the weight's memory layout, since a fused optimiser walks the two in memory order.
+
+    A state of another shape than the weight's, such as the count of steps, is returned as it is.
+    """
     return torch.empty_like(weight).copy_(state) if state.shape == weight.shape else state
 
 
@@ -138,6 +146,7 @@ def newest_intact(folder: Path) -> Path | None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint and verify its checksum. A damaged file raises one of the `_BROKEN` errors."""
     with safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["ccl_dist"])
         check_format(header["format"], path)

@@ -1,4 +1,8 @@
-"""Runs `fit` on any number of ranks, and keeps its state and results in a run folder."""
+"""Runs `fit` on any number of ranks, and keeps its state and results in a run folder.
+
+A run's components are all that `fit` needs: its data, settings, networks and loss. Every rank runs what is passed to
+`distributed.together`, and only rank 0 what is passed to `on_main`. Either way, a refusal on one rank ends them all.
+"""
 
 import traceback
 from collections.abc import Iterator
@@ -52,7 +56,7 @@ def execute(config: Config, stop: StopRequest) -> None:
             provenance = Provenance(components, runtime)
             with naming_what_saves_memory(config, ranks):
                 fitted = fit(components, runtime, [provenance, *_callbacks(components, stop, trackers)], store)
-            if fitted:
+            if fitted:  # only rank 0 gets the model
                 finish(components, fitted, components.steps, provenance.made, trackers)
         if is_main:
             present(folder, config)
@@ -62,7 +66,7 @@ def _start(config: Config, runtime: Runtime, store: ImageStore) -> Start:
     """Load the data, and build the run's components.
 
     New images are packed as they are first read, but not before the settings have been checked on a draft of the
-    dataset.
+    dataset, which is the dataset as far as it is known without reading them.
     """
 
     def prepare(draft: Dataset) -> None:
@@ -71,13 +75,13 @@ def _start(config: Config, runtime: Runtime, store: ImageStore) -> Start:
         fill_cache(components, runtime.device, store)
 
     is_done = RunFolder(config.folder).is_done(config)
-    return start_of(config, FirstRead(None if is_done else prepare, store=store))
+    return start_of(config, FirstRead(prepare=None if is_done else prepare, store=store))
 
 
 def _refuse_unfit(components: Components, runtime: Runtime) -> None:
     """Refuse a batch size or a precision that these ranks and this device cannot run."""
     refuse_empty_ranks(components)
-    components.precision(runtime.device)
+    components.precision(runtime.device)  # called only for the error that it may raise
 
 
 def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) -> list[Callback]:
@@ -95,6 +99,7 @@ def _callbacks(components: Components, stop: StopRequest, trackers: Trackers) ->
 
 def _refuse_unlike_ranks(config: Config, components: Components) -> None:
     """Refuse ranks whose settings or data differ from rank 0's."""
+    # The `RUNTIME_ONLY` settings change no result, so they may differ. But all ranks must mean the same folder.
     settings = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY or key == "out"}
     first, *others = distributed.all_objects(settings | components.fingerprints)
     unlike = {key for other in others for key in first | other if other.get(key) != first.get(key)}
@@ -108,7 +113,10 @@ def _refuse_unlike_ranks(config: Config, components: Components) -> None:
 
 @contextmanager
 def _claim(folder: RunFolder, config: Config, start: Start) -> Iterator[bool]:
-    """Lock the folder, yield whether the run is finished already, and record any failure of the run in the folder."""
+    """Lock the folder, yield whether the run is finished already, and record any failure of the run in the folder.
+
+    Unless it is finished, the run is first marked as running, and gets its log, data.json and record of seen rows.
+    """
     components = start.components
     with folder.locked():
         folder.check(config, components.fingerprints)
@@ -136,6 +144,7 @@ def _claim(folder: RunFolder, config: Config, start: Start) -> Iterator[bool]:
 
 
 def _record_failure(folder: RunFolder, error: BaseException) -> None:
+    """Mark an unfinished run as stopped or as failed. A failure's traceback goes into the run's log."""
     with suppress(OSError):  # a full disk must not hide the first error
         if folder.is_finished():
             return

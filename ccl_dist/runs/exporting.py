@@ -9,7 +9,11 @@ from ccl_dist.runs.stored import StoredRun
 
 
 def export_run(path: Path, out: Path, library: str | None = None, trust_code: bool = False, onnx: bool = False) -> None:
-    """Export the run or checkpoint at `path` to `out`, in the format of a `library`, or else in our own."""
+    """Export the run or checkpoint at `path` to `out`, in the format of a `library`, or else in our own.
+
+    The `library` is timm or transformers. `onnx` adds an ONNX file to our own format. The cache also gets a record of
+    the rows that the weights have seen, so that a run that starts from the export is not tested on them.
+    """
     run = StoredRun.at(path)
     config = run.folder.config()
     if library and onnx:
@@ -28,7 +32,7 @@ def export_run(path: Path, out: Path, library: str | None = None, trust_code: bo
             f"`ccl eval {path} eval.probe=linear`, and export that.",
             code="holds-people",
         )
-    origin = origin_of_run(run.folder, run.step if run.checkpoint else None)
+    origin = origin_of_run(run.folder, step=run.step if run.checkpoint else None)
     model = run.model(config, trust_code)
     if library:
         write_drop_in(model, origin, out, library)

@@ -1,4 +1,8 @@
-"""Scores a fitted model, and writes the files of a finished run."""
+"""Scores a fitted model, and writes the files of a finished run.
+
+The scored rows are a `HeldOut`, the test rows with the heads' answers, or for a clustering the `Assignments` of all
+rows. `components.task` is the kind of run, `Probing` or `Clustering`. Any other task is a label to predict.
+"""
 
 import shlex
 from dataclasses import asdict, dataclass, replace
@@ -33,12 +37,13 @@ from ccl_dist.training.probing import Probing, measure_leakage
 
 ATTACKERS_VERSION = 2  # part of the cache's key; raise it when an attacker changes
 ATTACKED_SIDE = 16
+"""Images are averaged down to this side, in pixels, before the attackers get them as inputs."""
 LEACE_FILE = "leace.safetensors"
 
 
 @dataclass(frozen=True)
 class Inherited:
-    """What an evaluation takes over from the run that trained its encoder."""
+    """What an evaluation by `ccl eval` takes over from the run that trained its encoder."""
 
     leace: Eraser | None = None
     """The LEACE baseline that the run fitted, if it stored one."""
@@ -58,7 +63,7 @@ def finish(
 ) -> None:
     """Score the model and write the results. The run counts as finished only once all of them are on disk.
 
-    `made` is the record that the `Provenance` callback keeps.
+    `made` is the record of the hardware, versions and command, which the `Provenance` callback keeps.
     """
     config = components.config
     data = components.data
@@ -94,7 +99,8 @@ def _score(
         _add_robustness_and_baselines(metrics, scored, config)
     if metrics["leakage"]:
         metrics["input_leakage"] = _input_leakage(components, fitted.loader, fitted.embedded[Split.TEST].rows)
-    if isinstance(components.task, Probing) and config.recipe.hides and len(components.networks.input_shape) == 1:
+    takes_vectors = len(components.networks.input_shape) == 1  # a table's rows, or a frozen backbone's features
+    if isinstance(components.task, Probing) and config.recipe.hides and takes_vectors:
         metrics["on_inputs"] = _on_inputs(components, fitted)
     if objective and objective.phase < len(objective.phases.schedule) - 1:
         text = "train.max_steps ended the run before its last phase, so these are not the method's own results."
@@ -103,7 +109,11 @@ def _score(
 
 
 def _with_baselines(components: Components, fitted: Fitted, held_out: HeldOut, inherited: Inherited) -> HeldOut:
-    """Add the answers of the untouched network to the run's, and on another dataset those of the stored heads."""
+    """Return `held_out` with the answers of the baselines that apply, to compare with the run's own.
+
+    They are those of the untouched network, also after LEACE, whose eraser is written to the run's folder. On another
+    dataset, the stored model's heads are a baseline too.
+    """
     data = components.data
     if fitted.untouched is not None:
         leace = inherited.leace
@@ -121,14 +131,15 @@ def _with_baselines(components: Components, fitted: Fitted, held_out: HeldOut, i
                 "The stored head for %s is not scored: this dataset has no such label with the same classes.", task
             )
         if answers:
-            baselines = held_out.baselines | {"stored_heads": held_out.answered(answers, {})}
+            baselines = held_out.baselines | {"stored_heads": held_out.answered(answers, tallies={})}
             held_out = replace(held_out, baselines=baselines)
     return held_out
 
 
 def _add_robustness_and_baselines(metrics: dict[str, Any], held_out: HeldOut, config: Config) -> None:
-    for task, tested in metrics["tasks"].items():
-        tested |= as_dicts(held_out.robustness(task))
+    """Add to `metrics`, in place, each task's robustness, and any baselines' metrics with the warnings of harm."""
+    for task, task_metrics in metrics["tasks"].items():
+        task_metrics |= as_dicts(held_out.robustness(task))
     if held_out.baselines:
         metrics["baselines"] = held_out.baseline_metrics()
         metrics["harm"] = harm_warnings(held_out, config.eval.aim)
@@ -165,7 +176,11 @@ def present(folder: RunFolder, config: Config) -> None:
 
 
 def _input_leakage(components: Components, loader: DataLoader, test: Ints) -> dict[str, Any]:
-    """Measure what the attackers find in the inputs themselves. The result is cached for all runs on equal data."""
+    """Measure what the attackers find in the inputs themselves. The result is cached for all runs on equal data.
+
+    They learn from a sample of the training and validation rows, and are scored on the rows `test`. Behind a frozen
+    backbone, the inputs are its features.
+    """
     data = components.data
     config = components.config
 
@@ -175,8 +190,8 @@ def _input_leakage(components: Components, loader: DataLoader, test: Ints) -> di
         return Embedded(rows, embed(_Flattened(), loader, rows, rows_at_a_time(config.train)))
 
     networks = components.networks
-    features = (networks.checksum, asdict(networks.first.spec)) if networks.has_frozen_backbone else None
-    key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, features, len(test))
+    backbone = (networks.checksum, asdict(networks.first.spec)) if networks.has_frozen_backbone else None
+    key = fingerprint(ATTACKERS_VERSION, data.fingerprints, data.ids, data.inputs.shape, backbone, len(test))
     path = config.data.cache / "leakage" / f"{key}.json"
     return remembered(path, lambda: measure_leakage(data, inputs(Split.TRAIN), inputs(Split.VAL), inputs(Split.TEST)))
 
@@ -202,7 +217,7 @@ class _Flattened(nn.Module):
     """Passes rows on as they are, and averages images down to a size at which ten attackers are affordable."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """[n, features] or [n, 3, side, side] -> [n, features]."""
+        """[n, features] or [n, 3, side, side] -> [n, features]. An image's features are its remaining pixels."""
         if x.ndim == 4:
             x = F.adaptive_avg_pool2d(x, min(ATTACKED_SIDE, x.shape[-1]))
         return x.flatten(1)

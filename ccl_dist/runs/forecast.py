@@ -1,4 +1,8 @@
-"""What a run will cost, from a few real steps on a sample of its data. Nothing is cached, and no run folder is made."""
+"""What a run will cost, from a few real steps on a sample of its data. Nothing is cached, and no run folder is made.
+
+A product is something that the cache keeps of each image: its pixels (a `Pack`), or a pretrained network's features.
+One image's entry in a product is its record. In a name, `each` means for one image.
+"""
 
 import math
 import time
@@ -46,13 +50,13 @@ TIMED_SECONDS = 5
 SCALES = (1_000_000, 10_000_000, 100_000_000)
 """The numbers of images to which the costs are extrapolated."""
 # What an image costs besides its pixels and features, from `python -m tools.benchmark scale` on a local disk.
-INDEX_SECONDS_EACH = 12e-6
-STAT_SECONDS_EACH = 8e-6
-START_SECONDS_EACH = 2e-6
-SHARD_BYTES_EACH = 70
-INDEX_BYTES_EACH = 350
-RANK_BYTES_EACH = 140
-INDEXING_BYTES_EACH = 1050
+INDEX_SECONDS_EACH = 12e-6  # making the index, which one process does once
+STAT_SECONDS_EACH = 8e-6  # checking at each start that the file is unchanged, which the ranks share
+START_SECONDS_EACH = 2e-6  # the rest of a start, which they do not share
+SHARD_BYTES_EACH = 70  # on disk, in a shard, besides the record itself
+INDEX_BYTES_EACH = 350  # on disk, for the index
+RANK_BYTES_EACH = 140  # in the memory of every rank
+INDEXING_BYTES_EACH = 1050  # in the memory of the process that makes the index
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,10 @@ class Scaled:
     images: int
     packing_seconds: float
     start_seconds: float
+    """The time until a later run can begin, once the images are packed."""
     disk_bytes: int
     rank_bytes: int
+    """The memory of each rank."""
     indexing_bytes: int
     """The memory of the one process that makes the index."""
 
@@ -76,7 +82,7 @@ class Scaled:
 
 @dataclass(frozen=True)
 class Forecast:
-    """The time, memory and disk space that a run is expected to need, each by what needs it."""
+    """The time, memory and disk space that a run is expected to need. Each dict's keys say what for."""
 
     hardware: str
     ranks: int
@@ -91,13 +97,13 @@ class Forecast:
         def listed(amounts: dict[str, float] | dict[str, int], form: Callable[[float], str]) -> str:
             return ", ".join(f"{name} {form(amount)}" for name, amount in amounts.items() if amount)
 
-        network = ", and the ranks' traffic" if self.ranks > 1 else ""
+        traffic = ", and the ranks' traffic" if self.ranks > 1 else ""
         text = (
             f"Expected for {self.steps:,} steps on {self.ranks} x {self.hardware}\n"
             f"  Time     {_duration(sum(self.seconds.values()))}: {listed(self.seconds, _duration)}\n"
             f"  Memory   {listed(self.memory_bytes, in_bytes)}\n"
             f"  Disk     {in_bytes(sum(self.disk_bytes.values()))}: {listed(self.disk_bytes, in_bytes)}\n"
-            f"Not counted: the probes, attackers and k-means, which run on rank 0's CPUs{network}."
+            f"Not counted: the probes, attackers and k-means, which run on rank 0's CPUs{traffic}."
         )
         if not self.extrapolated:
             return text
@@ -112,11 +118,11 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
     This trains the `components`, so do not use them afterwards.
     """
     keep_freed_memory()
-    rows = np.concatenate(list(components.task.rows().values()))
+    embedded_rows = np.concatenate(list(components.task.rows().values()))  # all that are embedded after training
     inputs = components.data.inputs
     with (
         local_runtime(config.train) as runtime,
-        torch.backends.cudnn.flags(True, benchmark=True),
+        torch.backends.cudnn.flags(enabled=True, benchmark=True),
         TemporaryDirectory() as cache,
         naming_what_saves_memory(config, ranks),
     ):
@@ -125,11 +131,12 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
             loader, _ = start(components, runtime.device, store)
         trainer = components.trainer(loader, runtime) if components.objective else None
         training = _training_seconds(trainer, components, ranks) if trainer else 0.0
-        embedding = _embedding_seconds(components, loader, rows, ranks)
-    seconds = {work: per_image * len(components.data.split) / ranks for work, per_image in store.seconds_each.items()}
+        embedding = _embedding_seconds(components, loader, embedded_rows, ranks)
+    n_images = len(components.data.split)
+    seconds = {work: per_image * n_images / ranks for work, per_image in store.seconds_each.items()}
     memory = {
         "host": peak_bytes(torch.device("cpu")),
-        "rank 0's embeddings": 4 * len(rows) * components.networks.encoder.dim,
+        "rank 0's embeddings": 4 * len(embedded_rows) * components.networks.encoder.dim,  # float32
     }
     if runtime.device.type == "cuda":
         memory["GPU"] = peak_bytes(runtime.device)
@@ -149,24 +156,27 @@ def forecast(config: Config, components: Components, ranks: int = 1) -> Forecast
 def _training_seconds(trainer: Trainer, components: Components, ranks: int) -> float:
     """Estimate how long all steps take. Each phase is timed on its own, since it has other terms."""
     batch_size = len(components.sampler.epoch(0)[0])
-    share = math.ceil(batch_size / ranks)
+    share = math.ceil(batch_size / ranks)  # the rows of a batch that one rank takes
     rows = components.data.rows(Split.TRAIN)
     rows = rows[: len(rows) // share * share]  # one size, so that nothing is compiled twice
-    sampler = BatchSampler(rows, rows, max(2, share), components.config.seed)
+    # Mixed batches ignore the groups, so any array will do for them.
+    sampler = BatchSampler(rows, groups=rows, batch_size=max(2, share), seed=components.config.seed)
     total = 0.0
-    for phase, (first, stop) in enumerate(trainer.phases()):
-        if first < stop:
+    for phase, (first_step, stop_step) in enumerate(trainer.phases()):
+        if first_step < stop_step:
             trainer.objective.phase = phase
-            steps = map(trainer.take_step, trainer.loader.batches(sampler, 0, WARM_UP_STEPS + TIMED_STEPS))
-            total += (stop - first) * _typical_seconds(partial(next, steps))
+            batches = trainer.loader.batches(sampler, start=0, stop=WARM_UP_STEPS + TIMED_STEPS)
+            steps = map(trainer.take_step, batches)  # lazy: each `next` loads one batch and trains on it
+            total += (stop_step - first_step) * _typical_seconds(partial(next, steps))
     return total
 
 
 def _embedding_seconds(components: Components, loader: DataLoader, rows: Ints, ranks: int) -> float:
     """Estimate how long the ranks take to embed these `rows`."""
-    batch = rows[: max(1, rows_at_a_time(components.config.train) // ranks)]
+    batch = rows[: max(1, rows_at_a_time(components.config.train) // ranks)]  # one rank's share of a batch
     network = components.networks.live.to(loader.device)
-    return _typical_seconds(lambda: embed(network, loader, batch, len(batch))) * len(rows) / len(batch) / ranks
+    batch_seconds = _typical_seconds(lambda: embed(network, loader, batch, len(batch)))
+    return batch_seconds * len(rows) / len(batch) / ranks
 
 
 def _typical_seconds(work: Callable[[], object]) -> float:
@@ -182,13 +192,15 @@ def _typical_seconds(work: Callable[[], object]) -> float:
 
 
 def _disk_bytes(components: Components, trainer: Trainer | None, store: "_Sample") -> dict[str, int]:
+    """Estimate the disk space of the model, of each kind of product for all images, and of the checkpoints."""
     networks: list[torch.nn.Module] = [components.networks.encoder]
     if components.networks.backbone:
         networks.append(components.networks.backbone)
     sizes = {"model": sum(tensor.nbytes for network in networks for tensor in network.state_dict().values())}
     sizes |= {kind: round(per_image * len(components.data.split)) for kind, per_image in store.bytes_each.items()}
     if trainer:
-        saved = checkpoints.Checkpoint.capture(0, trainer.objective, trainer.optimizer).tensors.values()
+        checkpoint = checkpoints.Checkpoint.capture(step=0, objective=trainer.objective, optimizer=trainer.optimizer)
+        saved = checkpoint.tensors.values()
         sizes["checkpoints"] = (checkpoints.KEPT + 1) * sum(tensor.nbytes for tensor in saved)  # one is being written
     return sizes
 
@@ -198,18 +210,23 @@ class _Sample(ImageStore):
     """A store that lets a few images stand for all, in a cache of its own, and notes what each image costs."""
 
     seconds_each: dict[str, float] = field(default_factory=dict)
+    """The time that one image takes, for `decoding` and for `features`."""
     bytes_each: dict[str, float] = field(default_factory=dict)
+    """The disk space that one image takes, in the `pack` and in the `features`."""
     packed_bytes: dict[str, float] = field(default_factory=dict)
     """The size of one packed image, in each encoding."""
 
     def open(self, images: Images, products: Sequence[Product], rows: Ints | None = None) -> list[Mapped]:
-        """Make the products of the sample alone, and repeat its records until every image has one."""
+        """Make the products of the sample alone, and repeat its records until every image has one.
+
+        The cost is noted only if all images are asked for, and not just some `rows`.
+        """
         sample = self._readable_sample(cast(AnyImages, images))
-        repeated = np.arange(len(images)) % len(sample)
+        stand_ins = np.arange(len(images)) % len(sample)  # [images]: the image of the sample that stands for each
         opened = []
         for product in products:
             records = self._make_and_measure(sample, product) if rows is None else super().open(sample, [product])[0]
-            opened.append(Mapped(records.located.take(repeated)))
+            opened.append(Mapped(records.located.take(stand_ins)))
         return opened
 
     def _make_and_measure(self, sample: AnyImages, product: Product) -> Mapped:
@@ -225,6 +242,7 @@ class _Sample(ImageStore):
         started = time.perf_counter()
         (records,) = super().open(sample, [product])
         work, kind = ("decoding", "pack") if isinstance(product, Pack) else ("features", "features")
+        # The images of the warm-up were in the cache already, so they took none of this time.
         self.seconds_each[work] = (time.perf_counter() - started) / (len(sample) - warm_up)
         self.bytes_each[kind] = records.located.length.mean() + SHARD_BYTES_EACH
         return records
@@ -240,15 +258,16 @@ class _Sample(ImageStore):
         paths = [self.settings.cache / str(position) for position in range(len(sample))]
         for position, content in read_each(list(sample.files)):
             paths[position].write_bytes(content)
-        copies = Files.at([b""] * len(paths), [bytes(path) for path in paths])
+        copies = Files.at(names=[b""] * len(paths), paths=[bytes(path) for path in paths])
         listed = replace(ImageFiles.listed(copies), bits=sample.bits, crop=sample.crop, library=sample.library)
-        self.fill(listed)
+        self.fill(listed)  # this reads each copy, and notes any fault in the cache's survey of files
         findings = Findings(listed, survey_in(self.settings.cache))
-        return findings.images.take(np.setdiff1d(np.arange(len(sample)), list(findings.faults())))
+        readable = np.setdiff1d(np.arange(len(sample)), list(findings.faults()))
+        return findings.images.take(readable)
 
 
 def _at_scale(config: Config, inputs: ImageInputs, store: _Sample, ranks: int, rank_bytes: int) -> list[Scaled]:
-    """Extrapolate to each of `SCALES`. `rank_bytes` is the peak of this process, which holds the dataset as it is."""
+    """Extrapolate to each of `SCALES`. `rank_bytes` is the peak of this process, which holds the real dataset."""
     extrapolated = []
     for count in SCALES:
         encoding = choose_encoding(config.data.pack_format, count, inputs.stored_size)

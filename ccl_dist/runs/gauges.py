@@ -50,8 +50,9 @@ class Gauges(Callback):
         if not output.logs:
             return
         elapsed = time.perf_counter() - self._since
-        waited = trainer.seconds_waited - self._waited_before
-        own_seconds = trainer.forward_seconds + waited / (trainer.step - self._first_step)
+        waited = trainer.seconds_waited - self._waited_before  # for batches, since the last logged step
+        steps = trainer.step - self._first_step
+        own_seconds = trainer.forward_seconds + waited / steps
         self._readings = distributed.all_objects(Reading(socket.gethostname(), peak_bytes(trainer.device), own_seconds))
         if distributed.is_main():
             output.logs[f"speed/{output.batch.unit}_per_second"] = self._rows / elapsed
@@ -68,14 +69,20 @@ class Gauges(Callback):
         self._waited_before = trainer.seconds_waited
 
     def _utilisation(self, trainer: Trainer, views: Tensor, rows_per_second: float) -> Logs:
+        """Return one rank's FLOPs per second, and their share of its device's peak.
+
+        `views` is this rank's batch [views, rows, ...]. `rows_per_second` counts the rows of all ranks.
+        """
         objective = trainer.objective
         if not self._flops_per_row:
-            self._flops_per_row = objective.n_views * training_flops(objective.encoding_networks, views[0, :1])
+            one_row = views[0, :1]  # the first view of the first row, as a batch
+            self._flops_per_row = objective.n_views * training_flops(objective.encoding_networks, one_row)
         flops = self._flops_per_row * rows_per_second / distributed.world_size()
         peak = peak_flops(trainer.device, HALF_TYPES.get(trainer.precision, torch.float32))
         return {"speed/teraflops_per_rank": flops / 1e12, "speed/model_flops_utilisation": flops / peak}
 
     def _slowest_rank(self) -> Logs:
+        """Add the latest readings to each rank's total. Return the logs on the slowest rank, if there are several."""
         seconds = [reading.seconds for reading in self._readings]
         self._total_seconds = [total + now for total, now in zip(self._total_seconds, seconds, strict=True)]
         rank, lag = slowest(seconds)
@@ -120,11 +127,12 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     side = 8192 if device.type == "cuda" else 512
     matrix = torch.rand(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     # As a convolution, a CPU runs it in oneDNN, which may be several times as fast as its BLAS.
-    as_image = matrix.view(1, side, 1, side).permute(0, 3, 1, 2)
-    as_kernels = matrix.view(side, side, 1, 1)
+    as_image = matrix.view(1, side, 1, side).permute(0, 3, 1, 2)  # each row of the matrix is a pixel of `side` channels
+    as_kernels = matrix.view(side, side, 1, 1)  # each row is a 1 x 1 kernel
     seconds = []
     for product in [lambda: matrix @ matrix, lambda: F.conv2d(as_image, as_kernels)] * 4:
         started = distributed.clock(device)
         product()
         seconds.append(distributed.clock(device) - started)
-    return 2 * side**3 / min(seconds)
+    flops_per_product = 2 * side**3  # side**3 multiplications, and as many additions
+    return flops_per_product / min(seconds)

@@ -1,4 +1,8 @@
-"""Plans the points of a sweep, from a sweep file or for `ccl compare` and `ccl tradeoff`."""
+"""Plans the points of a sweep, from a sweep file or for `ccl compare` and `ccl tradeoff`.
+
+A `Request` is the settings that are asked for, before they are checked and become a `Config`. `a | b` lays request b
+over request a, and `a.but(settings)` does so with settings that the command chose, and the user did not type.
+"""
 
 import itertools
 import math
@@ -51,6 +55,7 @@ def _minutes(value: Any) -> Any:
 
 
 Word = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
+"""The value of an sbatch option: any text without a line break."""
 
 
 class Slurm(Section):
@@ -145,13 +150,14 @@ class Sweep:
     def of(cls, folder: Path, requests: Mapping[str, Request], slurm: Slurm, select: str | None = None) -> "Sweep":
         """Give each request the folder of its name, and resolve it into a config."""
         refuse_unused(list(requests.values()))
-        # A new point gets the defaults of the oldest, or the two would be tested on different rows.
-        oldest = min((RunFolder(folder / name).first_format() for name in requests), default=FORMAT)
-        former = Request(migrations.former_defaults(oldest))
+        # Some defaults differ between releases. A new point gets those under which the oldest stored point was begun,
+        # or the two would be tested on different rows.
+        oldest_format = min((RunFolder(folder / name).first_format() for name in requests), default=FORMAT)
+        former_defaults = Request(migrations.former_defaults(oldest_format))
         points = {}
         for name, request in requests.items():
-            placed = (former | request).but({"out": folder / name})
-            points[name] = RunFolder(folder / name).settle(placed)
+            placed = (former_defaults | request).but({"out": folder / name})
+            points[name] = RunFolder(folder / name).settle(placed)  # no changed default or preset alters a stored run
         return cls(folder, slurm, points, select)
 
 
@@ -188,11 +194,14 @@ def load_sweep(source: str, overrides: Iterable[str] = ()) -> Sweep:
     Selection.parse(file.select)  # so that a mistake shows before the runs, and not after
     folder = file.out or Path("runs", slug(path.stem)).absolute()
     requests = _points(file, path, folder, parse_overrides(pinned))
-    return Sweep.of(folder, requests, file.slurm, file.select or "")
+    return Sweep.of(folder, requests, file.slurm, select=file.select or "")
 
 
 def slurm_of(overrides: Iterable[str], is_wanted: bool) -> tuple[Slurm, list[str]]:
-    """Return the settings that the `slurm.*` overrides make, and the other overrides. `is_wanted` is `--slurm`."""
+    """Return the settings that the `slurm.*` overrides make, and the other overrides.
+
+    `is_wanted` says whether the command has `--slurm`. Without it, a `slurm.*` override is refused.
+    """
     settings = {}
     others = []
     for override in overrides:
@@ -209,6 +218,7 @@ def slurm_of(overrides: Iterable[str], is_wanted: bool) -> tuple[Slurm, list[str
 
 
 def _validated(content: dict[str, Any], path: Path | str) -> SweepFile:
+    """Check the content of a sweep file, and report its first mistake. `path` says in a message where it came from."""
     try:
         return SweepFile.model_validate(content)
     except ValidationError as error:
@@ -241,7 +251,8 @@ def _points(file: SweepFile, path: Path, folder: Path, pinned: Settings) -> dict
             config = request.config
         except UserError as error:
             raise UserError(f"{path}, at the point {varied}: {error.message}", error.code) from None
-        name = _name(config, common.settings, varied.keys() - {"method", "seed"}, folder)
+        naming_keys = varied.keys() - {"method", "seed"}  # those two are in every name anyway
+        name = _name(config, common.settings, naming_keys, folder)
         if points.setdefault(name, request).config != config:
             raise UserError(
                 f"Two different points of {path} would share {name!r}. Give their configs a `name` each.",
@@ -275,7 +286,10 @@ def _dotted(settings: Settings, path: Path) -> Settings:
 
 
 def _name(config: Config, common: Settings, varied: set[str], folder: Path) -> str:
-    """Name a point's folder after the keys that set it apart from the base.
+    """Name a point's folder, as in `adult-ccl,train.lr=0.01,seed=0`, after the keys that set it apart from the base.
+
+    The base is `common`, the settings before the sweep varies any. `varied` has the keys that the sweep sets for this
+    point, and `folder` is the sweep's. A key that has the base's value is left out of the name.
 
     A new value or key in the grid then renames no other point. If a default has changed since the sweep ran, an
     existing folder's name has that key where a new name would lack it, or the reverse. Such a folder is kept.
@@ -293,13 +307,13 @@ def _name(config: Config, common: Settings, varied: set[str], folder: Path) -> s
         stored = flat_settings(run.config())
         return all(stored.get(key) == settings.get(key) for key in varied)
 
-    telling = {key for key in varied if not _is_as_in_base(config, common, key)}
-    with_one_key_toggled = [telling ^ {key} for key in sorted(varied)]
-    for keys in [telling, *with_one_key_toggled]:
+    differing = {key for key in varied if not _is_as_in_base(config, common, key)}
+    with_one_key_toggled = [differing ^ {key} for key in sorted(varied)]
+    for keys in [differing, *with_one_key_toggled]:
         if holds_this_point(name_with(keys)):
             return name_with(keys)
-    is_taken = RunFolder(folder / name_with(telling)).has_work()  # by another point
-    return name_with(varied if is_taken else telling)
+    is_taken = RunFolder(folder / name_with(differing)).has_work()  # by another point
+    return name_with(varied if is_taken else differing)
 
 
 def _is_as_in_base(config: Config, common: Settings, key: str) -> bool:
@@ -339,7 +353,11 @@ def plan_comparison(request: Request, methods: list[str], seeds: int, folds: int
 
 
 def plan_tradeoff(request: Request, strengths: list[str], limits: list[str], seeds: int, slurm: Slurm) -> Sweep:
-    """Plan runs on the inputs, with LEACE, with each hiding method at each strength, and with `hide` at each limit."""
+    """Plan the runs that show what hiding costs, each with so many `seeds`.
+
+    They probe the inputs as they are and after LEACE, and train each hiding method at each of the `strengths`, and
+    `hide` at each of the `limits` on dp. Those are values of `hide.strength` and `hide.max_dp`, as they were typed.
+    """
     config = request.config
     if not config.data.label or config.clusters:
         raise UserError(
@@ -347,7 +365,7 @@ def plan_tradeoff(request: Request, strengths: list[str], limits: list[str], see
         )
     variants: dict[str, Settings] = {"inputs": {"method": "raw"}, "leace": {"method": "raw", "eval.erase": True}}
     for method, given in itertools.product(("hide", "adversarial"), strengths):
-        strength = request.but({"hide.strength": given}).config.hide.strength
+        strength = request.but({"hide.strength": given}).config.hide.strength  # parsed and checked
         variants[f"{method}-{strength:g}"] = {"method": method, "hide.strength": strength}
     common = request.but({"eval.erase": False, "eval.leakage": True, "eval.report": False, "hide.max_dp": None})
     if config.hide.max_dp:

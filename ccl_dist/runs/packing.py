@@ -1,4 +1,8 @@
-"""Filling the cache for several runs. `glance` finds what it lacks on a login node, and `pack_all` does the work."""
+"""Filling the cache for several runs. `glance` finds what it lacks on a login node, and `pack_all` does the work.
+
+A product is something that the cache keeps of each image: its pixels, or a pretrained network's features, which are an
+`Extraction`. An image is unread if the cache has not yet seen its file as it is now.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -77,7 +81,7 @@ def _by_size(configs: Sequence[Config]) -> tuple[list[Config], list[Config]]:
 def _check_in_full(configs: list[Config], ranks: int, needs: Needs) -> list[str]:
     """Check runs against their data, add to `needs` those for which the cache lacks anything, and return warnings."""
     warnings: list[str] = []
-    known = set()
+    known = set()  # runs with the same data and the same products need packing only once
     for components in checked(configs):
         config = components.config
         inputs = components.data.inputs
@@ -92,7 +96,7 @@ def _check_in_full(configs: list[Config], ranks: int, needs: Needs) -> list[str]
         if not isinstance(inputs, ImageInputs) or key in known or RunFolder(config.folder).is_done(config):
             continue
         known.add(key)
-        unread, lacking = store.lacking(inputs.images, products)
+        unread, lacking = store.lacking(inputs.images, products)  # masks [images]; `lacking` has one per product
         if components.data.unread or unread.any() or any(is_lacking.any() for is_lacking in lacking):
             needs.configs.append(config)
             needs.has_networks |= any(isinstance(product, Extraction) for product in products)
@@ -100,7 +104,10 @@ def _check_in_full(configs: list[Config], ranks: int, needs: Needs) -> list[str]
 
 
 def _check_without_data(configs: list[Config], ranks: int, needs: Needs) -> list[str]:
-    """Check the runs' folders and networks, add to `needs` one run of each kind, and return warnings."""
+    """Check the runs' folders and networks, add runs to `needs`, and return warnings.
+
+    Without a listing, the cache is taken to lack everything. Of runs with the same data and networks, one is added.
+    """
     warnings = []
     known = set()
     for config in configs:
@@ -126,16 +133,21 @@ def _check_without_data(configs: list[Config], ranks: int, needs: Needs) -> list
 
 def _fetch_networks(config: Config) -> Networks:
     """Build the run's networks, which downloads any weights that they need."""
-    with seeded(config.seed):
-        return build_networks(config, (3, config.data.image_size, config.data.image_size), 1, as_published=True)
+    input_shape = (3, config.data.image_size, config.data.image_size)
+    with seeded(config.seed):  # the groups are not known yet, and no download depends on their number
+        return build_networks(config, input_shape, n_groups=1, as_published=True)
 
 
 def pack_all(configs: Sequence[Config], stop: StopRequest, job: str | None) -> None:
-    """Fill the cache for each of these runs. Under a launcher, every rank calls this."""
+    """Fill the cache for each of these runs. Under a launcher, every rank calls this.
+
+    `job` is the id of the SLURM array whose tasks share the work, if there is one.
+    """
     train = configs[0].train
     if train.device == "cuda":  # that is for training, and packing may well be done where there is no GPU
         train = train.model_copy(update={"device": "auto"})
-    with start_runtime(train, configs[0].data.cache / "plans" / "ranks") as runtime:
+    # There is no run folder. The ranks only need a place to meet, which is the parent of the one that is given.
+    with start_runtime(train, run_folder=configs[0].data.cache / "plans" / "ranks") as runtime:
         for config in configs:
             store = ImageStore(config.data.model_copy(update={"local_cache": None}), stop.note_progress)
             distributed.together(partial(_pack, config, runtime.device, store, job))
@@ -143,6 +155,12 @@ def pack_all(configs: Sequence[Config], stop: StopRequest, job: str | None) -> N
 
 
 def _pack(config: Config, device: torch.device, store: ImageStore, job: str | None) -> None:
+    """Make the products that one run needs, and log the warnings about its data.
+
+    `prepare` makes those of the unread images, for a draft: the dataset as far as it is known without them. Opening the
+    store then makes any that are still lacking, such as another network's features of images that were read earlier.
+    """
+
     def prepare(draft: Dataset) -> None:
         fill_cache(components_for(draft, config), device, store)
 

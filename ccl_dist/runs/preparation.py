@@ -1,4 +1,9 @@
-"""Loads a run's data, builds and checks its components, and fills the cache, before any long work starts."""
+"""Loads a run's data, builds and checks its components, and fills the cache, before any long work starts.
+
+A run's components are all that `fit` needs: its data, settings, networks and loss. If its initial weights come from
+another run, the rows that those have trained on are held back: they are made training rows. See `ancestry.py`.
+A run's folder "has work" once it holds a checkpoint or results.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +49,7 @@ def start_of(config: Config, first_read: FirstRead | None = None) -> Start:
 
 
 def components_of(config: Config) -> Components:
+    """Load the run's data, and build its components."""
     return start_of(config).components
 
 
@@ -67,7 +73,10 @@ def dataset_of(config: Config, first_read: FirstRead | None = None) -> tuple[Dat
 
 
 def _holding_back(rows: Ints, load: Callable[[Ints | None], Dataset]) -> Dataset:
-    """Load the data with these `rows` among the training rows, and say so in its notes or in the error."""
+    """Load the data with these `rows` among the training rows, and say so in its notes or in the error.
+
+    `rows` are places in the source. `load` takes them, or None if there are none.
+    """
     if not len(rows):
         return load(None)
     note = f"the first weights have trained on {len(rows):,} validation or test row(s), which now train instead"
@@ -80,6 +89,7 @@ def _holding_back(rows: Ints, load: Callable[[Ints | None], Dataset]) -> Dataset
 
 
 def components_for(data: Dataset, config: Config) -> Components:
+    """Build the run's components on data that is loaded already."""
     _refuse_early(config)
     return assemble(data, config, RunFolder(config.folder).first_format())
 
@@ -87,7 +97,8 @@ def components_for(data: Dataset, config: Config) -> Components:
 def checked(configs: Sequence[Config]) -> Iterator[Components]:
     """Yield each run's components, and refuse whatever would stop any of the runs from starting.
 
-    New images are read for that only if they are few, and may show that a stored run's data has changed.
+    Images that the cache does not know are read only if they are few and one of the runs has work, since they may show
+    that its data has changed. While any are left unread, no run's data is compared with what it was trained on.
     """
     for config in configs:
         _refuse_early(config)
@@ -113,19 +124,20 @@ def on_the_same_data(configs: Sequence[Config]) -> list[list[Config]]:
         settings = _data_of(config)
         # The split also depends on the rows that are held back: a begun run has stored them, and a new one inherits.
         ancestry = held_back_by(folder).tobytes() if folder.has_work() else tuple(ancestors_of(config))
+        # `former` is what screening found in a run of an earlier format. The dump leaves it out.
         groups[settings.model_dump_json(), settings.former, ancestry or None].append(config)
     return list(groups.values())
 
 
 def fill_cache(components: Components, device: torch.device, store: ImageStore) -> None:
-    """Read the new images, and make what the run needs of each."""
+    """Read the images that are new to the cache, and cache the pixels and features that the run needs of each image."""
     inputs = components.data.inputs
     if isinstance(inputs, ImageInputs):
         store.fill(inputs.images, list(products_of(components, device, store).values()))
 
 
 def refuse_unless_continuable(components: Components) -> None:
-    """Refuse an unfinished run whose checkpoint is past its last step, or was trained with another normalisation."""
+    """Refuse an unfinished run whose checkpoint is past its last step, or whose pixels had another mean or std."""
     folder = RunFolder(components.config.folder)
     saved = folder.saved_step()
     if saved > components.steps:
@@ -156,4 +168,5 @@ def _refuse_early(config: Config) -> None:
 
 
 def _data_of(config: Config) -> DataConfig:
+    """Return the data settings, amended so that a run that has work reads its files as it first read them."""
     return RunFolder(config.folder).data_as_read(config.data)

@@ -26,7 +26,11 @@ M_MMAP_MAX = -4
 
 @contextmanager
 def joined(shared_folder: Path, use_cuda: bool, timeout: float, threads: int | None = None) -> Iterator[int]:
-    """Join the other ranks, if there are any, and yield their number. Only rank 0 logs meanwhile."""
+    """Join the other ranks, if there are any, and yield their number. Only rank 0 logs meanwhile.
+
+    Ranks that srun started meet through a file in `shared_folder`. `timeout` is the seconds that a collective may take.
+    If another rank is lost meanwhile, torch's error becomes a `RunError` that says so.
+    """
     rendezvous = adopt_srun_ranks(shared_folder) if is_srun_task() else "env://"
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if _has_launcher():  # if it is killed, its ranks would run on unseen, holding their GPUs and the run folder
@@ -56,7 +60,10 @@ def local_gpu() -> torch.device:
 
 
 def _join(rendezvous: str, ranks: int, use_cuda: bool, timeout: float) -> None:
-    """Start the process group: over NCCL on GPUs, and over gloo on CPUs."""
+    """Start the process group: over NCCL on GPUs, and over gloo on CPUs. This rank also takes its GPU.
+
+    `rendezvous` is the URL at which the ranks meet: `env://` under a launcher, and a file under srun.
+    """
     if use_cuda:
         visible = torch.cuda.device_count()
         is_bound_by_slurm = visible == 1 and rendezvous != "env://"  # such a task sees only its own GPU
@@ -124,7 +131,8 @@ def adopt_srun_ranks(shared_folder: Path) -> str:
     They meet in a file in `shared_folder`. That needs no port, so jobs on one node cannot clash.
     """
     env = os.environ
-    per_node = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # as in 4(x2),3
+    # `4(x2),3` means two nodes with 4 tasks each, and then one with 3.
+    per_node = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
     tasks_by_node = [count for count, repeats in per_node for _ in range(int(repeats or 1))]
     env.update(
         RANK=env["SLURM_PROCID"],

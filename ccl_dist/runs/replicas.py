@@ -24,7 +24,10 @@ from ccl_dist.training.runtime import Runtime, uses_cuda
 
 @contextmanager
 def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
-    """Join the other ranks, if there are any, and yield this rank's runtime, with its device and threads set."""
+    """Join the other ranks, if there are any, and yield this rank's runtime, with its device and threads set.
+
+    Ranks that srun started meet through a file in the parent of `run_folder`.
+    """
     use_cuda = uses_cuda(train)
     keep_freed_memory()
     with joined(run_folder.parent, use_cuda, train.timeout, train.threads) as ranks:
@@ -42,6 +45,7 @@ def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
 def refuse_empty_ranks(components: Components) -> None:
     """Refuse a batch so small that a rank gets no rows, if the encoder cannot take an empty batch, as many cannot."""
     smallest = components.sampler.smallest_batch
+    # `busy_ranks` is the most ranks that get any rows, given how BatchNorm wants a batch divided.
     if not components.objective or components.objective.norm.busy_ranks(smallest) >= distributed.world_size():
         return
     try:
@@ -59,13 +63,14 @@ def _replicate(device: torch.device, module: nn.Module) -> nn.Module:
     """Wrap a module that lies on `device`, so that its gradients are averaged over the ranks."""
     if distributed.world_size() == 1:
         return module
-    # DDP waits for the gradient of every weight, unless it looks for unused ones at each step. Ours leave none.
+    # DDP waits for the gradient of every weight, unless it looks for unused ones at each step. Our terms leave
+    # none unused, but a user's plug-in may.
     # It needs no `device_ids`, which would only make it move the batch, and that is on the device already.
     replica = DistributedDataParallel(
         module, find_unused_parameters=getattr(module, "has_plugins", False), gradient_as_bucket_view=True
     )
     if distributed.world_size() > 2 and device.type == "cpu":
-        replica.register_comm_hook(None, distributed.mean_in_rank_order)
+        replica.register_comm_hook(state=None, hook=distributed.mean_in_rank_order)
     return replica
 
 
@@ -75,7 +80,7 @@ def refuse_lost_ranks(started: int) -> None:
         raise UserError(
             f"{started} processes were started, and {distributed.world_size()} joined. See launch/.", code="rank-count"
         )
-    if started > 1 or "ACCELERATE_USE_CPU" not in os.environ:
+    if started > 1 or "ACCELERATE_USE_CPU" not in os.environ:  # `accelerate launch` sets that variable
         return
     # Without a multi-process config, `accelerate launch --num_processes 2` quietly starts one.
     command = " ".join(psutil.Process(os.getppid()).cmdline())

@@ -1,4 +1,8 @@
-"""`ccl eval`: probe a run's encoder again, for another label or attribute, with other probes or on another dataset."""
+"""`ccl eval`: probe a run's encoder again, for another label or attribute, with other probes or on another dataset.
+
+Throughout, `source` is the run or checkpoint that is evaluated, and `settings` are the user's overrides, by dotted key.
+`data.source` is something else: it names the reader of a dataset. `LOCATION` has the keys that may lead to other data.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -38,7 +42,7 @@ from ccl_dist.training.networks import Pretrained, build_networks
 OF_THE_MODEL = {f"data.{key}" for key in "image_size pack_size crop image_bits bins sensitive_as_input purpose".split()}
 """The data settings that the encoder depends on, whatever the dataset."""
 OF_A_SOURCE = "path sheet file_column worksheet split_column id_column options positive skew".split()
-"""The data settings that mean nothing to another reader."""
+"""The data settings that are reset when `data.source` changes, since they mean nothing to another reader."""
 
 
 def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> RunFolder:
@@ -64,26 +68,30 @@ def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> Run
             checksum = status["fingerprints"].get(WEIGHTS)
             return reassemble(data, config, model, checksum, _untouched(source.folder, data))
 
+        # New images are packed as they are first read. A draft is the dataset as far as it is known before that.
         first_read = FirstRead(lambda draft: fill_cache(components_on(draft), runtime.device, store), store=store)
         reader = DataReader(source.folder, model, first_read)
         moved = _moved(source.folder, settings).data
-        reread = distributed.together(lambda: reader.read(config.data, moved, settings.keys()))
+        reread = distributed.together(lambda: reader.read(asked=config.data, moved=moved, typed=settings.keys()))
         components = distributed.together(lambda: components_on(reread.data))
         provenance = Provenance(components, runtime, is_quiet=True)
         fitted = fit(components, runtime, [provenance, Signals(stop)], store)
-        if fitted:  # nothing is written before this, so a refusal changes no file
+        if fitted:  # on rank 0 only. Nothing is written before this, so a refusal changes no file.
             made = status.get("provenance", provenance.made)
             _write_results(components, fitted, source=source, model=model, reread=reread, made=made)
     return folder
 
 
 def _checked_config(source: StoredRun, settings: Settings, trust_code: bool) -> Config:
-    """Return the evaluation's config, and refuse an `out` that holds anything but an earlier evaluation."""
+    """Return the evaluation's config, and refuse an `out` that holds anything but an earlier evaluation.
+
+    If that evaluation finished with fairness limits, its `eval.confidence` is kept unless the user gives another.
+    """
     config = _config(source, settings)
     refuse_absent_trackers(config)
     plugins.refuse_untrusted(config.data.source, trust_code or "data.source" in settings)
     folder = RunFolder(config.folder)
-    if folder.exists() and not folder.status().get("probes"):
+    if folder.exists() and not folder.status().get("probes"):  # only an evaluation's run.json says what it probes
         raise UserError(
             f"{folder.path} holds a trained run, whose results would be lost. Choose another `out`.",
             code="output-exists",
@@ -98,6 +106,11 @@ def _checked_config(source: StoredRun, settings: Settings, trust_code: bool) -> 
 def _write_results(
     components: Components, fitted: Fitted, *, source: StoredRun, model: Model, reread: Reread, made: dict[str, Any]
 ) -> None:
+    """Score the new heads, write the evaluation's run folder, and show the results.
+
+    `model` is the stored model, and `fitted` has its encoder with the new heads. `made` is the record of the hardware,
+    versions and command: the training's if the run has one, and else this evaluation's.
+    """
     config = components.config
     folder = RunFolder(config.folder)
     with folder.locked(), log_to(folder.path / "log.txt"):
@@ -120,7 +133,10 @@ def _write_results(
 
 
 def _config(source: StoredRun, settings: Settings) -> Config:
-    """Apply `settings` to the run's config, and refuse any that would need training again."""
+    """Apply `settings` to the run's config, and refuse any that would need training again.
+
+    By default, `out` is a folder under the run's evals/ that is named after the settings.
+    """
     trained_as = source.folder.config()
     allowed = keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - {"model.weights"}
     for key in settings:
@@ -140,7 +156,7 @@ def _config(source: StoredRun, settings: Settings) -> Config:
     words = [f"step={source.step}"] if source.checkpoint else []
     words += [f"{key}={value}" for key, value in sorted(settings.items())]
     defaults: Settings = {"out": source.folder.path / "evals" / slug(",".join(words) or "again"), "eval.every": None}
-    if "data.label" in settings:
+    if "data.label" in settings:  # the run's positive class belongs to its own label
         defaults["data.positive"] = None
     return with_overrides(trained_as, defaults | _implied_by_location(trained_as.data, settings) | settings)
 
@@ -151,7 +167,7 @@ def _implied_by_location(trained_on: DataConfig, settings: Settings) -> Settings
     Another reader takes none of the first one's settings. A sheet that lay among the images moves with them.
     """
     reader = settings.get("data.source", trained_on.source)
-    if "data.source" not in settings and settings.get("data.sheet") and reader in PUBLISHED:
+    if "data.source" not in settings and settings.get("data.sheet") and reader in PUBLISHED:  # a built-in dataset
         reader = "images"
     if reader != trained_on.source:
         return {f"data.{key}": None for key in OF_A_SOURCE} | {"data.source": reader}
@@ -164,9 +180,12 @@ def _implied_by_location(trained_on: DataConfig, settings: Settings) -> Settings
 
 
 def _moved(run: RunFolder, settings: Settings) -> Config:
-    """Return the run's own config, with its files wherever `settings` say that they have moved to."""
-    runtime = {key: value for key, value in settings.items() if key in RUNTIME_ONLY}
-    return with_overrides(run.config(), _implied_by_location(run.config().data, runtime) | runtime)
+    """Return the run's own config, with its files wherever `settings` say that they have moved to.
+
+    Only the `RUNTIME_ONLY` settings are applied: those that change no result, such as paths.
+    """
+    harmless = {key: value for key, value in settings.items() if key in RUNTIME_ONLY}
+    return with_overrides(run.config(), _implied_by_location(run.config().data, harmless) | harmless)
 
 
 def _model(source: StoredRun, settings: Settings, trust_code: bool) -> Model:
@@ -181,7 +200,10 @@ def _model(source: StoredRun, settings: Settings, trust_code: bool) -> Model:
 
 
 def _untouched(run: RunFolder, data: Dataset) -> Pretrained | None:
-    """Return the pretrained network as it was before the run trained it, if it can still be had unchanged."""
+    """Return the pretrained network as it was before the run trained it, if it can still be had unchanged.
+
+    The result is also None if there is nothing to compare: for a table, a clustering, or a network that never trained.
+    """
     config = run.config()
     checksum = run.status()["fingerprints"].get(WEIGHTS)
     is_frozen = not config.recipe.trains or (config.model.backbone and not config.model.fine_tune)
@@ -201,10 +223,12 @@ def _untouched(run: RunFolder, data: Dataset) -> Pretrained | None:
 
 
 def _inherited(run: RunFolder, model: Model, reread: Reread) -> Inherited:
+    """Collect the baselines that the evaluation takes over from the run: its LEACE, and on other data its heads."""
     status = run.status()
     fingerprints = reread.data.fingerprints
     has_same_rows = all(fingerprints[part] == status["fingerprints"][part] for part in ("split", "groups"))
-    # The heads of an evaluation on another dataset have learnt from rows that are on no record.
+    # `run` may itself be an evaluation on other data. Its heads have then learnt from rows that are on no record, and
+    # that might be among these test rows.
     may_score_heads = reread.is_other and not status.get("other_data")
     return Inherited(
         leace=Eraser(**run.read_arrays(LEACE_FILE)) if (run.path / LEACE_FILE).is_file() else None,

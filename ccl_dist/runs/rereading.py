@@ -1,4 +1,7 @@
-"""Reads the data that `ccl eval` is asked about: the run's own with its split, or another dataset."""
+"""Reads the data that `ccl eval` is asked about: the run's own with its split, or another dataset.
+
+A row's digest is a hash of its inputs, by which a row that the model has learnt from is known again: see `seen.py`.
+"""
 
 from collections.abc import Set
 from contextlib import suppress
@@ -41,6 +44,7 @@ class DataReader:
     run: RunFolder
     model: Model
     first_read: FirstRead
+    """What to do with images that the cache does not know yet."""
 
     def read(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Reread:
         """Read the dataset that the settings `asked` describe.
@@ -51,10 +55,10 @@ class DataReader:
         if own_data is None:
             self._refuse_the_old_sheet(asked, typed)
             return self._other(asked)
-        fixed = typed - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
-        if fixed:
+        forbidden = typed - keys_that_may_change(MayChange.IN_EVAL | MayChange.FREELY) - LOCATION
+        if forbidden:
             raise UserError(
-                f"This is the data that the run was trained on, so {min(fixed)} cannot change. Remove it.",
+                f"This is the data that the run was trained on, so {min(forbidden)} cannot change. Remove it.",
                 code="same-data",
             )
         # Another attribute may drop other rows, but the split stays the one that training drew.
@@ -62,8 +66,12 @@ class DataReader:
         return Reread(data, is_other=False, seen=np.union1d(self._seen(own_data), seen_digests(data)))
 
     def _own_data(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Dataset | None:
-        """Return the run's dataset as it was trained on, or None if the settings lead to another."""
-        if self.run.status().get("other_data") or asked.source != moved.source:
+        """Return the run's dataset as it was trained on, or None if the settings lead to another.
+
+        A new path leads to the run's own dataset if the inputs and the split that are found there are the same.
+        """
+        is_evaluation_on_other_data = self.run.status().get("other_data")
+        if is_evaluation_on_other_data or asked.source != moved.source:
             return None
         if not LOCATION & typed:
             return self._as_trained(moved)
@@ -83,7 +91,7 @@ class DataReader:
 
     def _other(self, asked: DataConfig) -> Reread:
         """Read another dataset. Any of its rows that the model has learnt from are kept among the training rows."""
-        first = self.model.first
+        first = self.model.first  # the stage that preprocesses, which is `Squares` if the model takes images
         if isinstance(first, Squares):
             asked = asked.model_copy(update={"crop": first.crop, "image_bits": first.bits})
         data = self._load(asked)
@@ -125,11 +133,15 @@ class DataReader:
         return data
 
     def _load_own(self, settings: DataConfig, **options: Any) -> Dataset:
-        """Load data as the run read and split its own."""
+        """Load data as the run read and split its own, which includes the rows that it held back for training."""
         held_back = held_back_by(self.run)
         return self._load(self.run.data_as_read(settings), seen=held_back if len(held_back) else None, **options)
 
     def _load(self, settings: DataConfig, **options: Any) -> Dataset:
-        """Load data, with a table's columns encoded as the model encodes them."""
+        """Load data, with a table's columns encoded as the model encodes them.
+
+        The `options` are those of `load_dataset`. `seen` has the places in the source of rows that must be training
+        rows, and `trained_as` the settings whose split is to be kept.
+        """
         columns = self.model.find(TableColumns)
         return load_dataset(settings, columns.preprocessing if columns else None, first_read=self.first_read, **options)

@@ -38,7 +38,7 @@ def run_point(config_path: str) -> None:
 
 
 def pack_points(config_paths: list[str]) -> None:
-    """Fill the cache for these points of a sweep, as one task of the SLURM array that packs."""
+    """Fill the cache for these points of a sweep, as one task of the SLURM array that packs their images."""
     spare_the_collector()
     show_log()
     with exit_on_error():

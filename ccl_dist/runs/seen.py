@@ -1,4 +1,8 @@
-"""Which rows a model has learnt from, so that it is never tested on one of them. A run keeps that in its folder."""
+"""Which rows a model has learnt from, so that it is never tested on one of them. A run keeps that in its folder.
+
+Here a row's digest is a 64-bit hash of its image's content, or of its encoded inputs in a table. Equal rows share a
+digest. A row's key is its digest too, except that a table's equal rows get different keys: see `row_keys`.
+"""
 
 from dataclasses import dataclass
 
@@ -25,7 +29,7 @@ class Seen:
     inherited: Keys
     """The keys among `trained` that the weights had trained on before this run."""
     held_back: Ints
-    """The rows of the source that are training rows only because the initial weights had trained on them."""
+    """The places in the source of the rows that train only because the initial weights had trained on them."""
     preprocessing: Preprocessing | None
     """For a table, the encoding of the rows from which the keys were computed. None for images."""
 
@@ -56,25 +60,27 @@ class Seen:
 
 
 def held_back_by(folder: RunFolder) -> Ints:
+    """Return `held_back` from the run's record, or no rows if the run has no record."""
     seen = Seen.stored_in(folder)
     return seen.held_back if seen else np.empty(0, np.int64)
 
 
 def pass_on(run: RunFolder, evaluation: RunFolder, digests: Keys) -> None:
-    """Give an evaluation the run's record, with the `digests` of the rows that its own heads have learnt from."""
-    inherited = run.read_arrays(SEEN_FILE) if (run.path / SEEN_FILE).is_file() else {}
-    evaluation.write_arrays(SEEN_FILE, inherited | {"digests": digests})
+    """Copy the run's record into the folder of a `ccl eval`, with these `digests` in place of the run's own."""
+    record = run.read_arrays(SEEN_FILE) if (run.path / SEEN_FILE).is_file() else {}
+    evaluation.write_arrays(SEEN_FILE, record | {"digests": digests})
 
 
 def row_keys(data: Dataset) -> Keys:
     """Return a key for each row, [rows]. An image's key stands for its content.
 
-    A table's rows may be equal by chance, so the nth of several equal rows gets their digest plus n.
+    A table's rows may be equal by chance, so a row's key is its digest plus the number of equal rows before it.
     """
     digests = _digests(data)
     if not isinstance(data.inputs, TableInputs):
         return digests
-    return digests + pd.Series(digests).groupby(digests).cumcount().to_numpy(np.uint64)
+    equal_rows_before = pd.Series(digests).groupby(digests).cumcount().to_numpy(np.uint64)
+    return digests + equal_rows_before
 
 
 def seen_digests(data: Dataset) -> Keys:

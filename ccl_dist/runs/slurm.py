@@ -21,6 +21,7 @@ from ccl_dist.runs.run import pack_points, run_point
 
 DEFAULT_MAX_ARRAY = 1001
 SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
+"""The values in `slurm.extra` that turn on or off an option that takes no value, such as `exclusive`."""
 
 
 def job_name(folder: Path) -> str:
@@ -38,7 +39,7 @@ def batch_script(sweep: Sweep, n_points: int) -> str:
 
 
 def submit(sweep: Sweep, configs: list[Path], after: str | None = None) -> list[str]:
-    """Submit one array, and return each point's job id. It starts once the array `after` has succeeded."""
+    """Submit an array with a job for each config, and return their ids. It waits for the array `after` to succeed."""
     slurm = sweep.slurm
     if after:
         conditions = ",".join(filter(None, [slurm.extra.get("dependency"), f"afterok:{after}"]))
@@ -50,7 +51,7 @@ def submit(sweep: Sweep, configs: list[Path], after: str | None = None) -> list[
 def submit_packing(folder: Path, slurm: Slurm, configs: list[Path], needs_gpu: bool) -> str:
     """Submit the array that packs for these runs, unless it is in the queue, and return its id. It logs to `folder`."""
     waiting = queued(folder)
-    if waiting:
+    if waiting:  # a task's id is <array>_<task>
         return min(waiting).partition("_")[0]
     gpus = int(needs_gpu and bool(slurm.gpus_per_node or slurm.gpus_per_task))
     one_task = slurm.model_copy(update={"nodes": 1, "tasks_per_node": 1, "gpus_per_node": gpus, "gpus_per_task": 0})
@@ -78,6 +79,7 @@ def _submit_array(
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
     """Hide the variables of any job or launcher that we run in, or a new job would take them for its own."""
+    # The exceptions among the SLURM_ variables say how to reach the cluster, which sbatch needs to know.
     inherited = re.compile(
         r"(SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SUBMITIT_|TORCHELASTIC_)|(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
     )
@@ -94,7 +96,7 @@ def max_array_size() -> int:
 
 
 def queued(folder: Path) -> dict[str, str]:
-    """Return the state of each of the sweep's jobs that SLURM still holds, by id. This needs no accounting database."""
+    """Return the state of each job for `folder` that SLURM still holds, by id. This needs no accounting database."""
     lines = ask("squeue", "--noheader", "--array", "--all", f"--name={job_name(folder)}", "--format=%i %T")
     return dict(line.split() for line in lines.splitlines())
 
@@ -117,10 +119,10 @@ def ask(*command: str) -> str:
 
 def _parameters(folder: Path, slurm: Slurm) -> dict[str, Any]:
     """Translate the settings into submitit's parameters, for the jobs whose logs go below `folder`."""
-    odd = re.search(r"[%\\\x00-\x1f]", str(folder))
-    if odd:
+    bad_character = re.search(r"[%\\\x00-\x1f]", str(folder))
+    if bad_character:
         raise UserError(
-            f"SLURM cannot write logs below {str(folder)!r}, for its {odd[0]!r}. Choose another `out`.",
+            f"SLURM cannot write logs below {str(folder)!r}, for its {bad_character[0]!r}. Choose another `out`.",
             code="slurm-path",
         )
     extra = {key.replace("_", "-"): SWITCHES.get(value.lower(), value) for key, value in slurm.extra.items()}

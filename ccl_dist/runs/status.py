@@ -53,7 +53,7 @@ class JobRegistry:
 
 
 def state_rule(folder: Path, rule: str | None) -> None:
-    """Store the sweep's selection rule, or withdraw it if `rule` is empty."""
+    """Store the sweep's selection rule, such as `dp<=0.05`, or withdraw it if `rule` is empty."""
     if rule:
         write_json(folder / RULE_FILE, {"rule": rule})
     else:
@@ -99,9 +99,11 @@ class PointStatus:
     state: PointState
     step: int
     total: int | None
+    """The step at which training ends, or None if the run has not begun."""
     job: str | None
     error: str | None
     log: str | None
+    """The path of the log that tells most, if there is one."""
 
 
 def read_status(folder: Path, names: list[str] | None = None) -> list[PointStatus]:
@@ -120,6 +122,7 @@ def read_status(folder: Path, names: list[str] | None = None) -> list[PointStatu
 
 
 def _status_of(name: str, registry: JobRegistry, queue: dict[str, str]) -> PointStatus:
+    """Work out one point's status. `queue` has the state of each job that SLURM still holds, by id."""
     run = RunFolder(registry.folder / name)
     job = registry.jobs.get(name)
     is_held = run.exists() and run.is_locked()  # asked first: a run that ends in between then shows as finished
@@ -132,7 +135,7 @@ def _status_of(name: str, registry: JobRegistry, queue: dict[str, str]) -> Point
         state = PointState.FINISHED
     elif is_held:
         state = PointState.RUNNING
-    elif status or log or job:
+    elif status or log or job:  # it was started or submitted, and has ended without finishing
         sweep_log = log if log == registry.log_path(name) else None
         error = _why_it_failed(status, sweep_log, has_started=log is not None)
         packing_failure = _why_packing_failed(registry.folder / PACKING_FOLDER) if log is None else None
@@ -154,7 +157,10 @@ def _status_of(name: str, registry: JobRegistry, queue: dict[str, str]) -> Point
 
 
 def _why_it_failed(status: dict[str, Any], sweep_log: Path | None, has_started: bool) -> str | None:
-    """Explain why a run has ended unfinished. Return None if it did not fail, but stopped when it was asked to."""
+    """Explain why a run has ended unfinished. Return None if it did not fail, but stopped when it was asked to.
+
+    `status` is the run's run.json. `sweep_log` has the output of its process, if a sweep started it.
+    """
     # A sweep's log also covers an attempt that died before it could open the run folder.
     error = _last_error(sweep_log) if sweep_log else status.get("error")
     if error:
@@ -170,6 +176,7 @@ def _why_it_failed(status: dict[str, Any], sweep_log: Path | None, has_started: 
 
 def _why_packing_failed(folder: Path) -> tuple[str, Path] | None:
     """Return the error and the log of any task that failed in the latest array that packed."""
+    # A log is named <array>_<task>_<rank>_log.out, and a later array has a higher id.
     job_by_log = {path: int(path.name.partition("_")[0]) for path in sorted(folder.glob("[0-9]*_0_log.out"))}
     latest = max(job_by_log.values(), default=None)
     for path, job in job_by_log.items():
@@ -181,10 +188,11 @@ def _why_packing_failed(folder: Path) -> tuple[str, Path] | None:
 
 def _last_error(log: Path) -> str | None:
     """Find the error of the last attempt: the run's own on any rank, or else what the shell or SLURM said."""
+    # Under SLURM, `log` is rank 0's <job>_0_log.out, and each other rank has such a file beside it.
     logs = sorted(log.parent.glob(log.name.replace("_0_log", "_*_log"))) if log.suffix == ".out" else [log]
-    attempts = [path.read_text(errors="replace").rpartition(ATTEMPT_BEGINS)[2] for path in logs]
+    last_attempts = [path.read_text(errors="replace").rpartition(ATTEMPT_BEGINS)[2] for path in logs]
     for pattern in (PYTHONS_ERROR, ANY_COMPLAINT):
-        for attempt in attempts:
+        for attempt in last_attempts:
             lines = pattern.findall(attempt)
             if lines:
                 return lines[-1].strip()

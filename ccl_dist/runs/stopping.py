@@ -29,7 +29,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Handle `SIGNALS` meanwhile. Python allows that only in the main thread, so elsewhere this does nothing."""
+        """Handle `SIGNALS` within the block. Only the main thread may do that, so elsewhere this does nothing."""
         previous = {}
         if threading.current_thread() is threading.main_thread():
             previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
@@ -42,7 +42,7 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Meanwhile a signal is only noted in `received`, and raises nothing."""
+        """Within the block, a signal is only noted in `received`, and raises nothing."""
         before = self._deferred
         self._deferred = True
         try:
@@ -59,7 +59,10 @@ class StopRequest:
 
 @contextmanager
 def stoppable(max_requeues: int, what_is_kept: Callable[[], str]) -> Iterator[StopRequest]:
-    """Listen for signals. If the work is stopped, rank 0 requeues it where that is right, and says so in an error."""
+    """Listen for signals. If the work is stopped, rank 0 requeues it where that is right, and says so in an error.
+
+    The other ranks exit quietly. `what_is_kept` gives the words that follow "The run was stopped", as in "at step 100".
+    """
     stop = StopRequest()
     try:
         with stop.listening():
@@ -75,14 +78,17 @@ def stoppable(max_requeues: int, what_is_kept: Callable[[], str]) -> Iterator[St
 
 
 def requeue(stop: StopRequest, limit: int) -> str:
-    """Put a stopped SLURM job back in the queue, where that is right. Returns what happens next, in words."""
+    """Put a stopped SLURM job back in the queue, if it made progress and has been requeued under `limit` times.
+
+    Returns what happens next, in words.
+    """
     again = "The same command resumes it."
     job = os.environ.get("SLURM_JOB_ID")
     # Ctrl-C in a shell or notebook that happens to run inside a job must not restart that job.
     is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
     if job is None or not (is_the_task or stop.received == signal.SIGUSR2):
         return again
-    if "SLURM_ARRAY_JOB_ID" in os.environ:  # the last task's own id is the whole array's
+    if "SLURM_ARRAY_JOB_ID" in os.environ:  # the last task's SLURM_JOB_ID would stand for the whole array
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     if _slurm("squeue", "--noheader", "--format=%T", f"--jobs={job}") != "RUNNING":
         return f"SLURM has already cancelled or requeued the job. {again}"

@@ -53,6 +53,7 @@ class StoredRun:
 
     @property
     def step(self) -> int:
+        """How many steps the model that is meant has been trained for."""
         if self.checkpoint:
             return int(self.checkpoint.stem.removeprefix("step-"))
         return self.folder.status()["total"]
@@ -60,7 +61,8 @@ class StoredRun:
     def model(self, config: Config, trust_code: bool) -> Model:
         """Load the model.
 
-        A checkpoint's model has no probe. It is built again from the run's `config`, so it needs the data.
+        A checkpoint's model has no probe. It is built again from the run's `config`, so it needs the data, and
+        is refused if the data or the pretrained weights have changed.
         """
         if self.checkpoint is None:
             return load(self.folder.path, trust_code=trust_code)
@@ -82,7 +84,7 @@ def _restored(components: Components, checkpoint: Path) -> Model:
     networks = components.networks
     cpu = torch.device("cpu")
     assert objective is not None
-    if networks.has_frozen_backbone:  # its standardisation is in no checkpoint
+    if networks.has_frozen_backbone:  # the centre and scale of its features are in no checkpoint, so fit them again
         initialise_model(components, prepare_data(components, cpu))
     optimizer = build_optimizer(objective, components.config.train, networks.pretrained)
     checkpoints.restore(checkpoint, objective, optimizer)
@@ -90,4 +92,4 @@ def _restored(components: Components, checkpoint: Path) -> Model:
     if needs_recalibration(components):
         recalibrate(components, build_loader(components, prepare_data(components, cpu), cpu))
     clusters = components.task.learnt(objective) if isinstance(components.task, Clustering) else None
-    return Model([*components.stages(), clusters or Heads({}, {})])
+    return Model([*components.stages(), clusters or Heads(classes={}, heads={})])

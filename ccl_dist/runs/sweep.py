@@ -1,4 +1,8 @@
-"""Starts the points that a sweep still lacks, on SLURM or on this machine."""
+"""Starts the points that a sweep still lacks, on SLURM or on this machine.
+
+A point is due unless it is queued, running, or finished with the settings that are asked for. The registry is the
+sweep's sweep.json, which has each point's SLURM job. `glance` checks the points, and returns what the cache lacks.
+"""
 
 import multiprocessing
 import os
@@ -47,7 +51,7 @@ def submit(sweep: Sweep) -> None:
         raise UserError(
             "There is no sbatch on this machine. Run the sweep on a login node, or add --local.", code="no-slurm"
         )
-    slurm.batch_script(sweep, 1)  # which refuses what sbatch would misread
+    slurm.batch_script(sweep, n_points=1)  # called only to refuse what sbatch would misread
     needs = glance(list(sweep.points.values()), sweep.slurm.ranks)
     with _lock(sweep):
         registry = JobRegistry.read(sweep.folder)
@@ -103,12 +107,12 @@ def run_locally(sweep: Sweep) -> None:
     needs = glance(configs)
     if needs.configs:
         pack(needs.configs)
-        list(checked(configs))  # once more, with all images known
+        list(checked(configs))  # check the points once more, with all images known
     with _lock(sweep):
         registry = JobRegistry.read(sweep.folder)
         due = _register(sweep, registry)
     for number, name in enumerate(due, start=1):
-        if _states(sweep, [name])[name].is_due:  # or another runner has taken it
+        if _states(sweep, [name])[name].is_due:  # if not, another command has taken it meanwhile
             log.info("[%d/%d] %s", number, len(due), name)
             _run_here(registry, name)
 
@@ -165,11 +169,11 @@ def _run_in_fork(config_path: Path, log_path: Path, environment: dict[str, str])
 def _show_progress(process: BaseProcess, run: RunFolder) -> None:
     """Follow the step in the run's run.json until the process ends."""
     while process.is_alive() and run.status().get("state") != "running":
-        process.join(1)
+        process.join(timeout=1)
     done = run.status().get("step", 0)
     with progress("Training", run.status().get("total"), done) as advance:
         while process.is_alive():
-            process.join(1)
+            process.join(timeout=1)
             step = run.status().get("step", 0)
             if step > done:
                 advance(count=step - done)
@@ -182,7 +186,10 @@ def _lock(sweep: Sweep) -> AbstractContextManager[None]:
 
 
 def _register(sweep: Sweep, registry: JobRegistry) -> list[str]:
-    """Record the points in sweep.json, write the configs of those that are due, and return their names."""
+    """Record the points in sweep.json, write the configs of those that are due, and return their names.
+
+    The sweep's selection rule is stored too.
+    """
     states = _states(sweep)
     due = _due(states)
     for name in due:

@@ -24,9 +24,11 @@ from ccl_dist.metrics.scored import Assignments, HeldOut
 from ccl_dist.training.loop import Callback, StepOutput, Trainer
 
 GRID_IMAGES = 8
-SUFFIX = ".final"
+"""How many images of the first batch TensorBoard shows."""
+FINAL_SUFFIX = ".final"
 """Ends the name of the event file with a run's final metrics."""
-MAX_PROJECTED_NUMBERS = 200_000  # they are stored as text
+MAX_PROJECTED_NUMBERS = 200_000
+"""The most numbers, rows times dimensions, that TensorBoard's plot of the embeddings gets. They are stored as text."""
 
 
 class _WandbRun:
@@ -108,8 +110,8 @@ def tracking(config: Config) -> Iterator[Trackers]:
     folder = RunFolder(config.folder)
     trackers = Trackers()
     settings = {key: value for key, value in flat_settings(config).items() if key not in RUNTIME_ONLY}
-    ids = folder.status().get("trackers", {})
-    ending = "FINISHED"
+    ids = folder.status().get("trackers", {})  # the id of the run's entry in each service
+    ending = "FINISHED"  # in MLflow's words: FINISHED, KILLED or FAILED
     try:
         for service in dict.fromkeys(config.train.trackers):
             trackers.open[service] = _start(service, config, ids.get(service), settings)
@@ -170,14 +172,15 @@ class TensorBoard(Callback):
         purge_step = trainer.step + 1 if trainer.step else 0
         with SummaryWriter(str(self._folder), purge_step=purge_step) as self._writer:
             if trainer.step == 0:
-                self._writer.add_text("config", indent(self._config_text, "    "), 1)
+                self._writer.add_text("config", indent(self._config_text, "    "), global_step=1)
             yield
 
     def after_step(self, trainer: Trainer, output: StepOutput) -> None:
         batch = output.batch
         if trainer.step == 1 and batch.unit == "images" and self._shows_images:
-            strips = [torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views]  # one for each view
-            self._writer.add_image("views", torch.cat(strips, dim=1).cpu(), 1)
+            # Each view is [rows, 3, side, side]. Its first images lie side by side, and the views one below the other.
+            strips = [torch.cat(list(view[:GRID_IMAGES]), dim=2) for view in batch.views]
+            self._writer.add_image("views", torch.cat(strips, dim=1).cpu(), global_step=1)
         if output.logs:
             self.write(trainer.step, output.logs)
 
@@ -209,7 +212,10 @@ def final_logs(metrics: dict[str, Any]) -> Logs:
 
 
 def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | Assignments) -> None:
-    """Give TensorBoard the settings, the final metrics, and a sample of the embeddings for its projector."""
+    """Give TensorBoard the settings, the final metrics, and a sample of the embeddings for its Projector tab.
+
+    `rows` are the rows that the run was scored on. `rows.embeddings` are of those at the positions `rows.sample`.
+    """
     from torch.utils.tensorboard import SummaryWriter
     from torch.utils.tensorboard.summary import hparams
 
@@ -220,13 +226,15 @@ def write_final_board(config: Config, steps: int, logs: Logs, rows: HeldOut | As
         for key, value in flat_settings(config).items()
         if key not in RUNTIME_ONLY
     }
-    with SummaryWriter(str(folder), filename_suffix=SUFFIX) as writer:
+    with SummaryWriter(str(folder), filename_suffix=FINAL_SUFFIX) as writer:
         for summary in hparams(settings, logs):  # `add_hparams` would start another run, in a folder of its own
             writer.file_writer.add_summary(summary)
         for name, value in logs.items():
             writer.add_scalar(name, value, steps)
-        shown = rows.sample[: max(1, MAX_PROJECTED_NUMBERS // rows.embeddings.shape[1])]
+        dim = rows.embeddings.shape[1]
+        shown = rows.sample[: max(1, MAX_PROJECTED_NUMBERS // dim)]
         columns = {"group": rows.groups} | {f"label {task}": labels for task, labels in rows.labels.items()}
+        # A missing value has the code -1, which picks the last name.
         cells = [np.array([*column.names, "unknown"])[column.codes[shown]] for column in columns.values()]
         lines = [[*columns, "row"], *zip(*cells, rows.source_rows[shown], strict=True)]
         header, *metadata = map(_as_tsv_cells, lines)
@@ -240,6 +248,6 @@ def _as_tsv_cells(line: Iterable[Any]) -> list[Any]:
 
 def _forget_an_earlier_end(folder: Path) -> None:
     """Delete what `write_final_board` wrote when this run last finished."""
-    shutil.rmtree(folder / "00000", ignore_errors=True)  # the projector's files
-    for path in folder.glob(f"events.out.*{SUFFIX}"):
+    shutil.rmtree(folder / "00000", ignore_errors=True)  # the files of the Projector tab
+    for path in folder.glob(f"events.out.*{FINAL_SUFFIX}"):
         path.unlink()
