@@ -1,4 +1,8 @@
-"""What is known about each usable row besides its inputs: its split, its groups and its labels."""
+"""What is known about each usable row besides its inputs: its split, its groups and its labels.
+
+A `Target` is one entry of `data.sensitive` or `data.label`: a column, or a rule on one, such as `age>25`. `Categories`
+hold the `names` of some groups or classes, and for each row a code, which is a position among the names, or MISSING.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +43,7 @@ class UsableRows:
     """The table that holds the sensitive columns."""
     split: NDArray[np.int8]
     screened: Screened
+    """Which rows are one person's, or may be copies of each other."""
     groups: Categories
     amounts: Matrix | None
     """[rows, columns]: the values of the attribute, if it is continuous."""
@@ -55,8 +60,12 @@ class UsableRows:
 
 
 def annotate(rows: UsableRows, sensitive: Sequence[Target], labels: Sequence[Target], data: DataConfig) -> Annotations:
-    """Read the labels and attributes of the rows, and apply `data.skew` and `data.known_fraction`."""
-    people = rows.screened.people.ids
+    """Read the labels and attributes of the rows, and apply `data.skew` and `data.known_fraction`.
+
+    Names of groups and classes that may be a person's are replaced. Rows that are all in one group, or too few for a
+    probe, are refused.
+    """
+    people = rows.screened.people.ids  # [rows]: equal for the rows of one person
     first_column = sensitive[0].column if sensitive else ""
     groups = _without_personal_names(rows.groups, first_column, people, data)
     if sensitive and len(groups.names) < 2:
@@ -95,10 +104,10 @@ def annotate(rows: UsableRows, sensitive: Sequence[Target], labels: Sequence[Tar
 
 
 def _read_tasks(table: Table, labels: Sequence[Target], people: Ints, data: DataConfig) -> dict[str, Categories]:
-    """Return the class of each row for each label, by the label's name. `people` [rows] are the rows' ids."""
+    """Return the class of each row for each label, by the label's name. `people` [rows] number each row's person."""
     tasks = {}
     for label in labels:
-        classes = read_labels(table, label, _positive_class(data, label, labels), data.holds_rows_out)
+        classes = read_labels(table, label, _positive_class(data, label, labels), has_sides=data.holds_rows_out)
         if len(classes.names) > 2:
             classes = _without_personal_names(classes, label.name, people, data)
         tasks[label.name] = classes
@@ -119,7 +128,10 @@ def _positive_class(data: DataConfig, label: Target, labels: Sequence[Target]) -
 
 
 def _without_personal_names(categories: Categories, column: str, people: Ints, data: DataConfig) -> Categories:
-    """Replace the names of categories that very few people have, unless the user vouches for the `column`."""
+    """Replace the names of categories that very few people have, since such a name may be a person's own.
+
+    `people` [rows] number each row's person. Nothing is replaced without screening, or if `data.keep` has the `column`.
+    """
     if data.screen and column not in data.keep:
         return without_rare_names(categories, people)
     return categories
@@ -139,7 +151,10 @@ def _partly_hidden(groups: Categories, split: NDArray[np.int8], data: DataConfig
 
 
 def _conditions(groups: Categories, split: NDArray[np.int8], data: DataConfig) -> Ints:
-    """Mark rare groups as missing. Their rows would hardly ever meet a negative, and so would not train at all."""
+    """Return the group [rows] on which training conditions each row: its own, or MISSING if that group is rare.
+
+    A rare group's rows would hardly ever meet a negative in a batch, and so would not train at all.
+    """
     codes, counts = np.unique(groups.codes[split == Split.TRAIN], return_counts=True)
     common_codes = codes[counts >= data.min_group_size]
     return np.where(np.isin(groups.codes, common_codes), groups.codes, MISSING)

@@ -1,4 +1,8 @@
-"""Build a `Dataset`. Rows from a file and rows from Python both come through here, and get the same checks."""
+"""Build a `Dataset`. Rows from a file and rows from Python both come through here, and get the same checks.
+
+A `Target` is one entry of `data.sensitive` or `data.label`: a column, or a rule on one, such as `age>25`. `Screened`
+says which rows belong together: its `ids` [rows] are equal for one person's rows, and for possible copies of a row.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -52,10 +56,10 @@ def build_dataset(
     split_settings = with_own_split(records, trained_as) if trained_as else data
     screened, given_split = identify_rows(records, split_settings)
     split = _split(records, table, screened, given_split, data, seen)
-    amounts = None
+    amounts = None  # [rows, attributes]: the values of a continuous attribute, whose bins then become the groups
     if data.continuous:
         ids = screened.ids if data.screen else None
-        amounts, sensitive_table = read_amounts(sensitive_table, sensitive, split == Split.TRAIN, ids)
+        amounts, sensitive_table = read_amounts(sensitive_table, sensitive, train=split == Split.TRAIN, ids=ids)
     groups = read_groups(sensitive_table, sensitive)
 
     is_usable, dropped = _usable(records, sensitive_table, groups, data)
@@ -126,7 +130,10 @@ def _split(
     data: DataConfig,
     seen: Ints | None,
 ) -> NDArray[np.int8]:
-    """Complete the `given` split, and move every person with a `seen` row into the training part."""
+    """Return the split [rows]. Any part that the `given` split lacks is drawn, and all are if none is given.
+
+    `seen` are the places in the source of rows that a model has learnt from. Their people go into the training part.
+    """
     points = None
     if data.stable_split and data.holds_rows_out:
         points = split_points(table, records.images, screened, data)
@@ -179,14 +186,15 @@ def _columns(
 ) -> InputColumns:
     """Give every column its role, and read the columns that are inputs. In a dataset of images, no column is."""
     table = rows.table
-    attributes = []
+    attributes = []  # those of `sensitive` that this table has, under its own spelling of their columns
     for target in sensitive:
         column = table.find(target.column)
         if column:
             attributes.append(replace(target, column=column))
     attributes_are_inputs = data.sensitive_as_input and records.images is None
     reserved_attributes = [] if attributes_are_inputs else attributes
-    reserved = reserved_columns(table, data, records.not_inputs, reserved_attributes, labels)
+    # A reserved column is one that cannot be an input.
+    reserved = reserved_columns(table, data, records.not_inputs, hidden=reserved_attributes, labels=labels)
     if records.images is not None:
         return InputColumns(uses=[reserved[column] for column in table.columns if column in reserved])
 
@@ -199,7 +207,10 @@ def _columns(
 def _check(
     columns: InputColumns, rows: UsableRows, annotations: Annotations, data: DataConfig, inputs_are_fixed: bool
 ) -> Findings:
-    """Run the checks of the data. If `inputs_are_fixed` by a finished model, they may leave no column out."""
+    """Run the checks of the data, which give warnings and name any copies of the attribute to leave out of the inputs.
+
+    They name none if `inputs_are_fixed` by a finished model, or for a run of an earlier format (`data.former`).
+    """
     # A clustering holds no rows out. It decides nothing about anyone, so it keeps any copy of the attribute.
     leaves_out = data.screen and data.holds_rows_out and not inputs_are_fixed and not data.former
     checks = DataChecks(

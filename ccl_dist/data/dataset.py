@@ -66,7 +66,7 @@ def keys_of(images: Images) -> Keys:
 
 def identity(images: Images) -> str:
     """Return a fingerprint that is equal for sets that decode to the same pixels, if the same library reads them."""
-    parts = images.digests.tobytes().hex(" ", DIGEST.itemsize).split()
+    parts = images.digests.tobytes().hex(" ", DIGEST.itemsize).split()  # each image's digest, in hexadecimal
     if images.bits != FULL_DEPTH:
         parts.append(f"{images.bits} bits")
     if not images.crop:
@@ -79,7 +79,9 @@ class Dropped(NamedTuple):
 
     reason: str
     rows: int
+    """How many rows were left out for this reason."""
     examples: list[str]
+    """The lines or names of the first few."""
 
     @classmethod
     def of(cls, reason: str, table: Table, positions: Ints) -> "Dropped":
@@ -140,7 +142,7 @@ class Dataset:
     attributes: dict[str, Categories]
     """Each sensitive attribute on its own, by name. The groups are the combinations of their values."""
     conditions: Ints
-    """The groups as training sees them: a rare one counts as MISSING."""
+    """The code of the group on which training conditions each row. It is MISSING if the group is rare or unknown."""
     tasks: dict[str, Categories]
     """The class of each row for each label, by the label's name."""
     columns: list[ColumnUse]
@@ -169,7 +171,10 @@ class Dataset:
         return np.flatnonzero(self.split == split)
 
     def scored_rows(self, rows: Ints, x: Matrix) -> ScoredRows:
-        """Return what a run stores about the `rows` [n] that it is scored on, whose embeddings are x [n, dim]."""
+        """Return what a run stores about the `rows` [n] that it is scored on, whose embeddings are x [n, dim].
+
+        Only a fixed random sample of the embeddings is kept, for plots.
+        """
         sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:KEPT_EMBEDDINGS])
         return ScoredRows(
             source_rows=self.source_rows[rows],

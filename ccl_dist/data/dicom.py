@@ -1,4 +1,7 @@
-"""Decode a DICOM file as a viewer shows it: rescaled, in its own window, and with the least value black."""
+"""Decode a DICOM file as a viewer shows it: rescaled, in its own window, and with the least value black.
+
+A window is the range of grey values that a file asks to have stretched from black to white.
+"""
 
 import io
 from typing import Any
@@ -51,8 +54,8 @@ def _windowed(pixels: np.ndarray, file: Any) -> Floats:
     """Scale grey pixels to [0, 1] across the file's first window or lookup table, or else across their own range."""
     from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
-    values = apply_modality_lut(pixels, file)
-    if file.get("VOILUTSequence"):
+    values = apply_modality_lut(pixels, file)  # in the scanner's physical units, such as Hounsfield's
+    if file.get("VOILUTSequence"):  # a lookup table (LUT) for the values of interest (VOI)
         values = apply_voi_lut(values.astype(np.int64), file)
         table_bits = file.VOILUTSequence[0].LUTDescriptor[2]
         low = 0
@@ -64,5 +67,5 @@ def _windowed(pixels: np.ndarray, file: Any) -> Floats:
     else:
         low = values.min()
         high = values.max()
-    span = float(high) - float(low) or 1
+    span = (float(high) - float(low)) or 1  # an image of one grey has no range
     return ((values.astype(float) - low) / span).clip(0, 1)

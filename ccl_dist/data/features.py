@@ -24,6 +24,7 @@ class Features:
     """A matrix [images, dim] that stays on the disk. `features[rows]` reads some of its rows."""
 
     records: Mapped
+    """The record of each image in the shards, which is the bytes of its `dim` float32 features."""
     dim: int
 
     def __len__(self) -> int:
@@ -42,6 +43,7 @@ class Extraction:
         self.size = encoder.spec.input_shape[-1]
         self.bytes_each = 4.0 * encoder.dim
         self.title = f"features of {encoder.spec.name}"
+        # The folder is named after all that changes the features. `base` only says where the network came from.
         spec = {key: value for key, value in asdict(encoder.spec).items() if key not in ("base", "groups")}
         key = fingerprint(DECODING_VERSION, checksum, spec, images.bits, images.crop, images.library)
         self.shards = Shards(data.cache / "shards" / f"features-{self.size}px-{encoder.dim}-{key}")
@@ -52,11 +54,15 @@ class Extraction:
 
     @contextmanager
     def adding(self, scratch: Path, most: int) -> Iterator[Callable[[int, Pixels], None]]:
-        """Yield a function that takes an image's key and pixels. The features of those images become one shard."""
+        """Yield a function that takes an image's key and pixels. The features of those images become one shard.
+
+        The shard is written in the folder `scratch` first. `most`, a limit on the number of images, is not needed here.
+        """
         waiting: dict[int, Pixels] = {}
         batch_size = 16 if self._device.type == "cpu" else 256
 
         def flush() -> None:
+            """Run the encoder on the waiting images, and add their features to the shard."""
             pixels = torch.from_numpy(np.stack(list(waiting.values()))).to(self._device)
             features = self._encoder(resized(pixels, self.size)).cpu().numpy()
             for key, row in zip(waiting, features, strict=True):

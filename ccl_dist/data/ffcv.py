@@ -1,4 +1,8 @@
-"""Shards as FFCV files, and one FFCV loader over them all, with a guard for each way in which it fails silently."""
+"""Shards as FFCV files, and one FFCV loader over them all, with a guard for each way in which it fails silently.
+
+A pack is a dataset's images in shards, and a record is the bytes of one image there. `shards.py` describes both
+`Mapped`, which gives the record of each row of a dataset, and `Container`. FFCV calls its file format beton.
+"""
 
 import queue
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -21,7 +25,10 @@ from ccl_dist.data.shards import Mapped
 
 @cache
 def import_fault() -> str | None:
-    """Import FFCV, and return why that fails, or None if it works. Call this before anything else in this module."""
+    """Import FFCV, and return why that fails, or None if it works. Call this before anything else in this module.
+
+    It also patches FFCV, so that it leaves torch's threads and the GPUs alone.
+    """
     threads = torch.get_num_threads()
     try:
         from ffcv.loader import epoch_iterator
@@ -39,6 +46,9 @@ def import_fault() -> str | None:
 @contextmanager
 def beton(path: Path, most: int, size: int, encoding: str) -> Iterator[Callable[[bytes], int]]:
     """Write an FFCV file of up to `most` encoded images. This is a `shards.Container`.
+
+    It yields a function that appends one image and returns where that starts in the file. The images are squares of
+    `size` pixels a side, and their `encoding` is "jpeg" or "raw".
 
     FFCV can open the file with its default `os_cache=True`. Its writer makes only the header and the tables, since
     its own workers would hang on any error, and outlive a killed parent.
@@ -70,11 +80,14 @@ def beton(path: Path, most: int, size: int, encoding: str) -> Iterator[Callable[
 
 
 def _metadata(dtype: np.dtype, pointers: Ints, size: int, encoding: str) -> np.ndarray:
-    """Return FFCV's table of samples, which says how and where each image is stored, and gives its row."""
+    """Return FFCV's table of samples, which says how and where each image is stored, and gives its row.
+
+    `pointers` [images] are what FFCV hands its memory manager to get each image: offsets in a file, or else rows.
+    """
     from ffcv.fields.rgb_image import IMAGE_MODES
 
     metadata = np.zeros(len(pointers), dtype)
-    images = metadata["f0"]
+    images = metadata["f0"]  # FFCV names the fields by position: f0 is "image", and f1 is "row"
     images["mode"] = IMAGE_MODES["jpg" if encoding == "jpeg" else "raw"]
     images["height"] = images["width"] = size
     images["data_ptr"] = pointers
@@ -140,9 +153,10 @@ class FfcvReader:
         loader.graph.allocate_memory = lambda batch_size, _: _never_reused(allocate(batch_size, 1))
         self._loader = loader
         self._records = records
-        self._padding_row = int(records.located.found.argmax())
+        self._padding_row = int(records.located.found.argmax())  # the first row that has a record
 
     def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
+        """Yield the uint8 images [rows, size, size, 3] of each batch of rows. To FFCV, the batches are one epoch."""
         for rows in batches:
             self._records.check(rows)
         # FFCV knows one batch size, so shorter batches are padded with some row and cut again.
@@ -157,8 +171,8 @@ class FfcvReader:
         epoch = iter(loader)
         try:
             for rows in batches:
-                images, served = _next_batch(epoch)
-                if not np.array_equal(served[: len(rows), 0], rows):
+                images, served_rows = _next_batch(epoch)  # `served_rows` is [batch_size, 1]
+                if not np.array_equal(served_rows[: len(rows), 0], rows):
                     raise RunError("FFCV served other rows than planned. Set data.loader=memmap.", code="ffcv-failed")
                 yield torch.from_numpy(images[: len(rows)])
         finally:
@@ -189,7 +203,8 @@ def _next_batch(epoch: Any) -> tuple[Any, Any]:
     while True:
         alive = epoch.is_alive()
         try:
-            return epoch.output_queue.get(timeout=1)[1]
+            _slot, images_and_rows = epoch.output_queue.get(timeout=1)
+            return images_and_rows
         except queue.Empty:
             if not alive:
                 raise RunError(

@@ -1,6 +1,10 @@
 """Find out which of a source's rows belong together, and which split the source or the user gives them.
 
 This comes before any row is dropped, so that choosing another attribute or label leaves the split as it is.
+
+Rows belong together if they are one person's, may be copies of each other, or share an image. `Screened.ids` then gives
+them the same number, and they stay in one part of the split. A key is any value [rows] that ties equal rows together.
+`data.former` is what screening found in a run of an earlier format, and is None for any other run.
 """
 
 from collections.abc import Sequence
@@ -28,7 +32,10 @@ from ccl_dist.tables.targets import NO_AND_YES, parse_targets, read_groups, read
 
 
 def with_conventions(table: Table, data: DataConfig) -> Table:
-    """Return the table, set to read its cells as the settings say."""
+    """Return the table, set to read numbers, dates and missing values as the settings say.
+
+    The empty cells of the columns in `data.blank_is_no` are filled in.
+    """
     table = table.read_with(
         decimal=data.decimal,
         day_first=data.day_first,
@@ -50,7 +57,10 @@ def attribute_table(records: Records, table: Table, data: DataConfig) -> Table:
 
 
 def with_own_split(records: Records, data: DataConfig) -> DataConfig:
-    """Set `data.split_column` to a column that holds the names of splits, if the records have one."""
+    """Return the settings with `split_column` set to a column of split names, if the records have such a column.
+
+    None is looked for if there is a split already, if no rows are screened or held out, or for an earlier format.
+    """
     has_split = data.split_column or records.split is not None
     if has_split or data.former or not (data.screen and data.holds_rows_out):
         return data
@@ -62,10 +72,11 @@ def with_own_split(records: Records, data: DataConfig) -> DataConfig:
 
 def _declared_columns(table: Table, data: DataConfig) -> set[str]:
     """Return the columns to which the user has given a role."""
-    rules = [*data.sensitive, *data.label]
+    rules = [*data.sensitive, *data.label]  # each is a column, or a rule on one, such as `age>25`
     names = [*rules, *map(column_of, rules), data.id_column, data.split_column]
     declared = set(columns_named(table, data.keep, "data.keep"))
     for name in filter(None, names):
+        # A comma may be part of one column's name, or may separate several names.
         columns = [table.find(part) for part in (name, *name.split(","))]
         declared.update(column for column in columns if column)
     return declared
@@ -96,24 +107,25 @@ def identify_rows(records: Records, data: DataConfig) -> tuple[Screened, NDArray
 
 
 def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None) -> Screened:
-    """Look for people and copies. `ids` [rows] are the people whom the user has named, if any."""
+    """Find which rows are one person's or may be copies. `ids` [rows] number the people, if the user has named them."""
     sensitive_table = attribute_table(records, table, data)
     sensitive = parse_targets(sensitive_table, data.sensitive, "data.sensitive")
     labels = parse_targets(table, data.label, "data.label")
     if data.continuous:
-        _, sensitive_table = read_amounts(sensitive_table, sensitive, np.ones(len(table), bool))
+        # The attribute's bins serve as groups. There is no split yet, so all rows decide the bins.
+        _, sensitive_table = read_amounts(sensitive_table, sensitive, train=np.ones(len(table), bool))
     groups = read_groups(sensitive_table, sensitive)
     classes = [read_target(table, label) for label in labels]
     names = [data.id_column, data.split_column, *(target.column for target in (*sensitive, *labels))]
-    roles = {table.find(name) for name in names if name}
+    columns_with_roles = {table.find(name) for name in names if name}
     image_keys = None if records.images is None else keys_of(records.images)
 
     if data.former:
-        columns = [column for column in table.columns if column not in roles]
-        cells = combined(categories.codes for categories in (groups, *classes))
-        return _as_formerly_screened(table, columns, cells, ids, image_keys, data.former)
+        columns = [column for column in table.columns if column not in columns_with_roles]
+        group_and_labels = combined(categories.codes for categories in (groups, *classes))
+        return _as_formerly_screened(table, columns, group_and_labels, ids, image_keys, data.former)
 
-    declared = {*filter(None, roles), *columns_named(table, data.keep, "data.keep")}
+    declared = {*filter(None, columns_with_roles), *columns_named(table, data.keep, "data.keep")}
     table = replace(table, columns=tuple(column for column in table.columns if column not in table.embedding_parts))
     if records.images is None:
         return screen(table, declared, groups, classes, ids)
@@ -123,28 +135,43 @@ def _screened(records: Records, table: Table, data: DataConfig, ids: Ints | None
 
 
 def _as_formerly_screened(
-    table: Table, columns: Sequence[str], cells: Ints, ids: Ints | None, image_keys: Any, former: migrations.Screening
+    table: Table,
+    columns: Sequence[str],
+    group_and_labels: Ints,
+    ids: Ints | None,
+    image_keys: Any,
+    former: migrations.Screening,
 ) -> Screened:
-    """Repeat the screening of a run of an earlier format. `cells` [rows] are the labels and groups together."""
+    """Repeat the screening of a run of an earlier format, so that the run keeps its split.
+
+    Args:
+        table: The source's rows.
+        columns: The columns by which rows are compared, unless there are images.
+        group_and_labels: A code [rows] that is equal for rows with the same group and the same labels.
+        ids: The number [rows] of each row's person, if the user has named the people.
+        image_keys: A key [rows] of each image's content, or None for a table.
+        former: What that run's screening found.
+    """
     keys = [] if ids is None else [ids]
     if former.tied_by:
         keys = [without_placeholders(read_ids(table, former.tied_by))]
     people = People(join_ids(keys, len(table)), former.identifiers, [former.tied_by] if former.tied_by else [])
     if not former.has_copies:
         return Screened.of(people)
+    # [rows]: a code that is equal for rows with the same inputs and id, and the first row that each may be a copy of.
     inputs = combined(comparable(table, columns) if image_keys is None else [image_keys], ids)
-    originals = first_of_equals(combined([cells], inputs))
+    originals = first_of_equals(combined([group_and_labels], inputs))
     if ids is None:
-        originals = migrations.originals(originals, inputs, cells)
+        originals = migrations.originals(originals, inputs, group_and_labels)
     return Screened.of(people, originals)
 
 
 def _with_blanks_as_no(table: Table, column: str) -> Table:
-    """Fill the column's empty cells with its own word for no."""
-    whole = replace(table, rows=np.arange(len(table.lines)))
+    """Fill the column's empty cells with the opposite of its word for yes, such as `false` where it has `true`."""
+    whole = replace(table, rows=np.arange(len(table.lines)))  # with the rows that were dropped, as `with_column` needs
     names = read_categories(whole, column).names
     text = whole.text(column).to_pandas()
-    opposites = {yes: no for no, yes in reversed(NO_AND_YES)}
-    said = [opposites[key] for key in category_keys(names) if key in opposites]
+    opposites = {yes: no for no, yes in reversed(NO_AND_YES)}  # of two pairs with the same yes, the first counts
+    words_for_no = [opposites[key] for key in category_keys(names) if key in opposites]
     fallback = f"not {names[0]}" if len(names) == 1 else "no"
-    return table.with_column(column, text.mask(text == "", said[0] if said else fallback))
+    return table.with_column(column, text.mask(text == "", words_for_no[0] if words_for_no else fallback))

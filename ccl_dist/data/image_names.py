@@ -1,4 +1,7 @@
-"""Find the image that a sheet's row names, among a collection's files or among the rows that `ccl embed` wrote."""
+"""Find the image that a sheet's row names, among a collection's files or among the rows that `ccl embed` wrote.
+
+A collection is the files in a user's folder or archive. A cell is one entry of a sheet, here a name of an image.
+"""
 
 import csv
 import io
@@ -41,7 +44,10 @@ class FileFinder:
         self._names = names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names
 
     def find(self, cells: pa.Array) -> tuple[Ints, dict[int, list[str]]]:
-        """Return each cell's position among the files, or NOWHERE, and by row the names that an ambiguous cell fits."""
+        """Return the position [cells] of the file that each cell names, and the cells that fit several files.
+
+        The position is NOWHERE if no file fits, or several do. The dict gives the names of those several, by row.
+        """
         positions = self.find_exactly(cells)
         inexact_rows = np.flatnonzero(positions == NOWHERE)
         if not len(inexact_rows):
@@ -78,7 +84,10 @@ class FileFinder:
         return best[0]
 
     def _score(self, table: Table, column: str) -> tuple[int, int]:
-        """Count the names in a column's first rows that fit a file: those with an image's extension, and all."""
+        """Return how many distinct names in a column's first rows fit a file, as (with an image's extension, in all).
+
+        The pairs are compared in that order, so a column of `1.jpg` beats a column of `1`.
+        """
         cells = table.head(SAMPLED_ROWS).text(column)
         names = cells.unique()
         if matches(cells, r"[\d.,]*").all() and len(names) < 0.9 * len(cells):
@@ -89,7 +98,10 @@ class FileFinder:
         return with_extension, len(fitting)
 
     def _spellings_near(self, cells: pa.Array) -> "_Spellings":
-        """Return the spellings of only the files that `cells` could mean. Those of millions would take gigabytes."""
+        """Return the spellings of only the files that `cells` could mean, which are those with a cell's digits.
+
+        The spellings of millions of files would take gigabytes.
+        """
         near = np.flatnonzero(pc.is_in(self._digits, _digits_of(cells)).to_numpy(zero_copy_only=False))
         return _Spellings(dict(zip(near.tolist(), self._names.take(near).to_pylist(), strict=True)))
 
@@ -100,6 +112,7 @@ class FileFinder:
 
 def _digits_of(names: pa.Array) -> pa.Array:
     """Return the digits of each base name, up to any dot or comma. All spellings of a name have the same digits."""
+    # This deletes the folders, all from the first dot or comma on, and whatever else is no digit.
     return pc.replace_substring_regex(names, r"^.*[/\\]|[.,].*|[^\d.,]+", "")
 
 
@@ -120,7 +133,7 @@ class _Spellings:
                     self._by_end[*folders[start:], last].append(position)
 
     def lookup(self, name: str) -> list[int]:
-        """Return the positions of the files that fit `name` best."""
+        """Return the positions of the files that fit `name` best. Several make it ambiguous, and none may fit."""
         *folders, base = path_parts(name)
         as_integer = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
         for last in (base, as_integer):
@@ -159,16 +172,17 @@ def kept_columns_of(embeddings: Path) -> Path:
     return embeddings.with_suffix(".rows.csv")
 
 
-def _match_kept_columns(listing: Path, sheet: Table) -> Ints | None:
-    """Return each sheet row's place among the embeddings, going by the columns that `ccl embed` kept in `listing`.
+def _match_kept_columns(kept_file: Path, sheet: Table) -> Ints | None:
+    """Return each sheet row's place among the embeddings, going by the columns that `ccl embed` kept in `kept_file`.
 
-    None means that the sheet has those columns with its rows in the same order, or has none of those columns.
+    None means that the rows are to be taken in order: there is no such file, the sheet has none of its columns, or
+    the rows have the same order in both.
     """
-    if not listing.is_file():
+    if not kept_file.is_file():
         return None
-    kept = read_table(listing)
+    kept = read_table(kept_file)
     shared = {}  # the sheet's name for each kept column that it has
-    for column in kept.columns[1:]:
+    for column in kept.columns[1:]:  # the first only numbers the rows
         name = sheet.find(column)
         if name:
             shared[column] = name
@@ -181,8 +195,8 @@ def _match_kept_columns(listing: Path, sheet: Table) -> Ints | None:
         return None
     if not embedded_keys.is_unique or not sheet_keys.isin(embedded_keys).all():
         raise UserError(
-            f"{sheet.origin} differs from {listing} in {some([*map(repr, shared)])}, so its rows are not those that "
-            "were embedded, in their order. Give that table, or embed again with --keep and a column of ids.",
+            f"{sheet.origin} differs from {kept_file} in {some([*map(repr, shared)])}, so its rows are not those "
+            "that were embedded, in their order. Give that table, or embed again with --keep and a column of ids.",
             code="other-rows",
         )
     return embedded_keys.get_indexer(sheet_keys)
@@ -192,6 +206,7 @@ def _row_keys(table: Table, columns: Iterable[str]) -> pd.MultiIndex:
     """Return a key for each row, which is equal for rows whose cells in `columns` differ only in spelling."""
     keys_by_column = []
     for column in columns:
+        # A cell that a spreadsheet would run as a formula was written with an apostrophe before it.
         keys_by_column.append([category_key(cell.removeprefix("'")) for cell in table.text(column).to_pylist()])
     return pd.MultiIndex.from_arrays(keys_by_column)
 
@@ -209,6 +224,7 @@ def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) ->
         raise UserError(
             f"{listing} does not list the {count:,} rows of {embeddings}. Embed again, or delete it.", code="other-rows"
         )
+    # Each line of the listing has a row's number, and then its image's name.
     # A name that a spreadsheet would run as a formula was written with an apostrophe before it.
     places = {re.sub(r"^'(?=[=+@-])", "", row[1]): place for place, row in enumerate(rows)}
     finder = FileFinder(pa.array(list(places), pa.large_string()))
@@ -221,7 +237,7 @@ def match_rows(embeddings: Path, count: int, sheet: Table, named: str | None) ->
         )
     positions, ambiguous = finder.find(sheet.text(column))
     if (positions == NOWHERE).any():
-        row = int(positions.argmin())
+        row = int(positions.argmin())  # the first that is NOWHERE
         raise UserError(
             f"{sheet.where(row)}: {sheet.cell(column, row)!r} fits {len(ambiguous.get(row, []))} of the images in "
             f"{listing}. Spell it as that file does, or remove the row.",

@@ -1,4 +1,9 @@
-"""Images as sources hand them over: as files, or as arrays."""
+"""Images as sources hand them over: as files, or as arrays.
+
+An image's digest is a hash of its content, and its key is the digest's first 64 bits (see `dataset.DIGEST`). A stamp is
+a hash of a file's path, size and times, and so is known without reading the file (see `listing.py`). The survey is
+the cache's record of what reading each file has shown (see `survey.py`).
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -45,7 +50,7 @@ class _Images:
             yield from on_threads(decode_one, zip(order.tolist(), self.fetches(order, reader), strict=True))
 
     def square(self, position: int, picture: Picture, size: int) -> Pixels:
-        """Return the pixels [size, size, 3] of the image at `position`. It should be sound, so a fault is an error."""
+        """Return the pixels [size, size, 3] of the image at `position`. One that does not decode is refused."""
         try:
             return picture.square(size, self.bits, self.crop)
         except ValueError as error:
@@ -133,11 +138,12 @@ class ImageFiles(_Images):
 
     @property
     def stamps(self) -> Keys:
-        """The stamp of each image's file, under which the survey keeps its finding."""
+        """The stamp of each image's file, under which the survey keeps what it knows of that file."""
         return self.files.stamps
 
     def dead_links(self) -> dict[int, str]:
         """Return a message for each file that is listed and is not there, by position."""
+        # A row without a name stands for no file at all, and so is no dead link.
         dead = np.flatnonzero((self.stamps == ABSENT) & self.files.names.is_valid().to_numpy())
         faults = (f"{file} (a link to a file that is not there)" for file in self.files.take(dead))
         return dict(zip(dead.tolist(), faults, strict=True))
@@ -155,12 +161,12 @@ class ImageFiles(_Images):
     def fetches(self, positions: Ints, reader: FileReader) -> Iterator[Fetch]:
         """Yield a `Fetch` for the image at each of `positions`.
 
-        Members of archives are read here, in turn. A loose file is read by whoever calls its `Fetch`, so that a slow
-        disk gets many requests at once.
+        Members of archives are read here, in turn. A file outside any archive is read by whoever calls its `Fetch`, so
+        that a slow disk gets many requests at once.
         """
         for start in range(0, len(positions), FILES_AT_A_TIME):
             files = self.files.take(positions[start : start + FILES_AT_A_TIME])
-            if files.table["member"].null_count == len(files):
+            if files.table["member"].null_count == len(files):  # none of them is in an archive
                 yield from (partial(read_bytes, path) for path in files.table["path"].to_pylist())
             else:
                 yield from (_ready(reader.read(file)) for file in files)

@@ -1,4 +1,8 @@
-"""Make two random views of each image: uint8 [n, side, side, 3] -> float32 [2, n, 3, size, size] in [0, 1]."""
+"""Make two random views of each image: uint8 [n, side, side, 3] -> float32 [2, n, 3, size, size] in [0, 1].
+
+`side` is the side of a stored image in pixels, and `size` that of a view. The random parameters of a batch are drawn
+block by block, where a block is a stretch of the global batch with a generator of its own (see `sampler.Block`).
+"""
 
 import math
 from collections.abc import Callable
@@ -51,6 +55,10 @@ class ImageViews:
     """Whether `render` is compiled."""
 
     def __call__(self, batch: Tensor, rng: np.random.Generator, rows: Ints, local: slice) -> Tensor:
+        """Return two views [2, n, 3, size, size] of the images in `batch` [n, side, side, 3].
+
+        `rows` are the dataset rows of the global batch, and `batch` is its part `local`.
+        """
         blocks = list(local_blocks(rng, len(rows), local))
         if not len(batch):
             return torch.empty(2, 0, 3, self.size, self.size, device=batch.device)
@@ -58,12 +66,14 @@ class ImageViews:
         side = batch.shape[1]
 
         def draw_stacked(rng: np.random.Generator, shape: tuple[int, int]) -> NDArray[Any]:
+            """Return the fields of `Draws` as one array [views, rows, fields]."""
             return np.stack(draw(config, rng, shape, side), axis=-1)
 
         def draw_and_send(sampler: Sampler) -> Tensor:
             return send(_draw_for_local_rows(sampler, blocks), batch.device, torch.float32)
 
         draws = Draws(*_draw_for_local_rows(draw_stacked, blocks).T)
+        # [2 * n, 3, size, size]: the first views of all images, and then the second views.
         views = render(batch, draws, self.size, blurs=config.blur > 0, fused=self.fused)
         if is_warped(config):
             views = warp(views, draw_and_send(partial(draw_warps, config)))
@@ -95,14 +105,17 @@ def resized(batch: Tensor, size: int) -> Tensor:
 def render(batch: Tensor, draws: "Draws", size: int, blurs: bool = True, fused: bool = False) -> Tensor:
     """Return the views [views * n, 3, size, size] that draws [views * n] describe, of images [n, side, side, 3].
 
-    The small tables of parameters are worked out on the host, and sent to the device in one copy.
+    The small tables of parameters are worked out on the host, and sent to the device in one copy. `_render` gives
+    their shapes. Without `blurs` the drawn blurs are skipped, and with `fused` the work on the device is compiled.
     """
-    direction = 1 - 2.0 * draws.flip
+    direction = 1 - 2.0 * draws.flip  # -1 for a mirrored view, and otherwise 1
     along_rows = [draws.top, draws.height, np.ones_like(direction)]
     along_columns = [draws.left, draws.width, direction]
+    # [2 axes, 3 parameters, views * n] becomes [3 parameters, 2 axes * views * n, 1, 1].
     crops = np.array([along_rows, along_columns]).transpose(1, 0, 2).reshape(3, -1, 1, 1)
+    # Dividing by 255 here spares a pass over the pixels.
     colours = np.concatenate(colour_maps(draws.brightness, draws.contrast, draws.saturation, draws.hue), axis=2) / 255
-    radius = max(1, size // 20)
+    radius = max(1, size // 20)  # a blur's kernel is about a tenth of a view wide
     kernels = gaussian_kernels(draws.sigma, radius)
 
     parameters = [crops, colours, np.vstack([kernels, kernels])]
@@ -133,14 +146,15 @@ def _render(
         size: The side of a view.
     """
     n, side = batch.shape[:2]
-    taps = crop_taps(crops[0], crops[1], crops[2], side, size)
+    # The taps say which input pixels make up each output pixel along one axis, and with what weights.
+    taps = crop_taps(start=crops[0], length=crops[1], direction=crops[2], side=side, size=size)
     if neighbours is not None:
         taps = blurred(taps, kernels, neighbours)
-    source = taps.source.unflatten(0, (2, -1, n))
+    source = taps.source.unflatten(0, (2, -1, n))  # [2 axes, views, n, size, taps]
     weight = taps.weight.unflatten(0, (2, -1, n))
     rows = Taps(source[0], weight[0])
     columns = Taps(source[1], weight[1])
-    colours = colours.unflatten(0, (-1, n))
+    colours = colours.unflatten(0, (-1, n))  # [views, n, 3, 6]
 
     def render_some(images: slice) -> Tensor:
         cropped = resample(by_columns(batch[images]), rows.select(images), columns.select(images))
@@ -185,14 +199,15 @@ def draw(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], 
         return rng.random(shape) < probability
 
     def factor(strength: float) -> Floats:
-        return np.where(jitter, rng.uniform(max(0, 1 - strength), 1 + strength, shape), 1)
+        """Draw a factor within `strength` of 1 for each view that is jittered. The other views get 1."""
+        return np.where(is_jittered, rng.uniform(max(0, 1 - strength), 1 + strength, shape), 1)
 
     sizes, is_centred = _crop_sizes(config, rng, shape, side)
     height, width = sizes
-    room = side - sizes
+    room = side - sizes  # [2, *shape]: the pixels by which a crop can move down, and to the right
     random_corners = rng.random(room.shape) * (room + 1)
     top, left = np.floor(np.where(is_centred, room / 2, random_corners))
-    jitter = chance(config.jitter)
+    is_jittered = chance(config.jitter)  # whether a view's brightness, contrast, saturation and hue change
     return Draws(
         top=top,
         left=left,
@@ -202,7 +217,7 @@ def draw(config: ViewsConfig, rng: np.random.Generator, shape: tuple[int, ...], 
         brightness=factor(config.brightness),
         contrast=factor(config.contrast),
         saturation=factor(config.saturation) * ~chance(config.greyscale),
-        hue=rng.uniform(-config.hue, config.hue, shape) * jitter,
+        hue=rng.uniform(-config.hue, config.hue, shape) * is_jittered,
         sigma=rng.uniform(*config.blur_sigma, shape) * chance(config.blur),
     )
 
@@ -216,13 +231,13 @@ def _crop_sizes(
     """
     area = side**2 * rng.uniform(*config.crop_scale, (CROP_ATTEMPTS + 1, *shape))
     least, greatest = np.log(config.crop_ratio)
-    ratio = np.exp(rng.uniform(least, greatest, area.shape))
+    ratio = np.exp(rng.uniform(least, greatest, area.shape))  # width to height, [attempts, *shape]
     # The last attempt is the fallback: the largest crop that has the allowed ratio nearest to a square's.
     fallback_ratio = np.clip(1, *config.crop_ratio)
     ratio[-1] = fallback_ratio
     area[-1] = side**2 * min(fallback_ratio, 1 / fallback_ratio)
-    sizes = np.sqrt([area / ratio, area * ratio]).round().clip(min=1)
-    first_fit = (sizes <= side).all(axis=0).argmax(axis=0)
+    sizes = np.sqrt([area / ratio, area * ratio]).round().clip(min=1)  # heights and widths, [2, attempts, *shape]
+    first_fit = (sizes <= side).all(axis=0).argmax(axis=0)  # [*shape]: the number of the attempt that is taken
     chosen = np.take_along_axis(sizes, first_fit[None, None], axis=1)[:, 0]
     return chosen, first_fit == CROP_ATTEMPTS
 
@@ -230,17 +245,20 @@ def _crop_sizes(
 def colour_maps(brightness: Floats, contrast: Floats, saturation: Floats, hue: Floats) -> tuple[Floats, Floats]:
     """Turn parameters [n] into two matrices [n, 3, 3], for a pixel's own colour and for its image's mean colour.
 
-    The pixel's new colour is the sum of the two products.
+    A pixel's new RGB colour is `of_pixel @ its colour + of_mean @ the mean colour`. Brightness, contrast and saturation
+    are factors, for which 1 changes nothing, and hue is a share of a full turn of the colour wheel.
     """
     brightness = brightness[:, None, None]
     contrast = contrast[:, None, None]
     saturation = saturation[:, None, None]
     angle = 2 * math.pi * hue[:, None, None]
     eye = np.eye(3)
-    grey = np.tile(LUMA, (3, 1))
-    # The hue turns about the axis of greys, by Rodrigues' formula.
+    grey = np.tile(LUMA, (3, 1))  # the matrix that turns a colour into its grey
+    # The hue turns about the axis of greys, (1, 1, 1) / sqrt(3), by Rodrigues' formula. `cross` is the matrix of the
+    # cross product with that axis, and the axis's outer product with itself is 1/3 in every entry.
     cross = (np.roll(eye, 1, 0) - np.roll(eye, 1, 1)) / math.sqrt(3)
     rotation = np.cos(angle) * eye + np.sin(angle) * cross + (1 - np.cos(angle)) / 3
+    # Saturation blends a pixel with its own grey, and contrast blends it with the grey of the image's mean.
     of_pixel = brightness * contrast * rotation @ (saturation * eye + (1 - saturation) * grey)
     of_mean = brightness * (1 - contrast) * grey
     return of_pixel, of_mean

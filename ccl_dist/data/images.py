@@ -1,4 +1,9 @@
-"""The one way in which an image file becomes pixels. A "deep" image is one with 16 bits in each channel."""
+"""The one way in which an image file becomes pixels.
+
+A "deep" image is one with 16 bits in each channel, and `bits` says how many of those the dataset's images use. `size`
+is the side of the square that is wanted. With `crop` that is the image's centre, and without it the whole image is
+squeezed. `library` is "timm" or "transformers" to resize exactly as that library does, or None for our own way.
+"""
 
 import hashlib
 import io
@@ -33,10 +38,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 
 
 def decode(content: bytes, size: int, bits: int = FULL_DEPTH, crop: bool = True, library: Library = None) -> Pixels:
-    """Decode an image file into an upright, opaque, 8-bit RGB square [size, size, 3].
-
-    `dataset.Images` describes `bits`, `crop` and `library`.
-    """
+    """Decode an image file into an upright, opaque, 8-bit RGB square [size, size, 3]."""
     return Picture(content, library).square(size, bits, crop)
 
 
@@ -50,7 +52,8 @@ class Picture:
     def __init__(self, content: bytes | Pixels, library: Library = None) -> None:
         self._content = content
         self._library = library
-        self._shrinks = isinstance(content, bytes) and content.startswith(b"\xff\xd8") and not library
+        is_jpeg = isinstance(content, bytes) and content.startswith(b"\xff\xd8")
+        self._shrinks = is_jpeg and not library
         self._squares: dict[tuple[int, int, bool], Pixels] = {}
         self._decoded: dict[int | None, Decoded] = {}
         self._stored_pixels = 0
@@ -75,7 +78,7 @@ class Picture:
             if self._stored_pixels > MAX_COMPARED_PIXELS:
                 return _key_of(_without_metadata(self._content))
             if image.width * image.height != self._stored_pixels:
-                image, _ = self._decode(None)
+                image, _ = self._decode(towards=None)
         with faults_as_value_errors():
             plain = image.convert("RGBA") if image.has_transparency_data else image
             if deep is not None:
@@ -84,7 +87,7 @@ class Picture:
                 pixels = plain.tobytes()
             else:
                 pixels = plain.convert("RGB").tobytes()
-        return _key_of(pixels) ^ image.width
+        return _key_of(pixels) ^ image.width  # the same bytes in another shape are another image
 
     def square(self, size: int, bits: int, crop: bool) -> Pixels:
         """Return the pixels [size, size, 3] that `decode` describes. Each square is made only once."""
@@ -96,6 +99,7 @@ class Picture:
         image, deep = self._decoded_for(size)
         with faults_as_value_errors():
             if deep is not None and image.mode.startswith("RGB"):
+                # 16-bit colour was decoded apart from Pillow, so it has yet to be turned as the file's EXIF says.
                 upright = eight_bit(deep, bits)
                 upright.info["exif"] = image.getexif().tobytes()
                 ImageOps.exif_transpose(upright, in_place=True)
@@ -110,7 +114,7 @@ class Picture:
         return self._decoded[towards]
 
     def _decode(self, towards: int | None) -> Decoded:
-        """Decode the image. A JPEG shrinks `towards` that side, if one is given."""
+        """Decode the image. A JPEG may shrink as it decodes, to no less than `towards` pixels a side, if given."""
         if not isinstance(self._content, bytes):
             return Image.fromarray(self._content), None
         with _opened(self._content) as image:
@@ -121,6 +125,7 @@ class Picture:
             if deep is not None:
                 return image, deep
             is_tiff = image.format == "TIFF"
+            # In a negative, 0 is white.
             is_negative = is_tiff and image.tag_v2.get(TIFF_PHOTOMETRIC) == 0  # type: ignore[attr-defined]
             ImageOps.exif_transpose(image, in_place=True)  # which also loads it
             deep = _deep_grey(image)
@@ -148,6 +153,8 @@ def _key_of(content: bytes | memoryview) -> int:
 
 def _without_metadata(jpeg: bytes) -> memoryview:
     """Return a JPEG file without its first segments (APP0 to APP15, and comments), which hold EXIF and the like."""
+    # After the file's first two bytes, each segment has 0xFF, a byte for its kind, and its length in two bytes. The
+    # length counts those two, and all that follows them.
     start = 2
     while start + 4 < len(jpeg) and (0xE0 <= jpeg[start + 1] <= 0xEF or jpeg[start + 1] == 0xFE):
         segment_length = int.from_bytes(jpeg[start + 2 : start + 4])
@@ -169,6 +176,7 @@ def _deep_colour(image: Any, content: bytes) -> NDArray[np.uint16] | None:
     pixels = imagecodecs.tiff_decode(content) if is_deep_tiff else imagecodecs.png_decode(content)
     if pixels.shape[-1] > 4:  # a TIFF file may store plane after plane
         pixels = np.moveaxis(pixels, 0, -1)
+    # An extra sample of kind 0 is a fourth channel that does not mean opacity.
     has_no_alpha = is_deep_tiff and image.tag_v2.get(TIFF_EXTRA_SAMPLES) == (0,)
     return pixels[:, :, :3] if has_no_alpha else pixels
 
@@ -190,11 +198,11 @@ def faults_as_value_errors() -> Iterator[None]:
 
 def _deep_grey(image: Image.Image) -> NDArray[np.uint16] | None:
     """Return the pixels [height, width, 1] of a 16-bit grey image, or None for an 8-bit one. 32 bits are refused."""
-    if not image.mode.startswith(("I", "F")):
+    if not image.mode.startswith(("I", "F")):  # Pillow's modes for wide integers and for floats
         return None
     if image.mode != "F":
         pixels = np.asarray(image, np.int64)
-        if not (pixels >> FULL_DEPTH).any():
+        if not (pixels >> FULL_DEPTH).any():  # every value fits in 16 bits
             return pixels.astype(np.uint16)[:, :, None]
     raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
 
@@ -239,7 +247,10 @@ def square(image: Image.Image, size: int, bits: int = FULL_DEPTH, crop: bool = T
 
 
 def _square_as(library: Library, image: Image.Image, size: int, crop: bool) -> Pixels:
-    """Return the pixels that the library's own preprocessing gives. timm and transformers each round in their way."""
+    """Return the pixels [size, size, 3] that the library's own preprocessing gives.
+
+    timm resizes with Pillow and transformers with torch, and they round the corner of a centre crop differently.
+    """
     from torchvision.transforms.v2 import functional as transforms
 
     sides = [size] if crop else [size, size]  # a single number sets the shorter side

@@ -2,6 +2,9 @@
 
 It is made in two steps. The draft has read no new image, and is enough to check the settings. Then the images are
 read, by all processes together, and the dataset is made from what that has shown.
+
+The survey is the cache's record of what reading each file has shown, such as its digest or a fault (see `survey.py`).
+To survey an image is to read it and add that finding. An image is unread while the survey has no finding for it.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +47,7 @@ class FirstRead:
 
 
 class _Source(NamedTuple):
-    """What a source's reader has returned, and the files and folders that it has come from."""
+    """What a source's reader has returned, and the files and folders that are `watched` for changes to that."""
 
     records: Records
     watched: Files
@@ -75,6 +78,7 @@ class Index:
         key = fingerprint(_code_version(), self.data.content_settings, paths, self.key)
         self._folder = self.data.cache / "indexes" / key
         self._archives = self.data.cache / "archives" / fingerprint([str(root) for root in self.roots])
+        """The folder that keeps each archive's list of members."""
         self._store = self.first_read.store or ImageStore(self.data)
         self._source: _Source | None = None
         self._outdated: str | None = None
@@ -83,7 +87,10 @@ class Index:
         """How many of the source's images the latest dataset had not read."""
 
     def load(self) -> Dataset:
-        """Return the dataset. It is a draft if more images are unread than `first_read.most`."""
+        """Read any unread images as `first_read` says, and return the dataset.
+
+        If more are unread than `first_read.most`, none is read, and the result is a draft.
+        """
         self._look_for_changes()
         try:
             draft = self._dataset()
@@ -115,7 +122,7 @@ class Index:
             self._outdated = stored.description.name
 
     def _look_once_for(self, job: str) -> None:
-        """Withdraw a stored index whose files have changed, unless another task of this `job` has already looked."""
+        """Remove a stored index whose files have changed, unless another task of this SLURM `job` has looked."""
         mark = self._folder / "job"
         if mark.is_file() and mark.read_text() == job:
             return
@@ -161,7 +168,10 @@ class Index:
         return stored.dataset(self.data)
 
     def _make(self, is_final: bool) -> tuple[Dataset, list[Path]]:
-        """Build the dataset as far as the survey knows its images. Return it, and the survey's shards that it used."""
+        """Build the dataset as far as the survey knows its images. Return it, and the survey's shards that it used.
+
+        With `is_final`, any images that are still unread are surveyed first.
+        """
         findings = self._findings()
         if is_final and findings.images.unread.any():
             # Rows that the draft has dropped count too, since a copy of an image ties its person to another.
@@ -177,12 +187,14 @@ class Index:
         return self.build(records), findings.shards
 
     def _findings(self) -> Findings:
+        """Return what the survey knows so far about the source's images."""
         images = cast(ImageFiles, self._read_source().records.images)
         return Findings(images, survey_in(self.data.cache))
 
     def _read_source(self) -> _Source:
         """List the roots and call the source's reader. That happens only once."""
         if self._source is None:
+            # A watched file needs only a path, and no name.
             sheets = Files.at(names=[b""] * len(self.sheets), paths=[bytes(path) for path in self.sheets])
             listing = Listing.of(self.roots, self._archives)
             self._source = _Source(self.read(listing), watched=Files.joined([sheets, listing.watched]))

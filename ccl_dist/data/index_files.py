@@ -1,4 +1,8 @@
-"""The files of a stored index: a table of the rows, a table of the watched files, and a description of the rest."""
+"""The files of a stored index: a table of the rows, a table of the watched files, and a description of the rest.
+
+The watched files are those that the dataset was read from. Each is stored with its stamp, a hash of its path, size and
+times, so that any change shows. The survey is the cache's record of what reading each image has shown (`survey.py`).
+"""
 
 import json
 import os
@@ -43,6 +47,7 @@ class Description:
     bits: int
     crop: bool
     groups: tuple[str, ...]
+    """The names of the groups. Likewise, `attributes` and `tasks` hold only names, and the rows hold the codes."""
     attributes: dict[str, tuple[str, ...]]
     tasks: dict[str, tuple[str, ...]]
     amounts: int
@@ -81,7 +86,7 @@ class StoredIndex:
             return False
         start = len(watched) * rank // ranks
         stop = len(watched) * (rank + 1) // ranks
-        for batch in watched[start:stop].to_batches(8192):
+        for batch in watched[start:stop].to_batches(max_chunksize=8192):
             current_stamps = stamps_of(batch["path"].to_pylist())
             if not np.array_equal(current_stamps, batch["stamp"]):
                 return False
@@ -104,10 +109,10 @@ class StoredIndex:
         def categories(name: str, names: tuple[str, ...]) -> Categories:
             return Categories(column(name), names)
 
-        _, digest_bytes = self.rows["digests"].combine_chunks().buffers()
+        _validity, digest_bytes = self.rows["digests"].combine_chunks().buffers()
         digests = np.frombuffer(digest_bytes, DIGEST, len(self.rows)).copy()
         files = Files(self.rows.select(SCHEMA.names))
-        images = ImageFiles(files, digests, column("unread"), bits=stored.bits, crop=stored.crop)
+        images = ImageFiles(files, digests, unread=column("unread"), bits=stored.bits, crop=stored.crop)
         amounts = [column(f"amount {number}") for number in range(stored.amounts)]
         return Dataset(
             inputs=ImageInputs(images, size=data.image_size, stored_size=data.stored_size, identity=stored.identity),
@@ -161,6 +166,7 @@ def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Pat
         left_out=dataset.left_out,
     )
     write_text(folder / DESCRIPTION, json.dumps(TypeAdapter(Description).dump_python(description)))
+    # Remove the tables of earlier versions, and whatever a killed writer has left.
     for path in [*folder.glob("*.arrow"), *folder.glob(".*.partial")]:
         if not path.name.startswith(name):
             path.unlink(missing_ok=True)
@@ -185,5 +191,6 @@ def _table_path(folder: Path, name: str, kind: str) -> Path:
 
 
 def _stamps(folder: Path, name: str) -> list[list[int]]:
+    """Return the size and modification time of both tables of the index called `name`, by which damage shows."""
     stats = (_table_path(folder, name, kind).stat() for kind in (ROWS, WATCHED))
     return [[stat.st_size, stat.st_mtime_ns] for stat in stats]

@@ -1,6 +1,8 @@
 """The files of a dataset, as a table that holds millions, and the stamps that tell whether any has changed.
 
 A loose file lies on the disk by itself, and a member lies in an archive. A loose file with a member's name is its twin.
+A file's name is its path below the root that was listed, and its path is where it, or its archive, is on the disk. Its
+stamp is a 64-bit hash of that path, its size and its times.
 """
 
 import errno
@@ -120,7 +122,7 @@ class Files:
 
     def stored_order(self) -> Ints:
         """Return the files' positions in the order that takes one pass over each archive."""
-        if self.table["member"].null_count == len(self):
+        if self.table["member"].null_count == len(self):  # all files are loose
             return np.arange(len(self))
         return pc.sort_indices(self.table, [("path", "ascending"), ("offset", "ascending")]).to_numpy().astype(np.int64)
 
@@ -130,12 +132,13 @@ def stamps_of(paths: Sequence[bytes]) -> Keys:
 
     The ctime counts too, because whoever copies a file's other times changes its ctime in doing so.
     """
-    time_hashes = np.fromiter(map(_hash_of_times, paths), np.int64, len(paths)).view(np.uint64)
+    stat_hashes = np.fromiter(map(_hash_of_times, paths), np.int64, len(paths)).view(np.uint64)
     path_hashes = pd.util.hash_array(np.array(paths, object), categorize=False)
-    return np.where(time_hashes == ABSENT, time_hashes, path_hashes ^ time_hashes)
+    return np.where(stat_hashes == ABSENT, stat_hashes, path_hashes ^ stat_hashes)
 
 
 def _hash_of_times(path: bytes) -> int:
+    """Return a hash of a file's size and times, or ABSENT if it is not there."""
     try:
         stat = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
     except OSError as error:
@@ -193,16 +196,18 @@ class Listing:
     def distinct(self) -> Files:
         """Return all files, sorted by name, under names with which no image hides another.
 
-        If any of an archive's images has the name of another, all its members are called `archive/member`. Loose files
-        that were unpacked from it stand in for its members.
+        If any of an archive's images has the name of another, all its members are called `archive/member`. But if its
+        only clashes are with loose files that were unpacked from it, those twins stand in for their members.
         """
         archived = Files.joined(self.archives.values())
         if not len(archived):
             return self.loose.sorted()
+        # `is_image`, `is_repeated` and `twins` have an entry for each file of `archived`.
         is_image = archived.end_in(*SUFFIXES)
         counts = pc.value_counts(archived.where(is_image).names)
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
         is_repeated = pc.is_in(archived.names, repeated).to_numpy()
+        # The position of each member's twin among the loose files, or -1 if it has none.
         twins = pc.index_in(archived.names, self.loose.names.combine_chunks()).fill_null(-1).to_numpy()
 
         parts = [self.loose]
@@ -210,9 +215,10 @@ class Listing:
         for name, files in self.archives.items():
             span = slice(start, start + len(files))  # where this archive's members lie in `archived`
             start = span.stop
-            paired = np.flatnonzero((twins[span] >= 0) & is_image[span])
+            paired = np.flatnonzero((twins[span] >= 0) & is_image[span])  # this archive's images that have a twin
             if is_repeated[span].any() or not _are_unpacked(files.take(paired), self.loose.take(twins[span][paired])):
                 _refuse_repeats(files.where(is_image[span]))
+                # In the archive `photos/a.zip`, the member `photos/1.jpg` becomes `photos/a.zip/1.jpg`.
                 folder_length = name.rfind("/") + 1
                 parts.append(files.renamed(pc.utf8_replace_slice(files.names, 0, folder_length, f"{name}/")))
             else:
@@ -236,7 +242,7 @@ def _are_unpacked(members: Files, twins: Files) -> bool:
 def _files_and_folders(roots: Sequence[Path]) -> tuple[Files, list[Files]]:
     """Return the files on the disk at or below the `roots`, and tables of the roots and their subfolders."""
     folders = [Files.at(names=[b""] * len(roots), paths=[bytes(root) for root in roots])]
-    subfolders: list[tuple[bytes, Keys]] = []
+    subfolders: list[tuple[bytes, Keys]] = []  # each one's path and stamp, which `_files_below` adds as it goes
     names_and_paths = chain.from_iterable(_files_below(root, subfolders) for root in roots if root.exists())
     parts = []
     while chunk := list(islice(names_and_paths, FILES_AT_A_TIME)):
@@ -268,7 +274,7 @@ def _members(archive: File, stamp: int, cache: Path | None) -> Files:
         with suppress(OSError, pa.ArrowException):
             return Files(read_arrow(cached))
 
-    folder = os.fsencode(archive.name.removesuffix(archive.base_name))
+    folder = os.fsencode(archive.name.removesuffix(archive.base_name))  # where the archive lies, below the root
     rows = []
     for member in members(archive.path):
         is_sidecar = member.name.lower().endswith(SIDECARS) and member.size <= MAX_SIDECAR_BYTES
@@ -293,7 +299,7 @@ def _members(archive: File, stamp: int, cache: Path | None) -> Files:
 
 
 def _refuse_repeats(images: Files) -> None:
-    """Refuse one archive's `images` if two of them have the same name."""
+    """Raise an error if two of one archive's `images` have the same name."""
     name, count = Counter(images.names.to_pylist()).most_common(1)[0]
     if count > 1:
         raise UserError(
@@ -303,7 +309,7 @@ def _refuse_repeats(images: Files) -> None:
 
 
 def is_quick_to_list(roots: Sequence[Path], max_files: int, max_bytes: int) -> bool:
-    """Return whether the `roots` hold at most `max_files` files, and `max_bytes` in archives and Parquet files.
+    """Return whether the `roots` hold at most `max_files` files, and at most `max_bytes` of archives and Parquet files.
 
     The search stops as soon as a limit is passed.
     """

@@ -1,4 +1,8 @@
-"""The data loader: the batch of any step, and the plain inputs of any rows."""
+"""The data loader: the batch of any step, and the plain inputs of any rows.
+
+The global batch is a step's rows on all ranks together, and the local rows are this rank's slice of it. Plain inputs
+have no augmentation. A target is a vector for each row that a term of the loss aims at, such as a teacher's features.
+"""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -108,8 +112,9 @@ class DataLoader:
         """Yield the batches of steps `start` to `stop` - 1. Nothing here has state that a checkpoint would need."""
         step = start
         while step < stop:
-            epoch, offset = divmod(step, sampler.steps_per_epoch)
-            batches = sampler.epoch(epoch)[offset : offset + stop - step]
+            epoch, step_in_epoch = divmod(step, sampler.steps_per_epoch)
+            steps_left = stop - step
+            batches = sampler.epoch(epoch)[step_in_epoch : step_in_epoch + steps_left]
             for rows, counts, inputs in self.slices(batches, sampler.rank_shares):
                 rng = generator(self.seed, Stream.VIEWS, step)
                 local = distributed.local_rows(counts)
@@ -121,7 +126,10 @@ class DataLoader:
     def slices(
         self, batches: list[Ints], rank_shares: Callable[[int, int], list[int]] = shares
     ) -> Iterator[tuple[Ints, list[int], Tensor]]:
-        """Yield each global batch's rows, the number that each rank holds, and this rank's inputs on the device."""
+        """Yield each global batch's rows, the number that each rank holds, and this rank's inputs on the device.
+
+        `rank_shares` takes the numbers of rows and of ranks, and returns how many rows each rank holds.
+        """
         counts = [rank_shares(len(rows), distributed.world_size()) for rows in batches]
         local = [rows[distributed.local_rows(by_rank)] for rows, by_rank in zip(batches, counts, strict=True)]
         inputs = to_device(self.reader.batches(local), self.device)
@@ -136,6 +144,7 @@ def to_device(batches: Iterator[Tensor], device: torch.device) -> Iterator[Tenso
     copy_stream = torch.cuda.Stream(device)
 
     def sent() -> Iterator[tuple[Tensor, torch.cuda.Event]]:
+        """Start to copy each batch, and yield the copy with an event that marks its arrival."""
         # A new thread starts on GPU 0, where the loader would pin its buffers.
         torch.cuda.set_device(copy_stream.device)
         for batch in batches:
@@ -163,7 +172,10 @@ def one_ahead(items: Iterator[T]) -> Iterator[T]:
 
 
 def rows_at_a_time(train: TrainConfig) -> int:
-    """Return a global batch size for `embed` that needs no more memory than training did."""
+    """Return a global batch size for `embed` that needs no more memory than training did, or than 64 rows do.
+
+    With `train.chunk_size`, training held only so many rows at a time on each rank.
+    """
     if train.chunk_size:
         return min(train.batch_size, train.chunk_size * distributed.world_size())
     return max(64, train.batch_size)
@@ -189,7 +201,10 @@ def embed(encoder: nn.Module, loader: DataLoader, rows: Ints, batch_size: int) -
 
 
 def _encode(encoder: nn.Module, x: Tensor) -> Tensor:
-    """Return `encoder(x)`. A last batch may leave this rank no rows, which many networks cannot take."""
+    """Return `encoder(x)` as [rows, dim], even for no rows, which a last batch may leave this rank.
+
+    Many networks cannot take an empty batch, so a row of zeros then shows what `dim` is.
+    """
     if len(x):
         return encoder(x)
     one_row = x.new_zeros(1, *x.shape[1:])

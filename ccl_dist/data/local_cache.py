@@ -1,4 +1,8 @@
-"""`data.local_cache` copies shards to a node's own disk during training. A copied shard is then read from there."""
+"""`data.local_cache` copies shards to a node's own disk during training. A copied shard is then read from there.
+
+A `Mapped` serves the records, pixels or features, of a dataset's rows from their shards. A seal is the small file
+beside a shard that holds its checksum and its keys. `shards.py` describes both.
+"""
 
 import os
 import shutil
@@ -32,6 +36,7 @@ def copy_in_background(sets: Sequence[Mapped], data: DataConfig) -> threading.Th
 
 
 def _copy_all(sets: Sequence[Mapped], data: DataConfig) -> None:
+    """Copy the shards of all `sets` to `data.local_cache`. The first failure ends the copying, with only a warning."""
     root = Path(os.path.expandvars(data.local_cache or "")).expanduser().absolute()
     try:
         if "$" in str(root):
@@ -45,9 +50,9 @@ def _copy_all(sets: Sequence[Mapped], data: DataConfig) -> None:
 def _copy(records: Mapped, root: Path, data: DataConfig) -> None:
     """Copy the shards of `records` into a folder below `root`, and switch `records` to each copy once it is there."""
     paths = records.located.paths
-    local = Shards(root / "shards" / paths[0].parent.name, paths[0].suffix)
+    local = Shards(root / "shards" / paths[0].parent.name, suffix=paths[0].suffix)
     local.folder.mkdir(parents=True, exist_ok=True)
-    usage.record(local.folder, data, paths)
+    usage.record(local.folder, data, shards=paths)
     remaining = dict(enumerate(paths))
     for waits in (False, True):  # first the shards that no other rank is copying
         for number, path in list(remaining.items()):
@@ -70,6 +75,6 @@ def _local_copy(path: Path, local: Shards) -> Path:
         shutil.copyfile(path, partial)
         if shard is None or sha256(partial) != shard.checksum:
             raise OSError(f"the copy of {path} does not match its checksum")
-        return local.adopt(replace(shard, path=partial))
+        return local.adopt(replace(shard, path=partial))  # which gives the copy its final name, and its seal
     finally:
         partial.unlink(missing_ok=True)

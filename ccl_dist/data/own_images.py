@@ -1,4 +1,8 @@
-"""Read a user's own images, and what describes each: sheets, metadata, files beside them, or their folders."""
+"""Read a user's own images, and what describes each: sheets, metadata, files beside them, or their folders.
+
+A sidecar is a JSON or class file that describes the image beside it (see `sidecars.py`). A member is a file in an
+archive. A shard, in this module, is one of the user's archives or Parquet files, and not a file of the cache.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -47,6 +51,7 @@ class Collection:
 
     @classmethod
     def of(cls, root: Path, files: Files) -> "Collection":
+        """Sort the `files` into pictures and others by their suffixes. A file without one may be a DICOM picture."""
         is_picture = files.end_in(*SUFFIXES)
         is_other = ~is_picture & ~files.end_in(*NOT_PICTURES)
         is_picture[is_other] = _are_dicom(files.where(is_other))
@@ -56,8 +61,9 @@ class Collection:
         """Return the images that Parquet files hold, or None. `column` holds them, if the user has chosen one."""
         described = read_parquet_images(self.files, column)
         if described and len(self.pictures):
+            first_parquet_file, _ = described.parts[0]
             raise UserError(
-                f"{self.root} has images both in Parquet files, such as {described.parts[0][0]}, and outside them, "
+                f"{self.root} has images both in Parquet files, such as {first_parquet_file}, and outside them, "
                 f"such as {self.pictures[0].name}. Give a folder that has only those that you mean.",
                 code="mixed-collection",
             )
@@ -92,15 +98,16 @@ def _are_dicom(files: Files) -> NDArray[np.bool_]:
     """
     is_image = np.zeros(len(files), bool)
     candidates = np.flatnonzero(pc.match_substring_regex(files.names, r"(^|/)[^./]*$|\.\d+$").to_numpy())
-    candidates = candidates[files.stamps[candidates] != ABSENT]
+    candidates = candidates[files.stamps[candidates] != ABSENT]  # a dead link cannot be opened
     candidates = candidates[files.take(candidates).stored_order()]
     with FileReader() as reader:
         for position, file in zip(candidates, files.take(candidates), strict=True):
-            is_image[position] = file.base_name.upper() != "DICOMDIR" and is_dicom(_head(file, reader))
+            # A DICOMDIR file is in DICOM's format, but only lists other files.
+            is_image[position] = file.base_name.upper() != "DICOMDIR" and is_dicom(_first_bytes(file, reader))
     return is_image
 
 
-def _head(file: File, reader: FileReader) -> bytes:
+def _first_bytes(file: File, reader: FileReader) -> bytes:
     """Return enough of a file's first bytes to tell whether it is DICOM."""
     if file.member:
         return reader.read(file)
@@ -131,7 +138,8 @@ def sheet_paths(data: DataConfig) -> list[Path]:
 def read_own_images(data: DataConfig, listing: Listing) -> Records:
     """Return the listed images, described by `data.sheet`, or else by the collection's own files or its folders."""
     (root,) = own_roots(data)
-    names_only = bool(data.options.get("names_only"))  # how a run of an earlier release read its images
+    # A run of an earlier release knew only the images' names and folders: no Parquet files, metadata or sidecars.
+    names_only = bool(data.options.get("names_only"))
     collection = Collection.of(root, listing.unpacked() if names_only else listing.distinct())
     if data.sheet:
         sheets = [Sheet(read_users_table(path, data), _name_below(path, root)) for path in sheet_paths(data)]
@@ -151,7 +159,10 @@ def read_own_images(data: DataConfig, listing: Listing) -> Records:
 
 
 def self_described(collection: Collection, column: str | None, encoding: str | None) -> Described | None:
-    """Describe the images by the collection's own Parquet files, metadata or sidecars. Return None if it has none."""
+    """Describe the images by the collection's own Parquet files, metadata or sidecars. Return None if it has none.
+
+    `column` is the user's choice of a Parquet file's column of images, and `encoding` that of the metadata's text.
+    """
     described = collection.in_parquet(column)
     if described:
         return described
@@ -172,6 +183,7 @@ def _metadata(collection: Collection, encoding: str | None) -> Iterator[Sheet]:
 
 
 def _name_below(path: Path, root: Path) -> str:
+    """Return `path` relative to `root`, or only its base name if it lies elsewhere."""
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
 
 
@@ -180,7 +192,7 @@ def _by_name_alone(collection: Collection) -> Described:
     collection.refuse_if_empty()
     frame = pd.DataFrame({"file": collection.pictures.names.to_pandas()})
     table = Table.of_frame(frame, f"{collection.root}, which has no data.sheet,")
-    return Described(table, collection.pictures, "file")
+    return Described(table, collection.pictures, column="file")
 
 
 def _records(described: Described) -> Records:
@@ -197,9 +209,10 @@ def _records(described: Described) -> Records:
 
 
 def _split_by_file(parts: Sequence[tuple[str, int]]) -> NDArray[np.int8] | None:
-    """Return the split [rows] that the names of the files give, or None. `parts` is as in `Described`.
+    """Return the split [rows] that the names of the files give, as `labels_val.csv` or `train-00000.parquet` do.
 
-    Sheets and shards may be named after their split, as `labels_val.csv` or `train-00000.parquet` are.
+    `parts` are the name and the number of rows of each sheet or shard, in order. The result is None unless every name
+    gives one split, and there are training rows and some others.
     """
     splits = []
     for name, _ in parts:
@@ -226,14 +239,15 @@ def _with_folders(records: Records, is_needed: bool) -> Records:
     """
     assert isinstance(records.images, ImageFiles)
     files = records.images.files
+    # Without its base name, each image's name is its folder.
     encoded = pc.replace_substring_regex(files.names, "/?[^/]*$", "").combine_chunks().dictionary_encode()
-    folders = encoded.dictionary.to_pylist()
+    folders = encoded.dictionary.to_pylist()  # the distinct folders
     codes = encoded.indices.fill_null(0).to_numpy()  # [images]: a position in `folders`
     paths = [_folder_parts(folder) for folder in folders]
     if is_needed:
         _refuse_uneven_depths(files, paths, codes)
 
-    # A level has one name for each of the `folders`.
+    # A level is the names at one depth, one for each of the `folders`: train/cat and test/dog give (train, test) first.
     levels = [level for level in zip(*paths, strict=False) if len(set(level)) > 1]
     split = records.split
     has_archives = any(map(is_archive, "/".join(folders).split("/")))
@@ -259,7 +273,10 @@ def _folder_parts(folder: str) -> list[str]:
 
 
 def _refuse_uneven_depths(files: Files, paths: list[list[str]], codes: Ints) -> None:
-    """Refuse files that lie at different depths. `codes` [files] gives each file's folder among the `paths`."""
+    """Refuse files that lie at different depths.
+
+    `paths` are the distinct folders, each split into its names, and `codes` [files] give each file's place among them.
+    """
     depths = np.array([len(path) for path in paths])
     is_odd = depths[codes] != depths[0]
     if is_odd.any():

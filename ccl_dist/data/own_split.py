@@ -34,20 +34,28 @@ def read_split(table: Table, column: str) -> NDArray[np.int8]:
 
 
 def find_split_column(table: Table, columns: Sequence[str]) -> str | None:
-    """Find a column that holds nothing but the names of splits, or their codes under a header such as `split`."""
+    """Return the first of `columns` that holds only the names of splits, or their codes under a header like `split`.
+
+    It must give training rows and some others. If no column does, the result is None.
+    """
     for column in columns:
         is_named = re.search("split|partition", column, re.IGNORECASE)
-        with suppress(UserError):
+        with suppress(UserError):  # `read_split` refuses a column that holds anything else
+            # Three rows are enough to rule out most columns without reading them whole.
             if is_named or set(plain_words(table.head(3), column)) <= SPLIT_WORDS.keys():
-                found = set(read_split(table, column))
-                if Split.TRAIN in found and len(found) > 1:
+                parts = set(read_split(table, column))
+                if Split.TRAIN in parts and len(parts) > 1:
                     return column
     return None
 
 
 def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.int8]) -> None:
-    """Refuse a split that puts the rows of one id, from this `column`, into two parts."""
-    strays = np.flatnonzero(split != split[first_of_equals(ids)])
+    """Refuse a split [rows] that puts one person's rows into two parts.
+
+    `ids` [rows] number the people, and `column` is the one that names them, for the message.
+    """
+    first_row_of_person = first_of_equals(ids)
+    strays = np.flatnonzero(split != split[first_row_of_person])
     if len(strays):
         raise UserError(
             f"{table.where(strays[0])}: {column} {table.cell(column, strays[0])!r} is in two splits. Move its rows "

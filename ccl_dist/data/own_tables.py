@@ -39,7 +39,7 @@ def read_own_embeddings(data: DataConfig) -> Records:
         table = read_users_table(data.path, data)
         inputs = [column for column in table.columns if holds_vectors(table[column])]
     if not inputs:
-        parts = numbered_columns(table)
+        parts = numbered_columns(table)  # such as e0, e1 and so on, each with one dimension of the embeddings
         if not parts:
             raise UserError(
                 f"{data.path} has no lists of numbers, and no columns e0, e1 and so on. For a plain table, use "
@@ -53,7 +53,11 @@ def read_own_embeddings(data: DataConfig) -> Records:
 
 
 def _sheet_with_embeddings(data: DataConfig) -> Table:
-    """Return the table of `data.sheet`, with the rows of the array in `data.path` as its column of embeddings."""
+    """Return the table of `data.sheet`, with the rows of the array in `data.path` as its column of embeddings.
+
+    If `ccl embed` has listed the array's rows in a file beside it, the sheet's rows are matched with those. Otherwise
+    both are taken to have the same order.
+    """
     assert data.path is not None
     if not data.sheet:
         raise UserError(

@@ -1,4 +1,8 @@
-"""A pack: images as squares of one size, in shards, for the loader."""
+"""A pack: images as squares of one size, in shards, for the loader.
+
+A record is the bytes of one image in a shard, and its `encoding` is "raw" or "jpeg". The backend, "ffcv" or "memmap",
+decides the shards' file format and their reader. `store.Product` describes the fields and methods of `Pack`.
+"""
 
 import io
 from collections.abc import Generator, Sequence
@@ -70,6 +74,7 @@ class Pack:
         return bytes(imagecodecs.jpeg8_encode(pixels, JPEG_QUALITY))  # the bytes that Pillow writes, in half its time
 
     def adding(self, scratch: Path, most: int) -> AbstractContextManager[Add]:
+        """Yield a function that adds up to `most` encoded images to a new shard, which is begun in `scratch`."""
         if self.backend == "ffcv":
             return self.shards.adding(scratch, partial(ffcv.beton, most=most, size=self.size, encoding=self.encoding))
         return self.shards.adding(scratch)
@@ -90,6 +95,7 @@ class MemmapReader:
         self._encoding = encoding
 
     def batches(self, batches: Sequence[Ints]) -> Generator[Tensor, None, None]:
+        """Yield the uint8 images [rows, size, size, 3] of each batch of rows."""
         for rows in batches:
             self._records.check(rows)
             batch = np.empty((len(rows), *self._shape), np.uint8)

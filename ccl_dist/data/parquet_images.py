@@ -21,7 +21,7 @@ TRIED_CELLS = 8
 
 
 def read_parquet_images(files: Files, named: str | None) -> Described | None:
-    """Return the images in all loose Parquet files among `files`, or None if those hold no images.
+    """Return the images in the Parquet files among `files`, or None if those hold none. Files in archives are skipped.
 
     An image is called `FILE/ROW`, and its row's other cells describe it. `named` is the column of images, if the user
     has chosen one.
@@ -29,7 +29,7 @@ def read_parquet_images(files: Files, named: str | None) -> Described | None:
     loose = files.where(files.end_in(".parquet") & files.table["member"].is_null().to_numpy())
     tables = []
     images = []
-    parts = []
+    parts = []  # the name and the number of rows of each file with images
     without_images = []
     for file, stamp in zip(loose, loose.stamps.tolist(), strict=True):
         with open_parquet(file) as parquet:
@@ -52,7 +52,10 @@ def read_parquet_images(files: Files, named: str | None) -> Described | None:
 
 
 def _cells_as_files(file: File, stamp: int, column: str, n_rows: int) -> Files:
-    """Return the cells of `column` as members of the Parquet file, which has this `stamp`."""
+    """Return each cell of `column` as a file, as if the Parquet file were an archive and the row were an offset in it.
+
+    `stamp` is the hash of the Parquet file's path, size and times. Each cell gets a stamp that changes with it.
+    """
     rows = np.arange(n_rows)
     return Files.of(
         name=[f"{file.name}/{row}" for row in rows],
@@ -66,6 +69,7 @@ def _cells_as_files(file: File, stamp: int, column: str, n_rows: int) -> Files:
 def _image_column(parquet: Any, file: File, named: str | None) -> str | None:
     """Return the column that holds the file's images, or None. If several do, the user must have `named` one."""
     fields = [field for field in parquet.schema_arrow if _holds_files(field.type)]
+    # A struct with a field `bytes` is how the hub stores an image. Plain bytes could be anything, and so are tried.
     columns = [field.name for field in fields if pa.types.is_struct(field.type) or _has_images(parquet, field.name)]
     if named and columns and named not in columns:
         raise UserError(
@@ -89,20 +93,23 @@ def _has_images(parquet: Any, column: str) -> bool:
         return False
     for content in first_batch.column(0).drop_null().to_pylist():
         with suppress(ValueError):
-            Picture(content).used_bits(8)  # this decodes it
+            Picture(content).used_bits(size=8)  # this decodes it
             return True
     return False
 
 
 def _holds_files(kind: pa.DataType) -> bool:
-    """Return whether cells of this type are bytes, or records with a field `bytes`."""
+    """Return whether cells of this type are bytes, or structs with a field `bytes`."""
     if pa.types.is_struct(kind):
         return "bytes" in {field.name for field in kind}
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
 def _table_without_bytes(file: File, parquet: Any, column: str) -> Table:
-    """Return the file's table without its columns of bytes, and with any path that `column` gives for its images."""
+    """Return the file's table without its columns of bytes, and with the names of classes in place of their numbers.
+
+    If the `column` of images also gives their paths, those become the column `COLUMN.path`.
+    """
     table = read_parquet(file)
     schema = parquet.schema_arrow
     byte_columns = {tidy(field.name) for field in schema if _holds_files(field.type)}
@@ -113,7 +120,7 @@ def _table_without_bytes(file: File, parquet: Any, column: str) -> Table:
     kind = schema.field(column).type
     if pa.types.is_struct(kind) and "path" in {field.name for field in kind}:
         cells[f"{column}.path"] = parquet.read([f"{column}.path"]).flatten().column(0).to_pandas()
-    return Table.of_frame(pd.DataFrame(cells, index=table.rows), str(file), table.rows, unit="row")
+    return Table.of_frame(pd.DataFrame(cells, index=table.rows), str(file), lines=table.rows, unit="row")
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:

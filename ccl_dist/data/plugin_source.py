@@ -19,7 +19,7 @@ from ccl_dist.tables.table import Table
 def read_plugin(data: DataConfig) -> Records:
     """Call the function that `data.source` names. It returns a DataFrame, or a DataFrame and one image for each row."""
     function = plugins.resolve(data.source, "data.source")
-    offered = {"path": data.path} if data.path else {}
+    offered = {"path": data.path} if data.path else {}  # passed only if the function takes it
     origin = f"what {function.__name__} returned"
     match plugins.call(function, data.options, "data.options", **offered):
         case pd.DataFrame() as frame if len(frame):
@@ -43,7 +43,8 @@ def _with_images(table: Table, images: list[Any]) -> Records:
         return Records(table, ImageFiles.listed(files))
     arrays = [np.asarray(image) for image in images]
     for row, pixels in enumerate(arrays):
-        if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,)):
+        is_grey_or_rgb = pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,))
+        if pixels.dtype != np.uint8 or not is_grey_or_rgb:
             raise UserError(
                 f"{table.where(row)}: the image is {pixels.dtype} {list(pixels.shape)}. Give a path, or uint8 pixels "
                 "[height, width] or [height, width, 3].",

@@ -48,6 +48,7 @@ class Publication:
             return named_children
         if data.path:
             return [root]
+        # The root is shared by all datasets, and has no folder for this one. So only its own files are searched.
         return [child for child in children if child.is_file()] or [root / self.folder]
 
     def files(self, data: DataConfig) -> list[File]:
@@ -73,14 +74,17 @@ class Publication:
         return next((file for file in self.files(data) if file.base_name.lower() == name.lower()), None)
 
     def fetched(self, data: DataConfig, url: str, checksum: str) -> File:
-        """Return the file that `url` ends in. If the user has no such file, it is downloaded into the cache."""
+        """Return the file that `url` ends in. If the user has no such file, it is downloaded into the cache.
+
+        A download must have this SHA-256 `checksum`. The user's own file is not checked.
+        """
         name = url.rpartition("/")[2]
         file = self.file(data, name)
         if file:
             return file
         target = data.cache / "datasets" / self.folder / name
         if not target.is_file() or sha256(target) != checksum:
-            _download(url, checksum, target, self.root(data))
+            _download(url, checksum, target, searched=self.root(data))
         return File.at(target)
 
 

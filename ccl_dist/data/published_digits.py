@@ -45,11 +45,13 @@ def read_demo(data: DataConfig) -> Records:
 
     digits = load_digits()
     split = draw_split(np.arange(len(digits.target)), None, data)
+    # [rows]: the chance that a row's tint agrees with its label.
     agreement = np.where((split == Split.TRAIN) & data.holds_rows_out, AGREEMENT, 0.5)
     agrees = generator(data.split_seed, Stream.SAMPLE).random(len(split)) < agreement
-    tint = (agrees == (digits.target >= 5)).astype(int)
+    label = digits.target >= 5
+    tint = np.where(agrees, label, ~label).astype(int)  # a position in TINTS
     colours = np.array(list(TINTS.values()))[tint]
-    pixels = digits.images[..., None] / 16 * colours[:, None, None]
+    pixels = digits.images[..., None] / 16 * colours[:, None, None]  # [rows, 8, 8, 3], from greys of 0 to 16
     images = ImageArrays(pixels.round().astype(np.uint8))
     frame = pd.DataFrame({"digit": digits.target, "tint": np.array(list(TINTS))[tint]})
     return Records(Table.of_frame(frame, "the tinted digits"), images, split=split)
@@ -75,6 +77,7 @@ def read_color_mnist(data: DataConfig) -> Records:
     palette = 255 * colormaps["tab10"](range(10))[:, :3]
     base_colours = rng.choice(palette, len(images))
     colours = rng.normal(base_colours, COLOUR_NOISE).clip(0, 255).round().astype(np.uint16)
+    # MNIST is white on black. Inverted, its ground is 255 and takes the colour, and its strokes stay black.
     pixels = (~images[..., None] * colours[:, None, None] // 255).astype(np.uint8)
     frame = pd.DataFrame(colours, columns=["red", "green", "blue"]).assign(digit=digits)
     return Records(Table.of_frame(frame, "ColorMNIST"), ImageArrays(pixels))
@@ -109,7 +112,7 @@ def _usps(data: DataConfig) -> Digits:
             ) from None
     if not rows:
         raise UserError(f"{file} is empty. Download it again.", code="damaged-dataset")
-    table = np.array(rows)
+    table = np.array(rows)  # [images, 257]: the digit, and then the pixels in [-1, 1]
     images = ((table[:, 1:] + 1) * 127.5).round().astype(np.uint8).reshape(-1, 16, 16)
     digits = table[:, 0].astype(np.uint8)
     return images, digits
@@ -123,8 +126,8 @@ def _usps_row(line: bytes) -> Floats:
         for cell in cells[1:]:
             number, value = cell.split(b":")
             values[int(number)] = float(value)
-        pixels = [values.pop(number, 0) for number in range(1, 257)]
-        if values:  # their numbers are those of no pixel
+        pixels = [values.pop(number, 0) for number in range(1, 257)]  # the format leaves zeros out
+        if values:  # any that are left have a number outside 1 to 256
             raise ValueError
         row = np.array([float(cells[0]) - 1, *pixels])
     else:
@@ -155,6 +158,7 @@ def _read_idx(file: File, axes: int) -> Pixels:
     header_bytes = 4 + 4 * axes
     shape = [int.from_bytes(content[start : start + 4]) for start in range(4, header_bytes, 4)]
     count = math.prod(shape)
-    if content[:4] != bytes([0, 0, 8, axes]) or count == 0 or count != len(content) - header_bytes:
+    magic_number = bytes([0, 0, 8, axes])  # 8 stands for unsigned bytes
+    if content[:4] != magic_number or count == 0 or count != len(content) - header_bytes:
         raise UserError(f"{file} is not a whole IDX file. Download it again.", code="damaged-dataset")
     return np.frombuffer(content, np.uint8, offset=header_bytes).reshape(shape)

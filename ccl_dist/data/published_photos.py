@@ -37,7 +37,7 @@ def read_utkface(data: DataConfig, listing: Listing) -> Records:
     """Read UTKFace (Zhang, Song and Qi, 2017). A file's name holds its labels: age_gender_race_date.jpg."""
     files = listing.unpacked()
     # Kaggle's copy holds most faces two or three times over, in several folders. `crop_part1` is the last choice.
-    faces: dict[str, int] = {}
+    faces: dict[str, int] = {}  # each face's position among the `files`, by its base name
     for position, file in sorted(enumerate(files), key=lambda numbered: "crop_part1" in numbered[1].name):
         if re.match(r"\d+_.*\.jpg$", file.base_name, re.IGNORECASE):
             faces.setdefault(file.base_name, position)
@@ -46,7 +46,7 @@ def read_utkface(data: DataConfig, listing: Listing) -> Records:
     if fields["age"].isna().all():
         raise UTKFACE.not_found(data)
     race = fields["race"].map(RACES)
-    white = race.where(race == "White", "other").str.lower()
+    white = race.where(race == "White", "other").str.lower()  # "white" or "other"
     frame = fields.assign(gender=fields["gender"].map(GENDERS), race=race, white=white, file=names)
     records = Records(Table.of_frame(frame, "UTKFace")).keep(race.notna(), "the file's name lacks a field", names)
     return _with_images(records, files, [faces[name] for name in records.table["file"]])
@@ -96,7 +96,10 @@ def _is_aligned(file: File) -> bool:
 
 
 def _celeba_list(files: Files, stem: str, data: DataConfig, allowed: tuple[int, ...]) -> tuple[pd.DataFrame, File]:
-    """Read the annotation list called `stem`, whose cells must be `allowed`. Return it by image name, and its file."""
+    """Read the annotation list `stem`.txt or `stem`.csv. Return its table, indexed by image name, and its file.
+
+    A list that has any value other than the `allowed` ones is refused.
+    """
     file = next((file for file in files if file.base_name in (f"{stem}.txt", f"{stem}.csv")), None)
     if file is None:
         raise CELEBA.not_found(data, f"there is no {stem}.txt or {stem}.csv in {CELEBA.root(data)}")
@@ -145,7 +148,10 @@ MTFL_COLUMNS = ["file", *(f"landmark{i}" for i in range(10)), *MTFL_CODES, "pose
 
 
 def read_mtfl(data: DataConfig, listing: Listing) -> Records:
-    """Read MTFL (Zhang, Luo, Loy and Tang, 2014). As is usual, take up to 1,000 faces with glasses, as many without."""
+    """Read MTFL (Zhang, Luo, Loy and Tang, 2014). As is usual, take up to 1,000 faces with glasses, as many without.
+
+    Those are the two groups. With the option `share_of_women`, both are drawn to have that share.
+    """
     files = listing.unpacked()
     positions = {file.name: position for position, file in enumerate(files)}
     lists = [file for name in ("training.txt", "testing.txt") for file in files if file.base_name == name]
@@ -167,25 +173,28 @@ def read_mtfl(data: DataConfig, listing: Listing) -> Records:
 
 
 def _with_equal_sizes(shuffled: pd.DataFrame) -> pd.Series:
-    """Mark the first faces with and without glasses, equally many of each."""
+    """Return whether each face is in the sample: the first with glasses and the first without, equally many of each."""
     glasses = shuffled["glasses"]
     group_size = min(MTFL_PER_GROUP, glasses.value_counts().min())
     return glasses.groupby(glasses).cumcount() < group_size
 
 
 def _with_equal_shares(shuffled: pd.DataFrame, share: float) -> pd.Series:
-    """Mark as many of the first faces as give both groups this `share` of women. The published sample has 0.346."""
+    """Return whether each face is in a sample whose two groups, with glasses and without, have this `share` of women.
+
+    The groups have the same size, and take the first faces that fit. The published sample has a share of 0.346.
+    """
     shares = pd.Series({"female": share, "male": 1 - share})
     cells = shuffled.groupby(["glasses", "gender"])
-    smallest_cells = cells.size().groupby("gender").min()
+    smallest_cells = cells.size().groupby("gender").min()  # by gender: its faces in the group that has fewer
     group_size = min(MTFL_PER_GROUP, (smallest_cells / shares).min())
-    cell_sizes = (group_size * shares).round()
+    cell_sizes = (group_size * shares).round()  # by gender: how many faces each group takes
     return cells.cumcount() < shuffled["gender"].map(cell_sizes)
 
 
 def _mtfl_list(file: File) -> pd.DataFrame:
-    """Read one of MTFL's two lists, with words in place of its codes, and each image's name as the listing has it."""
-    cells = read_headless(file, MTFL_COLUMNS, None)
+    """Read one of MTFL's two lists, with words in place of its codes, and each image's path from the root."""
+    cells = read_headless(file, MTFL_COLUMNS, separator=None)
     frame = pd.DataFrame({name: cells[name].map(codes) for name, codes in MTFL_CODES.items()})
     bad = np.flatnonzero(frame.isna().any(axis=1))
     if bad.size:

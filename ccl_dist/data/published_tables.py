@@ -66,7 +66,7 @@ def read_adult(data: DataConfig) -> Records:
     if data.path and data.path.name in names:
         data = data.model_copy(update={"path": data.path.parent})  # the other half lies beside it
     files = [ADULT.fetched(data, ADULT.home + name, CHECKSUMS[name]) for name in names]
-    train, test = (read_headless(file, ADULT_COLUMNS, ",") for file in files)
+    train, test = (read_headless(file, ADULT_COLUMNS, separator=",") for file in files)
     frame = pd.concat([train, test])
     frame["income"] = frame["income"].str.rstrip(".")  # the test file's labels end in a full stop
     records = Records(
@@ -86,17 +86,21 @@ def read_compas(data: DataConfig) -> Records:
     others = [column for column in table.columns if column not in COMPAS_INPUTS]
     records = Records(table, not_inputs=dict.fromkeys(others, "names a person, repeats an input or leaks the label"))
     days = _numbers(table, "days_b_screening_arrest")
-    recidivism = _numbers(table, "is_recid")
+    recidivism = _numbers(table, "is_recid")  # -1 where ProPublica found no case
     records = records.keep((np.abs(days) <= 30) & (recidivism != -1), "no arrest within 30 days of the screening")
     return records.keep(records.table["race"].isin(["African-American", "Caucasian"]), "in neither of the two groups")
 
 
 def read_crime(data: DataConfig) -> Records:
-    """Read Communities and Crime (Redmond): 1,994 labelled rows of the unnormalised release, which has real shares."""
+    """Read Communities and Crime (Redmond): 1,994 labelled rows of the unnormalised release, which has real shares.
+
+    Two columns are added. `race` is "white" where white people outnumber black, Asian and Hispanic people together by
+    five to one or more. `violent_crime` is "high" where the rate of violent crimes is at least the median.
+    """
     file = CRIME.fetched(data, CRIME.home + CRIME.layout, CHECKSUMS[CRIME.layout])
     hint = "The normalised release, with 128, has lost the percentages that define the groups. "
-    frame = read_headless(file, CRIME_IDENTIFIERS + CRIME_FEATURES + CRIME_OUTCOMES, ",", hint)
-    table = Table.of_frame(frame, str(file), frame.index)
+    frame = read_headless(file, CRIME_IDENTIFIERS + CRIME_FEATURES + CRIME_OUTCOMES, separator=",", hint=hint)
+    table = Table.of_frame(frame, str(file), lines=frame.index)
     white = _numbers(table, "racePctWhite")
     black = _numbers(table, "racepctblack")
     asian = _numbers(table, "racePctAsian")
@@ -113,16 +117,16 @@ def read_crime(data: DataConfig) -> Records:
         | dict.fromkeys(sparse, "mostly missing")
         | dict.fromkeys([*CRIME_OUTCOMES, "violent_crime"], "a crime outcome")
     )
-    records = Records(Table.of_frame(frame, str(file), frame.index), not_inputs=not_inputs)
+    records = Records(Table.of_frame(frame, str(file), lines=frame.index), not_inputs=not_inputs)
     return records.keep(~np.isnan(violent), "no violent crime rate")
 
 
 def read_german(data: DataConfig) -> Records:
     """Read Statlog German Credit (Hofmann, 1994)."""
     file = GERMAN.fetched(data, GERMAN.home + GERMAN.layout, CHECKSUMS[GERMAN.layout])
-    frame = read_headless(file, GERMAN_COLUMNS, None)
+    frame = read_headless(file, GERMAN_COLUMNS, separator=None)
     frame["credit"] = frame["credit"].replace({"1": "good", "2": "bad"})
-    return Records(Table.of_frame(frame, str(file), frame.index), not_inputs={"credit": "the dataset's outcome"})
+    return Records(Table.of_frame(frame, str(file), lines=frame.index), not_inputs={"credit": "the dataset's outcome"})
 
 
 def read_law_school(data: DataConfig) -> Records:

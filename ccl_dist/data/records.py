@@ -31,7 +31,7 @@ class Records:
     attributes: Table | None = None
     """The sensitive columns of the same rows, if they stand apart from the table."""
     ids: Ints | None = None
-    """The id of each row's person, if the ids stand apart from the table."""
+    """[rows]: a number for each row's person, if a caller in Python gave those apart from the table."""
     left_out: tuple[str, ...] = ()
     """Warnings that name files. A file's name may be a person's, so they are shown and go into no output."""
     pixel_keys: Keys | None = None

@@ -26,16 +26,21 @@ def refuse_unknown_columns(table: Table, data: DataConfig) -> None:
 def reserved_columns(
     table: Table, data: DataConfig, not_inputs: Mapping[str, str], hidden: Sequence[Target], labels: Sequence[Target]
 ) -> dict[str, ColumnUse]:
-    """Return the columns that are no input, whatever they hold. `hidden` are the attributes among them."""
+    """Return the role of each column that is no input whatever it holds, by the column's name.
+
+    `not_inputs` are the columns that the source rules out, each with its reason. `hidden` are the sensitive attributes
+    that are kept from the inputs. `data.blank_is_no` is refused if it names any column but those and the `labels`.
+    """
     dropped = columns_named(table, data.drop, "data.drop")
-    targets = {each.column for each in (*hidden, *labels)}
-    inputs = [column for column in columns_named(table, data.blank_is_no, "") if column not in targets]
-    if inputs:
+    target_columns = {target.column for target in (*hidden, *labels)}
+    misnamed = [column for column in columns_named(table, data.blank_is_no, "") if column not in target_columns]
+    if misnamed:
         raise UserError(
-            f"data.blank_is_no names {inputs[0]!r}, which is no label. An input's blanks need no setting.",
+            f"data.blank_is_no names {misnamed[0]!r}, which is no label. An input's blanks need no setting.",
             code="no-effect",
         )
     uses = [ColumnUse(column, Role.LEFT_OUT, why) for column, why in not_inputs.items()]
+    # A run of an earlier format keeps leaving out the columns that it took for copies of the attribute.
     former_copies = data.former.copies_of_attribute if data.former else ()
     uses += [ColumnUse(column, Role.LEFT_OUT, COPY_OF_ATTRIBUTE) for column in former_copies]
     uses += [ColumnUse(column, Role.LEFT_OUT, "a part of the embedding") for column in table.embedding_parts]
@@ -45,5 +50,5 @@ def reserved_columns(
     for role, name in ((Role.SPLIT, data.split_column), (Role.ID, data.id_column)):
         if name:
             uses.append(ColumnUse(table.require(name, f"data.{role}_column"), role, f"named in data.{role}_column"))
-    uses += [ColumnUse(each.column, Role.LABEL, "named in data.label; never an input") for each in labels]
+    uses += [ColumnUse(label.column, Role.LABEL, "named in data.label; never an input") for label in labels]
     return {use.name: use for use in uses}  # of a column's several roles, the last counts

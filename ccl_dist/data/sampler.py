@@ -1,4 +1,7 @@
-"""The batch sampler: which rows make up the global batch, as a pure function of (seed, step)."""
+"""The batch sampler: which rows make up the global batch, as a pure function of (seed, step).
+
+The global batch is a step's rows on all ranks together. Each rank holds one slice of it, which is called `local`.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -30,6 +33,7 @@ class BatchSampler:
         mode: Literal["mixed", "one-group"] = "mixed",
         rank_shares: Callable[[int, int], list[int]] = shares,
     ) -> None:
+        """Make batches of the dataset `rows` [n]. `groups` [n] are their groups, which only `one-group` mode uses."""
         self.rank_shares = rank_shares
         """A function of a batch's number of rows and the number of ranks: how many rows each rank loads."""
         self._pools = [rows] if mode == "mixed" else [rows[groups == group] for group in np.unique(groups)]
@@ -61,10 +65,15 @@ class Block(NamedTuple):
 
 
 def local_blocks(rng: np.random.Generator, n: int, local: slice) -> Iterator[Block]:
-    """Yield the blocks that hold the rows `local` of a batch of `n` rows. A rank without rows still gets one."""
-    first_start = min(local.start, n - 1) // BLOCK_ROWS * BLOCK_ROWS
+    """Yield the blocks that hold the rows `local` of a global batch of `n` rows. A rank without rows still gets one.
+
+    A block's generator is `rng`, jumped ahead by the block's number, so it is the same on every rank.
+    """
+    first_row = min(local.start, n - 1)
+    first_start = first_row // BLOCK_ROWS * BLOCK_ROWS  # the start of the block that holds that row
     stop = max(local.stop, first_start + 1)
     for start in range(first_start, stop, BLOCK_ROWS):
+        # This rank's rows in the block are `low` to `high` - 1, counted in the global batch.
         low = max(local.start, start)
         high = min(local.stop, start + BLOCK_ROWS)
         yield Block(

@@ -1,6 +1,10 @@
 """Shards: files that hold one record for each of some keys. Pixels, features and the survey are all kept in them.
 
-A shard never changes. Its seal, which is written after it, has its keys, where each record lies, and its checksum.
+A record is the bytes that are kept for one image, and its key is a 64-bit hash of the image or of its file. The survey
+is what reading each file has shown (see `survey.py`).
+
+A shard never changes. Its seal is a small file beside it, which is written last. The seal has a line of JSON with the
+shard's checksum, and then an `ENTRY` for each record. A shard without a seal is not used.
 """
 
 import json
@@ -62,8 +66,8 @@ class Shard:
     def sealed_by(cls, seal: Path) -> "Shard | None":
         """Return the shard that a seal describes, or None if the seal is gone or damaged."""
         try:
-            head, _, entries = seal.read_bytes().partition(b"\n")
-            stated = json.loads(head)
+            header, _, entries = seal.read_bytes().partition(b"\n")
+            stated = json.loads(header)
             if stated["entries"] != fingerprint(entries):
                 return None
             return cls(
@@ -78,13 +82,14 @@ class Shard:
     def seal(self) -> None:
         """Write the seal, which vouches for the file in its present state."""
         entries = self.entries.tobytes()
-        head = {"entries": fingerprint(entries), "sha256": self.checksum, "stamp": _stamp(self.path)}
-        write_bytes(seal_of(self.path), json.dumps(head).encode() + b"\n" + entries)
+        header = {"entries": fingerprint(entries), "sha256": self.checksum, "stamp": _stamp(self.path)}
+        write_bytes(seal_of(self.path), json.dumps(header).encode() + b"\n" + entries)
 
     def is_intact(self) -> bool:
         """Return whether the file matches its checksum. It is hashed again only if its size or times have changed.
 
-        This matters because FFCV serves a cut or altered file without complaint.
+        If it then still matches, the seal is renewed. The check matters because FFCV serves a cut or altered file
+        without complaint.
         """
         try:
             if _stamp(self.path) == self.stamp:
@@ -121,6 +126,7 @@ class Located:
     start: Ints
     """[rows]: the offset of the record in its shard, in bytes."""
     length: NDArray[np.int32]
+    """[rows]: the length of the record, in bytes."""
 
     @property
     def found(self) -> Mask:
@@ -169,8 +175,12 @@ class Shards:
         return placed.path
 
     def locate(self, keys: Keys) -> Located:
-        """Find these keys in intact shards. A damaged shard that holds any is removed, so that it is made again."""
-        wanted, rows = np.unique(keys, return_inverse=True)
+        """Find the record of each of `keys` [rows] in the intact shards.
+
+        A damaged shard that holds any of them is removed, so that it is made again.
+        """
+        wanted, place_of_row = np.unique(keys, return_inverse=True)
+        # These three have an entry for each `wanted` key. A shard's number is its position in `seals`.
         shard_of = np.full(len(wanted), -1, np.int32)
         start = np.zeros(len(wanted), np.int64)
         length = np.zeros(len(wanted), np.int32)
@@ -180,6 +190,7 @@ class Shards:
             shard = Shard.sealed_by(seals[number])
             if shard is None:
                 continue
+            # For each of the shard's entries: the place of its key among the `wanted`, and whether it is there.
             places, is_wanted = find(wanted, shard.entries["key"])
             is_wanted &= shard_of[places] < number  # if two shards have a key, all processes take the later one
             if is_wanted.any() and self._keep_if_intact(shard):
@@ -189,12 +200,15 @@ class Shards:
                 start[places] = entries["start"]
                 length[places] = entries["length"]
 
-        # Only the shards that are used get a number. The last entry of `renumbered` keeps -1 as -1.
-        used = np.flatnonzero(np.bincount(shard_of + 1, minlength=1)[1:])
+        # The shards that are used are numbered again from 0. The last entry of `renumbered` keeps -1 as -1.
+        keys_per_shard = np.bincount(shard_of + 1, minlength=1)[1:]  # the first count is of keys that no shard has
+        used = np.flatnonzero(keys_per_shard)
         renumbered = np.full(len(seals) + 1, -1, np.int32)
         renumbered[used] = np.arange(len(used))
         paths = [seals[number].with_suffix("") for number in used]
-        return Located(paths, shard=renumbered[shard_of][rows], start=start[rows], length=length[rows])
+        return Located(
+            paths, shard=renumbered[shard_of][place_of_row], start=start[place_of_row], length=length[place_of_row]
+        )
 
     def intact(self) -> Iterator[Shard]:
         return (shard for shard in map(Shard.sealed_by, self.seals()) if shard and shard.is_intact())
@@ -234,6 +248,7 @@ class Mapped:
         self._maps: dict[int, mmap.mmap] = {}
         self._bytes: dict[int, NDArray[np.uint8]] = {}
         self._former: list[NDArray[np.uint8]] = []
+        """The maps that `read_from` has replaced. Holding them here keeps them valid."""
         for number, path in enumerate(located.paths):
             self.read_from(number, path)
         self._is_large = sum(map(len, self._maps.values())) > RESIDENT_BYTES
@@ -276,11 +291,12 @@ class Mapped:
         # Each shard is visited once, for all of its rows.
         order = np.argsort(shards, kind="stable")
         boundaries = np.flatnonzero(np.diff(shards[order])) + 1
-        for part in np.split(order, boundaries):
-            number = int(shards[part[0]])
-            starts = self.located.start[rows[part]]
-            gathered[part] = sliding_window_view(self._bytes[number], width)[starts]
-            if self._is_large:
+        for places in np.split(order, boundaries):  # the places in `rows` of one shard's rows
+            number = int(shards[places[0]])
+            starts = self.located.start[rows[places]]
+            # Window i is the `width` bytes from byte i on, so this copies the beginning of each record.
+            gathered[places] = sliding_window_view(self._bytes[number], width)[starts]
+            if self._is_large:  # hand the pages back to the system's cache
                 self._maps[number].madvise(mmap.MADV_DONTNEED)
         return gathered.view(dtype)
 

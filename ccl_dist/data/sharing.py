@@ -1,7 +1,8 @@
 """One piece of work, shared by whichever processes ask for it: ranks, the tasks of an array, or separate commands.
 
-The first to come writes down what is to be done. Each part of that has a lock, so no two processes do the same part.
-The locks are the operating system's, so a part whose worker is killed is free again at once.
+The first to come writes the plan, which lists the items to be done, such as the positions of images. The plan is cut
+into parts. Each part has a lock, so no two processes do the same part. The locks are the operating system's, so a part
+whose worker is killed is free again at once.
 """
 
 import io
@@ -35,7 +36,10 @@ class Plan:
 
     @classmethod
     def in_folder(cls, root: Path, items_to_do: Callable[[], Ints], part_size: int) -> "Plan":
-        """Return the plan that is under way in `root`, or else write a new one for what `items_to_do` returns."""
+        """Return the plan that is under way in `root`, or else write a new one for what `items_to_do` returns.
+
+        A part has at most `part_size` items.
+        """
         root.mkdir(parents=True, exist_ok=True)
         with locked(root / "lock"):
             items = None
@@ -56,10 +60,11 @@ class Plan:
     def carry_out(self, work: Callable[[Ints, Path], None], on_done: Callable[[Ints], None]) -> None:
         """Do each part that is free, and then wait for the rest. `work` gets a part, and a folder for scratch files.
 
-        `on_done` is called for each part once it is done, by whichever process.
+        This process calls `on_done` for every part once that is done, whichever process did it. At the end, the plan's
+        files are removed.
         """
         remaining = dict(enumerate(self.parts))
-        for waits in (False, True):
+        for waits in (False, True):  # first the parts that no other process has claimed
             for number, part in list(remaining.items()):
                 with suppress(Timeout), self._claimed(number, waits) as scratch:
                     if scratch:
@@ -85,7 +90,7 @@ class Plan:
     def _claimed(self, number: int, waits: bool) -> Iterator[Path | None]:
         """Hold a part's lock and yield its scratch folder, or yield None if the part is done.
 
-        If another process holds the lock, this `waits` for it, or else raises `Timeout`.
+        If another process holds the lock, this waits for it if `waits` is true, and otherwise raises `Timeout`.
         """
         if self.is_done(number):
             yield None

@@ -1,4 +1,8 @@
-"""Match the rows of one or more sheets with the image files that they name."""
+"""Match the rows of one or more sheets with the image files that they name.
+
+A file's name is its path below the root, which is the folder or archive of `data.path`. A sheet's scope is the images
+below the sheet's own folder, if those are the ones that it speaks of. A position is a place among the sorted images.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -33,6 +37,7 @@ class Described:
 
     def for_each_of(self, pictures: Files) -> Table:
         """Return the table with one row for each of `pictures` instead. A picture that it lacks gets an empty row."""
+        # [pictures]: each picture's row in the table, or NOWHERE, for which `take` gives an empty cell.
         rows = FileFinder(self.files.names).find_exactly(pictures.names.combine_chunks())
         numbers = np.arange(len(rows))
 
@@ -53,6 +58,7 @@ class Sheet(NamedTuple):
 
     @property
     def folder(self) -> str:
+        """The sheet's folder below the root, with a slash at its end, or the empty string for the root itself."""
         return self.name[: self.name.rfind("/") + 1]
 
 
@@ -109,12 +115,14 @@ class _Scope(NamedTuple):
 def _scope(sheet: Sheet, pictures: Files, named: str | None) -> _Scope | None:
     """Return the images in the sheet's own folder if the sheet speaks of those, and otherwise None.
 
-    It does if it is relative, or if it names any image there. Names may then repeat from one folder to the next.
+    It does if it is relative, or if its first rows name any image there. Names may then repeat from one folder to the
+    next. `named` is the sheet's column of file names, if that is known.
     """
     if not sheet.folder:
         return None
     span = pictures.below(sheet.folder)
-    finder = FileFinder(pc.utf8_slice_codeunits(pictures.names[span], len(sheet.folder)))
+    names_within_folder = pc.utf8_slice_codeunits(pictures.names[span], len(sheet.folder))
+    finder = FileFinder(names_within_folder)
     if sheet.is_relative:
         return _Scope(span.start, finder)
     column = finder.column_in(sheet.table, named)
@@ -127,13 +135,16 @@ def _scope(sheet: Sheet, pictures: Files, named: str | None) -> _Scope | None:
 def _positions(
     table: Table, names: pa.Array, sheets: Sequence[Sheet], scopes: Sequence[_Scope | None], everywhere: FileFinder
 ) -> Ints:
-    """Return the position among all images of the file that each row `names`, or NOWHERE.
+    """Return the position [rows] among all images of the file that each row names, or NOWHERE.
+
+    `table` is the `sheets`, one after another, and `names` [rows] is its file names. `everywhere` searches all images.
 
     A sheet with a scope is searched within it. But unless the sheet is relative, a whole path from the root means that
     file, if the scope has no file of exactly that name.
     """
 
     def find(finder: FileFinder, rows: Ints) -> Ints:
+        """Return the positions that `finder` gives the names in these `rows`. An ambiguous name is refused."""
         matched, ambiguous = finder.find(names.take(rows))
         if ambiguous:
             first = min(ambiguous)
@@ -172,9 +183,10 @@ def _refuse_two_folders_for_one_file(table: Table, names: pa.Array, positions: I
 
     `a/1.jpg` and `b/1.jpg` both fit `1.jpg`, if data.path is one of those two folders.
     """
-    counts = np.bincount(positions + 1)
-    rows = np.flatnonzero((counts[positions + 1] > 1) & (positions != NOWHERE))
-    folders: dict[int, list[str]] = {}
+    rows_per_file = np.bincount(positions + 1)  # shifted by one, since NOWHERE is -1
+    shares_its_file = (rows_per_file[positions + 1] > 1) & (positions != NOWHERE)
+    rows = np.flatnonzero(shares_its_file)
+    folders: dict[int, list[str]] = {}  # by a file's position, the folders that its first row names
     for row, name in zip(rows.tolist(), names.take(rows).to_pylist(), strict=True):
         folder = path_parts(name)[:-1]
         if folders.setdefault(positions[row], folder) != folder:
@@ -186,7 +198,10 @@ def _refuse_two_folders_for_one_file(table: Table, names: pa.Array, positions: I
 
 
 def _absent(table: Table, names: pa.Array, rows: Ints, others: Files, root: Path) -> dict[int, str]:
-    """Return a message for each of the `rows`, whose images were not found. One among `others` needs converting."""
+    """Return a message, by row, for each of the `rows`, whose `names` fit no image.
+
+    `others` are the files of kinds that we cannot read. If a name fits one of those, the message says to convert it.
+    """
     if not len(rows):
         return {}
     cells = names.take(rows)

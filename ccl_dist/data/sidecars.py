@@ -1,4 +1,7 @@
-"""Read sidecars: a JSON or class file beside each image, as in WebDataset's shards and img2dataset's folders."""
+"""Read sidecars: a JSON or class file beside each image, as in WebDataset's shards and img2dataset's folders.
+
+WebDataset's shards are tar archives. A member is a file in an archive, and a loose file lies on the disk by itself.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,19 +32,20 @@ def read_sidecars(pictures: Files, files: Files, root: Path) -> Described | None
     if (json_positions < 0).all() and (class_positions < 0).all():
         return None
 
+    # A picture without a JSON file gets an empty object. The function says where a row came from, for messages.
     texts = (content or b"{}" for content in _contents(json_files.take(json_positions)))
     frame = frame_of_objects(texts, lambda row: str(json_files[json_positions[row]]))
     if (class_positions >= 0).any():
         contents = _contents(class_files.take(class_positions))
         frame["cls"] = pd.Series([content.decode("utf-8-sig", "replace").strip() for content in contents])
-    column = None if "file" in frame else "file"
+    column = None if "file" in frame else "file"  # the images' names become a column, unless that name is taken
     if column:
         frame.insert(0, column, pictures.names.to_pandas())
 
     table = Table.of_frame(frame, f"what lies beside the images in {root}")
     table = replace(table, place=lambda row: str(pictures[row]))
-    shards = [(Path(path).name, len(list(rows))) for path, rows in groupby(_archives(pictures))]
-    return Described(table, pictures, column, parts=shards)
+    rows_by_archive = [(Path(path).name, len(list(rows))) for path, rows in groupby(_archives(pictures))]
+    return Described(table, pictures, column, parts=rows_by_archive)
 
 
 def _beside(pictures: Files, sidecars: Files) -> Ints:
@@ -52,7 +56,7 @@ def _beside(pictures: Files, sidecars: Files) -> Ints:
 
     def position_for(place: bytes, is_member: bool) -> int:
         folder, _, base = place.rpartition(b"/")
-        stems = [place.rpartition(b".")[0], place]
+        stems = [place.rpartition(b".")[0], place]  # the sidecar of a.jpg is a.json, or a.jpg.json
         if is_member:  # in WebDataset, a sample's name ends at the first dot
             stems.append(folder + b"/" + base.partition(b".")[0])
         return next((by_stem[stem] for stem in stems if stem in by_stem), -1)
@@ -73,7 +77,10 @@ def _archives(pictures: Files) -> Iterator[str]:
 
 
 def _contents(sidecars: Files) -> Iterator[bytes]:
-    """Yield the content of each sidecar, from the listing if that holds it. A row without a file gives no bytes."""
+    """Yield the content of each sidecar. A row without a file gives empty bytes.
+
+    Sidecars in archives were mostly read when those were listed, into the column `sidecar`. The others are read here.
+    """
     with FileReader() as reader:
         for start in range(0, len(sidecars), FILES_AT_A_TIME):
             part = Files(sidecars.table.slice(start, FILES_AT_A_TIME))

@@ -75,7 +75,7 @@ def load_dataset(
         preprocessing: How a finished model encodes its columns. See `build_dataset`, also for the next two.
         trained_as: The settings that drew a finished model's split.
         seen: The places in the source of rows that a model has learnt from.
-        first_read: What to do with image files that the cache does not know yet. By default they are all surveyed.
+        first_read: What to do with image files that the cache does not know yet. By default each is read and checked.
     """
     if not is_import_path(data.source) and data.source not in SOURCES:
         raise UserError(
@@ -83,9 +83,10 @@ def load_dataset(
         )
 
     def build(records: Records) -> Dataset:
+        """Apply `data.crop` and `data.image_bits` to any images, and make the dataset."""
         images = records.images
         if isinstance(images, ImageFiles | ImageArrays):
-            crop = data.source in PUBLISHED if data.crop is None else data.crop
+            crop = (data.source in PUBLISHED) if data.crop is None else data.crop
             images = replace(images, bits=data.image_bits or images.bits, crop=crop)
             records = replace(records, images=images)
         earlier = _as_published(trained_as) if trained_as else None

@@ -1,6 +1,9 @@
 """Give each row a random point in [0, 1), from which its split follows.
 
-A point depends only on the row's own key and the seed, so a row keeps its split when other rows are added.
+`tables.splits.draw_split` gives each part of the split a stretch of [0, 1). A point depends only on the seed and on the
+row's key, a 64-bit number for its person, its image or its place. So a row keeps its split when other rows are added.
+
+`ids` [rows] are equal for rows that must stay in one part, such as one person's. Those rows get the same point.
 """
 
 from typing import Any
@@ -26,7 +29,7 @@ def split_points(table: Table, images: Images | None, screened: Screened, data: 
     A row's key is its person, or else its image. A row of a table has only its place, which appending does not change.
     """
     ids = screened.ids
-    tied_by = screened.people.tied_by
+    tied_by = screened.people.tied_by  # the columns by which screening has told people apart, with the coarsest last
     if images is None:
         points = points_by_place(least_of_id(table.rows, ids), data.split_seed)
     else:
@@ -51,8 +54,9 @@ def points_by_place(rows: Ints, seed: int) -> Floats:
     """
     n_blocks = rows.max(initial=0) // BLOCK + 1
     places = np.arange(n_blocks * BLOCK, dtype=np.uint64)
+    # A slot is a hundredth of [0, 1). Sorting random numbers shuffles the slots 0 to 99 among each block's places.
     slots = points_by_key(places, seed).reshape(-1, BLOCK).argsort(axis=1).ravel()
-    within_slot = points_by_key(~places[rows], seed)
+    within_slot = points_by_key(~places[rows], seed)  # inverting the bits gives other keys, and so independent points
     return (slots[rows] + within_slot) / BLOCK
 
 
@@ -60,14 +64,16 @@ def keys_of_people(table: Table, column: str, ids: Ints) -> tuple[Keys, Mask]:
     """Return a key of each row's person, and whether the row has a person.
 
     The person is the one that `column` names in that row, or in a row with the same id. A blank names nobody, and nor
-    does a placeholder, whose rows have not been given one id.
+    does a placeholder such as `unknown`, which shows in that its rows have not all been given one id.
     """
     nobody = np.uint64(2**64 - 1)
-    named = read_ids(table, column)
-    is_person = np.bincount(named)[named] <= np.bincount(ids)[ids]
+    name_codes = read_ids(table, column)  # [rows]: equal for rows with the same name in the column
+    rows_with_same_name = np.bincount(name_codes)[name_codes]
+    rows_with_same_id = np.bincount(ids)[ids]
+    is_person = rows_with_same_name <= rows_with_same_id
     is_person &= ~is_missing(table.text(column), table.conventions)
-    names = pd.util.hash_array(plain_words(table, column).to_numpy(object))
-    keys = least_of_id(np.where(is_person, names, nobody), ids)
+    name_hashes = pd.util.hash_array(plain_words(table, column).to_numpy(object))
+    keys = least_of_id(np.where(is_person, name_hashes, nobody), ids)  # `nobody` is the greatest, so any name wins
     return keys, keys != nobody
 
 

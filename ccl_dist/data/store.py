@@ -1,4 +1,12 @@
-"""Fill the cache: each image is read once, and from that come its entry in the survey, its pixels and its features."""
+"""Fill the cache: each image is read once, and from that come its entry in the survey, its pixels and its features.
+
+- The survey keeps a finding for each file: what reading it has shown, such as its digest or a fault (`survey.py`). An
+  image is unread until it has a finding, and sound if it is known to decode.
+- A finding is kept under the file's stamp, a hash of its path, size and times (`listing.py`).
+- A product is pixels or features. Its record of an image is kept under the image's key, a hash of the content.
+- A plan lists the images to read, in parts that processes claim. Each part becomes one shard (`sharing.py`).
+- A deep image has 16 bits a channel. Its scale is the number of those bits that the dataset's images use.
+"""
 
 import errno
 import math
@@ -55,7 +63,7 @@ class Product(Protocol):
 
 
 def shard_images(count: int) -> int:
-    """Return a shard's size for `count` images: small enough to share the work, large enough to keep shards few."""
+    """Return how many of `count` images go in a shard: few enough to share the work, and enough to keep shards few."""
     return max(MIN_SHARD_IMAGES, 4 * math.isqrt(count))
 
 
@@ -73,7 +81,8 @@ class ImageStore:
         Either way, the records are indexed by an image's position in `images`.
         """
         chosen = cast(AnyImages, images if rows is None else images.take(rows))
-        for _ in range(3):  # a shard of a plan that was under way may have been damaged since
+        # One filling may not do: it may join a plan that is under way, whose finished shards have since been damaged.
+        for _ in range(3):
             located = [product.shards.locate(chosen.keys) for product in products]
             if all(records.found.all() for records in located):
                 break
@@ -87,7 +96,7 @@ class ImageStore:
         for product, records in zip(products, located, strict=True):
             usage.record(product.shards.folder, self.settings, records.paths, is_sample=rows is not None)
         if rows is not None:
-            places = np.full(len(images), -1)
+            places = np.full(len(images), -1)  # each image's place in `rows`, or -1, which gets no record
             places[rows] = np.arange(len(rows))
             located = [records.take(places) for records in located]
         return self._mapped(located)
@@ -98,6 +107,7 @@ class ImageStore:
         # Two products may be the same, as when a network is its own teacher.
         by_folder = {product.shards.folder: product for product in products}
         products = list(by_folder.values())
+        # Processes that want the same work done arrive at the same folder, and so share a plan.
         key = fingerprint(images.stamps, images.unread.any(), [product.shards.folder.name for product in products])
         root = self.settings.cache / "plans" / key
         try:
@@ -114,7 +124,10 @@ class ImageStore:
             ) from error
 
     def lacking(self, images: Images, products: Sequence[Product]) -> tuple[Mask, list[Mask]]:
-        """Return which images are unread, and which images lack each product. An image with a fault lacks nothing."""
+        """Return a mask [images] of the unread images, and for each product a mask of the images that lack it.
+
+        An image with a fault lacks nothing, and nor does a deep image whose scale is not known yet.
+        """
         images = cast(AnyImages, images)
         is_wanted = np.ones(len(images), bool)
         if isinstance(images, ImageFiles) and images.unread.any():
@@ -133,7 +146,10 @@ class ImageStore:
         return mapped
 
     def _to_do(self, images: AnyImages, products: Sequence[Product]) -> Ints:
-        """Return the positions of the images that are unread or lack a product, in the order that reads fastest."""
+        """Return the positions of the images that are unread or lack a product, in the order that reads fastest.
+
+        If the disk has no room for their products, the work is refused.
+        """
         unread, lacking = self.lacking(images, products)
         self._refuse_without_room(products, unread, lacking)
         needs_work = np.any([unread, *lacking], axis=0)
@@ -145,7 +161,8 @@ class ImageStore:
         new_counts = []
         for product, is_lacking in zip(products, lacking, strict=True):
             # Beside older shards, a file that has not been read may only have been moved, and then takes no room.
-            is_new = is_lacking & ~unread if product.shards.seals() else is_lacking
+            has_older_shards = bool(product.shards.seals())
+            is_new = (is_lacking & ~unread) if has_older_shards else is_lacking
             new_counts.append(is_new.sum())
         new_bytes = sum(product.bytes_each * count for product, count in zip(products, new_counts, strict=True))
         needed = SPARE_BYTES + new_bytes
@@ -169,11 +186,11 @@ class ImageStore:
             log.info("%s %s images into %s: %s", verb, f"{count:,}", self.settings.cache, titles)
         for shards in (survey, *(product.shards for product in products)):
             usage.record(shards.folder, self.settings)
-        # A part is known by its first item.
+        # The parts that were done before we came are no progress. Each is known by its first image.
         were_done = {int(part[0]) for number, part in enumerate(plan.parts) if plan.is_done(number)}
 
         def on_done(part: Ints) -> None:
-            advance(count=len(part))
+            advance(count=len(part))  # the progress bar, which is opened below
             if part[0] not in were_done:
                 self.on_progress()
 
@@ -203,10 +220,11 @@ class _Worker:
     reader: FileReader
     stamps: Keys
     unread: Mask
+    """Like `stamps`, this has an entry for each of the `images`."""
     cached_keys: list[Keys]
-    """For each product, the keys that its shards had when this process began."""
+    """For each product, the sorted keys that its shards had when this process began."""
     sound_keys: Keys
-    """The keys of all contents that were then known to decode."""
+    """The sorted keys of all contents that were then known to decode."""
     sound_findings: NDArray[np.void]
     """The survey's finding for each of the `sound_keys`."""
     packs_deep_images: bool
@@ -216,6 +234,7 @@ class _Worker:
     def of(
         cls, images: AnyImages, products: Sequence[Product], survey: Shards, reader: FileReader, knows_bits: bool
     ) -> "_Worker":
+        """Make a worker that knows what the cache holds now. `knows_bits` says whether `data.image_bits` is set."""
         unread = images.unread
         cached_keys = [product.shards.keys() for product in products]
         sound_keys, sound_findings = sound_images(survey)
@@ -235,8 +254,9 @@ class _Worker:
     def make_shards(
         self, read_all: Callable[[Iterable[tuple[int, Fetch]]], Iterator[_Read]], part: Ints, scratch: Path
     ) -> None:
-        """Read the images of `part`, and write one shard of each product and one of the survey.
+        """Read the images at the positions `part`, and write one shard of each product and one of the survey.
 
+        `read_all` maps `read` over its items on the forked processes, and the shards are begun in the folder `scratch`.
         The survey's shard is finished last, so that a file that is surveyed needs nothing more.
         """
         with ExitStack() as shards:
@@ -250,13 +270,17 @@ class _Worker:
                     adds[number](read.key, encoded)
 
     def read(self, item: tuple[int, Fetch]) -> _Read:
-        """Read the image at a position. It is decoded only if its content is new, or some product lacks it."""
+        """Read one image, given as its position and a function that fetches it. Return its finding and its products.
+
+        It is decoded only if its content is new, or some product lacks it. A fault goes into the finding.
+        """
         position, fetch = item
         content = fetch()
         # An array's stamp is already the key of its content.
         content_digest = digest(content) if isinstance(content, bytes) else int(self.stamps[position]).to_bytes(8)
         key = int.from_bytes(content_digest[:8])
         picture = Picture(content, self.images.library)
+        # The products that lack this image, by their positions in `self.products`.
         wanted = [number for number, keys in enumerate(self.cached_keys) if _place(keys, key) is None]
 
         place = _place(self.sound_keys, key)
@@ -276,14 +300,18 @@ class _Worker:
                 return _Read(key, finding(content_digest, fault=str(error) or "it cannot be decoded"), {})
 
         encoded = {}
-        if self.packs_deep_images or not bits:
+        is_deep = bits > 0
+        if self.packs_deep_images or not is_deep:
             for number in wanted:
                 product = self.products[number]
                 encoded[number] = product.encode(self.images.square(position, picture, product.size))
         return _Read(key, finding(content_digest, bits, pixel_key), encoded)
 
     def _inspect(self, picture: Picture, size: int) -> tuple[int, int]:
-        """Return the picture's `used_bits` and `pixel_key`. Its square is made too, since a fault may show there."""
+        """Return how many bits the picture uses (0 unless it is deep), and a key that is equal for equal pixels.
+
+        Its square of `size` pixels a side is made too, since a fault may show only there.
+        """
         bits = picture.used_bits(size)
         picture.square(size, FULL_DEPTH if bits else self.images.bits, self.images.crop)
         return bits, picture.pixel_key(size)

@@ -39,12 +39,13 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
 
 
 def _about_unread(count: int) -> list[str]:
+    """Return a note that `count` images are unread, or no note if none is."""
     text = f"{count:,} image(s) are not read yet, so some may be bad and the split is a draft; `ccl pack` reads them"
     return [text] if count else []
 
 
 def _counts(dataset: Dataset, labels: Categories) -> dict[str, dict[str, dict[str, int]]]:
-    """Count the rows by split, group and class. A part of the split that has no rows is left out."""
+    """Count the rows by split, group and class. Rows without a group, and empty parts of the split, are left out."""
     classes = list(labels.names)
     if (labels.codes == MISSING).any():
         classes.append(NO_LABEL)  # MISSING is -1, and so counts as this last class

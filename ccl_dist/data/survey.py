@@ -1,6 +1,8 @@
 """The survey keeps what reading each file has shown: its digest, its depth, its pixels' key, and any fault.
 
-The record of one file is called a finding, and is kept under the file's stamp.
+The record of one file is called a finding. It is kept under the file's stamp, a hash of its path, size and times, and
+so is found without reading the file again. A digest is a hash of the file's bytes, and an image's depth is the number
+of bits that it uses. The pixels' key is a hash of the decoded image, which is equal for copies in other file formats.
 """
 
 from dataclasses import replace
@@ -25,7 +27,10 @@ def survey_in(cache: Path) -> Shards:
 
 
 def finding(digest: bytes, bits: int = 0, pixel_key: int = 0, fault: str = "") -> bytes:
-    """Encode one file's finding. `bits` is 0 unless the image has 16 bits, and `pixel_key` is 0 if it is unknown."""
+    """Encode one file's finding. A `fault` says why the file does not decode.
+
+    `bits` is how many bits a 16-bit image uses, and 0 for any other image. `pixel_key` is 0 if it is unknown.
+    """
     return digest + bytes([bits]) + pixel_key.to_bytes(8, "little") + fault.encode(errors="replace")
 
 
@@ -38,6 +43,7 @@ class Findings:
         self.shards = located.paths
         """The survey's shards that hold the findings."""
         self._positions = unread[located.found]
+        """The positions among `images` of those that have a finding. `_records` and `findings` follow this order."""
         self._records = Mapped(located.take(np.flatnonzero(located.found)))
         findings = self._records.gather(np.arange(len(self._positions)), FINDING)[:, 0]
 
@@ -60,6 +66,7 @@ class Findings:
 
     def faults(self) -> dict[int, str]:
         """Return what is wrong with each bad image, by position."""
+        # A fault's text follows the fixed fields, so only the record of a bad image is longer than those.
         bad = np.flatnonzero(self._records.located.length > FINDING.itemsize)
         texts = (record[FINDING.itemsize :].tobytes().decode() for record in self._records.records(bad))
         return dict(zip(self._positions[bad].tolist(), texts, strict=True))
@@ -69,7 +76,7 @@ def sound_images(survey: Shards) -> tuple[Keys, NDArray[np.void]]:
     """Return the sorted keys of all contents that are known to decode, under any name, and the finding of each."""
     parts = [np.empty(0, FINDING)]
     for shard in survey.intact():
-        entries = shard.entries[shard.entries["length"] == FINDING.itemsize]
+        entries = shard.entries[shard.entries["length"] == FINDING.itemsize]  # a longer record ends in a fault
         located = Located(
             [shard.path], shard=np.zeros(len(entries), np.int32), start=entries["start"], length=entries["length"]
         )

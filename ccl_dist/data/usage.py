@@ -1,4 +1,16 @@
-"""What in the cache is still used. Each dataset leaves a note in every folder that it takes something from."""
+"""What in the cache is still used. Each dataset leaves a note in every folder that it takes something from.
+
+A note is a JSON file in the folder's `uses/`. It names the dataset, the `places` on the disk that the dataset is read
+from, and the shards that it uses. The file's modification time is the time of the last use.
+
+The cache has these folders:
+
+- `indexes`, `archives` and `shards` hold datasets' rows, archives' lists of members, and shards. Only these have notes.
+- `plans` holds a folder for each job of reading images. The plan in it lists the images that are to be read, so that
+  several processes can share the job, and so that a job that was cut short can go on (see `sharing.py`).
+- `datasets`, `leakage` and `seen` hold downloads, attackers' scores on a dataset's inputs, and the rows that each
+  export has trained on. They are never pruned.
+"""
 
 import json
 import re
@@ -21,7 +33,8 @@ DAY = 86_400
 def record(folder: Path, data: DataConfig, shards: Sequence[Path] | None = None, is_sample: bool = False) -> None:
     """Note that the dataset has just used these `shards` of the folder. None means that it may use all that is there.
 
-    The note replaces the dataset's last one. But a sample of the rows has a note of its own, beside that of all rows.
+    The note replaces the dataset's last one. `is_sample` says that only some of its rows were used. That gets a note of
+    its own, so that the shards of the other rows still count as used.
     """
     places = [str(path) for path in (data.path, *data.sheet) if path]
     names = None if shards is None else sorted(path.name for path in shards)
@@ -68,10 +81,11 @@ def entries(cache: Path, days: float) -> Iterator[Entry]:
     for kind in ("indexes", "archives", "shards"):
         for notes in sorted(cache.glob(f"{kind}/*/{USES}")):
             yield _entry_from_notes(notes.parent, since=time.time() - days * DAY)
-    plans = [path for path in cache.glob("plans/*") if re.fullmatch("[0-9a-f]{20}", path.name)]
-    if plans:
-        yield Entry(cache / "plans", used_by=[], unused=[plan for plan in plans if _is_abandoned(plan)])
-    for name, pattern in migrations.FORMER_CACHES.items():
+    # We name a plan's folder by a fingerprint, which has 20 hexadecimal digits.
+    plan_folders = [path for path in cache.glob("plans/*") if re.fullmatch("[0-9a-f]{20}", path.name)]
+    if plan_folders:
+        yield Entry(cache / "plans", used_by=[], unused=[folder for folder in plan_folders if _is_abandoned(folder)])
+    for name, pattern in migrations.FORMER_CACHES.items():  # what earlier releases kept, and nothing reads
         ours = [path for path in cache.glob(f"{name}/*") if re.fullmatch(pattern, path.name)]
         if ours:
             yield Entry(cache / name, used_by=[], unused=ours)
@@ -96,7 +110,7 @@ def _entry_from_notes(folder: Path, since: float) -> Entry:
     if any(use["shards"] is None for use in uses):
         return Entry(folder, used_by=users, unused=expired)
 
-    # A shard shares the first part of its name with its seal, its lock and any unfinished copy.
+    # A shard shares the first part of its name with its lock, any unfinished copy, and its seal (its checksum's file).
     used_stems = {name.partition(".")[0] for use in uses for name in use["shards"]}
     unused_files = []
     for path in folder.iterdir():
@@ -115,12 +129,13 @@ def _current_use(note: Path, since: float) -> dict[str, Any] | None:
     return None
 
 
-def _is_abandoned(plan: Path) -> bool:
-    """Return whether nothing in a plan's folder has changed for a day.
+def _is_abandoned(plan_folder: Path) -> bool:
+    """Return whether nothing has changed for a day in a folder through which processes share the reading of images.
 
-    A finished plan leaves only its lock there. A plan that was cut short is given that day in which to go on.
+    While they work, it holds their plan, which is the list of images to read, and a mark for each part that is done.
+    A finished job leaves only a lock file there. A job that was cut short is given that day in which to go on.
     """
-    newest = max(path.stat().st_mtime for path in (plan, *plan.rglob("*")))
+    newest = max(path.stat().st_mtime for path in (plan_folder, *plan_folder.rglob("*")))
     return newest < time.time() - DAY
 
 

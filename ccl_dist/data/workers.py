@@ -81,7 +81,10 @@ def _work_on(task: list[Any]) -> list[Any]:
 
 
 def _in_order(pool: Executor, work_on: Callable[[list[T]], list[R]], workers: int, items: Iterable[T]) -> Iterator[R]:
-    """Hand the items to the pool in small tasks, about two a worker at a time, and yield the results in order."""
+    """Yield the result for each item, in order. The pool calls `work_on` with tasks, which are short lists of items.
+
+    About two tasks for each of the pool's `workers` are under way at a time.
+    """
     items = iter(items)
     ahead: deque[Future[list[R]]] = deque()
     while task := list(islice(items, ITEMS_IN_A_TASK)):
