@@ -6,6 +6,7 @@ CCL stops rewarding knowledge of the group, but never penalises it. These distan
 Each distance takes this rank's rows x [..., local rows, d], the whole batch's `groups` [n], and the `counts` of rows on
 the ranks, if there are several. It returns this rank's share [...] of the distance, with the whole distance's gradient
 at these rows. A rank compares only its local rows with the batch, a tile at a time, so memory is linear in n.
+A tile is a slice of a few rows. A "code" here is a group's number among the groups that take part: see `Groups`.
 
 The gradients are worked out by hand. Adding (x - x.detach()) * gradient, which is zero, hands them to autograd.
 """
@@ -35,8 +36,8 @@ SINKHORN_ITERATIONS = 20
 def on_sphere(x: Tensor, counts: list[int] | None = None, fixed_centre: bool = False) -> Tensor:
     """Centre the rows on the batch's mean, and scale each to unit length.
 
-    An encoder then cannot lower a distance by shrinking or shifting its output. With `fixed_centre` no gradient flows
-    through the mean, which saves a second collective.
+    An encoder then cannot lower a distance by shrinking or shifting its output. With `counts`, the mean is over all
+    ranks' rows, and `fixed_centre` lets no gradient flow through it, which saves a second collective.
     """
     x = full_precision(x)
     total = x.sum(dim=-2, keepdim=True)
@@ -68,17 +69,20 @@ def fourier_mmd(
 ) -> Tensor:
     """Estimate `mmd` without bias, from each group's sum of random Fourier features (Rahimi and Recht, 2007).
 
-    Only those sums cross the ranks, so the traffic does not grow with the batch.
+    The kernel between two rows is about the product of their features, so its sum over all pairs of rows from two
+    groups is the product of those groups' sums. Only those sums cross the ranks, so the traffic does not grow with the
+    batch. The `frequencies` [d, frequencies] come from `draw_frequencies`.
     """
     taking_part = Groups.of(groups, counts or [len(groups)])
     sizes = taking_part.sizes
     k = len(sizes)
     if k < 2:
         return 0 * x.sum(dim=(-2, -1))
-    members = send(taking_part.local_codes == np.arange(k)[:, None], x.device, x.dtype)
+    members = send(taking_part.local_codes == np.arange(k)[:, None], x.device, x.dtype)  # one-hot, [k, local rows]
     rows = x.detach()
     frequencies = frequencies.to(x)
-    tiles = row_tiles(x.shape[-2], x.shape[:-2].numel() * frequencies.shape[1], x.device)
+    angles_per_row = x.shape[:-2].numel() * frequencies.shape[1]
+    tiles = row_tiles(x.shape[-2], angles_per_row, x.device)
 
     def waves(tile: slice) -> tuple[Tensor, Tensor]:
         """Return the cosines and the sines [..., tile, frequencies] that are these rows' features."""
@@ -94,15 +98,19 @@ def fourier_mmd(
 
     between = _pair_weights(sizes)
     weighted = send(between * len(BANDWIDTHS) / frequencies.shape[1], x.device, x.dtype) @ sums
+    # The products of the sums also pair each row with itself, where every kernel is 1.
     with_themselves = len(BANDWIDTHS) * float(between.diagonal() @ sizes)
     value = (weighted * sums).sum(dim=(0, -2, -1)) - with_themselves
 
     gradient = torch.empty_like(rows)
     for tile in tiles:
         cosines, sines = waves(tile)
+        # Half the derivatives of the value by each row's cosines and sines. By an angle, that makes
+        # 2 * (by_sine * cosine - by_cosine * sine).
         by_cosine, by_sine = members[:, tile].T @ weighted
         gradient[..., tile, :] = 2 * by_sine.mul_(cosines).addcmul_(by_cosine, sines, value=-1) @ frequencies.T
-    return value / len(taking_part.counts) + ((x - rows) * gradient).sum(dim=(-2, -1))
+    ranks = len(taking_part.counts)  # each has computed the whole value
+    return value / ranks + ((x - rows) * gradient).sum(dim=(-2, -1))
 
 
 def sinkhorn(
@@ -136,6 +144,7 @@ class Groups:
 
     @classmethod
     def of(cls, groups: NDArray[np.int64], counts: list[int]) -> "Groups":
+        """Number the `groups` [n] of a whole batch, of which the ranks hold `counts` rows."""
         numbers, sizes = np.unique(groups, return_counts=True)
         take_part = (numbers >= 0) & (sizes > 1)
         k = take_part.sum()
@@ -160,12 +169,13 @@ Measure = Callable[[Tensor, Tensor, Groups], tuple[Tensor, Tensor]]
 
 
 def _distance(measure: Measure, x: Tensor, groups: Groups) -> Tensor:
-    """Apply `measure` to each batch [local rows, d] along the leading axes of x."""
+    """Return this rank's share [...] of the distance, by `measure` on each batch in x [..., local rows, d]."""
     if len(groups.sizes) < 2:
         return 0 * x.sum(dim=(-2, -1))
     shares = []
     everyone = None
-    for local in x[None].flatten(0, -3):  # one batch is gathered at a time, into the same memory
+    batches = x[None].flatten(0, -3)  # [batches, local rows, d], even if x has no leading axes
+    for local in batches:  # one batch is gathered at a time, into the same memory
         everyone = distributed.gather_padded(local.detach(), groups.counts, overwriting=everyone)
         value, gradient = measure(local.detach(), everyone, groups)
         shares.append(value + ((local - local.detach()) * gradient).sum())
@@ -173,13 +183,19 @@ def _distance(measure: Measure, x: Tensor, groups: Groups) -> Tensor:
 
 
 def _pair_weights(sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Return the weight [k, k] that a pair of rows has in the MMD, by the groups of the two rows."""
+    """Return the weight [k, k] that an ordered pair of rows has in the MMD, by the groups of the two rows.
+
+    Two groups' squared MMD is the mean kernel within each, less twice the mean kernel across them. In the mean over all
+    k (k - 1) / 2 pairs of groups, the kernels within a group count k - 1 times.
+    """
     k = len(sizes)
-    return 2 * (k * np.eye(k) - 1) / (k * (k - 1) * (np.outer(sizes, sizes) - np.diag(sizes)))
+    times_counted = k * np.eye(k) - 1  # k - 1 within a group, and -1 across two
+    pairs_of_rows = np.outer(sizes, sizes) - np.diag(sizes)  # no row is paired with itself
+    return 2 * times_counted / (k * (k - 1) * pairs_of_rows)
 
 
 def _mmd(x: Tensor, everyone: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
-    """Measure the sum over pairs of w_ij k(x_i, x_j), where w is positive within a group and negative across two."""
+    """Measure the sum over pairs of rows of their kernel, times a weight from `_pair_weights`. It is a `Measure`."""
     between = _pair_weights(groups.sizes)
     weights = groups.local_weights(between, x)
     codes = send(groups.codes, x.device)
@@ -191,10 +207,10 @@ def _mmd(x: Tensor, everyone: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
     gradient = torch.empty_like(x)
     for tile in row_tiles(len(x), len(codes), x.device):
         costs = others.costs(x[tile])
-        w = weights[tile].index_select(1, codes)
-        slopes = torch.zeros_like(costs)
+        pair_weights = weights[tile].index_select(1, codes)  # [tile, gathered rows]
+        slopes = torch.zeros_like(costs)  # the derivative of the distance by each pair's cost
         for bandwidth in BANDWIDTHS:
-            kernel = (costs * (-2 / bandwidth)).exp_().mul_(w)
+            kernel = (costs * (-2 / bandwidth)).exp_().mul_(pair_weights)
             value += kernel.sum()
             slopes.sub_(kernel, alpha=4 / bandwidth)  # twice the derivative, for the pair (j, i) as well
         gradient[tile] = others.gradient(x[tile], slopes)
@@ -202,8 +218,9 @@ def _mmd(x: Tensor, everyone: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
 
 
 def _sinkhorn(x: Tensor, everyone: Tensor, groups: Groups, epsilon: float, iterations: int) -> tuple[Tensor, Tensor]:
-    """Measure the Sinkhorn divergence.
+    """Measure the Sinkhorn divergence, OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2 for two groups. It is a `Measure`.
 
+    OT is the cost of optimal transport, blurred by `epsilon`. It is found through its dual variables, the potentials.
     All pairs of groups are solved together, in the log domain: a row has a potential towards each group.
     """
     k = len(groups.sizes)
@@ -217,32 +234,35 @@ def _sinkhorn(x: Tensor, everyone: Tensor, groups: Groups, epsilon: float, itera
         return potentials[members[code]].T[local_codes[tile]].sub_(clouds[code].costs(x[tile]))
 
     def best_response(potentials: Tensor, epsilon: float) -> Tensor:
-        """Return the best potentials [local rows, k], given those of all rows [n, k]."""
+        """Make one Sinkhorn update: return the best potentials [local rows, k], given those of all rows [n, k]."""
         best = x.new_empty(len(x), k)
         for tile, code in product(tiles, range(k)):
             best[tile, code] = slack(potentials, tile, code).div_(epsilon).logsumexp(1) - math.log(groups.sizes[code])
         return -epsilon * best
 
-    local = x.new_zeros(len(x), k)
+    estimate = x.new_zeros(len(x), k)
     for step in range(iterations):  # a falling epsilon and averaged updates converge in a few steps
-        local = (local + best_response(groups.gather(local), max(epsilon, 0.5**step))) / 2
-    g = best_response(groups.gather(local), epsilon)
-    all_g = groups.gather(g)
-    f = best_response(all_g, epsilon)
-    all_f = groups.gather(f)
+        estimate = (estimate + best_response(groups.gather(estimate), max(epsilon, 0.5**step))) / 2
+    target_potentials = best_response(groups.gather(estimate), epsilon)
+    all_targets = groups.gather(target_potentials)
+    source_potentials = best_response(all_targets, epsilon)
+    all_sources = groups.gather(source_potentials)
 
-    # Transport from a group a to a group b >= a costs a's mean of f plus b's mean of g.
+    # For groups a <= b, OT(a, b) is a's mean source potential towards b, plus b's mean target potential towards a.
+    # `pairs` [k, k] holds the weight of each OT(a, b) in the mean divergence over all pairs of groups.
     pairs = np.triu(np.full((k, k), 2 / (k * (k - 1))), 1) - np.eye(k) / k
     as_source = groups.local_weights(pairs / groups.sizes[:, None], x)[:, :k]
     as_target = groups.local_weights(pairs.T / groups.sizes[:, None], x)[:, :k]
-    # At the optimum the potentials' own dependence on the points cancels, and the plan weighs each cost's gradient.
+    # At the optimum the potentials' own dependence on the points cancels. Each cost's gradient then counts by the plan,
+    # which is the mass that moves between the two rows.
+    roles = (source_potentials, all_targets, as_source), (target_potentials, all_sources, as_target)
     gradient = torch.zeros_like(x)
     for tile, code in product(tiles, range(k)):
-        for mine, theirs, weights in ((f, all_g, as_source), (g, all_f, as_target)):
+        for mine, theirs, weights in roles:
             log_plan = (slack(theirs, tile, code) + mine[tile, code, None]) / epsilon
             plan = log_plan.exp_() * (weights[tile, code, None] / groups.sizes[code])
             gradient[tile] += clouds[code].gradient(x[tile], plan)
-    return (as_source * f + as_target * g).sum(), gradient
+    return (as_source * source_potentials + as_target * target_potentials).sum(), gradient
 
 
 class Cloud:

@@ -50,7 +50,11 @@ class Backbone(nn.Module):
 def pretrained_backbone(
     model: ModelConfig, input_shape: tuple[int, ...], as_published: bool = True
 ) -> tuple[Backbone, str]:
-    """Build the network that `model.backbone` names, and return it with the checksum of its weights."""
+    """Build the network that `model.backbone` names, and return it with the checksum of its weights.
+
+    A network that has no pretrained weights, or whose features are random, is refused. `as_published` is false only for
+    runs that an older release began: see `naming.Finder`.
+    """
     name = model.backbone or ""
     if len(input_shape) == 1 or name in BUILT_IN:
         raise UserError(

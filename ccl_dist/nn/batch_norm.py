@@ -75,18 +75,19 @@ def global_statistics(counts: Sequence[int] | None = None) -> AbstractContextMan
         return nullcontext()
     if not counts or not min(counts):  # a rank without rows cannot tell how many values a row has
         return GlobalBatchNorm()
-    return GlobalBatchNorm(share=(counts[distributed.rank()], sum(counts)))
+    return GlobalBatchNorm(row_counts=(counts[distributed.rank()], sum(counts)))
 
 
 class GlobalBatchNorm(BatchNormMode):
     """Within this context, BatchNorm takes its statistics from the rows of all ranks."""
 
-    def __init__(self, share: tuple[int, int] | None = None) -> None:
-        """`share` holds the number of rows on this rank and in the whole batch, if they are known."""
+    def __init__(self, row_counts: tuple[int, int] | None = None) -> None:
+        """`row_counts` holds the number of rows on this rank and in the whole batch, if they are known."""
         super().__init__()
-        self.share = share
+        self.row_counts = row_counts
 
     def normalise(self, x: Tensor, layer: Layer) -> Tensor:
+        """Normalise x [local rows, channels, ...] by all ranks' moments, and move the layer's running statistics."""
         local_count = x.numel() // x.shape[1]
         count = self._count(local_count, x)
         mean, var = _global_moments(x.detach(), layer, local_count / count)
@@ -100,24 +101,24 @@ class GlobalBatchNorm(BatchNormMode):
 
     def _count(self, local_count: int, x: Tensor) -> Tensor | int:
         """Return the number of values in a channel, on all ranks together."""
-        if self.share is None:
+        if self.row_counts is None:
             return distributed.add_up(x.new_full((), local_count, dtype=torch.float64))
-        local_rows, rows = self.share
+        local_rows, rows = self.row_counts
         return local_count * rows // local_rows
 
 
-def _global_moments(x: Tensor, layer: Layer, share: Tensor | float) -> tuple[Tensor, Tensor]:
+def _global_moments(x: Tensor, layer: Layer, fraction: Tensor | float) -> tuple[Tensor, Tensor]:
     """Return the mean and the variance [channels] over all ranks.
 
-    x [n, channels, ...] is this rank's input, and `share` is the fraction of all ranks' values that x holds.
+    x [n, channels, ...] is this rank's input, and `fraction` is the part of all ranks' values that x holds.
     """
     dtype = full_type(x)
     moments = _local_moments(x, layer, dtype).double()
     mean = moments[0]
-    second = moments[1]  # both are views, so the steps below change `moments`
-    second.addcmul_(mean, mean)  # the mean square, unlike the variance, can be averaged over ranks
-    distributed.add_up(moments.mul_(share))
-    second.addcmul_(mean, mean, value=-1).clamp_(min=0)
+    spread = moments[1]  # the variance at first. Both are views, so the steps below change `moments`.
+    spread.addcmul_(mean, mean)  # to the mean square, which unlike the variance can be averaged over ranks
+    distributed.add_up(moments.mul_(fraction))
+    spread.addcmul_(mean, mean, value=-1).clamp_(min=0)  # and back to the variance
     mean, var = moments.to(dtype)
     return mean, var
 
@@ -134,7 +135,10 @@ def _local_moments(x: Tensor, layer: Layer, dtype: torch.dtype) -> Tensor:
 
 
 class _Normalise(torch.autograd.Function):
-    """BatchNorm with given moments, whose backward pass knows that they depend on every rank's input."""
+    """BatchNorm with given moments, whose backward pass knows that they depend on every rank's input.
+
+    `count` is the number of values in a channel, on all ranks together.
+    """
 
     @staticmethod
     def forward(
@@ -164,11 +168,12 @@ class _Normalise(torch.autograd.Function):
                 grad, x, weight, mean, var, saved_mean, saved_inverse_std, train=False, eps=ctx.eps, output_mask=wanted
             )
 
-        _, grad_weight, grad_bias = with_fixed_moments(grad, [False, True, True])
-        # What flows through the moments is affine in the normalised x, so BatchNorm's own kernel computes it.
+        _, grad_weight, grad_bias = with_fixed_moments(grad, wanted=[False, True, True])
+        # With y the normalised x, what flows through the moments is mean(grad * y) * y + mean(grad), where the means
+        # are over all ranks. That is affine in y, so BatchNorm's own kernel computes it.
         slope, offset = distributed.add_up(torch.stack([grad_weight, grad_bias])) / ctx.count
         through_moments = torch.native_batch_norm(
             x, slope, offset, mean, var, training=False, momentum=0.0, eps=ctx.eps
         )[0]
-        grad_x = with_fixed_moments(grad - through_moments, [True, False, False])[0]
+        grad_x = with_fixed_moments(grad - through_moments, wanted=[True, False, False])[0]
         return grad_x, grad_weight, grad_bias, None, None, None, None

@@ -1,4 +1,4 @@
-"""How an architecture and its weights become an encoder."""
+"""How an architecture and its weights become an encoder. encoders.py says what its "body" and its "head" are."""
 
 from dataclasses import dataclass, replace
 
@@ -32,6 +32,7 @@ class Blueprint:
         """
         body = build_body(self.spec)
         size = self.spec.input_shape[-1]
+        # The pixels up to the next multiple of a patch's side. Only timm's and transformers' networks are enlarged.
         missing = -size % _patch_side(body) if whole_patches and self.spec.library else 0
         if missing:
             encoder = Encoder(replace(self.spec, input_shape=(3, size + missing, size + missing)))

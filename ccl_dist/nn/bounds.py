@@ -5,7 +5,8 @@
     wasserstein         E_pos f - E_neg f, which needs a Lipschitz critic
 
 Each loss is minus its bound. Groups count in proportion to their anchors. Each function takes the global batch's
-`pairs` of views [n, 2, d], and returns the share of the loss that falls on this rank's anchors.
+`pairs` of views [n, 2, d], and returns the share of the loss that falls on this rank's anchors. An anchor's partner,
+or positive, is the other view of its row. tiles.py describes the `layout`, its blocks and their tiles.
 """
 
 import math
@@ -43,9 +44,9 @@ def donsker_varadhan(pairs: Tensor, layout: Layout, temperature: float) -> Tenso
     positive, negative = _by_anchor(pairs, layout, temperature, _log_mean_exp)
     negative = distributed.shared_sum(negative)
     total = -(positive * _is_local(layout, pairs)).sum() + 0 * negative.sum()  # keeps each rank in the backward pass
-    for block, rows in zip(layout.blocks, layout.spans, strict=True):
-        pooled = negative[rows].logsumexp(dim=0) - math.log(rows.stop - rows.start)
-        total = total + pooled * (block.anchors.stop - block.anchors.start)
+    for block, views in zip(layout.blocks, layout.spans, strict=True):
+        group_log_mean = negative[views].logsumexp(dim=0) - math.log(views.stop - views.start)
+        total = total + group_log_mean * (block.anchors.stop - block.anchors.start)
     return total / max(layout.n_anchors, 1)
 
 
@@ -56,18 +57,22 @@ def _by_anchor(pairs: Tensor, layout: Layout, temperature: float, reduce: Reduct
     the view is one of this rank's anchors.
     """
 
-    def of_tile(u: Tensor, tile: Block) -> Tensor:
-        logits = u[tile.anchors] @ u[tile.candidates].T / temperature
-        candidate_rows = torch.arange(tile.candidates.start, tile.candidates.stop, device=u.device) // 2
-        anchor_rows = (tile.partners(u.device) + tile.candidates.start) // 2
-        return reduce(logits, candidate_rows != anchor_rows)
+    def of_tile(unit_views: Tensor, tile: Block) -> Tensor:
+        """Return `reduce` for the tile's anchors. A view at position i belongs to row i // 2."""
+        logits = unit_views[tile.anchors] @ unit_views[tile.candidates].T / temperature
+        candidate_rows = torch.arange(tile.candidates.start, tile.candidates.stop, device=unit_views.device) // 2
+        anchor_rows = (tile.partners(unit_views.device) + tile.candidates.start) // 2
+        is_negative = candidate_rows != anchor_rows  # [anchors, candidates]
+        return reduce(logits, is_negative)
 
     with torch.autocast(pairs.device.type, enabled=False):
-        u = layout.arrange(pairs)
-        negative = 0 * u[:, 0]
-        for tile in layout.tiles(u.device):  # computed again in the backward pass, so that memory stays linear
-            negative[tile.anchors] = checkpoint(of_tile, u, tile, use_reentrant=False, preserve_rng_state=False)
-        positive = torch.linalg.vecdot(u[::2], u[1::2]) / temperature
+        unit_views = layout.arrange(pairs)
+        negative = 0 * unit_views[:, 0]  # zeros that autograd tracks, even on a rank without anchors
+        for tile in layout.tiles(unit_views.device):  # computed again in the backward pass, so that memory stays linear
+            negative[tile.anchors] = checkpoint(
+                of_tile, unit_views, tile, use_reentrant=False, preserve_rng_state=False
+            )
+        positive = torch.linalg.vecdot(unit_views[::2], unit_views[1::2]) / temperature
         return positive.repeat_interleave(2), negative
 
 
@@ -82,4 +87,5 @@ def _mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _log_mean_exp(logits: Tensor, mask: Tensor) -> Tensor:
+    """Return log mean exp of each anchor's logits over its negatives, which are all candidates but two."""
     return logits.masked_fill(~mask, -math.inf).logsumexp(dim=1) - math.log(logits.shape[1] - 2)

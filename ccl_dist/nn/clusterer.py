@@ -1,4 +1,9 @@
-"""The clusters' centres while they are learnt, and the phases in which that happens."""
+"""The clusters' centres while they are learnt, and the phases in which that happens.
+
+Pre-training needs no centres. Each round of self-labelling then gives every row a target cluster, which the networks
+learn to predict. In the last phase, clustering, the centres train with the networks. They lie among the projections,
+which are the projector's outputs. "Features" are the encoder's outputs.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,10 +24,10 @@ from ccl_dist.nn.weights import frozen
 Embed = Callable[[nn.Module, Ints], Matrix]
 """A function that returns a network's output for some rows of the dataset, on rank 0."""
 NEIGHBOURS = 10
-GRAPH_DIM = 64
+GRAPH_DIM = 64  # the principal components in which neighbours are sought
 ROWS_PER_DIFFUSION_STEP = 40  # of a cluster's rows, so that small clusters do not run into each other
 PAIRING_RESTARTS = 200
-ROWS_PER_CLUSTER = 5
+MIN_ROWS_PER_CLUSTER = 5  # for a group to be clustered on its own
 
 
 class Clusterer(nn.Module):
@@ -32,6 +37,7 @@ class Clusterer(nn.Module):
     """Each row's cluster in the current round of self-labelling, [rows]."""
 
     def __init__(self, settings: ClusterConfig, dim: int, groups: Ints, seed: int) -> None:
+        """`dim` is the width of a projection, and `groups` [rows] covers the whole dataset."""
         super().__init__()
         self.settings = settings
         self.groups = groups
@@ -54,7 +60,10 @@ class Clusterer(nn.Module):
         return self.centres.detach().cpu().numpy() if self.centres.any() else None
 
     def begin(self, phase: int, encoder: nn.Module, projector: nn.Module, embed: Embed) -> None:
-        """Prepare for the `phase`th entry of the schedule. Every rank calls it."""
+        """Prepare for the `phase`th entry of the schedule. Every rank calls it.
+
+        A round of self-labelling gets new targets. The first phase that needs the centres places them by k-means.
+        """
         _, kind = self.schedule()[phase]
         rows = np.arange(len(self.groups))
         placed = self.placed_centres()
@@ -64,8 +73,8 @@ class Clusterer(nn.Module):
             self.targets.copy_(torch.from_numpy(targets))
             self.centres.data.copy_(torch.from_numpy(centres))
         elif kind is PhaseKind.CLUSTERING and placed is None:
-            u = embed(nn.Sequential(encoder, projector), k_means_sample(rows, self.seed))
-            centres = distributed.on_main(lambda: k_means(u, len(self.centres), self.seed))
+            projections = embed(nn.Sequential(encoder, projector), k_means_sample(rows, self.seed))
+            centres = distributed.on_main(lambda: k_means(projections, len(self.centres), self.seed))
             self.centres.data.copy_(torch.from_numpy(centres))
 
     def _label(self, features: Matrix, projector: nn.Module, seed: int) -> tuple[Ints, Matrix]:
@@ -74,13 +83,13 @@ class Clusterer(nn.Module):
         centres = self.placed_centres()
         with frozen(projector):
             parts = map(torch.from_numpy, in_parts(features))
-            u = np.concatenate([projector(part.to(self.centres)).cpu().float().numpy() for part in parts])
+            projections = np.concatenate([projector(part.to(self.centres)).cpu().float().numpy() for part in parts])
         if centres is None and self.settings.pair_groups:
-            clusters, centres = paired_clusters(features, u, self.groups, k, seed)
+            clusters, centres = paired_clusters(features, projections, self.groups, k, seed)
         else:
             if centres is None:
-                centres = k_means(k_means_sample(u, seed), k, seed)
-            clusters = (u @ unit(centres).T).argmax(axis=1)
+                centres = k_means(k_means_sample(projections, seed), k, seed)
+            clusters = (projections @ unit(centres).T).argmax(axis=1)
         return diffused(clusters, features, self.groups, k, seed), centres
 
 
@@ -88,18 +97,19 @@ def diffused(clusters: Ints, features: Matrix, groups: Ints, k: int, seed: int) 
     """Return the clusters [n] after they have spread along the graph of nearest neighbours in features [n, dim].
 
     k-means cuts straight through dense regions. Diffusion moves the boundaries to where rows are sparse. A large
-    group is dealt into shards with a graph each, so the cost is linear in the rows. A cluster of -1 stays -1.
+    group is dealt into random parts with a graph each, so the cost is linear in the rows. No graph links two `groups`
+    [n]. A cluster of -1 stays -1.
     """
     result = clusters.copy()
     for group in np.unique(groups[clusters >= 0]):
         members = np.random.default_rng(seed).permutation(np.flatnonzero((groups == group) & (clusters >= 0)))
-        n_shards = math.ceil(len(members) / K_MEANS_ROWS)
-        for rows in np.array_split(members, n_shards):
+        n_parts = math.ceil(len(members) / K_MEANS_ROWS)
+        for rows in np.array_split(members, n_parts):
             steps = len(rows) // (k * ROWS_PER_DIFFUSION_STEP)
             if not steps:
                 continue
             graph = _neighbour_graph(features[rows])
-            mass = np.eye(k)[clusters[rows]]
+            mass = np.eye(k)[clusters[rows]]  # [rows, k]: how much of each row lies in each cluster
             for _ in range(steps):
                 mass = graph @ mass
                 mass /= mass.sum(axis=1, keepdims=True)
@@ -107,34 +117,34 @@ def diffused(clusters: Ints, features: Matrix, groups: Ints, k: int, seed: int) 
     return result
 
 
-def paired_clusters(features: Matrix, u: Matrix, groups: Ints, k: int, seed: int) -> tuple[Ints, Matrix]:
+def paired_clusters(features: Matrix, projections: Matrix, groups: Ints, k: int, seed: int) -> tuple[Ints, Matrix]:
     """Return each row's cluster [n] and the largest group's centres [k, d], for groups that look nothing alike.
 
     CCL never compares rows of two groups, and equal distributions leave open which cluster of one group goes with
     which of another. Their arrangement settles it: in any group, fours lie near nines and far from zeros. So each
-    group is clustered alone in u [n, d], and its clusters are numbered to make their similarities in features
-    [n, dim] agree with the largest group's. A row whose group is unknown (negative) or tiny gets -1.
+    group is clustered alone by its projections [n, d], and its clusters are numbered to make their similarities in
+    features [n, dim] agree with the largest group's. A row whose group is unknown (negative) or tiny gets -1.
     """
-    targets = np.full(len(u), -1)
-    codes, sizes = np.unique(groups[groups >= 0], return_counts=True)
-    n_large_groups = (sizes >= ROWS_PER_CLUSTER * k).sum()
+    targets = np.full(len(projections), -1)
+    group_numbers, sizes = np.unique(groups[groups >= 0], return_counts=True)
+    n_large_groups = (sizes >= MIN_ROWS_PER_CLUSTER * k).sum()
     if not n_large_groups:
-        return targets, k_means(k_means_sample(u, seed), k, seed)
+        return targets, k_means(k_means_sample(projections, seed), k, seed)
 
     def cluster_alone(rows: Ints) -> tuple[Ints, Matrix, Matrix]:
-        """Return these rows' clusters, the centres [k, d], and the clusters' similarities [k, k]."""
-        centres = k_means(u[k_means_sample(rows, seed)], k, seed)
-        clusters = (u[rows] @ centres.T).argmax(axis=1)
+        """Return these rows' clusters, the centres [k, d], and the cosines [k, k] of the clusters' mean features."""
+        centres = k_means(projections[k_means_sample(rows, seed)], k, seed)
+        clusters = (projections[rows] @ centres.T).argmax(axis=1)
         members = np.eye(k, dtype=np.float32)[clusters].T
         directions = unit(members @ (features[rows] - features[rows].mean(axis=0)))
         return clusters, centres, directions @ directions.T
 
-    largest, *others = codes[np.argsort(-sizes, kind="stable")][:n_large_groups]
+    largest, *others = group_numbers[np.argsort(-sizes, kind="stable")][:n_large_groups]
     rows = np.flatnonzero(groups == largest)
     clusters, centres, reference = cluster_alone(rows)
     targets[rows] = clusters
-    for code in others:
-        rows = np.flatnonzero(groups == code)
+    for group in others:
+        rows = np.flatnonzero(groups == group)
         clusters, _, similarities = cluster_alone(rows)
         targets[rows] = best_pairing(similarities, reference, seed)[clusters]
     return targets, centres

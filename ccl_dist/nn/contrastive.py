@@ -6,6 +6,9 @@ With s_ij = cos(u_i, u_j) / temperature, z the group and i+ the other view of i,
 
 and the loss is the mean of L_i over the anchors that have a negative. For a continuous z the sum is over all j != i,
 and s_ij - |z_i - z_j|^2 / (2 h^2) takes the place of s_ij. A small bandwidth h gives the above, and a large one SimCLR.
+
+Throughout, u holds the views' projections at unit length, and `scaled` is u / temperature. An anchor's partner is the
+other view of its row. tiles.py describes the `layout` of the views, its blocks and their tiles.
 """
 
 import math
@@ -42,16 +45,16 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
-        return outer * ctx.saved_tensors[0], None, None
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, None, None]:
+        return grad_loss * ctx.saved_tensors[0], None, None
 
 
 def loss_and_gradient(
     pairs: Tensor, layout: Layout, temperature: float, wants_gradient: bool = True
 ) -> tuple[Tensor, Tensor | None]:
     """Return `info_nce` and, if it is wanted, its gradient [n, 2, d], without autograd."""
-    order, back = distributed.send(np.stack([layout.order, layout.order.argsort()]), pairs.device)
-    x = full_precision(pairs.index_select(0, order)).flatten(0, 1)
+    order, unsort = distributed.send(np.stack([layout.order, layout.order.argsort()]), pairs.device)
+    x = full_precision(pairs.index_select(0, order)).flatten(0, 1)  # [2n, d], in the layout's order
     n_anchors = max(layout.n_anchors, 1)
     with torch.autocast(pairs.device.type, enabled=False):
         lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).clamp_(min=1e-12)
@@ -62,7 +65,7 @@ def loss_and_gradient(
             return loss, None
         # Scaling to unit length takes out the part of the gradient that lies along the vector.
         grad.addcmul_(u, torch.linalg.vecdot(grad, u)[:, None], value=-1).div_(lengths * n_anchors)
-    return loss, grad.view(pairs.shape).index_select(0, back)
+    return loss, grad.view(pairs.shape).index_select(0, unsort)
 
 
 def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | None = None) -> Tensor:
@@ -76,7 +79,8 @@ def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | 
     if layout.places is not None:
         least_temperature *= 2  # a far row's penalty needs room in float32 too
     for block in layout.blocks:
-        if block.anchors == block.candidates and temperature >= least_temperature:
+        is_symmetric = block.anchors == block.candidates  # every candidate is also an anchor of this rank
+        if is_symmetric and temperature >= least_temperature:
             views = block.anchors
             block_grad = None if grad is None else grad[views]
             _symmetric_log_sums(u[views], scaled[views], layout, out=log_sums[views], grad=block_grad)
@@ -84,7 +88,7 @@ def anchor_losses(u: Tensor, layout: Layout, temperature: float, grad: Tensor | 
             for tile in block.tiles(u.device):
                 _log_sums_of_tile(u, scaled, layout, tile, out=log_sums, grad=grad)
 
-    partners = scaled.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+    partners = scaled.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)  # [2n, d]: each two neighbours swap places
     is_anchor = layout.own_anchors()
     if not is_anchor.all():
         partners *= distributed.send(is_anchor[:, None], u.device)
@@ -97,12 +101,12 @@ def _log_sums_of_tile(u: Tensor, scaled: Tensor, layout: Layout, tile: Block, ou
     """Write log sum_j exp(s_ij) for the tile's anchors to `out` [2n], and add its gradient to `grad`."""
     logits = layout.logits(u[tile.anchors], scaled[tile.candidates], tile.anchors, tile.candidates)
     logits.diagonal(tile.diagonal).fill_(-math.inf)
-    p = logits.softmax(dim=1)
-    # The logarithm of the sum is read off the largest probability, which cannot have underflowed.
-    torch.sub(logits.amax(1), p.amax(1).log_(), out=out[tile.anchors])
+    probabilities = logits.softmax(dim=1)
+    # The logarithm of the sum is any logit less its log probability. The largest cannot have underflowed.
+    torch.sub(logits.amax(1), probabilities.amax(1).log_(), out=out[tile.anchors])
     if grad is not None:
-        add_product(grad[tile.anchors], p, scaled[tile.candidates])
-        grad[tile.candidates].addmm_(p.T, scaled[tile.anchors])
+        add_product(grad[tile.anchors], probabilities, scaled[tile.candidates])
+        grad[tile.candidates].addmm_(probabilities.T, scaled[tile.anchors])
 
 
 def _symmetric_log_sums(u: Tensor, scaled: Tensor, layout: Layout, out: Tensor, grad: Tensor | None) -> None:
@@ -110,29 +114,30 @@ def _symmetric_log_sums(u: Tensor, scaled: Tensor, layout: Layout, out: Tensor, 
 
     Since s_ij = s_ji, half of the products are enough. With e = exp(s) and its row sums t, the gradient at u_i is
     sum_j e_ij (1/t_i + 1/t_j) u_j, over the temperature. A first pass over the upper triangle finds t, and a second the
-    gradient. `out` [m] must start at zero.
+    gradient. `out` [m] must start at zero. It holds t until the end, and then log t.
     """
     squares, most_saved = upper_triangle(len(u), u.device)
 
-    def odds(rows: slice, columns: slice) -> Tensor:
+    def exponentials(rows: slice, columns: slice) -> Tensor:
         """Return one square of e, with 0 where a view meets itself."""
-        e = layout.logits(u[rows], scaled[columns], rows, columns).exp_()  # with places, u is the whole batch
+        # The slices matter to the layout only for a continuous attribute, and u is then the whole batch.
+        e = layout.logits(u[rows], scaled[columns], rows, columns).exp_()
         return e.fill_diagonal_(0) if rows == columns else e
 
     saved: list[Tensor] = []
     for rows, columns in squares:
-        e = odds(rows, columns)
+        e = exponentials(rows, columns)
         out[rows].add_(e.sum(dim=1))
         if rows != columns:
             out[columns].add_(e.sum(dim=0))
         if len(saved) < most_saved:
             saved.append(e)
     if grad is not None:
-        inverse = out.reciprocal()
+        inverse_sums = out.reciprocal()
         for (rows, columns), e in zip_longest(squares, saved):
             if e is None:  # there was no room to save it
-                e = odds(rows, columns)
-            weights = e.mul_(inverse[rows, None] + inverse[columns])
+                e = exponentials(rows, columns)
+            weights = e.mul_(inverse_sums[rows, None] + inverse_sums[columns])
             add_product(grad[rows], weights, scaled[columns])
             if rows != columns:
                 grad[columns].addmm_(weights.T, scaled[rows])
@@ -150,6 +155,7 @@ def mutual_information(u: Tensor, layout: Layout, temperature: float) -> Tensor:
     for tile in layout.tiles(u.device):
         logits = layout.logits(u[tile.anchors] / temperature, u[tile.candidates], tile.anchors, tile.candidates)
         partners = tile.partners(u.device)
+        # First views stand at even positions, and second views at odd ones. This masks those of the anchor's own kind.
         same_view = torch.arange(logits.shape[1], device=u.device) % 2 != partners % 2
         log_p = logits.masked_fill_(same_view, -math.inf).log_softmax(dim=1)
         total += (log_p.gather(1, partners) + math.log(logits.shape[1] / 2)).sum()

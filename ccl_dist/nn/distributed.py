@@ -1,4 +1,7 @@
-"""Every collective that the package uses. Each is also correct in a single process."""
+"""Every collective that the package uses. Each is also correct in a single process.
+
+`counts` always holds the number of a batch's rows on each rank, in rank order. The "main" rank is rank 0.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -140,7 +143,10 @@ def on_main(action: Callable[[], T]) -> T:
 def together(action: Callable[[], T]) -> T:
     """Run `action`, and if it is stopped on any rank, or fails in a way that we understand, fail on all of them.
 
-    Within `action`, any collective must come straight after a `together`, which a rank that has failed then meets.
+    It returns this rank's result. Rank 0 raises the first failure, and the other ranks exit quietly.
+
+    If `action` has collectives of its own, each must come straight after an inner `together`. A rank that has failed
+    skips to the exchange of failures below, and the others must meet it in such an exchange, not in another collective.
     """
     failure = None
     try:

@@ -1,4 +1,9 @@
-"""Encoders, which turn rows [n, features] or images [n, 3, size, size] in [0, 1] into embeddings [n, dim]."""
+"""Encoders, which turn rows [n, features] or images [n, 3, size, size] in [0, 1] into embeddings [n, dim].
+
+An encoder is a body, which is the named architecture, and at most one small network after it: a `Bottleneck`, or an
+MLP. Either is called the encoder's head. It trains with the body and is handed on with it, unlike the classifiers that
+are fitted on the finished features, which are also called heads.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -42,8 +47,11 @@ class EncoderSpec:
     name: str
     input_shape: tuple[int, ...]
     width: int
+    """The units of each layer of a built-in encoder, or the channels of its first convolution."""
     depth: int
+    """The number of layers of a built-in encoder."""
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    """With `std`, the normalisation of each colour of an image."""
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     options: dict[str, Any] = field(default_factory=dict)
     """The arguments of a user's own network, or of a timm model."""
@@ -56,7 +64,7 @@ class EncoderSpec:
     registers: int = 0
     """How many tokens of a model from transformers are neither the class token nor a patch."""
     head: tuple[int, int] | None = None
-    """The hidden units and the outputs of a projector that follows the network, and is handed on with it."""
+    """The hidden units and the outputs of an MLP that follows the network, and is handed on with it."""
     readout: Readout = "tokens"
     """Which outputs of a model from transformers are the features."""
     base: Base | None = None
@@ -144,7 +152,7 @@ class Encoder(nn.Module):
 def build_body(spec: EncoderSpec) -> nn.Module:
     """Build the architecture that `spec` names, with random weights and no head."""
     if plugins.is_import_path(spec.name):
-        return _users(spec)
+        return _users_network(spec)
     if spec.hub_config:
         return HubNetwork(spec.hub_config, spec.registers, spec.readout)
     return BUILT_IN.get(spec.name, _timm)(spec)
@@ -170,6 +178,7 @@ class _Residual(nn.Module):
 
 
 def _transport(spec: EncoderSpec) -> nn.Module:
+    """Build a `Transport` with as many components as any bottleneck needs, but no more than it has inputs."""
     fan_in = spec.input_shape[0]
     components = min(fan_in, max(COMPONENTS, spec.bottleneck or 0))
     return Transport(fan_in, components, spec.groups, spec.width)
@@ -189,7 +198,7 @@ def _convnet(spec: EncoderSpec) -> nn.Module:
     for fan_in, fan_out in pairwise(_channels(spec)):
         conv = nn.Conv2d(fan_in, fan_out, 3, stride=2, padding=1, bias=False)
         layers += [conv, nn.BatchNorm2d(fan_out), nn.ReLU(inplace=True)]
-    side = spec.input_shape[-1] / 2**spec.depth
+    side = spec.input_shape[-1] / 2**spec.depth  # of the last map
     pool = nn.Identity() if side in (1, 2) else nn.AdaptiveAvgPool2d(min(2, int(side)))
     return nn.Sequential(*layers, pool, nn.Flatten())
 
@@ -209,7 +218,7 @@ def _identity(spec: EncoderSpec) -> nn.Module:
     return nn.Sequential(nn.AdaptiveAvgPool2d(32) if is_large else nn.Identity(), nn.Flatten())
 
 
-def _users(spec: EncoderSpec) -> nn.Module:
+def _users_network(spec: EncoderSpec) -> nn.Module:
     """Build the user's own network, from the import path that `spec` names."""
     build = plugins.resolve(spec.name, "model.encoder")
     network = plugins.call(build, spec.options, "model.options", input_shape=spec.input_shape)

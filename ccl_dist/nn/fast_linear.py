@@ -35,7 +35,7 @@ class OneDnnLinear(TorchFunctionMode):
     """Within this context, large linear layers over tokens use the kernel that `torch.compile` would give them."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and not kwargs and _gains(*args[:2]):
+        if function is F.linear and not kwargs and _is_faster_in_onednn(*args[:2]):
             return _onednn_linear(*args)
         return function(*args, **(kwargs or {}))
 
@@ -45,7 +45,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _gains(x: Tensor, weight: Tensor) -> bool:
+def _is_faster_in_onednn(x: Tensor, weight: Tensor) -> bool:
     """Tell whether a linear layer with this input and weight is faster in oneDNN."""
     is_large = x.ndim > 2 and x.numel() > 0 and weight.numel() >= LEAST_WEIGHTS
     return is_large and _suits_onednn(x)

@@ -1,4 +1,8 @@
-"""BatchNorm over several groups of rows in one call: each group's channels count as channels of their own."""
+"""BatchNorm over several groups of views in one call: each group's channels count as channels of their own.
+
+That reshaping is called folding. A "group" here is a set of views that share statistics, as norm_groups.py cuts them,
+and has nothing to do with the attribute. A "run" is a stretch of such groups of one size, which are folded together.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -38,7 +42,7 @@ class Tiles:
         by_width: dict[int, list[Tensor]] = defaultdict(list)
         for layer in layers:
             by_width[layer.num_features] += layer.parameters(recurse=False)
-        self._made: dict[tuple[int, int], Tensor] = {}
+        self._made: dict[tuple[int, int], Tensor] = {}  # by the id of the weight or bias, and the number of repeats
         repeats = [count for count in repeats if count > 1]
         if not repeats:
             return
@@ -82,6 +86,7 @@ class FoldedBatchNorm(BatchNormMode):
         """Each layer that was called so far, with its moments in each run."""
 
     def normalise(self, x: Tensor, layer: Layer) -> Tensor:
+        """Normalise x [views, channels, ...] one run at a time, and keep the groups' moments in `statistics`."""
         channels = x.shape[1]
         dtype = full_type(x)
         weight = x.new_ones(channels, dtype=dtype) if layer.weight is None else layer.weight
@@ -119,10 +124,11 @@ class FoldedBatchNorm(BatchNormMode):
         total = buffers[0].new_zeros(2, sum(widths))
         by_layer = [moments for _, moments in tracked]
         for of_run in zip(*by_layer, strict=True):  # each layer's moments in one run
+            # Each layer's eps, and the factor that makes its variances unbiased.
             of_layers = [(layer.eps, m.values / (m.values - 1)) for layer, m in zip(layers, of_run, strict=True)]
-            of_channels = np.repeat(np.array(of_layers), widths, axis=0)
+            of_channels = np.repeat(np.array(of_layers), widths, axis=0)  # [all channels, 2]
             eps, unbiasing = send(of_channels.T, total.device, total.dtype)
-            means = torch.cat([m.mean for m in of_run], dim=1)
+            means = torch.cat([m.mean for m in of_run], dim=1)  # [the run's groups, all channels]
             inverse_stds = torch.cat([m.inverse_std for m in of_run], dim=1)
             variances = inverse_stds.pow_(-2).sub_(eps).mul_(unbiasing)
             total += torch.stack([means, variances]).sum(dim=1)
@@ -169,7 +175,7 @@ def _fold(x: Tensor, groups: int) -> Tensor:
     """Reshape [groups * size, channels, ...] to [values of a group, groups * channels]. One group needs no folding."""
     if groups == 1:
         return x
-    by_group = x.movedim(1, -1).unflatten(0, (groups, -1))
+    by_group = x.movedim(1, -1).unflatten(0, (groups, -1))  # [groups, size, ..., channels]
     return by_group.movedim(0, -2).contiguous().view(-1, groups * x.shape[1])
 
 

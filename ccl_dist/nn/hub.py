@@ -1,4 +1,7 @@
-"""Image models of transformers: reading one as its makers publish it, and its features."""
+"""Image models of transformers: reading one as its makers publish it, and its features.
+
+A model's "image tower" is its part that takes images. Its "readout" says which of the tower's outputs are the features.
+"""
 
 import inspect
 import json
@@ -121,7 +124,10 @@ class HubModel:
 
 
 def read_model(name: str, config: dict[str, Any]) -> HubModel:
-    """Read the model in the folder or hub repository `name`, whose config.json holds `config`."""
+    """Read the model in the folder or hub repository `name`, whose config.json holds `config`.
+
+    It is refused if its files lack a weight that the features need.
+    """
     with asking_transformers(name, "It must be an image model with safetensors weights."):
         model, loading = load_model(_model_class(config), name)
     drawn = sorted(loading["missing_keys"])
@@ -184,6 +190,7 @@ def read_normalisation(name: str) -> Normalisation:
         except ValueError:  # its file names no class, so the plainest one applies the file's settings
             processor = cache_first(ViTImageProcessor, name)
         pixels = processor(colours, return_tensors="pt")
+    # What each of the three images has become, as one value for each channel.
     black, white, red = pixels["pixel_values"].flatten(2).median(dim=2).values.double()
     if not torch.allclose(red[0], white[0], atol=1e-3):
         raise UserError(

@@ -2,6 +2,9 @@
 
 In this order, a name is an import path, a built-in or timm architecture, a timm tag, one of our runs or exports, or a
 folder or hub repository of timm or transformers.
+
+A timm tag is an architecture with the name of some weights after a dot, as in `resnet18.a1_in1k`. A "bare" architecture
+has no such part. The answer is a `Blueprint`: the architecture's `EncoderSpec`, with any pretrained weights.
 """
 
 import json
@@ -67,7 +70,7 @@ class Finder:
 
         tag = name.removeprefix("timm/")
         if timm.is_model(tag) and not name.endswith((".safetensors", *_PICKLES)):
-            is_bare = name == _architecture(tag) or not self.as_published
+            is_bare = name == _architecture(tag) or not self.as_published  # in older runs, a tag names no weights
             return self._timm_tag(tag, has_weights=self.wants_weights or not is_bare)
         if Path(name, "model.json").is_file() or RunFolder(Path(name)).exists():
             return self._ours(Path(name))
@@ -90,7 +93,10 @@ class Finder:
         return EncoderSpec(name, self.input_shape, self.model.width, self.model.depth, **settings)
 
     def _timm_tag(self, tag: str, has_weights: bool) -> Blueprint:
-        """Return the blueprint of a timm architecture or tag, with its published weights if it `has_weights`."""
+        """Return the blueprint of a timm architecture or tag, with its published normalisation.
+
+        With `has_weights` it gets the published weights too, unless `model.weights` is going to replace them.
+        """
         published = _timm_record(tag)
         if published is None:
             return Blueprint(self._spec(tag, mean=_DEFAULT_MEAN, std=_DEFAULT_STD))
@@ -126,6 +132,7 @@ class Finder:
         if not (self.model.mean and self.model.std):
             mean, std = hub.read_normalisation(name)
             spec = replace(spec, mean=mean, std=std)
+        # An older run has stored a checksum that also covers the weights which transformers drew at random.
         checksum = base.checksum if self.as_published else hub_model.checksum(readout, with_drawn=True)
         return Blueprint(spec, hub_model.weights(readout), checksum, name)
 
@@ -158,7 +165,10 @@ class Finder:
         return Blueprint(replace(spec, input_shape=self.input_shape), weights, sha256(file), str(file))
 
     def _with_weights(self, blueprint: Blueprint, weights: str) -> Blueprint:
-        """Fill the blueprint from `model.weights`, and give it the normalisation that those were trained with."""
+        """Fill the blueprint from `model.weights`, and give it the normalisation that those were trained with.
+
+        In this order, `weights` is a folder, a safetensors file, a timm tag or a hub repository.
+        """
         path = Path(weights).expanduser()
         spec = blueprint.spec
         if path.is_dir():

@@ -3,6 +3,9 @@
 The batch is cut into blocks of rows. A block's first views form four groups of neighbours, and its second views four
 groups that each take every fourth row. So no view shares statistics with its partner, and its group's rows are spread
 evenly over the partner's: the statistics do not say where the partner is. None of this depends on the ranks.
+
+A "group" here is always such a set of views, and has nothing to do with the attribute. A view's partner is the other
+view of its row. A "chunk" is some whole groups that pass through the network together.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,16 +30,17 @@ MIN_VIEWS = 4  # in a group
 def group_numbers(blocks: Sequence[int], views: int = 2) -> Ints:
     """Return each view's group [views, rows], in a batch whose `blocks` have so many rows each.
 
-    The groups are numbered block by block.
+    The groups are numbered block by block. If any block is too small for `GROUPS` groups of `MIN_VIEWS`, then every
+    block has just one group for each view.
     """
     sizes = np.array(blocks)
     groups_per_view = GROUPS if sizes.min() >= GROUPS * MIN_VIEWS else 1
     block = np.repeat(np.arange(len(sizes)), sizes)
     block_starts = sizes.cumsum() - sizes
     place = np.arange(sizes.sum()) - block_starts[block]  # of each row within its block
-    first = place * groups_per_view // sizes[block]
-    second = groups_per_view + place % groups_per_view
-    return np.stack([first, second])[:views] + views * groups_per_view * block
+    of_first_view = place * groups_per_view // sizes[block]
+    of_second_view = groups_per_view + place % groups_per_view
+    return np.stack([of_first_view, of_second_view])[:views] + views * groups_per_view * block
 
 
 @dataclass(frozen=True)
@@ -63,21 +67,22 @@ def route_of(blocks: tuple[int, ...], counts: tuple[int, ...], rank: int, views:
 
     The groups are dealt out to the ranks in order, as evenly as they can be.
     """
-    numbers = group_numbers(blocks, views)
+    groups = group_numbers(blocks, views)
     ranks = len(counts)
-    sizes = np.bincount(numbers.ravel())
+    sizes = np.bincount(groups.ravel())
     # For each view [views, rows]: the rank that has loaded it, and the rank that encodes it.
-    holders = np.broadcast_to(np.repeat(np.arange(ranks), counts), numbers.shape)
-    encoders = numbers * ranks // len(sizes)
-    destinations = encoders[holders == rank]
+    loading_ranks = np.broadcast_to(np.repeat(np.arange(ranks), counts), groups.shape)
+    encoding_ranks = groups * ranks // len(sizes)
+    destinations = encoding_ranks[loading_ranks == rank]  # of the views that this rank has loaded
 
-    sources = holders[encoders == rank]
-    arriving = numbers[encoders == rank][np.argsort(sources, kind="stable")]
+    # For the views that this rank encodes: where each comes from, and then their groups in the order of arrival.
+    sources = loading_ranks[encoding_ranks == rank]
+    arriving_groups = groups[encoding_ranks == rank][np.argsort(sources, kind="stable")]
     return Route(
         n_groups=len(sizes),
-        sizes=sorted(sizes[np.unique(arriving)].tolist()),
-        order=np.lexsort([arriving, sizes[arriving]]),
-        leaving=np.argsort(destinations, kind="stable") if (holders != encoders).any() else None,
+        sizes=sorted(sizes[np.unique(arriving_groups)].tolist()),
+        order=np.lexsort([arriving_groups, sizes[arriving_groups]]),  # by the group's size, and then its number
+        leaving=np.argsort(destinations, kind="stable") if (loading_ranks != encoding_ranks).any() else None,
         sent=np.bincount(destinations, minlength=ranks).tolist(),
         received=np.bincount(sources, minlength=ranks).tolist(),
     )
@@ -87,11 +92,16 @@ class GroupBatchNorm:
     """Runs the networks of one step so that BatchNorm takes each view's statistics from its own group."""
 
     def __init__(self, blocks: Sequence[int], counts: Sequence[int], local: slice, views: int) -> None:
-        """`counts` are the ranks' numbers of rows, of which this rank holds those that are `local`."""
+        """`blocks` and `counts` are the numbers of rows in each block and on each rank. A row has so many `views`.
+
+        `local`, where this rank's rows lie in the batch, follows from `counts` and is not read.
+        """
         rank = distributed.rank() if len(counts) > 1 else 0
         self.route = route_of(tuple(blocks), tuple(counts), rank, views)
         self._layers: list[Layer] = []
+        """The layers with running statistics that have been called in this step."""
         self._sums: list[Tensor] = []
+        """For each pass, this rank's sums [2, its layers' channels] of the groups' means and of their variances."""
 
     def apply(self, network: Callable[[Tensor], Tensor], x: Tensor, chunk_views: int | None = None) -> Tensor:
         """Return the network's output for x [views * local rows, ...].
@@ -118,7 +128,7 @@ class GroupBatchNorm:
         sums = torch.cat(self._sums, dim=1)
         means, variances = (distributed.all_sum(sums) / self.route.n_groups).unbind()
         widths = [len(layer.running_mean) for layer in self._layers]  # type: ignore[arg-type]
-        targets: dict[Any, tuple[Tensor, float]] = {}
+        targets: dict[Any, tuple[Tensor, float]] = {}  # by buffer: the value that it moves towards, and how far
         for layer, mean, variance in zip(self._layers, means.split(widths), variances.split(widths), strict=True):
             targets[layer.running_mean] = mean, layer.momentum
             targets[layer.running_var] = variance, layer.momentum
@@ -128,7 +138,7 @@ class GroupBatchNorm:
     def _encode(self, network: Callable[[Tensor], Tensor], x: Tensor, chunk_views: int | None) -> Tensor:
         """Run the network on x, which is sorted by group, and keep the groups' statistics for `finish`."""
         module = network if isinstance(network, nn.Module) else nn.Identity()
-        chunks = [runs_of(sizes, x.is_cpu) for sizes in _in_chunks(self.route.sizes, chunk_views)]
+        chunks = [runs_of(sizes, singly=x.is_cpu) for sizes in _in_chunks(self.route.sizes, chunk_views)]
         norm_layers = training_layers(module)
         tiles = Tiles(norm_layers, {run.groups for runs in chunks for run in runs})
         parts = x.split([sum(run.views for run in runs) for runs in chunks])
@@ -153,7 +163,8 @@ class GroupBatchNorm:
 def runs_of(sizes: list[int], singly: bool) -> list[Run]:
     """Join groups of one size into runs that are normalised together, unless they are to go `singly`.
 
-    Runs save a GPU kernel launches. A CPU would lose more by the copies that they need.
+    `sizes` are the groups' sizes, in rising order. On a GPU, runs save kernel launches. A CPU would lose more by the
+    copies that they need.
     """
     if singly:
         return [Run(1, size) for size in sizes]

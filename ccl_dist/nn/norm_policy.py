@@ -1,4 +1,8 @@
-"""Where BatchNorm takes its statistics: from the whole batch, or from fixed groups. Neither depends on the ranks."""
+"""Where BatchNorm takes its statistics: from the whole batch, or from fixed groups. Neither depends on the ranks.
+
+As in norm_groups.py, a "block" is a stretch of a batch's rows, and a "group" is a set of a block's views that share
+statistics. A "chunk" is the rows that are encoded at a time under `train.chunk_size`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +15,10 @@ from ccl_dist.nn.batch_norm import global_statistics, training_layers
 from ccl_dist.nn.norm_groups import GROUPS, MIN_VIEWS, GroupBatchNorm, group_numbers, route_of
 from ccl_dist.nn.recompute import training_pass
 
-USUAL_ROWS = 64
-LEAST_ROWS = GROUPS * MIN_VIEWS
+USUAL_ROWS = 64  # of a block
+LEAST_ROWS = GROUPS * MIN_VIEWS  # of a block
 RANKS_OF_A_NODE = 8
-FEW_LAYERS = 10
+FEW_LAYERS = 10  # of BatchNorm, whose collectives are not worth any advice
 
 
 @dataclass(frozen=True)
@@ -81,18 +85,18 @@ class NormPolicy:
 
     def advice(self, ranks: int) -> str | None:
         """Return a message that names better settings, if the batch or the policy does not suit so many ranks."""
-        suited = f"train.batch_size={(self.rows or USUAL_ROWS) * ranks}"
+        suited_batch = f"train.batch_size={(self.rows or USUAL_ROWS) * ranks}"
         busy = self.busy_ranks(self.batch_size)
         if busy < ranks:
-            return f"A batch has work for only {busy} of the {ranks} ranks. Use fewer, or set {suited}."
+            return f"A batch has work for only {busy} of the {ranks} ranks. Use fewer, or set {suited_batch}."
         if not self.rows and ranks > RANKS_OF_A_NODE and self.layers > FEW_LAYERS:
-            remedy = self._whole_blocks(ranks) or f"train.norm_rows={USUAL_ROWS} with {suited}"
+            remedy = self._whole_blocks(ranks) or f"train.norm_rows={USUAL_ROWS} with {suited_batch}"
             return (
                 f"BatchNorm over the whole batch takes {2 * self.layers} collectives a step, which are slow across "
                 f"nodes. On {ranks} ranks, {remedy} takes none."
             )
         if self.rows and self.layers and self._trades_views(ranks):
-            remedy = " or ".join(filter(None, [suited, self._whole_blocks(ranks)]))
+            remedy = " or ".join(filter(None, [suited_batch, self._whole_blocks(ranks)]))
             return f"The {ranks} ranks cannot each hold whole blocks, so they trade views. {remedy} avoids that."
         return None
 
@@ -114,7 +118,7 @@ class NormPolicy:
         """Tell whether any of so many ranks would encode views that another has loaded."""
         blocks = self.blocks(self.batch_size) or []
         counts = self.rank_shares(self.batch_size, ranks)
-        return route_of(tuple(blocks), tuple(counts), 0, self.views).leaving is not None
+        return route_of(tuple(blocks), tuple(counts), rank=0, views=self.views).leaving is not None
 
     def _whole_blocks(self, ranks: int) -> str | None:
         """Return the setting under which each rank holds one block of the batch, if such a block is large enough."""

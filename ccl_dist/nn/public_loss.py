@@ -88,16 +88,19 @@ class ConditionalInfoNCE(nn.Module):
 def _laid_out(
     pairs: Tensor, groups: Tensor, gather: bool, unknown: int | None, bandwidth: float | None
 ) -> tuple[Tensor, Layout, list[int]]:
-    """Return the whole batch's pairs [n, 2, d], their layout, and the number of rows on each rank."""
+    """Return the whole batch's pairs [n, 2, d], their layout, and the number of rows on each rank.
+
+    `pairs` and `groups` are this rank's. With a bandwidth, `groups` holds the values of a continuous attribute.
+    """
     counts = distributed.row_counts(pairs) if gather else [len(pairs)]
     local = distributed.local_rows(counts)
     if len(counts) > 1:
         pairs, groups = _gathered(pairs, groups, counts)
     if not bandwidth:
         return pairs, Layout.of(groups.cpu().numpy(), local, unknown), counts
-    places = groups[:, None] if groups.ndim == 1 else groups.flatten(1)
-    places = (places - places.nanmean(dim=0)) / bandwidth  # centred, since float32 would round a date
-    return pairs, Layout.of_continuous(places.to(pairs.device, full_type(pairs)), local), counts
+    values = groups[:, None] if groups.ndim == 1 else groups.flatten(1)
+    values = (values - values.nanmean(dim=0)) / bandwidth  # centred, since float32 would round a date
+    return pairs, Layout.of_continuous(values.to(pairs.device, full_type(pairs)), local), counts
 
 
 def _gathered(pairs: Tensor, groups: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
@@ -122,6 +125,7 @@ def _gathered(pairs: Tensor, groups: Tensor, counts: list[int]) -> tuple[Tensor,
 def _opaque_loss(
     pairs: Tensor, groups: Tensor, temperature: float, gather: bool, unknown: int | None, bandwidth: float | None
 ) -> Tensor:
+    """Return what `ConditionalInfoNCE` returns, as one operator that a compiler does not look into."""
     pairs, layout, counts = _laid_out(pairs, groups, gather, unknown, bandwidth)
     return loss_and_gradient(pairs, layout, temperature, wants_gradient=False)[0] * len(counts)
 

@@ -30,7 +30,7 @@ def training_pass(statistics: Statistics) -> Iterator[None]:
 def recomputed(function: Callable[..., Any], owner: nn.Module, *arguments: Any, **options: Any) -> Any:
     """Call `function`, and keep only its arguments for the backward pass. `owner` has the buffers that it changes.
 
-    Outside a `training_pass` it is a plain call.
+    Without gradients it is a plain call. So it is outside a `training_pass`, unless it is being compiled.
     """
     if not torch.is_grad_enabled():
         return function(*arguments, **options)

@@ -1,4 +1,9 @@
-"""The layout that makes conditioning cheap: sorted by group, the matrix of logits is block diagonal."""
+"""The layout that makes conditioning cheap: sorted by group, the matrix of logits is block diagonal.
+
+The matrix has a row for each anchor, and a column for each candidate: a view that the anchor is compared with. The
+candidates are the anchor's negatives, its partner (the other view of its row), and the anchor itself, which is masked.
+A "block" is one group's part of the matrix. A "tile" is a few rows of a block, which are computed at a time.
+"""
 
 import math
 from collections.abc import Iterator
@@ -63,9 +68,9 @@ class Layout:
     blocks: list[Block]
     """A block for each group that has negatives. Its anchors are this rank's views, and may be none."""
     spans: list[slice]
-    """For each block, the range of its anchors on all ranks together."""
+    """For each block, the range of its anchors on all ranks together, which is all the views of its group."""
     places: Tensor | None = None
-    """Each view's continuous attribute [2n, k], in bandwidths, if there is one. NaN means "not known"."""
+    """Each view's continuous attribute [2n, columns] over the bandwidth, if there is one. NaN means "not known"."""
 
     @property
     def n_anchors(self) -> int:
@@ -94,9 +99,9 @@ class Layout:
 
     @classmethod
     def of_continuous(cls, places: Tensor, local: slice) -> "Layout":
-        """Lay out a batch in which all rows are candidates, and count by the nearness of their `places` [n, k].
+        """Lay out a batch in which all rows are candidates, and count by the nearness of their `places`.
 
-        The places are in bandwidths.
+        The places [n, columns] are the rows' values of the attribute, divided by the kernel's bandwidth.
         """
         one_group = cls.of(np.zeros(len(places), np.int64), local)
         return replace(one_group, places=places.repeat_interleave(2, dim=0))
@@ -118,11 +123,11 @@ class Layout:
         if self.places is not None:
             of_anchors = self.places[rows].to(logits)
             of_candidates = self.places[columns].to(logits)
-            squares = (of_anchors[:, :1] - of_candidates[:, 0]).square_()
+            squared_distances = (of_anchors[:, :1] - of_candidates[:, 0]).square_()
             for axis in range(1, of_anchors.shape[1]):
                 difference = of_anchors[:, axis, None] - of_candidates[:, axis]
-                squares.addcmul_(difference, difference)
-            logits.sub_(squares.nan_to_num_(0).clamp_(max=2 * MAX_PENALTY), alpha=0.5)
+                squared_distances.addcmul_(difference, difference)
+            logits.sub_(squared_distances.nan_to_num_(0).clamp_(max=2 * MAX_PENALTY), alpha=0.5)
         return logits
 
     def arrange(self, pairs: Tensor) -> Tensor:
@@ -150,10 +155,10 @@ def upper_triangle(m: int, device: torch.device) -> tuple[list[tuple[slice, slic
 
     Return the rows and the columns of each square, and how many squares may be kept in memory at once.
     """
-    logits = _tile_logits(device)
-    count = math.ceil(m / math.isqrt(logits))
-    cuts = [slice(i * m // count, (i + 1) * m // count) for i in range(count)]
-    return list(combinations_with_replacement(cuts, 2)), max(1, KEPT_LOGITS // logits)
+    logits_per_square = _tile_logits(device)
+    squares_per_side = math.ceil(m / math.isqrt(logits_per_square))
+    cuts = [slice(i * m // squares_per_side, (i + 1) * m // squares_per_side) for i in range(squares_per_side)]
+    return list(combinations_with_replacement(cuts, 2)), max(1, KEPT_LOGITS // logits_per_square)
 
 
 def _tile_logits(device: torch.device) -> int:

@@ -3,6 +3,9 @@
 Between two Gaussians the map that moves rows least is linear and known (Olkin and Pukelsheim, 1982). A row's group is
 not given, so it goes through all groups' maps, mixed by a linear guess of its group. The better that guess, the better
 this hides. What is left, because groups are not Gaussian, is for the layers after it to learn.
+
+"Reduced" rows are the inputs' leading principal components, and "moved" rows have been through the maps. A negative
+group number means "not known".
 """
 
 from dataclasses import dataclass
@@ -17,8 +20,8 @@ from ccl_dist.core.layers import fit_eraser
 from ccl_dist.metrics.probes import Labelled, fit_probe
 
 COMPONENTS = 64
-TRANSPORT_ROWS = 30_000
-MIN_ROWS = 20
+TRANSPORT_ROWS = 30_000  # the most training rows that maps are fitted on
+MIN_ROWS = 20  # of known groups, for a guess of the group
 
 
 class Transport(nn.Module):
@@ -42,7 +45,7 @@ class Transport(nn.Module):
         self.correction = nn.Sequential(*hidden, last)
 
     def forward(self, x: Tensor) -> Tensor:
-        chances = (x @ self.guess[:-1] + self.guess[-1]).softmax(dim=1)
+        chances = (x @ self.guess[:-1] + self.guess[-1]).softmax(dim=1)  # [n, groups]
         by_group = x @ self.basis @ self.maps[:, :-1] + self.maps[:, -1:]  # [groups, n, components]
         moved = (chances.T[:, :, None] * by_group).sum(dim=0)
         centred_chances = 4 * chances - 4 / chances.shape[1]
@@ -57,7 +60,8 @@ class Transport(nn.Module):
 def fit_transport(transport: Transport, x: Matrix, groups: Ints) -> None:
     """Fit the transport's basis, guess and maps. Without two known groups, no group is moved towards another.
 
-    x [n, fan_in] and groups [n] are training rows in random order.
+    x [n, fan_in] and groups [n] are training rows in random order. The maps end by turning the moved rows onto their
+    own principal axes, and by scaling them to a mean variance of 1.
     """
     n_groups = len(transport.maps)
     components = transport.basis.shape[1]
@@ -65,7 +69,7 @@ def fit_transport(transport: Transport, x: Matrix, groups: Ints) -> None:
     reduced = (x @ basis).astype(float)
     known = groups >= 0
     guess = np.zeros((x.shape[1] + 1, n_groups), np.float32)
-    centring = np.vstack([np.eye(components), -reduced.mean(axis=0)])
+    centring = np.vstack([np.eye(components), -reduced.mean(axis=0)])  # the affine map that only subtracts the mean
     maps = np.tile(centring, (n_groups, 1, 1))
     if _can_guess(groups[known]):
         guess = _linear_guess(x[known], groups[known], n_groups)
@@ -122,8 +126,9 @@ def _can_guess(groups: Ints) -> bool:
 
 def _linear_guess(x: Matrix, groups: Ints, n_groups: int) -> Matrix:
     """Fit a linear probe for the group, and return its weights [dim + 1, n_groups], with the biases last."""
-    cut = len(x) // 10
+    cut = len(x) // 10  # the rows before it validate the probe
     probe = fit_probe("linear", Labelled(x[cut:], groups[cut:]), Labelled(x[:cut], groups[:cut]), n_groups)
+    # The probe standardises its inputs. That is folded into the weights and the biases.
     weights = probe.layers.weights[0] / probe.scale[:, None]
     return np.vstack([weights, probe.layers.biases[0] - probe.mean @ weights])
 
@@ -131,7 +136,8 @@ def _linear_guess(x: Matrix, groups: Ints, n_groups: int) -> Matrix:
 def onto_one_gaussian(x: Floats, groups: Ints, n_groups: int) -> Floats:
     """Return each group's optimal map onto the Gaussian with mean 0 and the pooled covariance.
 
-    The maps are [n_groups, dim + 1, dim], with the biases as the last row.
+    The rows x [n, dim] all have known `groups` [n]. The maps are [n_groups, dim + 1, dim], with the biases as the last
+    row. For a group's covariance C and the pooled one P, the linear part is C^-1/2 (C^1/2 P C^1/2)^1/2 C^-1/2.
     """
     dim = x.shape[1]
     means = np.stack([x[groups == g].mean(axis=0) if g in groups else x.mean(axis=0) for g in range(n_groups)])
@@ -155,7 +161,7 @@ def _without_linear_trace(maps: Floats, moved: Floats, groups: Ints) -> Floats:
     A wrong guess moves a row the wrong way, which would otherwise leave those means apart.
     """
     eraser = fit_eraser(moved.astype(np.float32), groups)
-    removed = eraser.read @ eraser.write
+    removed = eraser.read @ eraser.write  # [dim, dim]: LEACE turns x into x - (x - eraser.mean) @ removed
     erased = maps - maps @ removed
     erased[:, -1] += eraser.mean @ removed
     return erased

@@ -15,7 +15,8 @@ _LISTS_OF_BLOCKS = ("blocks", "layers")
 def choose_trained(encoder: Encoder, train_blocks: int | None, lora_rank: int | None) -> None:
     """Let the body's last `train_blocks` train with all that follows them, and give the blocks before them adapters.
 
-    With neither, the whole body trains. A head always does.
+    Adapters need a `lora_rank`. With neither argument, the whole body trains. The body is the encoder without the head
+    that a method may add, which always trains. Weights that the output does not depend on are frozen in any case.
     """
     body = encoder.body.requires_grad_(True)
     if train_blocks is not None or lora_rank is not None:
@@ -47,7 +48,8 @@ def blocks_of(network: nn.Module) -> list[str]:
 def _blocks(module: nn.Module, prefix: str) -> Iterator[str]:
     """Yield the names of the blocks below `module`, each with `prefix` before it.
 
-    A block is a numbered module that is made of layers. A numbered module that lists blocks is a stage, and no block.
+    A block is a module that is made of layers, and whose name is a number, as in an `nn.Sequential`. A numbered module
+    that itself lists blocks, such as one of ConvNeXt's four stages, is no block.
     """
     for name, child in module.named_children():
         inner = list(_blocks(child, f"{prefix}{name}."))
@@ -102,7 +104,8 @@ def merge_adapters(network: nn.Module) -> None:
 def _freeze_unused(encoder: Encoder) -> None:
     """Freeze the body's weights that its output does not depend on.
 
-    DDP waits for the gradient of every weight that trains, and these would never get one.
+    DDP waits for the gradient of every weight that trains, and these would never get one. They are found by a trial
+    backward pass. A body in which nothing trains is refused.
     """
     bare = encoder.without_head()
     was_training = encoder.training

@@ -65,7 +65,7 @@ def read_weights(path: Path) -> Weights:
 def fitted_to(network: nn.Module, stored: Weights) -> Weights:
     """Return the `stored` weights in the form that `network` takes, as far as timm can convert them."""
     if misfits(_without_extras(stored, network), network):
-        stored = _adapted(stored, network)
+        stored = _converted_by_timm(stored, network)
     return _without_extras(stored, network)
 
 
@@ -74,7 +74,7 @@ def within(prefix: str, stored: Weights) -> Weights:
     return {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)} or stored
 
 
-def _adapted(stored: Weights, network: nn.Module) -> Weights:
+def _converted_by_timm(stored: Weights, network: nn.Module) -> Weights:
     """Apply timm's conversion for this architecture, if it has one. That resamples position tables for another size.
 
     timm offers no way to look the conversion up, but by convention it is the function `checkpoint_filter_fn` beside the
@@ -91,7 +91,7 @@ def _adapted(stored: Weights, network: nn.Module) -> Weights:
 def _without_extras(stored: Weights, network: nn.Module) -> Weights:
     """Return the stored weights without any left-over classifier, and with any BatchNorm counters that they lack."""
     wanted = network.state_dict()
-    classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
+    classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or ()  # the prefixes of its keys, in timm
     counters = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")}
     kept = {key: value for key, value in stored.items() if key in wanted or not key.startswith(classifier)}
     return counters | kept
