@@ -30,6 +30,7 @@ class Alignment(Term):
         self.frequencies = torch.from_numpy(draw_frequencies(dim, generator(self.seed, Stream.KERNEL)))
 
     def forward(self, step: Step) -> Tensor:
+        """Return this rank's share of the distance, times the number of ranks, since DDP averages over them."""
         # A row's two views are not independent samples, so each view is a batch of its own.
         counts = step.batch.counts
         x = on_sphere(step.own_features, counts, fixed_centre=self.is_estimated)

@@ -1,4 +1,8 @@
-"""Fair clustering: its phases, and its terms, which act on the soft assignments."""
+"""Fair clustering: its phases, and its terms, which act on the soft assignments.
+
+A view's soft assignment p [k] is its probability of lying in each cluster. nn/clusterer.py describes the phases. Each
+term returns this rank's share of its value times the number of ranks, since DDP averages over them.
+"""
 
 import numpy as np
 import torch
@@ -33,6 +37,7 @@ class ClusteringPhases(Phases):
         self.clusterer.begin(phase, encoder, projector, embed)
 
     def logs(self, phase: int, projections: Tensor | None, rows: int) -> dict[str, Tensor]:
+        """In the last phase, report how sure the assignments are, and the extreme clusters' shares of the views."""
         if self.schedule[phase][1] is not PhaseKind.CLUSTERING:
             return {}
         log_p = self.log_assignments(projections).flatten(0, 1)
@@ -63,7 +68,7 @@ class SelfLabels(Term):
         log_p = step.local_log_assignments.flatten(0, 1)
         assert isinstance(step.phases, ClusteringPhases)
         rows = step.send(step.batch.rows[step.batch.local])
-        targets = step.phases.clusterer.targets[rows].long().repeat(2)
+        targets = step.phases.clusterer.targets[rows].long().repeat(2)  # for both views; -1 where a row has none
         return F.nll_loss(log_p, targets, ignore_index=-1, reduction="sum") * step.ranks / (2 * len(step.batch.rows))
 
 
@@ -112,9 +117,9 @@ def sharpening_kl(log_p: Tensor, groups: NDArray[np.int64], *, counts: list[int]
     there are several ranks.
     """
     local = groups[distributed.local_rows(counts)] if counts else groups
-    belongs = send(local[:, None] == np.unique(groups), log_p.device, log_p.dtype)
+    belongs = send(local[:, None] == np.unique(groups), log_p.device, log_p.dtype)  # one-hot, [local rows, groups]
     with torch.no_grad():
-        by_group = belongs.T @ log_p.exp()
+        by_group = belongs.T @ log_p.exp()  # each cluster's total in each group, [..., groups, k]
         if counts:
             by_group = distributed.all_sum(by_group)
         in_own_group = belongs @ by_group

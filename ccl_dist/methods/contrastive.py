@@ -36,18 +36,19 @@ class Contrastive(Term):
         self.temperature = temperature
         self.groups = setup.groups
         self.places: Matrix | None = None
-        """Every row's continuous attribute [rows, columns], in bandwidths, if the loss is conditioned on one."""
+        """Every row's continuous attribute [rows, columns], over the bandwidth, if the loss is conditioned on one."""
         values = setup.sensitive_values
         if self.is_conditional and values is not None:
             self.places = values / np.float32(bandwidth or default_bandwidth(values))
 
     def forward(self, step: Step) -> Tensor:
+        """Return the share of the loss that falls on this rank's anchors, times the number of ranks."""
         conditions = step.host_groups if self.is_conditional else np.zeros_like(step.host_groups)
         if self.places is None:
             layout = Layout.of(conditions, step.batch.local, unknown=MISSING)
         else:
             layout = Layout.of_continuous(step.send(self.places[step.batch.rows]), step.batch.local)
-        pairs = step.projections.transpose(0, 1)
+        pairs = step.projections.transpose(0, 1)  # [n, 2, d]
         if step.is_logged:
             self._record(step, layout.arrange(pairs.detach()), layout)
         return self.bound(pairs, layout, self.temperature) * step.ranks
@@ -56,11 +57,12 @@ class Contrastive(Term):
     def _record(self, step: Step, u: Tensor, layout: Layout) -> None:
         """Log the number of negatives, the mutual information and each group's loss.
 
-        These are InfoNCE's figures, whichever bound trains. u [2n, d] holds the unit vectors, in the layout's order.
+        These are InfoNCE's figures, whichever bound trains. u [2n, d] holds the unit vectors, in the layout's order:
+        sorted by group, with a row's two views side by side.
         """
         negatives = np.zeros(len(u))
         for anchors, block in zip(layout.spans, layout.blocks, strict=True):
-            negatives[anchors] = block.candidates.stop - block.candidates.start - 2
+            negatives[anchors] = block.candidates.stop - block.candidates.start - 2  # less itself and its other view
         step.record("contrast/negatives_per_anchor", float(negatives.mean()))
         step.record("contrast/anchors_without_negatives", len(u) - layout.n_anchors)
         step.record_sum("contrast/mutual_information", mutual_information(u, layout, self.temperature))
@@ -83,9 +85,9 @@ def default_bandwidth(values: Matrix) -> float:
     """Return the bandwidth at which the kernel between two random rows of values [n, k] averages `NEIGHBOURHOOD`."""
     known = values[~np.isnan(values).any(axis=1)]
     first, second = np.random.default_rng(0).choice(known, (2, 20_000))
-    squares = np.square(first - second).sum(axis=1)
+    squared_distances = np.square(first - second).sum(axis=1)
 
     def miss(bandwidth: float) -> float:
-        return abs(np.exp(-squares / (2 * bandwidth**2)).mean() - NEIGHBOURHOOD)
+        return abs(np.exp(-squared_distances / (2 * bandwidth**2)).mean() - NEIGHBOURHOOD)
 
     return float(min(np.geomspace(1e-3, 10, 200), key=miss))

@@ -32,6 +32,7 @@ class Anchor(Term):
     uses_projector = False
 
     def see_targets(self, targets: Mapping[Target, Tensor]) -> None:
+        """Keep the targets' mean variance, which scales the error."""
         self.variance = max(float(targets["anchor"].var(dim=0).mean()), 1e-12)
 
     def forward(self, step: Step) -> Tensor:
@@ -39,7 +40,10 @@ class Anchor(Term):
 
 
 def _squared_error(step: Step, targets: Tensor) -> Tensor:
-    """Return this rank's share of the mean squared error between the features and the targets [local rows, dim]."""
+    """Return this rank's share of the mean squared error between the features and the targets [local rows, dim].
+
+    The share is multiplied by the number of ranks, since DDP averages over them.
+    """
     z = full_precision(step.own_features)
     error = F.mse_loss(z, targets.to(z).expand_as(z), reduction="sum")
     n_views, _, dim = z.shape

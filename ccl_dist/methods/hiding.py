@@ -6,8 +6,8 @@ and over the root of the group's share,
     D = mean over pairs of different rows i, j of  (c_i . c_j) phi_i (C + ridge)^-1 phi_j
 
 D estimates the chi-squared dependence of embedding and group (Fukumizu et al., 2008), and is 0 if there is none.
-Without C it would be the MMD, which overlooks whatever lies in quiet directions; an attacker does not. Unlike
-a trained adversary it is solved afresh at every step, so an encoder cannot get ahead of it.
+Without C it would be the MMD, which overlooks whatever lies in directions of little variance; an attacker does not.
+Unlike a trained adversary it is solved afresh at every step, so an encoder cannot get ahead of it.
 
 It takes only sums over rows, so its cost on a rank does not grow with the number of ranks.
 """
@@ -44,7 +44,10 @@ def draw_waves(dim: int, rng: np.random.Generator) -> NDArray[np.float32]:
 
 
 def contrasts(groups: NDArray[np.int64], local: slice) -> NDArray[np.float32]:
-    """Return c [local rows, groups] from the global batch's groups [n]. It is 0 for a row of no known group."""
+    """Return the module's c [local rows, groups] for the `local` rows of the global batch's groups [n].
+
+    That is each row's group: one-hot, centred, and over the root of the group's share. It is 0 for an unknown group.
+    """
     sizes = np.bincount(groups[groups >= 0], minlength=1)
     shares = sizes / max(1, sizes.sum())
     centred = (groups[local, None] == np.arange(len(sizes))) - shares
@@ -54,10 +57,12 @@ def contrasts(groups: NDArray[np.int64], local: slice) -> NDArray[np.float32]:
 def dependence(z: Tensor, c: Tensor, waves: Tensor, n: int, n_known: int) -> Tensor:
     """Return D for a global batch of `n` rows, of which `n_known` have a known group.
 
-    z [local rows, dim] holds the embeddings, c comes from `contrasts`, and `waves` from `draw_waves`.
+    z [local rows, dim] holds the embeddings, c comes from `contrasts`, and `waves` from `draw_waves`. Every rank calls
+    it, and gets the whole of D.
     """
-    phi = torch.cos(z @ waves[:-1] + waves[-1])
+    phi = torch.cos(z @ waves[:-1] + waves[-1])  # [local rows, FEATURES]
     with torch.no_grad():
+        # The mean of phi, and below it the mean of its outer products, in one collective.
         sums = distributed.all_sum(torch.cat([phi.sum(dim=0, keepdim=True), phi.T @ phi])) / n
         mean = sums[0]
         covariance = sums[1:] - mean.outer(mean)
@@ -65,7 +70,8 @@ def dependence(z: Tensor, c: Tensor, waves: Tensor, n: int, n_known: int) -> Ten
         root, _ = torch.linalg.cholesky_ex(covariance)  # the plain function waits for a GPU, to check the result
     whitened = torch.linalg.solve_triangular(root.T, phi - mean, upper=True, left=False)
 
-    # The sum over all pairs is a squared length. The pairs of a row with itself are then taken off it.
+    # The product of two whitened rows is phi_i (C + ridge)^-1 phi_j, so the sum over all pairs is |c.T @ whitened|^2.
+    # The pairs of a row with itself are then taken off it. Their sum travels as the last of the `totals`.
     with_itself = c.square().sum(dim=1) @ whitened.square().sum(dim=1)
     totals = distributed.shared_sum(torch.cat([(c.T @ whitened).flatten(), with_itself[None]]))
     return (totals[:-1].square().sum() - totals[-1]) / max(1, n_known) ** 2
@@ -84,6 +90,7 @@ class Dependence(Term):
         self.steps = setup.steps
 
     def forward(self, step: Step) -> Tensor:
+        """Return D for the first views, times a factor that rises to 1 early in training."""
         z = full_precision(step.own_features[0])  # a row's two views are not independent samples
         groups = step.host_groups
         rng = generator(self.seed, Stream.KERNEL, step.batch.step)
@@ -106,14 +113,15 @@ class Adversary(Term):
         self.network = nn.Sequential(*hidden, nn.Linear(HIDDEN, len(setup.groups.names)))
 
     def forward(self, step: Step) -> Tensor:
+        """Return this rank's share of the MLP's cross-entropy, times the number of ranks."""
         z = full_precision(step.own_features).flatten(0, 1)
-        # This has the value of z, and passes the gradient back with its sign reversed.
+        # This has the value of z, and passes the gradient back with its sign reversed, scaled by the ramp.
         reversing = z.detach() - _ramp(step, self.steps) * (z - z.detach())
         logits = self.network(reversing)
         groups = step.send(step.host_groups[step.batch.local]).repeat(2)
-        misses = F.cross_entropy(logits, groups, ignore_index=MISSING, reduction="sum")
+        cross_entropy = F.cross_entropy(logits, groups, ignore_index=MISSING, reduction="sum")
         n_known = int((step.host_groups != MISSING).sum())
-        return misses * step.ranks / max(1, 2 * n_known)
+        return cross_entropy * step.ranks / max(1, 2 * n_known)
 
 
 def _ramp(step: Step, steps: int) -> float:

@@ -24,7 +24,9 @@ class Byol(Term):
         self.predictor = projector(model.projector_dim, model.projector_hidden, model.projector_dim)
         student = setup.network()
         frozen = {id(weight): weight for weight in student.parameters() if not weight.requires_grad}
-        self.teacher = deepcopy(student, frozen).requires_grad_(False)  # what never changes is shared
+        # The teacher is the moving average, and its last module is the projector. As deepcopy's memo, `frozen` makes it
+        # share the weights that never change.
+        self.teacher = deepcopy(student, memo=frozen).requires_grad_(False)
         self._encoding = Encoding(*self.teacher[:-1], is_compiled=setup.config.train.compile)
         self._student = setup.network
         self._momentum = momentum
@@ -47,11 +49,11 @@ class Byol(Term):
 
     def after_step(self, step: int) -> None:
         """Move the teacher's weights towards the student's, with a momentum that rises to 1 along a cosine."""
-        share = (1 - self._momentum) * (1 + math.cos(math.pi * step / self._steps)) / 2
+        one_less_momentum = (1 - self._momentum) * (1 + math.cos(math.pi * step / self._steps)) / 2
         pairs = zip(self.teacher.parameters(), self._student().parameters(), strict=True)
         unshared = [(average, weight) for average, weight in pairs if average is not weight]
         averages, weights = zip(*unshared, strict=True)
-        torch._foreach_lerp_(averages, weights, share)
+        torch._foreach_lerp_(averages, weights, one_less_momentum)
 
 
 class VicReg(Term):
@@ -64,10 +66,11 @@ class VicReg(Term):
         self.covariance = covariance
 
     def forward(self, step: Step) -> Tensor:
+        """Return the weighted sum of the views' squared difference, any lack of variance, and the covariances."""
         z = step.projections  # [2, n, d]
         centred = z - z.mean(dim=1, keepdim=True)
-        covariances = centred.mT @ centred / max(1, z.shape[1] - 1)
+        covariances = centred.mT @ centred / max(1, z.shape[1] - 1)  # [2, d, d]
         variances = covariances.diagonal(dim1=1, dim2=2)
-        too_flat = F.relu(1 - (variances + 1e-4).sqrt()).mean()
-        redundant = (covariances.square().sum() - variances.square().sum()) / z.shape[2]
+        too_flat = F.relu(1 - (variances + 1e-4).sqrt()).mean()  # how far the standard deviations lie below 1
+        redundant = (covariances.square().sum() - variances.square().sum()) / z.shape[2]  # the squares off the diagonal
         return self.invariance * F.mse_loss(z[0], z[1]) + self.variance * too_flat + self.covariance * redundant

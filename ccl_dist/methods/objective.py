@@ -1,4 +1,8 @@
-"""An encoder, and the weighted sum of terms that trains it."""
+"""An encoder, and the weighted sum of terms that trains it.
+
+`config.recipe` is the method's entry in core/methods.py. A "target" is a vector that the loader serves with each row,
+for a term to aim at. A "phase" is a stretch of training with its own weights of the terms. Only clustering has several.
+"""
 
 import math
 from collections.abc import Mapping
@@ -65,13 +69,13 @@ def choose_terms(config: Config) -> dict[str, TermSpec]:
     for name, factors, during in config.recipe.terms:
         weight = math.prod(config.value(factor) if isinstance(factor, str) else factor for factor in factors)
         spec = specs.setdefault(name, TermSpec.of(name, config))
-        spec.weights |= dict.fromkeys(during, weight)
+        spec.weights |= dict.fromkeys(during, weight)  # `during` is a flag, which yields each kind of phase in it
     for name, term in config.loss.terms.items():
         if term.weight is not None:
             weights = dict.fromkeys(PhaseKind.ANY, term.weight)
             specs[name] = replace(TermSpec.of(term.use or name, config), weights=weights)
         if name in specs:
-            specs[name].arguments |= term.model_extra or {}
+            specs[name].arguments |= term.model_extra or {}  # its keys other than `use` and `weight`
     chosen = {name: spec for name, spec in specs.items() if any(spec.weights.values())}
     if not chosen:
         raise UserError(
@@ -93,6 +97,7 @@ class Objective(nn.Module):
         builders = {name: plugins.resolve(spec.path, f"loss.terms.{name}.use") for name, spec in specs.items()}
         self.train_settings = config.train
         self.groups = data.conditions
+        """Each row's group [rows] as training sees it, where a rare group counts as not known."""
         self.labels = {} if config.clusters else _usable_labels(data, config.eval.label_fraction, config.seed)
         self.weights = {name: spec.weights for name, spec in specs.items()}
 
@@ -155,11 +160,11 @@ class Objective(nn.Module):
             passes=passes,
         )
         with torch.autocast(device_type, enabled=False), self._statistics_of_terms():
-            loss = self._idle_parts(step) if len(self.phases.schedule) > 1 or step.ranks > 1 else 0
+            loss = self._zero_from_idle_parts(step) if len(self.phases.schedule) > 1 or step.ranks > 1 else 0
             for name, term in self.terms.items():
                 weight = self.weights[name].get(self.phase_kind)
                 if weight:
-                    loss = loss + weight * self._value(name, term(step), step)
+                    loss = loss + weight * self._checked_and_logged(name, term(step), step)
             if is_logged:
                 self._record(step)
         norm.finish()
@@ -224,7 +229,10 @@ class Objective(nn.Module):
         return global_statistics() if self.has_plugins else nullcontext()
 
     def _projections(self, features: Tensor, groups: np.ndarray, passes: Passes) -> Tensor | None:
-        """Return the projector's output [2, local rows, d] for the features, or None if there is no projector."""
+        """Return the projector's output [2, local rows, d], or None if there is no projector.
+
+        A conditional projector is given the `groups` [local rows] beside the `features` [2, local rows, dim].
+        """
         if self.projector is None:
             return None
         if self.group_inputs:
@@ -232,15 +240,15 @@ class Objective(nn.Module):
             features = torch.cat([features, one_hot.expand(2, -1, -1)], dim=2)
         return passes.project(self.projector, features)
 
-    def _idle_parts(self, step: Step) -> Tensor | int:
+    def _zero_from_idle_parts(self, step: Step) -> Tensor | int:
         """Return a zero that depends on the projector and on the phases' parameters.
 
         DDP waits for a gradient of every weight, also of the shared parts that no term reads in the current phase.
         """
         parts = (step.own_projections, *self.phases.parameters())
-        return sum(part[:0].sum().float() for part in parts if part is not None)
+        return sum(part[:0].sum().float() for part in parts if part is not None)  # an empty sum keeps the dependence
 
-    def _value(self, name: str, value: object, step: Step) -> Tensor:
+    def _checked_and_logged(self, name: str, value: object, step: Step) -> Tensor:
         """Check that a term has returned a scalar, log it, and return it."""
         if not isinstance(value, Tensor) or value.ndim:
             raise UserError(
@@ -264,14 +272,14 @@ class Objective(nn.Module):
 
 
 def _checkpointed_blocks(encoder: Encoder, is_compiled: bool) -> list[nn.Module]:
-    """Return the encoder's blocks for `train.activation_checkpoints`, or refuse that setting."""
+    """Return the encoder's blocks of several layers for `train.activation_checkpoints`, or refuse that setting."""
     names = [name for name in blocks_of(encoder.body) if list(encoder.body.get_submodule(name).children())]
     if not names:
         raise UserError(
             f"{encoder.spec.name} has no list of blocks for train.activation_checkpoints. Use train.chunk_size.",
             code="no-blocks",
         )
-    if is_compiled and training_layers(encoder.body):  # within a compiled checkpoint, torch would bypass the policy
+    if is_compiled and training_layers(encoder.body):  # a compiled checkpoint would bypass the `NormPolicy`
         raise UserError(
             "train.activation_checkpoints cannot be compiled for a network whose BatchNorm trains. Set "
             "train.chunk_size instead, or train.compile=false.",
@@ -288,7 +296,7 @@ def _projector(config: Config, fan_in: int) -> nn.Sequential:
 
 
 def _usable_labels(data: Dataset, fraction: float, seed: int) -> dict[str, np.ndarray]:
-    """Return each task's labels [rows], with MISSING for those that training may not see."""
+    """Return each task's labels [rows], with MISSING for all but a `fraction` of the training rows'."""
     usable = {task: np.full(len(data.split), MISSING) for task in data.tasks}
     for task, labels in usable.items():
         rows = data.labelled(task, fraction, seed)

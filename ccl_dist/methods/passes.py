@@ -1,4 +1,7 @@
-"""How a step runs a network on this rank's views: compiled or not, in chunks, and under the BatchNorm policy."""
+"""How a step runs a network on this rank's views: compiled or not, in chunks, and under the BatchNorm policy.
+
+The policy, in nn/norm_policy.py, says whether BatchNorm takes its statistics from the whole batch or from parts of it.
+"""
 
 from dataclasses import dataclass
 

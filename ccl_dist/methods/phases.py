@@ -1,4 +1,4 @@
-"""The phases into which a method divides training."""
+"""The phases into which a method divides training. Each kind of phase has its own weights of the terms."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -18,6 +18,7 @@ class Phases(nn.Module):
     """One phase that lasts to the end. A method with more has a subclass, whose state is kept in checkpoints."""
 
     uses_projector: ClassVar[bool] = False
+    """Whether the phases read the projector's output, so that the run needs a projector even if no term does."""
 
     def __init__(self, config: Config, groups: Ints) -> None:
         """`groups` [rows] holds each row's group, as far as training may know it."""

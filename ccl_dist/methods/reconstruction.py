@@ -26,6 +26,7 @@ class Reconstruction(Term):
         self.decoder = nn.Linear(setup.dim, setup.input_shape[0])
 
     def forward(self, step: Step) -> Tensor:
+        """Return this rank's share of the mean squared error of a view, times the number of ranks."""
         decoded = self.decoder(full_precision(step.own_features))
         error = F.mse_loss(decoded, _clean_rows(step).to(decoded).expand_as(decoded), reduction="sum")
         return error * step.ranks / (2 * len(step.batch.rows))
@@ -34,8 +35,9 @@ class Reconstruction(Term):
 class ConditionalReconstruction(Term):
     """The share of the inputs' variance that a decoder cannot recover. Images count at a small size.
 
-    The decoder is told the group, so keeping the group in the embedding would not help it. Where the width is still to
-    be chosen, the rows take turns at each width. This nested dropout makes the first outputs hold the most.
+    The decoder is told the group, so keeping the group in the embedding would not help it. Under `hide.dim=auto`, the
+    embedding's width is chosen after training, so the rows take turns at each of the possible widths: their outputs
+    beyond it are set to 0. This nested dropout makes the first outputs hold the most.
     """
 
     uses_projector = False
@@ -51,15 +53,18 @@ class ConditionalReconstruction(Term):
             self.decoder = nn.Sequential(nn.Linear(fan_in, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, outputs))
 
     def forward(self, step: Step) -> Tensor:
-        z = full_precision(step.own_features)
+        """Return this rank's share of the squared error over the batch's variance, times the number of ranks."""
+        z = full_precision(step.own_features)  # [2, local rows, dim]
         rows = len(step.batch.rows)
         if len(self.widths) > 1:
-            widths = np.resize(self.widths, rows)[step.batch.local]
+            widths = np.resize(self.widths, rows)[step.batch.local]  # each row's, by repeating the list
             z = z * step.send(np.arange(z.shape[2]) < widths[:, None])
         groups = step.send(step.host_groups[step.batch.local])
         one_hot = (groups[:, None] == torch.arange(self.n_groups, device=z.device)).to(z).expand(2, -1, -1)
         target = _content(step).to(z)
         error = F.mse_loss(self.decoder(torch.cat([z, one_hot], dim=2)), target.expand(2, -1, -1), reduction="sum")
+
+        # The variance of what is decoded, over all ranks. `len(target)` is 1 for rows, and 2 for the views of images.
         flat = target.flatten(0, 1)
         sums = distributed.all_sum(torch.stack([flat, flat.square()]).sum(dim=1))
         mean, mean_square = sums / (rows * len(target))

@@ -28,6 +28,7 @@ class Supervised(Term):
         self.heads = nn.ModuleList(nn.Linear(setup.dim, count) for count in setup.classes.values())
 
     def forward(self, step: Step) -> Tensor:
+        """Return this rank's share of the mean loss of a view's known label, times the number of ranks."""
         features = full_precision(step.own_features).flatten(0, 1)
         losses = [
             F.cross_entropy(head(features), labels[step.batch.local].repeat(2), ignore_index=MISSING, reduction="sum")
@@ -51,6 +52,7 @@ class Fscl(Term):
         self.temperature = temperature
 
     def forward(self, step: Step) -> Tensor:
+        """Return this rank's share of the loss, averaged over the tasks, times the number of ranks."""
         u = unit_length(step.projections.transpose(0, 1).flatten(0, 1))  # [2n, d], a row's views side by side
         local = slice(2 * step.batch.local.start, 2 * step.batch.local.stop)
         logits = u[local] @ u.T / self.temperature
@@ -64,8 +66,9 @@ class Fscl(Term):
         The logits are [local views, 2n], and the labels and groups [2n]. Which pairs attract and repel is worked out
         for the few cells, on the host, and then looked up for each pair of views.
         """
-        cells, cell, sizes = np.unique([labels, groups], axis=1, return_inverse=True, return_counts=True)
+        cells, cell_of_view, sizes = np.unique([labels, groups], axis=1, return_inverse=True, return_counts=True)
         cell_labels, cell_groups = cells
+        # Each matrix is [the anchor's cell, the other view's cell].
         is_known = cell_labels != MISSING
         both_known = is_known[:, None] & is_known
         same_class = (cell_labels[:, None] == cell_labels) & both_known
@@ -74,13 +77,14 @@ class Fscl(Term):
         has_negatives = repels.any(axis=1)
         cells_in_class = same_class.sum(axis=1, keepdims=True).clip(1)
         other_views = sizes - np.eye(len(sizes))  # in its own cell, an anchor is no positive of itself
-        attracts = same_class / cells_in_class / other_views
-        weights = has_negatives / sizes / max(1, has_negatives.sum())
+        attracts = same_class / cells_in_class / other_views  # the weight of one positive; an anchor's add up to 1
+        anchor_weights = has_negatives / sizes / max(1, has_negatives.sum())  # the weight of one anchor, [cells]
 
-        of_anchor = step.send(cell.ravel()[local])
-        of_view = step.send(cell.ravel())
-        positives = step.send(attracts).to(logits)[of_anchor][:, of_view]
-        positives.diagonal(local.start).zero_()
-        is_negative = step.send(repels | ~has_negatives[:, None])[of_anchor][:, of_view]  # an empty row would give NaN
+        anchor_cells = step.send(cell_of_view.ravel()[local])
+        view_cells = step.send(cell_of_view.ravel())
+        positives = step.send(attracts).to(logits)[anchor_cells][:, view_cells]
+        positives.diagonal(local.start).zero_()  # where an anchor meets itself
+        # An anchor without negatives has no weight. It is given all views as negatives, or its loss would be NaN.
+        is_negative = step.send(repels | ~has_negatives[:, None])[anchor_cells][:, view_cells]
         losses = logits.masked_fill(~is_negative, -math.inf).logsumexp(dim=1) - (positives * logits).sum(dim=1)
-        return losses @ step.send(weights).to(logits)[of_anchor]
+        return losses @ step.send(anchor_weights).to(logits)[anchor_cells]

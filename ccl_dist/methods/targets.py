@@ -1,6 +1,8 @@
 """What terms aim at: a pretrained network's features, with each row moved as if its group were like the others.
 
-The moves use each row's true group. The network that learns the targets is never told it.
+The moves use each row's true group, or a guess where it is not known (negative). The network that learns the targets
+is never told it. A group's "map" is the affine map of nn/transport.py, which gives it the covariance of all groups.
+
 Every function takes the `features` [rows, any] and `groups` [rows] of all rows, and fits on the rows `train`, which
 come in random order. It reads no others: a row's target is computed when it is asked for.
 """
@@ -15,10 +17,11 @@ ANCHOR_COMPONENTS = 192
 
 
 def distillation_targets(features: Rows, groups: Ints, train: Ints, dim: int, strength: float) -> Rows:
-    """Return the targets [rows, dim] for a student with a head of its own.
+    """Return the targets [rows, dim] for a student that ends in an MLP of its own, and so may take any space.
 
     The leading principal components are half whitened, so that the student does not spend itself on the first few.
-    Each row then goes along its group's optimal map onto the pooled distribution: all the way from a `strength` of 1.
+    Each row then goes along its group's optimal map onto the pooled distribution. `strength` is the share of the way
+    that it goes, up to 1. Finally the targets are scaled to a mean variance of 1.
     """
     sample = features[train]
     if dim > sample.shape[1]:
@@ -30,7 +33,7 @@ def distillation_targets(features: Rows, groups: Ints, train: Ints, dim: int, st
     centred = sample - mean
     axes = principal_axes(centred)[:, :dim]
     axes = axes * np.sign(axes.sum(axis=0))  # or a run that resumes elsewhere might find an axis turned round
-    axes /= np.sqrt((centred @ axes).std(axis=0).clip(1e-6))
+    axes /= np.sqrt((centred @ axes).std(axis=0).clip(1e-6))  # half whitened: over the root of the standard deviation
     reduced = centred @ axes
     known = groups[train] >= 0
 
@@ -55,7 +58,7 @@ def anchor_targets(features: Rows, groups: Ints, train: Ints, strength: float) -
     """Return targets [rows, any] in the network's own space, so that heads which were fitted there keep working.
 
     Each group's mean moves onto the overall one. Within the leading principal components, which the rows are enough to
-    estimate, its covariance is moved onto the pooled one too. Rows go all the way from a `strength` of 1.
+    estimate, its covariance is moved onto the pooled one too. `strength` is the share of the way that rows go, up to 1.
     """
     train = train[:TRANSPORT_ROWS]
     sample = features[train]
@@ -67,6 +70,7 @@ def anchor_targets(features: Rows, groups: Ints, train: Ints, strength: float) -
     axes = principal_axes(centred)[:, :ANCHOR_COMPONENTS].astype(np.float32)
     train_groups = groups[train]
     by_group = (centred[train_groups == group] for group in range(membership.n_groups))
+    # Each group's mean less the overall mean, [groups, any].
     offsets = np.stack([members.sum(axis=0, dtype=float) / max(len(members), 1) for members in by_group])
     known = train_groups >= 0
     within_groups = (centred @ axes)[known] - (offsets @ axes)[train_groups[known]]
@@ -74,9 +78,10 @@ def anchor_targets(features: Rows, groups: Ints, train: Ints, strength: float) -
 
     def targets(rows: Ints) -> Matrix:
         x = features[rows]
-        chances = membership.chances(x - mean, groups[rows])
+        chances = membership.chances(x - mean, groups[rows])  # [rows, groups], one-hot where the group is known
         offset = chances @ offsets
         leading = (x - mean - offset) @ axes
+        # What the map changes in the leading components, back in the features' space, less the group's offset.
         move = (moved_by(leading, chances, maps) - leading) @ axes.T - offset
         return (x + min(strength, 1) * move).astype(np.float32)
 

@@ -1,4 +1,8 @@
-"""What a term is built from, and what it is given at each step."""
+"""What a term is built from, and what it is given at each step.
+
+A "target" is a vector that was computed for each row before training, such as a teacher's features, for a term to aim
+at. Projections are the projector's outputs.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The task type that ends in clusters."""
+"""The task type that ends in clusters. A task type fits the stages after the encoder, and scores the finished model."""
 
 from dataclasses import dataclass, replace
 from typing import cast
@@ -45,11 +45,11 @@ class Clustering:
         k = self.settings.k or 0
         if len(data.tasks) > 1:
             raise UserError("Clusters are scored against one label. Name just one in data.label.", code="one-label")
-        widest = max(len(column.names) for column in (data.groups, *data.tasks.values()))
-        if k > len(data.split) // 2 or k * widest > MAX_CELLS:
+        most_categories = max(len(column.names) for column in (data.groups, *data.tasks.values()))
+        if k > len(data.split) // 2 or k * most_categories > MAX_CELLS:
             raise UserError(
                 f"cluster.k={k} needs twice as many rows, and at most {MAX_CELLS // k:,} groups or classes. There are "
-                f"{len(data.split):,} and {widest}. Lower it.",
+                f"{len(data.split):,} and {most_categories}. Lower it.",
                 code="cluster-count",
             )
 
@@ -60,9 +60,10 @@ class Clustering:
     def fit(self, embedded: Embeddings, objective: Objective | None) -> list[Stage]:
         """Return the stage that assigns the clusters.
 
-        The clusters lie in the projector's space if that can do without the group, and else in the encoder's.
+        The clusters lie in the projector's space, unless there is no projector or it must be told the group. They then
+        lie in the encoder's. If training has learnt no centres there, k-means finds them.
         """
-        space = Layers((), ())
+        space = Layers((), ())  # the layers between the encoder and the centres
         centres = None
         if objective and objective.projector and not objective.group_inputs:
             space = as_layers(objective.projector)
@@ -99,12 +100,13 @@ class Clustering:
 def _thumbnails(data: Dataset, clusters: Ints, k: int) -> NDArray[np.uint8]:
     """Return images [clusters, THUMBNAILS, side, side, 3] of the members of the first `k` clusters.
 
-    They are random members, not the most typical ones, and the groups take turns. A table has none.
+    `clusters` [rows] holds each row's cluster. The members are random, not the most typical ones, and the groups take
+    turns. At most `MAX_CLUSTERS_SHOWN` clusters are shown, and none for a table.
     """
     shown = min(k, MAX_CLUSTERS_SHOWN) if isinstance(data.inputs, ImageInputs) else 0
-    sheet = np.full((shown, THUMBNAILS, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), 255, np.uint8)
+    thumbnails = np.full((shown, THUMBNAILS, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), 255, np.uint8)
     if not isinstance(data.inputs, ImageInputs) or not shown:
-        return sheet
+        return thumbnails
     shuffled = np.random.default_rng(0).permutation(len(clusters))
     groups = data.groups.codes
     rows = []
@@ -119,5 +121,5 @@ def _thumbnails(data: Dataset, clusters: Ints, k: int) -> NDArray[np.uint8]:
         rows += sorted(chosen, key=lambda row: groups[row])
         slots += [(cluster, column) for column in range(len(chosen))]
     for position, pixels in data.inputs.images.take(np.array(rows, int)).decoded(THUMBNAIL_SIZE):
-        sheet[slots[position]] = pixels
-    return sheet
+        thumbnails[slots[position]] = pixels
+    return thumbnails

@@ -1,4 +1,8 @@
-"""The components of a model before it is fitted. Every mistake in the settings surfaces when they are assembled."""
+"""The components of a model before it is fitted. Every mistake in the settings surfaces when they are assembled.
+
+`config.recipe` is the method's entry in core/methods.py. A "target" is a vector that is computed for each row before
+training, for a term to aim at.
+"""
 
 from dataclasses import dataclass
 
@@ -100,6 +104,7 @@ class Components:
             first: Stage = TableColumns(inputs.preprocessing)
         else:
             images = inputs.images
+            # The model decodes an image straight to the network's size, or else first to the size of the training pack.
             is_resized_once = networks.has_frozen_backbone or images.library
             decode_size = inputs.size if is_resized_once else inputs.stored_size
             first = Squares(inputs.size, decode_size, bits=images.bits, crop=images.crop, library=images.library)
@@ -135,7 +140,11 @@ def assemble(data: Dataset, config: Config, first_format: int = FORMAT) -> Compo
 def reassemble(
     data: Dataset, config: Config, model: Model, checksum: str | None, untouched: Pretrained | None
 ) -> Components:
-    """Return the components of a stored model, of which only the last stages are to be fitted again."""
+    """Return the components of a stored model, of which only the last stages are to be fitted again.
+
+    `checksum` is that of the pretrained weights that the model started from, and `untouched` is that network, if the
+    caller has it. A frozen backbone is its own untouched network.
+    """
     if model.backbone and checksum and not config.tunes_backbone:
         untouched = Pretrained(model.backbone.encoder, checksum)
     if isinstance(model.first, Squares):
@@ -147,7 +156,10 @@ def reassemble(
 
 
 def sampler_of(data: Dataset, config: Config, norm: NormPolicy | None = None, mixed: bool = False) -> BatchSampler:
-    """Return the sampler of the training rows. With `mixed`, batches mix the groups whatever the config says."""
+    """Return the sampler of the training rows. With `mixed`, batches mix the groups whatever the config says.
+
+    With a BatchNorm policy `norm`, a batch is shared out among the ranks as suits that policy, and else evenly.
+    """
     rows = data.rows(Split.TRAIN)
     mode = "mixed" if mixed else config.train.batches
     rank_shares = norm.rank_shares if norm else shares
@@ -170,6 +182,7 @@ def _task_type(data: Dataset, config: Config, stored: Model | None = None) -> Ta
     if config.clusters:
         clusters = stored.find(Clusters) if stored else None
         return Clustering(data, config.cluster, config.seed, clusters, shows_images=config.eval.show_images)
+    # The stored stages that cut the embedding to its width, and that round it to codes.
     sized = [stage for stage in stored.middle if isinstance(stage, Leading | Codes)] if stored else []
     quantising = Quantising(data, config) if config.quantises and not sized else None
     # Weights for a table can only be our own, even if the run that they came from is gone.

@@ -49,13 +49,14 @@ from ccl_dist.training.probing import measure_leakage
 from ccl_dist.training.runtime import local_runtime
 
 MIN_ROWS_TO_HOLD_OUT = 100
-LABEL = "the label y"
-LABEL_WEIGHT = 3.0
+LABEL = "the label y"  # the name of the column that y becomes
+LABEL_WEIGHT = 3.0  # of the supervised term
 AGAINST_LABEL = 5.0  # times the strength, since a label pulls the attribute back in
 LEAKY = 0.7  # an attacker's AUC above which `fit` warns
 _DATA_KEYS = """sensitive continuous sensitive_as_input drop keep screen categorical missing not_missing decimal
 day_first on_missing_sensitive known_fraction min_group_size bins""".split()
 _SETTINGS = (*"views. model. loss. train. cluster. hide. eval.erase".split(), *(f"data.{key}" for key in _DATA_KEYS))
+"""The beginnings of the config keys that `settings` may have."""
 
 
 class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -207,8 +208,8 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
 
     def _config(self, has_embeddings: bool, has_labels: bool) -> Config:
         """Return the config to train with: a preset, changed by the arguments, and then by `settings`."""
-        typed = flatten(self.settings or {}, "settings")
-        for key in typed:
+        user_settings = flatten(self.settings or {}, "settings")
+        for key in user_settings:
             if not key.startswith(_SETTINGS):
                 raise UserError(
                     f"{key} is no setting of FairEncoder, which reads no file and sees no label. Remove it.",
@@ -219,12 +220,12 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
             preset = "embeddings-hide" if has_embeddings else "table-hide"
         arguments = {"method": self.method, "hide.strength": self.strength, "seed": seed_of(self.random_state)}
         arguments |= {"data.on_missing_sensitive": "keep", "data.test_fraction": 0.16, "data.val_fraction": 0.05}
-        if self.max_dp is not None:
+        if self.max_dp is not None:  # the certification rows come out of the validation rows
             arguments |= {"data.test_fraction": 0.06, "data.val_fraction": 0.53, "eval.probe": "linear"}
-            typed = {"hide.max_dp": self.max_dp, "eval.confidence": self.confidence} | typed
+            user_settings = {"hide.max_dp": self.max_dp, "eval.confidence": self.confidence} | user_settings
         if has_labels:
             arguments |= {"loss.terms.supervised.weight": LABEL_WEIGHT, "hide.strength": AGAINST_LABEL * self.strength}
-        request = Request.of(preset).but(arguments) | Request.typed_in(typed)
+        request = Request.of(preset).but(arguments) | Request.typed_in(user_settings)
         refuse_unused([request])
         config = request.config
         if config.recipe.uses_labels:
@@ -236,7 +237,10 @@ class FairEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
 
 
 def _labels(y: Any, X: Any) -> pd.Series:
-    """Return y as numbered classes, so that no class is stored by name. A real-valued y counts by its quartiles."""
+    """Return y as numbered classes, so that no class is stored by name. A real-valued y counts by its quartiles.
+
+    X is only there to check that y has the same rows, in the same order.
+    """
     refuse_other_orders({"X": X, "y": y})
     values = frame_of({"y": y})["y"]
     if len(values) != len(X):
@@ -255,7 +259,7 @@ def _leakage(model: Model, data: Dataset, should_hide: bool) -> Leakage:
     x = by_parts(model.encode, cast(TableInputs, data.inputs).matrix)
     train, val, test = (Embedded(data.rows(split), x[data.rows(split)]) for split in Split)
     leakage = Leakage(measure_leakage(data, train, val, test))
-    least_auc = leakage.get(WORST, {}).get("low") or 0
+    least_auc = leakage.get(WORST, {}).get("low") or 0  # the low end of the best attacker's interval
     if should_hide and least_auc > LEAKY:
         warnings.warn(warning("leaks", f"{leakage} Add rows, or raise `strength`."), stacklevel=3)
     return leakage

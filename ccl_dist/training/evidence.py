@@ -2,6 +2,9 @@
 
 A new head is fitted on the features that it is then scored on. An old head was fitted on the untouched network's
 features, and is applied unchanged, as it would be in code that already runs.
+
+A "plain" probe is a head under no fairness limit. A "tally" [test rows, 2] counts for each row how often it spoke for
+an embedding and how often against it: see metrics/robustness.py.
 """
 
 from dataclasses import dataclass, replace
@@ -48,7 +51,8 @@ class Evidence:
     def with_baselines(self, untouched: Rows, leace: Eraser | None, is_same_space: bool) -> HeldOut:
         """Return the run's answers, beside those that the untouched features [rows, dim] give on the same rows.
 
-        Old heads can be put on the run's embeddings only if those lie in the same space, with no head in between.
+        Old heads can be put on the run's embeddings only if `is_same_space`: the encoder is the pretrained network
+        itself, with no other layers after it.
         """
         before = {split: Embedded(rows, untouched[rows]) for split, (rows, _) in self.ours.items()}
         old_heads = self._new_heads(before)
@@ -60,7 +64,8 @@ class Evidence:
             baselines["leace"] = self._answers(self._new_heads(erased), erased, with_tallies=True)
             baselines["leace_old_heads"] = self._answers(old_heads, erased)
         tallies = self._tallies(self.ours)
-        if self.held_out.unconstrained:  # or what a limit did would be put down to training
+        # Under limits, the run's plain probes are shown too, or what a limit did would be put down to training.
+        if self.held_out.unconstrained:
             baselines["plain_heads"] = self.held_out.answered(self.held_out.unconstrained, tallies)
         return replace(self.held_out, tallies=tallies, baselines=baselines)
 
@@ -82,6 +87,7 @@ class Evidence:
         for task in self.probing.tasks:
             parts = []
             for split in Split:
+                # `task.labels` holds only the labels that fitting may use, and so none of the test rows'.
                 labels = data.tasks[task.name] if split is Split.TEST else task.labels
                 parts.append((embedded[split].with_labels(labels), data.groups.codes[embedded[split].rows]))
             tallies[task.name]["tied_accuracy"] = tied_tally(parts, len(task.labels.names), len(data.groups.names))

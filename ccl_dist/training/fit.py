@@ -40,7 +40,11 @@ class Fitted(NamedTuple):
 def fit(
     components: Components, runtime: Runtime, callbacks: Sequence[Callback] = (), store: ImageStore | None = None
 ) -> Fitted | None:
-    """Train the encoder, embed the rows, and fit the stages after it. Every rank calls it; rank 0 gets the model."""
+    """Train the encoder, embed the rows, and fit the stages after it. Every rank calls it; rank 0 gets the model.
+
+    The task type, `components.task`, chooses those rows and fits those stages. `store` is the cache of images, by
+    default the one that the config names. It raises `Stopped` if a callback on any rank asks to stop.
+    """
 
     def stop_if_asked() -> None:
         is_asked_here = any(callback.wants_stop() for callback in callbacks)
@@ -49,17 +53,17 @@ def fit(
 
     is_main = distributed.is_main()
     loader, prepared = start(components, runtime.device, store)
-    with ExitStack() as together:
+    with ExitStack() as fitting_contexts:
         for callback in callbacks:
-            together.enter_context(callback.fitting(loader))
+            fitting_contexts.enter_context(callback.fitting(loader))
         if components.objective:
             components.trainer(loader, runtime).train(callbacks)
             merge_adapters(components.networks.live)
             if needs_recalibration(components):
                 recalibrate(components, loader)
-        reader = prepared.served_pixels or loader.reader
+        reader = prepared.served_pixels or loader.reader  # the images as the finished model will read them
         embedded = _embed(components, replace(loader, reader=reader, stop_if_asked=stop_if_asked))
-        runtime.leave()
+        runtime.leave()  # from here on, rank 0 works alone
     if not is_main:
         return None
     stop_if_asked()
@@ -93,7 +97,7 @@ def recalibrate(components: Components, loader: DataLoader) -> None:
 def _embed(components: Components, loader: DataLoader) -> Embeddings:
     """Pass the rows that the task type asks for through the trained networks. Every rank calls it."""
     network = components.networks.live.to(loader.device)
-    size = rows_at_a_time(components.config.train)
-    parts = {split: (rows, embed(network, loader, rows, size)) for split, rows in components.task.rows().items()}
+    batch_size = rows_at_a_time(components.config.train)
+    parts = {split: (rows, embed(network, loader, rows, batch_size)) for split, rows in components.task.rows().items()}
     dim = max(x.shape[1] for _, x in parts.values())  # a split without rows does not know it
     return {split: Embedded(rows, x.reshape(len(x), dim)) for split, (rows, x) in parts.items()}

@@ -82,7 +82,7 @@ class Trainer:
         self._poll = StopPoll(self.device)
 
     def train(self, callbacks: Sequence["Callback"] = ()) -> None:
-        """Go on to the last step, or until a callback on any rank asks to stop."""
+        """Go on to the last step, from any that a callback restores. Raise `Stopped` if any rank's callback asks."""
         log_every = min(self.settings.log_every, max(1, self.scheduled // 20))
         for callback in callbacks:
             callback.restore(self)
@@ -114,9 +114,9 @@ class Trainer:
         is_read = is_logged or self._reads_every_step() or self.is_due(self.settings.checkpoint_every, self.step + 1)
         stopping = False
         if is_read or self._poll.has_passed(self.step, wants_stop):
-            readings, stopping = self._read(loss, wants_stop)
+            loss_and_norm, stopping = self._read(loss, wants_stop)
             if is_logged:
-                logs |= readings | {"train/learning_rate": lr}
+                logs |= loss_and_norm | {"train/learning_rate": lr}
 
         if self.settings.clip_norm:
             torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.clip_norm)
@@ -149,15 +149,16 @@ class Trainer:
     def _read(self, loss: Tensor, wants_stop: bool) -> tuple[Logs, bool]:
         """Return the batch's loss and gradient norm as logs, and whether any rank wants to stop.
 
-        The numbers are summed over ranks, so all ranks fail or stop together.
+        It raises `RunError` if training has diverged. The numbers are summed over ranks, so all ranks fail or stop
+        together.
         """
         gradients = [weight.grad for weight in self.parameters if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         sums = distributed.all_sum(torch.stack([loss, norm, torch.full_like(loss, wants_stop)]))
         mean_loss, mean_norm, stops = (sums / distributed.world_size()).tolist()
         # Under fp16 an overflow is routine: the scaler skips that update. If no scale helps, the run has diverged.
-        is_skipped = self.scaler.is_enabled() and self.scaler.get_scale() >= 1
-        if not math.isfinite(mean_loss + mean_norm) and not is_skipped:
+        scaler_can_recover = self.scaler.is_enabled() and self.scaler.get_scale() >= 1
+        if not math.isfinite(mean_loss + mean_norm) and not scaler_can_recover:
             raise RunError(
                 f"The loss or its gradient is not finite at step {self.step + 1}, so the run stopped before it saved "
                 "that. Lower train.lr or raise loss.temperature, with a new `out`.",
@@ -166,11 +167,14 @@ class Trainer:
         return {"train/loss": mean_loss, "train/gradient_norm": mean_norm}, stops > 0
 
     def batches(self) -> Iterator[Batch]:
-        """Yield the batches still to come, a phase at a time, so that the objective may use the loader in between."""
+        """Yield the batches still to come, and tell the objective when a phase of its training begins.
+
+        The loader is asked for one phase at a time, so that the objective may use it in between.
+        """
         for phase, (start, stop) in enumerate(self.phases()):
             if start < stop:
                 self.objective.phase = phase
-            if start == self.step < stop:
+            if start == self.step < stop:  # a run that resumes within the phase has begun it already
                 self.objective.begin_phase(self.loader)
             asked = time.perf_counter()
             for batch in self.loader.batches(self.sampler, self.step, stop):

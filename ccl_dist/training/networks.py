@@ -1,4 +1,8 @@
-"""The networks of a run, built from their names."""
+"""The networks of a run, built from their names.
+
+A "head" here is no classifier. It is a small last part of the encoder, a bottleneck or an MLP, that some methods add
+after the encoder's "body", the named architecture. `config.recipe` is the method's entry in core/methods.py.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,7 +78,7 @@ class Networks:
 def build_networks(config: Config, input_shape: tuple[int, ...], n_groups: int, as_published: bool) -> Networks:
     """Build the networks that the config names. New weights are drawn from torch's global generator.
 
-    `as_published` has the meaning that it has in `Finder`.
+    `as_published` is false only for a run that an older release began, which keeps that release's way to read networks.
     """
     model = config.model
     method = config.recipe
@@ -83,12 +87,13 @@ def build_networks(config: Config, input_shape: tuple[int, ...], n_groups: int, 
         return _on_a_backbone(config, input_shape, n_groups, as_published)
     if method.encoder == "identity":
         model = model.model_copy(update={"encoder": "identity", "weights": None})
-    blueprint = _with_head(Finder(model, input_shape, as_published).find(), config, n_groups)
+    blueprint = _adapted_to_run(Finder(model, input_shape, as_published).find(), config, n_groups)
     encoder = blueprint.build(whole_patches=as_published)
     checksum = blueprint.checksum
     _refuse_without_weights(config, checksum)
     untouched = None
     if checksum and method.trains:
+        # Where training is to keep what the network knows, its BatchNorm keeps the pretrained statistics too.
         encoder.keeps_statistics = bool(config.train.pretrained_lr or model.trains_a_part or method.has("anchor"))
         choose_trained(encoder, model.train_blocks, model.lora_rank)
         takes_images = len(input_shape) == 3
@@ -145,13 +150,17 @@ def _on_a_backbone(config: Config, input_shape: tuple[int, ...], n_groups: int, 
     # The weights and the normalisation are the backbone's.
     on_features = model.model_copy(update={"encoder": name, "weights": None, "mean": None, "std": None})
     blueprint = Finder(on_features, (backbone.encoder.dim,)).find()
-    encoder = _with_head(blueprint, config, n_groups).build()
+    encoder = _adapted_to_run(blueprint, config, n_groups).build()
     untouched = Pretrained(backbone.encoder, checksum)
     return Networks(encoder, backbone, tunes_backbone=config.tunes_backbone, checksum=checksum, untouched=untouched)
 
 
-def _with_head(blueprint: Blueprint, config: Config, n_groups: int) -> Blueprint:
-    """Return the blueprint with the method's head, which replaces any that a stored encoder brings."""
+def _adapted_to_run(blueprint: Blueprint, config: Config, n_groups: int) -> Blueprint:
+    """Return the blueprint with what this run adds to the architecture: the number of groups, and the method's head.
+
+    The head is the encoder's own last part, with `hide.dim` outputs, and replaces any that a stored encoder brings. The
+    number of groups is only for a `transport` encoder, which has a map for each group.
+    """
     blueprint = blueprint.with_spec(groups=n_groups)
     match config.recipe.head:
         case "bottleneck":
@@ -162,6 +171,7 @@ def _with_head(blueprint: Blueprint, config: Config, n_groups: int) -> Blueprint
 
 
 def _teacher(config: Config, input_shape: tuple[int, ...], as_published: bool) -> Pretrained:
+    """Build `distill.teacher` for its own size of images. The dataset's `input_shape` only serves to refuse a table."""
     if len(input_shape) == 1:
         raise UserError("method=distill is for images. For a table or embeddings, use method=hide.", code="images-only")
     side = config.distill.teacher_size
@@ -170,6 +180,7 @@ def _teacher(config: Config, input_shape: tuple[int, ...], as_published: bool) -
 
 
 def _refuse_without_weights(config: Config, checksum: str | None) -> None:
+    """Refuse settings that need a pretrained encoder if it has no pretrained weights, and so no `checksum`."""
     remedy = "Name a pretrained network, as in model.encoder=facebook/dinov2-small."
     if not checksum and config.recipe.encoder == "pretrained":
         raise UserError(

@@ -17,7 +17,7 @@ ADAPTER_FACTOR = 10  # LoRA's two small factors move a layer much less than its 
 def build_optimizer(
     module: nn.Module, train: TrainConfig, pretrained: nn.Module | None = None
 ) -> torch.optim.Optimizer:
-    """Build the optimiser. Each of its groups has an `lr_share`, which is its factor on the schedule's learning rate.
+    """Build the optimiser. Each group of parameters has an `lr_share`, its factor on the schedule's learning rate.
 
     `pretrained` is the part of `module` that may learn more slowly than what is new, such as a head or a projector.
     """
@@ -51,7 +51,8 @@ def _pretrained_share(name: str, train: TrainConfig) -> float:
 def _lars(groups: list[dict[str, Any]], train: TrainConfig) -> torch.optim.Optimizer:
     from timm.optim import Lars
 
-    # Without weight decay a group is not rescaled either, as SimCLR has it for biases and BatchNorm.
+    # LARS rescales each tensor's step by its norm, but not in a group without weight decay, unless `always_adapt` is
+    # set. SimCLR leaves biases and BatchNorm, the vectors, without either.
     parted = []
     for group in groups:
         matrices = [weight for weight in group["params"] if weight.ndim > 1]

@@ -27,14 +27,18 @@ class StopPoll:
         self._arrived = torch.cuda.Event() if device.type == "cuda" else None
 
     def has_passed(self, step: int, wants_stop: bool) -> bool:
-        """Tell whether any rank wanted to stop at the last poll. All ranks ask at every step, and get one answer."""
+        """Tell whether the vote to stop has passed, which takes one rank's wish. All ranks get the same answer.
+
+        All ranks ask at the same steps. If a poll is due, this reads the last one and starts the next, with this rank's
+        `wants_stop`. Between polls the answer is no. A single rank needs no poll, and gets its own wish back.
+        """
         if distributed.world_size() == 1:
             return wants_stop
         if step < self._due:
             return False
-        stops, seconds = self._read()
+        stops, summed_step_seconds = self._read()
         # The clocks differ, so the ranks take the next step to poll at from the sum that they all have.
-        steps_between = int(SECONDS * distributed.world_size() / seconds) if seconds else 1
+        steps_between = int(SECONDS * distributed.world_size() / summed_step_seconds) if summed_step_seconds else 1
         self._due = step + steps_between
         self._take(step, wants_stop)
         return stops > 0

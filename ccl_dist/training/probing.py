@@ -1,4 +1,8 @@
-"""The task type that ends in a head for each label: a plain probe, or one within fairness constraints."""
+"""The task type that ends in a head for each label: a plain probe, or one within fairness constraints.
+
+A task type fits the stages after the encoder, and scores the finished model. A "plain" probe is under no limit. A
+"tally" [n, 2] counts how often each row spoke for the embedding and how often against: see metrics/robustness.py.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,6 +33,7 @@ from ccl_dist.training.quantising import MAX_IMAGES, Quantising, most_rows
 from ccl_dist.training.task import MIN_PROBE_ROWS, Task
 
 CURVES = (*HEADLINE, "auc", "worst_group_accuracy")
+"""The metrics that are followed during training."""
 
 
 @dataclass
@@ -103,8 +108,8 @@ class Probing:
         for stage in stages:
             train, val = (Embedded(part.rows, stage(part.x)) for part in (train, val))
         if self.settings.erase:
-            x, codes = train.known(groups).with_labels(groups)
-            eraser = EraserStage(fit_eraser(x, codes))
+            x, group_numbers = train.known(groups).with_labels(groups)
+            eraser = EraserStage(fit_eraser(x, group_numbers))
             stages.append(eraser)
             train, val = (Embedded(part.rows, eraser(part.x)) for part in (train, val))
         heads = {task.name: task.fit(train, val) for task in self.tasks}
@@ -112,6 +117,8 @@ class Probing:
 
     def curves(self, train: Embedded, val: Embedded) -> dict[str, float]:
         """Return the validation metrics of plain probes on the encoder's output, and a linear attacker's leakage.
+
+        These are the curves that are logged during training, from a sample of the rows.
 
         Codes and limits are left out: their searches take long, and a sample has too few rows for them.
         """
@@ -138,15 +145,15 @@ class Probing:
         if len(data.groups.names) < 2:
             return {}
         groups = data.groups.codes[rows]
-        ids = data.ids[rows]
+        ids = data.ids[rows]  # one person's rows have one id, and do not count as each other's neighbours
         return {
             task: {"robustness_index": neighbour_tally(part.x, labels.codes[rows], groups, ids)}
             for task, labels in data.tasks.items()
         }
 
     def _shares(self, tallies: dict[str, dict[str, Ints]], task: str, part: Embedded) -> dict[str, Estimate]:
-        """Turn one task's tallies into estimates, by the name of the metric."""
-        ids = self.data.ids[part.rows]
+        """Return each metric's share in favour of the embedding, from one task's tallies of the rows `part`."""
+        ids = self.data.ids[part.rows]  # one person's rows have one id, and are resampled together
         return {metric: share_in_favour(tally, ids) for metric, tally in tallies.get(task, {}).items()}
 
     def assess(self, model: Model, embedded: Embeddings) -> Assessment:
@@ -173,7 +180,10 @@ class Probing:
 
 
 def _linear_leakage(data: Dataset, train: Embedded, val: Embedded) -> dict[str, Estimate]:
-    """Return how well least squares, which takes no time, recovers the attribute of the validation rows."""
+    """Return how well least squares, which takes no time, recovers the attribute of the validation rows.
+
+    That is an AUC, or for a continuous attribute the R2 of its best recovered column. Too few rows give nothing.
+    """
     train = train.known(data.groups)
     val = val.known(data.groups)
     groups = data.groups.keep(val.rows)

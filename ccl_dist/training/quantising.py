@@ -1,4 +1,12 @@
-"""The stages that narrow an embedding and give it few distinct values, such as the most that `hide.max_dp` allows."""
+"""The stages that narrow an embedding and give it few distinct values, such as the most that `hide.max_dp` allows.
+
+An embedding's "size" is its width, with any codebook. No classifier on codes has a dp above the total "variation"
+between two groups' shares of the codes, so that is what is certified. The codebook is fitted on training rows, chosen
+on "selection" rows, and certified on "certification" rows. The last two divide the validation rows.
+
+constraints/variation.py has the statistics. The "room" is the true variation that the limit leaves beside the noise of
+the samples. A "forecast" estimates the certificate's bound from the selection rows.
+"""
 
 from dataclasses import dataclass
 
@@ -19,15 +27,15 @@ from ccl_dist.tables.splits import Split
 from ccl_dist.training.sizing import Size, Sizing
 
 SELECTION_SHARE = 0.25  # of the validation rows. The others are certification rows.
-SIZES = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-USED_ROOM = 0.75  # of the variation that noise leaves, since new rows show more than those that were fitted to
-ROOM = 0.97  # of the limit, for the forecast of the chosen codebook
+CODE_COUNTS = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+USED_ROOM = 0.75  # the share of the room that fitting aims at, since new rows show more variation than fitted ones
+FORECAST_SHARE = 0.97  # of the limit, within which the chosen codebook's forecast should lie
 MAX_TABLE_ROWS = 200_000
 MAX_IMAGES = 50_000
 
 
 def most_rows(data: Dataset, settings: EvalConfig) -> int:
-    """Resolve `eval.max_rows`."""
+    """Return `eval.max_rows` or its default: the most training rows, and the most validation rows, to embed."""
     return settings.max_rows or (MAX_IMAGES if isinstance(data.inputs, ImageInputs) else MAX_TABLE_ROWS)
 
 
@@ -70,8 +78,8 @@ class Quantising:
             )
         refuse_unfit_to_certify(self.data, was_fitted=True)
         rows = self.data.rows(Split.VAL)[: most_rows(self.data, self.config.eval)]
-        _, is_for_certification = self._parts(rows)
-        self._sample(rows[is_for_certification]).refuse_too_few(limit, int((~self.data.is_copy).sum()))
+        _, is_for_certification = self._selection_and_certification(rows)
+        self._sample(rows[is_for_certification]).refuse_too_few(limit, all_rows=int((~self.data.is_copy).sum()))
 
     def fit(self, train: Embedded, val: Embedded) -> list[Transform]:
         """Return the stages that follow the encoder, whose whole output `train` and `val` hold."""
@@ -90,36 +98,42 @@ class Quantising:
     def _certified(self, train: Embedded, val: Embedded, limit: float) -> tuple[Size, EncoderCertificate]:
         """Find the most codes that the limit allows, at the width that keeps the most of the row, and certify them."""
         narrowest, *wider = self.config.hide.widths
-        selection, certification = (val.where(part) for part in self._parts(val.rows))
+        selection, certification = (val.where(part) for part in self._selection_and_certification(val.rows))
         sizing = Sizing(self.data, self.config.hide, self.config.seed, train, selection)
         labels = self._labels(sizing.shuffled.rows)
         training_sample = self._sample(sizing.shuffled.rows[:MAX_ROWS])
         selection_sample = self._sample(selection.rows)
-        sample = self._sample(certification.rows)
+        certification_sample = self._sample(certification.rows)
+
+        def room(k: int) -> float:
+            return certification_sample.room(training_sample, k, limit)
 
         def fitted(width: int, k: int) -> Size:
-            variation = USED_ROOM * max(sample.room(training_sample, k, limit), 0)
+            variation = USED_ROOM * max(room(k), 0)
             return sizing.coded(width, k, variation, labels)
 
         def forecast(size: Size) -> float:
-            return sample.forecast(training_sample, selection_sample, size.codes(selection.x))
+            return certification_sample.forecast(training_sample, selection_sample, size.codes(selection.x))
 
+        # At the narrowest width, try ever more codes, until no room is left or three in a row are far over the limit.
         tried: list[Size] = []
         forecasts: list[float] = []
-        for k in SIZES:
-            if tried and (sample.room(training_sample, k, limit) < 0 or min(forecasts[-3:]) > 1.2 * limit):
+        for k in CODE_COUNTS:
+            if tried and (room(k) < 0 or min(forecasts[-3:]) > 1.2 * limit):
                 break
             tried.append(fitted(narrowest, k))
             forecasts.append(forecast(tried[-1]))
-        enough = max(ROOM * limit, min(forecasts))
-        chosen = max(position for position, bound in enumerate(forecasts) if bound <= enough)
+        acceptable_forecast = max(FORECAST_SHARE * limit, min(forecasts))  # if none is within the limit, the best
+        chosen = max(position for position, bound in enumerate(forecasts) if bound <= acceptable_forecast)
 
-        rivals = [fitted(width, SIZES[chosen]) for width in wider]
-        rivals = [size for size in rivals if forecast(size) <= enough]
+        # That many codes may keep more of the row if they are fitted to a wider embedding.
+        rivals = [fitted(width, CODE_COUNTS[chosen]) for width in wider]
+        rivals = [size for size in rivals if forecast(size) <= acceptable_forecast]
         best = sizing.worth_their_width([tried[chosen], *rivals])[-1]
 
+        # If the certificate misses the limit, fall back on ever fewer codes. Each miss widens the next bound.
         for misses, size in enumerate([best, *reversed(tried[:chosen])]):
-            certificate = sample.certify(size.codes(certification.x), size.n_codes, limit, misses)
+            certificate = certification_sample.certify(size.codes(certification.x), size.n_codes, limit, misses)
             if certificate.bound <= limit and certificate.codes >= FEWEST_CODES:
                 return size, certificate
         raise Uncertifiable(
@@ -128,17 +142,18 @@ class Quantising:
             code="not-certified",
         )
 
-    def _parts(self, rows: Ints) -> tuple[Mask, Mask]:
-        """Divide validation `rows` into selection rows and certification rows.
+    def _selection_and_certification(self, rows: Ints) -> tuple[Mask, Mask]:
+        """Divide validation `rows` [n], and return the masks [n] of the selection rows and the certification rows.
 
         A person's rows stay together, and anyone who also has a training row is in neither part.
         """
-        people = self.data.ids[rows]
+        people = self.data.ids[rows]  # numbers from 0, which are equal for one person's rows
         draws = generator(self.config.seed, Stream.SPLIT).random(self.data.ids.max() + 1)[people]
         is_new = ~np.isin(people, self.data.ids[self.data.rows(Split.TRAIN)])
         return is_new & (draws < SELECTION_SHARE), is_new & (draws >= SELECTION_SHARE)
 
     def _sample(self, rows: Ints) -> GroupSample:
+        """Return these rows' groups and people, in the form that estimates and bounds the variation."""
         return GroupSample(
             attribute=" & ".join(self.data.attributes),
             groups=self.data.groups.take(rows),

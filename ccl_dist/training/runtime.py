@@ -85,7 +85,7 @@ def _cuda_versions() -> str:
 
 
 def choose_precision(wanted: str, device: torch.device, input_shape: tuple[int, ...]) -> str:
-    """Resolve `train.precision` for an encoder that takes rows of `input_shape`."""
+    """Return "fp32", "bf16" or "fp16", for the `wanted` `train.precision` and an encoder of rows of `input_shape`."""
     if wanted == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
         wanted = os.environ["ACCELERATE_MIXED_PRECISION"]
     if wanted == "fp16" and device.type == "cpu":

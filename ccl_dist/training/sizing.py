@@ -1,6 +1,9 @@
 """Fit an embedding to its table: choose how many of the encoder's outputs to hand on, and how many codes.
 
 More of either keeps more of the row, and leaves more for an attacker. Both are measured on validation rows.
+
+Such a choice is a "size", and a size that keeps more is "richer". Its "leak" is an attacker's AUC on it. The "total
+variation" between two groups is half the sum of the differences between their shares of the codes.
 """
 
 from collections.abc import Iterator
@@ -28,7 +31,7 @@ TOLERATED_LEAK = 0.1
 NEGLIGIBLE = 0.01
 """A difference in AUC, or in the share of the row that is kept, for which it is not worth changing the size."""
 MIN_VALIDATION_ROWS = 50
-DECODED_ROWS = 5000
+DECODED_ROWS = 5000  # the most training rows, and the most validation rows, for measuring what a size keeps
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Size:
     """One way to hand the encoder's output on."""
 
     width: int
+    """How many of the encoder's outputs are kept, from the first."""
     codebook: Codebook | None = None
+    """What rounds those outputs to a few codes, if anything does."""
 
     def __call__(self, z: Matrix) -> Matrix:
         leading = z[:, : self.width]
@@ -62,7 +67,10 @@ class Sizing:
     val: Embedded
 
     def choose(self) -> Size:
-        """Return the richest size that the attackers cannot read, or else the richest of those that leak least."""
+        """Return the richest size that the attackers cannot read, or else the richest of those that leak least.
+
+        If no setting is `auto`, or the rows are too few to attack, it is the narrowest size, without any search.
+        """
         hide = self.settings
         can_attack = all(len(self.data.groups.keep(part.rows).names) > 1 for part in (self.train, self.val))
         if not hide.is_chosen or not can_attack or len(self.val.rows) < MIN_VALIDATION_ROWS:
@@ -78,7 +86,7 @@ class Sizing:
         return next(size for size, leak in leaks if leak <= least + NEGLIGIBLE)
 
     def worth_their_width(self, sizes: list[Size]) -> list[Size]:
-        """Filter sizes that grow wider: keep the first, and each that keeps clearly more of the row than the last."""
+        """Filter sizes that grow wider: take the first, and each that keeps clearly more than the last one taken."""
         worth = []
         most_kept = -np.inf
         for size in sizes:
@@ -91,15 +99,22 @@ class Sizing:
     def coded(
         self, width: int, codes: int | None, variation: float | None = None, labels: Matrix | None = None
     ) -> Size:
-        """Fit so many `codes` to the first `width` outputs. `fit_codebook` describes the other arguments."""
+        """Return the size with at most so many `codes`, if any, fitted to the first `width` outputs.
+
+        With a total `variation`, fitting aims to keep any two groups' shares of the codes within it.
+        With one-hot `labels` [training rows, classes], in the order of `shuffled`, they keep the labels above all.
+        """
         if codes is None:
             return Size(width)
         rows, z = self.shuffled
         groups = self.data.conditions[rows]
-        return Size(width, fit_codebook(z[:, :width], codes, self.seed, groups, variation, labels, self.data.ids[rows]))
+        people = self.data.ids[rows]
+        codebook = fit_codebook(z[:, :width], codes, self.seed, groups, allowed=variation, labels=labels, ids=people)
+        return Size(width, codebook)
 
     @property
     def _tolerated_leak(self) -> float:
+        """How far an attacker's AUC may lie above 0.5. At a strength of 0, any AUC is tolerated."""
         return TOLERATED_LEAK / self.settings.strength if self.settings.strength else 0.5
 
     def _share_kept(self, size: Size) -> float:
@@ -107,12 +122,13 @@ class Sizing:
         from sklearn.linear_model import Ridge
         from sklearn.metrics import r2_score
 
-        (fitted_on, rows), (scored_on, new_rows) = self._decoded
-        decoder = Ridge().fit(_as_features(size, fitted_on), rows)
-        return r2_score(new_rows, decoder.predict(_as_features(size, scored_on)), multioutput="variance_weighted")
+        (train_outputs, train_inputs), (val_outputs, val_inputs) = self._outputs_and_inputs
+        decoder = Ridge().fit(_as_features(size, train_outputs), train_inputs)
+        recovered = decoder.predict(_as_features(size, val_outputs))
+        return r2_score(val_inputs, recovered, multioutput="variance_weighted")
 
     def _richest_first(self) -> Iterator[Size]:
-        """Yield the sizes to try. Codes lose more of a wide embedding, so they are tried on the narrowest alone."""
+        """Yield the sizes to try. Codes lose more of a wide embedding, so `auto` tries them on the narrowest."""
         hide = self.settings
         fixed_codes = None if hide.codes == "auto" else hide.codes
         yield from reversed(self.worth_their_width([self.coded(width, fixed_codes) for width in hide.widths]))
@@ -122,9 +138,10 @@ class Sizing:
             yield self.coded(hide.widths[0], codes)
         # Training may have left much of the group in, as it does where a table's few columns all follow the group.
         for multiple in VARIATIONS:
-            yield self.coded(hide.widths[0], CODES[-1], multiple * self._tolerated_leak)
+            yield self.coded(hide.widths[0], CODES[-1], variation=multiple * self._tolerated_leak)
 
     def _leak(self, size: Size) -> float:
+        """Return the AUC on the validation rows of an attacker that has learnt from the training rows at this size."""
         groups = self.data.groups
         train, val = (Embedded(part.rows, size(part.x)).with_labels(groups) for part in (self.train, self.val))
         return quick_auc(train, val, len(groups.names))
@@ -136,15 +153,15 @@ class Sizing:
         return Embedded(self.train.rows[order], self.train.x[order])
 
     @cached_property
-    def _decoded(self) -> list[tuple[Matrix, Floats]]:
+    def _outputs_and_inputs(self) -> list[tuple[Matrix, Floats]]:
         """The encoder's output and the inputs less their group's mean, for some training and some validation rows."""
         assert isinstance(self.data.inputs, TableInputs)
-        found = []
+        pairs = []
         for part in (self.shuffled, self.val):
             rows = part.rows[:DECODED_ROWS]
             centred = _within_groups(self.data.inputs.matrix[rows], self.data.conditions[rows])
-            found.append((part.x[:DECODED_ROWS], centred))
-        return found
+            pairs.append((part.x[:DECODED_ROWS], centred))
+        return pairs
 
 
 def _as_features(size: Size, z: Matrix) -> Matrix:

@@ -1,4 +1,9 @@
-"""The three steps between assembling a model and training it: prepare the data, initialise, and build the loader."""
+"""The three steps between assembling a model and training it: prepare the data, initialise, and build the loader.
+
+A "product" is something that the cache holds for every image: a `Pack` of its pixels, or an `Extraction` of a
+pretrained network's features. A "target" is a vector for each row that a term aims at: see methods/targets.py.
+`data.conditions` are the groups as training sees them, where a rare group counts as not known.
+"""
 
 from dataclasses import dataclass
 
@@ -38,7 +43,10 @@ class Prepared:
 
 
 def start(components: Components, device: torch.device, store: ImageStore | None = None) -> tuple[DataLoader, Prepared]:
-    """Prepare the data, initialise the model and build the loader. Every rank calls it."""
+    """Prepare the data, initialise the model and build the loader. Every rank calls it.
+
+    It also shows the terms a sample of their targets.
+    """
     prepared = distributed.together(lambda: prepare_data(components, device, store))
     if not components.is_stored:
         initialise_model(components, prepared)
@@ -85,8 +93,9 @@ def prepare_data(components: Components, device: torch.device, store: ImageStore
 def _served_pack(components: Components, pack: object, store: ImageStore) -> Pack | None:
     """Return the pack that evaluation reads, or None if the `pack` for training will do.
 
-    They differ in two cases. A network from a library has its files resized only once, straight to its own size. And a
-    JPEG pack that the user did not ask for must not change the figures.
+    Evaluation must see the pixels that the finished model will see, which differ in two cases. For a network of timm or
+    transformers, images are resized only once, straight to its own size. And a JPEG pack that the user did not ask for
+    must not change the figures.
     """
     inputs = components.data.inputs
     config = components.config
@@ -109,7 +118,8 @@ def initialise_model(components: Components, prepared: Prepared) -> None:
     has_stored_weights = networks.checksum and not networks.backbone  # those include the maps
     if isinstance(body, Transport) and not has_stored_weights:
         rows = _shuffled_rows(components)[:TRANSPORT_ROWS]
-        # Without the term that measures what the maps leave of the groups, they start as the principal components.
+        # Only a method with the term `dependence`, which measures what the maps leave of the groups, moves the groups.
+        # For any other, the groups are withheld, and the maps just give the principal components.
         moves_groups = config.recipe.has("dependence") and config.hide.strength > 0
         groups = components.data.conditions[rows] if moves_groups else np.full(len(rows), MISSING)
         fit_transport(body, _encoder_inputs(components, prepared)[rows], groups)
@@ -124,8 +134,8 @@ def build_loader(components: Components, prepared: Prepared, device: torch.devic
     names = components.objective.targets if components.objective else []
     made = {name: _target(name, components, prepared) for name in names}
     targets = {name: values for name, values in made.items() if values is not None}
-    fused = config.train.compile and device.type != "cpu"  # a CPU's own kernels beat the compiler's
-    views = ImageViews(config.views, inputs.size, fused)
+    compiles_views = config.train.compile and device.type != "cpu"  # a CPU's own kernels beat the compiler's
+    views = ImageViews(config.views, inputs.size, fused=compiles_views)
     return DataLoader(prepared.pixels, views, config.seed, device, targets)
 
 
@@ -161,9 +171,9 @@ def _loader_of_rows(components: Components, matrix: Rows, device: torch.device) 
     config = components.config
     data = components.data
     views = TableViews(config.views)
-    if components.objective:  # only training needs donors and neighbours
+    if components.objective:  # only training makes views, which take values from other training rows
         groups = data.conditions if config.recipe.uses_groups else np.zeros_like(data.conditions)
-        widths = [1] * components.networks.input_shape[0]
+        widths = [1] * components.networks.input_shape[0]  # each column's number of features
         if isinstance(data.inputs, TableInputs):
             widths = [column.width for column in data.inputs.preprocessing.features]
         rows = _shuffled_rows(components)

@@ -1,4 +1,9 @@
-"""One label's head: fitting it, as a plain probe or within fairness limits, and scoring it."""
+"""One label's head: fitting it, as a plain probe or within fairness limits, and scoring it.
+
+A "plain" probe is under no limit. `Annotations` hold what limits need to know of some rows: their labels, their groups,
+and `ids` that are equal for one person's rows. A head's `answer` begins with its scores [n, classes], of which the
+highest is the prediction.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -49,7 +54,7 @@ class Task:
     def __post_init__(self) -> None:
         if not self.settings.limits:
             return
-        reason = self.data.findings.outcomes.get(self.name)
+        reason = self.data.findings.outcomes.get(self.name)  # screening has one if an input gives this label away
         if reason:
             raise UserError(reason, code="label-leak")
         if self.settings.confidence:
@@ -66,9 +71,10 @@ class Task:
         positive = self.data.settings.positive
         classes = self.labels.names
         is_named = positive is not None and (not isinstance(positive, dict) or self.name in positive)
-        is_rule = readings_of(self.name) and readings_of(classes[-1])  # a label such as `age>30`
+        # A label such as `age>30` says which class is positive. `readings_of` is empty for a text that is no such rule.
+        is_rule = readings_of(self.name) and readings_of(classes[-1])
         if len(classes) == 2 and not is_named and not is_rule:
-            favourable_class(self.name, classes, self.settings.limits, "data.positive")
+            favourable_class(self.name, classes, self.settings.limits, "data.positive")  # only for its refusal
 
     @cached_property
     def labels(self) -> Categories:
@@ -83,15 +89,18 @@ class Task:
         return len(self.labels.keep(train.rows).names) > 1 and bool(self.labels.keep(val.rows).names)
 
     def fit_plain(self, train: Embedded, val: Embedded) -> Probe | Neighbours:
-        """Fit the probe that the settings ask for, under no limit."""
+        """Fit the probe that the settings ask for, under no limit.
+
+        Under `eval.balanced`, every class counts the same, or with "cells" every combination of class and group.
+        """
         settings = self.settings
         n_classes = len(self.labels.names)
         parts = train.known(self.labels), val.known(self.labels)
         fitted_on, chosen_on = (part.with_labels(self.labels) for part in parts)
-        cells = self.labels.codes
+        strata = self.labels.codes  # a number for each row, which is equal for the rows that are weighted together
         if settings.balanced == "cells":
-            cells = cells + n_classes * self.data.groups.codes
-        weights = [equal_weights(cells[part.rows]) if settings.balanced else None for part in parts]
+            strata = strata + n_classes * self.data.groups.codes  # another number for each class in each group
+        weights = [equal_weights(strata[part.rows]) if settings.balanced else None for part in parts]
         if settings.probe == "knn":
             return Neighbours.of(fitted_on, n_classes, weights[0])
         if settings.balanced == "cells":
@@ -100,7 +109,7 @@ class Task:
         return probe.balanced(fitted_on.y) if settings.balanced else probe
 
     def fit(self, train: Embedded, val: Embedded) -> Head:
-        """Fit and return the head. This also sets `plain`, the probe under no limit, and `validation_scores`."""
+        """Fit and return the head. This also sets `plain`, `validation_scores` and, under limits, `solution`."""
         self.plain = self.fit_plain(train, val)
         if not self.settings.limits:
             self.validation_scores = self.plain.probabilities(val.x)
@@ -132,7 +141,10 @@ class Task:
         return score_probabilities(labels.take(rows), scores, groups.take(rows), self.data.ids[rows])
 
     def assess(self, model: Model, test: Embedded) -> dict[str, Any]:
-        """Score the head on the test rows, and return the task's object of metrics.json."""
+        """Score the head on the test rows, and return the task's object of metrics.json.
+
+        Under limits, that also has warnings about their price, and a "budget" with the limits and how they were met.
+        """
         scores = self.head.answer(test.x)[0]
         tested = self.score(test.rows, scores).to_dict()
         if not self.solution:
@@ -146,7 +158,7 @@ class Task:
         limits = self.settings.limits
         ours = self.score(test.rows, scores).metrics
         plain = self.score(test.rows, self.plain.probabilities(test.x)).metrics
-        for gap in HEADLINE[1:]:
+        for gap in HEADLINE[1:]:  # all but the accuracy
             if gap not in limits and difference(gap, [ours[gap]], [plain[gap]]).verdict == "worse":
                 text = f"The limits widened {gap} from {plain[gap].value:.3f} to {ours[gap].value:.3f}."
                 tested["flags"].append(warning("widened", text))
@@ -180,6 +192,7 @@ class Task:
             return []
 
         def decide(x: Matrix) -> Ints:
+            """Return the predictions [2, n] for encoded rows x [n, features]: within the limits, and without them."""
             x = model.encode(x)
             return np.stack([head.answer(x)[0].argmax(axis=1) for head in (self.head, self.plain)])
 
@@ -210,7 +223,9 @@ class Task:
     def _held_out(self, annotations: Annotations, n_train: int) -> tuple[Ints, Ints]:
         """Return the rows that the head is trained on, and the certification rows.
 
-        Both are positions in `annotations`, which holds `n_train` training rows and then the validation rows.
+        Both are positions in `annotations`, which holds `n_train` training rows and then the validation rows. If the
+        embedding was fitted to the training rows, only validation rows of other people can certify. Otherwise some
+        training rows may be held out to join the validation rows.
         """
         is_val = np.arange(len(annotations.ids)) >= n_train
         rng = np.random.default_rng(self.seed)
@@ -221,7 +236,10 @@ class Task:
         return hold_out(Constraints.of(self.settings), annotations, self.seed, must_certify)
 
     def _learn(self, x: Matrix, rows: Ints, targets: Ints, n_classes: int) -> Probe:
-        """Fit a probe for the `targets` of these rows of x, which come in random order. A tenth selects the probe."""
+        """Fit a probe that predicts the classes `targets` [n] of these `rows` [n] of x, which come in random order.
+
+        The first tenth selects the probe. With too few rows or one class, the probe just gives the classes' shares.
+        """
         cut = max(1, len(targets) // 10)
         if len(targets) < MIN_PROBE_ROWS or len(np.unique(targets[cut:])) < 2:
             return probe_of_shares(x.shape[1], targets, n_classes)
