@@ -37,7 +37,7 @@ def _takes_two_bytes(encoding: str) -> bool:
 
 
 def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
-    """Return chardet's guess. Where it is unsure, the user is asked."""
+    """Return chardet's guess, unless another that it finds half as likely reads the file otherwise."""
     import chardet
 
     guesses = chardet.detect_all(

@@ -42,20 +42,21 @@ class Plan:
         """
         root.mkdir(parents=True, exist_ok=True)
         with locked(root / "lock"):
-            items = None
             for path in root.glob(f"*/{PLAN}"):
                 with suppress(OSError, ValueError, EOFError):
-                    items = np.load(path, allow_pickle=False)
-            is_new = items is None
-            if items is None:
-                items = items_to_do()
-            folder = root / fingerprint(items)
-            if is_new and len(items):
+                    parts = _divided(np.load(path, allow_pickle=False), part_size)
+                    if path.parent.name == fingerprint(*parts):  # or its marks are those of other parts
+                        return cls(path.parent, parts, is_new=False)
+
+            items = items_to_do()
+            parts = _divided(items, part_size)
+            folder = root / fingerprint(*parts)
+            if len(items):
                 shutil.rmtree(folder, ignore_errors=True)
                 content = io.BytesIO()
                 np.save(content, items)
                 write_bytes(folder / PLAN, content.getvalue())
-        return cls(folder, _divided(items, part_size), is_new)
+        return cls(folder, parts, is_new=True)
 
     def carry_out(self, work: Callable[[Ints, Path], None], on_done: Callable[[Ints], None]) -> None:
         """Do each part that is free, and then wait for the rest. `work` gets a part, and a folder for scratch files.

@@ -135,7 +135,10 @@ def _is_abandoned(plan_folder: Path) -> bool:
     While they work, it holds their plan, which is the list of images to read, and a mark for each part that is done.
     A finished job leaves only a lock file there. A job that was cut short is given that day in which to go on.
     """
-    newest = max(path.stat().st_mtime for path in (plan_folder, *plan_folder.rglob("*")))
+    try:
+        newest = max(path.stat().st_mtime for path in (plan_folder, *plan_folder.rglob("*")))
+    except FileNotFoundError:  # a running job has just removed a file
+        return False
     return newest < time.time() - DAY
 
 

@@ -215,6 +215,7 @@ class _Sample(ImageStore):
     """The disk space that one image takes, in the `pack` and in the `features`."""
     packed_bytes: dict[str, float] = field(default_factory=dict)
     """The size of one packed image, in each encoding."""
+    _measured: set[Path] = field(default_factory=set)
 
     def open(self, images: Images, products: Sequence[Product], rows: Ints | None = None) -> list[Mapped]:
         """Make the products of the sample alone, and repeat its records until every image has one.
@@ -243,8 +244,11 @@ class _Sample(ImageStore):
         (records,) = super().open(sample, [product])
         work, kind = ("decoding", "pack") if isinstance(product, Pack) else ("features", "features")
         # The images of the warm-up were in the cache already, so they took none of this time.
-        self.seconds_each[work] = (time.perf_counter() - started) / (len(sample) - warm_up)
-        self.bytes_each[kind] = records.located.length.mean() + SHARD_BYTES_EACH
+        seconds = (time.perf_counter() - started) / (len(sample) - warm_up)
+        if product.shards.folder not in self._measured:  # a teacher may be the untouched network too
+            self._measured.add(product.shards.folder)
+            self.seconds_each[work] = self.seconds_each.get(work, 0) + seconds
+            self.bytes_each[kind] = self.bytes_each.get(kind, 0) + records.located.length.mean() + SHARD_BYTES_EACH
         return records
 
     def _readable_sample(self, images: AnyImages) -> AnyImages:

@@ -134,14 +134,16 @@ class Numbers:
 
 def read_numbers(table: Table, column: str, file_marks: Callable[[], set[str]] | None = None) -> Numbers:
     """Read a column that no model knows yet. Readers of many columns pass a cached `marks_in_file`."""
-    return _read(table, column, partial(_mark_in_training, in_file=file_marks or partial(marks_in_file, table)))
+    choose_mark = partial(_mark_in_training, in_file=file_marks or partial(marks_in_file, table))
+    return _read(table, column, choose_mark, partial(_choose_quickly, choose_mark=choose_mark))
 
 
 def read_known_numbers(table: Table, column: str, trained_mark: str | None) -> Numbers:
     """Read an input of a trained model, so that no cell's value depends on another cell."""
     expected = table.conventions.decimal or trained_mark
     is_point = expected == "point" or (expected is None and table.conventions.separator == ",")
-    return _read(table, column, partial(_mark_for_model, expected=expected), is_point)
+    choose_mark = partial(_mark_for_model, expected=expected)
+    return _read(table, column, choose_mark, (lambda _: "point") if is_point else choose_mark)
 
 
 def require_numbers(table: Table, column: str, remedy: str) -> Floats:
@@ -160,15 +162,15 @@ def marks_in_file(table: Table) -> set[str]:
     return proven
 
 
-def _read(table: Table, column: str, choose_mark: ChooseMark, is_point: bool = False) -> Numbers:
-    """Read a column of any type. `choose_mark` settles the mark of text, unless `is_point` has settled it already."""
+def _read(table: Table, column: str, choose_mark: ChooseMark, choose_plain: ChooseMark) -> Numbers:
+    """Read a column of any type. `choose_mark` settles the mark of text, and `choose_plain` that of text like 1.5."""
     cells = table[column]
     if cell_type(cells) is CellType.NUMBER or pd.api.types.infer_dtype(cells) == "boolean":
         numbers = Numbers(_floats(cells), np.zeros(len(cells), bool))
     elif cell_type(cells) is CellType.DURATION:
         numbers = Numbers(_floats(pa.array(cells).cast(pa.int64()).to_pandas()), np.zeros(len(cells), bool))
     else:
-        numbers = _parse(table, column, choose_mark, is_point)
+        numbers = _parse(table, column, choose_mark, choose_plain)
     infinite = np.isinf(numbers.values)
     if not infinite.any() and not table.conventions.missing:
         return numbers
@@ -183,14 +185,14 @@ def _floats(cells: pd.Series) -> Floats:
     return cells.to_numpy(np.float64, na_value=np.nan)
 
 
-def _parse(table: Table, column: str, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+def _parse(table: Table, column: str, choose_mark: ChooseMark, choose_plain: ChooseMark) -> Numbers:
     cells = table[column]
     text = table.text(column)
     if cells.dtype not in (object, "category") and not table.conventions.missing:
         with suppress(pa.ArrowInvalid):  # most columns have no gap, and looking for one takes longer than parsing
             values = text.cast(pa.float64()).to_numpy()
             if not np.isnan(values).any():
-                return _with_mark(values, Marks(table, column, text), choose_mark, is_point)
+                return _with_mark(values, Marks(table, column, text), choose_mark, choose_plain)
     # A worksheet stores numbers beside words. No decimal mark applies to those.
     stored = np.zeros(len(cells), bool)
     if cells.dtype in (object, "category") and pd.api.types.infer_dtype(cells) != "string":
@@ -199,7 +201,7 @@ def _parse(table: Table, column: str, choose_mark: ChooseMark, is_point: bool) -
     if skipped.any():
         text = pc.if_else(skipped, "0", text)
 
-    numbers = _parse_text(Marks(table, column, text), choose_mark, is_point)
+    numbers = _parse_text(Marks(table, column, text), choose_mark, choose_plain)
     if not skipped.any():
         return numbers
     values = np.where(skipped, np.nan, numbers.values)
@@ -207,25 +209,25 @@ def _parse(table: Table, column: str, choose_mark: ChooseMark, is_point: bool) -
     return replace(numbers, values=values)
 
 
-def _parse_text(marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+def _parse_text(marks: Marks, choose_mark: ChooseMark, choose_plain: ChooseMark) -> Numbers:
     try:  # most columns need no more than Arrow's own parser
         values = marks.text.cast(pa.float64()).to_numpy()
     except pa.ArrowInvalid:
         return _parse_written(marks, choose_mark)
-    return _with_mark(values, marks, choose_mark, is_point)
+    return _with_mark(values, marks, choose_mark, choose_plain)
 
 
-def _with_mark(values: Floats, marks: Marks, choose_mark: ChooseMark, is_point: bool) -> Numbers:
+def _with_mark(values: Floats, marks: Marks, choose_mark: ChooseMark, choose_plain: ChooseMark) -> Numbers:
     """Keep the `values` that Arrow has parsed, unless the points in them turn out to set off thousands."""
     mark = None
     stretches = (marks.text[:FIRST_CELLS], marks.text)  # an early point saves searching the whole column
     if any(pc.any(pc.match_substring(text, ".")).as_py() for text in stretches):
-        mark = "point" if is_point else _choose_quickly(marks, choose_mark)
+        mark = choose_plain(marks)
     return _parse_written(marks, choose_mark) if mark == "comma" else Numbers(values, np.isnan(values), mark)
 
 
 def _choose_quickly(marks: Marks, choose_mark: ChooseMark) -> str:
-    """Choose the mark of a column without commas. If its first cells give a point, no later one can say otherwise."""
+    """Learn the mark of a column without commas. If its first cells give a point, no later one can say otherwise."""
     with suppress(UserError):
         if choose_mark(replace(marks, text=marks.text[:FIRST_CELLS])) == "point":
             return "point"

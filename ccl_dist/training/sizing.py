@@ -20,6 +20,7 @@ from ccl_dist.data.dataset import Dataset, TableInputs
 from ccl_dist.metrics.leakage import quick_auc
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.nn.codebook import fit_codebook
+from ccl_dist.tables.categories import MISSING
 
 CODES = (2048, 512, 128)
 CAUTIOUS_CODES = 512
@@ -87,6 +88,8 @@ class Sizing:
 
     def worth_their_width(self, sizes: list[Size]) -> list[Size]:
         """Filter sizes that grow wider: take the first, and each that keeps clearly more than the last one taken."""
+        if len(sizes) == 1:  # as for images, which have no row to decode
+            return sizes
         worth = []
         most_kept = -np.inf
         for size in sizes:
@@ -137,6 +140,8 @@ class Sizing:
         for codes in CODES:
             yield self.coded(hide.widths[0], codes)
         # Training may have left much of the group in, as it does where a table's few columns all follow the group.
+        if (self.data.conditions[self.train.rows] == MISSING).all():
+            return
         for multiple in VARIATIONS:
             yield self.coded(hide.widths[0], CODES[-1], variation=multiple * self._tolerated_leak)
 
