@@ -1,6 +1,7 @@
 """Listing and reading the files in a folder, also those inside zip and tar archives and Parquet files.
 
-Nothing is ever unpacked onto the disk.
+A file inside an archive is a "member" of it. In a Parquet file, one row's value in a column of bytes counts as a
+member. Nothing is ever unpacked onto the disk.
 """
 
 import bz2
@@ -22,8 +23,8 @@ import numpy as np
 from ccl_dist.core.errors import UserError
 
 MAX_EXPANSION = 200  # times the archive's size; photographs reach 1 and tables about 20
-ALWAYS_ALLOWED_BYTES = 1 << 30
-MAX_MEMBER_BYTES = 1 << 30
+ALWAYS_ALLOWED_BYTES = 1 << 30  # any archive may expand to this much, however small it is
+MAX_MEMBER_BYTES = 1 << 30  # the limit on any file that is read whole, in an archive or on the disk
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError, RuntimeError)
 
@@ -44,6 +45,7 @@ class File(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> "File":
+        """Return the file that lies on the disk at `path`."""
         return cls(path.name, path)
 
     @property
@@ -107,6 +109,7 @@ class FileReader(ExitStack):
     _archive: Path | None = None
 
     def read(self, file: File) -> bytes:
+        """Return the file's content. A file that is too large, or a damaged archive, raises a `UserError`."""
         if file.member is None:
             return read_bytes(file.path)
         _check_size(file, file.size)
@@ -128,38 +131,43 @@ class FileReader(ExitStack):
         return partial(_read_from_tar, self.enter_context(tarfile.open(first.path)))
 
     def _open_parquet(self, first: File) -> Callable[[File], bytes]:
+        """Do `_open` for a Parquet file. The reader serves the column of `first`, and keeps the last row group."""
         import pyarrow.parquet as pq
 
         parquet = self.enter_context(pq.ParquetFile(first.path))
-        group_sizes = [parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups)]
-        starts = np.cumsum([0, *group_sizes])
+        row_counts = [parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups)]
+        first_rows = np.cumsum([0, *row_counts])  # where each row group starts
 
         @lru_cache(1)
-        def cells_of(group: int) -> Any:
-            return parquet.read_row_group(group, [first.member]).column(0)
+        def values_of(row_group: int) -> Any:
+            return parquet.read_row_group(row_group, [first.member]).column(0)
 
         def read(file: File) -> bytes:
-            group = int(np.searchsorted(starts, file.offset, side="right")) - 1
+            row_group = int(np.searchsorted(first_rows, file.offset, side="right")) - 1
             try:
-                cell = cells_of(group)[file.offset - starts[group]].as_py()
+                value = values_of(row_group)[file.offset - first_rows[row_group]].as_py()
             except (OSError, ValueError) as error:
                 raise UserError(
                     f"{file.path} is not a whole Parquet file ({error}). Download it again.", code="damaged-file"
                 ) from error
-            return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+            # Hugging Face stores an image as a struct with the field "bytes". A null counts as an empty file.
+            return (value["bytes"] if isinstance(value, dict) else value) or b""
 
         return read
 
 
 def read_bytes(path: Path | bytes) -> bytes:
-    """Read a file on the disk, unless it is too large."""
+    """Read a file on the disk. One that is over `MAX_MEMBER_BYTES` raises a `UserError`."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (making a Path takes as long as reading a small image)
         _check_size(os.fsdecode(path), os.fstat(file.fileno()).st_size)
         return file.readall()
 
 
 def read_each(files: Sequence[File], reader: FileReader | None = None) -> Iterator[tuple[int, bytes]]:
-    """Yield each file's position in `files` and its content, in the order that takes one pass over each archive."""
+    """Yield each file's position in `files` and its content, in the order that takes one pass over each archive.
+
+    A `reader` that the caller gives is left open, so that the next call can go on in the same archive.
+    """
     with nullcontext(reader) if reader else FileReader() as reader:
         for position in sorted(range(len(files)), key=lambda i: (files[i].path, files[i].offset)):
             yield position, reader.read(files[position])
@@ -212,7 +220,7 @@ def walk(root: Path) -> Iterator[Folder]:
     seen = set()  # links are followed, and could lead in a circle
     for path, subfolders, files in os.walk(top, followlinks=True, onerror=_fail):
         seen.add(os.path.realpath(path))
-        subfolders[:] = sorted(
+        subfolders[:] = sorted(  # in place, since os.walk descends into what this list holds
             name for name in subfolders if not _is_litter(name) and os.path.realpath(path + b"/" + name) not in seen
         )
         prefix = b"" if path == top else path[len(top) :].lstrip(b"/") + b"/"
@@ -230,7 +238,10 @@ def _is_litter(name: bytes) -> bool:
 
 
 def members(path: Path) -> Iterator[Member]:
-    """Yield the regular files of an archive, in their stored order. Links and hidden files are left out."""
+    """Yield the regular files of an archive, in their stored order. Links and hidden files are left out.
+
+    An archive that is absent, is damaged or expands beyond its `allowance` raises a `UserError`.
+    """
     if not path.exists():
         raise UserError(
             f"{path} is a link to a file that is not there. Mount its disk, or remove the link.", code="dead-link"

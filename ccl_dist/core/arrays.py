@@ -47,7 +47,10 @@ class Computed:
 
 
 def namespace(x: Array) -> Any:
-    """Return the module that made `x`, numpy or torch. torch accepts numpy's names for all that heads need."""
+    """Return the module that made `x`, numpy or torch.
+
+    torch accepts numpy's spellings, such as `axis` and `keepdims`, in all the calls that the shared formulas make.
+    """
     return np if isinstance(x, np.ndarray) else sys.modules["torch"]
 
 
@@ -77,7 +80,8 @@ def in_parts(x: Matrix, size: int = ROWS_AT_A_TIME) -> Iterator[Matrix]:
 def by_parts(function: Callable[[Array], Array], x: Array, size: int = ROWS_AT_A_TIME) -> Array:
     """Compute `function(x)` in parts of `size` rows, so that no wide hidden layer is held for all rows at once.
 
-    A tensor is passed whole, since a traced one has no length to cut by.
+    `function` must treat each row of x [n, ...] on its own. A tensor is passed whole, since one that is being traced
+    for an export has no fixed length to cut by.
     """
     is_long = isinstance(x, np.ndarray) and len(x) > size
     return np.concatenate([function(part) for part in in_parts(x, size)]) if is_long else function(x)

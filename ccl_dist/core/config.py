@@ -182,7 +182,10 @@ class DataConfig(Section):
 
     @property
     def former(self) -> Screening | None:
-        """What screening found in a run of an earlier format, if these are that run's settings. Otherwise None."""
+        """What screening found in a run of an earlier format, if these are that run's settings. Otherwise None.
+
+        `migrations.data_as_read` sets it, so that such a run reads and splits its data as it first did.
+        """
         return self._former
 
     def as_formerly(self, screening: Screening | None) -> Self:
@@ -204,6 +207,7 @@ class DataConfig(Section):
 
     @property
     def holds_rows_out(self) -> bool:
+        """Whether there are validation and test rows. A clustering trains on all rows."""
         return self.purpose == "probe"
 
     @property
@@ -315,7 +319,7 @@ class ModelConfig(Section):
             return False
         if is_import_path(self.encoder):
             return bool(self.weights)
-        is_tag_or_path = "." in self.encoder or "/" in self.encoder
+        is_tag_or_path = "." in self.encoder or "/" in self.encoder  # as resnet50.a1_in1k, or facebook/dinov2-small
         is_folder = any(Path(self.encoder, file).is_file() for file in ("config.json", "model.json"))
         return bool(self.weights) or is_tag_or_path or is_folder
 
@@ -341,6 +345,7 @@ class TermConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _give_an_added_term_a_weight(cls, entry: Any) -> Any:
+        """Give the weight 1 to an entry that has `use` and no weight."""
         if isinstance(entry, dict) and entry.get("use") and entry.get("weight") is None:
             return entry | {"weight": 1.0}
         return entry
@@ -442,7 +447,8 @@ class HideConfig(Section):
     def beyond_transport(self) -> float:
         """The part of `strength` above 1.
 
-        `distill` uses a strength of up to 1 to move its targets. The rest weighs a penalty on the student.
+        `distill` spends a strength of up to 1 on transport: it moves the teacher's features, which the student aims
+        at, so that the groups look alike. The rest is a factor in the weight of its `dependence` term.
         """
         return max(0.0, self.strength - 1)
 
@@ -660,6 +666,7 @@ class Config(Section):
 
     @property
     def _certifies_embedding(self) -> bool:
+        """Whether `hide.max_dp` is set, and the method is one that reads it."""
         return self.quantises and bool(self.hide.max_dp)
 
     @property
@@ -676,7 +683,7 @@ class Config(Section):
 
     @property
     def import_paths(self) -> list[str]:
-        """The import paths of the user's own encoder and terms."""
+        """The import paths, such as `file.py:Name`, of the user's own encoder and terms."""
         names = [self.model.encoder, *(term.use or "" for term in self.loss.terms.values() if term.weight)]
         return [name for name in names if is_import_path(name)]
 
@@ -718,6 +725,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _imply_the_purpose(cls, settings: Any) -> Any:
+        """Force `data.purpose=cluster` under a method that learns clusters."""
         if isinstance(settings, dict) and implies_clusters(settings.get("method")):
             data = dict(settings.get("data", {}))
             return settings | {"data": data | {"purpose": "cluster"}}
@@ -748,7 +756,8 @@ class Config(Section):
             raise ValueError("With model.train_blocks=0 nothing would train. Raise it, or set model.lora_rank.")
         if train.epochs and train.warmup_epochs > train.epochs:
             raise ValueError("train.warmup_epochs is more than train.epochs. Shorten the warm-up.")
-        if (data.fold + 1) * data.test_fraction > 1 + 1e-9:
+        end_of_fold = (data.fold + 1) * data.test_fraction  # as a share of all rows
+        if end_of_fold > 1 + 1e-9:
             raise ValueError("data.fold lies past the last fold. Lower it, or data.test_fraction.")
         if data.continuous and self.loss.objective != "infonce":
             raise ValueError("data.continuous weighs the negatives of InfoNCE. Set loss.objective=infonce.")

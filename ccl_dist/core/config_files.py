@@ -2,6 +2,9 @@
 
 On the way, settings are one flat dict of dotted keys, such as `{"train.lr": "1e-3"}`. Their values stay text until
 `build_config` gives each its field's type.
+
+A "section" is a group of settings, such as `train`. An "open map" is a setting below which the user chooses the names,
+such as `loss.terms`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,7 +31,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 """The folder of the presets. It lies inside the package in a wheel, and beside the package in a checkout."""
 _SECTIONS = {name for name, value in Config().model_dump().items() if isinstance(value, dict)}
 _OPEN_MAPS = {"data.options": 1, "model.options": 1, "loss.terms": 2}
-"""The keys below which the user chooses the names, each with the number of levels that lie below it."""
+"""The open maps, each with the number of levels that lie below it: 2 for `loss.terms.NAME.ARGUMENT`."""
 PRETRAINED_LR = 2e-5
 """The highest learning rate that pretrained weights get, unless the user sets a rate."""
 MAX_BYTES = 1 << 20
@@ -41,13 +44,16 @@ class Request:
 
     settings: Settings
     typed: frozenset[str] = frozenset()
-    """The keys that the user wrote. Each must be used by some method of the command."""
+    """The keys that the user wrote. `refuse_unused` refuses one that has no effect on any run of the command."""
     preset: frozenset[str] = frozenset()
     """The keys whose values a shipped preset gave."""
 
     @classmethod
     def of(cls, source: str | Path, overrides: Iterable[str] = ()) -> "Request":
-        """Read a preset or a YAML file, and apply the `key=value` overrides."""
+        """Read a preset or a YAML file, and apply the `key=value` overrides.
+
+        If the overrides ask for clusters, and the preset has a variant named `PRESET-cluster`, that is read instead.
+        """
         settings = parse_overrides(overrides)
         wants_clusters = settings.get("data.purpose") == "cluster" or implies_clusters(settings.get("method"))
         if wants_clusters and f"{source}-cluster" in presets():
@@ -74,7 +80,10 @@ class Request:
 
     @cached_property
     def config(self) -> Config:
-        """The checked config that these settings make."""
+        """The checked config that these settings make.
+
+        A pretrained encoder's learning rate is capped at `PRETRAINED_LR`, unless the user has set a rate.
+        """
         config = build_config(self.settings)
         has_own_rate = "train.pretrained_lr" in self.settings or "train.lr" in self.not_from_preset
         if config.model.has_pretrained_encoder and not has_own_rate:
@@ -93,7 +102,7 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 def refuse_unused(requests: Sequence[Request]) -> None:
     """Refuse a key that the user typed and that none of these runs uses.
 
-    The keys of presets and stored configs are let through, since those serve any method.
+    The keys of presets and stored configs are let through, since those serve any method. So are all `eval.*` keys.
     """
     typed = {key for request in requests for key in request.typed if not key.startswith("eval.")}
     for key in sorted(typed):
@@ -104,17 +113,17 @@ def refuse_unused(requests: Sequence[Request]) -> None:
                 "train.steps has no effect while train.epochs is set. Add train.epochs=null.", code="no-effect"
             )
         methods = " or ".join(dict.fromkeys(request.config.method for request in requests))
-        users = ", ".join(_methods_using(key))
+        alternatives = ", ".join(_methods_using(key))
         raise UserError(
-            f"{key} has no effect on method={methods}. Remove it, or use one of: {users}.", code="no-effect"
+            f"{key} has no effect on method={methods}. Remove it, or use one of: {alternatives}.", code="no-effect"
         )
 
 
 def _methods_using(key: str) -> list[str]:
     """Return the methods that read `key`. If none does, return all that train, since they take added terms."""
     term = term_of_key(key) if key.startswith("loss.terms.") else ""
-    users = [name for name, method in METHODS.items() if key in method.used_keys or method.has(term)]
-    return users or [name for name, method in METHODS.items() if method.trains]
+    readers = [name for name, method in METHODS.items() if key in method.used_keys or method.has(term)]
+    return readers or [name for name, method in METHODS.items() if method.trains]
 
 
 def _read(source: str | Path, children: tuple[Path, ...] = (), is_base: bool = True) -> Request:
@@ -122,6 +131,9 @@ def _read(source: str | Path, children: tuple[Path, ...] = (), is_base: bool = T
 
     `children` are the files whose `extends` keys led here. `is_base` says that no other config lies under this one, so
     that a user's file without `extends` gets a default preset as its parent.
+
+    The setting `name` defaults to the file's own name. Keys count as `typed` only if they stand in a user's file that
+    the command itself names.
     """
     folder = children[-1].parent if children else Path()
     path = _locate(str(source), folder)
@@ -203,7 +215,10 @@ def override_value(key: str, text: str) -> Any:
 
 
 def flatten(content: Mapping[str, Any], origin: str) -> Settings:
-    """Turn nested sections into dotted keys, and refuse unknown keys. `origin` names the source in messages."""
+    """Turn nested sections into dotted keys. `origin` names the source in messages.
+
+    It refuses a key that is unknown or is set twice, and a single value in place of a section.
+    """
     settings: Settings = {}
     for key, value in _leaves(content):
         if _levels_below(key) and value is not None:
@@ -214,15 +229,18 @@ def flatten(content: Mapping[str, Any], origin: str) -> Settings:
             raise UserError(f"In {origin}, {key!r} is set twice. Keep one.", code="set-twice")
         if key not in _KEYS and not _is_in_open_map(key):
             name = key.rpartition(".")[2]
-            elsewhere = [known for known in _KEYS if known.endswith(f".{name}")]
-            hint = f"Did you mean {elsewhere[0]!r}?" if elsewhere else did_you_mean(key, _KEYS)
+            in_other_sections = [known for known in _KEYS if known.endswith(f".{name}")]
+            hint = f"Did you mean {in_other_sections[0]!r}?" if in_other_sections else did_you_mean(key, _KEYS)
             raise UserError(f"Unknown key {key!r} in {origin}. {hint}", code="unknown-key")
         settings[key] = value
     return settings
 
 
 def _leaves(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each dotted key of nested sections, with its value. A section that is null yields nothing."""
+    """Yield each dotted key of nested sections, with its value.
+
+    A section that is null yields nothing. An open map that is null is yielded, so that `build_config` can empty it.
+    """
     for name, value in content.items():
         key = prefix + name
         if _levels_below(key) and isinstance(value, Mapping):
@@ -232,7 +250,10 @@ def _leaves(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _levels_below(key: str) -> int:
-    """Return how many levels of keys lie below `key`: 0 for a setting, and less than 0 for a key that goes too deep."""
+    """Return how many levels of keys lie below `key`: 0 for a setting, and less than 0 for a key that goes too deep.
+
+    For example, `train` has 1 and `train.lr` has 0. `loss.terms` has 2, and `loss.terms.ccl.weight` has 0.
+    """
     parts = key.split(".")
     root = ".".join(parts[:2])
     if root in _OPEN_MAPS:
@@ -241,6 +262,7 @@ def _levels_below(key: str) -> int:
 
 
 def _is_in_open_map(key: str) -> bool:
+    """Whether `key` is an open map, or lies below one and does not go too deep."""
     root = ".".join(key.split(".")[:2])
     return root in _OPEN_MAPS and _levels_below(key) >= 0
 
@@ -253,7 +275,7 @@ def build_config(settings: Mapping[str, Any]) -> Config:
         parent = nested
         for section in sections:
             parent = parent.setdefault(section, {})
-        if _levels_below(key):  # a whole section is set to null, which forgets what was set below it
+        if _levels_below(key):  # an open map or its entry is null, which forgets what was set below it
             parent.pop(name, None)
         else:
             parent[name] = value
@@ -278,6 +300,7 @@ def result_settings(config: Config) -> Settings:
 
 
 def with_overrides(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Return a checked copy of `config` with these values, which are given by dotted key."""
     return build_config(flat_settings(config) | dict(settings))
 
 
@@ -288,7 +311,7 @@ def dump_config(config: Config) -> str:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Read the mapping in a YAML file. Every scalar in it is a string or None."""
+    """Read the mapping in a YAML file, and refuse one of a newer format. Every scalar in it is a string or None."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Check the path.", code="no-file")
     if path.stat().st_size > MAX_BYTES:
@@ -307,7 +330,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(text: str, origin: str) -> Any:
-    """Parse YAML, and leave every scalar but null as text.
+    """Parse YAML, and leave every scalar but null as text. `origin` names the source in messages.
 
     Left to itself, YAML takes `1e-3` for a string, `NO` for false and `010` for eight.
     """
@@ -354,7 +377,10 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def keys_that_may_change(when: MayChange, section: Section | None = None, prefix: str = "") -> set[str]:
-    """Return the dotted keys whose fields carry any of the marks in `when`."""
+    """Return the dotted keys whose fields carry any of the marks in `when`, as a field of type `Free[int]` does.
+
+    `section` and its dotted `prefix` are for the recursion. By default, the whole config is searched.
+    """
     section = section or Config()
     keys = set()
     for name, field in type(section).model_fields.items():
@@ -369,3 +395,4 @@ def keys_that_may_change(when: MayChange, section: Section | None = None, prefix
 RUNTIME_ONLY = keys_that_may_change(MayChange.FREELY)
 """The keys that have no effect on a run's results."""
 _KEYS = [*flat_settings(Config()), *_OPEN_MAPS]
+"""Every known dotted key, apart from those that the user makes up below an open map."""

@@ -35,7 +35,7 @@ class _Handler(logging.Handler):
 
 
 def show_log(*, to_stderr: bool = False) -> None:
-    """Print the log. `to_stderr` keeps standard output free for JSON."""
+    """Send all later log lines to the terminal, and nowhere else. `to_stderr` keeps standard output free for JSON."""
     log.handlers = [_Handler(to_stderr)]
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -85,7 +85,10 @@ def log_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Turn a failure that we understand into one message, and exit with 2 for a user's mistake or else with 1."""
+    """Turn a failure that we understand into one message, and exit with 2 for a user's mistake or else with 1.
+
+    It also makes standard output escape the characters that it cannot encode.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # or an ASCII locale would fail on a user's text
     try:
@@ -108,14 +111,14 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
             task = bar.add_task(title, total=total, completed=done)
             yield lambda note="", count=1: bar.update(task, advance=count, description=f"{title} {note}")
         return
-    last_line = time.monotonic()
+    logged_at = time.monotonic()
 
     def advance(note: str = "", count: int = 1) -> None:
-        nonlocal done, last_line
+        nonlocal done, logged_at
         done += count
-        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+        if time.monotonic() - logged_at > SECONDS_BETWEEN_LINES:
             log.info("%s %s/%s %s", title, f"{done:,}", "?" if total is None else f"{total:,}", note)
-            last_line = time.monotonic()
+            logged_at = time.monotonic()
 
     yield advance
 
@@ -154,4 +157,5 @@ class TextTable:
 def markdown_text(text: str) -> str:
     """Escape `text` so that Markdown shows it as it is, on one line."""
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # A bracket or a colon is escaped only after "]", where it would make a link.
     return re.sub(r"([\\`*_|$~#]|(?<=\])[(\[:])", r"\\\1", text)

@@ -16,6 +16,7 @@ _CODE = re.compile(r"\[([a-z][a-z-]+)\] ")
 _READER_KEYS = re.compile(
     r"\bdata\.(missing|not_missing|drop_missing|decimal|day_first|encoding|worksheet|positive|file_column)\b"
 )
+"""Matches the config keys that say how a table is read. Its one group is the key without `data.`."""
 _IS_RENAMING = ContextVar("is_renaming", default=False)
 
 
@@ -80,7 +81,7 @@ def without_code(line: str) -> str:
 
 @contextmanager
 def with_settings_named(name: Callable[[str], str]) -> Iterator[None]:
-    """Rename the config keys in any `UserError` of the block: `data.encoding` becomes `name("encoding")`.
+    """Rename the `_READER_KEYS` in any `UserError` of the block: `data.encoding` becomes `name("encoding")`.
 
     The table reader's remedies name config keys, but some of its callers have flags or arguments instead. Of nested
     blocks the outermost decides, since that is the one that the user called.
@@ -101,7 +102,8 @@ def with_settings_named(name: Callable[[str], str]) -> Iterator[None]:
 def for_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Apply `function` to each item, and return the results.
 
-    If some items raise a `UserError`, one error names the problems of all, so that one round of edits mends them.
+    If some items raise a `UserError`, one error names up to `MAX_PROBLEMS` of their problems, so that one round of
+    edits mends them. It has the code of the first.
     """
     results = []
     problems = []
@@ -115,7 +117,8 @@ def for_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     if problems:
         first = problems[0]
         distinct = list(dict.fromkeys(map(str, problems)))
-        raise UserError("\n".join([first.message, *distinct[1:]]), first.code)
+        # Each line shows its own code. The first line gets its code from the new error.
+        raise UserError("\n".join([first.message, *distinct[1:]]), code=first.code)
     return results
 
 

@@ -25,7 +25,7 @@ class MayChange(Flag):
     FREELY = auto()
     """The setting says where or how a run goes, and not what it learns.
 
-    A path is such a setting, since the run's fingerprints notice if it leads to other content.
+    A path is such a setting: a run stores hashes of its data and weights, which show if a path leads to other content.
     """
 
 
@@ -73,7 +73,10 @@ def _absolute(path: Path) -> Path:
 
 
 def _network_name(name: str) -> str:
-    """Drop timm's prefixes from a network's name, and make a path absolute, so that it holds in any folder."""
+    """Drop timm's prefixes from a network's name, and make a path absolute, so that it holds in any folder.
+
+    The path is a network's folder, or the file in `file.py:Name`. A name on a hub stays as it is.
+    """
     name = re.sub(r"^(hf[-_]hub|local-dir):", "", name)
     path = _absolute(Path(name))
     return str(path) if "/" in name and path.is_dir() else anchored(name)
@@ -82,7 +85,7 @@ def _network_name(name: str) -> str:
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Seed = Annotated[Natural, Field(lt=2**32)]
-Side = Annotated[Count, Field(ge=8, le=1024)]
+Side = Annotated[Count, Field(ge=8, le=1024)]  # of a square image, in pixels
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -98,7 +101,7 @@ Options = dict[str, JsonValue]
 
 # These types are shared by a term's argument and the config key that sets it.
 Temperature = Annotated[float, Field(ge=1e-4)]
-Bound = Literal["infonce", "donsker-varadhan", "jensen-shannon", "wasserstein"]
+Bound = Literal["infonce", "donsker-varadhan", "jensen-shannon", "wasserstein"]  # what a contrastive loss maximises
 Distance = Literal["mmd", "sinkhorn"]
 Regulariser = Literal["entropy", "kl"]
 
@@ -114,12 +117,14 @@ MethodName = Annotated[str, AfterValidator(_known_method)]
 
 def explain(error: ValidationError) -> str:
     """Reword the first of pydantic's complaints as a sentence that names the dotted key."""
-    first = error.errors()[0]
-    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    # The location goes on past the key, into lists and unions. The deepest keys are `loss.terms.NAME.ARGUMENT`.
-    depth = 4 if first["loc"][:2] == ("loss", "terms") else 2
-    key = ".".join(part for part in first["loc"][:depth] if isinstance(part, str))
-    if not key:
+    complaint = error.errors()[0]
+    problem = complaint["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    # The location, such as ("data", "sheet", 0), goes on past the key into lists and unions. A key has two parts,
+    # or four in `loss.terms.NAME.ARGUMENT`.
+    location = complaint["loc"]
+    depth = 4 if location[:2] == ("loss", "terms") else 2
+    key = ".".join(part for part in location[:depth] if isinstance(part, str))
+    if not key:  # a check of the whole config, whose message names the keys itself
         return problem
     full_stop = "" if problem.endswith("?") else "."
-    return f"{key} cannot be {first['input']!r}: {problem}{full_stop}"
+    return f"{key} cannot be {complaint['input']!r}: {problem}{full_stop}"

@@ -30,7 +30,10 @@ class Layers:
         return x
 
     def to_arrays(self, **others: Matrix) -> dict[str, Matrix]:
-        """Return the arrays as safetensors stores them, with the `others` of the head that owns these layers."""
+        """Return the arrays "weight0", "bias0" and so on, as the contiguous float32 that safetensors stores.
+
+        `others` are further arrays, by name, that are to be stored beside them.
+        """
         for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             others |= {f"weight{i}": weight, f"bias{i}": bias}
         return {name: np.ascontiguousarray(array, np.float32) for name, array in others.items()}
@@ -59,7 +62,8 @@ class Eraser:
     """[rank, dim]. It maps those measurements back to the part of the embedding that is subtracted."""
 
     def __call__(self, x: Array) -> Array:
-        if len(self.write) == 0:
+        """Return the embeddings x [n, dim] with the groups' means made equal."""
+        if len(self.write) == 0:  # they were equal already
             return x
         return x - (x - self.mean) @ self.read @ self.write
 
@@ -68,17 +72,18 @@ def fit_eraser(x: Matrix, groups: Ints) -> Eraser:
     """Fit an `Eraser` to the training rows' embeddings x [n, dim] and groups [n]."""
     mean = x.mean(axis=0, dtype=np.float64)
     centred = x - mean
-    variances, axes = np.linalg.eigh(centred.T @ centred / len(x))
-    is_real = variances > variances.max() * 1e-10  # the rest is float32's rounding
-    scales = np.sqrt(variances[is_real])
-    axes = axes[:, is_real]
-    whiten = axes / scales
-    unwhiten = axes * scales
+    covariance = centred.T @ centred / len(x)
+    variances, axes = np.linalg.eigh(covariance)
+    is_kept = variances > variances.max() * 1e-10  # the rest is float32's rounding
+    scales = np.sqrt(variances[is_kept])
+    axes = axes[:, is_kept]  # [dim, kept]
+    whiten = axes / scales  # `centred @ whiten` has the identity as its covariance
+    unwhiten = axes * scales  # its transpose maps back
 
-    # What is erased is the span of the groups' means, in the whitened space.
+    # What is erased is the span of the groups' means [dim, groups], in the whitened space.
     group_means = np.stack([centred[groups == group].mean(axis=0) for group in np.unique(groups)], axis=1)
-    directions, strengths, _ = np.linalg.svd(whiten.T @ group_means, full_matrices=False)
-    directions = directions[:, strengths > 1e-6]
+    directions, singular_values, _ = np.linalg.svd(whiten.T @ group_means, full_matrices=False)
+    directions = directions[:, singular_values > 1e-6]  # [kept, rank]: an orthonormal basis of that span
     return Eraser(
         mean=np.ascontiguousarray(mean, np.float32),
         read=np.ascontiguousarray(whiten @ directions, np.float32),
@@ -107,11 +112,14 @@ class Codebook:
 
 @dataclass(frozen=True)
 class ClusterHead:
-    """Assigns embeddings to clusters: it applies its layers, and takes a softmax over the cosines to the centres."""
+    """Assigns embeddings to clusters: it applies its layers, and takes a softmax over the cosines to the centres.
+
+    The layers map an embedding's `dim` dimensions to `d`, and there are `k` clusters.
+    """
 
     layers: Layers
     origin: Matrix
-    """The point from which the angles are seen, [d]."""
+    """The point that is subtracted before the cosines are taken: [d], or a single 0."""
     centres: Matrix
     """The clusters' centres [k, d], each of length 1 / temperature."""
 
@@ -143,7 +151,7 @@ class ClusterHead:
 
 
 def k_means_sample(rows: Any, seed: int) -> Any:
-    """Draw as many of `rows` as k-means needs, and keep them in their order."""
+    """Draw at most `K_MEANS_ROWS` of `rows`, and keep them in their order. They may be vectors, or rows' positions."""
     drawn = np.random.default_rng(seed).permutation(len(rows))[:K_MEANS_ROWS]
     return rows[np.sort(drawn)]
 

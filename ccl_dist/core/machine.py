@@ -45,7 +45,7 @@ def spare_the_collector() -> None:
 
     Full collections of torch's million objects take seconds, at the process's start and at its end.
     """
-    young, middle, _ = gc.get_threshold()
+    young, middle, _ = gc.get_threshold()  # one for each generation; the oldest's decides on full collections
     gc.set_threshold(young, middle, 1000)
     atexit.register(gc.freeze)
 

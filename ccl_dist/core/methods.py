@@ -54,11 +54,13 @@ class Method:
     """The config keys that the method reads, besides those of its terms and their weights."""
     trains: bool = True
     encoder: Literal["any", "pretrained", "identity"] = "any"
-    """The encoders that the method takes. `identity` replaces the configured one, and ignores `model.weights`."""
+    """The encoders that the method takes. With `identity`, the inputs themselves are the embedding, whatever
+    `model.encoder` and `model.weights` say.
+    """
     head: Literal["bottleneck", "mlp"] | None = None
-    """The network after the encoder that has `hide.dim` outputs, and that is handed on with the encoder."""
+    """The network after the encoder that has `hide.dim` outputs, and is handed on with it. It is no classifier."""
     projector: Literal["mlp", "conditional", "identity"] = "mlp"
-    """The network after the encoder in training alone. A `conditional` one is an MLP that is also told the group."""
+    """The network whose output only the loss sees. A `conditional` one is an MLP that is also told the group."""
     phases: str = "phases:Phases"
     """The class that divides training into phases, as `module:Class` relative to `ccl_dist.methods`."""
 

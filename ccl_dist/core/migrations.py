@@ -4,6 +4,10 @@ Most functions take what a release stored, and return it in today's form. The ot
 release began must go on. Such a run is known by its `first_format`, since continuing it rewrites its files in today's
 format.
 
+A `summary` is the content of a run's data.json, which data/summary.py makes. A `budget` is the part of a task's entry
+in metrics.json that records its fairness limits. "The old search" is how formats 1 and 2 chose a head under limits
+that had no confidence: from a list of candidates, which is stored as the budget's `frontier`.
+
 Every `import ccl_dist` loads this module, so at the top it imports only the standard library.
 """
 
@@ -38,9 +42,10 @@ def _with_its_split(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_its_confidence(content: dict[str, Any]) -> dict[str, Any]:
-    """Keep the limits of formats 1 and 2 without a confidence, unless one was set.
+    """Set `eval.confidence` to None in a config of format 1 that has limits, and states no confidence.
 
-    A run without limits takes today's default confidence, should it get any.
+    In formats 1 and 2, a config with neither limits nor a confidence loses that key, so that it takes today's default
+    should it get limits. Both also lose `eval.budget_rows`, which is no setting today. `content` is changed in place.
     """
     settings = content.get("eval")
     if content.get("format") not in ("1", "2") or not isinstance(settings, dict):
@@ -63,8 +68,8 @@ def former_defaults(first_format: int) -> dict[str, Any]:
 def kept_settings(stored: Any, given: Collection[str], not_from_preset: Collection[str]) -> dict[str, Any]:
     """Return the settings that a continued run takes from its `stored` Config, since their defaults have changed.
 
-    A command can still change them. `given` are all the keys that it sets, and `not_from_preset` are those among them
-    that no shipped preset gave.
+    A command can still change them. `given` are all the keys that the command sets, and `not_from_preset` are those
+    among them that no shipped preset gave.
     """
     kept: dict[str, Any] = {}
     if "eval.confidence" not in given and stored.eval.limits:  # limits had no confidence by default
@@ -84,7 +89,7 @@ def selection_rule(rule: str) -> str:
 # --- A run's JSON files, and its report ---
 
 _LATER_FINGERPRINTS = ("code of a plug-in", "names or units")
-"""The fingerprints that the runs of earlier releases may lack."""
+"""The fingerprints (hashes of a run's data, weights and code, in run.json) that earlier releases' runs may lack."""
 _OLD_CSV_HEADER = b"study,task,method,group,metric,seeds,value,low,high,seed,caution\r"
 
 
@@ -94,7 +99,7 @@ def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
         return {"first_format": content["format"]} | content
     if content["format"] > 2:
         return content
-    if name == "data.json":
+    if name == "data.json":  # these formats cropped all images and screened nothing
         return {"copies": [], "image_bits": 16, "screened": False, "cropped": True} | content
     if name == "metrics.json":
         for task in (*content["tasks"].values(), *content["validation"].values()):
@@ -107,9 +112,11 @@ def run_file(name: str, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _worst_cell(task: dict[str, Any]) -> dict[str, Any]:
-    """Return the accuracy in the worst cell of label and group, where the worst group's accuracy was stored.
+    """Return the accuracy in the worst cell of label and group, from a task's entry in metrics.json.
 
-    A cell's accuracy is its group's true-positive rate for that class, or 1 less its false-positive rate.
+    Old formats stored the worst group's accuracy instead, which is returned if no cell has a value. A cell's accuracy
+    is its group's true-positive rate for that class. For the negative one of two classes, it is 1 less the
+    false-positive rate.
     """
     cells = []
     for group in task["groups"].values():
@@ -127,9 +134,10 @@ def _worst_cell(task: dict[str, Any]) -> dict[str, Any]:
 def _search_warnings(budget: dict[str, Any]) -> list[str]:
     """Return the warnings for a head that the old search, which had no confidence, chose under fairness limits.
 
-    That search could end on a constant prediction, or meet the limits only by counting the training rows in.
+    That search could end on a constant prediction, or meet the limits only by counting the training rows in. The key
+    `only_a_constant` is removed from `budget`.
     """
-    validation = budget["frontier"]["validation"]
+    validation = budget["frontier"]["validation"]  # for each metric, a value for each candidate head
     warnings = []
     if budget.pop("only_a_constant", False):
         warnings.append("[constant] Only a constant prediction meets the limits.")
@@ -141,12 +149,13 @@ def _search_warnings(budget: dict[str, Any]) -> list[str]:
 def _trim_frontier(budget: dict[str, Any]) -> None:
     """Make the old search's list of candidate heads end in the chosen one, as today's does.
 
-    The old list went on past the smallest gap, and ended in a constant prediction.
+    The old list went on past the smallest gap, and ended in a constant prediction. `budget["frontier"]` has a value
+    for each candidate, by split and metric, and `budget["chosen"]` is a position in those lists. Both change in place.
     """
-    first_limited = next(iter(budget["limits"]))
-    gaps = budget["frontier"]["validation"][first_limited][:-1]
-    smallest = gaps.index(min(gaps))
-    kept = [*range(smallest + 1), budget["chosen"]]
+    limited_metric = next(iter(budget["limits"]))
+    gaps = budget["frontier"]["validation"][limited_metric][:-1]  # without the constant prediction
+    position_of_smallest = gaps.index(min(gaps))
+    kept = [*range(position_of_smallest + 1), budget["chosen"]]
     for metrics in budget["frontier"].values():
         for name, values in metrics.items():
             metrics[name] = [values[position] for position in kept]
@@ -186,6 +195,7 @@ def data_as_read(data: Any, first_format: int, summary: dict[str, Any]) -> Any:
     if first_format > 4:
         return data.model_copy(update=settled).as_formerly(None)
 
+    # The two remarks below say what the formats up to 4 did.
     if data.source == "images":  # no metadata was looked for, and a name in two archives was one image
         settled["options"] = {"names_only": True}
     guess = summary.get("encoding") or "ascii"
@@ -199,6 +209,7 @@ def _took_na_as_a_category(summary: dict[str, Any]) -> bool:
     names = list(summary["groups"])
     for classes in summary["tasks"].values():
         names += classes
+    # A name is a bare value, or such as "region=NA & sex=F". In a rule such as "region==NA", NA is no category.
     is_group_or_class = any(re.search(r"(^|[^=]=)NA( &|$)", name) for name in names)
     is_in_a_column = any("'NA' is one of them" in column["why"] for column in summary["columns"])
     return is_group_or_class or is_in_a_column
@@ -246,10 +257,10 @@ def _screening(summary: dict[str, Any]) -> Screening:
 
 
 def originals(first_equal: Any, inputs: Any, cells: Any) -> Any:
-    """Return each row's original [rows], as screening up to format 4 decided it. A row that is no copy is its own.
+    """Return the position [rows] of the row that each row is a copy of, as screening up to format 4 decided it.
 
-    Equal rows may be copies, or may be equal by chance. That was decided for each cell of label and group, with the
-    thresholds below.
+    A row that is no copy gets its own position. Equal rows may be copies, or may be equal by chance. That was decided
+    for each cell of label and group, with the thresholds below. They must stay, or an old run's split would change.
 
     Args:
         first_equal: For each row, the first row with the same inputs and the same cell, [rows].
@@ -258,27 +269,29 @@ def originals(first_equal: Any, inputs: Any, cells: Any) -> Any:
     """
     import numpy as np
 
-    # These have an entry for each distinct row.
-    first, counts = np.unique(first_equal, return_counts=True)
-    cell_of = cells[first]
+    # These have an entry for each distinct row, which is a distinct pair of inputs and cell.
+    distinct_rows, counts = np.unique(first_equal, return_counts=True)
+    cell_of = cells[distinct_rows]
+    inputs_of = inputs[distinct_rows]
     is_repeated = counts > 1
-    is_shared = np.bincount(inputs[first])[inputs[first]] > 1  # its inputs occur in another cell too
+    is_shared = np.bincount(inputs_of)[inputs_of] > 1  # its inputs occur in another cell too
 
-    # These have an entry for each cell. Inputs that recur across cells show how often rows are equal by chance.
-    distinct = np.bincount(cell_of)
-    repeated = np.bincount(cell_of, weights=is_repeated)
-    shared = np.bincount(cell_of, weights=is_shared)
-    is_beyond_chance = (repeated > 5 * shared + 2) & (repeated > 0.02 * distinct) & (len(distinct) > 1)
+    # These count each cell's distinct rows. Inputs that recur across cells show how often rows are equal by chance.
+    n_distinct = np.bincount(cell_of)
+    n_repeated = np.bincount(cell_of, weights=is_repeated)
+    n_shared = np.bincount(cell_of, weights=is_shared)
+    is_beyond_chance = (n_repeated > 5 * n_shared + 2) & (n_repeated > 0.02 * n_distinct) & (len(n_distinct) > 1)
 
     # A cell stands out if its rows recur far more often than those of another cell that is at least half as large.
-    unshared = distinct - shared
-    recurring = np.bincount(cell_of, weights=is_repeated & ~is_shared) / unshared.clip(1)
-    is_comparable = (unshared >= 20) & (distinct >= distinct[:, None] / 2)  # [cells, cells]
-    usual = np.where(is_comparable, recurring, 1).min(axis=1)
-    stands_out = (unshared >= 20) & (recurring > 2 * usual + 0.1 + 1 / np.sqrt(unshared.clip(1)))
+    n_unshared = n_distinct - n_shared
+    repeat_rate = np.bincount(cell_of, weights=is_repeated & ~is_shared) / n_unshared.clip(1)  # among the unshared
+    is_comparable = (n_unshared >= 20) & (n_distinct >= n_distinct[:, None] / 2)  # [cell, the cell to compare it with]
+    lowest_rate = np.where(is_comparable, repeat_rate, 1).min(axis=1)
+    sampling_noise = 1 / np.sqrt(n_unshared.clip(1))
+    stands_out = (n_unshared >= 20) & (repeat_rate > 2 * lowest_rate + 0.1 + sampling_noise)
 
     is_all_repeated = len(counts) >= 20 and np.gcd.reduce(counts) > 1  # as in a table that was pasted twice
-    has_copies = is_beyond_chance | stands_out | is_all_repeated
+    has_copies = is_beyond_chance | stands_out | is_all_repeated  # [cells]
     return np.where(has_copies[cells], first_equal, np.arange(len(cells)))
 
 
@@ -288,7 +301,10 @@ def holds_people(summary: dict[str, Any]) -> bool:
 
 
 def fits_on_a_sample(first_format: int) -> bool:
-    """Whether targets and a backbone's scale are fitted on a sample of the training rows, and not on all of them."""
+    """Whether a run that was begun in this format fits on a sample of the training rows, and not on all of them.
+
+    What is fitted is the scale of a backbone's features, and the vectors that terms aim at: see methods/targets.py.
+    """
     return first_format > 4
 
 
@@ -316,13 +332,14 @@ FORMER_CACHES = {
 def checkpoint(stored_format: int, tensors: dict[str, Any], optimised: list[str]) -> dict[str, Any]:
     """Give a checkpoint's tensors today's names. `optimised` names the parameters that the optimiser holds today.
 
-    Up to format 3, the clusterer was no part of the phases. Format 1 also had no terms, and it numbered the optimiser's
-    state by parameter, with any cluster centres first.
+    Today a name is `model.PATH` or `optimizer.PATH.STATE`, where PATH leads to a tensor within the training objective.
+    Up to format 3, the module `clusterer` lay at the top, and not below `phases`. Format 1 also had no `terms`, and it
+    wrote `optimizer.NUMBER.STATE`, where the parameters were numbered with any cluster centres first.
     """
     if stored_format > 1:
         old_home = re.compile(r"^(\w+)\.clusterer\.")
         return {old_home.sub(r"\1.phases.clusterer.", name): tensor for name, tensor in tensors.items()}
-    homes = {
+    new_prefixes = {
         "decoder": "terms.reconstruction.",
         "heads": "terms.supervised.",
         "centres": "phases.clusterer.",
@@ -331,8 +348,11 @@ def checkpoint(stored_format: int, tensors: dict[str, Any], optimised: list[str]
     by_number = sorted(optimised, key=lambda name: name != "phases.clusterer.centres")
     renamed = {}
     for stored_name, tensor in tensors.items():
-        owner, first, *rest = stored_name.split(".")
-        name = homes.get(first, "") + first if owner == "model" else by_number[int(first)]
+        owner, name_or_number, *rest = stored_name.split(".")
+        if owner == "model":
+            name = new_prefixes.get(name_or_number, "") + name_or_number
+        else:
+            name = by_number[int(name_or_number)]
         renamed[".".join([owner, name, *rest])] = tensor
     return renamed
 
@@ -341,7 +361,7 @@ def model(description: dict[str, Any], shared: dict[str, Any]) -> tuple[list[dic
     """Return a model's stages and their arrays, from model.json (`description`) and probes.safetensors (`shared`).
 
     Format 1 had no list of stages. It had a fixed key for each, and named the arrays by their kind of stage or by
-    their task, where today they are named by their stage's position.
+    their task, where today they are named by their stage's position: `eraser.mean` becomes, say, `2.mean`.
     """
     if description["format"] > 1:
         return description["stages"], shared
@@ -353,7 +373,7 @@ def model(description: dict[str, Any], shared: dict[str, Any]) -> tuple[list[dic
         size = first_network["input_shape"][-1]
         stages = {"images": {"size": size, "decode_size": description["decode_size"] or size}}
     stages |= {kind: description[kind] for kind in ("backbone", "encoder") if description.get(kind)}
-    owners = {name: name.partition(".")[0] for name in shared}
+    owners = {name: name.partition(".")[0] for name in shared}  # a kind of stage, or the task of one of the heads
     stages |= {kind: {} for kind in ("eraser", "clusters") if kind in owners.values()}
     if "clusters" not in stages:
         stages["heads"] = {"tasks": description["tasks"], "certificates": {}}
@@ -381,18 +401,25 @@ class SearchedHead:
 
     @classmethod
     def stored_in(cls, arrays: dict[str, Any], read_probe: Callable[[str], Any]) -> "SearchedHead | None":
-        """Return the head that these arrays hold, or None if they hold a head of another kind."""
+        """Return the head that these arrays hold, or None if they hold a head of another kind.
+
+        `read_probe` builds a probe from the arrays whose names start with the prefix that it is given.
+        """
         if "weights" not in arrays:
             return None
         return cls(read_probe("label/"), [read_probe("group0/"), read_probe("group1/")], arrays["weights"])
 
     def answer(self, x: Any) -> tuple[Any, None]:
-        """Return the two classes' scores [n, 2] for embeddings x [n, dim], and None for the calibrated chances."""
+        """Return the two classes' scores [n, 2] for embeddings x [n, dim].
+
+        The second result, where other heads may give calibrated probabilities, is None.
+        """
         from ccl_dist.core.arrays import namespace
 
-        of_label = self.label.probabilities(x)
-        weights = self.weights / abs(self.weights).max().clip(min=1)
-        margin = sum(of_label[:, y, None] * (self.groups[y].probabilities(x) @ weights[y, :, None]) for y in (0, 1))
+        p_label = self.label.probabilities(x)  # [n, 2]
+        weights = self.weights / abs(self.weights).max().clip(min=1)  # so that the margin lies between -1 and 1
+        # [n, 1]: the expected weight, over the labels y and the groups. Above 0, the positive class wins.
+        margin = sum(p_label[:, y, None] * (self.groups[y].probabilities(x) @ weights[y, :, None]) for y in (0, 1))
         return namespace(x).concatenate([1 - margin, 1 + margin], axis=1) / 2, None
 
     def to_arrays(self) -> dict[str, Any]:
@@ -412,17 +439,20 @@ class _Record:
 
 
 def encoder_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Migrate a pickled `FairEncoder`. An old one has fewer arguments, and has its model card's facts in objects."""
+    """Migrate the attributes of a pickled `FairEncoder`.
+
+    An old one has fewer arguments. Its `_origin`, the facts for its model card, is an object where today it is a dict.
+    """
     if isinstance(state.get("_origin"), _Record):
         origin = vars(state["_origin"])
         recipe = origin.pop("recipe")
-        start = recipe.model.weights or recipe.model.backbone
+        start = recipe.model.weights or recipe.model.backbone  # the pretrained network that training began from
         state["_origin"] = origin | {"method": recipe.method, "seed": recipe.seed, "start": start, "limits": {}}
     return {"max_dp": None, "confidence": 0.95} | state
 
 
 def classifier_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Migrate a pickled `FairClassifier`.
+    """Migrate the attributes of a pickled `FairClassifier`, which has `head_` once it is fitted.
 
     An old one has fewer arguments, and it neither checked nor blanked the columns of a user's estimator.
     """
@@ -474,13 +504,15 @@ class PickledModules:
         sys.meta_path.append(cls())
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        """Claim a module in `_PICKLED`, or a package that one of them lay in."""
         is_old = "." in name and any(f"ccl_dist.{old}.".startswith(f"{name}.") for old in _PICKLED)
         return ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        """Leave it to Python to make an empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
+        """Fill the empty module with today's classes, under their old names."""
         for name, path in _PICKLED.get(module.__name__.removeprefix("ccl_dist."), {}).items():
             home, _, attribute = path.partition(":")
             setattr(module, name, getattr(import_module(f"ccl_dist.{home}"), attribute))

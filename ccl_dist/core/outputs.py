@@ -17,9 +17,10 @@ _RENAME_EXCHANGE = 2
 
 
 def refuse_overwriting(out: Path, is_ours: Callable[[Path], bool], inputs: Iterable[Path | None] = ()) -> None:
-    """Refuse to write the file `out` if it is one of the `inputs`, or if it exists and `is_ours` denies it.
+    """Refuse to write the file `out` if it is a folder or one of the `inputs`, or if it exists and is not ours.
 
-    Links are followed. An empty file holds nothing to lose, so it may be replaced.
+    `is_ours` tells whether an existing file is an earlier output of the same command. Links are followed. An empty
+    file holds nothing to lose, so it may be replaced.
     """
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file.", code="output-is-folder")
@@ -75,7 +76,10 @@ def atomic_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Delete the scratch folders that killed processes have left beside `folder`."""
+    """Delete the scratch folders that killed processes have left beside `folder`.
+
+    Their names are `.FOLDER.PID.partial`. One with our own PID goes too, since we have not made ours yet.
+    """
     for path in folder.parent.iterdir():
         pid = path.name.removeprefix(f".{folder.name}.").removesuffix(".partial")
         is_scratch = path.name == f".{folder.name}.{pid}.partial" and pid.isdecimal()
@@ -98,7 +102,7 @@ def _carry_over(old: Path, new: Path, replaced: Collection[str]) -> None:
 def _exchange(new: Path, old: Path) -> None:
     """Swap two folders.
 
-    Linux does that in one step. Elsewhere, and on NFS, there is a moment in which the old one lies aside.
+    Linux does that in one step. Elsewhere, and on NFS, it takes three renames, and for a moment nothing lies at `old`.
     """
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     is_swapped = swap and swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0

@@ -37,7 +37,7 @@ def refuse_untrusted(name: str, trust_code: bool) -> None:
 
 def resolve(name: str, setting: str) -> Callable[..., Any]:
     """Import the class or function at the import path `name`. `setting` is its config key, for messages."""
-    home, _, attribute = name.rpartition(":")
+    home, _, attribute = name.rpartition(":")  # the home is a module's name or a file's path
     try:
         module = _import_file(Path(home)) if home.endswith(".py") else pkgutil.resolve_name(f"{home}:")
     except (ImportError, FileNotFoundError, SyntaxError, ValueError) as error:
@@ -59,7 +59,8 @@ def resolve(name: str, setting: str) -> Callable[..., Any]:
 def call(function: Callable[..., Any], options: Mapping[str, Any], section: str, **offered: Any) -> Any:
     """Call `function` with the user's `options`, and with those of the `offered` arguments that it takes.
 
-    Each option is checked against its parameter's type. `section` is the options' config key, for messages.
+    `offered` are values that ccl-dist supplies, and a function may ignore. Each option is converted to its parameter's
+    type. An unknown option, or a missing argument, raises a `UserError`, in which `section` is the options' config key.
     """
     parameters = inspect.signature(function, eval_str=True).parameters
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -106,12 +107,12 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def checksum(names: Sequence[str]) -> str | None:
-    """Return a fingerprint of the source files behind these import paths, or None if there are no paths."""
+    """Import these paths, and return a hash of the source files that define them. With no paths, return None."""
     if not names:
         return None
     sources = []
     for name in names:
-        module = inspect.getmodule(resolve(name, "use"))
+        module = inspect.getmodule(resolve(name, setting="use"))
         file = getattr(module, "__file__", None)
         if file:
             sources.append(Path(file).read_bytes())

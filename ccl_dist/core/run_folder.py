@@ -1,4 +1,8 @@
-"""A run folder: its files, its lock, its status, and whether a command may continue it."""
+"""A run folder: its files, its lock, its status, and whether a command may continue it.
+
+A run's "work" is its results or its checkpoints. Its "fingerprints" are hashes, by name, of what it was begun on: the
+data, the pretrained weights and the user's own code. They lie in run.json, and show if any of those has changed.
+"""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -52,7 +56,7 @@ class RunFolder:
         return self.status().get("state") == "finished" and (self.path / "metrics.json").is_file()
 
     def is_done(self, config: Config) -> bool:
-        """Whether `config` would find nothing left to do here."""
+        """Whether the run has finished, under settings that give the same results as `config`."""
         return self.is_finished() and not self.changes(config)
 
     def config(self) -> Config:
@@ -67,6 +71,7 @@ class RunFolder:
         write_json(self.path / name, content)
 
     def read_arrays(self, name: str) -> dict[str, Any]:
+        """Read one of the run's safetensors files, as numpy arrays by name."""
         from safetensors import SafetensorError
         from safetensors.numpy import load_file
 
@@ -83,10 +88,10 @@ class RunFolder:
         write_bytes(self.path / name, save(arrays))
 
     def status(self) -> dict[str, Any]:
-        """Read run.json, which is empty before the run begins.
+        """Return the content of run.json, or an empty dict before the run begins.
 
-        It holds `state` (running, stopped, failed or finished), `step`, `total`, `error`, the fingerprints and the
-        provenance.
+        It holds `state` (running, stopped, failed or finished), the `step` reached of a `total`, any `error`, the
+        `fingerprints`, and the `provenance`: the hardware and the versions that the run was made with.
         """
         return self.read("run.json") if self.exists() else {}
 
@@ -95,7 +100,10 @@ class RunFolder:
         self.write("run.json", self.status() | fields)
 
     def begin(self, config: Config, **fields: Any) -> None:
-        """Mark the run as under way, so that earlier results are not taken for this config's."""
+        """Mark the run as running, add `fields` to run.json, and store `config`.
+
+        Earlier results are deleted, so that they are not taken for this config's. Checkpoints stay.
+        """
         if (self.path / "config.yaml").is_file() and self.changes(config):
             fields["trackers"] = {}  # with other settings, the run gets a new entry in each tracker
         fields = {"first_format": self.first_format()} | fields
@@ -106,7 +114,11 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder's lock. It is the operating system's, so it ends with the process."""
+        """Hold the folder's lock, or raise a `UserError` if another job has it.
+
+        The folder is made if need be, and cleared of half-written files. The lock is the operating system's, so it
+        ends with the process.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:
             try:
@@ -135,13 +147,19 @@ class RunFolder:
         return self.is_finished() or self.saved_step() > 0
 
     def method_title(self) -> str:
-        """Return what reports call the run's method. `random` is called `frozen` if it has pretrained weights."""
+        """Return what reports call the run's method.
+
+        That is its name, except that `random`, which trains nothing, is called `frozen` if its encoder is pretrained.
+        """
         config = self.config()
         is_pretrained = WEIGHTS in self.status()["fingerprints"] and not config.model.backbone
         return "frozen" if config.method == "random" and is_pretrained else config.method
 
     def first_format(self) -> int:
-        """Return the format in which the run's work was begun. That decides how it reads its networks and data."""
+        """Return the number of the storage format in which the run's work was begun, or today's if it has no work.
+
+        That decides how the run reads its networks and data: see `migrations.py`.
+        """
         return self.status()["first_format"] if self.exists() and self.has_work() else FORMAT
 
     def data_as_read(self, data: DataConfig) -> DataConfig:
@@ -163,7 +181,11 @@ class RunFolder:
         return changes
 
     def settle(self, request: Request) -> Config:
-        """Return the config for `request` in this folder. No new default or changed preset alters a stored run."""
+        """Return the config for `request` in this folder. No new default or changed preset alters a stored run.
+
+        If the folder has work, a setting that the request leaves open keeps the default that the run was begun under.
+        A `UserError` is raised if a preset's `eval.*` values would replace finished results.
+        """
         if not self.exists() or not self.has_work():
             return request.config
         request = Request(migrations.former_defaults(self.first_format())) | request
@@ -173,7 +195,10 @@ class RunFolder:
         return request.config
 
     def _refuse_unasked_evaluation(self, request: Request) -> None:
-        """Refuse to replace finished results because of `eval.*` values that come from a preset, and not the user."""
+        """Refuse to replace finished results because of `eval.*` values that come from a preset, and not the user.
+
+        If other settings conflict with the run as well, it is left to `check` to refuse those.
+        """
         changes = self.changes(request.config)
         unasked = [
             f"{key}={old} where the preset has {new}"
@@ -198,7 +223,11 @@ class RunFolder:
         return [f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes if not _may_change(key, config)]
 
     def check(self, config: Config, fingerprints: Mapping[str, str] | None = None) -> None:
-        """Refuse to continue with a config or data under which the saved work would mean something else."""
+        """Refuse to continue with a config or data under which the saved work would mean something else.
+
+        `fingerprints` are those of the data, weights and code at hand. Without them, only the config is compared.
+        A folder that is no run's is refused too, if it has a file that a run would overwrite.
+        """
         if not self.exists():
             taken = [name for name in CONTENTS if (self.path / name).exists()]
             if taken:
@@ -225,7 +254,7 @@ class RunFolder:
 
 def _may_change(key: str, config: Config) -> bool:
     """Whether the saved steps stay valid if this setting, which affects the results, takes another value."""
-    if key in ("train.epochs", "train.steps"):
+    if key in ("train.epochs", "train.steps"):  # a decaying rate, and a clustering's phases, depend on the length
         return config.train.schedule == "constant" and not config.clusters
     return key in keys_that_may_change(MayChange.ON_RESUMING)
 

@@ -13,11 +13,11 @@ class Stream(IntEnum):
     VIEWS = 2
     DROPOUT = 3
     SPLIT = 4
-    LABELS = 5
-    SAMPLE = 6
-    KNOWN = 7
-    KERNEL = 8
-    SKEW = 9
+    LABELS = 5  # which rows keep their label, under eval.label_fraction
+    SAMPLE = 6  # any other sample or shuffle of rows
+    KNOWN = 7  # which rows keep their sensitive value, under data.known_fraction
+    KERNEL = 8  # the random features with which a loss term approximates a kernel
+    SKEW = 9  # which rows data.skew keeps
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

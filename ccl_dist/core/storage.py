@@ -43,7 +43,10 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def remove_partials(folder: Path) -> None:
-    """Delete what killed writers left below `folder`. The caller holds the folder's lock."""
+    """Delete the scratch files of `atomic` that killed writers left below `folder`.
+
+    The caller must hold the folder's lock, or a live writer would lose its file.
+    """
     for scratch in folder.rglob(".*.partial"):
         scratch.unlink(missing_ok=True)
 
@@ -77,6 +80,7 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], separator: str = ",") -> None:
+    """Write a CSV file, whole or not at all, in which no cell runs as a formula."""
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
         writer.writerow(inert(header))
@@ -137,7 +141,10 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
 
 @contextmanager
 def one_at_a_time(lock: Path) -> Iterator[None]:
-    """Hold a lock in a cache. Nobody writes to a read-only cache, so there the block runs without a lock."""
+    """Wait for the lock file `lock`, which lies in a cache, and hold it within the block.
+
+    If the file cannot be made, the block runs without a lock, since nobody writes to a read-only cache.
+    """
     with ExitStack() as held:
         with suppress(OSError):
             lock.parent.mkdir(parents=True, exist_ok=True)

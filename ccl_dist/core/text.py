@@ -14,7 +14,11 @@ CODE_PAGES = (*(f"cp{number}" for number in range(1250, 1258)), "cp874", *TWO_BY
 def decode_text(
     content: bytes, origin: object, encoding: str | None = None, usual: str | None = None
 ) -> tuple[str, str]:
-    """Return the text, with plain line feeds, and its encoding. A file that is not Unicode gets any `usual` one."""
+    """Return the text of a file's `content`, with plain line feeds, and its encoding.
+
+    `origin` names the file in messages. Without an `encoding`, it is detected. `usual` is the encoding of an earlier
+    file of the same kind, such as the one that a model was trained on. It settles which code page a file is in.
+    """
     encoding = encoding or _encoding_of(content, origin, usual)
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding).read().removeprefix("\ufeff"), encoding
@@ -37,35 +41,41 @@ def _takes_two_bytes(encoding: str) -> bool:
 
 
 def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
-    """Return chardet's guess. Where it is unsure, the user is asked."""
+    """Return chardet's guess, or the `usual` encoding if both are code pages.
+
+    If several code pages are likely, and they read the file differently, a `UserError` asks which is right.
+    """
     import chardet
 
     guesses = chardet.detect_all(
         content, ignore_threshold=True, max_bytes=len(content) + 1, include_encodings=UNICODE + CODE_PAGES
     )
-    likely = [guess["encoding"] or "utf-8" for guess in guesses if guess["confidence"] >= guesses[0]["confidence"] / 2]
+    top_confidence = guesses[0]["confidence"]
+    likely = [guess["encoding"] or "utf-8" for guess in guesses if guess["confidence"] >= top_confidence / 2]
     best = likely[0]
     if is_unicode(best):
         return best
     if usual and not is_unicode(usual):
         return usual
     # chardet is sure of whether letters take one byte or two. What it confuses are code pages of one kind.
-    _refuse_several_readings(
-        content, origin, [each for each in likely if _takes_two_bytes(each) == _takes_two_bytes(best)]
-    )
+    of_one_kind = [encoding for encoding in likely if _takes_two_bytes(encoding) == _takes_two_bytes(best)]
+    _refuse_several_readings(content, origin, of_one_kind)
     return best
 
 
 def _refuse_several_readings(content: bytes, origin: object, encodings: list[str]) -> None:
-    """Refuse a file that these `encodings` read differently, and show the cells in question."""
+    """Refuse a file that these `encodings` read differently, and show the table cells in question."""
+    # Each is a byte outside ASCII, with up to 40 bytes on either side that hold no separator.
     cells = dict.fromkeys(re.findall(rb"[^,;\t\r\n]{0,40}[\x80-\xff][^,;\t\r\n]{0,40}", content))
     doubtful = [cell for cell in cells if len({cell.decode(encoding, "replace") for encoding in encodings}) > 1]
     if not doubtful:
         return
-    readings: dict[str, str] = {}
-    for encoding in sorted(encodings, key=lambda each: "1252" not in each):  # the commonest stands for its equals
-        readings.setdefault(some([repr(cell.decode(encoding, "replace")) for cell in doubtful[:3]]), encoding)
-    choices = "; ".join(f"in {encoding}, {text}" for text, encoding in readings.items())
+    # Of the encodings that give the same text, only the first is offered. cp1252 is the commonest, so it goes first.
+    encoding_by_text: dict[str, str] = {}
+    for encoding in sorted(encodings, key=lambda name: "1252" not in name):
+        decoded = some([repr(cell.decode(encoding, "replace")) for cell in doubtful[:3]])
+        encoding_by_text.setdefault(decoded, encoding)
+    choices = "; ".join(f"in {encoding}, {text}" for text, encoding in encoding_by_text.items())
     line = content.count(b"\n", 0, content.index(doubtful[0])) + 1
     raise UserError(
         f"{origin}, line {line}: the file does not say its encoding, and its cells have several readings: {choices}. "
