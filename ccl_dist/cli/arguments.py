@@ -22,7 +22,10 @@ DayFirst = Annotated[Literal["true", "false"] | None, Option(help="Whether the d
 
 
 def request_of(name: str, overrides: list[str] | None) -> Request:
-    """Read a command's CONFIG and overrides. A CONFIG of the form `key=value` is the first override of `demo`."""
+    """Read the settings that a command asks for, from the preset or file `name` and the `key=value` overrides.
+
+    If the user left CONFIG out, `name` holds the first override, and the preset is `demo`.
+    """
     if "=" in name and not Path(name).is_file():
         return Request.of("demo", [name, *(overrides or [])])
     return Request.of(name, overrides or [])

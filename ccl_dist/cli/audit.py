@@ -76,7 +76,7 @@ def audit(
         _refuse_unfit_page(out, files)
     predictions = list(dict.fromkeys(prediction or ()))
     scores = score or []
-    if len(predictions) == 1:
+    if len(predictions) == 1:  # as with any flag that takes one value, the last --score counts
         scores = scores[-1:]
     spec = AuditSpec(
         groups=group,
@@ -89,15 +89,15 @@ def audit(
         reference=reference,
         drop_missing=drop_missing,
     )
-    reading = {"missing": missing, "not_missing": not_missing, "decimal": decimal}
+    conventions = {"missing": missing, "not_missing": not_missing, "decimal": decimal}
     with keys_as_flags():
-        rows = read_table(table, spec.columns, worksheet, encoding).read_with(**reading)
+        rows = read_table(table, expected=spec.columns, worksheet=worksheet, encoding=encoding).read_with(**conventions)
         for note in rows.notes:
             log.info("Note: %s", note)
         vectors = inputs = None
         if embeddings:
             vectors, inputs = _read_embeddings(embeddings, rows, spec.columns, file_column)
-        result = audit_table(rows, spec, vectors, inputs)
+        result = audit_table(rows, spec, embeddings=vectors, inputs=inputs)
 
     checks = [check for requirement in requirements for check in result.check(requirement)]
     if as_json:
@@ -107,7 +107,7 @@ def audit(
     if out:
         from ccl_dist.report.audit import write_page
 
-        settings = asdict(spec) | reading | {"worksheet": worksheet, "encoding": rows.encoding}
+        settings = asdict(spec) | conventions | {"worksheet": worksheet, "encoding": rows.encoding}
         write_page(result, checks, files, settings, out)
         log.info("Wrote %s", out)
     for check in checks:
@@ -132,16 +132,17 @@ def _read_embeddings(
 ) -> tuple[Any, "Table | None"]:
     """Return the embeddings [rows, dim] in the table's order, and the table of the inputs that they were made from.
 
-    Those inputs are taken to be the columns that no flag has `named`. Embeddings that are matched to the rows by name,
-    as those of images are, have no such table.
+    `path` is the .npy file, and `named` are the columns and rules that the flags name. The inputs are taken to be all
+    other columns of `rows`. Embeddings that are matched to the rows by name, as those of images are, have no such
+    table. `file_column` is the column of those names, if the user has chosen one.
     """
     from ccl_dist.data.image_names import match_rows
     from ccl_dist.tables.frames import open_array
     from ccl_dist.tables.targets import parse_targets
 
-    used = {target.column for target in parse_targets(rows, named, "named in a flag")}
+    used = {target.column for target in parse_targets(rows, named, "named in a flag")}  # a rule's column too
     vectors = open_array(path)
-    order = match_rows(path, len(vectors), rows, file_column)
+    order = match_rows(path, len(vectors), rows, file_column)  # each row's place among the vectors; None if in order
     if order is not None:
         return vectors[order], None
     others = tuple(column for column in rows.columns if column not in used)

@@ -62,6 +62,7 @@ class _Absent(Exception):
 
 
 def _devices() -> str:
+    """Compute something on each GPU, and fail if the machine has a GPU that torch does not see."""
     gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
     if not gpus and Path("/dev/nvidia0").exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
         raise RuntimeError(f"this machine has a GPU, which torch {torch.__version__} cannot use")
@@ -71,12 +72,14 @@ def _devices() -> str:
 
 
 def _torchvision() -> str:
+    """Import timm, which imports torchvision, and so fails if that does not fit this torch."""
     import timm
 
     return f"imports, and timm has {len(timm.list_models()):,} encoders"
 
 
 def _cache() -> str:
+    """Write and lock a file in the cache's default folder, which is made if need be."""
     cache = DataConfig().cache
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch, locked(Path(scratch, "lock"), timeout=5):
@@ -84,14 +87,15 @@ def _cache() -> str:
 
 
 def _ffcv() -> str:
+    """Pack four tiny images into a scratch cache, and load two of them back through FFCV."""
     if not find_spec("ffcv"):
         raise _Absent("not installed, so images use the memmap loader")
     pixels = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as scratch:
         images = ImageArrays(pixels)
         settings = DataConfig(cache_dir=Path(scratch), loader="ffcv")
-        pack = Pack(images, settings, 8)
-        (records,) = ImageStore(settings).open(images, [pack])
+        pack = Pack(images, settings, size=8)
+        (records,) = ImageStore(settings).open(images, [pack])  # writes the shards, and maps them into memory
         (served,) = pack.open(records).batches([np.array([3, 1])])
     if not np.array_equal(served, pixels[[3, 1]]):
         raise RuntimeError("it serves other pixels than were written")
@@ -131,12 +135,18 @@ def _self_test(backend: str) -> None:
     torch.distributed.init_process_group(backend)
     ranks = distributed.world_size()
     rank = distributed.rank()
-    z = torch.randn(2, 8 * ranks, 4, generator=torch.manual_seed(0), dtype=torch.float64).to(device).requires_grad_()
+    # Every rank draws the same whole batch, [2 views, 8 rows for each rank, 4 dimensions].
+    views = torch.randn(2, 8 * ranks, 4, generator=torch.manual_seed(0), dtype=torch.float64)
+    views = views.to(device).requires_grad_()
     groups = torch.arange(8 * ranks, device=device) % 3
-    (whole,) = torch.autograd.grad(ConditionalInfoNCE(gather=False)(z[0], z[1], groups), z)
-    local = slice(8 * rank, 8 * rank + 8)
-    (shared,) = torch.autograd.grad(ConditionalInfoNCE()(z[0, local], z[1, local], groups[local]), z)
-    torch.testing.assert_close(distributed.all_sum(shared) / ranks, whole)
+    whole_loss = ConditionalInfoNCE(gather=False)(views[0], views[1], groups)
+    (whole_gradient,) = torch.autograd.grad(whole_loss, views)
+
+    own_rows = slice(8 * rank, 8 * rank + 8)
+    shared_loss = ConditionalInfoNCE()(views[0, own_rows], views[1, own_rows], groups[own_rows])  # gathers the others
+    (own_gradient,) = torch.autograd.grad(shared_loss, views)
+    mean_gradient = distributed.all_sum(own_gradient) / ranks
+    torch.testing.assert_close(mean_gradient, whole_gradient)
     torch.distributed.destroy_process_group()
 
 

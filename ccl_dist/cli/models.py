@@ -114,7 +114,7 @@ def _reading(
     decimal: str | None,
     day_first: str | None,
 ) -> "Reading":
-    """Gather the flags that say how `embed` and `predict` read their inputs."""
+    """Gather the flags that say how `embed` and `predict` read their inputs. `day_first` is "true", "false" or None."""
     from ccl_dist.model.stage import Reading
     from ccl_dist.tables.table import Conventions
 

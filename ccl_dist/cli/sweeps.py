@@ -1,4 +1,8 @@
-"""The commands that start many runs, watch them and report what they found, and `ccl doctor`."""
+"""The commands that start many runs, watch them and report what they found, and `ccl doctor`.
+
+To "plan" is to build a `runs.grid.Sweep` without starting anything: a folder, and a config for each run, or "point".
+An `Experiment` is the finished runs that were tested on the same rows. A report shows each in turn.
+"""
 
 import os
 import shlex
@@ -58,10 +62,13 @@ def compare(
     if folds and seeds_is_default:
         seeds = 1
     options = ReportOptions.parse(metrics, reference)
-    slurm, overrides = slurm_of(overrides or [], on_slurm)
+    slurm, overrides = slurm_of(overrides or [], is_wanted=on_slurm)  # takes the `slurm.*` overrides out
     planned = plan_comparison(request_of(config, overrides), _comma_separated(methods), seeds, folds, slurm)
     points = planned.points.values()
-    options.refuse_unless_offered({point.method for point in points}, {point.clusters for point in points})
+    # A --reference or --metrics that the report could not serve is refused before any training.
+    options.refuse_unless_offered(
+        references={point.method for point in points}, clusters={point.clusters for point in points}
+    )
     _run_and_report(planned, on_slurm, options)
 
 
@@ -84,11 +91,12 @@ def tradeoff(
     from ccl_dist.runs.grid import plan_tradeoff, slurm_of
     from ccl_dist.runs.sweep import without_uncertifiable
 
-    slurm, overrides = slurm_of(overrides or [], on_slurm)
+    slurm, overrides = slurm_of(overrides or [], is_wanted=on_slurm)  # takes the `slurm.*` overrides out
     planned = plan_tradeoff(
         request_of(config, overrides), _comma_separated(strengths), _comma_separated(limits), seeds, slurm
     )
     path = planned.folder / "tradeoff.png"
+    # The picture has no mark of its own, so it counts as ours if an earlier sweep has used the folder.
     refuse_overwriting(path, is_ours=lambda _: (planned.folder / "sweep.json").exists())
     experiments = _run_and_report(without_uncertifiable(planned), on_slurm)
     if experiments:
@@ -203,7 +211,8 @@ def doctor() -> None:
 def _run_and_report(planned: "Sweep", on_slurm: bool, options: "ReportOptions | None" = None) -> list["Experiment"]:
     """Run or submit the points, and report those that have finished, even if another has failed.
 
-    On SLURM, nothing is reported until all points are done. Returns the experiments that were reported.
+    Returns the experiments that were reported. If a point has failed, an error is raised after the report. On SLURM,
+    nothing is reported until all points are done.
     """
     from ccl_dist.report.writing import refuse_foreign_files
     from ccl_dist.runs import sweep as runner
@@ -225,7 +234,10 @@ def _run_and_report(planned: "Sweep", on_slurm: bool, options: "ReportOptions | 
 
 
 def _report(runs: list[RunFolder], out: Path, unfinished: int, options: "ReportOptions | None") -> list["Experiment"]:
-    """Write the report of `runs` into `out`, and print its main tables and verdicts."""
+    """Write the report of `runs` into `out`, print its main tables and verdicts, and return its experiments.
+
+    `unfinished` is the number of other runs that were left out.
+    """
     from ccl_dist.report.writing import terminal_text, write_report
 
     experiments = write_report(runs, out, options, unfinished)

@@ -26,7 +26,8 @@ def train(config: ConfigName = "demo", overrides: Overrides = None) -> None:
 
     request = request_of(config, overrides)
     refuse_unused([request])
-    run(RunFolder(request.config.folder).settle(request))
+    settings = RunFolder(request.config.folder).settle(request)  # a stored run keeps the defaults that it began with
+    run(settings)
 
 
 @commands.command()
@@ -56,10 +57,10 @@ def check(
     if not as_json:
         print(long_form(summary), flush=True)
 
-    components = components_for(data, settings)  # refuses whatever `train` would
-    policy = components.describe_norm(ranks)
-    if policy:
-        log.info("\n%s", policy)
+    components = components_for(data, settings)  # builds the networks and the loss, and refuses what `train` would
+    batch_norm_advice = components.describe_norm(ranks)
+    if batch_norm_advice:
+        log.info("\n%s", batch_norm_advice)
     if time:
         from ccl_dist.runs.forecast import forecast
 
@@ -85,17 +86,17 @@ def pack(
     from ccl_dist.runs import run
     from ccl_dist.runs.grid import slurm_of
 
-    slurm, overrides = slurm_of(overrides or [], on_slurm)
+    slurm, overrides = slurm_of(overrides or [], is_wanted=on_slurm)  # takes the `slurm.*` overrides out
     settings = _as_a_new_run(config_of(config, overrides))
     if on_slurm:
         from ccl_dist.runs.sweep import pack_on_slurm
 
-        job = pack_on_slurm(settings, slurm)
-        if job:  # without one, the cache lacks nothing
+        job_id = pack_on_slurm(settings, slurm)
+        if job_id:  # the job will fill the cache. No job is submitted if the cache is ready
             return
     else:
         run.pack([settings])
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0":  # under a launcher, only one rank says it
         log.info("Ready. The cache is %s", settings.data.cache)
 
 
@@ -143,4 +144,4 @@ def evaluate(run: Run, overrides: Overrides = None, trust_code: TrustCode = Fals
     """
     from ccl_dist.runs.reprobing import probe_again
 
-    probe_again(run, parse_overrides(overrides or []), trust_code)
+    probe_again(run, parse_overrides(overrides or []), trust_code=trust_code)
