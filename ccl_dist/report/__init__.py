@@ -2,5 +2,5 @@
 
 `results.py` reads each run into one long table of estimates, and `experiment.py` groups the runs. `tables.py`,
 `plots.py` and `verdicts.py` present those groups. `sections.py` puts the pieces in order, and `writing.py` writes them
-out.
+out. The docstrings of the first two define the words that all the others use.
 """

@@ -1,4 +1,9 @@
-"""Writing an audit as one self-contained HTML page."""
+"""Writing an audit as one self-contained HTML page.
+
+A "model" is the metrics of one column of predictions, as a dict from `Audit.models`. Its key `groups` has each group's
+rates, and its key `attributes` has the same for each attribute alone, if there are several. Each metric or rate is an
+estimate: a dict of `value`, and of its interval's `low` and `high`.
+"""
 
 import datetime
 from collections.abc import Iterator
@@ -27,14 +32,18 @@ from ccl_dist.report.style import (
 
 FOUR_FIFTHS = 0.8
 """The least impact ratio that the four-fifths rule accepts."""
-MAX_ROWS_DRAWN = 60
-MIN_BIN_ROWS = 20
+MAX_CATEGORIES_DRAWN = 60
+MIN_BIN_ROWS = 20  # a bin of scores with fewer rows is left out of a calibration plot
 
 
 def write_page(
     audit: Audit, checks: list[dict[str, Any]], files: list[Path], settings: dict[str, Any], out: Path
 ) -> None:
-    """Write the page to `out`, with the outcomes of the `--require` rules, and the audited files and settings."""
+    """Write the page to `out`.
+
+    `checks` are the outcomes of the `--require` rules, as `Audit.check` gives them. The page also lists the audited
+    `files` with their hashes, and those `settings` that are set.
+    """
     with house_style():
         figures = {name: inline_png(figure) for name, figure in _figures(audit)}
     setting_rows = []
@@ -73,15 +82,16 @@ def _figures(audit: Audit) -> Iterator[tuple[str, Figure]]:
     for rate in rates:
         heading = METRICS[rate].heading
         series = {name: _rate_by_group(model, rate) for name, model in models.items()}
-        line = FOUR_FIFTHS if rate == "impact_ratio" else None
-        yield f"{heading} by group", _dots(series, heading, line)
+        threshold = FOUR_FIFTHS if rate == "impact_ratio" else None
+        yield f"{heading} by group", _dots(series, heading, threshold=threshold)
     for name, model in models.items():
+        # The groups have a calibration only if the model's scores were given.
         if has_labels and "calibration" in next(iter(model["groups"].values())):
             yield f"calibration of {name}", _calibration(name, model["groups"])
 
 
 def _leakage(content: dict[str, Any]) -> Figure:
-    """Plot each attacker's AUC on the embeddings, and on the inputs if those were attacked too."""
+    """Plot each attacker's AUC on the embeddings, and on any attacked inputs. `content` is `Audit.to_dict()`."""
     series = {}
     for name, key in (("embeddings", "leakage"), ("inputs", "input_leakage")):
         if content.get(key):
@@ -92,36 +102,45 @@ def _leakage(content: dict[str, Any]) -> Figure:
 def _rate_by_group(model: dict[str, Any], rate: str) -> dict[str, Any]:
     """Return one rate for the groups of each attribute alone, and then for their intersections.
 
-    With more than two classes, a group has the rate once for each class.
+    The keys are the groups' names. With more than two classes, there is an estimate for each "GROUP: CLASS".
     """
     estimates = {}
     for grouping in (*model.get("attributes", {}).values(), model):
         for name, group in grouping["groups"].items():
-            for class_name, rates in group.get("classes", {"": group}).items():
+            by_class = group.get("classes", {"": group})  # with two classes, the rates lie in the group's own dict
+            for class_name, rates in by_class.items():
                 label = f"{name}: {class_name}" if class_name else name
                 estimates[label] = rates[rate]
     return estimates
 
 
-def _dots(series: dict[str, dict[str, Any]], axis: str, line: float | None = None) -> Figure:
-    """Plot a row for each label, with each series' estimate and interval. `line` marks the four-fifths rule."""
+def _dots(series: dict[str, dict[str, Any]], x_label: str, threshold: float | None = None) -> Figure:
+    """Plot estimates as dots with intervals, with the categories (groups or attackers) down the y axis.
+
+    `series` has the estimates by the legend's entry, such as a model's name, and then by category. A `threshold` is
+    drawn as a vertical line, which the legend calls "four fifths".
+    """
     first_series = next(iter(series.values()))
-    labels = list(first_series)[:MAX_ROWS_DRAWN]
-    axes = new_axes(axis, "", height=max(2.2, 1.2 + 0.13 * len(labels) * (len(series) + 0.5)))
+    categories = list(first_series)[:MAX_CATEGORIES_DRAWN]
+    inches = 1.2 + 0.13 * len(categories) * (len(series) + 0.5)
+    axes = new_axes(x_label, "", height=max(2.2, inches))
     drawn: dict[str, Any] = {}
     for position, (name, style) in enumerate(zip(series, styles(), strict=False)):
-        x, error = bars([Estimate(**series[name].get(label, {"value": None})) for label in labels])
-        y = dodged_heights(len(labels), position, len(series))
+        x, error = bars([Estimate(**series[name].get(category, {"value": None})) for category in categories])
+        y = dodged_heights(len(categories), position, len(series))
         drawn[name] = axes.errorbar(x, y, xerr=error, ls="", elinewidth=1, ms=4, **style)
-    if line:
-        drawn["four fifths"] = axes.axvline(line, color="grey", ls=":")
-    axes.set_yticks(range(len(labels)), [short(label, 34) for label in labels], fontsize=7)
-    axes.set(ylim=(len(labels) - 0.5, -0.5), xlim=(0, min(axes.get_xlim()[1], 3)))
+    if threshold:
+        drawn["four fifths"] = axes.axvline(threshold, color="grey", ls=":")
+    axes.set_yticks(range(len(categories)), [short(category, 34) for category in categories], fontsize=7)
+    axes.set(ylim=(len(categories) - 0.5, -0.5), xlim=(0, min(axes.get_xlim()[1], 3)))
     return with_legend(axes, drawn)
 
 
 def _calibration(name: str, groups: dict[str, Any]) -> Figure:
-    """Plot the share of positive labels against the score, for the largest groups."""
+    """Plot the share of positive labels against the score, for the largest `groups` of the model called `name`.
+
+    Each point is a bin of scores, with its mean `score`, and its share of positive labels as `outcome`.
+    """
     axes = new_axes("score", "share of positive labels")
     drawn = {}
     axes.plot([0, 1], [0, 1], color="grey", ls=":")

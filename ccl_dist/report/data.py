@@ -1,4 +1,8 @@
-"""Writing out the summary of a dataset, as a run's data.json holds it, for a terminal or a page."""
+"""Writing out the summary of a dataset, as a run's data.json holds it, for a terminal or a page.
+
+`summarise` in data/summary.py makes that `summary`. Its `tasks` has each task's classes, of which the second of two is
+the positive one. Its `counts` has the numbers of rows by task, split, group and class.
+"""
 
 from typing import Any
 
@@ -33,7 +37,8 @@ def short_form(summary: dict[str, Any]) -> str:
 
 
 def _features_line(summary: dict[str, Any]) -> str:
-    if summary["copies"]:
+    """Give the number of a table's input features, and say whether the attribute is among them."""
+    if summary["copies"]:  # other columns that repeat the attribute
         copies = [repr(column) for column in summary["copies"]]
         presence = f"is among them, as {some(copies)}"
     elif summary["sensitive_is_input"]:
@@ -44,8 +49,9 @@ def _features_line(summary: dict[str, Any]) -> str:
 
 
 def _task_line(summary: dict[str, Any], task: str) -> str:
+    """Give a task's positive class or its number of classes, and count any rows that lack its label."""
     classes = summary["tasks"][task]
-    if len(classes) == 2 and summary["rows"]["test"]:
+    if len(classes) == 2 and summary["rows"]["test"]:  # a clustering has no test rows, and no positive class
         line = f"Task {task}: positive class {classes[1]!r}"
     else:
         line = f"Task {task}: {len(classes)} classes"

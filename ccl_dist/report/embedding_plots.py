@@ -1,4 +1,8 @@
-"""Plots of single rows, from a configuration's first seed: their embeddings and their clusters."""
+"""Plots of single rows, from a configuration's first seed: their embeddings and their clusters.
+
+A configuration is the runs that differ only in their seed. The rows are those that a run is scored on: its test rows,
+or all rows of a clustering (`Assignments`). A group's "code" is its position in the list of the groups' names.
+"""
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -13,14 +17,15 @@ from ccl_dist.tables.categories import Categories
 
 
 def embedding_map(configuration: Configuration) -> Figure | None:
-    """Plot a t-SNE of the scored rows, coloured by group, as in the paper's Figure 4.
+    """Plot a t-SNE of a sample of the scored rows, coloured by group, as in the paper's Figure 4.
 
-    There is no plot of too few rows, or of a collapsed embedding.
+    Small groups are grey, and any clusters get their numbers. It returns None for too few rows or dimensions, and for
+    an embedding that has collapsed to a point or a line.
     """
     from sklearn.manifold import TSNE
 
     rows = configuration.runs[0].rows
-    embeddings = rows.embeddings
+    embeddings = rows.embeddings  # [sample, dim]: a run stores them only for the rows at the positions `rows.sample`
     groups = rows.groups.take(rows.sample)
     if len(embeddings) < 10 or embeddings.shape[1] < 2 or collapse_warnings(embeddings):
         return None
@@ -68,7 +73,7 @@ def cluster_shares(configuration: Configuration) -> Figure:
 
 
 def confidences(configuration: Configuration) -> Figure:
-    """Plot each group's histogram of the confidence with which its rows are assigned to their clusters."""
+    """Plot each group's histogram of its rows' confidence, which is the probability of a row's own cluster."""
     assignments = configuration.runs[0].assignments
     axes = new_axes("confidence", "share of the group, %")
     series: dict[str, Artist] = {}
@@ -87,14 +92,14 @@ def confidences(configuration: Configuration) -> Figure:
 
 
 def members(configuration: Configuration) -> Figure | None:
-    """Show a line of images for each cluster, if the run stored any."""
+    """Show a line of images for each cluster, or return None if the run stored no images."""
     thumbnails = configuration.runs[0].assignments.thumbnails  # [clusters, columns, side, side, 3]
-    k, columns, side = thumbnails.shape[:3]
-    if not k:
+    clusters, columns, side = thumbnails.shape[:3]
+    if not clusters:
         return None
-    mosaic = thumbnails.swapaxes(1, 2).reshape(k * side, columns * side, 3)
-    axes = new_axes("", "cluster", height=0.6 + 0.31 * k)
-    axes.imshow(mosaic, extent=(0, columns, k - 0.5, -0.5))
-    axes.set(xticks=[], yticks=range(k), title=short(configuration.label, 55))
+    mosaic = thumbnails.swapaxes(1, 2).reshape(clusters * side, columns * side, 3)  # one picture: [height, width, 3]
+    axes = new_axes("", "cluster", height=0.6 + 0.31 * clusters)
+    axes.imshow(mosaic, extent=(0, columns, clusters - 0.5, -0.5))  # each line is centred on its cluster's number
+    axes.set(xticks=[], yticks=range(clusters), title=short(configuration.label, 55))
     axes.grid(False)
     return axes.get_figure(root=True)

@@ -1,6 +1,13 @@
 """Tables and plots that set a run beside its baselines: the untouched network, LEACE, and old or stored heads.
 
-A "part" of the results is either the run's own answers, `OWN`, or one of `BASELINES`.
+A configuration is the runs that differ only in their seed. A "part" of a run's results is one set of predictions for
+its test rows. It is either `OWN`, from a new head on the run's own features, or one of `BASELINES`:
+
+- `plain_heads`: the same without fairness limits, if the run has any.
+- `old_heads`: a head that was fitted on the untouched network's features, applied to the run's.
+- `stored_heads`: the head that the run stored, applied to a second dataset by `ccl eval`.
+- `untouched`: a head on the untouched network's features.
+- `leace`, `leace_old_heads`: a new head, and the old one, on the untouched features after LEACE.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,6 +49,7 @@ class Pairing(NamedTuple):
     against: str
     """What a report calls the second part."""
     differences: dict[str, Difference]
+    """The difference and its verdict, by metric."""
 
 
 def parts_of(configuration: Configuration, task: str) -> list[str]:
@@ -60,14 +68,18 @@ def title_of(part: str, configuration: Configuration) -> str:
 
 
 def pairings(configuration: Configuration, task: str) -> Iterator[Pairing]:
-    """Yield the comparisons in `PAIRS`. Each seed is compared with its own baselines, on the same bootstrap draws."""
+    """Yield those comparisons in `PAIRS` for which the configuration has both parts.
+
+    Each seed is compared with its own baselines, on the same bootstrap draws.
+    """
     parts = parts_of(configuration, task)
     is_degenerate = configuration.is_degenerate(task)
     for ours, theirs, name in PAIRS:
-        if ours == OWN and "plain_heads" in parts:  # the baselines are under no limit either
+        if ours == OWN and "plain_heads" in parts:  # the baselines have no fairness limits, so ours must have none
             ours = "plain_heads"
         if ours not in parts or theirs not in parts:
             continue
+        # For each seed, the estimates by metric.
         our_seeds = [run.resampled_part(ours)[task] for run in configuration.runs]
         their_seeds = [run.resampled_part(theirs)[task] for run in configuration.runs]
         differences = {}
@@ -75,7 +87,7 @@ def pairings(configuration: Configuration, task: str) -> Iterator[Pairing]:
             if metric in our_seeds[0] and metric in their_seeds[0]:
                 our_estimates = [seed[metric] for seed in our_seeds]
                 their_estimates = [seed[metric] for seed in their_seeds]
-                differences[metric] = difference(metric, our_estimates, their_estimates, is_degenerate)
+                differences[metric] = difference(metric, our_estimates, their_estimates, degenerate=is_degenerate)
         yield Pairing(ours, name, differences)
 
 
@@ -100,9 +112,10 @@ def differences_table(configuration: Configuration, task: str) -> TextTable:
 
 
 def plot(configuration: Configuration, task: str, metrics: Sequence[str]) -> Figure | None:
-    """Plot a panel for each metric, with a line for each part."""
+    """Plot a panel for each metric, with each part's mean and interval. It returns None if no metric is defined."""
     metrics = _measured(configuration, task, metrics)
     parts = _parts_with(configuration, task, metrics)
+    # Styles go by all parts, so that a part looks the same in every plot.
     style_of = dict(zip(parts_of(configuration, task), styles(), strict=False))
     if not metrics:
         return None
@@ -121,7 +134,7 @@ def plot(configuration: Configuration, task: str, metrics: Sequence[str]) -> Fig
 
 
 def _measured(configuration: Configuration, task: str, metrics: Sequence[str]) -> list[str]:
-    """Return those of `metrics` that are defined for the configuration's own answers."""
+    """Return those of `metrics` that are defined for the part `OWN`."""
     return [metric for metric in metrics if configuration.mean(task, metric).value is not None]
 
 
@@ -132,6 +145,6 @@ def _parts_with(configuration: Configuration, task: str, metrics: Sequence[str])
 
 
 def cell(configuration: Configuration, task: str, metric: str, part: str) -> str:
-    """Write a metric's mean with its interval, or nothing where this part has no such metric."""
+    """Return a table's cell: a metric's mean with its interval, or nothing where this part has no such metric."""
     is_there = configuration.has(task, metric, part)
     return METRICS[metric].interval(configuration.mean(task, metric, part)) if is_there else ""

@@ -2,6 +2,15 @@
 
 A `Configuration` is the runs that differ only in their seed. An `Experiment` is the configurations that were tested on
 the same rows, and so can be compared.
+
+- A configuration's "label" is its name in the report, such as `ccl loss.temperature=0.1`.
+- Its "conditions" are the settings that make the problem harder or easier, such as `data.skew`: see `labels.py`.
+- A "family" is the configurations that share a method, a name and their conditions. They differ in the settings that a
+  sweep tunes, and a rule "selects" one of them on the validation rows.
+- The "reference" is the configuration that the others are compared with.
+- A run is "degenerate" if it has a flag, which is a warning about its results in metrics.json.
+
+A `task` names what is predicted, or is `CLUSTERING` for a clustering's scores. `results.py` defines a `Part`.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -34,6 +43,7 @@ class ReportOptions:
     reference: str | None = None
     """The method, or the label of the configuration, that the others are compared with."""
     selection: Selection = Selection()  # noqa: RUF009 - it is frozen
+    """The rule that selects one configuration of each family."""
 
     @classmethod
     def parse(cls, metrics: str, reference: str | None, selection: str | None = None) -> "ReportOptions":
@@ -52,7 +62,8 @@ class ReportOptions:
     def refuse_unless_offered(self, references: Collection[str], clusters: Collection[bool]) -> None:
         """Refuse a reference that is not among `references`, and a metric that none of the experiments has.
 
-        `clusters` says of each experiment whether it is a clustering.
+        `references` are the methods and labels that the runs have. `clusters` holds True if any run is a clustering,
+        and False if any is not.
         """
         if self.reference and self.reference not in references:
             raise UserError(
@@ -100,7 +111,10 @@ class Configuration:
         return self.runs[0].config.eval.aim
 
     def estimates(self, task: str, metric: str, part: Part = "test", group: str = "") -> list[Estimate]:
-        """Return each seed's estimate of a metric. `task` is ignored for leakage and for a clustering's scores."""
+        """Return each seed's estimate of a metric, which is `NOT_MEASURED` where a seed lacks it.
+
+        `task` is ignored for leakage and for a clustering's scores. `group` names the group of a rate within one group.
+        """
         is_by_task = METRICS[metric].kind in ("task", "embedding", "group")
         key = Key(task if is_by_task else "", metric, part, group)
         return [run.results.get(key, NOT_MEASURED) for run in self.runs]
@@ -114,7 +128,10 @@ class Configuration:
         return self.estimates(task, metric, part, group)[0] is not NOT_MEASURED
 
     def constraints(self, task: str) -> dict[str, Any]:
-        """Return the first seed's record of a task's fairness limits, from metrics.json. It is empty without limits."""
+        """Return the first seed's record of a task's fairness limits, which is empty without limits.
+
+        That is the task's `budget` in metrics.json, whose keys the docstring of `results.py` lists.
+        """
         return self.runs[0].metrics["tasks"].get(task, {}).get("budget", {})
 
     def by_seed(self) -> list["Configuration"]:
@@ -206,7 +223,8 @@ class Experiment:
     def reference(self, task: str, beside: Configuration | None = None) -> Configuration:
         """Return the configuration that others are compared with: the one that the user named, SimCLR, or the first.
 
-        Where possible, it is one that was run under the same conditions as `beside`.
+        A method's name stands for its selected configuration. Where possible, that is one which was run under the same
+        conditions as `beside`. A label may name any configuration, selected or not.
         """
         candidates = self.selected(task)
         if beside:
@@ -224,8 +242,11 @@ class Experiment:
         return self.selected(next(iter(self.tasks), CLUSTERING))
 
     def warnings(self, configuration: Configuration, task: str | None = None) -> list[str]:
-        """Return the warnings of a configuration's seeds, and one more if it is selected though it breaks the rule."""
-        lines = tally([run_warnings(run.metrics, task) for run in configuration.runs], "seeds")
+        """Return the warnings of a configuration's seeds: their own, and those of one `task` or of all tasks.
+
+        One more is added for each task on which it is selected, though it misses the limits of the selection rule.
+        """
+        lines = tally([run_warnings(run.metrics, task) for run in configuration.runs], unit="seeds")
         rule = self.options.selection
         if not rule.limits:
             return lines
@@ -242,7 +263,7 @@ class Experiment:
         lines = []
         for configuration in self.configurations:
             by_seed = [run.metrics.get("harm", []) for run in configuration.runs]
-            lines += [f"{configuration.label}: {line}" for line in tally(by_seed, "seeds")]
+            lines += [f"{configuration.label}: {line}" for line in tally(by_seed, unit="seeds")]
         return lines
 
     def all_warnings(self) -> list[str]:
@@ -255,10 +276,11 @@ class Experiment:
     def contrasts(self, task: str, metrics: Sequence[str]) -> Iterator[Contrast]:
         """Compare each selected configuration with the reference, on the seeds that both have.
 
-        A clustering's other configurations are ablations, so each is compared with its own family's selected one.
+        In a clustering, each configuration that is not selected is an ablation, and is also compared with its own
+        family's selected one.
         """
         selected = {configuration.family: configuration for configuration in self.selected(task)}
-        pairs = [(configuration, self.reference(task, configuration)) for configuration in selected.values()]
+        pairs = [(configuration, self.reference(task, beside=configuration)) for configuration in selected.values()]
         if task == CLUSTERING:
             pairs += [(configuration, selected[configuration.family]) for configuration in self.configurations]
         for ours, reference in pairs:
@@ -270,7 +292,10 @@ class Experiment:
 
 
 def _contrast(ours: Configuration, reference: Configuration, task: str, metrics: Sequence[str]) -> Contrast | None:
-    """Pair two configurations' runs by seed, and take the differences. It is None if they share no seed."""
+    """Pair two configurations' runs by seed, and take the differences in all `metrics` but those of leakage.
+
+    It returns None if they share no seed.
+    """
     our_runs = {run.config.seed: run for run in ours.runs}
     their_runs = {run.config.seed: run for run in reference.runs}
     seeds = sorted(our_runs.keys() & their_runs.keys())
@@ -283,11 +308,12 @@ def _contrast(ours: Configuration, reference: Configuration, task: str, metrics:
             continue
         our_estimates = [our_runs[seed].resampled[task].get(metric, NOT_MEASURED) for seed in seeds]
         their_estimates = [their_runs[seed].resampled[task].get(metric, NOT_MEASURED) for seed in seeds]
-        differences[metric] = difference(metric, our_estimates, their_estimates, is_degenerate)
+        differences[metric] = difference(metric, our_estimates, their_estimates, degenerate=is_degenerate)
     return Contrast(ours, reference, len(seeds), differences)
 
 
 def _validation(configuration: Configuration, task: str) -> dict[str, Estimate]:
+    """Return what the selection rule reads: each metric's mean over the seeds, on the validation rows."""
     return {metric: configuration.mean(task, metric, "validation") for metric in metrics_of("task", "embedding")}
 
 
@@ -304,23 +330,24 @@ def _configurations(runs: list[Run]) -> list[Configuration]:
     """Group one experiment's runs into labelled configurations: SimCLR's first, and then by method and settings."""
     tell_apart(runs)
     by_settings = grouped(runs, lambda run: fingerprint(run.settings))
-    everyone = [alike[0].settings for alike in by_settings]
+    all_settings = [alike[0].settings for alike in by_settings]
     configurations = []
     for alike in by_settings:
         by_seed = {run.config.seed: run for run in alike}  # a copy of a run is no new evidence
-        label = label_of(alike[0].settings, everyone)
+        label = label_of(alike[0].settings, all_settings)
         configurations.append(Configuration(label, [by_seed[seed] for seed in sorted(by_seed)]))
+    # Configurations that would share a label are told apart as "ccl", "ccl (2)" and so on.
     for namesakes in grouped(configurations, lambda configuration: configuration.label):
         for number, configuration in enumerate(namesakes[1:], start=2):
             configuration.label += f" ({number})"
 
-    varied = varied_keys(everyone)
+    varied = varied_keys(all_settings)
 
-    def place(configuration: Configuration) -> tuple[Any, ...]:
+    def sort_key(configuration: Configuration) -> tuple[Any, ...]:
         values = [_sortable(configuration.settings.get(key)) for key in varied]
         return configuration.method != REFERENCE, configuration.method, values
 
-    return sorted(configurations, key=place)
+    return sorted(configurations, key=sort_key)
 
 
 def _sortable(value: Any) -> tuple[float, str]:

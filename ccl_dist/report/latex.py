@@ -23,6 +23,7 @@ _SYMBOLS = {
     "≥": r"$\geq$",
 }
 _IN_EVERY_FONT = "ßæÆœŒøØłŁ£€°±…\u2013\u2014\u2018\u2019“”"
+# The combining accents that pdfLaTeX can set on a Latin letter.
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
 
 
@@ -41,7 +42,8 @@ class Row:
 def table(caption: str, label: str, header: Sequence[str], rows: Sequence[Row], legend: str = "") -> str:
     """Return a table as LaTeX. `header` and `legend` are LaTeX already, and `caption` is plain text.
 
-    A long table becomes several, each with the footnotes of its own rows.
+    The `legend` goes below the table, and `tab:` with the `label` is the key for references to it. A long table
+    becomes several, each with the footnotes of its own rows.
     """
     parts = []
     for number, start in enumerate(range(0, len(rows), MAX_ROWS), start=1):
@@ -52,12 +54,12 @@ def table(caption: str, label: str, header: Sequence[str], rows: Sequence[Row], 
 
 
 def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row], legend: str) -> str:
-    """Return one `table` environment."""
+    """Return one `table` environment, which LaTeX calls a float. The arguments are those of `table`."""
     footnotes = list(dict.fromkeys(note for row in rows for note in row.footnotes))
     lines = []
     for row in rows:
         marks = ",".join(_mark(footnotes.index(note)) for note in row.footnotes)
-        name = text(row.name).replace("=", r"=\penalty100{}")  # a setting can be wider than its column
+        name = text(row.name).replace("=", r"=\penalty100{}")  # lets a long `key=value` break after the "="
         if marks:
             name += f"$^{{{marks}}}$"
         lines.append(" & ".join([name, *row.cells]) + r" \\")
@@ -89,7 +91,7 @@ def _float(caption: str, label: str, header: Sequence[str], rows: Sequence[Row],
 
 
 def _mark(position: int) -> str:
-    """Return a footnote's mark: a to z, then aa and so on. A digit would look like an exponent."""
+    """Return a footnote's mark: a to z, then aa, bb and so on. A digit would look like an exponent."""
     rounds, letter = divmod(position, len(ascii_lowercase))
     return ascii_lowercase[letter] * (rounds + 1)
 
@@ -102,12 +104,16 @@ def text(plain: str) -> str:
 
 
 def _character(symbol: str) -> str:
+    """Return the LaTeX for one character."""
     if symbol in _SYMBOLS:
         return _SYMBOLS[symbol]
     letter, *accents = list(unicodedata.normalize("NFD", symbol))
-    is_ascii_with_accents = " " <= letter <= "~" and ord(symbol) < 0x180 and set(accents) <= set(_ACCENTS)
+    is_printable_ascii = " " <= letter <= "~"
+    is_common_latin = ord(symbol) < 0x180  # up to the end of Unicode's block Latin Extended-A
+    is_ascii_with_accents = is_printable_ascii and is_common_latin and set(accents) <= set(_ACCENTS)
     if is_ascii_with_accents or symbol in _IN_EVERY_FONT:
         return symbol
-    # pdfLaTeX stops at a character that it has no font for, so there it is spelt out.
+    # pdfLaTeX stops at a character that it has no font for, so there it is spelt out, as [U+4E2D].
+    # Only the Unicode engines, XeLaTeX and LuaLaTeX, define \Umathchar.
     code = f"{{[}}U+{ord(symbol):04X}{{]}}"
     return rf"\ifdefined\Umathchar {symbol}\else {code}\fi{{}}" if symbol.isprintable() else code

@@ -1,4 +1,11 @@
-"""Plots of an experiment's metrics. Each point is a mean over seeds, and its bars are the interval."""
+"""Plots of an experiment's metrics. Each point is a mean over seeds, and its bars are the interval.
+
+A configuration is the runs that differ only in their seed, and an experiment is the configurations that share their
+test rows. Of each family of them, such as one method under several settings, one is selected on the validation rows.
+A degenerate run has a warning about its results, such as a constant prediction. `experiment.py` has the details.
+
+In each plot, `series` maps the legend's entries to the artists of the means, and `marks` does so for other symbols.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,6 +33,7 @@ def mark_seeds(
 ) -> dict[str, Any]:
     """Draw a dot for each seed at its `point`, and a cross on each degenerate one, whose small gaps mean nothing.
 
+    `point` is called with a configuration of that seed alone. A lone seed gets no dot, since its mean is drawn there.
     Returns the legend's entries for those marks.
     """
     entries: dict[str, Any] = {}
@@ -57,8 +65,8 @@ def _mark_majority(axes: Axes, experiment: Experiment, task: str) -> dict[str, A
     The line is left out if it lies so low that it would squash the points.
     """
     majority = _majority(experiment, task)
-    lowest, _ = axes.get_ylim()
-    if majority > lowest - 8:
+    bottom, _ = axes.get_ylim()
+    if majority > bottom - 8:  # percentage points
         return {"majority class": axes.axhline(majority, color="grey", ls=":")}
     return {}
 
@@ -76,7 +84,7 @@ def trade_off(experiment: Experiment, task: str, gap: str) -> Figure:
             x, x_error = bars([configuration.mean(task, gap)])
             y, y_error = bars([configuration.mean(task, "accuracy")], 100)
             alpha = 1 if configuration is chosen else 0.3
-            drawn = axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=1, alpha=alpha, **style)
+            drawn = axes.errorbar(x, y, yerr=y_error, xerr=x_error, ls="", elinewidth=1, alpha=alpha, **style)
             marks |= mark_seeds(axes, configuration, task, point, style["color"])
             if configuration is chosen:
                 series[configuration.label] = drawn
@@ -88,14 +96,15 @@ def trade_off(experiment: Experiment, task: str, gap: str) -> Figure:
 
 
 def gaps(configuration: Configuration, task: str) -> Figure:
-    """Plot one configuration's gaps. Under fairness limits, the limits and the plain probe's gaps are shown too."""
+    """Plot one configuration's gaps. Under fairness limits, the limits and an unconstrained head's gaps show too."""
     names = HEADLINE_GAPS
     constraints = configuration.constraints(task)
     own_label = "constrained" if constraints else configuration.label
-    lines = {own_label: [configuration.mean(task, name) for name in names]}
-    if "without" in constraints:
-        lines["unconstrained"] = [configuration.mean(task, name, "unconstrained") for name in names]
-    heights = np.arange(len(names)) - 0.12 * (len(lines) - 1)
+    means = {own_label: [configuration.mean(task, name) for name in names]}
+    if "without" in constraints:  # the run has stored the metrics of a head without limits
+        means["unconstrained"] = [configuration.mean(task, name, "unconstrained") for name in names]
+    # The y of the first series, for each gap. A second series lies 0.24 further, and the pair is centred on the tick.
+    heights = np.arange(len(names)) - 0.12 * (len(means) - 1)
 
     def point(seed: Configuration) -> Point:
         x, _ = bars([seed.mean(task, name) for name in names])
@@ -103,8 +112,8 @@ def gaps(configuration: Configuration, task: str) -> Figure:
 
     axes = new_axes("gap between the groups (lower is fairer)", "", height=2.4)
     series = {}
-    for position, (label, style) in enumerate(zip(lines, styles(), strict=False)):
-        x, error = bars(lines[label])
+    for position, (label, style) in enumerate(zip(means, styles(), strict=False)):
+        x, error = bars(means[label])
         series[label] = axes.errorbar(x, heights + 0.24 * position, xerr=error, ls="", elinewidth=1, **style)
     marks = mark_seeds(axes, configuration, task, point, COLOURS[0])
     limits = constraints.get("limits", {})
@@ -117,7 +126,10 @@ def gaps(configuration: Configuration, task: str) -> Figure:
 
 
 def response(experiment: Experiment, task: str, key: str, metric: str) -> Figure | None:
-    """Plot a metric against the numeric setting `key`, with a line for each method, as in the paper's Figure 3."""
+    """Plot a metric against the numeric setting `key`, with a line for each method, as in the paper's Figure 3.
+
+    It returns None if no method was run at two numbers for `key`, with its other settings equal.
+    """
     scale = 100 if metric == "accuracy" else 1
 
     def point(configuration: Configuration) -> Point:
@@ -127,19 +139,19 @@ def response(experiment: Experiment, task: str, key: str, metric: str) -> Figure
     axes = new_axes(key, METRICS[metric].heading)
     series = {}
     marks: dict[str, Any] = {}
-    ticks = set()
+    x_values = set()
     methods = dict.fromkeys(configuration.method for configuration in experiment.selected(task))
     for method, style in zip(methods, styles(), strict=False):
-        fixed, configurations = _longest_line(experiment, method, key)
+        shared_settings, configurations = _longest_line(experiment, method, key)
         if len(configurations) < 2:
             continue
         x = [configuration.settings[key] for configuration in configurations]
         y, error = bars([configuration.mean(task, metric) for configuration in configurations], scale)
-        series[f"{method} {fixed}"] = axes.errorbar(x, y, error, lw=1, capsize=2, **style)
-        ticks |= set(x)
+        series[f"{method} {shared_settings}"] = axes.errorbar(x, y, yerr=error, lw=1, capsize=2, **style)
+        x_values |= set(x)
         for configuration in configurations:
             marks |= mark_seeds(axes, configuration, task, point, style["color"])
-    if ticks and min(ticks) > 0 and max(ticks) > 50 * min(ticks):
+    if x_values and min(x_values) > 0 and max(x_values) > 50 * min(x_values):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
     return with_legend(axes, series | marks) if series else None
@@ -154,15 +166,15 @@ def _longest_line(experiment: Experiment, method: str, key: str) -> tuple[str, l
     lines: dict[str, list[Configuration]] = {}
     for configuration in experiment.configurations:
         settings = configuration.settings
-        is_number = type(settings.get(key)) in (int, float)  # a bool is none
+        is_number = type(settings.get(key)) in (int, float)  # not isinstance, which would let a bool through
         if configuration.method == method and is_number:
-            fixed = ", ".join(f"{other}={settings[other]}" for other in others if other in settings)
-            lines.setdefault(fixed, []).append(configuration)
+            shared_settings = ", ".join(f"{other}={settings[other]}" for other in others if other in settings)
+            lines.setdefault(shared_settings, []).append(configuration)
     return max(lines.items(), key=lambda line: len(line[1]), default=("", []))
 
 
 def group_rates(experiment: Experiment, task: str, rate: str) -> Figure:
-    """Plot one rate in each group, for each selected configuration."""
+    """Plot the metric named `rate`, such as `tpr` or `accuracy`, in each group and for each selected configuration."""
     configurations = experiment.selected(task)
     groups = list(configurations[0].runs[0].held_out.groups.names)
     scale = 100 if rate == "accuracy" else 1
@@ -216,10 +228,14 @@ def _losses(run: Run) -> tuple[list[int], list[float]] | None:
 
 
 def frontier(configuration: Configuration, task: str, gap: str) -> Figure:
-    """Plot accuracy against a gap for the heads that other limits would give, in the configuration's first seed."""
+    """Plot accuracy against a gap for the heads that other limits would give, in the configuration's first seed.
+
+    The run has stored these heads' metrics as its "frontier": by split and metric, a list with a value for each head.
+    The head that the run took is ringed. If the heads aimed at balanced accuracy, that is plotted instead.
+    """
     constraints = configuration.constraints(task)
     aim = configuration.aim
-    chosen = constraints["chosen"]
+    chosen = constraints["chosen"]  # the position of the run's own head in those lists
     axes = new_axes(METRICS[gap].heading, METRICS[aim].heading)
     series: dict[str, object] = {}
     for (split, metrics), style in zip(constraints["frontier"].items(), styles(), strict=False):
@@ -235,7 +251,8 @@ def frontier(configuration: Configuration, task: str, gap: str) -> Figure:
 def cost_of_hiding(experiment: Experiment, tasks: list[str]) -> Figure:
     """Plot accuracy against leakage, in a panel for each task.
 
-    If any encoders are certified, a second row of panels plots their accuracy against their limits.
+    If any encoders are certified to keep every classifier's dp under `hide.max_dp`, a second row of panels plots their
+    accuracy against those limits.
     """
     unit = "AUC (0.5 is chance)" if experiment.leakage == WORST else "R2"
     certified = sorted(filter(_certified_limit, experiment.configurations), key=_certified_limit)
@@ -249,7 +266,7 @@ def cost_of_hiding(experiment: Experiment, tasks: list[str]) -> Figure:
         if certified:
             below = figure.add_subplot(rows, len(tasks), len(tasks) + position, ylabel=axes.get_ylabel())
             y, error = bars([configuration.mean(task, "accuracy") for configuration in certified], 100)
-            series["hide, certified"] = below.errorbar(limits, y, error, color="black", marker="o", lw=1)
+            series["hide, certified"] = below.errorbar(limits, y, yerr=error, color="black", marker="o", lw=1)
             series["majority class"] = below.axhline(_majority(experiment, task), color="grey", ls=":")
             below.set(xlabel="certified limit on every classifier's dp", xlim=(0, 1.1 * limits[-1]))
     return with_legend(axes, series)
@@ -263,7 +280,7 @@ def _certified_limit(configuration: Configuration) -> float:
 def _draw_against_leakage(axes: Axes, experiment: Experiment, task: str) -> dict[str, object]:
     """Draw the encoders that have no certificate, and return the legend's entries.
 
-    Points that differ only in their strength are joined, and each is marked with its strength.
+    Points that differ only in `hide.strength` are joined, and each is marked with its strength.
     """
     leakage = experiment.leakage
     measured = [
@@ -278,13 +295,13 @@ def _draw_against_leakage(axes: Axes, experiment: Experiment, task: str) -> dict
     point = partial(_accuracy_against, leakage, task)
     series: dict[str, object] = {}
     marks: dict[str, object] = {}
-    hide_first = sorted(lines, key=lambda name: name != "hide")
+    hide_first = sorted(lines, key=lambda name: name != "hide")  # so that the method `hide` always has the first style
     for name, style in zip(hide_first, styles(), strict=False):
         configurations = lines[name]
         is_joined = len(configurations) > 1
         x, x_error = bars([configuration.mean(task, leakage) for configuration in configurations])
         y, y_error = bars([configuration.mean(task, "accuracy") for configuration in configurations], 100)
-        axes.errorbar(x, y, y_error, x_error, ls="", elinewidth=0.8, alpha=0.3, color=style["color"])
+        axes.errorbar(x, y, yerr=y_error, xerr=x_error, ls="", elinewidth=0.8, alpha=0.3, color=style["color"])
         (series[name],) = axes.plot(x, y, lw=1.2, ls="-" if is_joined else "", **style)
         for configuration in configurations:
             marks |= mark_seeds(axes, configuration, task, point, style["color"])
@@ -294,11 +311,15 @@ def _draw_against_leakage(axes: Axes, experiment: Experiment, task: str) -> dict
                 text = f"{configuration.settings[STRENGTH]:g}"
                 axes.annotate(text, (x[i], y[i]), offset, textcoords="offset points", fontsize=7, color=style["color"])
     series |= _mark_majority(axes, experiment, task)
-    axes.set_xlim(0.5 if leakage == WORST else 0, 1.01)
+    chance = 0.5 if leakage == WORST else 0  # as an AUC, or as the R2 of a continuous attribute
+    axes.set_xlim(chance, 1.01)
     return series | marks
 
 
 def _line_name(configuration: Configuration) -> str:
-    """Return the configuration's label without its strength, and with plainer names for the two baselines."""
+    """Return the configuration's label without its `hide.strength`.
+
+    The baseline `raw`, whose embedding is the inputs themselves, gets plainer names with and without erasure.
+    """
     name = " ".join(word for word in configuration.label.split(" ") if not word.startswith(f"{STRENGTH}="))
     return {"raw": "the inputs", "raw eval.erase=True": "LEACE"}.get(name, name)

@@ -1,7 +1,18 @@
 """The results of one run, or of runs on all folds of a dataset.
 
 A run's metrics.json becomes a "long table": a flat dict with one estimate for each `Key`. Every table and plot is built
-from that.
+from that. An `Estimate` is a value with its 95% interval.
+
+In metrics.json, `flags` are warnings about the results, and `harm` are warnings that training made a pretrained network
+worse. Each entry of `tasks`, which is called `tested` here, has one task's metrics on the test rows. Under fairness
+limits it also has a `budget`, which reports call the task's "constraints". That holds:
+
+- `limits`, by metric, and `met_on_test`, which says whether the test rows kept to them.
+- `certificate`, and `leans_on`: the proxies that the constrained head uses most.
+- `without`: the metrics of the "plain" or "unconstrained" probe, which is a head under no limits.
+- `frontier`: the metrics of heads under other limits, and `chosen`: the position of the run's own head among them.
+
+A "fold" is a run that tests one share of the rows, as `data.fold` picks it.
 """
 
 import re
@@ -25,7 +36,7 @@ from ccl_dist.tables.categories import Categories
 
 T = TypeVar("T")
 Part = str
-"""Names the answers that a metric was measured on.
+"""Says which predictions, on which rows, a metric was measured on.
 
 It is `test`, `validation`, one of `BASELINES`, `unconstrained` for the plain probe beside a constrained head, or
 `inputs` for what attackers and probes find in the inputs.
@@ -52,23 +63,23 @@ def long_table(metrics: dict[str, Any]) -> Results:
     """Flatten the content of a metrics.json into one estimate for each `Key`."""
     results: Results = {}
 
-    def add(estimates: dict[str, Any], task: str, part: Part, group: str = "") -> None:
+    def add(estimates: dict[str, Any], *, task: str, part: Part, group: str = "") -> None:
         for metric in METRICS:
             if metric in estimates:
                 results[Key(task, metric, part, group)] = Estimate(**estimates[metric])
 
-    add(metrics["leakage"] | metrics.get(CLUSTERING, {}), "", "test")
-    add(metrics.get("input_leakage", {}), "", "inputs")
+    add(metrics["leakage"] | metrics.get(CLUSTERING, {}), task="", part="test")
+    add(metrics.get("input_leakage", {}), task="", part="inputs")
     for task, tested in metrics["tasks"].items():
-        add(tested, task, "test")
-        add(metrics["validation"][task], task, "validation")
-        add(tested.get("budget", {}).get("without", {}), task, "unconstrained")
-        add(metrics.get("on_inputs", {}).get(task, {}), task, "inputs")
+        add(tested, task=task, part="test")
+        add(metrics["validation"][task], task=task, part="validation")
+        add(tested.get("budget", {}).get("without", {}), task=task, part="unconstrained")
+        add(metrics.get("on_inputs", {}).get(task, {}), task=task, part="inputs")
         for group, rates in tested["groups"].items():
-            add(rates, task, "test", group)
+            add(rates, task=task, part="test", group=group)
     for baseline, tasks in metrics.get("baselines", {}).items():
         for task, estimates in tasks.items():
-            add(estimates, task, baseline)
+            add(estimates, task=task, part=baseline)
     return results
 
 
@@ -82,6 +93,7 @@ def run_warnings(metrics: dict[str, Any], task: str | None = None) -> list[str]:
 
 
 def _task_warnings(tested: dict[str, Any]) -> Iterator[str]:
+    """Yield a task's stored warnings, and more for limits that are uncertified or missed, and for undefined metrics."""
     yield from tested["flags"]
     constraints = tested.get("budget")
     if constraints:
@@ -123,7 +135,7 @@ class Run:
 
     @cached_property
     def rows(self) -> HeldOut | Assignments:
-        """The rows that the run is scored on, with its answers for them."""
+        """The rows that the run is scored on, with its predictions or clusters for them, read from its folder."""
         kind = Assignments if CLUSTERING in self.metrics else HeldOut
         return kind.from_arrays(self.folder.read_arrays(kind.arrays_file), self.folder.read("data.json"))
 
@@ -139,7 +151,10 @@ class Run:
 
     @cached_property
     def resampled(self) -> dict[str, dict[str, Estimate]]:
-        """The metrics by task, computed again to get the bootstrap draws that pair this run with others."""
+        """The estimates by task and metric, computed again from `rows` so that they have their bootstrap draws.
+
+        metrics.json does not hold the draws, and a paired difference between two runs needs them.
+        """
         return self.rows.metrics()
 
     def resampled_part(self, part: Part) -> dict[str, dict[str, Estimate]]:
@@ -152,12 +167,14 @@ class Run:
 
     @property
     def test_set(self) -> str:
-        """A fingerprint of the test rows, their groups and their labels. It is equal for runs that can be compared."""
+        """A hash of the test rows, their groups and their labels. It is equal for runs that can be compared."""
         rows = self.rows
-        parts = [rows.arrays_file, rows.source_rows, rows.ids, list(rows.labels)]
+        # The file's name tells clusterings from other runs. `source_rows` are the rows' positions in the user's data,
+        # and `ids` are equal for rows that are resampled together, such as one person's.
+        hashed = [rows.arrays_file, rows.source_rows, rows.ids, list(rows.labels)]
         for column in (rows.groups, *rows.labels.values()):
-            parts += [column.names, column.codes]
-        return fingerprint(*parts)
+            hashed += [column.names, column.codes]
+        return fingerprint(*hashed)
 
 
 class Pooled(Run):
@@ -171,21 +188,22 @@ class Pooled(Run):
         self.folders = [fold.folder for fold in folds]
         self.settings[FOLD] = "pooled"
         self.rows = _joined([fold.held_out for fold in folds])
-        self.metrics["flags"] = tally([fold.metrics["flags"] for fold in folds], "folds")
-        self.metrics["harm"] = tally([fold.metrics.get("harm", []) for fold in folds], "folds")
+        self.metrics["flags"] = tally([fold.metrics["flags"] for fold in folds], unit="folds")
+        self.metrics["harm"] = tally([fold.metrics.get("harm", []) for fold in folds], unit="folds")
         self.metrics["baselines"] = self.rows.baseline_metrics()
         for task in self.rows.labels:
             self.metrics["tasks"][task] = self._task(task, [fold.metrics["tasks"][task] for fold in folds])
         self.results = long_table(self.metrics)
         for key in self.results:
-            if not key.task or key.part == "validation":
+            is_leakage = not key.task
+            if is_leakage or key.part == "validation":  # neither can be computed again from the test rows
                 self.results[key] = _averaged([fold.results.get(key, NOT_MEASURED) for fold in folds])
 
     def _task(self, task: str, folds: list[dict[str, Any]]) -> dict[str, Any]:
-        """Build one task's entry of metrics.json from the pooled rows, and from each fold's own entry."""
+        """Build one task's entry of metrics.json from the pooled rows. `folds` has each fold's own entry for it."""
         rows = self.held_out
         pooled: dict[str, Any] = rows.scores(task).to_dict() | as_dicts(rows.robustness(task))
-        pooled["flags"] = tally([fold["flags"] for fold in folds], "folds")
+        pooled["flags"] = tally([fold["flags"] for fold in folds], unit="folds")
         constraints = folds[0].get("budget")
         if not constraints:
             return pooled
@@ -193,7 +211,8 @@ class Pooled(Run):
             constraints = constraints | {"without": as_dicts(rows.scores(task, unconstrained=True).metrics)}
         limits = constraints["limits"]
         is_met = all(is_within(name, pooled[name]["value"], limits) for name in limits)
-        if self.config.eval.budget_groups == "each":  # the stored rows have only the attributes' combinations
+        if self.config.eval.budget_groups == "each":
+            # The limits are on each attribute alone, but the stored rows have only the attributes' combinations.
             is_met = all(fold["budget"]["met_on_test"] for fold in folds)
         return pooled | {"budget": constraints | {"met_on_test": is_met}}
 
@@ -209,15 +228,19 @@ def with_folds_pooled(runs: Sequence[Run]) -> Iterator[Run]:
 
 
 def _sets_of_folds(alike: list[Run]) -> list[tuple[Run, ...]]:
-    """Deal runs into sets that have one run of each fold: first each fold's lowest seed, then its next, and so on."""
+    """Deal runs into sets that have one run of each fold: first each fold's lowest seed, then its next, and so on.
+
+    The runs in `alike` differ only in their fold and seed. There is no set if a fold is missing, or for a clustering.
+    A set whose folds overlap is left out.
+    """
     config = alike[0].config
     by_fold = grouped(alike, lambda run: run.config.data.fold)
     has_every_fold = len(by_fold) > 1 and np.isclose(len(by_fold), 1 / config.data.test_fraction)
     if not has_every_fold or config.clusters:
         return []
-    by_fold.sort(key=lambda seeds: seeds[0].config.data.fold)
-    for seeds in by_fold:
-        seeds.sort(key=lambda run: run.config.seed)
+    by_fold.sort(key=lambda runs: runs[0].config.data.fold)
+    for runs in by_fold:
+        runs.sort(key=lambda run: run.config.seed)
     return [folds for folds in zip(*by_fold, strict=False) if _are_disjoint(folds)]
 
 
@@ -233,16 +256,20 @@ def _are_disjoint(folds: Sequence[Run]) -> bool:
 
 
 def _joined(folds: list[HeldOut]) -> HeldOut:
-    """Concatenate the folds' test rows. A tally or a baseline is kept only if every fold has it."""
+    """Concatenate the folds' test rows. The sample of embeddings stays the first fold's.
+
+    `tallies` are the counts [rows, 2] behind the robustness metrics, by task and metric: see metrics/robustness.py.
+    A task's tallies, or a baseline, are kept only if every fold has them.
+    """
 
     def categories(columns: list[Categories]) -> Categories:
         return Categories(np.concatenate([column.codes for column in columns]), columns[0].names)
 
     first = folds[0]
     tallies = {}
-    for task, names in first.tallies.items():
-        if all(fold.tallies.get(task, {}).keys() == names.keys() for fold in folds):
-            tallies[task] = {name: np.vstack([fold.tallies[task][name] for fold in folds]) for name in names}
+    for task, by_metric in first.tallies.items():
+        if all(fold.tallies.get(task, {}).keys() == by_metric.keys() for fold in folds):
+            tallies[task] = {metric: np.vstack([fold.tallies[task][metric] for fold in folds]) for metric in by_metric}
     baselines = {}
     for name in first.baselines:
         if all(name in fold.baselines for fold in folds):
@@ -278,9 +305,10 @@ def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 
 def tally(lines_by_run: Sequence[Sequence[str]], unit: str) -> list[str]:
-    """Merge several runs' warnings. Each comes once, and says how many `unit` have it unless all do.
+    """Merge several runs' warnings, so that each comes once.
 
-    Warnings that differ only in their numbers count as one, and lose those numbers.
+    One that only some runs have ends in a remark such as "(2 of 3 seeds)", where `unit` is "seeds". Warnings that
+    differ only in decimal numbers in brackets count as one, and lose those brackets.
     """
     runs_with = defaultdict(set)
     wordings = defaultdict(set)

@@ -1,4 +1,8 @@
-"""The results of one run as text, for a terminal or a model card."""
+"""The results of one run as text, for a terminal or a model card.
+
+`metrics` is the content of the run's metrics.json, and `results` is the same as a flat dict of estimates by `Key`.
+`results.py` explains both, and a task's `budget` or "constraints", which is the record of its fairness limits.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -42,10 +46,11 @@ def _probe_summary(metrics: dict[str, Any], results: Results) -> Iterator[str | 
     yield f"{metrics['method']} on {metrics['rows']['test']:,} test rows, with 95% intervals"
     if "certificate" in metrics:
         yield metrics["certificate"]["statement"]
+    # Leakage belongs to no task. Of the attackers that learnt on unseen rows, only the report gives the scores.
     leakage = [key.metric for key in results if not key.task and key.part == "test" and "unseen" not in key.metric]
     for name in leakage:
-        if name in (WORST, WORST_R2):
-            yield describe_leakage(results[Key("", name)], results.get(Key("", name, "inputs")), metric=name)
+        if name in (WORST, WORST_R2):  # the strongest attacker's AUC, or its R2 for a continuous attribute
+            yield describe_leakage(results[Key("", name)], of_inputs=results.get(Key("", name, "inputs")), metric=name)
 
     yield _headline_table(metrics) if metrics["tasks"] else "No label, so no probe."
     for task in metrics["tasks"]:
@@ -67,7 +72,10 @@ def _probe_summary(metrics: dict[str, Any], results: Results) -> Iterator[str | 
 
 
 def _headline_table(metrics: dict[str, Any]) -> TextTable:
-    """Tabulate each task's headline metrics, with any of the unconstrained probe and of the probe on the inputs."""
+    """Tabulate each task's accuracy and main gaps.
+
+    Below a task come the same for a head without fairness limits, and for a probe on the inputs, if the run has those.
+    """
 
     def cells(estimates: dict[str, Any]) -> list[str]:
         return [METRICS[name].interval(estimates[name]) for name in HEADLINE]
@@ -86,10 +94,11 @@ def _headline_table(metrics: dict[str, Any]) -> TextTable:
 
 
 def _beside_baselines(task: str, results: Results) -> TextTable | None:
-    """Tabulate the run beside its baselines, if it has any.
+    """Tabulate the run beside its baselines, such as the untouched network and LEACE. Without any, return None.
 
     It holds the values alone, so that it fits a terminal. The report has the intervals, and the paired differences.
     """
+    # Every baseline that the run has measured has an entry for dp, even an undefined one.
     baselines = {part: title for part, title in BASELINES.items() if Key(task, "dp", part) in results}
     if not baselines:
         return None
@@ -108,7 +117,8 @@ def _beside_baselines(task: str, results: Results) -> TextTable | None:
 def constraint_tables(whose: str, constraints: dict[str, Any]) -> tuple[list[TextTable], str]:
     """Return the tables of a task's certificate and of its proxy features, and the certificate's statement.
 
-    What the task lacks is left out, and the statement is then empty. `whose` starts the captions.
+    `constraints` is the task's `budget` in metrics.json. A table for which it has nothing is left out, and without a
+    certificate the statement is empty. `whose`, such as the task's name, starts the captions.
     """
     tables = []
     statement = ""

@@ -1,4 +1,9 @@
-"""What a report shows, and in which order: its sections, each with its plots and tables."""
+"""What a report shows, and in which order: its sections, each with its plots and tables.
+
+A configuration is the runs that differ only in their seed, and an experiment is the configurations that share their
+test rows. Where a method was run under several settings, one is "selected" for each task on the validation rows. Those
+of the first task are "highlighted". `experiment.py` has the details.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,6 +52,7 @@ def sections(experiment: Experiment) -> Iterator[Section]:
 
 
 def _of_task(experiment: Experiment, task: str) -> Iterator[Section]:
+    """Yield a task's sections: its baselines, main results, fairness limits, varied settings and rates by group."""
     classes = experiment.first.metrics["tasks"][task]["classes"]
     is_binary = len(classes) == 2
     first = experiment.configurations[0]
@@ -70,6 +76,7 @@ def _of_task(experiment: Experiment, task: str) -> Iterator[Section]:
     }
 
     shown = (*tables.main_metrics(experiment, task), "majority_accuracy")
+    # A last table has the metrics that the main ones leave out.
     further = [name for name in metrics_of("task", "embedding") if name not in shown and first.has(task, name)]
     main_tables = [*_main_tables(experiment, task), tables.results(experiment, task, further).text()]
     note = f"The positive class is {classes[1]}." if is_binary else "Gaps are those of the worst class."
@@ -82,6 +89,7 @@ def _of_task(experiment: Experiment, task: str) -> Iterator[Section]:
 
 
 def _of_baselines(experiment: Experiment, task: str) -> Iterator[Section]:
+    """Yield a section for each selected configuration that has baselines, such as the untouched network and LEACE."""
     for configuration in experiment.selected(task):
         parts = evidence.parts_of(configuration, task)
         if not parts:
@@ -106,6 +114,10 @@ def _of_baselines(experiment: Experiment, task: str) -> Iterator[Section]:
 
 
 def _of_constraints(experiment: Experiment, task: str) -> Iterator[Section]:
+    """Yield a section on each selected configuration's fairness limits. Without limits, the section is empty.
+
+    It has the certificate, and plots of the "frontier": the accuracy and the gap of heads under other limits.
+    """
     unit = "fold" if experiment.folds > 1 else "seed"
     for configuration in experiment.selected(task):
         label = configuration.label
@@ -121,9 +133,12 @@ def _of_constraints(experiment: Experiment, task: str) -> Iterator[Section]:
 
 
 def _of_leakage(experiment: Experiment) -> Section:
+    """Return the section on how well attackers recover the attribute from the embeddings."""
     own_plots: dict[str, Plot] = {}
-    attacked = sum(configuration.has("", experiment.leakage) for configuration in experiment.configurations)
-    if attacked > 1:
+    n_attacked = sum(
+        configuration.has(task="", metric=experiment.leakage) for configuration in experiment.configurations
+    )
+    if n_attacked > 1:
         for task in experiment.tasks:
             own_plots[f"{task} accuracy against leakage"] = partial(plots.cost_of_hiding, experiment, [task])
     own_plots |= _for_each(experiment, "t-SNE", embedding_plots.embedding_map)
@@ -163,6 +178,6 @@ def _main_tables(experiment: Experiment, task: str) -> list[TextTable]:
 
 
 def _for_each(experiment: Experiment, what: str, plot: Callable[[Configuration], Figure | None]) -> dict[str, Plot]:
-    """Return `plot` for each highlighted configuration, described as "`what` of" its label."""
+    """Return a `Plot` of each highlighted configuration, by a description such as "t-SNE of ccl" for `what` "t-SNE"."""
     highlighted = experiment.highlighted()
     return {f"{what} of {configuration.label}": partial(plot, configuration) for configuration in highlighted}

@@ -57,7 +57,7 @@ def styles() -> Iterator[dict[str, Any]]:
 def bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
     """Return what `errorbar` takes: the values [n], and how far their intervals reach below and above them [2, n].
 
-    An undefined estimate becomes NaN, and so is not drawn.
+    All are multiplied by `scale`, which is 100 for per cent. An undefined estimate becomes NaN, and so is not drawn.
     """
     table = np.array([[estimate.value, estimate.low, estimate.high] for estimate in estimates], dtype=float)
     value, low, high = scale * table.T
@@ -65,15 +65,21 @@ def bars(estimates: Sequence[Estimate], scale: float = 1) -> tuple[Any, Any]:
 
 
 def dodged_heights(rows: int, position: int, series: int) -> Any:
-    """Return the heights [rows] of one of several `series` that share each row of a plot, so that none overlap."""
-    return np.arange(rows) + (position - (series - 1) / 2) * 0.6 / series
+    """Return the y values [rows] of one series, in a plot whose `rows` lie at y = 0, 1, 2 and so on.
+
+    `series` is the number of series that share each row, and `position` says which this is, from 0. They are spread
+    over 0.6 of a row's height, so that none overlap.
+    """
+    from_middle = position - (series - 1) / 2
+    return np.arange(rows) + from_middle * 0.6 / series
 
 
 def with_legend(axes: Axes, series: dict[str, Any]) -> Figure:
     """Put a legend below the axes, from each series' label and artist, and return the figure."""
     figure: Any = axes.figure
     labels = [short(label, 55) for label in series]
-    columns = max(1, 50 // (max(map(len, labels)) + 6))
+    entry_width = max(map(len, labels)) + 6  # in characters, with room for the marker
+    columns = max(1, 50 // entry_width)  # about 50 characters fit across a figure
     figure.legend(list(series.values()), labels, loc="outside lower center", ncols=columns)
     return figure
 

@@ -1,4 +1,10 @@
-"""The tables of an experiment. A table of results is built once, and then set as text or as LaTeX."""
+"""The tables of an experiment. A table of results is built once, and then set as text or as LaTeX.
+
+A configuration is the runs that differ only in their seed, and an experiment is the configurations that share their
+test rows. `experiment.py` defines these, and a configuration's label and conditions, which of them are "selected",
+which is the "reference", and what is "degenerate". `notices` are sentences about the whole report, such as that some
+runs are unfinished.
+"""
 
 import re
 from collections import defaultdict
@@ -22,6 +28,7 @@ from ccl_dist.report.labels import CONDITIONS
 from ccl_dist.report.results import Key, Part
 
 MARKS = {"better": r"^{\ast}", "worse": r"^{\dagger}"}
+"""The LaTeX superscript on a figure that is detectably better or worse than the reference's."""
 SHORT_HEADINGS = {WORST: "leakage", WORST_R2: "leakage", "tpr": "TPR", "fpr": "FPR"}
 DIFFERENCES_HEADER = ("comparison", "metric", "difference", "verdict")
 
@@ -47,6 +54,7 @@ class ResultTable:
     scope: str
     """The end of the caption, such as ", by group"."""
     metrics: Sequence[str]
+    """The names of the metrics, one for each column."""
     lines: list[Line]
     remark: str = ""
     """The heading over the lines' remarks. If it is empty, that column is left out."""
@@ -68,7 +76,10 @@ class ResultTable:
         return TextTable(caption, header, rows)
 
     def latex(self, label: str, notices: Sequence[str]) -> str:
-        """Set the table as LaTeX, with means and standard deviations, the best in bold, and warnings as footnotes."""
+        """Set the table as LaTeX, with means and standard deviations, the best in bold, and warnings as footnotes.
+
+        `label` is the key for LaTeX's references to the table, and the `notices` go below it.
+        """
         differences = self._differences()
         best = {metric: self._best(metric) for metric in self.metrics}
         rows = []
@@ -80,7 +91,7 @@ class ResultTable:
                 marks = {metric: MARKS.get(change.verdict, "") for metric, change in changes.items()}
                 warnings = self.experiment.warnings(line.configuration, self.task)
             cells = [
-                _latex_cell(metric, line.cells.get(metric), line.name in winners, marks.get(metric, ""))
+                _latex_cell(metric, line.cells.get(metric), is_best=line.name in winners, mark=marks.get(metric, ""))
                 for metric, winners in best.items()
             ]
             rows.append(latex.Row(line.name, cells, [without_code(warning) for warning in warnings]))
@@ -112,10 +123,10 @@ class ResultTable:
     def _legend(self, notices: Sequence[str], has_bold: bool, has_marks: bool) -> str:
         """Return the LaTeX below the table, which says how the figures were made and what the marks mean."""
         experiment = self.experiment
-        counts = sorted({len(line.configuration.runs) for line in self.lines if line.configuration})
-        seeds = "one seed" if counts == [1] else f"mean ± sd over {' or '.join(map(str, counts))} seeds"
-        method = [f"{self._scored_rows}; {seeds}.", *notices, *selection_note(experiment)]
-        legend = [latex.text(" ".join(method))]
+        seed_counts = sorted({len(line.configuration.runs) for line in self.lines if line.configuration})
+        seeds = "one seed" if seed_counts == [1] else f"mean ± sd over {' or '.join(map(str, seed_counts))} seeds"
+        how_measured = [f"{self._scored_rows}; {seeds}.", *notices, *selection_note(experiment)]
+        legend = [latex.text(" ".join(how_measured))]
         if has_bold:
             legend.append("Bold is the best mean, apart from constant or collapsed models.")
         if has_marks:
@@ -128,13 +139,17 @@ class ResultTable:
         return " ".join(legend)
 
     def _differences(self) -> dict[Configuration, dict[str, Difference]]:
-        """Return each configuration's differences from the reference. An ablation's have another, and are left out."""
+        """Return each selected configuration's differences from the reference, by metric.
+
+        A clustering also compares the settings of one method with each other. Those differences are left out, since
+        the legend names only the reference.
+        """
         if self.is_by_group:
             return {}
         return {
             contrast.ours: contrast.differences
             for contrast in self.experiment.contrasts(self.task, self.metrics)
-            if contrast.reference is self.experiment.reference(self.task, contrast.ours)
+            if contrast.reference is self.experiment.reference(self.task, beside=contrast.ours)
         }
 
     def _best(self, metric: str) -> list[str]:
@@ -145,7 +160,7 @@ class ResultTable:
         if self.is_by_group:
             return []
         sign = -1 if METRICS[metric].lower_is_better else 1
-        by_conditions: dict[str, dict[str, float]] = defaultdict(dict)
+        by_conditions: dict[str, dict[str, float]] = defaultdict(dict)  # each line's score, of which higher is better
         for line in self.lines:
             if not line.configuration or line.configuration.is_degenerate(self.task):
                 continue
@@ -165,6 +180,7 @@ def _text_cell(metric: str, by_seed: Sequence[Estimate] | None) -> str:
 
 
 def _latex_cell(metric: str, by_seed: Sequence[Estimate] | None, is_best: bool, mark: str) -> str:
+    """Set the seeds' mean and standard deviation as LaTeX. `mark` is one of the `MARKS`, or empty."""
     if not by_seed:
         return ""
     values = [estimate.value for estimate in by_seed if estimate.value is not None]
@@ -186,6 +202,7 @@ def main_metrics(experiment: Experiment, task: str, default: Sequence[str] = ())
     """Return the columns of the main tables: the metrics that the user chose, or else the headline ones.
 
     For a clustering, the fallback is the scores in `default` that are defined, or without `default` all that are.
+    Any other task ignores `default`.
     """
     if task != CLUSTERING:
         return experiment.options.metrics_among([*metrics_of("task", "embedding"), experiment.leakage], HEADLINE)
@@ -197,9 +214,12 @@ def main_metrics(experiment: Experiment, task: str, default: Sequence[str] = ())
 def results(experiment: Experiment, task: str, metrics: Sequence[str], only_selected: bool = False) -> ResultTable:
     """Build the table of the configurations, their unconstrained probes and the majority class.
 
-    In a sweep, each line's remark gives the validation metrics that the selection rule reads.
+    An unconstrained probe is a head under no fairness limits, which only a run with limits has beside its own. With
+    `only_selected`, the table has just the reference and the selected configurations. In a sweep, each line's remark
+    gives the validation metrics that the selection rule reads.
     """
     rule = experiment.options.selection
+    # The default rule has no `aim`, and seeks a small dp.
     rule_metrics = dict.fromkeys(["accuracy", rule.aim or "dp", *(limit.metric for limit in rule.limits)])
     selected = experiment.selected(task)
     shown = experiment.configurations
@@ -218,7 +238,7 @@ def results(experiment: Experiment, task: str, metrics: Sequence[str], only_sele
         if unconstrained:
             cells = {name: configuration.estimates(task, name, "unconstrained") for name in unconstrained}
             lines.append(Line(f"{configuration.label}, unconstrained", cells))
-    if "accuracy" in metrics:
+    if "accuracy" in metrics:  # the majority's accuracy depends only on the test rows, so one seed gives it
         lines.append(Line("majority class", {"accuracy": selected[0].estimates(task, "majority_accuracy")[:1]}))
 
     remark_heading = ""
@@ -246,13 +266,16 @@ def by_group(experiment: Experiment, task: str) -> ResultTable:
 
 
 def paper_tables(experiment: Experiment, label: str, notices: Sequence[str]) -> Iterator[str]:
-    """Yield each task's LaTeX tables: the selected configurations, all those of a sweep, and the rates by group."""
+    """Yield each task's LaTeX tables: the selected configurations, all those of a sweep, and the rates by group.
+
+    `label` starts the tables' LaTeX labels, to tell the experiments of one report apart. It may be empty.
+    """
     tasks = [CLUSTERING] if experiment.first.config.clusters else experiment.tasks
     for number, task in enumerate(tasks, start=1):
         task_label = re.sub(r"[^a-z0-9]+", "-", f"{label} {experiment.title} {task}".lower()).strip("-")
         if len(experiment.tasks) > 1:
-            task_label += f"-{number}"  # two names may shrink to one
-        metrics = main_metrics(experiment, task, ("acc", "nmi", "balance", "conf_diff"))
+            task_label += f"-{number}"  # or tasks whose names differ only in symbols would share a label
+        metrics = main_metrics(experiment, task, default=("acc", "nmi", "balance", "conf_diff"))
         yield results(experiment, task, metrics, only_selected=True).latex(task_label, notices)
         if experiment.is_sweep:
             yield results(experiment, task, metrics).latex(f"{task_label}-all", notices)
@@ -277,15 +300,18 @@ def difference_rows(comparison: str, by_metric: dict[str, Difference]) -> list[l
 
 
 def attackers(experiment: Experiment) -> TextTable:
-    """Tabulate how well each attacker recovers the attribute from each embedding, and from the inputs."""
+    """Tabulate how well each attacker recovers the attribute from each embedding, and from the inputs.
+
+    Each kind of attacker has two scores: after learning on the encoder's own training rows, and on unseen rows.
+    """
     worst = experiment.leakage
-    unit = worst.removeprefix("worst_")
+    unit = worst.removeprefix("worst_")  # "auc", or "r2" for a continuous attribute
 
     def row(label: str, configuration: Configuration, part: Part) -> list[str]:
-        cells = [label, METRICS[worst].interval(configuration.mean("", worst, part))]
+        cells = [label, METRICS[worst].interval(configuration.mean(task="", metric=worst, part=part))]
         for attacker in ATTACKERS:
             names = [f"{attacker}_{unit}", f"{attacker}_unseen_{unit}"]
-            scores = [configuration.mean("", name, part).value for name in names]
+            scores = [configuration.mean(task="", metric=name, part=part).value for name in names]
             cells.append(" / ".join("-" if score is None else f"{score:.2f}" for score in scores))
         return cells
 
@@ -294,7 +320,9 @@ def attackers(experiment: Experiment) -> TextTable:
     ]
     rows = [row(configuration.label, configuration, "test") for configuration in attacked]
     with_inputs = [
-        configuration for configuration in experiment.configurations if configuration.has("", worst, "inputs")
+        configuration
+        for configuration in experiment.configurations
+        if configuration.has(task="", metric=worst, part="inputs")
     ]
     if with_inputs:
         rows.append(row("the inputs", with_inputs[0], "inputs"))
@@ -309,7 +337,7 @@ def cluster_counts(configuration: Configuration) -> TextTable:
     """Tabulate how many rows of each group lie in each of the first seed's clusters."""
     assignments = configuration.runs[0].assignments
     rows = []
-    for cluster, counts in enumerate(assignments.counts()):
+    for cluster, counts in enumerate(assignments.counts()):  # [clusters, groups]
         rows.append([cluster, *(f"{count:,}" for count in counts)])
     caption = f"{configuration.label}, first seed: rows by cluster and group"
     return TextTable(caption, ["cluster", *assignments.groups.names], rows)

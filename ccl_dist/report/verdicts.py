@@ -1,4 +1,9 @@
-"""The answer to "did it help?", in a sentence for each task and method."""
+"""The answer to "did it help?", in a sentence for each task and method.
+
+A configuration is the runs that differ only in their seed, and an experiment is the configurations that share their
+test rows. A contrast is the differences between two configurations, by metric, and each difference has a verdict such
+as "better". `experiment.py` defines these, and which configurations are "selected" or "highlighted".
+"""
 
 from collections.abc import Collection, Iterator
 
@@ -39,12 +44,14 @@ def _of_clusters(experiment: Experiment) -> list[str]:
     if contrasts:
         return [_of_contrast(contrast) for contrast in contrasts]
     only = experiment.configurations[0]
+    # These say how well the clusters match the label, how evenly they mix the groups, and the gap in confidence.
     values = {name: only.mean(CLUSTERING, name).value for name in ("acc", "balance", "conf_diff")}
     named = ", ".join(f"{name} {_number(name, value)}" for name, value in values.items() if value is not None)
     return [f"{only.label}, with k = {experiment.first.assignments.k}: {named}. For baselines, use `ccl compare`."]
 
 
 def _of_probes(experiment: Experiment) -> list[str]:
+    """Return the sentences on each task and on the leakage, for runs that end in probes and not in clusters."""
     lines = [line for task in experiment.tasks for line in _of_task(experiment, task)]
     if not lines:
         lines = ["No label was given, so no predictions were scored. Add one with `ccl eval RUN data.label=COLUMN`."]
@@ -53,7 +60,10 @@ def _of_probes(experiment: Experiment) -> list[str]:
 
 
 def _of_task(experiment: Experiment, task: str) -> list[str]:
-    """Say whether any limits held, and how each method compares with the reference and with its own baselines."""
+    """Say whether any limits held, and how each method compares with the reference and with its own baselines.
+
+    With nothing to compare, the first configuration is described alone. Any probe on the inputs comes last.
+    """
     selected = experiment.selected(task)
     lines = [_of_constraints(configuration, task) for configuration in selected if configuration.constraints(task)]
     contrasts = experiment.contrasts(task, main_metrics(experiment, task))
@@ -66,7 +76,7 @@ def _of_task(experiment: Experiment, task: str) -> list[str]:
 
 
 def _of_leakage(experiment: Experiment) -> list[str]:
-    """Give each highlighted configuration's certificate and leakage, unless the experiment varies the strength."""
+    """Give each highlighted configuration's certificate and leakage, unless the experiment varies `hide.strength`."""
     if STRENGTH in experiment.varied:
         return []
     metric = experiment.leakage
@@ -75,8 +85,8 @@ def _of_leakage(experiment: Experiment) -> list[str]:
         certificate = configuration.runs[0].metrics.get("certificate")
         if certificate:
             lines.append(f"{configuration.label}, first seed: {certificate['statement']}")
-        worst = configuration.mean("", metric)
-        of_inputs = configuration.mean("", metric, "inputs")
+        worst = configuration.mean(task="", metric=metric)  # leakage belongs to no task
+        of_inputs = configuration.mean(task="", metric=metric, part="inputs")
         if worst.value is not None:
             description = describe_leakage(worst, of_inputs if of_inputs.value else None, metric=metric)
             lines.append(f"{configuration.label}: {description}")
@@ -84,7 +94,10 @@ def _of_leakage(experiment: Experiment) -> list[str]:
 
 
 def _of_the_inputs(configurations: list[Configuration], task: str) -> list[str]:
-    """Give the accuracy of the same probe on the inputs, if it was measured. It shows what an embedding costs."""
+    """Give the accuracy of a probe on the encoder's inputs, from the first configuration that has measured it.
+
+    Beside the accuracy on the embedding, it shows what the embedding has cost.
+    """
     for configuration in configurations:
         accuracy = configuration.mean(task, "accuracy", "inputs").value
         if accuracy:
@@ -98,7 +111,10 @@ def _of_contrast(contrast: Contrast) -> str:
 
 
 def _of_baselines(configuration: Configuration, task: str) -> str:
-    """Compare a configuration with its baselines. There are several, so only detectable differences are named."""
+    """Compare a configuration with its baselines, such as the untouched network and LEACE.
+
+    There are several comparisons, so only detectable differences are named.
+    """
     sentences = []
     for pairing in evidence.pairings(configuration, task):
         detected = {
@@ -124,6 +140,7 @@ def _findings(differences: dict[str, Difference]) -> str:
 
 
 def _scope(seeds: int) -> str:
+    """Say how many seeds a finding rests on."""
     return f"{seeds} seeds" if seeds > 1 else "one seed, so the luck of the seed is not covered"
 
 
@@ -132,13 +149,14 @@ def _alone(only: Configuration, task: str) -> str:
     accuracy = only.mean(task, "accuracy")
     majority = only.mean(task, "majority_accuracy").value or 0
     beats = "beats" if (accuracy.low or 0) > majority else "does not clearly beat"
-    gaps = ", ".join(metric for metric in HEADLINE_GAPS if only.mean(task, metric).low)
+    # A gap is detectable if the low end of its interval is above 0.
+    detectable_gaps = ", ".join(metric for metric in HEADLINE_GAPS if only.mean(task, metric).low)
     if not only.runs[0].config.data.sensitive:
         finding = "No attribute was given, so there are no gaps."
     elif only.is_degenerate(task) or any(only.mean(task, metric).value is None for metric in HEADLINE):
         finding = "Its gaps cannot be trusted; see the warnings."
-    elif gaps:
-        finding = f"The groups differ detectably in {gaps}."
+    elif detectable_gaps:
+        finding = f"The groups differ detectably in {detectable_gaps}."
     else:
         finding = "No gap between the groups is detectable."
     return (
@@ -154,15 +172,15 @@ def _of_constraints(configuration: Configuration, task: str) -> str:
     confidence = confidence_of(by_seed[0])
     promise = f"certified at {100 * confidence:g}% confidence" if confidence else "with no confidence"
 
-    met = sum(constraints["met_on_test"] for constraints in by_seed)
-    if met == 0:
+    seeds_met = sum(constraints["met_on_test"] for constraints in by_seed)
+    if seeds_met == 0:
         outcome = "missed"
-    elif met == len(by_seed):
+    elif seeds_met == len(by_seed):
         outcome = "met"
     else:
-        outcome = f"met by {met} of {len(by_seed)} seeds"
+        outcome = f"met by {seeds_met} of {len(by_seed)} seeds"
     measured = ", ".join(f"{name} {METRICS[name].interval(configuration.mean(task, name))}" for name in limits)
-    if configuration.settings["eval.budget_groups"] == "each":
+    if configuration.settings["eval.budget_groups"] == "each":  # the limits, unlike these figures, are per attribute
         measured += " over the attributes' combinations"
 
     line = f"the limits of {configuration.label}, {describe_limits(limits)} {promise}, were {outcome} on the test rows"
@@ -170,11 +188,13 @@ def _of_constraints(configuration: Configuration, task: str) -> str:
 
 
 def _effects(configuration: Configuration, task: str, limits: Collection[str]) -> Iterator[str]:
-    """Yield sentences on how the constrained head differs from the plain probe on the same encoder.
+    """Yield sentences on how the constrained head differs from the plain probe, a head under no limits.
 
-    The aim and the limited gaps are always named, and other gaps only if they moved detectably.
+    The metrics in `limits` are always named, and so is the aim, which is the accuracy or the balanced accuracy. Other
+    gaps are named only if they moved detectably.
     """
     runs = configuration.runs
+    # The plain probe's metrics with their bootstrap draws, for each seed that has stored its predictions.
     plain = [
         run.held_out.scores(task, unconstrained=True).metrics for run in runs if task in run.held_out.unconstrained
     ]
@@ -188,7 +208,7 @@ def _effects(configuration: Configuration, task: str, limits: Collection[str]) -
         change = f"from {_number(name, before)} to {_number(name, after)}"
         if name in limits or name == configuration.aim:
             intended.append(f"{METRICS[name].title} {change}")
-        elif len(plain) == len(runs):
+        elif len(plain) == len(runs):  # a paired difference needs every seed
             moved = difference(name, [run.resampled[task][name] for run in runs], [seed[name] for seed in plain])
             if moved.verdict in ("better", "worse"):
                 direction = "rose" if after > before else "fell"

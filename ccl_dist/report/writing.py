@@ -1,4 +1,8 @@
-"""Writing a report: as an HTML page, as text for the terminal, and as tables and figures for a paper."""
+"""Writing a report: as an HTML page, as text for the terminal, and as tables and figures for a paper.
+
+A report shows each experiment in turn, which is the runs that share their test rows. Within it, a configuration is the
+runs that differ only in their seed: see `experiment.py`. The "verdicts" are the sentences that sum the results up.
+"""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,7 +47,7 @@ def write_report(
     With `extras`, also write results.md, results.csv, results.tex and figures/*.pdf. `unfinished` is the number of runs
     that were left out, which the report mentions.
     """
-    refuse_foreign_files(out, [folder.config() for folder in folders], extras)
+    refuse_foreign_files(out, [folder.config() for folder in folders], extras=extras)
     reported = experiments(folders, options)
     _refuse_unfit_options(reported)
     notices = [f"{unfinished} run(s) are not finished and are left out."] if unfinished else []
@@ -66,7 +70,11 @@ def write_report(
 
 
 def refuse_foreign_files(out: Path, configs: Iterable[Config], extras: bool = True) -> None:
-    """Refuse a report in `out` that would replace an input of these runs, or a file that no report of ours wrote."""
+    """Refuse a report in `out` that would replace an input of these runs, or a file that no report of ours wrote.
+
+    With `extras`, it checks results.md, results.csv and results.tex as well as report.html. Each of those three is
+    known by how it starts.
+    """
     guards: dict[str, Callable[[Path], bool]] = {"report.html": is_our_page}
     if extras:
         starts = {
@@ -118,7 +126,7 @@ def terminal_text(experiment: Experiment) -> str:
 def csv_rows(experiment: Experiment) -> Iterator[list[object]]:
     """Yield the rows of results.csv: each configuration's means, and then each of its seeds' own results.
 
-    A row of means has no `seed` and no `run`. A configuration with one seed needs no such rows.
+    A row of means has no `seed` and no `run`. A configuration with one seed has only that seed's rows.
     """
     for configuration in experiment.configurations:
         yield from _csv_rows_of(experiment, configuration)
@@ -128,8 +136,14 @@ def csv_rows(experiment: Experiment) -> Iterator[list[object]]:
 
 
 def _csv_rows_of(experiment: Experiment, configuration: Configuration) -> Iterator[list[object]]:
+    """Yield a row for each of the configuration's test metrics, as the mean over its seeds.
+
+    A baseline's metrics, and the leakage of the inputs, get a prefix on their names. Validation metrics, and all
+    others of the inputs or of a head without limits, are left out.
+    """
     run = configuration.runs[0]
     is_one_seed = len(configuration.runs) == 1
+    # Leakage and a clustering's scores have the task "", which gets only the warnings about the whole run.
     warnings = {task: " ".join(experiment.warnings(configuration, task)) for task in ("", *experiment.tasks)}
     for key in run.results:
         if key.part == "test":
