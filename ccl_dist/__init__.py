@@ -15,10 +15,22 @@ if TYPE_CHECKING:
     from ccl_dist.metrics.audit import audit
     from ccl_dist.model.model import load
     from ccl_dist.nn.public_loss import ConditionalInfoNCE
+    from ccl_dist.report.audit import write_audit
     from ccl_dist.training.encoder import FairEncoder
 
 __version__ = "0.3.0"
-__all__ = ["ConditionalInfoNCE", "FairClassifier", "FairEncoder", "Setup", "Step", "Term", "UserError", "audit", "load"]
+__all__ = [
+    "ConditionalInfoNCE",
+    "FairClassifier",
+    "FairEncoder",
+    "Setup",
+    "Step",
+    "Term",
+    "UserError",
+    "audit",
+    "load",
+    "write_audit",
+]
 
 # Each name's module is imported on first use, so that `audit` and `ccl --help` never wait for torch.
 _HOMES = {
@@ -31,6 +43,7 @@ _HOMES = {
     "UserError": "core.errors",
     "audit": "metrics.audit",
     "load": "model.model",
+    "write_audit": "report.audit",
 }
 
 # This must happen before `pickle` looks for the modules that an estimator of an earlier release names.

@@ -45,7 +45,9 @@ def audit(
     ] = None,
     require: Annotated[
         list[str] | None,
-        Option(help=f"A rule such as 'impact_ratio>=0.8'. If it is not met, the exit status is {UNMET}."),
+        Option(
+            help=f"A rule such as 'impact_ratio>=0.8' or 'dp.high<=0.1'. If it is not met, the exit status is {UNMET}."
+        ),
     ] = None,
     out: Annotated[Path | None, Option(help="A .html file to write the audit to.")] = None,
     drop_missing: Annotated[bool, Option("--drop-missing", help="Leave incomplete rows out, and count them.")] = False,
@@ -75,14 +77,11 @@ def audit(
     if out:
         _refuse_unfit_page(out, files)
     predictions = list(dict.fromkeys(prediction or ()))
-    scores = score or []
-    if len(predictions) == 1:  # as with any flag that takes one value, the last --score counts
-        scores = scores[-1:]
     spec = AuditSpec(
         groups=group,
         label=label,
         predictions=predictions,
-        scores=scores,
+        scores=score or [],
         ids=ids,
         weight=weight,
         positive=positive,

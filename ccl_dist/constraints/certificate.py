@@ -188,7 +188,8 @@ def shortage(bounds: Bounds, typical: Floats, remedy: str, tolerated: float = US
     return UserError(
         f"There are too few rows to show {describe_limits({metric: bounds.constraints.limits[metric]})} at confidence "
         f"{bounds.constraints.confidence:g}. The group {bounds.group_name(noisiest)!r} has {n_rows:,} "
-        f"certification rows{which[cell.rate]}, and needs about {more:,.0f} more, as all rows grow alike. "
+        f"certification rows{which[cell.rate]}, and needs about {more:,.0f} more. That takes about "
+        f"{1 + more / max(n_rows, 0.5):,.1f} times as many rows in all. "
         f"{_within_reach(bounds, shares)}{remedy}",
         code="too-few-to-certify",
     )

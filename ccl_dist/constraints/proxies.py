@@ -146,7 +146,6 @@ def describe_effect(effect: dict[str, Any]) -> str:
     before, after = effect["with_budget"]
     plain_before, plain_after = effect["without_budget"]
     return (
-        f"{effect['column']}: turning {effect['old']} into {effect['new']} takes those rows' share of "
-        f"{effect['decision']!r} from {before:.0%} to {after:.0%} (unconstrained, from {plain_before:.0%} to "
-        f"{plain_after:.0%})."
+        f"Where {effect['column']} has {effect['old']}, {before:.0%} of the rows get {effect['decision']!r}. With "
+        f"{effect['new']} in its place, {after:.0%} would (without limits: {plain_before:.0%} and {plain_after:.0%})."
     )

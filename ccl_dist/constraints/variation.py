@@ -55,7 +55,7 @@ class EncoderCertificate:
             f"At {100 * self.confidence:g}% confidence, no classifier on these embeddings has a dp above "
             f"{math.ceil(1000 * self.bound) / 1000:g} by {self.attribute} (the limit is {self.limit:g}). They take "
             f"{self.codes} distinct values. The bound is from {self.rows:,} rows that played no part in training or "
-            f"choosing. {NOT_COVERED}"
+            f"in choosing those values. {NOT_COVERED}"
         )
 
 

@@ -311,8 +311,9 @@ def _scores(table: Table, column: str, labels: Categories, predictions: Ints) ->
         )
     if 0 < predictions.mean() < 1 and values[predictions == 1].mean() < values[predictions == 0].mean():
         raise UserError(
-            f"{column!r} is lower where the positive class {labels.names[1]!r} is predicted, so the two contradict. A "
-            "score is that of the positive class, and a rule predicts 1 or yes where it holds. Turn one round.",
+            f"{column!r} is lower where the positive class {labels.names[1]!r} is predicted, so it seems to score the "
+            "other class. Give the positive class's score, such as 1 - p. If the prediction is a rule, it must hold "
+            "where the positive class is predicted.",
             code="reversed-score",
         )
     return values

@@ -9,7 +9,7 @@ import numpy as np
 from ccl_dist.core.arrays import Floats, Ints
 from ccl_dist.core.errors import UserError, did_you_mean, some, warning
 from ccl_dist.metrics.classification import Scores, score_predictions
-from ccl_dist.metrics.comparison import difference
+from ccl_dist.metrics.comparison import difference, show_degeneracy
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled
 from ccl_dist.metrics.registry import METRICS
 from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories, truth_key
@@ -100,7 +100,7 @@ def paired(ours: Predicted, theirs: Predicted, groups: Categories) -> dict[str, 
     """Return each compared metric of `ours` minus that of `theirs`, on the same rows and the same bootstrap draws."""
     our_scores = ours.scored(groups)
     their_scores = theirs.scored(groups)
-    is_degenerate = bool(our_scores.warnings or their_scores.warnings)
+    is_degenerate = show_degeneracy(our_scores.warnings + their_scores.warnings)
     differences = {}
     for metric in COMPARED:
         change = difference(metric, [our_scores.metrics[metric]], [their_scores.metrics[metric]], is_degenerate)

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ccl_dist.core.arrays import Floats
-from ccl_dist.core.errors import UserError, did_you_mean
+from ccl_dist.core.errors import UserError, code_of, did_you_mean
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.metrics.registry import METRICS, metrics_of
 
+DEGENERATE = ("constant", "collapsed", "one-cluster", "empty", "nearly-empty")
 NO_DIFFERENCE = "no detectable difference"
 _RULE = re.compile(r"\s*(\w+)(?:\.(value|low|high))?\s*(>=|<=|>|<)\s*(\d*\.?\d+)\s*")  # as in "dp.high<=0.1"
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -47,6 +48,14 @@ def mean_over_seeds(estimates: Sequence[Estimate], metric: str) -> Estimate:
     high = min(value + above, METRICS[metric].greatest)
     group = estimates[0].group if len({estimate.group for estimate in estimates}) == 1 else None
     return Estimate(value, low, high, group=group, rows=estimates[0].rows)
+
+
+def show_degeneracy(warnings: Iterable[str]) -> bool:
+    """Tell whether any warning says that predictions are constant, or that an embedding or a clustering has collapsed.
+
+    The first formats gave their warnings no code, and warned of little else.
+    """
+    return any(code_of(line) in (*DEGENERATE, None) for line in warnings)
 
 
 def difference(

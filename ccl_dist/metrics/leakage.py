@@ -27,10 +27,10 @@ MIN_SPREAD = 1e-3  # an embedding with less `spread`, or a lower `effective_rank
 MIN_RANK = 1.5
 WORST = "worst_auc"
 ABOUT_LEAKAGE = (
-    "Leakage is the AUC with which attackers recover the attribute, where 0.5 is chance, or for a continuous one their "
-    "R2. A low one is evidence, not proof: "
-    "more rows or another attacker may find more. Hiding costs accuracy, and can widen eo, where the label is tied to "
-    "the attribute."
+    "An attacker is a model that learns to recover the attribute from the embeddings, and the worst is the one that "
+    "does so best. Leakage is its AUC, where 0.5 is chance. For a continuous attribute it is R2, where 0 is chance. "
+    "Low leakage is evidence, not proof: more rows or another attacker may find more. Only the methods that hide the "
+    "attribute aim to lower it. Where the label is tied to the attribute, hiding costs accuracy and can widen eo."
 )
 Guess = Callable[[Matrix], Floats]
 """A trained attacker. It maps embeddings [n, dim] to scores [n, groups], which are higher for likelier groups."""
@@ -201,9 +201,9 @@ def describe_leakage(worst: Any, of_inputs: Any = None, columns: Sequence[str] =
     if "group" in remarks:
         line += f" for the group {remarks['group']!r}"
     if "rows" in remarks:
-        line += f", from {remarks['rows']:,} rows"
+        line += f", having learnt from {remarks['rows']:,} rows"
     if of_inputs:
-        line += f", against {interval(of_inputs)} in the inputs"
+        line += f", against {interval(of_inputs)} on the encoder's inputs"
         if columns:
             line += f" ({some(columns)})"
     return line + "."

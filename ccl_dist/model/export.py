@@ -125,6 +125,14 @@ def write_drop_in(model: Model, origin: Origin, out: Path, library: str) -> None
         log.warning("This is the backbone alone. It lacks the later stages, and so whatever those hide.")
     with new_drop_in(out) as scratch:
         _write_drop_in(model, origin, scratch)
+    if (out / HEAD_FILE).exists():
+        log.warning(
+            "[needs-head] %s loads only the image network. What follows that, such as LEACE, is in %s. Without it the "
+            "features are not those that were scored, so compute them with the code in %s.",
+            library,
+            HEAD_FILE,
+            out / "README.md",
+        )
 
 
 def _write_drop_in(model: Model, origin: Origin, folder: Path) -> None:

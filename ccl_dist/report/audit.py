@@ -12,7 +12,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ccl_dist.constraints.certificate import Certificate
 from ccl_dist.core.machine import versions
+from ccl_dist.core.outputs import refuse_overwriting
 from ccl_dist.core.storage import sha256, write_text
 from ccl_dist.metrics.audit_result import Audit
 from ccl_dist.metrics.intervals import Estimate
@@ -23,6 +25,7 @@ from ccl_dist.report.style import (
     dodged_heights,
     house_style,
     inline_png,
+    is_our_page,
     new_axes,
     render_html,
     short,
@@ -36,8 +39,30 @@ MAX_CATEGORIES_DRAWN = 60
 MIN_BIN_ROWS = 20  # a bin of scores with fewer rows is left out of a calibration plot
 
 
+def write_audit(result: Audit, path: str | Path, certificate: Certificate | None = None) -> None:
+    """Write an audit as one self-contained HTML page, for a reviewer.
+
+    Args:
+        result: What `audit` returned.
+        path: The file to write. If it exists, it must be a page that ccl-dist has written.
+        certificate: The `certificate_` of the `FairClassifier` that was audited, to show on the page.
+
+    Example:
+        >>> from ccl_dist import audit, write_audit
+        >>> result = audit(label=[1, 0, 1, 0], prediction=[1, 0, 0, 0], group=["a", "a", "b", "b"])
+        >>> write_audit(result, "audit.html")
+    """
+    refuse_overwriting(Path(path), is_our_page)
+    write_page(result, checks=[], files=[], settings={}, out=Path(path), certificate=certificate)
+
+
 def write_page(
-    audit: Audit, checks: list[dict[str, Any]], files: list[Path], settings: dict[str, Any], out: Path
+    audit: Audit,
+    checks: list[dict[str, Any]],
+    files: list[Path],
+    settings: dict[str, Any],
+    out: Path,
+    certificate: Certificate | None = None,
 ) -> None:
     """Write the page to `out`.
 
@@ -54,6 +79,7 @@ def write_page(
         "audit.html.j2",
         audit=audit,
         checks=checks,
+        certificate=certificate,
         figures=figures,
         files=[[path.name, _utc(path.stat().st_mtime), sha256(path)] for path in files],
         settings=setting_rows,

@@ -33,11 +33,6 @@ PAIRS = [
     ("stored_heads", OWN, "a new head"),
 ]
 """Each comparison's first part, its second part, and what a report calls the second."""
-ABOUT_HEADS = (
-    "A new head is fitted on the features that it is asked about. An old head was fitted on the untouched network, and "
-    "is applied unchanged. LEACE is a linear map after the untouched network. It gives one mean to all groups "
-    "of the rows that the encoder was trained on."
-)
 ABOUT_STORED_HEADS = "A stored head was fitted on the dataset that the encoder was trained on."
 
 

@@ -24,7 +24,7 @@ from ccl_dist.core.errors import UserError, did_you_mean, warning
 from ccl_dist.core.methods import REFERENCE
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import fingerprint
-from ccl_dist.metrics.comparison import Difference, Selection, difference, mean_over_seeds
+from ccl_dist.metrics.comparison import Difference, Selection, difference, mean_over_seeds, show_degeneracy
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.metrics.leakage import WORST
 from ccl_dist.metrics.registry import METRICS, metrics_of
@@ -139,8 +139,11 @@ class Configuration:
         return [Configuration(self.label, [run]) for run in self.runs]
 
     def is_degenerate(self, task: str) -> bool:
-        """Whether any seed has a flag, such as for a collapsed embedding or a constant prediction of this task."""
-        return any(run.metrics["flags"] or run.metrics["tasks"].get(task, {}).get("flags") for run in self.runs)
+        """Whether any seed's embedding or clustering has collapsed, or its predictions of this task are constant."""
+        return any(
+            show_degeneracy([*run.metrics["flags"], *run.metrics["tasks"].get(task, {}).get("flags", ())])
+            for run in self.runs
+        )
 
 
 class Contrast(NamedTuple):

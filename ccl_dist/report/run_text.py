@@ -21,6 +21,15 @@ OF_HEADS = ("accuracy", "worst_group_accuracy", "dp", "eo")
 OF_FEATURES = ("robustness_index", "tied_accuracy")
 """The metrics of the features themselves that a run's baselines are compared on."""
 BESIDE_BASELINES = (*OF_HEADS, *OF_FEATURES)
+ABOUT_HEADS = (
+    "A head is a small classifier on a network's features. A new head is fitted on the trained network. An old head "
+    "was fitted on the untouched network, which is the one that training started from, and is applied unchanged. "
+    "LEACE is a linear correction of the untouched network's features, after which all groups have the same mean."
+)
+ABOUT_ROBUSTNESS = (
+    "The robustness index is near 1 if similar features mean the same class, and near 0 if they mean the same group. "
+    "Tied heads saw each class in only some groups, and are scored on the others."
+)
 
 
 def run_summary(metrics: dict[str, Any]) -> str:
@@ -53,10 +62,11 @@ def _probe_summary(metrics: dict[str, Any], results: Results) -> Iterator[str | 
             yield describe_leakage(results[Key("", name)], of_inputs=results.get(Key("", name, "inputs")), metric=name)
 
     yield _headline_table(metrics) if metrics["tasks"] else "No label, so no probe."
-    for task in metrics["tasks"]:
-        table = _beside_baselines(task, results)
-        if table:
-            yield f"\n{table}"
+    beside = list(filter(None, (_beside_baselines(task, results) for task in metrics["tasks"])))
+    for table in beside:
+        yield f"\n{table}"
+    if beside:
+        yield f"{ABOUT_HEADS} {ABOUT_ROBUSTNESS} The report says which differences are detectable."
     for task, tested in metrics["tasks"].items():
         tables, statement = constraint_tables(task, tested.get("budget", {}))
         yield from tables[:1]

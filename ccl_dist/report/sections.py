@@ -18,7 +18,7 @@ from ccl_dist.metrics.registry import ABOUT_CLUSTERS, ABOUT_GAPS, ABOUT_ROBUSTNE
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report import embedding_plots, evidence, plots, tables
 from ccl_dist.report.experiment import Configuration, Experiment
-from ccl_dist.report.run_text import OF_FEATURES, OF_HEADS, constraint_tables
+from ccl_dist.report.run_text import ABOUT_HEADS, OF_FEATURES, OF_HEADS, constraint_tables
 from ccl_dist.report.verdicts import tried_hiding
 
 Plot = Callable[[], Figure | None]
@@ -96,7 +96,7 @@ def _of_baselines(experiment: Experiment, task: str) -> Iterator[Section]:
             continue
         notes = []
         if "untouched" in parts:
-            notes.append(evidence.ABOUT_HEADS)
+            notes.append(ABOUT_HEADS)
         if "stored_heads" in parts:
             notes.append(evidence.ABOUT_STORED_HEADS)
         notes.append(ABOUT_ROBUSTNESS)

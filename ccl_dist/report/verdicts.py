@@ -113,19 +113,20 @@ def _of_contrast(contrast: Contrast) -> str:
 def _of_baselines(configuration: Configuration, task: str) -> str:
     """Compare a configuration with its baselines, such as the untouched network and LEACE.
 
-    There are several comparisons, so only detectable differences are named.
+    To stay short, all comparisons but the first name only the detectable differences.
     """
     sentences = []
     for pairing in evidence.pairings(configuration, task):
-        detected = {
+        named = {
             METRICS[metric].title: change
             for metric, change in pairing.differences.items()
-            if change.verdict in ("better", "worse")
+            if change.verdict in ("better", "worse") or not sentences
         }
-        findings = _findings(detected) or NO_DIFFERENCE
+        findings = _findings(named) or NO_DIFFERENCE
         head = BASELINES.get(pairing.ours, "new head")
-        sentences.append(f"Its {head} against {pairing.against}: {findings}.")
-    return f"{task}, {configuration.label} ({_scope(len(configuration.runs))}). {' '.join(sentences)}"
+        sentences.append(f"The {head} against {pairing.against}: {findings}.")
+    subject = f"Predicting {task} with a classifier (a head) after {configuration.label}"
+    return f"{subject} ({_scope(len(configuration.runs))}). {' '.join(sentences)}"
 
 
 def _findings(differences: dict[str, Difference]) -> str:
@@ -183,8 +184,10 @@ def _of_constraints(configuration: Configuration, task: str) -> str:
     if configuration.settings["eval.budget_groups"] == "each":  # the limits, unlike these figures, are per attribute
         measured += " over the attributes' combinations"
 
-    line = f"the limits of {configuration.label}, {describe_limits(limits)} {promise}, were {outcome} on the test rows"
-    return " ".join([f"{task}: {line} ({measured}).", *_effects(configuration, task, limits)])
+    line = f"the limits ({describe_limits(limits)}), {promise}, were {outcome} on the test rows"
+    return " ".join(
+        [f"{task}: with method {configuration.label}, {line} ({measured}).", *_effects(configuration, task, limits)]
+    )
 
 
 def _effects(configuration: Configuration, task: str, limits: Collection[str]) -> Iterator[str]:
@@ -214,9 +217,9 @@ def _effects(configuration: Configuration, task: str, limits: Collection[str]) -
                 direction = "rose" if after > before else "fell"
                 others.append(f"{name} {direction} {change}")
     if intended:
-        yield f"They took {' and '.join(intended)}."
+        yield f"The limits took {' and '.join(intended)}."
     if others:
-        yield f"Outside the limits, {' and '.join(others)}."
+        yield f"Among the gaps that have no limit, {' and '.join(others)}."
 
 
 def _number(metric: str, value: float) -> str:

@@ -107,7 +107,7 @@ class Forecast:
         )
         if not self.extrapolated:
             return text
-        header = ["images", "packing", "a later start", "cache", "a rank's memory", "indexing's memory"]
+        header = ["images", "packing", "each later start", "cache", "memory for each rank", "memory while packing"]
         rows = [scaled.cells() for scaled in self.extrapolated]
         return f"{text}\n\n{TextTable('Extrapolated to more images like these', header, rows)}"
 

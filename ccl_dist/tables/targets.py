@@ -144,7 +144,7 @@ def orient(labels: Categories, name: str, positive: str | None, reads_lists: boo
         log.warning(
             "[rarer-class] Taking the rarer class, %r, as the positive one of %r. "
             "Equal opportunity depends on this; to choose, "
-            "name the positive class: data.positive in a config.",
+            "name the positive class: data.positive, or --positive for an audit.",
             labels.names[chosen],
             name,
         )
