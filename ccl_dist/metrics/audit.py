@@ -1,4 +1,8 @@
-"""`audit`: the metrics of a run, for anyone's predictions or embeddings, from arrays or a table's columns."""
+"""`audit`: the metrics of a run, for anyone's predictions or embeddings, from arrays or a table's columns.
+
+A rule, such as 'age>25', may stand wherever a column is named. It acts as a column of two values. An audit's content is
+the dict that `Audit` wraps, and audit_result.py lists its keys. A model is one column of predictions.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,9 +35,12 @@ class AuditSpec:
     scores: Sequence[str] = ()
     """Either one score for each prediction, or a single score that belongs to the last prediction."""
     ids: str | None = None
+    """The column that names each row's person."""
     weight: str | None = None
     positive: str | None = None
+    """The name of the positive class."""
     reference: str | None = None
+    """The name of the group that impact ratios are taken against."""
     drop_missing: bool = False
 
     @property
@@ -118,7 +125,10 @@ def audit(
 
 
 def _add_columns(columns: dict[str, Any], role: str, values: Any, several: bool) -> list[str]:
-    """Add an argument of `audit` to `columns`, and return its names there. A taken name gets the role in front."""
+    """Add the `values` of the argument of `audit` that is called `role` to `columns`, and return their names there.
+
+    With `several`, the values may be several named columns. A name that is taken gets the role in front.
+    """
     if values is None:
         return []
     given = attribute_columns(values, role) if several else {role: values}
@@ -144,6 +154,7 @@ class _Rows:
     predictions: dict[str, Column]
     label: Column | None
     ids: Ints
+    """Codes that are equal for one person's rows."""
     usable: Mask
     """Whether a row has every prediction."""
     complete: Mask
@@ -180,7 +191,7 @@ def _check_spec(spec: AuditSpec, has_embeddings: bool) -> None:
 
 
 def _read_rows(table: Table, spec: AuditSpec, groups: Categories, attributes: dict[str, Categories]) -> _Rows:
-    """Read the predictions, the label and the ids, and find the rows that lack something."""
+    """Read the predictions, the label and the ids, and find the rows that lack something. Refuse a single group."""
     predictions = {name: _column(table, name, "prediction") for name in spec.predictions}
     label = _column(table, spec.label, "label") if spec.label else None
 
@@ -218,7 +229,7 @@ def _read_rows(table: Table, spec: AuditSpec, groups: Categories, attributes: di
 
 
 def _of_embeddings(x: Any, inputs: Table | None, spec: AuditSpec, rows: _Rows) -> dict[str, Any]:
-    """Return the content of an audit of embeddings x [rows, d]."""
+    """Return the content of an audit of embeddings x [rows, d], and of any `inputs` that they were made from."""
     groups = rows.groups.keep(rows.complete)
     labels = rows.label.oriented(spec.positive).take(rows.complete) if rows.label else None
     ids = rows.ids[rows.complete]
@@ -231,7 +242,7 @@ def _of_embeddings(x: Any, inputs: Table | None, spec: AuditSpec, rows: _Rows) -
 def _of_predictions(table: Table, spec: AuditSpec, rows: _Rows) -> dict[str, Any]:
     """Return the content of an audit of one prediction, or of several with their differences from the first."""
     groups = rows.groups.keep(rows.complete)
-    has_group = rows.complete[rows.usable]
+    has_group = rows.complete[rows.usable]  # [usable rows], since the models hold only those
     models = _read_models(table, spec, rows)
     contents = {}
     for name, model in models.items():
@@ -288,7 +299,8 @@ def _read_models(table: Table, spec: AuditSpec, rows: _Rows) -> dict[str, Predic
     table = table.keep(rows.usable)
     weights = _weights(table, spec.weight) if spec.weight else None
     label = rows.label.take(rows.usable) if rows.label and rows.label.values.names else None
-    score_of = dict(zip(reversed(spec.predictions), reversed(spec.scores), strict=False))  # a lone score is the last's
+    # They are paired from the end, because a single score belongs to the last prediction.
+    score_of = dict(zip(reversed(spec.predictions), reversed(spec.scores), strict=False))
     models = {}
     for name, column in rows.predictions.items():
         guess = column.take(rows.usable)
@@ -302,14 +314,18 @@ def _read_models(table: Table, spec: AuditSpec, rows: _Rows) -> dict[str, Predic
 
 
 def _scores(table: Table, column: str, labels: Categories, predictions: Ints) -> Floats:
-    """Read a column of scores, and refuse one that is incomplete or that runs against the predictions."""
+    """Read the scores [rows] of the positive class, and refuse them if incomplete or at odds with the `predictions`.
+
+    Scores need two classes, so the predictions [rows] are 1 for the positive class and 0 for the other.
+    """
     values = require_numbers(table, table.require(column, "the score"), "Correct it.")
     if len(labels.names) != 2 or np.isnan(values).any():
         raise UserError(
             f"A score needs two classes, and a value in every row of {column!r}. Leave it out otherwise.",
             code="unusable-score",
         )
-    if 0 < predictions.mean() < 1 and values[predictions == 1].mean() < values[predictions == 0].mean():
+    predicts_both = 0 < predictions.mean() < 1
+    if predicts_both and values[predictions == 1].mean() < values[predictions == 0].mean():
         raise UserError(
             f"{column!r} is lower where the positive class {labels.names[1]!r} is predicted, so the two contradict. A "
             "score is that of the positive class, and a rule predicts 1 or yes where it holds. Turn one round.",
@@ -330,7 +346,10 @@ def _weights(table: Table, column: str) -> Floats:
 
 
 def _each_alone(model: Predicted, rows: _Rows, reference: str | None) -> dict[str, Any]:
-    """Return the metrics by each attribute on its own. A row counts for one that it has, even if it lacks another."""
+    """Return the metrics by each attribute on its own, for the attributes that have two groups or more.
+
+    A row counts for every attribute that it has, even if it lacks another. `model` holds the usable rows alone.
+    """
     by_attribute = {}
     for name, groups in rows.attributes.items():
         known = groups.codes != MISSING

@@ -1,4 +1,8 @@
-"""The audit of embeddings: a linear probe's metrics, and the leakage of the embeddings and of their inputs."""
+"""The audit of embeddings: a linear probe's metrics, and the leakage of the embeddings and of their inputs.
+
+`ids` [n] are equal for one person's rows, which stay in one part of the split. The split depends on the ids alone, so
+every function here that draws it gets the same one.
+"""
 
 from typing import Any
 
@@ -39,16 +43,21 @@ def checked_embeddings(embeddings: Any, n: int) -> Matrix:
 def audit_embeddings(
     x: Matrix, labels: Categories | None, groups: Categories, ids: Ints, reference: str | None
 ) -> dict[str, Any]:
-    """Return the leakage of x [n, d] and, if there are labels, the metrics of a linear probe on the test rows."""
-    split = draw_split(ids, None, DataConfig())
+    """Return the leakage of x [n, d] and, if there are labels, the metrics of a linear probe on the test rows.
+
+    `reference` names the group that impact ratios are taken against. The result's "flags" are its warnings.
+    """
+    split = draw_split(ids, given=None, data=DataConfig())
     is_test = split == Split.TEST
     content: dict[str, Any] = {"rows": int(is_test.sum()), "flags": []}
     if labels is not None:
-        p = _probe_probabilities(x, labels, split)
-        scores = p[:, 1] if p.shape[1] == 2 else None
-        predicted = Predicted(labels.take(is_test), predictions=p.argmax(axis=1), ids=ids[is_test], scores=scores)
+        probabilities = _probe_probabilities(x, labels, split)
+        scores = probabilities[:, 1] if probabilities.shape[1] == 2 else None
+        predictions = probabilities.argmax(axis=1)
+        predicted = Predicted(labels.take(is_test), predictions=predictions, ids=ids[is_test], scores=scores)
         content = by_groups(predicted, groups.take(is_test), reference)
-        content["auc"] = auc(predicted.labels, p, Bootstrap(predicted.ids)).to_dict()
+        # `by_groups` has an AUC for two classes only.
+        content["auc"] = auc(predicted.labels, probabilities, Bootstrap(predicted.ids)).to_dict()
     return content | {"flags": content["flags"] + collapse_warnings(x), "leakage": _leakage(x, groups, ids)}
 
 
@@ -62,7 +71,7 @@ def audit_inputs(inputs: Table, keep: Mask, groups: Categories, ids: Ints) -> di
             f"The inputs have {len(inputs):,} rows, and must have {len(keep):,}, one for each embedding.",
             code="row-counts",
         )
-    is_training = draw_split(ids, None, DataConfig()) == Split.TRAIN
+    is_training = draw_split(ids, given=None, data=DataConfig()) == Split.TRAIN
     try:
         table = inputs.keep(keep)
         columns = read_columns(table, DataConfig(), reserved={}, sensitive=[], train=is_training)
@@ -76,7 +85,7 @@ def audit_inputs(inputs: Table, keep: Mask, groups: Categories, ids: Ints) -> di
 
 
 def _probe_probabilities(x: Matrix, labels: Categories, split: np.ndarray) -> np.ndarray:
-    """Fit a linear probe, and return its probabilities for the test rows: [test rows, classes]."""
+    """Fit a linear probe, and return its probabilities [test rows, classes]. `split` [n] has each row's `Split`."""
     has_label = labels.codes != MISSING
     is_train = (split == Split.TRAIN) & has_label
     is_val = (split == Split.VAL) & has_label
@@ -92,7 +101,10 @@ def _probe_probabilities(x: Matrix, labels: Categories, split: np.ndarray) -> np
 
 
 def _leakage(x: Matrix, groups: Categories, ids: Ints) -> dict[str, Any]:
-    """Return each attacker's AUC. Nobody has said which rows the encoder saw, so each attacker is fitted only once."""
-    split = draw_split(ids, None, DataConfig())
+    """Return the AUC with which each attacker recovers the groups from x [n, d].
+
+    A run fits each attacker a second time, on rows that its encoder never saw. An audit cannot tell which those are.
+    """
+    split = draw_split(ids, given=None, data=DataConfig())
     train, val, test = (Labelled(x[split == part], groups.codes[split == part]) for part in Split)
     return as_dicts(leakage(train, val, test, groups.names, ids=ids[split == Split.TEST], also_unseen=False))

@@ -1,4 +1,16 @@
-"""An audit's result: as tables for a terminal or a page, and as rules that it must pass."""
+"""An audit's result: as tables for a terminal or a page, and checked against requirements such as `dp<=0.1`.
+
+Here `content` is the dict of one prediction's metrics, as `audit_groups.by_groups` makes it. Each metric in it is an
+estimate: a dict of `value`, `low` and `high`, with a `reason` if the value is None. Its further keys include:
+
+    groups        each group's rows and rates
+    worst_pairs   for each gap, and each rate that the gap compares, the groups with the highest and the lowest rate
+    without_tiny  for each gap that a tiny cell decides, its estimate without the groups that have such a cell
+    attributes    if there are several attributes, a content for each of them alone
+    flags         the warnings
+
+A tiny cell is the rows behind one group's rate, if they are under 30 (`TINY_ROWS`), so that the rate is mostly noise.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +22,8 @@ from ccl_dist.metrics.comparison import Requirement
 from ccl_dist.metrics.leakage import ABOUT_LEAKAGE, WORST, describe_leakage
 from ccl_dist.metrics.registry import METRICS, metrics_of
 
-RATES = ("selection_rate", "impact_ratio", "tpr", "fpr", "precision")
+RATES_WITHOUT_LABELS = ("selection_rate", "impact_ratio")
+RATES = (*RATES_WITHOUT_LABELS, "tpr", "fpr", "precision")
 NO_VERDICT = "These are measurements, not a legal verdict."
 
 
@@ -19,6 +32,7 @@ class Audit:
     """The result of `audit`. It prints as tables."""
 
     _content: dict[str, Any]
+    """One prediction's content, or several under "predictions". An audit of embeddings also has "leakage"."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the metrics in the form of one task's object of metrics.json, with the audit's further metrics."""
@@ -27,7 +41,7 @@ class Audit:
     @property
     def models(self) -> dict[str, dict[str, Any]]:
         """The metrics of each prediction, by its name."""
-        if "groups" in self._content:
+        if "groups" in self._content:  # a single prediction, or the linear probe that was fitted on embeddings
             return {self._content.get("prediction", "the probe"): self._content}
         return self._content.get("predictions", {})  # embeddings without a label have none
 
@@ -99,12 +113,14 @@ class Audit:
 
 
 def _lowest_ratio(name: str, content: dict[str, Any]) -> str:
+    """Return a sentence with the impact ratio of the prediction `name`, and the two groups that it compares."""
     highest, lowest = content["worst_pairs"]["impact_ratio"]["selection_rate"]
     ratio = METRICS["impact_ratio"].interval(content["impact_ratio"])
     return f"{name}: the lowest impact ratio is {ratio}, of {lowest} against {highest}."
 
 
 def _leakage_table(of_embeddings: dict[str, Any], of_inputs: dict[str, Any]) -> TextTable:
+    """Tabulate each attacker's estimate on the embeddings, beside any on the inputs that those were made from."""
     rows = []
     for key, estimate in of_embeddings.items():
         metric = METRICS[key]
@@ -114,6 +130,7 @@ def _leakage_table(of_embeddings: dict[str, Any], of_inputs: dict[str, Any]) -> 
 
 
 def _differences_table(differences: dict[str, Any]) -> TextTable:
+    """Tabulate the defined `differences`, which are keyed by a pair of predictions, "b minus a", and then by metric."""
     rows = []
     for pair, by_metric in differences.items():
         for key, change in by_metric.items():
@@ -139,7 +156,7 @@ def _groups_table(content: dict[str, Any]) -> TextTable:
     groups = content["groups"]
     has_labels = _has_labels(content)
     has_calibration = has_labels and any("calibration" in group for group in groups.values())
-    rates = RATES if has_labels else RATES[:2]
+    rates = RATES if has_labels else RATES_WITHOUT_LABELS
     header = ["group", "rows", *(METRICS[rate].heading for rate in rates)]
     if has_labels:
         header.append("accuracy %")
@@ -148,12 +165,13 @@ def _groups_table(content: dict[str, Any]) -> TextTable:
 
     rows = []
     for name, group in groups.items():
-        for label, cell in group.get("classes", {"": group}).items():
+        rates_by_class = group.get("classes", {"": group})  # with two classes, the group holds its rates itself
+        for label, class_rates in rates_by_class.items():
             row = [f"{name}: {label}" if label else name, f"{group['rows']:,}"]
-            row += [METRICS[rate].interval(cell[rate]) + _star(rate, group) for rate in rates]
+            row += [METRICS[rate].interval(class_rates[rate]) + _star(rate, group) for rate in rates]
             if has_labels:
                 row.append(METRICS["accuracy"].interval(group["accuracy"]))
-            if has_calibration:
+            if has_calibration:  # the mean score less the share of positive labels, which is printed as a rate is
                 row.append(METRICS["selection_rate"].interval(group["calibration"]["excess"], signed=True))
             rows.append(row)
 
@@ -163,18 +181,27 @@ def _groups_table(content: dict[str, Any]) -> TextTable:
 
 
 def _star(column: str, group: dict[str, Any]) -> str:
-    """Return a star if the group has too few rows behind this column's rate."""
+    """Return "*" if the group's rate in this column rests on a tiny cell, and otherwise "".
+
+    group["tiny"] may list the selection rate, tpr and fpr. The two other columns go by the selection rate's rows.
+    """
     rate = "selection_rate" if column in ("impact_ratio", "precision") else column
     return "*" if rate in group["tiny"] else ""
 
 
 def _remark(metric: str, content: dict[str, Any]) -> str:
-    """Say why a metric is undefined, which groups decide it, and what it is without tiny cells."""
+    """Return the note that is printed beside a metric, or "" if there is nothing to say.
+
+    It says why the metric is undefined, which groups lie furthest apart in it, and what it is without tiny cells, as
+    in "men over women; without tiny cells 0.050 [0.010, 0.090]".
+    """
     remarks = []
     if content[metric].get("reason"):
         remarks.append(content[metric]["reason"])
-    pairs = content["worst_pairs"].get(metric, {}).values()
-    remarks += [f"{highest} over {lowest}" for highest, lowest in dict.fromkeys(map(tuple, pairs))]
+    # A gap has one pair of groups for each rate that it compares. So eo has two, for tpr and fpr, which may be equal.
+    pair_by_rate = content["worst_pairs"].get(metric, {})
+    distinct_pairs = dict.fromkeys(map(tuple, pair_by_rate.values()))
+    remarks += [f"{highest} over {lowest}" for highest, lowest in distinct_pairs]
     without_tiny = content["without_tiny"].get(metric)
     if without_tiny:
         remarks.append(f"without tiny cells {METRICS[metric].interval(without_tiny)}")

@@ -32,18 +32,18 @@ class Scores:
         groups = self.rates.groups
         rates = self.rates.by_group
         is_binary = len(labels.names) == 2
-        first_scored = 1 if is_binary else 0
+        first_scored = 1 if is_binary else 0  # of two classes, only the second, positive one has rates
         by_group = {}
         for code, group in enumerate(groups.names):
-            members = labels.take(groups.codes == code)
-            positives = members.sizes()[first_scored:]
+            group_labels = labels.take(groups.codes == code)
+            positives = group_labels.sizes()[first_scored:]  # [scored classes]: the group's rows with each label
             by_class = {}
             for position, name in enumerate(labels.names[first_scored:]):
                 class_rates = {key: _rate_as_dict(rates[key][code, position]) for key in metrics_of("group")}
                 by_class[name] = {"positives": int(positives[position])} | class_rates
             detail = by_class[labels.names[1]] if is_binary else {"classes": by_class}
             accuracy = _rate_as_dict(rates["accuracy"][code, 0])
-            by_group[group] = {"rows": len(members.codes), "accuracy": accuracy} | detail
+            by_group[group] = {"rows": len(group_labels.codes), "accuracy": accuracy} | detail
         return by_group
 
 
@@ -53,9 +53,9 @@ def _rate_as_dict(rate: Resampled) -> dict[str, Any]:
 
 
 def score_probabilities(labels: Categories, probabilities: Floats, groups: Categories, ids: Ints) -> Scores:
-    """Score the likeliest class of probabilities [n, classes], as `score_predictions` does.
+    """Predict each row's likeliest class from probabilities [n, classes], and score that as `score_predictions` does.
 
-    A stray group of a few rows is left out of any gap that it would make undefined, and a warning names it.
+    A stray group of under `FEW_PEOPLE` rows is left out of any gap that it would make undefined, with a warning.
     """
     predictions = probabilities.argmax(axis=1)
     return score_predictions(labels, predictions, groups, ids, probabilities, may_leave_out=FEW_PEOPLE - 1)
@@ -72,14 +72,15 @@ def score_predictions(
 ) -> Scores:
     """Compute every metric of a task, with its interval. All arrays are [n], except `probabilities` [n, classes].
 
-    Rows that share one of the `ids` are resampled together. A gap may leave out a group that lacks the rows for it, if
-    that group has at most `may_leave_out` rows in all.
+    `predictions` are positions in `labels.names`, and only the AUC uses the probabilities. Rows with equal `ids` are
+    one person's, and are resampled together. A gap may leave out a group that lacks the rows for it, such as positive
+    rows for eopp, if that group has at most `may_leave_out` rows in all.
     """
     bootstrap = Bootstrap(ids, weights=weights)
     rates = Rates(labels, predictions, groups, bootstrap, probabilities=probabilities, may_leave_out=may_leave_out)
     metrics = {}
     for name, metric in METRICS.items():
-        if metric.compute:
+        if metric.compute:  # only a task's metrics have this
             try:
                 metrics[name] = metric.compute(rates)
             except Undefined as why:
@@ -99,7 +100,8 @@ def _constant_warnings(labels: Categories, predictions: Ints) -> list[str]:
     # A label that is itself this rare may rightly be predicted this rarely.
     known = labels.codes[labels.codes != MISSING]
     share_of_other_labels = (known != commonest).mean() if len(known) else 1.0
-    if n_others > min(0.01, 0.1 * share_of_other_labels) * len(predictions):
+    negligible_share = min(0.01, 0.1 * share_of_other_labels)
+    if n_others > negligible_share * len(predictions):
         return []
     how = "all but constant" if n_others else "constant"
     text = f"The predictions are {how} ({labels.names[commonest]!r}), so small gaps say nothing about fairness."

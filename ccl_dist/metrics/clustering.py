@@ -37,9 +37,10 @@ def score_clusters(
     bootstrap = Bootstrap(ids)
     n_groups = len(groups.names)
     group_codes = _with_missing_last(groups)
+    flat_index = group_codes * k + clusters  # [n]: each row's place in [groups + 1, k]
     # [groups, k]: the rows of each group in each cluster. The slice drops the rows that have no group.
-    counts = bootstrap.totals(group_codes * k + clusters, (n_groups + 1, k))[:-1, :]
-    sizes = counts.sum(-1)
+    counts = bootstrap.totals(flat_index, (n_groups + 1, k))[:-1, :]
+    sizes = counts.sum(-1)  # [groups, 1]
     total_confidence = bootstrap.totals(group_codes, (n_groups + 1, 1), amounts=confidence)[:-1, :]
     scores = {
         "balance": counts.map(_balance).estimate(),
@@ -78,18 +79,21 @@ def _with_missing_last(categories: Categories) -> Ints:
 def _against_labels(
     clusters: Ints, k: int, groups: Categories, labels: Categories, bootstrap: Bootstrap
 ) -> dict[str, Estimate]:
-    """Compute acc, nmi and eod."""
+    """Compute acc, nmi and eod, which compare the rows' `clusters` [n] with their labels."""
     n_classes = len(labels.names)
-    y = _with_missing_last(labels)
-    table = bootstrap.totals(clusters * (n_classes + 1) + y, (k, n_classes + 1))[:, :-1]
-    matched, classes = linear_sum_assignment(table.value, maximize=True)
-    class_of = np.full(k, MISSING)
-    class_of[matched] = classes
+    label_codes = _with_missing_last(labels)
+    cluster_and_label = clusters * (n_classes + 1) + label_codes  # [n]: each row's place in [k, classes + 1]
+    # [k, classes]: the rows of each class in each cluster. The slice drops the rows that have no label.
+    table = bootstrap.totals(cluster_and_label, (k, n_classes + 1))[:, :-1]
+    matched_clusters, matched_classes = linear_sum_assignment(table.value, maximize=True)
+    class_of_cluster = np.full(k, MISSING)
+    class_of_cluster[matched_clusters] = matched_classes
 
-    cells = _with_missing_last(groups) * (n_classes + 1) + y
     shape = (len(groups.names) + 1, n_classes + 1)
-    actual = bootstrap.totals(cells, shape)[:, :-1]
-    hits = bootstrap.totals(cells, shape, class_of[clusters] == y)[:, :-1]
+    group_and_label = _with_missing_last(groups) * (n_classes + 1) + label_codes  # [n]: each row's place in `shape`
+    # Both are [groups + 1, classes]. The last group, the rows that have none, counts for acc and not for eod.
+    actual = bootstrap.totals(group_and_label, shape)[:, :-1]
+    hits = bootstrap.totals(group_and_label, shape, amounts=class_of_cluster[clusters] == label_codes)[:, :-1]
     accuracy = bootstrap.rate(hits.map(_total), actual.map(_total))
     nmi = table.map(_nmi)
     # Resampling adds its own chance agreement on top of the data's, which would lift the whole interval.
@@ -100,7 +104,8 @@ def _against_labels(
     if len(empty_cells):
         group, label = empty_cells[0]
         return scores | {"eod": Estimate(None, reason=f"group {groups.names[group]!r} has no {labels.names[label]!r}")}
-    recall = bootstrap.rate(hits[:-1, :], actual[:-1, :])
+    recall = bootstrap.rate(hits[:-1, :], actual[:-1, :])  # [groups, classes]
+    # `gap` sums over its arguments, so each class's recalls [groups, 1] are an argument of their own.
     summed_gaps = gap(*(recall[:, label : label + 1] for label in range(n_classes)))
     mean = {part: getattr(summed_gaps, part) / n_classes for part in ("value", "low", "high", "draws")}
     return scores | {"eod": replace(summed_gaps, **mean)}
@@ -111,14 +116,15 @@ def _total(counts: Floats) -> Floats:
 
 
 def _entropy(counts: Floats, axis: int | tuple[int, int]) -> Floats:
+    """Return the entropy of the shares that the counts have along `axis`."""
     return entr(counts / counts.sum(axis=axis, keepdims=True).clip(1e-300)).sum(axis=axis)
 
 
 def _nmi(table: Floats) -> Floats:
     """Return the normalised mutual information [...] of a table of counts [..., k, classes]."""
-    separate = _entropy(table.sum(axis=-1), -1) + _entropy(table.sum(axis=-2), -1)
-    joint = _entropy(table, (-2, -1))
-    return (2 * (separate - joint) / separate.clip(1e-300)).clip(0)
+    summed_entropies = _entropy(table.sum(axis=-1), axis=-1) + _entropy(table.sum(axis=-2), axis=-1)
+    mutual_information = summed_entropies - _entropy(table, axis=(-2, -1))
+    return (2 * mutual_information / summed_entropies.clip(1e-300)).clip(0)
 
 
 def _balance(counts: Floats) -> Floats:
@@ -128,6 +134,6 @@ def _balance(counts: Floats) -> Floats:
 
 def _mnce(counts: Floats) -> Floats:
     """Return the minimal normalised conditional entropy [...] of counts [..., groups, k]."""
-    within_clusters = _entropy(counts, -2)
-    overall = _entropy(counts.sum(axis=-1), -1)
+    within_clusters = _entropy(counts, axis=-2)
+    overall = _entropy(counts.sum(axis=-1), axis=-1)
     return (within_clusters.min(axis=-1) / overall).clip(max=1)

@@ -1,4 +1,8 @@
-"""Methods over seeds: means and paired differences, and the rules by which a result passes or is selected."""
+"""Methods over seeds: means and paired differences, and the rules by which a result passes or is selected.
+
+An `Estimate` is one run's value of a metric, with a 95% interval from resampling its rows. Runs on the same rows are
+resampled alike, so their `draws` can be subtracted one by one.
+"""
 
 import math
 import operator
@@ -32,19 +36,24 @@ class Difference:
 
 
 def mean_over_seeds(estimates: Sequence[Estimate], metric: str) -> Estimate:
-    """Return the mean of one metric over runs on the same test rows. It is undefined if it is so in any run."""
+    """Return the mean of one metric over runs on the same test rows. It is undefined if it is so in any run.
+
+    Its interval allows for the sampling of the rows, and for the spread between the seeds.
+    """
     for estimate in estimates:
         if estimate.value is None:
             return estimate
     values = np.array([[estimate.value, estimate.low, estimate.high] for estimate in estimates], dtype=float)
     value, low, high = values.mean(axis=0)
     by_seed = values[:, 0]
-    # Every run saw the same rows, so that part of the uncertainty does not shrink with more seeds.
-    below = _margin(((value - low) / 1.96) ** 2, by_seed)
-    above = _margin(((high - value) / 1.96) ** 2, by_seed)
+    # Every run saw the same rows, so that part of the uncertainty does not shrink with more seeds. Each side of the
+    # runs' mean interval is 1.96 of its standard errors.
+    below = _margin(row_variance=((value - low) / 1.96) ** 2, by_seed=by_seed)
+    above = _margin(row_variance=((high - value) / 1.96) ** 2, by_seed=by_seed)
     # Verdicts ask whether the lower end is above 0, so rounding must leave no trace there.
     low = max(0.0, round(value - below, 12))
     high = min(value + above, METRICS[metric].greatest)
+    # An estimate of leakage may name the group that is recovered best. The mean does so if all runs agree.
     group = estimates[0].group if len({estimate.group for estimate in estimates}) == 1 else None
     return Estimate(value, low, high, group=group, rows=estimates[0].rows)
 
@@ -61,10 +70,12 @@ def difference(
         if estimate.value is None:
             return Difference(estimate, "undefined")
     by_seed = np.array([run.value for run in ours]) - np.array([run.value for run in theirs])
+    # [draws]: the mean difference over the seeds, in each resampling of the rows.
     by_draw = (np.array([run.draws for run in ours]) - np.array([run.draws for run in theirs])).mean(axis=0)
     value = float(by_seed.mean())
     margin = _margin(by_draw.var(), by_seed)
-    if degenerate and (METRICS[metric].lower_is_better or METRICS[metric].rates):
+    is_about_fairness = METRICS[metric].lower_is_better or METRICS[metric].rates  # a gap, a ratio, a recall or leakage
+    if degenerate and is_about_fairness:
         verdict = "not meaningful"
     elif abs(value) <= margin:
         verdict = NO_DIFFERENCE
@@ -76,12 +87,12 @@ def difference(
 def _margin(row_variance: float, by_seed: Floats) -> float:
     """Return half the width of a 95% interval for the mean of `by_seed`, which allows for the rows and for the seeds.
 
-    A few seeds say little about their own spread, which Student's t allows for. One seed says nothing, and the interval
-    then covers the rows alone.
+    `row_variance` is the variance of that mean under resampling of the rows. A few seeds say little about their own
+    spread, which Student's t allows for. One seed says nothing, and the interval then covers the rows alone.
     """
     n = len(by_seed)
-    seeds = stdtrit(n - 1, 0.975) ** 2 * by_seed.var(ddof=1) / n if n > 1 else 0.0
-    return float(np.sqrt(1.96**2 * row_variance + seeds))
+    squared_seed_margin = stdtrit(n - 1, 0.975) ** 2 * by_seed.var(ddof=1) / n if n > 1 else 0.0  # stdtrit: t quantile
+    return float(np.sqrt(1.96**2 * row_variance + squared_seed_margin))
 
 
 class Requirement(NamedTuple):
@@ -154,16 +165,19 @@ class Selection:
         return f"{best} with {' and '.join(limit.text for limit in self.limits)}" if self.limits else best
 
     def choose(self, candidates: Sequence[Mapping[str, Estimate]]) -> int:
-        """Return the position of the best candidate or, if none keeps to the limits, of the one that comes nearest."""
-        best = min(_cost(metrics, "accuracy") for metrics in candidates)
+        """Return the position of the best candidate or, if none keeps to the limits, of the one that comes nearest.
 
-        def rank(metrics: Mapping[str, Estimate]) -> tuple[float, ...]:
+        Each candidate is one setting's validation metrics, by name.
+        """
+        best_accuracy_cost = min(_cost(metrics, "accuracy") for metrics in candidates)
+
+        def sort_key(metrics: Mapping[str, Estimate]) -> tuple[float, ...]:
             if self.aim is None:
-                is_far_from_best = _cost(metrics, "accuracy") > best + NEAR
+                is_far_from_best = _cost(metrics, "accuracy") > best_accuracy_cost + NEAR
                 return is_far_from_best, _cost(metrics, "dp"), _cost(metrics, "accuracy")
             return not self.is_met_by(metrics), self._excess(metrics), _cost(metrics, self.aim)
 
-        return min(range(len(candidates)), key=lambda position: rank(candidates[position]))
+        return min(range(len(candidates)), key=lambda position: sort_key(candidates[position]))
 
     def is_met_by(self, metrics: Mapping[str, Estimate]) -> bool:
         return all(limit.is_met_by(getattr(metrics[limit.metric], limit.end)) for limit in self.limits)

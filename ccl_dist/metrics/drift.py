@@ -1,4 +1,8 @@
-"""Warn when new rows are plainly unlike those that a model was fitted on."""
+"""Warn when new rows are plainly unlike those that a model was fitted on.
+
+A `Feature` is what training recorded of one input column: its categories, or its mean and scale. A `Histogram` counts
+that column's training rows by bin. New values come parsed: standardised numbers, or the positions of categories.
+"""
 
 from collections.abc import Iterator
 
@@ -27,11 +31,14 @@ def warn_of_drift(preprocessing: Preprocessing, columns: Columns, is_certified: 
 def _signs(feature: Feature, histogram: Histogram | None, values: Matrix) -> Iterator[str]:
     """Yield a sentence for each sign of drift in one column, the most specific first."""
     name = repr(feature.column)
-    moved = _moved(np.array(histogram.counts, float), histogram.count(feature, values)) if histogram else 0.0
+    moved = _moved(old=np.array(histogram.counts, float), new=histogram.count(feature, values)) if histogram else 0.0
     if isinstance(feature, Category):
-        was_rare = histogram.counts[0] / sum(histogram.counts) if histogram else 0  # the unknown categories
+        # The shares of rows whose value is none of the stored categories. In training, those are in the first bin.
+        unseen_in_training = histogram.counts[0] / sum(histogram.counts) if histogram else 0
         unseen = (values == MISSING).mean()
-        if (unseen > 0.2 and was_rare < 0.01) or (moved >= MIN_MOVED and unseen > MIN_MOVED + was_rare):
+        has_become_common = unseen > 0.2 and unseen_in_training < 0.01
+        has_grown_with_drift = moved >= MIN_MOVED and unseen > MIN_MOVED + unseen_in_training
+        if has_become_common or has_grown_with_drift:
             seen = ", ".join(map(repr, feature.values[:3]))
             yield f"In {unseen:.0%} of the rows, {name} has a value that training never saw. Spell it like {seen}."
     if isinstance(feature, Number):
@@ -46,10 +53,11 @@ def _moved(old: Floats, new: Floats) -> float:
 
     `old` and `new` are counts [bins]. Each bin gets a G-test, on a 2 x 2 table of old or new against inside or outside.
     """
-    observed = np.array([[old, old.sum() - old], [new, new.sum() - new]])
+    observed = np.array([[old, old.sum() - old], [new, new.sum() - new]])  # [old or new, inside or outside, bins]
+    # The counts that the old and the new rows would have if they were spread alike.
     expected = observed.sum(axis=0) * np.array([old.sum(), new.sum()])[:, None, None] / (old.sum() + new.sum())
-    g = 2 * (observed * np.log(observed.clip(1e-9) / expected.clip(1e-9))).sum(axis=(0, 1))
-    has_changed = g > MIN_G
+    g_statistic = 2 * (observed * np.log(observed.clip(1e-9) / expected.clip(1e-9))).sum(axis=(0, 1))  # [bins]
+    has_changed = g_statistic > MIN_G
     before = (old / old.sum())[has_changed]
     after = (new / new.sum())[has_changed]
     is_rare_event = new[has_changed] < 3  # among a handful of rows, one odd value is a large share

@@ -1,8 +1,8 @@
 """95% intervals from one Bayesian bootstrap, which every metric of a task shares.
 
-Each unit (a row, or the rows that share an id) gets an exponential weight, and each rate also gets half a
-success and half a failure. For independent rows that is the Jeffreys interval, which holds up in small cells,
-where a plain bootstrap of a rate of 0 or 1 claims certainty.
+A draw is one resampling of the rows. In it each unit (a row, or the rows that share an id) gets an exponential weight,
+and each rate also gets half a success and half a failure. For independent rows that is the Jeffreys interval, which
+holds up in small cells, where a plain bootstrap of a rate of 0 or 1 claims certainty.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ccl_dist.core.arrays import Floats, Ints
 
 DRAWS = 2000
-MAX_BUNDLES = 2000
+MAX_BUNDLES = 2000  # a bundle is some units that share one weight in every draw
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Estimate:
     """For the worst attacker: the most rows that any attacker was trained on."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the estimate as metrics.json holds it, without the draws and without remarks that are not set."""
+        """Return the estimate as metrics.json holds it: without the draws, and with reason, group and rows if set."""
         remarks = {"reason": self.reason, "group": self.group, "rows": self.rows}
         ends = {"value": self.value, "low": self.low, "high": self.high}
         return ends | {key: remark for key, remark in remarks.items() if remark}
@@ -55,7 +55,10 @@ class Resampled:
     """[...]: if the value is a total of weighted rows, the total of their squared weights."""
 
     def map(self, function: Callable[..., Floats], *others: "Resampled") -> "Resampled":
-        """Apply a function of the trailing axes to the value and the draws alike. `others` are further arguments."""
+        """Apply a function to the value and the draws alike. `others` are its further arguments.
+
+        The function must count axes from the end, since the draws have one more in front.
+        """
         operands = (self, *others)
         value = function(*(operand.value for operand in operands))
         draws = function(*(operand.draws for operand in operands))
@@ -90,8 +93,8 @@ class Bootstrap:
     def __init__(self, ids: Ints, seed: int = 0, weights: Floats | None = None) -> None:
         """`ids` [n] is equal for rows that are resampled together. `weights` [n] are the rows' sample weights.
 
-        Many units go at random into bundles, which are as independent as the units were. The cost of
-        the draws then does not grow with the rows.
+        Beyond `MAX_BUNDLES` units, several go at random into one bundle, and share their weights. Bundles are as
+        independent as the units were, and the cost of the draws does not grow with the rows.
         """
         self.row_weights = None if weights is None else weights / weights.mean()
         self._rng = np.random.default_rng(seed)
@@ -102,20 +105,25 @@ class Bootstrap:
         self._bundle_weights = self._rng.standard_exponential((DRAWS, self._n_bundles))
 
     def totals(self, cells: Ints, shape: tuple[int, ...], amounts: NDArray[Any] | None = None) -> Resampled:
-        """Sum `amounts` [n], by default ones, into an array of `shape`. `cells` [n] has each row's flat index there."""
+        """Sum the rows' `amounts` [n], by default ones, into an array of `shape`, under any sample weights.
+
+        `cells` [n] has each row's flat index in that array, such as `group * n_classes + label` for [groups, classes].
+        """
         size = int(np.prod(shape))
         squares = None
         if self.row_weights is not None:
             amounts = self.row_weights if amounts is None else amounts * self.row_weights
             squares = np.bincount(cells, amounts * self.row_weights, size).reshape(shape).astype(float)
-        sums = np.bincount(self._bundle_of_row * size + cells, amounts, self._n_bundles * size)
-        by_bundle = sums.reshape(-1, size).astype(float)
+        bundle_and_cell = self._bundle_of_row * size + cells  # [n]: each row's flat index in [bundles, size]
+        sums = np.bincount(bundle_and_cell, amounts, minlength=self._n_bundles * size)
+        by_bundle = sums.reshape(-1, size).astype(float)  # [bundles, size]
         draws = (self._bundle_weights @ by_bundle).reshape(DRAWS, *shape)
         return Resampled(by_bundle.sum(axis=0).reshape(shape), draws, squares)
 
     def rate(self, part: Resampled, whole: Resampled) -> Resampled:
         """Return part / whole, or NaN where the whole is empty. Each draw gains half a success and half a failure."""
-        success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2  # Gamma(1/2)
+        # A whole observation's weight is exponential, which is Gamma(1). So half of one is Gamma(1/2), or z**2 / 2.
+        success, failure = self._rng.standard_normal((2, *part.draws.shape)) ** 2 / 2
         # They are half a unit each, not half a row, or two large units that happen to agree would seem certain.
         typical_row_weight = 1 if whole.squares is None else whole.squares.clip(1e-24) / whole.value.clip(1e-12)
         unit_weight = np.maximum(typical_row_weight, whole.value / self._n_units)
@@ -131,55 +139,70 @@ def lowest_over_highest(rates: Resampled) -> Estimate:
     Noise alone puts that ratio under 1, so the upper end is a bound for all pairs of groups at once.
     """
     ratios = rates.map(lambda x: x.min(axis=-2) / x.max(axis=-2).clip(1e-300))
-    is_selected = rates.value.max(axis=0) > 0
+    is_selected = rates.value.max(axis=0) > 0  # [classes]: whether any row is predicted as the class
     if not is_selected.any():
         return Estimate(None, reason="no row is selected")
     worst = ratios[is_selected].map(lambda x: x.min(axis=-1)).estimate()
 
-    logs = np.log(rates.draws[:, :, is_selected].clip(1e-300))
-    centre = np.median(logs, axis=0)
-    variance = logs.var(axis=0)
+    log_rates = np.log(rates.draws[:, :, is_selected].clip(1e-300))  # [DRAWS, groups, selected classes]
+    centre = np.median(log_rates, axis=0)
+    variance = log_rates.var(axis=0)
+    # Both are [groups, groups, selected classes]: the log of one group's rate over another's, and its standard error.
+    log_ratios = centre[:, None] - centre
+    errors = np.sqrt(variance[:, None] + variance)
     n_groups = len(rates.value)
-    z = NormalDist().inv_cdf(1 - 0.05 / (n_groups * (n_groups - 1) * is_selected.sum()))
-    log_high = (centre[:, None] - centre + z * np.sqrt(variance[:, None] + variance)).min()
+    n_ratios = n_groups * (n_groups - 1) * is_selected.sum()
+    z = NormalDist().inv_cdf(1 - 0.05 / n_ratios)  # the risk of 5% is split over the ratios
+    log_high = (log_ratios + z * errors).min()
     return replace(worst, high=float(np.clip(np.exp(min(log_high, 0)), worst.value, 1)))
 
 
 def gap(*rates: Resampled) -> Estimate:
-    """Return the range over groups, summed over `rates` [groups, classes], for the worst class.
+    """Return the highest group's rate less the lowest's, summed over `rates` [groups, classes], in the worst class.
 
-    Noise alone makes a range positive, so its percentile interval lies too high and never holds 0. For the
-    lower end we move every group's rate towards the others by t of its own standard errors, with the least t
-    that would erase the gap of pure noise in 96.5% of the draws (95% falls short in cells of a few rows). The
-    upper end is the greatest that any one choice of groups could be, by its own one-sided bound.
+    Noise alone makes such a range positive, so its percentile interval lies too high and never holds 0. For the lower
+    end we move every group's rate towards the others by some number of its own standard errors. That is the least
+    number that would erase the gap of pure noise in 96.5% of the draws (95% falls short in cells of a few rows). For
+    the upper end, each choice of a top and a bottom group has a one-sided bound, and we take the greatest of those.
     """
     values = np.stack([rate.value for rate in rates])[..., None]  # [rates, groups, classes, 1]
     draws = np.stack([np.moveaxis(rate.draws, 0, -1) for rate in rates])  # [rates, groups, classes, DRAWS]
     error = draws.std(axis=-1, keepdims=True)
-    # A rate near 0 or 1 is far less certain on one side than on the other.
-    below, above = np.abs(np.quantile(draws, [0.025, 0.975], axis=-1, keepdims=True) - values) / 1.96
+    # A rate near 0 or 1 is far less certain on one side than on the other, so each side has its own standard error.
+    error_below, error_above = np.abs(np.quantile(draws, [0.025, 0.975], axis=-1, keepdims=True) - values) / 1.96
 
-    t = _errors_that_erase(draws - draws.mean(axis=-1, keepdims=True), error)
-    low = _range(values, at_top=-t * np.maximum(below, error), at_bottom=t * np.maximum(above, error)).item()
+    n_errors = _errors_that_erase(draws - draws.mean(axis=-1, keepdims=True), error)
+    lowered = -n_errors * np.maximum(error_below, error)
+    raised = n_errors * np.maximum(error_above, error)
+    low = _range(values, at_top=lowered, at_bottom=raised).item()
 
-    # sqrt(v) is the least of v / 2s + s / 2 over s, and in that form the groups can be chosen one by one.
-    s = np.geomspace(error.min(), 3 * error.max(), 64)
-    z = 1.96 if values.shape[1] == 2 else 1.75  # with more groups the lower end leaves most of its share unused
-    high = (_range(values, at_top=z * above**2 / (2 * s), at_bottom=-z * below**2 / (2 * s)) + z * s / 2).min()
+    # One choice of groups has the bound gap + z * sqrt(v), where v is the sum of their squared errors. For every s > 0,
+    # sqrt(v) <= v / 2s + s / 2, with equality at s = sqrt(v). That form is a sum over the groups, so `_range` can find
+    # the greatest bound without trying every choice. We do so for a grid of s, and keep the tightest result.
+    s_grid = np.geomspace(error.min(), 3 * error.max(), 64)
+    n_groups = values.shape[1]
+    z = 1.96 if n_groups == 2 else 1.75  # with more groups, the lower end leaves most of its 2.5% of risk unused
+    top_margins = z * error_above**2 / (2 * s_grid)  # [rates, groups, classes, grid]
+    bottom_margins = -z * error_below**2 / (2 * s_grid)
+    high = (_range(values, at_top=top_margins, at_bottom=bottom_margins) + z * s_grid / 2).min()
     return Estimate(_range(values).item(), max(low, 0.0), min(float(high), len(rates)), draws=_range(draws))
 
 
 def _range(x: Floats, at_top: Floats | float = 0.0, at_bottom: Floats | float = 0.0) -> Floats:
-    """Return the range over groups [m], summed over rates, in the worst class of x [rates, groups, classes, m].
+    """Return the range over groups, summed over rates, in the worst class of x [rates, groups, classes, m].
 
-    The groups are moved by `at_top` for finding the highest, and by `at_bottom` for finding the lowest.
+    The result is [m]: the last axis holds separate cases, such as the draws. `at_top` is added to the rates for finding
+    the highest group, and `at_bottom` for finding the lowest.
     """
     ranges = (x + at_top).max(axis=1) - (x + at_bottom).min(axis=1)
     return ranges.sum(axis=0).max(axis=0)
 
 
 def _errors_that_erase(noise: Floats, error: Floats) -> float:
-    """Bisect for the least number of standard errors that erases the gap of `noise` in 96.5% of the draws."""
+    """Bisect for the least number of standard errors that erases the gap of `noise` in 96.5% of the draws.
+
+    `noise` [rates, groups, classes, DRAWS] is the draws less their mean, and `error` [..., 1] is their deviation.
+    """
     too_small = 0.0
     enough = 8.0
     for _ in range(10):

@@ -48,8 +48,8 @@ def leakage(
 ) -> dict[str, Estimate]:
     """Return the test AUC with which each attacker recovers the group, the worst first: 0.5 is chance, 1 is certainty.
 
-    Each part's `y` holds positions in the groups' `names`, and `ids` belongs to the test rows. With more than two
-    groups, an attacker's AUC is that of the group which it tells best from the rest.
+    Each part's `y` holds positions in the groups' `names`. `ids` [test rows] are equal for one person's rows. With more
+    than two groups, an attacker's AUC is that of the group which it tells best from the rest.
 
     An encoder may hide the attribute on its own rows alone, or give it away there alone. So each attacker learns once
     from `train`, and with `also_unseen` once more from rows that the encoder never saw: `val`, and the half of `test`
@@ -81,16 +81,17 @@ def leakage(
 
 
 def _worst_of_each(areas: dict[str, list[Resampled]], groups: Categories, most_rows: int) -> dict[str, Estimate]:
-    """Reduce each attacker's areas, one for each group, to its worst, and put the worst of all attackers in front.
+    """Reduce each attacker's AUCs to its worst, and put the worst of all attackers in front.
 
-    Two groups have only one area between them.
+    `areas` has, by attacker, the AUC of each group against the rest. Two groups have only one AUC between them.
+    `most_rows` is the most rows that any attacker was trained on.
     """
     n_groups = len(groups.names)
-    sizes = groups.sizes() if n_groups > 2 else [groups.sizes().min()]
+    sizes = groups.sizes() if n_groups > 2 else [groups.sizes().min()]  # the rows behind each of an attacker's AUCs
     estimates = {}
     for name, by_group in areas.items():
         estimates[name] = worst(by_group, sizes)[0] if len(by_group) > 1 else by_group[0].estimate()
-    all_areas = [area for by_group in areas.values() for area in by_group]
+    all_areas = [area for by_group in areas.values() for area in by_group]  # [attackers * groups], groups fastest
     worst_of_all, position = worst(all_areas, np.tile(sizes, len(areas)))
     group = groups.names[position % n_groups] if n_groups > 2 else None
     return {WORST: replace(worst_of_all, group=group, rows=most_rows)} | estimates
@@ -103,13 +104,14 @@ def worst(areas: list[Resampled], sizes: Any) -> tuple[Estimate, int]:
     mostly noise, so it wins only by its lower end.
     """
     values = np.array([area.value for area in areas])
-    draws = np.array([area.draws for area in areas])
+    draws = np.array([area.draws for area in areas])  # [areas, draws]
     draws = np.where(values[:, None] < 0.5, 1 - draws, draws)
     values = np.maximum(values, 1 - values)
     # The greatest of several noisy estimates lies too high, so the lower end must hold for all of them at once.
-    t = stdtrit(np.maximum(sizes, 2) - 1, 1 - 0.025 / (2 * len(areas)))
-    lows = values - t * draws.std(axis=1)
-    is_tiny = np.less(sizes, min(TINY_ROWS, max(sizes)))
+    risk_of_each = 0.025 / (2 * len(areas))  # each area counts twice: as it is, and mirrored
+    t_quantiles = stdtrit(np.maximum(sizes, 2) - 1, 1 - risk_of_each)
+    lows = values - t_quantiles * draws.std(axis=1)
+    is_tiny = np.less(sizes, min(TINY_ROWS, max(sizes)))  # the largest group never counts as tiny
     position = int(np.where(is_tiny, lows, values).argmax())
     value = float(values[position])
     low = float(np.clip(lows.max(), 0.5, value))
@@ -139,7 +141,7 @@ def quick_auc(train: Labelled, val: Labelled, n_groups: int) -> float:
 
 def collapse_warnings(x: Matrix) -> list[str]:
     """Return a warning if the embeddings x [n, dim] have collapsed, which would make them look perfectly fair."""
-    x = x[:: max(1, len(x) // 1000)]
+    x = x[:: max(1, len(x) // 1000)]  # a thousand rows or so are enough
     if spread(x) > MIN_SPREAD and (x.shape[1] < 3 or effective_rank(x) > MIN_RANK):
         return []
     text = "The embedding has collapsed, so small gaps and low leakage say nothing about fairness."
@@ -147,13 +149,16 @@ def collapse_warnings(x: Matrix) -> list[str]:
 
 
 def _cross_fitted(attack: Attack, val: Labelled, test: Labelled, ids: Ints, n_groups: int) -> Floats:
-    """Return scores [test rows, groups], for each half from an attacker that learnt from `val` and the other half."""
+    """Return scores [test rows, groups], for each half from an attacker that learnt from `val` and the other half.
+
+    Test rows with equal `ids` are one person's, and stay in one half. A score is a rank within the half, from 0 to 1.
+    """
     from scipy.stats import rankdata
 
-    distinct, unit_of_row = np.unique(ids, return_inverse=True)
-    is_first = (np.random.default_rng(0).permutation(len(distinct)) % 2 == 0)[unit_of_row]
+    people, person_of_row = np.unique(ids, return_inverse=True)
+    in_first_half = (np.random.default_rng(0).permutation(len(people)) % 2 == 0)[person_of_row]
     guesses = np.full((len(test.y), n_groups), 0.5)
-    for half in (is_first, ~is_first):
+    for half in (in_first_half, ~in_first_half):
         others = Labelled(np.concatenate([val.x, test.x[~half]]), np.concatenate([val.y, test.y[~half]]))
         others = _sample(others, ATTACKED_ROWS)
         fitted_on, chosen_on = _set_aside(others, max(1, len(others.y) // 6))
@@ -190,9 +195,10 @@ def effective_rank(x: NDArray[np.floating]) -> float:
 
 
 def describe_leakage(worst: Any, of_inputs: Any = None, columns: Sequence[str] = (), metric: str = WORST) -> str:
-    """Put the worst attacker's estimate into a sentence, beside any estimate for the inputs, which have `columns`.
+    """Put the `worst` attacker's estimate into a sentence.
 
-    An estimate is an `Estimate` or its dict.
+    `of_inputs` is the same estimate for the inputs that the embeddings were made from, and `columns` names those. Each
+    estimate is an `Estimate` or its dict. `metric` is "worst_auc", or "worst_r2" for a continuous attribute.
     """
     interval = METRICS[metric].interval
     unit = "AUC" if metric == WORST else "R2"
@@ -216,10 +222,10 @@ class Leakage(dict[str, Any]):
         return dict(self)
 
     def __repr__(self) -> str:
-        metric, worst = next(iter(self.items()))
-        if worst["value"] is None:
-            return f"Leakage was not measured: {worst['reason']}."
-        return describe_leakage(worst, metric=metric)
+        metric, estimate = next(iter(self.items()))  # the worst attacker's comes first
+        if estimate["value"] is None:
+            return f"Leakage was not measured: {estimate['reason']}."
+        return describe_leakage(estimate, metric=metric)
 
 
 def _probe(kind: str, train: Labelled, val: Labelled, n_groups: int) -> Guess:
@@ -232,20 +238,22 @@ def _kernel(train: Labelled, val: Labelled, n_groups: int) -> Guess:
     x = (train.x - mean) / scale
     x_val = (val.x - mean) / scale
     shares = np.bincount(train.y, minlength=n_groups) / len(train.y)
-    targets = np.eye(n_groups)[train.y] - shares
+    targets = np.eye(n_groups)[train.y] - shares  # [n, groups]: one-hot and centred
     val_targets = np.eye(n_groups)[val.y] - shares
     candidates = []
     for bandwidth in BANDWIDTHS:
+        # Two standardised rows lie at a mean squared distance of 2 * dim.
         kernel = fit_nystroem(x, gamma=1 / (bandwidth * 2 * x.shape[1]))
-        features = kernel.transform(x)
+        features = kernel.transform(x)  # [n, landmarks]
         val_features = kernel.transform(x_val)
         centre = features.mean(axis=0)
         features -= centre
-        # One eigendecomposition gives the solution for every penalty.
+        # Along each principal axis of the features, ridge regression's weight is the covariance with the targets, over
+        # the variance plus the penalty. So one eigendecomposition gives the solution for every penalty.
         variances, axes = np.linalg.eigh((features.T @ features).astype(float) / len(x))
-        along_axes = axes.T @ (features.T @ targets.astype(np.float32)) / len(x)
+        covariances = axes.T @ (features.T @ targets.astype(np.float32)) / len(x)  # [axes, groups]
         for ridge in RIDGES:
-            weights = axes @ (along_axes / (variances.clip(0) + ridge * variances.sum() + 1e-12)[:, None])
+            weights = axes @ (covariances / (variances.clip(0) + ridge * variances.sum() + 1e-12)[:, None])
             error = np.square((val_features - centre) @ weights - val_targets).mean()
             candidates.append((error, kernel, weights))
     _, kernel, weights = min(candidates, key=lambda candidate: candidate[0])
@@ -253,7 +261,10 @@ def _kernel(train: Labelled, val: Labelled, n_groups: int) -> Guess:
 
 
 def fit_nystroem(x: Matrix, gamma: float) -> Any:
-    """Fit the features of a Gaussian kernel, with landmarks among the rows of x [n, dim]."""
+    """Fit a transformer whose features' dot products approximate the kernel exp(-gamma * squared distance).
+
+    The features come from each row's likeness to some landmarks, which are drawn from the rows of x [n, dim].
+    """
     from sklearn.kernel_approximation import Nystroem
 
     def fit(rows: Matrix) -> Any:
@@ -270,19 +281,19 @@ def _trees(train: Labelled, val: Labelled, n_groups: int) -> Guess:
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     narrowed = _narrowing(train)
-    seen = np.unique(train.y)
-    known = np.isin(val.y, seen)
-    check = {"X_val": narrowed(val.x[known]), "y_val": val.y[known]} if known.any() else {}
+    seen_groups = np.unique(train.y)
+    is_seen = np.isin(val.y, seen_groups)
+    validation = {"X_val": narrowed(val.x[is_seen]), "y_val": val.y[is_seen]} if is_seen.any() else {}
     trees = HistGradientBoostingClassifier(
-        max_iter=300, early_stopping=bool(check), l2_regularization=1, random_state=0
+        max_iter=300, early_stopping=bool(validation), l2_regularization=1, random_state=0
     )
     with threadpool_limits(1, "openmp"):  # its threads spin when another process shares the cores
-        trees.fit(narrowed(train.x), train.y, **check)
+        trees.fit(narrowed(train.x), train.y, **validation)
 
     def guess(x: Matrix) -> Floats:
         chances = np.zeros((len(x), n_groups))
         with threadpool_limits(1, "openmp"):
-            chances[:, seen] = trees.predict_proba(narrowed(x))
+            chances[:, seen_groups] = trees.predict_proba(narrowed(x))
         return chances
 
     return guess
@@ -294,7 +305,8 @@ def _forest(train: Labelled, val: Labelled, n_groups: int) -> Guess:
 
     narrowed = _narrowing(train)
     forest = ExtraTreesClassifier(FOREST_TREES, min_samples_leaf=2, random_state=0).fit(narrowed(train.x), train.y)
-    return lambda x: forest.predict_proba(narrowed(x)) @ np.eye(n_groups)[forest.classes_]
+    to_all_groups = np.eye(n_groups)[forest.classes_]  # [seen groups, groups]: a group that it never saw gets 0
+    return lambda x: forest.predict_proba(narrowed(x)) @ to_all_groups
 
 
 def _narrowing(train: Labelled) -> Callable[[Matrix], Matrix]:
@@ -309,12 +321,12 @@ def _narrowing(train: Labelled) -> Callable[[Matrix], Matrix]:
     mean, scale = standardisation(train.x)
     x = (train.x - mean) / scale
     _, _, components = randomized_svd(x, min(TREE_FEATURES // 2, len(x)), random_state=0)
-    difference = 0
+    difference = 0  # becomes [dim]: how far the groups' means and deviations lie from those of all rows
     for group in np.unique(train.y):
         rows = x[train.y == group]
         difference = difference + len(rows) * (rows.mean(axis=0) ** 2 + (rows.std(axis=0) - x.std(axis=0)) ** 2)
-    telling = np.argsort(difference)[-TREE_FEATURES // 2 :]
-    return lambda x: np.hstack([(x - mean) / scale @ components.T, x[:, telling]])
+    most_different = np.argsort(difference)[-TREE_FEATURES // 2 :]
+    return lambda x: np.hstack([(x - mean) / scale @ components.T, x[:, most_different]])
 
 
 ATTACKERS: dict[str, Attack] = {

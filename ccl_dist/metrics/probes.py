@@ -39,25 +39,28 @@ class Probe:
     mean: Matrix
     scale: Matrix
     layers: Layers
-    certificate = None
+    certificate = None  # every head has this attribute, and only one that keeps to fairness limits fills it
 
     def probabilities(self, x: Array) -> Array:
         """Return the probabilities [n, classes] of embeddings x [n, dim]."""
         return softmax(by_parts(lambda part: self.layers((part - self.mean) / self.scale), x))
 
     def answer(self, x: Array) -> tuple[Array, None]:
-        """Answer as every head does, with scores and probabilities. The latter are None: the scores are those too."""
+        """Return the probabilities [n, classes], and None.
+
+        Every head answers with a pair: scores whose highest is the decision, and probabilities if those differ.
+        """
         return self.probabilities(x), None
 
     def balanced(self, y: Ints) -> "Probe":
         """Return the same probe for a world in which the classes of the training labels `y` are equally common."""
-        *hidden, last = self.layers.biases
-        log_shares = np.log(np.bincount(y, minlength=len(last)).clip(1) / len(y)).astype(np.float32)
-        return replace(self, layers=replace(self.layers, biases=(*hidden, last - log_shares)))
+        *hidden_biases, class_biases = self.layers.biases
+        log_shares = np.log(np.bincount(y, minlength=len(class_biases)).clip(1) / len(y)).astype(np.float32)
+        return replace(self, layers=replace(self.layers, biases=(*hidden_biases, class_biases - log_shares)))
 
     def log_loss(self, data: Labelled, weights: Floats | None = None) -> float:
-        chances = self.probabilities(data.x)[np.arange(len(data.y)), data.y]
-        return float(np.average(-np.log(chances.clip(1e-12)), weights=weights))
+        chance_of_label = self.probabilities(data.x)[np.arange(len(data.y)), data.y]
+        return float(np.average(-np.log(chance_of_label.clip(1e-12)), weights=weights))
 
     def to_arrays(self) -> dict[str, Matrix]:
         return self.layers.to_arrays(mean=self.mean, scale=self.scale)
@@ -89,7 +92,7 @@ class Neighbours:
         """Return each class's share [n, classes] of the votes for embeddings x [n, dim]."""
 
         def vote(part: Array) -> Array:
-            cosines = unit(part) @ self.rows.T
+            cosines = unit(part) @ self.rows.T  # [part, training rows]
             is_near = cosines >= kth_largest(cosines, min(NEIGHBOURS_VOTING, len(self.rows)))
             votes = (namespace(x).exp(cosines / VOTE_TEMPERATURE) * is_near) @ self.votes
             return votes / votes.sum(axis=1, keepdims=True)
@@ -97,6 +100,7 @@ class Neighbours:
         return by_parts(vote, x, size=256)
 
     def answer(self, x: Array) -> tuple[Array, None]:
+        """Return the probabilities [n, classes] and None, as `Probe.answer` does."""
         return self.probabilities(x), None
 
     def to_arrays(self) -> dict[str, Matrix]:
@@ -105,8 +109,8 @@ class Neighbours:
 
 def equal_weights(cells: Ints) -> Floats:
     """Return weights [n] of mean 1 under which every cell counts the same, given each row's cell [n]."""
-    _, cell, sizes = np.unique(cells, return_inverse=True, return_counts=True)
-    return len(cells) / len(sizes) / sizes[cell]
+    _, cell_of_row, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    return len(cells) / len(sizes) / sizes[cell_of_row]
 
 
 def probe_of_shares(dim: int, y: Ints, n_classes: int) -> Probe:
@@ -118,7 +122,10 @@ def probe_of_shares(dim: int, y: Ints, n_classes: int) -> Probe:
 
 
 def standardisation(x: Matrix) -> tuple[Matrix, Matrix]:
-    """Return the mean and scale [dim] of x [n, dim]. A unit that is all but dead is not blown up into noise."""
+    """Return the mean and scale [dim] of x [n, dim].
+
+    The scale is the standard deviation, with a floor, so that a nearly constant feature is not blown up into noise.
+    """
     deviation = x.std(axis=0)
     least = max(0.01 * float(deviation.mean()), 1e-12)
     return x.mean(axis=0, dtype=float).astype(np.float32), np.maximum(deviation, least)
@@ -134,7 +141,8 @@ def fit_probe(
 ) -> Probe:
     """Fit probes on `train`, and return the one with the least log-loss on `val`, which is less noisy than accuracy.
 
-    `kind` is "linear", "mlp", or "auto" for both. `row_weights` holds the weights of `train` and those of `val`.
+    `kind` is "linear", "mlp", or "auto" for both. Each kind yields ever closer fits, until they stop improving on
+    `val`. `row_weights` holds the weights of the rows of `train`, and those of `val`.
     """
     train_weights, val_weights = row_weights
     mean, scale = standardisation(train.x)
@@ -147,9 +155,9 @@ def fit_probe(
     for family in families:
         candidates, patience = FAMILIES[family]
         losses: list[float] = []
-        for weights, biases in candidates(standard, train.y, train_weights, seed):
-            weights[-1], biases[-1] = _for_all_classes(weights[-1], biases[-1], seen, n_classes)
-            probe = Probe(mean, scale, Layers(tuple(weights), tuple(biases)))
+        for layer_weights, biases in candidates(standard, train.y, train_weights, seed):
+            layer_weights[-1], biases[-1] = _for_all_classes(layer_weights[-1], biases[-1], seen, n_classes)
+            probe = Probe(mean, scale, Layers(tuple(layer_weights), tuple(biases)))
             loss = probe.log_loss(val, val_weights)
             if best is None or loss < least_loss:
                 best = probe
@@ -166,7 +174,7 @@ Candidate = tuple[list[Matrix], list[Matrix]]
 """The weights and the biases of a probe's layers."""
 
 
-def _linear(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[Candidate]:
+def _linear(x: Matrix, y: Ints, row_weights: Floats | None, seed: int) -> Iterator[Candidate]:
     """Yield logistic regressions at weaker and weaker penalties."""
     from scipy.linalg import LinAlgWarning
     from sklearn.exceptions import ConvergenceWarning
@@ -175,14 +183,14 @@ def _linear(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[C
     # An encoder's units are strongly correlated, which Newton's method does not mind. Its cost is their number squared.
     solver = "newton-cholesky" if x.shape[1] <= NEWTON_FEATURES and len(np.unique(y)) == 2 else "lbfgs"
     model = LogisticRegression(solver=solver, warm_start=True, max_iter=200)
-    for penalty in PENALTIES:
+    for inverse_penalty in PENALTIES:
         # numpy's and scipy's thread pools take turns here, and on a small problem only get in each other's way.
         with (
             threadpool_limits(1 if x.size < 50_000_000 else None),
             warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
             warnings.catch_warnings(action="ignore", category=LinAlgWarning),  # it then goes on with L-BFGS
         ):
-            with_penalty(model, penalty).fit(x, y, sample_weight=weights)
+            with_penalty(model, inverse_penalty).fit(x, y, sample_weight=row_weights)
         yield [model.coef_.T.copy()], [model.intercept_.copy()]
 
 
@@ -193,7 +201,7 @@ def with_penalty(model: Any, c: float) -> Any:
     return model.set_params(C=c)
 
 
-def _mlp(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[Candidate]:
+def _mlp(x: Matrix, y: Ints, row_weights: Floats | None, seed: int) -> Iterator[Candidate]:
     """Yield the CCL paper's two-layer head (appendix B.5), after more and more steps."""
     from sklearn.neural_network import MLPClassifier
 
@@ -203,7 +211,8 @@ def _mlp(x: Matrix, y: Ints, weights: Floats | None, seed: int) -> Iterator[Cand
     classes = np.unique(y)
     for _ in range(MAX_CHECKS):
         rows = rng.permutation(len(x))[: STEPS_BETWEEN_CHECKS * batch]
-        model.partial_fit(x[rows], y[rows], sample_weight=None if weights is None else weights[rows], classes=classes)
+        sample_weight = None if row_weights is None else row_weights[rows]
+        model.partial_fit(x[rows], y[rows], sample_weight=sample_weight, classes=classes)
         yield copy.deepcopy(model.coefs_), copy.deepcopy(model.intercepts_)
 
 
@@ -214,12 +223,13 @@ FAMILIES = {"linear": (_linear, 1), "mlp": (_mlp, PATIENCE)}
 def _for_all_classes(weight: Matrix, bias: Matrix, seen: Ints, n_classes: int) -> tuple[Matrix, Matrix]:
     """Widen a last layer, which was fitted on the `seen` classes, so that it has a logit for every class.
 
-    scikit-learn has one logit for two classes, and none for a class that it never saw.
+    `weight` is [inputs, logits], and `bias` is [logits]. scikit-learn has one logit for two classes, and none for a
+    class that it never saw.
     """
     full_weight = np.zeros((len(weight), n_classes), np.float32)
-    full_bias = np.full(n_classes, -1e4, np.float32)
+    full_bias = np.full(n_classes, -1e4, np.float32)  # an unseen class gets the probability 0
     full_bias[seen] = 0
-    fitted = seen[-len(bias) :]
+    fitted = seen[-len(bias) :]  # all seen classes, or of two the second, while the first keeps the logit 0
     full_weight[:, fitted] = weight
     full_bias[fitted] = bias
     return full_weight, full_bias

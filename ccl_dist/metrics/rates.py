@@ -1,7 +1,10 @@
 """A task's counts and rates by group, resampled, and the metrics that are functions of them.
 
 A gap is the largest difference between any two groups. With more than two classes, each class is taken against the
-rest and the worst is reported.
+rest and the worst is reported. Of two classes, only the second, positive one is scored.
+
+A rate is one of a group's accuracy, selection rate (the share of its rows that are predicted as a class), tpr, fpr and
+precision. A `Resampled` is an array's `value` with its bootstrap `draws`, and its `sum` keeps the axis at length 1.
 """
 
 from dataclasses import replace
@@ -29,7 +32,7 @@ def refuse_too_many_cells(groups: Categories, labels: Categories) -> None:
 
 
 class Rates:
-    """One task's rates by group, resampled. Indexing by a rate's name gives it for the groups that have rows for it.
+    """One task's rates by group, resampled. `rates["tpr"]` gives that rate for the groups that have rows for it.
 
     A row of no known group counts in no gap. One without a label counts in the selection rates alone.
     """
@@ -43,7 +46,7 @@ class Rates:
         probabilities: Floats | None = None,
         may_leave_out: int = 0,
     ) -> None:
-        """All arrays are [n], except `probabilities` [n, classes].
+        """All arrays are [n], except `probabilities` [n, classes]. `predictions` are positions in `labels.names`.
 
         A gap leaves out a group that lacks the rows for it, if that group has at most `may_leave_out` rows in all.
         """
@@ -58,12 +61,15 @@ class Rates:
         n_groups = len(groups.names)
         n_classes = len(labels.names)
         shape = (n_groups + 1, n_classes)
-        first_cell = np.where(groups.codes == MISSING, n_groups, groups.codes) * n_classes
+        group_offset = np.where(groups.codes == MISSING, n_groups, groups.codes) * n_classes
+        by_label = group_offset + labels.codes.clip(0)  # [n]: each row's flat index in `shape`, by its label
+        by_prediction = group_offset + predictions  # [n]: the same by its prediction
         has_label = labels.codes != MISSING
-        actual = bootstrap.totals(first_cell + labels.codes.clip(0), shape, has_label)
-        hits = bootstrap.totals(first_cell + predictions, shape, labels.codes == predictions)
-        predicted = bootstrap.totals(first_cell + predictions, shape, has_label)
-        selected = predicted if has_label.all() else bootstrap.totals(first_cell + predictions, shape)
+        actual = bootstrap.totals(by_label, shape, amounts=has_label)
+        hits = bootstrap.totals(by_prediction, shape, amounts=labels.codes == predictions)
+        # `predicted` counts the predictions for labelled rows, and `selected` those for all rows.
+        predicted = bootstrap.totals(by_prediction, shape, amounts=has_label)
+        selected = predicted if has_label.all() else bootstrap.totals(by_prediction, shape)
         self.class_rows = actual.sum(-2)
         """[1, classes]: the rows with each label, over all groups."""
         self.class_hits = hits.sum(-2)
@@ -72,7 +78,7 @@ class Rates:
         cell_rows = actual[:-1, :]
 
         # From here on: known groups only, and of two classes only the positive one.
-        size = selected.sum(-1)[:-1, :]
+        size = selected.sum(-1)[:-1, :]  # [groups, 1], as are the next two
         labelled = actual.sum(-1)[:-1, :]
         right = hits.sum(-1)[:-1, :]
         self._scored = slice(1 if n_classes == 2 else 0, None)
@@ -85,10 +91,10 @@ class Rates:
             "precision": (hits, predicted, "rows that are predicted as {!r}"),
         }
         self.by_group = {name: bootstrap.rate(part, whole) for name, (part, whole, _) in fractions.items()}
-        """Each rate is [groups, classes], and NaN where a group has no such rows. The accuracy is [groups, 1]."""
+        """Each rate is [groups, scored classes], and NaN where its denominator is 0. The accuracy is [groups, 1]."""
         self.by_cell = bootstrap.rate(cell_hits, cell_rows)
         """[groups, classes]: the accuracy in each cell, for all classes."""
-        self._wholes = {name: (whole.value, what) for name, (_, whole, what) in fractions.items()}
+        self._denominators = {name: (whole.value, words) for name, (_, whole, words) in fractions.items()}
         self.left_out: set[int] = set()
         """The groups that any of the rates asked for so far has left out."""
 
@@ -97,9 +103,9 @@ class Rates:
         return self.together(name)[0]
 
     def together(self, *names: str) -> list[Resampled]:
-        """Return several rates of the groups that have the rows for all of them.
+        """Return several rates of the groups that have the rows for all of them, and add other groups to `left_out`.
 
-        Raises `Undefined` if another group is too large to leave out, or if fewer than two groups remain.
+        Raises `Undefined` if one of those other groups is too large to leave out, or if fewer than two groups remain.
         """
         n_groups = len(self.groups.names)
         if names != ("accuracy",) and n_groups < 2:
@@ -107,21 +113,22 @@ class Rates:
         lacking = self._lacking(names)
         if not lacking:
             return [self.by_group[name] for name in names]
-        are_tiny = self._may_leave_out and self.groups.sizes()[list(lacking)].max() <= self._may_leave_out
-        if not are_tiny or n_groups - len(lacking) < 2:
+        can_be_left_out = self._may_leave_out and self.groups.sizes()[list(lacking)].max() <= self._may_leave_out
+        if not can_be_left_out or n_groups - len(lacking) < 2:
             raise Undefined(next(iter(lacking.values())))
         self.left_out |= set(lacking)
-        others = np.setdiff1d(np.arange(n_groups), list(lacking))
-        return [self.by_group[name][others, :] for name in names]
+        kept = np.setdiff1d(np.arange(n_groups), list(lacking))
+        return [self.by_group[name][kept, :] for name in names]
 
     def _lacking(self, names: tuple[str, ...]) -> dict[int, str]:
-        """Return the groups that lack the rows for any of these rates, each with the most basic thing that it lacks."""
+        """Map the position of each group that lacks the rows for any of these rates to a sentence that says so."""
+        # The most basic lack is named. The selection rate shows if there are no rows, and the accuracy if no labels.
         checked = names if names == ("selection_rate",) else ("selection_rate", "accuracy", *names)
         lacking: dict[int, str] = {}
         for name in checked:
-            counts, what = self._wholes[name]
+            counts, words = self._denominators[name]
             for group, label in np.argwhere(counts < 1e-9):
-                rows = what.format(self.labels.names[self._scored][label])
+                rows = words.format(self.labels.names[self._scored][label])
                 lacking.setdefault(group, f"group {self.groups.names[group]!r} has no {rows}")
         return lacking
 
@@ -158,13 +165,15 @@ def worst_group_accuracy(rates: Rates) -> Estimate:
 
 def worst_recall(rates: Rates) -> Estimate:
     """Return the lowest true-positive rate of any group and class."""
-    return _lowest(rates["tpr"].map(lambda x: x.reshape(*x.shape[:-2], -1)))
+    recalls = rates["tpr"].map(lambda x: x.reshape(*x.shape[:-2], -1))  # [groups * scored classes]
+    return _lowest(recalls)
 
 
 def _lowest(cells: Resampled) -> Estimate:
     """Return the least of rates [cells]. A minimum is biased low, so its upper end holds for all cells at once."""
     lowest = cells.map(lambda x: x.min(axis=-1)).estimate()
-    high = np.quantile(cells.draws, 1 - 0.025 / len(cells.value), axis=0).min()
+    risk_of_each = 0.025 / len(cells.value)
+    high = np.quantile(cells.draws, 1 - risk_of_each, axis=0).min()
     return replace(lowest, high=max(float(high), cells.value.min()))
 
 
@@ -194,27 +203,31 @@ def areas_by_class(labels: Categories, probabilities: Floats, bootstrap: Bootstr
     """
     known = labels.codes != MISSING
     weights = known * (1.0 if bootstrap.row_weights is None else bootstrap.row_weights)
-    first = 1 if len(labels.names) == 2 else 0
+    first_scored = 1 if len(labels.names) == 2 else 0
     areas = []
-    for label in range(first, len(labels.names)):
+    for label in range(first_scored, len(labels.names)):
         positive = (labels.codes == label).astype(np.int64)
         if not weights[positive == 1].sum() > 0 or not weights[positive == 0].sum() > 0:
             return []
         # The AUC is the mean of these shares over the negative rows, and also over the positive rows (DeLong).
         shares = _shares_in_order(probabilities[:, label], positive, weights)
-        totals = bootstrap.totals(positive, (2,), shares * known)
-        sizes = bootstrap.totals(positive, (2,), known)
-        sides = bootstrap.rate(totals, sizes)
-        areas.append(Resampled(sides.value[0], sides.draws.sum(axis=1) - sides.value[0]))
+        totals = bootstrap.totals(positive, (2,), amounts=shares * known)
+        sizes = bootstrap.totals(positive, (2,), amounts=known)
+        mean_by_side = bootstrap.rate(totals, sizes)  # [2]: over the negative rows, and over the positive rows
+        area = mean_by_side.value[0]
+        # Both sides' errors add up in a draw: area + (negatives' mean - area) + (positives' mean - area).
+        areas.append(Resampled(area, draws=mean_by_side.draws.sum(axis=1) - area))
     return areas
 
 
 def _shares_in_order(scores: Floats, positive: Ints, weights: Floats) -> Floats:
-    """Return each row's share [n] of the other side's rows with which its score is in the right order.
+    """Return shares [n]: for a positive row, of the negative rows that score lower, and the reverse for a negative row.
 
-    `positive` [n] is 0 or 1. A tie counts half.
+    `positive` [n] is each row's side, 0 or 1. A tie counts half.
     """
-    _, level = np.unique(scores, return_inverse=True)
-    tied = np.bincount(2 * level + positive, weights, minlength=2 * level.max() + 2).reshape(-1, 2)
-    below = (tied.cumsum(axis=0) - tied / 2) / tied.sum(axis=0)
-    return np.where(positive, below[level, 0], 1 - below[level, 1])
+    _, level = np.unique(scores, return_inverse=True)  # [n]: each row's position among the sorted, distinct scores
+    level_and_side = 2 * level + positive  # [n]: each row's flat index in [levels, 2]
+    # Both are [levels, 2]: each side's weight at a level, and the share of its weight that lies below that level.
+    weight_at = np.bincount(level_and_side, weights, minlength=2 * level.max() + 2).reshape(-1, 2)
+    share_below = (weight_at.cumsum(axis=0) - weight_at / 2) / weight_at.sum(axis=0)
+    return np.where(positive, share_below[level, 0], 1 - share_below[level, 1])

@@ -17,6 +17,7 @@ from ccl_dist.metrics.rates import (
 )
 
 Kind = Literal["task", "embedding", "group", "leakage", "clustering"]
+"""What a metric describes: a task's predictions, how an embedding is arranged, one group, an attacker, or clusters."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Metric:
         return f"{self.title} %" if self.in_per_cent else self.title
 
     def number(self, value: float, signed: bool = False) -> str:
+        """Write a value of the metric. With `signed`, as for a difference, a positive one has a plus in front."""
         sign = "+" if signed else ""
         return f"{100 * value:{sign}.1f}" if self.in_per_cent else f"{value:{sign}.3f}"
 

@@ -34,7 +34,8 @@ class Measured(NamedTuple):
 def leakage_r2(train: Measured, val: Measured, test: Measured, ids: Ints) -> dict[str, Estimate]:
     """Return each attacker's test R2 on the column that it recovers best, the worst first: 0 is none of it, 1 is all.
 
-    Each attacker learns once from `train`, and once from `val`, which the encoder never saw. `ids` are the test rows'.
+    Each attacker learns once from `train`, and once from `val`, which the encoder never saw. `ids` [test rows] are
+    equal for one person's rows, which are resampled together.
     """
     is_known = ~np.isnan(test.values).any(axis=1)
     x = test.x[is_known]
@@ -71,23 +72,23 @@ def regress(kind: str, rows: Measured, x: Matrix) -> Floats:
         "forest": ExtraTreesRegressor(FOREST_TREES, min_samples_leaf=2, max_features="sqrt", random_state=0),
     }[kind]
     mean, scale = standardisation(rows.x)
-    known = (rows.x - mean) / scale
-    new = (x - mean) / scale
+    train_x = (rows.x - mean) / scale
+    new_x = (x - mean) / scale
     with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):  # one that stops early still counts
         if kind == "kernel":
-            kernel = fit_nystroem(known, gamma=0.5 / x.shape[1])
-            known = kernel.transform(known)
-            new = kernel.transform(new)
-        return model.fit(known, rows.values).predict(new).reshape(len(x), -1)
+            kernel = fit_nystroem(train_x, gamma=0.5 / x.shape[1])  # 1 over the mean squared distance between rows
+            train_x = kernel.transform(train_x)
+            new_x = kernel.transform(new_x)
+        return model.fit(train_x, rows.values).predict(new_x).reshape(len(x), -1)
 
 
 def r_squared(values: Matrix, guesses: Floats, bootstrap: Bootstrap) -> list[Estimate]:
     """Return the R2 of the guesses for each column of values [n, columns]. A guess worse than the mean has 0."""
-    one_cell = np.zeros(len(values), np.int64)
+    one_cell = np.zeros(len(values), np.int64)  # sends every row into a single total, of shape (1,)
     estimates = []
     for truth, guess in zip(values.T, guesses.T, strict=True):
-        errors = bootstrap.totals(one_cell, (1,), np.square(truth - guess))
-        total = bootstrap.totals(one_cell, (1,), np.square(truth - truth.mean()))
+        errors = bootstrap.totals(one_cell, (1,), amounts=np.square(truth - guess))
+        total = bootstrap.totals(one_cell, (1,), amounts=np.square(truth - truth.mean()))
         unexplained = Resampled(errors.value / total.value.clip(1e-12), errors.draws / total.draws.clip(1e-12))
         estimates.append(unexplained[0].map(lambda share: (1 - share).clip(0)).estimate())
     return estimates
@@ -96,7 +97,8 @@ def r_squared(values: Matrix, guesses: Floats, bootstrap: Bootstrap) -> list[Est
 def _highest(estimates: list[Estimate]) -> Estimate:
     """Return the greatest estimate. Noise puts that too high, so its lower end holds for all estimates at once."""
     value = max(estimate.value or 0 for estimate in estimates)
-    draws = np.array([estimate.draws for estimate in estimates])
-    low = np.quantile(draws, 0.025 / len(draws), axis=1).max()
+    draws = np.array([estimate.draws for estimate in estimates])  # [estimates, the bootstrap's draws]
+    risk_of_each = 0.025 / len(estimates)
+    low = np.quantile(draws, risk_of_each, axis=1).max()
     high = np.quantile(draws, 0.975, axis=1).max()
     return Estimate(value, min(float(low), value), max(float(high), value), draws=draws.max(axis=0))

@@ -1,6 +1,8 @@
 """Measure whether an embedding is arranged by class rather than by group.
 
-Each measure is a tally [n, 2]: for each scored row, how often it spoke for the embedding and how often against.
+Each measure starts as a tally [n, 2], which has two counts for each row: one in favour of the embedding, such as right
+answers, and one against it. `share_in_favour` turns a tally into the metric. Labels and groups [n] are given as their
+positions, or MISSING. `ids` [n] are equal for one person's rows.
 """
 
 import numpy as np
@@ -17,10 +19,10 @@ MAX_ROTATIONS = 4
 
 
 def neighbour_tally(x: Matrix, labels: Ints, groups: Ints, ids: Ints) -> Ints:
-    """Return the tally of the robustness index (de Jong et al., 2025), for embeddings x [n, dim] and codes [n].
+    """Return the tally of the robustness index (de Jong et al., 2025), for embeddings x [n, dim].
 
-    Among each row's nearest rows by cosine, it counts those with the row's class and another group, and those with
-    another class and the row's group. One person's rows are no neighbours. Beyond `MAX_ROWS`, a fixed sample is taken.
+    Among each row's nearest rows by cosine, those with its class and another group count in favour. Those with another
+    class and its group count against. One person's rows are no neighbours. Beyond `MAX_ROWS`, a fixed sample is taken.
     """
     known = np.flatnonzero((labels != MISSING) & (groups != MISSING))
     rows = np.sort(np.random.default_rng(0).permutation(known)[:MAX_ROWS])
@@ -30,10 +32,10 @@ def neighbour_tally(x: Matrix, labels: Ints, groups: Ints, ids: Ints) -> Ints:
     directions = unit(x[rows])
     for start in range(0, len(rows), ROWS_AT_A_TIME):
         scored = rows[start : start + ROWS_AT_A_TIME]
-        cosines = directions[start : start + ROWS_AT_A_TIME] @ directions.T
+        cosines = directions[start : start + ROWS_AT_A_TIME] @ directions.T  # [scored, rows]
         cosines[ids[scored, None] == ids[rows]] = -np.inf
-        nearest = rows[np.argpartition(-cosines, NEIGHBOURS)[:, :NEIGHBOURS]]
-        is_stranger = ids[nearest] != ids[scored, None]
+        nearest = rows[np.argpartition(-cosines, NEIGHBOURS)[:, :NEIGHBOURS]]  # [scored, NEIGHBOURS]: positions in x
+        is_stranger = ids[nearest] != ids[scored, None]  # false only if other people have too few rows to fill them
         same_class = labels[nearest] == labels[scored, None]
         same_group = groups[nearest] == groups[scored, None]
         tally[scored, 0] = (is_stranger & same_class & ~same_group).sum(axis=1)
@@ -44,8 +46,9 @@ def neighbour_tally(x: Matrix, labels: Ints, groups: Ints, ids: Ints) -> Ints:
 def tied_tally(parts: list[tuple[Labelled, Ints]], n_classes: int, n_groups: int) -> Ints:
     """Tally the right and wrong answers, on the test rows, of linear heads that saw each class in some groups only.
 
-    `parts` are the training, validation and test rows, each with its groups. A head learns from the cells in which
-    class and group go together, and is asked about the rows of all other cells. The pairing is then rotated.
+    `parts` are the training, validation and test rows, each with its groups. Class 0 is tied to group 0, class 1 to
+    group 1, and so on. A head learns from the tied rows, and is asked about all others. Each rotation then moves every
+    class on to the next group, for a new head.
     """
     (all_train, train_groups), (all_val, val_groups), (test, test_groups) = parts
     tally = np.zeros((len(test.y), 2), np.int64)
@@ -59,18 +62,18 @@ def tied_tally(parts: list[tuple[Labelled, Ints]], n_classes: int, n_groups: int
             continue
         answers = fit_probe("linear", train, val, n_classes).probabilities(test.x[asked]).argmax(axis=1)
         is_wrong = answers != test.y[asked]
-        tally[asked, is_wrong.astype(int)] += 1
+        tally[asked, is_wrong.astype(int)] += 1  # column 0 if right, and column 1 if wrong
     return tally
 
 
 def share_in_favour(tally: Ints, ids: Ints) -> Estimate:
-    """Return the first column's share of a tally. The interval resamples the scored rows, and not their neighbours."""
+    """Return the share of a tally's counts that are in favour. The interval resamples rows, not their neighbours."""
     if not tally.any():
         return Estimate(None, reason="too few rows in some cells of class and group")
     bootstrap = Bootstrap(ids)
-    one_cell = np.zeros(len(ids), np.int64)
-    in_favour = bootstrap.totals(one_cell, (1,), tally[:, 0])
-    total = bootstrap.totals(one_cell, (1,), tally.sum(axis=1))
+    one_cell = np.zeros(len(ids), np.int64)  # sends every row into a single total, of shape (1,)
+    in_favour = bootstrap.totals(one_cell, (1,), amounts=tally[:, 0])
+    total = bootstrap.totals(one_cell, (1,), amounts=tally.sum(axis=1))
     return bootstrap.rate(in_favour, total)[0].estimate()
 
 

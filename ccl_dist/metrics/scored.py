@@ -1,4 +1,8 @@
-"""The rows that a run is scored on: as lines for people, and as arrays for comparisons and plots."""
+"""The rows that a run is scored on: as lines of a CSV file for people, and as arrays for comparisons and plots.
+
+A run's answers are its heads' scores for those rows, and its tallies. A tally [n, 2] counts, for each row, the evidence
+for and against the embedding in one metric of robustness.py. A baseline is another set of answers for the same rows.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -36,7 +40,7 @@ class ScoredRows:
     """What is stored about the scored rows of any run, whatever its model answered."""
 
     source_rows: Ints
-    """[n]: where each row stands in the source."""
+    """[n]: each row's position in the file or the dataset that it came from."""
     ids: Ints
     """[n]: codes that are equal for rows that are resampled together."""
     groups: Categories
@@ -49,7 +53,7 @@ class ScoredRows:
 
     @staticmethod
     def stored_in(arrays: Arrays, summary: dict[str, Any]) -> "ScoredRows":
-        """Undo `to_arrays`. The `summary`, as in data.json, has the names of the groups and classes."""
+        """Undo `to_arrays`. The `summary`, which is a run's data.json, has the names of the groups and classes."""
         labels = {}
         for i, (task, classes) in enumerate(summary["tasks"].items()):
             labels[task] = Categories(arrays[f"labels{i}"], tuple(classes))
@@ -79,7 +83,7 @@ class HeldOut(ScoredRows):
     probabilities: dict[str, Floats]
     """For each task, the head's scores [n, classes], whose highest is the prediction."""
     unconstrained: dict[str, Floats]
-    """For each task with constraints, the plain probe's probabilities."""
+    """For each task with fairness limits, the probabilities of a probe without limits. Files call them "unbudgeted"."""
     tallies: dict[str, dict[str, Ints]] = field(default_factory=dict)
     """The tallies of robustness.py, by task and metric."""
     baselines: dict[str, "HeldOut"] = field(default_factory=dict)
@@ -91,7 +95,7 @@ class HeldOut(ScoredRows):
         held_out = cls(**vars(rows), probabilities={}, unconstrained={})._with_answers(arrays)
         baselines = {}
         for name in BASELINES:
-            stored = below(f"{name}/", arrays)
+            stored = below(f"{name}/", arrays)  # the arrays whose names start so, without that prefix
             if stored:
                 baselines[name] = held_out._with_answers(stored)
         return replace(held_out, baselines=baselines)
@@ -100,6 +104,7 @@ class HeldOut(ScoredRows):
         """Undo `_answers_as_arrays`: return the same rows with the answers that `arrays` holds."""
 
         def by_task(name: str) -> dict[str, Any]:
+            """Return the arrays of one kind. Each one's name ends in its task's position, as in "probabilities0"."""
             return {task: arrays[f"{name}{i}"] for i, task in enumerate(self.labels) if f"{name}{i}" in arrays}
 
         tallies: dict[str, dict[str, Ints]] = {}
@@ -128,11 +133,12 @@ class HeldOut(ScoredRows):
         return replace(self, probabilities=probabilities, unconstrained={}, tallies=tallies, baselines={})
 
     def scores(self, task: str, unconstrained: bool = False) -> Scores:
+        """Return the metrics of the task's head or, with `unconstrained`, those of its probe without limits."""
         probabilities = (self.unconstrained if unconstrained else self.probabilities)[task]
         return score_probabilities(self.labels[task], probabilities, self.groups, self.ids)
 
     def robustness(self, task: str) -> dict[str, Estimate]:
-        """Return the metrics of the embedding that need no head of the run's own."""
+        """Return the robustness index and the tied heads' accuracy, as far as the task has their tallies."""
         return {metric: share_in_favour(tally, self.ids) for metric, tally in self.tallies.get(task, {}).items()}
 
     def metrics(self) -> dict[str, dict[str, Estimate]]:
@@ -152,11 +158,11 @@ class HeldOut(ScoredRows):
         """
         groups = [*self.groups.names, ""]  # MISSING is -1, and so finds the blank
         for task, labels in self.labels.items():
-            p = self.probabilities[task]
+            probabilities = self.probabilities[task]
             is_binary = len(labels.names) == 2
             classes = [0, 1, ""] if is_binary else [*labels.names, ""]
-            scores = p[:, 1] if is_binary else p.max(axis=1)
-            columns = (self.source_rows, self.groups.codes, labels.codes, p.argmax(axis=1), scores)
+            scores = probabilities[:, 1] if is_binary else probabilities.max(axis=1)
+            columns = (self.source_rows, self.groups.codes, labels.codes, probabilities.argmax(axis=1), scores)
             for row, group, label, prediction, score in zip(*columns, strict=True):
                 yield row, task, groups[group], classes[label], classes[prediction], f"{score:.8g}"
 
@@ -172,7 +178,9 @@ class Assignments(ScoredRows):
     lines_file = "assignments.csv"
 
     k: int
+    """The number of clusters."""
     clusters: Ints
+    """[n]: each row's cluster."""
     confidence: Floats
     """[n]: the probability of each row's cluster."""
     thumbnails: NDArray[np.uint8]
@@ -202,8 +210,8 @@ class Assignments(ScoredRows):
         """Return how many rows of each group each cluster has: [k, groups]."""
         known = self.groups.codes != MISSING
         n_groups = len(self.groups.names)
-        cells = self.clusters[known] * n_groups + self.groups.codes[known]
-        return np.bincount(cells, minlength=self.k * n_groups).reshape(self.k, n_groups)
+        flat_index = self.clusters[known] * n_groups + self.groups.codes[known]  # each row's place in [k, groups]
+        return np.bincount(flat_index, minlength=self.k * n_groups).reshape(self.k, n_groups)
 
     @property
     def header(self) -> list[str]:
@@ -218,7 +226,7 @@ class Assignments(ScoredRows):
 
 def _names_of_rows(categories: Categories) -> NDArray[Any]:
     """Return the name [n] of each row's category, which is blank where that is MISSING."""
-    return np.array([*categories.names, ""], object)[categories.codes]
+    return np.array([*categories.names, ""], object)[categories.codes]  # MISSING is -1, and so finds the blank
 
 
 class Embedded(NamedTuple):
