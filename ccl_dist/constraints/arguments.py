@@ -20,14 +20,15 @@ MIN_IDS = 10  # many rows with fewer ids suggest that the attribute was passed a
 def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndarray:
     """Validate X as scikit-learn does. `reset` is true in `fit`, and records X's columns on the estimator.
 
-    Frames keep their columns' types and are matched by name. Anything else is matched by position.
+    Return X as a frame or an array. Frames keep their columns' types and are matched with those of `fit` by name.
+    Anything else is matched by position.
     """
     if hasattr(X, "to_pandas"):  # Arrow's and Polars's tables
         X = X.to_pandas()
     X = in_fitted_order(estimator, X, reset)
     has_names = isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns)
     if has_names and not reset and hasattr(estimator, "feature_names_in_"):
-        return X
+        return X  # its columns are looked up by name when they are read, so their order and number are free
     if isinstance(X, pd.DataFrame) and X.size:
         validate_data(estimator, X, reset=reset, skip_check_array=True)
         return X if has_names and reset else _named(estimator, X)
@@ -41,18 +42,19 @@ def checked_table(estimator: Any, X: Any, reset: bool) -> pd.DataFrame | np.ndar
 def in_fitted_order(estimator: Any, X: Any, reset: bool) -> Any:
     """Put a frame's columns in the order that `fit` saw, if their names are not text, such as 0, 1 and 2.
 
-    scikit-learn matches columns by name only if all names are text. With `reset`, the names are recorded instead.
+    scikit-learn matches columns by name only if all names are text. With `reset`, which is true in `fit`, X is returned
+    as it is, and such names are recorded in `estimator.column_labels_`.
     """
-    labels = list(X.columns) if isinstance(X, pd.DataFrame) else None
-    has_other_names = labels is not None and not all(isinstance(label, str) for label in labels)
+    names = list(X.columns) if isinstance(X, pd.DataFrame) else None
+    has_non_text_names = names is not None and not all(isinstance(name, str) for name in names)
     if reset:
-        estimator.column_labels_ = labels if has_other_names else None
+        estimator.column_labels_ = names if has_non_text_names else None
         return X
-    fitted = getattr(estimator, "column_labels_", None)
-    if not has_other_names or labels == fitted or hasattr(estimator, "feature_names_in_"):
+    fitted_names = getattr(estimator, "column_labels_", None)
+    if not has_non_text_names or names == fitted_names or hasattr(estimator, "feature_names_in_"):
         return X
-    wanted = fitted or range(getattr(estimator, "n_features_in_", 0))
-    absent = [label for label in wanted if label not in X.columns]
+    wanted = fitted_names or range(getattr(estimator, "n_features_in_", 0))  # an array's columns are 0, 1 and so on
+    absent = [name for name in wanted if name not in X.columns]
     if absent:
         raise UserError(
             f"X lacks the columns {some(absent)}. Name them as in fit, or match by position with .to_numpy().",
@@ -68,7 +70,10 @@ def _named(estimator: Any, frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def attributes_of(sensitive_features: Any, X: Any, n_rows: int) -> pd.DataFrame | None:
-    """Return the sensitive features as a frame with one column for each attribute, or None if none were given."""
+    """Return the sensitive features as a frame with one column for each attribute, or None if none were given.
+
+    Here and in `ids_of` and `weights_of`, X serves only to refuse a pandas index that has its rows in another order.
+    """
     if sensitive_features is None:
         return None
     refuse_other_orders({"X": X, "sensitive_features": sensitive_features})
@@ -91,7 +96,10 @@ def seed_of(random_state: int | np.random.RandomState | None) -> int:
 
 
 def ids_of(groups: Any, X: Any, n_rows: int) -> np.ndarray | None:
-    """Return codes [rows] that are equal for one person's rows, from scikit-learn's argument `groups`."""
+    """Return codes [rows] that are equal for one person's rows, or None without `groups`.
+
+    `groups` is scikit-learn's name for the people's ids. Ids so few that they look like sensitive groups are refused.
+    """
     if groups is None:
         return None
     refuse_other_orders({"X": X, "groups": groups})
@@ -136,16 +144,16 @@ def known_labels(y: Any) -> tuple[Mask, np.ndarray]:
 
 
 def combined_groups(attributes: dict[str, Categories], n_rows: int) -> Categories:
-    """Return the attributes' combinations as groups, for the data checks.
+    """Return the attributes' combinations as groups, for screening. A row that lacks any attribute has no group.
 
-    `read_groups` would refuse too many of them, though limits on each attribute alone may be fine with that.
+    Unlike `tables.targets.read_groups`, it allows any number of them, since the limits may be on each attribute alone.
     """
     columns = list(attributes.values())
     if not columns:
         return Categories(np.zeros(n_rows, np.int64), ("all",))
     if len(columns) == 1:
         return columns[0]
-    parts = np.stack([column.codes for column in columns], axis=1)
+    parts = np.stack([column.codes for column in columns], axis=1)  # [rows, attributes]
     distinct, codes = np.unique(parts, axis=0, return_inverse=True)
     names = []
     for combination in distinct:

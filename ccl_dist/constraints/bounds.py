@@ -1,6 +1,7 @@
 """Limits on gaps as linear comparisons of rates, and upper confidence bounds on those.
 
-A rate is the share of a cell's rows that get one decision. Every limit is a set of comparisons `c . rates <= most`:
+A decision is the class that a row is predicted as. A rate is the share of some rows that get one decision, and a `Cell`
+is those rows. Every limit is a set of comparisons `coefficients . rates <= most`:
 
     dp, eopp        rate_i - rate_j <= limit                         for each ordered pair of groups
     eo              (tpr_i - tpr_j) + (fpr_k - fpr_l) <= limit       for each two such pairs
@@ -10,8 +11,9 @@ A rate is the share of a cell's rows that get one decision. Every limit is a set
 A comparison's bound adds the rates' Wilson margins in squares (Newcombe, 1998; Zou and Donner, 2008). The risk is
 split evenly over all comparisons, since a search can push each of them to its limit.
 
-Where equal rows may be copies or different people, every comparison is made under both readings. Only one of them is
-true, so they do not split the risk.
+Rows that are equal have two readings. They may be copies, of which only the first counts, or different people, who all
+count. If there are such rows, every comparison is made under both readings. Only one reading is true, so the two do not
+split the risk.
 """
 
 import math
@@ -78,7 +80,7 @@ class Annotations:
 
     @property
     def counts(self) -> Mask:
-        """[rows]: whether a row is evidence under both readings, because it has weight and is no possible copy."""
+        """[rows]: whether a row counts as evidence under both readings: it has weight, and is no possible copy."""
         return self.aim_weights > 0
 
     @property
@@ -97,7 +99,7 @@ class Annotations:
 
     @property
     def favoured(self) -> list[int]:
-        """The decisions whose rates are limited."""
+        """The positions of the classes whose rates are limited: the favourable class, or else all classes."""
         if self.positive is not None:
             return [self.positive]
         n_classes = len(self.labels.names)
@@ -124,7 +126,9 @@ class Cell(NamedTuple):
 
     attribute: str
     group: int
+    """The group's position among the attribute's groups."""
     rate: str
+    """One of "selection_rate", "tpr" and "fpr"."""
     decision: int
     """The class whose share among the cell's decisions is the rate."""
     counts_copies: bool = False
@@ -143,6 +147,7 @@ class Comparison(NamedTuple):
     """One linear inequality on the cells' rates. A limit holds if all of its comparisons do."""
 
     limit: str
+    """The name of the limited metric, such as "dp"."""
     attribute: str
     higher: tuple[int, ...]
     """The positions of the cells whose rates are added."""
@@ -158,7 +163,7 @@ class Bounds:
         self.annotations = annotations
         self.n_classes = len(annotations.labels.names)
         self._decisions = annotations.favoured
-        self._readings = [False, True] if annotations.has_copies else [False]
+        self._readings = [False, True] if annotations.has_copies else [False]  # the values of `Cell.counts_copies`
         self._refuse_too_many_comparisons()
 
         self.cells = [
@@ -181,8 +186,8 @@ class Bounds:
         for row, comparison in zip(self.matrix, self.comparisons, strict=True):
             row[list(comparison.higher)] = constraints.limits[RATIO] if comparison.limit == RATIO else 1
             row[list(comparison.lower)] = -1
-        signs = {RATIO: 0, RECALL: -1}
-        most_by_limit = {name: signs.get(name, 1) * limit for name, limit in constraints.limits.items()}
+        limit_factors = {RATIO: 0, RECALL: -1}  # as on the right of the table in the module's docstring
+        most_by_limit = {name: limit_factors.get(name, 1) * limit for name, limit in constraints.limits.items()}
         self.most = np.array([most_by_limit[comparison.limit] for comparison in self.comparisons])
         """[comparisons]: the right-hand sides."""
 
@@ -191,6 +196,7 @@ class Bounds:
         """How many standard errors a bound lies above its estimate."""
         if self.constraints.confidence is None or not self.comparisons:
             return 0.0
+        # The risk is split over the comparisons of one reading.
         risk = (1 - self.constraints.confidence) * len(self._readings) / len(self.comparisons)
         return NormalDist().inv_cdf(1 - risk)
 
@@ -213,18 +219,22 @@ class Bounds:
     def upper(self, rates: Floats) -> Floats:
         """Return an upper confidence bound [comparisons] on each comparison's value in the population."""
         below, above = self.margins(rates)
-        squares = self.matrix.clip(min=0) ** 2 @ above**2 + self.matrix.clip(max=0) ** 2 @ below**2
-        return self.matrix @ rates + np.sqrt(squares)
+        # At worst, a rate that is added is truly higher, and one that is subtracted is truly lower.
+        squared_margins = self.matrix.clip(min=0) ** 2 @ above**2 + self.matrix.clip(max=0) ** 2 @ below**2
+        return self.matrix @ rates + np.sqrt(squared_margins)
 
     def group_name(self, cell: int) -> str:
+        """Return the name of the group of the cell at this position."""
         return self.annotations.attributes[self.cells[cell].attribute].names[self.cells[cell].group]
 
     def _is_member(self, cell: Cell) -> Mask:
+        """Return which rows belong to the cell: [rows]."""
         in_group = self.annotations.attributes[cell.attribute].codes == cell.group
         is_evidence = self.annotations.row_weights > 0 if cell.counts_copies else self.annotations.counts
         return in_group & is_evidence & np.isin(self.annotations.labels.codes, cell.labels(self.n_classes))
 
     def _comparisons(self) -> Iterator[Comparison]:
+        """Yield all comparisons. Each is between cells of one reading of equal rows, as copies or as people."""
         for counts_copies in self._readings:
             comparable: dict[tuple[str, str, int], list[int]] = defaultdict(list)
             for position, cell in enumerate(self.cells):
@@ -242,19 +252,19 @@ class Bounds:
                     yield Comparison(limit, attribute, higher=(), lower=(cell,))
                 continue
             pairs_by_rate = [permutations(comparable[attribute, rate, decision], 2) for rate in METRICS[limit].rates]
-            for pairs in product(*pairs_by_rate):
+            for pairs in product(*pairs_by_rate):  # a (higher, lower) pair of cells for each rate: eo has two
                 higher, lower = zip(*pairs, strict=True)
                 yield Comparison(limit, attribute, higher, lower)
 
     def _refuse_too_many_comparisons(self) -> None:
-        sizes = [len(groups.names) for groups in self.annotations.attributes.values()]
+        group_counts = [len(groups.names) for groups in self.annotations.attributes.values()]
         count = 0
-        for n_groups, limit in product(sizes, self.constraints.limits):
-            count += math.perm(n_groups, 2) ** len(METRICS[limit].rates)
+        for n_groups, limit in product(group_counts, self.constraints.limits):
+            count += math.perm(n_groups, 2) ** len(METRICS[limit].rates)  # an ordered pair of groups for each rate
         if count * len(self._decisions) > MAX_COMPARISONS:
             raise UserError(
-                f"Constraints over {max(sizes)} groups and {self.n_classes} classes need over {MAX_COMPARISONS:,} "
-                "comparisons. Merge some, or hold each attribute on its own (budget_groups=each).",
+                f"Constraints over {max(group_counts)} groups and {self.n_classes} classes need over "
+                f"{MAX_COMPARISONS:,} comparisons. Merge some, or hold each attribute on its own (budget_groups=each).",
                 code="too-many-comparisons",
             )
 
@@ -274,5 +284,5 @@ def is_within(name: str, value: float | None, limits: dict[str, float]) -> bool:
 
 def _independent_rows(ids: Ints, weights: Floats) -> float:
     """Return Kish's effective number of rows, in the worst case that rows with one id all get the same decision."""
-    totals = np.bincount(ids, weights)
-    return float(totals.sum() ** 2 / (totals @ totals)) if len(ids) else 0.0
+    by_person = np.bincount(ids, weights)
+    return float(by_person.sum() ** 2 / (by_person @ by_person)) if len(ids) else 0.0

@@ -1,4 +1,9 @@
-"""The certificate of the limits that a model keeps to, and the error for rows that are too few to give one."""
+"""The certificate of the limits that a model keeps to, and the error for rows that are too few to give one.
+
+bounds.py turns each limit into comparisons `matrix @ rates <= most`, where each rate belongs to a cell, the rows of one
+group that are behind it. A comparison's margin is how far its confidence bound lies above its measured value. A limit's
+room is what it leaves for that margin if all groups have the same rates. A floor is a limit that is a minimum.
+"""
 
 import math
 from dataclasses import asdict, dataclass
@@ -110,7 +115,7 @@ def certify(bounds: Bounds, rates: Floats) -> Certificate:
 
 
 def _claim(bounds: Bounds, rates: Floats, metric: str, attribute: str) -> Claim:
-    """Sum up the comparisons of one metric and attribute by the worst of them."""
+    """Return the claim for one metric and attribute, from the worst of their comparisons at these `rates` [cells]."""
     positions = [
         position
         for position, comparison in enumerate(bounds.comparisons)
@@ -129,9 +134,9 @@ def _claim(bounds: Bounds, rates: Floats, metric: str, attribute: str) -> Claim:
         bound = sign * upper_bounds.max()
         worst = comparisons[upper_bounds.argmax()]
 
-    cells = {cell for comparison in comparisons for cell in comparison.lower}
+    cells = {cell for comparison in comparisons for cell in comparison.lower}  # each is the lower one in some pair
     rows = np.unique(np.concatenate([bounds.members[cell] for cell in cells]))
-    deciding_cells = worst.higher[:1] + worst.lower[:1]
+    deciding_cells = worst.higher[:1] + worst.lower[:1]  # of eo's two pairs, that of the tpr; a recall has no higher
     return Claim(
         metric=metric,
         attribute=attribute,
@@ -144,20 +149,29 @@ def _claim(bounds: Bounds, rates: Floats, metric: str, attribute: str) -> Claim:
 
 
 def _ratios(bounds: Bounds, comparisons: list[Comparison], rates: Floats) -> tuple[Floats, Floats]:
-    """Return each pair's impact ratio, and the greatest limit whose bound the pair would pass. Both are [pairs]."""
+    """Return the impact ratio of each comparison's pair of cells, and a lower bound on it. Both are [comparisons].
+
+    The bound is the greatest limit, on a grid, under which the comparison would pass.
+    """
     higher = [comparison.higher[0] for comparison in comparisons]
     lower = [comparison.lower[0] for comparison in comparisons]
     ratios = (rates[lower] / rates[higher].clip(1e-12)).clip(max=1)
 
     below, above = bounds.margins(rates)
-    limits = np.append(np.linspace(0, 1, 1001), bounds.constraints.limits[RATIO])[:, None]
-    passes = limits * rates[higher] - rates[lower] + np.hypot(limits * above[higher], below[lower]) <= 1e-12
+    limits = np.append(np.linspace(0, 1, 1001), bounds.constraints.limits[RATIO])[:, None]  # [grid, 1]
+    # [grid, comparisons]: what `Bounds.upper` would give for `limit * higher - lower`, which must be at most 0.
+    upper_bounds = limits * rates[higher] - rates[lower] + np.hypot(limits * above[higher], below[lower])
+    passes = upper_bounds <= 1e-12
     return ratios, (limits * passes).max(axis=0)
 
 
 def margin_shares(bounds: Bounds, typical: Floats) -> Floats:
-    """Return the share [comparisons] of the room within each limit that its margin takes at `typical` rates [cells]."""
+    """Return each comparison's margin as a share of its limit's room: [comparisons].
+
+    `typical` [cells] are assumed rates, which are the same for all groups.
+    """
     is_recall = np.array([comparison.limit == RECALL for comparison in bounds.comparisons], bool)
+    # A recall's `most` is minus its floor, and its room lies between that floor and 1.
     room = np.where(is_recall, 1 + bounds.most, bounds.most - bounds.matrix @ typical).clip(MIN_ROOM)
     return bounds.z * np.sqrt(_variances(bounds, typical).sum(axis=1)) / room
 
@@ -170,10 +184,11 @@ def _variances(bounds: Bounds, typical: Floats) -> Floats:
 def shortage(bounds: Bounds, typical: Floats, remedy: str, tolerated: float = USABLE_SHARE) -> UserError | None:
     """Return the error for too few rows, or None if the rows are enough.
 
-    They are too few if, at `typical` rates [cells], some margin takes more than the `tolerated` share of its limit.
+    They are too few if, at `typical` rates [cells], some margin takes more than the `tolerated` share of its room.
+    `remedy` ends the error's message.
     """
     shares = margin_shares(bounds, typical)
-    if not bounds.z or shares.max() <= tolerated:
+    if not bounds.z or shares.max() <= tolerated:  # z is 0 without a confidence, and then so is every margin
         return None
     worst = int(shares.argmax())
     metric = bounds.comparisons[worst].limit
@@ -202,10 +217,10 @@ def _within_reach(bounds: Bounds, shares: Floats) -> str:
     limits = {}
     for metric, limit in bounds.constraints.limits.items():
         is_of_metric = [comparison.limit == metric for comparison in bounds.comparisons]
-        factor = max(1, shares[is_of_metric].max() / USABLE_SHARE)
+        widening = max(1, shares[is_of_metric].max() / USABLE_SHARE)
         room = max(1 - limit if metric in FLOORS else limit, MIN_ROOM)
-        needed = math.ceil(round(100 * factor * room, 6)) / 100
-        if needed >= METRICS[metric].greatest:
+        needed_room = math.ceil(round(100 * widening * room, 6)) / 100  # rounded up to two decimals
+        if needed_room >= METRICS[metric].greatest:
             return ""
-        limits[metric] = round(1 - needed, 2) if metric in FLOORS else needed
+        limits[metric] = round(1 - needed_room, 2) if metric in FLOORS else needed_room
     return f"These rows can certify about {describe_limits(limits)}. "

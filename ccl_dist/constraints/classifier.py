@@ -1,4 +1,8 @@
-"""`FairClassifier`: a scikit-learn classifier that keeps to fairness limits. It imports no torch."""
+"""`FairClassifier`: a scikit-learn classifier that keeps to fairness limits. It imports no torch.
+
+It fits models of the label and of the group, and solver.py puts a decision rule on top of them. Together they are the
+head. The argument `groups` of `fit` is scikit-learn's name for people's ids. Elsewhere, groups are the sensitive ones.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -152,14 +156,14 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         n_rows = len(labels.codes)
         task = y.name if isinstance(getattr(y, "name", None), str) else "y"
         positive = self._positive(task, labels, constraints)
-        attributes, limited = self._groups(attributes_of(sensitive_features, X, n_rows), constraints)
+        attributes, limited_attributes = self._groups(attributes_of(sensitive_features, X, n_rows), constraints)
         weights = weights_of(sample_weight, X, n_rows)
         ids = ids_of(groups, X, n_rows)
         inputs, screened = self._screened(
             X, task=task, labels=labels, attributes=attributes, ids=ids, constraints=constraints
         )
         annotations = Annotations(
-            labels, limited, ids=screened.ids, weights=weights, is_copy=screened.is_copy, positive=positive
+            labels, limited_attributes, ids=screened.ids, weights=weights, is_copy=screened.is_copy, positive=positive
         )
 
         remedy = f"{remedy_for_copies(has_settings=False)} {REMEDY}" if annotations.has_copies else REMEDY
@@ -169,7 +173,7 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         learn_groups = self._learner(inputs, weights, n_rows=len(training), seed=seed, classes=None)
         learn_label = self._learner(inputs, weights, n_rows=len(training), seed=seed, classes=self.classes_.tolist())
         frozen = scorers.as_scorer(self.estimator, self.classes_) if scorers.is_frozen(self.estimator) else None
-        if frozen and constraints.limits:
+        if frozen and constraints.limits:  # a twin of it, fitted here, shows whether it has seen these rows
             labelled = training[labels.codes[training] != MISSING]
             twin = learn_label(labelled, labels.codes[labelled], len(labels.names))
             scorers.refuse_seen_rows(frozen, twin, inputs, labels.codes, training=training, certification=certification)
@@ -234,6 +238,8 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
             columns = self.preprocessing_.read(table_of(checked_table(self, X, reset=False)))
             warn_of_drift(self.preprocessing_, columns, is_certified)
             return self.head_.answer(scorers.tree_inputs(columns))
+
+        # A user's own estimator takes X itself. `_inputs` explains `_constants` and `_checked`.
         X = in_fitted_order(self, user_inputs.indexable(X), reset=False)
         if self._constants:  # columns are blanked by position, so they must lie as in `fit`
             validate_data(self, X, skip_check_array=True, reset=False)
@@ -274,10 +280,14 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         return Categories(all_codes, tuple(map(str, self.classes_)))
 
     def _positive(self, task: str, labels: Categories, constraints: Constraints) -> int | None:
-        """Return the position of the favourable class, or None if each class is taken against the rest."""
+        """Return the position of the favourable class, or None if each class is taken against the rest.
+
+        `task` is the name of y.
+        """
         classes = self.classes_.tolist()
         if self.pos_label is None:
-            return favourable_class(task, labels.names, constraints.limits, "pos_label") if len(classes) == 2 else None
+            is_binary = len(classes) == 2
+            return favourable_class(task, labels.names, constraints.limits, setting="pos_label") if is_binary else None
         if self.pos_label not in classes:
             raise UserError(
                 f"pos_label={self.pos_label!r} is not among the classes, {some([*map(repr, classes)])}.",
@@ -290,13 +300,16 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
     ) -> tuple[Any, Screened]:
         """Return the inputs as the estimator takes them, and which rows are one person's or may be copies.
 
-        This runs the data checks, and refuses rows on which a certificate would mean nothing.
+        This runs the data checks, issues their warnings, and refuses rows on which a certificate would mean nothing.
+        Columns that hold people's ids or an attribute are left out of the inputs. `task` is the name of y, and `ids`
+        [n] are the people that the user gave.
         """
         X, table = self._table(X)
         check_consistent_length(table.rows, labels.codes)
         kept = self._kept(table)
         named_as_attributes = [column for column in map(table.find, attributes) if column and column not in kept]
         groups = combined_groups(attributes, len(table))
+        # The table does not hold all of a sparse X, or of texts or images. Their copies are found by whole rows.
         is_table = self.estimator is None or (table.columns and not hasattr(X, "tocsr"))
         screened = screen(
             table.with_column(LABEL, pd.Series(labels.codes)),
@@ -320,7 +333,7 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
             kept=kept,
         ).run()
         findings.warn(stacklevel=4)
-        if constraints.limits and findings.outcomes:
+        if constraints.limits and findings.outcomes:  # an input gives the label away
             raise UserError(findings.outcomes[task], code="label-leak")
         if constraints.limits and constraints.confidence:
             refuse_made_up_rows(columns.preprocessing, columns.values, labels.codes)
@@ -339,13 +352,13 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
     def _kept(self, table: Table) -> list[str]:
         """Return the table's names for the columns in `keep`, which may be given by name or by position."""
         names = [self.keep] if isinstance(self.keep, str | int) else self.keep or ()
-        labels = self.column_labels_ or []
+        non_text_names = self.column_labels_ or []  # a frame's own names, such as 0 and 1. The table has x0, x1...
         kept = []
         for name in dict.fromkeys(names):
             if isinstance(name, str):
                 column = table.find(name)
             else:
-                position = labels.index(name) if name in labels else name
+                position = non_text_names.index(name) if name in non_text_names else name
                 column = table.find(f"x{position}")
             if column is None:
                 raise UserError(
@@ -356,7 +369,10 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         return kept
 
     def _columns(self, table: Table, reserved: dict[str, ColumnUse], kept: list[str], ids: Ints) -> InputColumns:
-        """Parse the columns that are not `reserved`. A user's own estimator may have some that we cannot parse."""
+        """Parse the input columns. A user's own estimator may have some that we cannot parse, which are skipped.
+
+        The `reserved` columns are no inputs, the `kept` ones are those of `keep`, and `ids` [n] are the rows' people.
+        """
         if self.estimator is None:
             everyone = np.ones(len(table), bool)
             return read_columns(table, DataConfig(keep=kept), reserved, sensitive=[], train=everyone, ids=ids)
@@ -382,7 +398,11 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
     def _learner(
         self, inputs: Any, weights: Floats | None, n_rows: int, seed: int, classes: list[Any] | None
     ) -> Learner:
-        """Return what fits a model of the label, which has these `classes`, or without them a model of the groups."""
+        """Return a function that fits a copy of the estimator on some rows of the `inputs`.
+
+        It is for the label if the label's `classes` are given, and otherwise for the groups. `n_rows`, the number of
+        training rows, sets the size of the default trees.
+        """
         if self.preprocessing_ is not None:
             estimator = scorers.boosted_trees(self.preprocessing_, n_rows, seed)
         else:
@@ -391,7 +411,10 @@ class FairClassifier(ClassifierMixin, BaseEstimator):
         return partial(scorers.learn, estimator, inputs, weights)
 
     def _groups(self, given: pd.DataFrame | None, constraints: Constraints) -> tuple[Attributes, Attributes]:
-        """Return the attributes as given, and those that the limits hold for: the same, or else their intersection."""
+        """Return the attributes as given, and those that the limits hold for: the same, or else their intersection.
+
+        Without any limit, both are empty.
+        """
         if not constraints.limits:
             if given is not None:
                 text = "FairClassifier has no limit to keep to. Set one, such as max_dp=0.05."

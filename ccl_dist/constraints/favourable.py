@@ -19,8 +19,9 @@ _ADVERSE = re.compile(
 def favourable_class(label: str, classes: Sequence[str], limits: Collection[str], setting: str) -> int:
     """Return the position of the class that means yes, among two `classes` of which the user named neither.
 
-    If that is only a guess and one of the `limits` depends on it, the error asks for the class in `setting`. A `label`
-    whose name sounds adverse, such as "loan_denied", makes it a guess.
+    That is only a guess if the classes are no words for no and yes, or if `label`, the column's name, sounds adverse,
+    as "loan_denied" does. If one of the metrics in `limits` depends on a guess, an error asks the user to name the
+    class in `setting`, such as "pos_label".
     """
     keys = category_keys(classes)
     yes = 0 if are_no_and_yes(keys[1], keys[0]) else 1

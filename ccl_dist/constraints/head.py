@@ -1,6 +1,8 @@
 """The predictor that is certified and served: estimates of a row's label and group, and a rule on those.
 
-Its formulas take numpy arrays and torch tensors alike.
+The estimates are the posteriors [n, classes + groups]. Their first columns are P(label | x). Then comes a column for
+each group of each question, where a question asks for one attribute's group among the rows of one label, or of any.
+The formulas take numpy arrays and torch tensors alike.
 """
 
 from collections.abc import Callable
@@ -44,12 +46,12 @@ class Posteriors:
 
     def __call__(self, x: Any) -> Array:
         """Return [n, classes + groups]: P(label | x), and then each question's P(group | x) or P(label, group | x)."""
-        p = self.label.probabilities(x)
-        parts = [p]
+        of_labels = self.label.probabilities(x)
+        parts = [of_labels]
         for scorer, label in zip(self.groups, self.given, strict=True):
             of_groups = scorer.probabilities(x)
-            parts.append(of_groups if label == MISSING else of_groups * p[:, label, None])
-        return namespace(p).concatenate(parts, axis=1)
+            parts.append(of_groups if label == MISSING else of_groups * of_labels[:, label, None])
+        return namespace(of_labels).concatenate(parts, axis=1)
 
 
 def mean_posteriors(models: list[Posteriors], x: Any) -> Array:
@@ -62,7 +64,7 @@ def questions(constraints: Constraints, annotations: Annotations) -> list[tuple[
     Each model estimates the attribute's groups among the rows of that label. MISSING stands for rows of any label.
     """
     labels = [MISSING] if "selection_rate" in constraints.rates else []
-    if "tpr" in constraints.rates:
+    if "tpr" in constraints.rates:  # every limit on the fpr is one on the tpr too
         labels += range(len(annotations.labels.names))
     return [(attribute, label) for attribute in annotations.attributes for label in labels]
 
@@ -92,7 +94,10 @@ def fit_posteriors(
 
 
 def membership(cells: list[Cell], constraints: Constraints, annotations: Annotations) -> Floats:
-    """Return the matrix [classes + groups, cells] that turns a row's posteriors into its chance of each cell."""
+    """Return the matrix [classes + groups, cells] that turns a row's posteriors into its chance of each cell.
+
+    A cell is one group's rows that are behind a rate. Its column has ones at the posteriors that add up to it.
+    """
     n_classes = len(annotations.labels.names)
     starts = {}  # where each question's part of the posteriors begins
     width = n_classes
@@ -125,16 +130,16 @@ class Calibration:
         n_classes = p.shape[1]
         log_p = np.log(p.clip(1e-9))
         truth = np.eye(n_classes)[labels]
-        weights = weights[:, None] * len(weights) / max(weights.sum(), 1e-12)
+        weights = weights[:, None] * len(weights) / max(weights.sum(), 1e-12)  # [n, 1], with a mean of 1
 
         def loss(change: Floats) -> tuple[float, Floats]:
             """Return the log-loss and its gradient, for a `change` [1 + classes] to the slope and the shifts.
 
             A penalty pulls towards no change. It is so weak that it matters only if there are a handful of rows.
             """
-            q = softmax((1 + change[0]) * log_p + change[1:])
-            value = -(weights * truth * np.log(q.clip(1e-300))).sum() + change @ change
-            errors = weights * (q - truth)
+            calibrated = softmax((1 + change[0]) * log_p + change[1:])
+            value = -(weights * truth * np.log(calibrated.clip(1e-300))).sum() + change @ change
+            errors = weights * (calibrated - truth)  # [n, classes]: the log-loss's gradient in the logits
             gradient = np.append((errors * log_p).sum(), errors.sum(axis=0)) + 2 * change
             return value / max(1, len(p)), gradient / max(1, len(p))
 
@@ -150,7 +155,7 @@ class Rule:
     gains: Floats
     """[classes]: what a right decision for each class is worth."""
     prices: Floats
-    """[classes + groups, classes]: what the Lagrange multipliers charge a decision, for each posterior."""
+    """[classes + groups, classes]: `posteriors @ prices` is the price of deciding for each class. solver.py sets it."""
 
     def scores(self, p: Array, posteriors: Array) -> Array:
         """Return scores [n, classes] whose highest is the decision. p [n, classes] is the calibrated P(label | x)."""
@@ -166,7 +171,10 @@ class ConstrainedHead:
     """A classifier that keeps to fairness limits. It never takes the attribute, but does act on its own guess of it."""
 
     folds: list[Posteriors]
-    """The models whose posteriors are averaged. There are several if one model's are too coarse to steer by."""
+    """The models whose posteriors are averaged.
+
+    There is one, unless it gives many rows the very same answer. Then several are fitted on random halves of the rows.
+    """
     calibration: Calibration
     rule: Rule
     certificate: Certificate
@@ -190,6 +198,7 @@ class ConstrainedHead:
             "calibration": np.append(self.calibration.slope, self.calibration.shift),
             "given": np.array(self.folds[0].given, np.int64),
         }
+        # A probe's arrays are named "fold/number/...". Number 0 is the label's probe, and the groups' follow.
         for fold, posteriors in enumerate(self.folds):
             for number, probe in enumerate([posteriors.label, *posteriors.groups]):
                 arrays |= prefixed(f"{fold}/{number}/", cast(Probe, probe).to_arrays())
@@ -197,6 +206,7 @@ class ConstrainedHead:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, certificate: Certificate) -> "ConstrainedHead":
+        """Undo `to_arrays`, which names each probe's arrays "fold/number/...". The certificate is stored apart."""
         given = arrays["given"].tolist()
         n_folds = len({name.partition("/")[0] for name in arrays if "/" in name})
         folds = []

@@ -1,4 +1,7 @@
-"""The X of a user's own estimator. It may hold what we cannot read, so we check what we can, and change little."""
+"""The X of a user's own estimator. It may hold what we cannot read, so we check what we can, and change little.
+
+The estimator may expect every column. So one that must be no input is not dropped, but blanked: filled with a constant.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -47,7 +50,7 @@ def readable_table(X: Any, names: Sequence[str] | None = None) -> Table:
 def _sparse_table(X: Any, names: Sequence[str] | None) -> Table:
     n_columns = X.shape[1]
     if names is None:
-        filled = np.bincount(X.indices, minlength=n_columns)
+        filled = np.bincount(X.indices, minlength=n_columns)  # [columns]: the stored values in each, since X is CSR
         chosen = np.sort(np.argsort(-filled)[:MAX_SPARSE_COLUMNS]).tolist()
     else:
         positions = [_position(name) for name in names]
@@ -61,10 +64,13 @@ def _position(name: str) -> int:
 
 
 def readable_columns(table: Table, ids: np.ndarray) -> InputColumns:
-    """Parse the table's columns for the data checks, and skip any that we would refuse as inputs."""
+    """Parse the table's columns for the data checks, and skip any that we would refuse as inputs.
+
+    `ids` [rows] are equal for one person's rows.
+    """
     everyone = np.ones(len(table), bool)
     inference = Inference(table, everyone, ids=ids)
-    verdicts = []
+    verdicts = []  # each has a column's inferred type as its `feature`, or None if it is no input, and its `values`
     for column in table.columns:
         with suppress(UserError):
             verdicts.append(inference.verdict(column))
@@ -76,7 +82,7 @@ def readable_columns(table: Table, ids: np.ndarray) -> InputColumns:
 def row_keys(X: Any) -> np.ndarray:
     """Return keys [rows] that are equal for equal rows, of an X that is no table, such as texts or images."""
     if sparse.issparse(X):
-        return X @ np.random.default_rng(0).random(X.shape[1])
+        return X @ np.random.default_rng(0).random(X.shape[1])  # a random projection serves as a hash
     return np.array([hash(row.tobytes() if isinstance(row, np.ndarray) else repr(row)) for row in X])
 
 
@@ -88,17 +94,20 @@ def constants_for(X: Any, table: Table, columns: Sequence[str]) -> dict[int, Any
     """
     constants = {}
     for column in columns:
-        cells = table[column]
-        counts = cells.value_counts()
+        values = table[column]
+        counts = values.value_counts()
         commonest = counts.index[0]
-        is_shared = counts.iloc[0] > 0.05 * len(cells) or cells.dtype == "category"
+        is_shared = counts.iloc[0] > 0.05 * len(values) or values.dtype == "category"
         position = _position(column) if sparse.issparse(X) else table.columns.index(column)
         constants[position] = commonest if is_shared else type(commonest)()
     return constants
 
 
 def blanked(X: Any, constants: Mapping[int, Any]) -> Any:
-    """Overwrite some columns with their `constants` (zeros if X is sparse), in the form that the estimator expects."""
+    """Return X with some columns overwritten by their `constants`, which are keyed by position. X is not changed.
+
+    A sparse X gets zeros instead.
+    """
     if not constants:
         return X
     if sparse.issparse(X):

@@ -1,4 +1,8 @@
-"""Find the proxies: the input columns from which a constrained head guesses the attribute that it is not given."""
+"""Find the proxies: the input columns from which a constrained head guesses the attribute that it is not given.
+
+Each column of the table is encoded as a span of one or more features. A category's are one-hot, and a number's first
+feature is its standardised value.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -10,9 +14,9 @@ import numpy as np
 from ccl_dist.core.arrays import Ints, Mask, Matrix
 from ccl_dist.tables.features import Category, Feature, Number, Preprocessing
 
-COLUMNS = 3  # how many columns are reported
-VALUES = 6  # changes are tried between this many of a column's commonest values
-MIN_ROWS = 20
+REPORTED_COLUMNS = 3
+COMMON_VALUES = 6  # changes are tried between this many of a column's commonest values
+MIN_ROWS = 20  # that must have a value for a change of it to be tried
 
 Decisions = Callable[[Matrix], Ints]
 """Maps encoded rows [n, features] to decisions [2, n]: first with the constraints, and then without them."""
@@ -63,12 +67,13 @@ def proxy_effects(
     def reliance(span: slice) -> float:
         """Return the share of rows for which shuffling these features alters what the constraints do."""
         after = decide(_with(x, span, shuffled[:, span]))
+        # Along axis 0, the difference is between the decisions with and without the constraints.
         return float((np.diff(after, axis=0) != np.diff(decisions, axis=0)).mean())
 
     columns = [(feature, span) for feature, span in preprocessing.spans() if isinstance(feature, Number | Category)]
     columns.sort(key=lambda column: -reliance(column[1]))
     largest = []
-    for feature, span in columns[: 2 * COLUMNS]:
+    for feature, span in columns[: 2 * REPORTED_COLUMNS]:
         effects: list[ProxyEffect] = []
         for change in _changes(feature, x[:, span]):
             after = decide(_with(x[change.rows], span, change.features))
@@ -76,15 +81,15 @@ def proxy_effects(
         if effects:
             largest.append(max(effects, key=lambda effect: effect.size))
     largest.sort(key=lambda effect: -effect.size)
-    return [asdict(effect) for effect in largest[:COLUMNS] if effect.size]
+    return [asdict(effect) for effect in largest[:REPORTED_COLUMNS] if effect.size]
 
 
 def _effects(
     column: str, change: _Change, before: Ints, after: Ints, classes: tuple[str, ...]
 ) -> Iterator[ProxyEffect]:
     """Yield a change's effect on each class, or on the second of two. `before` and `after` are decisions [2, rows]."""
-    first = 1 if len(classes) == 2 else 0
-    for code in range(first, len(classes)):
+    first_reported = 1 if len(classes) == 2 else 0
+    for code in range(first_reported, len(classes)):
         constrained_before, plain_before = (before == code).mean(axis=1).tolist()
         constrained_after, plain_after = (after == code).mean(axis=1).tolist()
         yield ProxyEffect(
@@ -105,12 +110,13 @@ def _changes(feature: Feature, x: Matrix) -> Iterator[_Change]:
     """
     if isinstance(feature, Category):
         counts = x[:, : len(feature.values)].sum(axis=0)
-        common = [value for value in np.argsort(-counts)[:VALUES] if counts[value] >= MIN_ROWS]
+        common = [value for value in np.argsort(-counts)[:COMMON_VALUES] if counts[value] >= MIN_ROWS]
         for old, new in permutations(common, 2):
             one_hot = np.eye(x.shape[1], dtype=x.dtype)[new]
             yield _Change(repr(feature.values[old]), repr(feature.values[new]), x[:, old] == 1, one_hot)
     elif isinstance(feature, Number):
         order = np.argsort(x[:, 0])
+        # Both are [width]: the features of the rows at the 10th and the 90th percentile. [0] is the number itself.
         low = x[order[len(x) // 10]]
         high = x[order[-1 - len(x) // 10]]
         if not low[0] < high[0]:

@@ -1,4 +1,8 @@
-"""scikit-learn's classifiers as the solver's scorers: the user's own estimator, or boosted trees."""
+"""scikit-learn's classifiers as the solver's scorers: the user's own estimator, or boosted trees.
+
+A scorer is a fitted model of the label or of the group, whose `probabilities(x)` are [n, classes]. Classes and groups
+are given by their positions.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +31,7 @@ class Shares:
     """A scorer with one answer for all rows. It stands in where a classifier has under two classes to learn from."""
 
     shares: Floats
+    """[classes]: the probabilities that every row gets."""
 
     def probabilities(self, x: Any) -> Floats:
         n_rows = x.shape[0] if hasattr(x, "shape") else len(x)
@@ -44,15 +49,15 @@ class Classifier:
 
     def probabilities(self, x: Any) -> Floats:
         if hasattr(self.estimator, "predict_proba"):
-            seen = self.estimator.predict_proba(x)
+            of_seen_classes = self.estimator.predict_proba(x)
         else:  # margins, which are calibrated later
             margins = self.estimator.decision_function(x)
-            if margins.ndim == 1:
+            if margins.ndim == 1:  # two classes have one margin, which is the second's
                 margins = np.stack([0 * margins, margins], axis=1)
-            seen = softmax(margins)
+            of_seen_classes = softmax(margins)
         positions = self.estimator.classes_ if self.positions is None else self.positions
-        chances = np.zeros((len(seen), self.n_classes))
-        chances[:, positions] = seen
+        chances = np.zeros((len(of_seen_classes), self.n_classes))
+        chances[:, positions] = of_seen_classes
         return chances
 
 
@@ -69,6 +74,7 @@ def learn(
     if weights is not None and has_fit_parameter(estimator, "sample_weight"):
         arguments["sample_weight"] = weights[rows] / weights[rows].mean()
     elif weights is not None:
+        # Systematic resampling: lay the weights end to end, and take the row that lies under each of n even steps.
         even_steps = (np.arange(len(rows)) + 0.5) * weights[rows].mean()
         drawn = np.searchsorted(weights[rows].cumsum(), even_steps)
         rows = rows[drawn]
@@ -132,16 +138,18 @@ def refuse_seen_rows(
     """Raise if the frozen estimator seems to have been fitted on the certification rows.
 
     The `twin` is of the same kind, and was fitted on the training rows. It shows how much surer such an estimator is of
-    rows that it has seen.
+    rows that it has seen. `labels` [n] covers all rows of the `inputs`, and `training` and `certification` are
+    positions among those.
     """
 
     def chance_of_label(scorer: Any, rows: Ints) -> Floats:
         rows = rows[labels[rows] != MISSING]
         return scorer.probabilities(_safe_indexing(inputs, rows))[np.arange(len(rows)), labels[rows]]
 
-    unseen = chance_of_label(twin, certification)
-    lead = chance_of_label(frozen, certification) - unseen
-    lead_from_seeing = chance_of_label(twin, training).mean() - unseen.mean()
+    twin_on_unseen = chance_of_label(twin, certification)
+    lead = chance_of_label(frozen, certification) - twin_on_unseen  # [rows]: how much surer the frozen one is
+    lead_from_seeing = chance_of_label(twin, training).mean() - twin_on_unseen.mean()
+    # Seeing must matter. The lead must then be over half of what seeing gives, and over three standard errors.
     if lead_from_seeing > 0.03 and lead.mean() > max(lead_from_seeing / 2, 3 * lead.std() / np.sqrt(len(lead))):
         raise UserError(
             "The frozen estimator is as sure of these rows as if it had been fitted on them, so they say nothing about "
@@ -160,7 +168,7 @@ def boosted_trees(preprocessing: Preprocessing, n_rows: int, seed: int) -> HistG
         is_category = isinstance(feature, Category) and feature.width <= MAX_TREE_CATEGORIES
         n_columns = feature.width if isinstance(feature, Vector) else 1
         are_categories += [is_category] * n_columns
-    leaves, rounds = next(size for rows, size in TREE_SIZES.items() if n_rows < rows)
+    leaves, rounds = next(size for row_limit, size in TREE_SIZES.items() if n_rows < row_limit)
     return HistGradientBoostingClassifier(
         learning_rate=0.15,
         max_iter=rounds,

@@ -4,6 +4,11 @@ Under linear limits on rates, the best classifier takes the class with the highe
 each cell that the row may lie in (Menon and Williamson, 2018; Xian and Zhao, 2024). The multipliers solve a small
 convex problem in the posteriors. Posteriors err, so we measure the true rates, move the problem's targets by its
 error, and solve again.
+
+bounds.py states the limits as comparisons `matrix @ rates <= most`. Each rate is the share of a cell, some rows of one
+group, that gets one decision. head.py defines the posteriors [n, classes + groups], which estimate each row's label and
+group, and the `Rule` that decides by them. A comparison's expected value is the one that the posteriors predict, and
+its target is what the convex problem holds that value to. The plain rule is the best one without limits.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -71,16 +76,17 @@ def fit_within(
     x = inputs_of(certification)
     models = [fit_posteriors(learn, training, constraints, annotations, learn_label)]
     if constraints.limits and _are_coarse(models[0](inputs_of(certification[:1000]))):
+        # The mean of models of different rows takes finer steps.
         halves = (_random_half(training, seed) for seed in range(BAGS))
         models = [fit_posteriors(learn, half, constraints, annotations, learn_label) for half in halves]
     posteriors = mean_posteriors(models, x)
 
-    p = posteriors[:, : bounds.n_classes]
+    label_chances = posteriors[:, : bounds.n_classes]
     labels = bounds.annotations.labels.codes
     known = (labels != MISSING) & bounds.annotations.counts
-    calibration = Calibration.fit(p[known], labels[known], bounds.annotations.aim_weights[known])
+    calibration = Calibration.fit(label_chances[known], labels[known], bounds.annotations.aim_weights[known])
 
-    problem = Problem(calibration(p), posteriors, bounds)
+    problem = Problem(calibration(label_chances), posteriors, bounds)
     rule = problem.best(or_constant)
     if rule is None:
         raise _why_none_passes(problem, remedy)
@@ -135,6 +141,7 @@ class Problem:
         self._row_weights = bounds.annotations.aim_weights
 
         sizes = bounds.annotations.label_totals()
+        # [classes]: what a right decision is worth. For balanced accuracy, that is more the rarer the class is.
         gains = sizes.sum() / (len(sizes) * sizes.clip(1e-9)) if bounds.constraints.balanced else np.ones(len(sizes))
         self.plain = Rule(gains, prices=np.zeros((posteriors.shape[1], len(gains))))
         """The best rule without any limits."""
@@ -155,31 +162,37 @@ class Problem:
         """Return the rule that gains most among those found to pass the bounds, or None if none is found.
 
         Several paths of rules lead away from the plain rule, and each path offers the first of its rules that passes.
+        A rule that gives nearly every row the same decision is accepted only with `or_constant`.
         """
         if not self.bounds.constraints.limits or self._first_to_pass([self._try(self.plain)], or_constant):
             return self.plain
         tightened = self._tightened()
-        settled = next(tightened)
+        settled = next(tightened)  # the first rule that allows for the posteriors' error
         paths: list[Iterable[Trial]] = [chain([settled], tightened)]
-        # Where many rows tie, the rounds jump over the limit, and a share of their prices would have done.
+        # Where many rows tie, tightening jumps far past the limit, though a fraction of its prices would have done.
         paths.append(self._scaled(settled.rule))
-        classes = np.eye(self.bounds.n_classes)
-        if len(classes) == 2:
-            paths += [self._shifted(favoured) for favoured in classes]
-        if or_constant:
-            paths += [[self._try(replace(self.plain, gains=only_one))] for only_one in classes]
+        one_hot_classes = np.eye(self.bounds.n_classes)
+        if len(one_hot_classes) == 2:
+            paths += [self._shifted(favoured) for favoured in one_hot_classes]
+        if or_constant:  # a rule under which only one class gains anything always decides for that class
+            paths += [[self._try(replace(self.plain, gains=only_one))] for only_one in one_hot_classes]
 
         offers = [self._first_to_pass(path, or_constant) for path in paths]
         passing = [trial for trial in offers if trial is not None]
         return max(passing, key=self._gain).rule if passing else None
 
     def frontier(self) -> Iterator[Rule]:
-        """Yield the best rules under ever tighter targets, from the plain rule to one whose expected gaps are nil."""
+        """Yield the best rules under ever tighter targets, from the plain rule to one whose expected gaps are nil.
+
+        A floor, on the impact ratio or the recall, is tightened only as far as its limit.
+        """
         most = self.bounds.most
         multipliers = np.zeros(len(most))
+        # The slack is added to every limit. The plain rule meets the loosest, and the tightest takes every gap to 0.
         loosest = (self._expected(multipliers) - most).max()
-        for slack in np.linspace(loosest, -max(0, most.max()), FRONTIER_POINTS):
-            targets = np.maximum(most + slack, most.clip(max=0))
+        tightest = -max(0, most.max())
+        for slack in np.linspace(loosest, tightest, FRONTIER_POINTS):
+            targets = np.maximum(most + slack, most.clip(max=0))  # a gap stops at 0; a floor's `most` is 0 or less
             multipliers = self._solve(targets, start=multipliers)
             yield self._rule(multipliers)
 
@@ -188,7 +201,10 @@ class Problem:
         return Trial(rule, decisions, upper=self.bounds.upper(self.bounds.rates(decisions)))
 
     def _first_to_pass(self, path: Iterable[Trial], or_constant: bool) -> Trial | None:
-        """Return the path's first trial that passes all bounds, unless that is a constant and none is wanted."""
+        """Return the path's first trial that passes all bounds, or None if none does.
+
+        Without `or_constant`, it is None too if that first trial gives nearly every row the same decision.
+        """
         for trial in path:
             if (trial.upper <= self.bounds.most).all():
                 is_wanted = or_constant or not _is_all_but_constant(trial.decisions, self.bounds.annotations)
@@ -201,26 +217,31 @@ class Problem:
         return float(self._row_weights @ gains)
 
     def _tightened(self) -> Iterator[Trial]:
-        """Try rules that lie at the limits, and then ever further inside."""
+        """Try rules that lie at the limits, and then ever further inside.
+
+        Each round solves for a rule, measures its bounds, and corrects the next round's targets by the difference from
+        what was expected. The first `SETTLING_ROUNDS` yield nothing.
+        """
         most = self.bounds.most
         multipliers = np.zeros(len(most))
         error = np.zeros(len(most))  # how far the measured bounds lie above the expected comparisons
-        for number in range(MAX_ROUNDS):
-            tighter = TIGHTENING * max(0, number - SETTLING_ROUNDS + 1)
+        for round_number in range(MAX_ROUNDS):
+            tighter = TIGHTENING * max(0, round_number - SETTLING_ROUNDS + 1)
             multipliers = self._solve(most - error - tighter, start=multipliers)
             trial = self._try(self._rule(multipliers))
-            if number >= SETTLING_ROUNDS:
+            if round_number >= SETTLING_ROUNDS:
                 yield trial
-            damping = DAMPING if number else 1
+            damping = DAMPING if round_number else 1
             error += damping * (trial.upper - self._expected(multipliers) - error)
 
     def _scaled(self, rule: Rule) -> Iterator[Trial]:
-        """Try the rule at ever higher prices. The step that mends the plain rule's gaps is searched finely.
+        """Try the rule with its prices multiplied by each of the rising `SCALES`.
 
-        A large block of rows that are all but equal turns within one step, and a part of it is often enough.
+        Where one step mends the bounds that the plain rule breaks, the least scale that does so is tried first. Many
+        rows that are all but equal may change their decision within that step, and a part of them is often enough.
         """
         unpriced = self._try(_at_scale(rule, 0))
-        broken = unpriced.upper > self.bounds.most
+        broken = unpriced.upper > self.bounds.most  # [comparisons]
         was_mended = not broken.any()
         for low, high in pairwise([0, *SCALES]):
             trial = self._try(_at_scale(rule, high))
@@ -238,7 +259,7 @@ class Problem:
     def _least_mending_scale(self, rule: Rule, broken: Mask, low: float, high: float) -> float:
         """Return about the least scale between `low` and `high` at which the rule passes the `broken` bounds.
 
-        The scale lies midway between two rows' turning points, so that rounding decides neither row.
+        It lies midway between two scales at which some row's decision changes, so that rounding decides neither row.
         """
         least = _bisect(lambda scale: self._mends(self._try(_at_scale(rule, scale)), broken), low, high)
         decisions = self.decide(_at_scale(rule, least))
@@ -251,9 +272,11 @@ class Problem:
         Where the inputs hide the group, there is little else to do.
         """
         for shift in SHIFTS:
-            yield self._try(replace(self.plain, gains=self.plain.gains / shift ** (1 - favoured)))
+            divisors = shift ** (1 - favoured)  # [2]: 1 for the favoured class, and `shift` for the other
+            yield self._try(replace(self.plain, gains=self.plain.gains / divisors))
 
     def _rule(self, multipliers: Floats) -> Rule:
+        """Return the rule whose prices come from these Lagrange multipliers [comparisons]."""
         return Rule(self.plain.gains, prices=self._to_cell_weights @ self._charges(multipliers))
 
     def _charges(self, multipliers: Floats) -> Floats:
@@ -265,6 +288,7 @@ class Problem:
         from scipy.optimize import minimize
 
         def dual(multipliers: Floats) -> tuple[float, Floats]:
+            """Return the Lagrangian dual, with a weak penalty on large multipliers, and its gradient."""
             gain, rates = self._respond(multipliers)
             value = gain + multipliers @ targets + multipliers @ multipliers / (2 * STIFFNESS)
             gradient = targets - self.bounds.matrix @ rates + multipliers / STIFFNESS
@@ -279,12 +303,17 @@ class Problem:
         return self.bounds.matrix @ rates
 
     def _respond(self, multipliers: Floats) -> tuple[float, Floats]:
-        """Return the mean gain less charges, and the rates [cells], of the best smooth decisions at the multipliers."""
-        scores = self.p[:SOLVER_ROWS] * self.plain.gains - self._cell_weights @ self._charges(multipliers)
-        chances = softmax(scores / SMOOTHING)
-        shares = self._row_weights[:SOLVER_ROWS] / self._row_weights[:SOLVER_ROWS].sum()
-        gain = shares @ (scores.max(axis=1) - SMOOTHING * np.log(chances.max(axis=1)))
-        rates_by_class = self._cell_weights.T @ (shares[:, None] * chances)
+        """Return the mean gain less charges, and the expected rates [cells], of the best decisions at the multipliers.
+
+        Each row decides by a softmax in place of an argmax, so that both results are smooth in the multipliers.
+        """
+        net_gains = self.p[:SOLVER_ROWS] * self.plain.gains - self._cell_weights @ self._charges(multipliers)
+        chances = softmax(net_gains / SMOOTHING)  # [rows, classes]: of each decision
+        row_shares = self._row_weights[:SOLVER_ROWS] / self._row_weights[:SOLVER_ROWS].sum()
+        # [rows]: SMOOTHING * logsumexp(net_gains / SMOOTHING), in a form that cannot overflow.
+        smooth_maximum = net_gains.max(axis=1) - SMOOTHING * np.log(chances.max(axis=1))
+        gain = row_shares @ smooth_maximum
+        rates_by_class = self._cell_weights.T @ (row_shares[:, None] * chances)  # [cells, classes]
         return float(gain), (rates_by_class * self._cell_decisions).sum(axis=1)
 
 
@@ -307,7 +336,9 @@ def _is_all_but_constant(decisions: Ints, annotations: Annotations) -> bool:
     """Return whether at most a tenth as many rows differ from the commonest decision as from the commonest label."""
     by_decision = np.bincount(decisions, annotations.aim_weights)
     by_label = annotations.label_totals()
-    return 1 - by_decision.max() / by_decision.sum() <= 0.1 * (1 - by_label.max() / by_label.sum())
+    share_of_other_decisions = 1 - by_decision.max() / by_decision.sum()
+    share_of_other_labels = 1 - by_label.max() / by_label.sum()
+    return share_of_other_decisions <= 0.1 * share_of_other_labels
 
 
 def _are_coarse(posteriors: Floats) -> bool:
@@ -359,7 +390,7 @@ def _warn_if_useless(decisions: Ints, bounds: Bounds) -> None:
     annotations = bounds.annotations
     sizes = annotations.label_totals()
     total = max(sizes.sum(), 1e-9)
-    accuracy = annotations.label_totals(decisions == annotations.labels.codes).sum() / total
+    accuracy = annotations.label_totals(among=decisions == annotations.labels.codes).sum() / total
     majority = sizes.max() / total
     if constraints.limits and not constraints.balanced and accuracy < majority:
         log.warning(
@@ -372,7 +403,7 @@ def _warn_if_useless(decisions: Ints, bounds: Bounds) -> None:
 
 
 def _measure_rules(rules: list[Rule], bounds: Bounds, p: Floats, posteriors: Floats) -> dict[str, list[float]]:
-    """Return each metric's value under each rule, on the rows of `bounds`."""
+    """Return each metric's value under each rule, on the rows of `bounds`. p [n, classes] is their P(label | x)."""
     points = [_measure(bounds, rule.scores(p, posteriors).argmax(axis=1)) for rule in rules]
     return {metric: [point[metric] for point in points] for metric in points[0]}
 
@@ -380,7 +411,7 @@ def _measure_rules(rules: list[Rule], bounds: Bounds, p: Floats, posteriors: Flo
 def _measure(bounds: Bounds, decisions: Ints) -> dict[str, float]:
     """Return the decisions' accuracy and balanced accuracy, and each limited metric for its worst attribute."""
     annotations = bounds.annotations
-    hits = annotations.label_totals(decisions == annotations.labels.codes)
+    hits = annotations.label_totals(among=decisions == annotations.labels.codes)
     sizes = annotations.label_totals()
     point = {"accuracy": hits.sum() / sizes.sum(), "balanced_accuracy": (hits[sizes > 0] / sizes[sizes > 0]).mean()}
     claims = certify(bounds, bounds.rates(decisions)).claims
