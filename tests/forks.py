@@ -123,7 +123,7 @@ def without_on_rank_1(what):
     from ccl_dist.runs import preparation
 
     def refuse(_):
-        raise UserError(f"rank 1 lacks {what}")
+        raise UserError(f"rank 1 lacks {what}", code="not-installed")
 
     if os.environ["RANK"] == "1":
         preparation.refuse_absent_trackers = refuse

@@ -6,9 +6,11 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from ccl_dist.cli import main
 from ccl_dist.core.config_files import Request
-from ccl_dist.core.errors import code_of
+from ccl_dist.core.errors import UserError, code_of
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.run import run as run_config
@@ -88,6 +90,34 @@ def curve(run, tag="train/loss"):
 
 def codes(warnings):
     return {code_of(str(line)) for line in warnings}
+
+
+def assert_reported(printed, code, *facts):
+    """Check that a message has this code and names all the `facts`, such as a file, a row or a setting.
+
+    `printed` is a list of messages, or a command's output, in which a message runs from its code to the end.
+    """
+    texts = [printed] if isinstance(printed, str) else [str(message) for message in printed]
+    messages = [text.partition(f"[{code}] ")[2] for text in texts if f"[{code}] " in text]
+    assert messages, f"no [{code}] in: {texts}"
+    assert any(all(fact in message for fact in facts) for message in messages), f"not all of {facts} in: {messages}"
+
+
+@contextmanager
+def refused(code, *facts, kind=UserError):
+    """Expect an error that has this code and names all the `facts`."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert caught.value.code == code, f"not [{code}]: {caught.value}"
+    assert_reported(str(caught.value), code, *facts)
+
+
+@contextmanager
+def warned(code, *facts):
+    """Expect a Python warning that has this code and names all the `facts`."""
+    with pytest.warns(UserWarning, match=rf"\[{code}\]") as caught:
+        yield
+    assert_reported([warning.message for warning in caught], code, *facts)
 
 
 def encoded(preprocessing, table):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ACCELERATE, ROOT, TRAIN, ccl, execute, read, released
+from tests.helpers import ACCELERATE, ROOT, TRAIN, assert_reported, ccl, execute, read, released
 
 IMPORTED = """
 import sys
@@ -39,27 +39,27 @@ def test_accelerate_runs_the_script_by_its_path(table_run):
 @pytest.mark.slow
 def test_asking_accelerate_for_ranks_that_it_does_not_start_is_refused(table_run):
     output = execute(*ACCELERATE, "--cpu", "--num_processes", "2", TRAIN, *table_run, status=1)
-    assert "asked for 2 processes and started one" in output
+    assert_reported(output, "rank-count", "2 processes")
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "expected"),
     [
-        (["train", "dmeo"], "Did you mean 'demo'"),
-        (["train", "train.epoch=1"], "Did you mean 'train.epochs'"),
-        (["train", "demo", "model.encoder=mlp"], "cannot encode images"),
-        (["train", "demo", "model.encoder=resnet51"], "Did you mean"),
-        (["train", "demo", "train.precision=fp16", "train.device=cpu"], "needs a GPU"),
-        (["train", "table", "data.sensitive=sex"], "data.path is not set"),
-        (["train", "celeba", "data.path=."], "mmlab.ie.cuhk.edu.hk"),
-        (["export", ".", "--out", "x"], "not a run folder"),
-        (["report", "."], "no finished run"),
+        (["train", "dmeo"], ["no-config", "'demo'?"]),
+        (["train", "train.epoch=1"], ["unknown-key", "'train.epochs'?"]),
+        (["train", "demo", "model.encoder=mlp"], ["wrong-encoder", "model.encoder=mlp"]),
+        (["train", "demo", "model.encoder=resnet51"], ["unknown-network", "'resnet51'", "Did you mean"]),
+        (["train", "demo", "train.precision=fp16", "train.device=cpu"], ["no-gpu", "train.precision=fp16"]),
+        (["train", "table", "data.sensitive=sex"], ["no-data-path", "data.path"]),
+        (["train", "celeba", "data.path=."], ["no-dataset", "mmlab.ie.cuhk.edu.hk"]),
+        (["export", ".", "--out", "x"], ["no-run"]),
+        (["report", "."], ["no-finished-run"]),
     ],
 )
-def test_a_mistake_is_one_message_and_leaves_nothing_behind(arguments, message, capsys, tmp_path):
+def test_a_mistake_is_one_message_and_leaves_nothing_behind(arguments, expected, capsys, tmp_path):
     assert ccl(*arguments) == 2
     error = capsys.readouterr().err
-    assert message in error
+    assert_reported(error, *expected)
     assert error.count("\n") == 1
     assert not list(tmp_path.iterdir())
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import FairEncoder, UserError, load
-from tests.helpers import CCL, ccl, dataset, execute, read, train
+from ccl_dist import FairEncoder, load
+from tests.helpers import CCL, assert_reported, ccl, dataset, execute, read, refused, train
 from tools import synthetic
 
 
@@ -54,7 +54,7 @@ def test_a_file_that_we_did_not_write_is_kept(runs, command, mine, capsys):
     Path(mine).parent.mkdir(exist_ok=True)
     Path(mine).write_text('{"row": "# mine"}')
     assert ccl(*command.split()) == 2
-    assert Path(mine).parts[0] in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "output-exists", Path(mine).parts[0])
     assert Path(mine).read_text() == '{"row": "# mine"}'
 
 
@@ -66,7 +66,7 @@ def test_an_input_is_kept_also_through_a_link(runs, shared, link, capsys):
     for number, source in enumerate([Path("p.csv"), shared / "t.csv"]):
         link(source.absolute(), f"{number}.csv")
         assert ccl("predict", "a", "p.csv", "--out", f"{number}.csv") == 2
-        assert "is an input" in capsys.readouterr().err
+        assert_reported(capsys.readouterr().err, "output-is-input", f"{number}.csv")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_run_that_was_repeated_and_did_not_finish_serves_nothing(runs, monkeyp
     monkeypatch.setattr("ccl_dist.runs.execution.finish", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ccl("train", "a/config.yaml", "out=a", "eval.balanced=true")
-    with pytest.raises(UserError, match="has not finished"):
+    with refused("unfinished-run"):
         load("a")
 
 
@@ -217,7 +217,7 @@ def test_text_stays_text_in_tensorboard_and_sbatch(table_run, capsys):
     for out in ("50%jan", "first\\nsecond"):
         Path("sweep.yaml").write_text(f'config: demo\nout: "{out}"\n')
         assert ccl("sweep", "sweep.yaml", "--dry-run") == 2
-        assert "Choose another `out`" in capsys.readouterr().err
+        assert_reported(capsys.readouterr().err, "slurm-path", "`out`")
 
 
 @pytest.mark.slow

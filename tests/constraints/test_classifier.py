@@ -13,8 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import check_estimator
 
-from ccl_dist import FairClassifier, UserError, audit
-from tests.helpers import execute
+from ccl_dist import FairClassifier, audit
+from tests.helpers import execute, refused
 
 
 def world(n, seed, classes=2):
@@ -124,9 +124,7 @@ def test_too_few_rows_name_the_group_and_about_as_many_as_then_suffice():
         x, y, groups = world(n, 0)
         linear(max_dp=0.05).fit(x, y, sensitive_features=np.where(groups.sex, "men", "women"))
 
-    with pytest.raises(
-        UserError, match=r"too few rows.*'women' has (\d+) rows to judge by, and needs about"
-    ) as refusal:
+    with refused("too-few-to-certify", "'women'") as refusal:
         fit(300)
     present, more = (
         int(word.replace(",", "")) for word in str(refusal.value).split() if word.replace(",", "").isdigit()
@@ -135,22 +133,22 @@ def test_too_few_rows_name_the_group_and_about_as_many_as_then_suffice():
 
 
 def test_a_constant_is_never_passed_off_as_fair():
-    with pytest.raises(UserError, match="all but constant"):
+    with refused("constant"):
         linear(max_dp=0.1).fit(np.zeros((5000, 1)), Y, sensitive_features=GROUPS.sex)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "groups", "message"),
+    ("arguments", "groups", "expected"),
     [
-        ({"max_dp": 0.1}, None, "Pass sensitive_features"),
-        ({"max_dp": 5}, GROUPS, "max_dp cannot be 5"),
-        ({"max_dp": 0.1, "confidence": 95}, GROUPS, "confidence cannot be 95"),
-        ({"max_dp": 0.1}, GROUPS[::-1], "different orders"),
-        ({"max_dp": 0.1}, ["a"] * 5000, "one group"),
+        ({"max_dp": 0.1}, None, ["no-attribute", "sensitive_features"]),
+        ({"max_dp": 5}, GROUPS, ["bad-argument", "max_dp", "5"]),
+        ({"max_dp": 0.1, "confidence": 95}, GROUPS, ["bad-argument", "confidence", "95"]),
+        ({"max_dp": 0.1}, GROUPS[::-1], ["other-order"]),
+        ({"max_dp": 0.1}, ["a"] * 5000, ["one-group"]),
     ],
 )
-def test_mistakes_are_named(arguments, groups, message):
-    with pytest.raises(UserError, match=message):
+def test_mistakes_are_named(arguments, groups, expected):
+    with refused(*expected):
         linear(**arguments).fit(X, Y, sensitive_features=groups)
 
 
@@ -169,5 +167,5 @@ def test_it_imports_no_torch():
 
 
 def test_too_many_classes_are_refused():
-    with pytest.raises(UserError, match="1,001 classes"):
+    with refused("too-many-classes", "1,001"):
         linear().fit(X, np.arange(5000) % 1001)

@@ -8,9 +8,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.neighbors import NearestNeighbors
 
-from ccl_dist import FairClassifier, FairEncoder, UserError, load
+from ccl_dist import FairClassifier, FairEncoder, load
 from ccl_dist.tables.copies import share_made_up
-from tests.helpers import train
+from tests.helpers import refused, train
 from tools import synthetic
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[")
@@ -47,7 +47,7 @@ def test_rows_that_were_made_up_between_others_are_refused(estimator):
     first = rng.integers(y.sum(), size=1500)
     second = NearestNeighbors().fit(x[y]).kneighbors(return_distance=False)[first, rng.integers(5, size=1500)]
     made_up = x[y][first] + rng.random((1500, 1)) * (x[y][second] - x[y][first])
-    with pytest.raises(UserError, match="SMOTE"):
+    with refused("made-up-rows"):
         estimator.fit(np.vstack([x, made_up]), np.append(y, [True] * 1500), sensitive_features=group)
 
 
@@ -58,7 +58,7 @@ def test_rows_that_share_an_age_are_not_taken_for_made_up_ones(rows):
 
 @pytest.mark.parametrize("limit", [["method=hide", "hide.max_dp=0.3"], ["method=raw", "eval.max_dp=0.3"]], ids=str)
 def test_skewed_rows_certify_nothing(limit, table_run):
-    with pytest.raises(UserError, match=r"data\.skew resamples"):
+    with refused("skewed-rows", "data.skew"):
         train(*table_run, *limit, "data.skew=2")
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import UserError, load
+from ccl_dist import load
 from ccl_dist.constraints.proxies import describe_effect
 from ccl_dist.report.results import run_warnings
-from tests.helpers import ccl, codes, read, train
+from tests.helpers import ccl, codes, read, refused, train
 from tools.synthetic import people
 
 
@@ -58,14 +58,14 @@ def test_rows_that_an_embedding_was_fitted_to_do_not_judge_it(fitted, lender):
     run = train(*lender, fitted, "train.epochs=1", "data.val_fraction=0.4")
     certificate = read(run)["tasks"]["repaid"]["budget"]["certificate"]
     assert certificate["rows"] == read(run)["rows"]["val"]
-    with pytest.raises(UserError, match=r"too few rows.*raise data.val_fraction"):
+    with refused("too-few-to-certify", "raise data.val_fraction"):
         train(*lender, fitted, "data.val_fraction=0.02", "out=few")
     assert not Path("few").exists(), "it is refused before training"
 
 
 def test_a_tiny_intersection_is_named_and_each_attribute_can_be_held_alone(lender):
     several = [*lender, "data.sensitive=[sex, age>76, region==east]", "eval.max_dp=0.15"]
-    with pytest.raises(UserError, match=r"'sex=Female & age>76 & region==east' has.*budget_groups=each"):
+    with refused("too-few-to-certify", "'sex=Female & age>76 & region==east'", "budget_groups=each"):
         train(*several)
     budget = read(train(*several, "eval.budget_groups=each"))["tasks"]["repaid"]["budget"]
     assert [claim["attribute"] for claim in budget["certificate"]["claims"]] == ["sex", "age>76", "region==east"]
@@ -94,7 +94,7 @@ def test_limits_that_leave_less_than_the_majority_class_get_a_warning(lender):
 
 def test_too_few_rows_name_a_limit_that_they_can_certify(lender):
     few = [*lender, "eval.erase=true", "data.val_fraction=0.1"]
-    with pytest.raises(UserError, match="can certify") as refusal:
+    with refused("too-few-to-certify") as refusal:
         train(*few, "eval.max_dp=0.02")
     limit = re.search(r"can certify about dp at most ([\d.]+\d)", str(refusal.value))[1]
     (claim,) = read(train(*few, f"eval.max_dp={limit}"))["tasks"]["repaid"]["budget"]["certificate"]["claims"]

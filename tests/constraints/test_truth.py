@@ -16,10 +16,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
-from ccl_dist import FairClassifier, UserError, load
+from ccl_dist import FairClassifier, load
 from ccl_dist.constraints import classifier
 from ccl_dist.core.console import log
-from tests.helpers import read, train
+from tests.helpers import read, refused, train, warned
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[")
 
@@ -75,7 +75,7 @@ def test_a_frozen_estimator_is_certified_on_other_rows_and_refused_on_its_own(wr
     assert (decisions == NEW_Y).mean() > 0.74
     assert "frozen" in model.certificate_.statement
     here = RandomForestClassifier(20, random_state=0).fit(X, Y)
-    with pytest.raises(UserError, match="as if it had been fitted on them"):
+    with refused("seen-rows"):
         FairClassifier(wrap(here), max_eo=0.2).fit(X, Y, sensitive_features=GROUP)
 
 
@@ -85,7 +85,7 @@ def test_a_frozen_estimator_is_certified_on_other_rows_and_refused_on_its_own(wr
     ids=["words", "1 is denied"],
 )
 def test_the_favourable_class_is_asked_for_where_it_matters_and_is_then_certified(labels, favourable):
-    with pytest.raises(UserError, match="Name it in pos_label"):
+    with refused("which-positive", "pos_label"):
         linear(min_impact_ratio=0.8).fit(X, labels, sensitive_features=GROUP)
     model = linear(min_impact_ratio=0.8, pos_label=favourable).fit(X, labels, sensitive_features=GROUP)
     rates = shares(model.predict(NEW_X) == favourable)
@@ -99,9 +99,9 @@ def test_a_run_asks_for_the_favourable_class_and_refuses_an_outcome(table_run):
         "t.csv"
     )
     run = [*table_run, "data.path=t.csv", "method=raw", "eval.min_recall=0.6"]
-    with pytest.raises(UserError, match=r"(?s)data.drop=letter.*data.keep=letter"):
+    with refused("label-leak", "data.drop=letter", "data.keep=letter"):
         train(*run)
-    with pytest.raises(UserError, match=r"Name it in data\.positive"):
+    with refused("which-positive", "data.positive"):
         train(*run, "data.drop=letter")
     folder = train(*run, "data.drop=letter", "data.positive=hired", "eval.report=true")
     assert read(folder)["tasks"]["repaid"]["budget"]["certificate"]["positive"] == "hired"
@@ -137,10 +137,10 @@ def test_oversampled_rows_are_no_further_evidence_and_do_not_change_the_populati
     oversampled = {"X": x.iloc[rows], "y": Y[rows], "sensitive_features": GROUP[rows]}
     plain = linear(max_dp=0.04).fit(x, Y, sensitive_features=GROUP)
     assert plain.certificate_.rows == pytest.approx(2400, abs=4), "rows that are alike by chance all count"
-    with pytest.raises(UserError, match="If equal rows are copies, remove them"):
+    with refused("copies"):
         linear(max_dp=0.04).fit(**oversampled)
 
-    with pytest.warns(UserWarning, match=r"\[copies\]"):
+    with warned("copies"):
         model = linear(max_dp=0.15).fit(**oversampled)
     new = (3 * NEW_X).round(digits)
     assert model.predict_proba(new)[:, 1].mean() == pytest.approx(NEW_Y.mean(), abs=0.05)
@@ -208,7 +208,7 @@ FORMS = {
 
 @pytest.mark.parametrize(("estimator", "form"), FORMS.values(), ids=FORMS)
 def test_a_copy_of_the_attribute_decides_nothing(estimator, form):
-    with pytest.warns(UserWarning, match=r"\[copy-of-attribute\]"):
+    with warned("copy-of-attribute"):
         model = FairClassifier(estimator, max_dp=0.2).fit(form(RACE), Y, sensitive_features=RACE)
     np.testing.assert_array_equal(model.predict(form(RACE)), model.predict(form((RACE + 1) % 3)))
 
@@ -221,7 +221,7 @@ def test_a_copy_that_is_kept_on_purpose_does_decide():
 @pytest.mark.parametrize("estimator", [None, LogisticRegression()], ids=str)
 @pytest.mark.parametrize("outcome", [7 * Y, Y * np.linspace(10, 900, 4000)], ids=["a status", "an amount"])
 def test_an_outcome_among_the_inputs_is_refused_unless_it_is_vouched_for(estimator, outcome):
-    with pytest.raises(UserError, match="given away by 'paid'"):
+    with refused("label-leak", "'paid'"):
         FairClassifier(estimator, max_dp=0.4).fit(X.assign(paid=outcome), Y, sensitive_features=GROUP)
     model = FairClassifier(estimator, max_dp=0.4, keep=["paid"])
     assert model.fit(X.assign(paid=outcome), Y, sensitive_features=GROUP).score(X.assign(paid=outcome), Y) > 0.95

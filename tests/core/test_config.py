@@ -2,10 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from ccl_dist import FairClassifier, UserError
+from ccl_dist import FairClassifier
 from ccl_dist.core.config_files import Request, dump_config, load_config, presets
 from ccl_dist.methods.objective import choose_terms
 from ccl_dist.runs.grid import Slurm, plan_comparison
+from tests.helpers import refused
 
 
 @pytest.mark.parametrize("preset", presets())
@@ -42,42 +43,45 @@ def test_an_override_keeps_its_symbols():
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
+    ("override", "expected"),
     [
-        ("train.epoch=3", "Did you mean 'train.epochs'"),
-        ("lr=3", "Did you mean 'train.lr'"),
-        ("train=3", "is a section"),
-        ("train.epochs", "key=value"),
-        ("train.epochs=0", "train.epochs cannot be '0'"),
-        ("train.epochs=1.5", "train.epochs cannot be"),
-        ("train.lr=nan", "finite"),
-        ("method=simclear", "'simclr'"),
-        ("views.crop_scale=[0.9,0.1]", "lower bound comes first"),
-        ("data.pack_size=8", "smaller than data.image_size"),
-        ("train.warmup_epochs=500", "Shorten the warm-up"),
+        ("train.epoch=3", ["unknown-key", "'train.epochs'?"]),
+        ("lr=3", ["unknown-key", "'train.lr'?"]),
+        ("train=3", ["section-as-key", "'train'"]),
+        ("train.epochs", ["bad-override", "'train.epochs'"]),
+        ("train.epochs=0", ["bad-setting", "train.epochs", "'0'"]),
+        ("train.epochs=1.5", ["bad-setting", "train.epochs", "'1.5'"]),
+        ("train.lr=nan", ["bad-setting", "train.lr", "finite"]),
+        ("method=simclear", ["bad-setting", "'simclr'"]),
+        ("views.crop_scale=[0.9,0.1]", ["bad-setting", "views.crop_scale", "lower bound"]),
+        ("data.pack_size=8", ["bad-setting", "data.pack_size", "data.image_size"]),
+        ("train.warmup_epochs=500", ["bad-setting", "warm-up"]),
     ],
 )
-def test_impossible_settings_are_refused(override, message):
-    with pytest.raises(UserError, match=message):
+def test_impossible_settings_are_refused(override, expected):
+    with refused(*expected):
         load_config("demo", [override])
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "expected"),
     [
-        ("seed: 1\nseed: 2\n", "line 2: 'seed' is set twice"),
-        ("train: {lr: 1}\ntrain.lr: 2\n", "set twice"),
-        ("train:\n  lr: [1\n", "bad.yaml, line"),
-        ("", "holds no settings"),
-        ("extends: bad.yaml\n", "extends itself"),
-        ("extends: adlut\n", "Did you mean 'adult'"),
-        ("format: 99\nnew_key: 1\n", "Upgrade"),
-        ("a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "aliases"),
+        ("seed: 1\nseed: 2\n", ["set-twice", "line 2", "'seed'"]),
+        ("train: {lr: 1}\ntrain.lr: 2\n", ["set-twice", "'train.lr'"]),
+        ("train:\n  lr: [1\n", ["bad-yaml", "bad.yaml, line"]),
+        ("", ["empty-config", "bad.yaml"]),
+        ("extends: bad.yaml\n", ["config-loop", "bad.yaml"]),
+        ("extends: adlut\n", ["no-config", "'adult'?"]),
+        ("format: 99\nnew_key: 1\n", ["newer-format", "99"]),
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)),
+            ["config-too-large", "aliases"],
+        ),
     ],
 )
-def test_bad_files_are_refused(text, message, tmp_path):
+def test_bad_files_are_refused(text, expected, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         load_config("bad.yaml")
 
 
@@ -97,17 +101,17 @@ def test_of_several_parents_the_later_wins():
     ],
 )
 def test_a_typed_key_that_the_method_does_not_use_is_refused(settings, users):
-    with pytest.raises(UserError, match=rf"{settings[-1].partition('=')[0]} .*: {users}"):
+    with refused("no-effect", settings[-1].partition("=")[0], users):
         load_config("table", settings)
     Path("mine.yaml").write_text("\n".join(each.replace("=", ": ") for each in settings))
-    with pytest.raises(UserError, match=users):
+    with refused("no-effect", users):
         load_config("mine.yaml")
 
 
 def test_a_key_may_serve_any_method_of_the_command_and_a_preset_any_method():
     request = Request.of("table", ["loss.align_weight=3"])
     assert len(plan_comparison(request, ["raw", "ccl-align"], 1, None, Slurm()).points) == 2
-    with pytest.raises(UserError, match="ccl-align"):
+    with refused("no-effect", "ccl-align"):
         plan_comparison(request, ["raw", "simclr"], 1, None, Slurm())
     assert load_config("celeba-fair", ["method=raw"]).method == "raw"
 
@@ -126,5 +130,5 @@ def test_a_terms_argument_changes_neither_its_weight_nor_another_method():
         {"distance": "sinkhorn"},
         {20},
     )
-    with pytest.raises(UserError, match="one of: byol"):
+    with refused("no-effect", ": byol"):
         load_config("table", ["loss.terms.byol.momentum=0.9"])

@@ -21,7 +21,7 @@ from ccl_dist.core import config_files
 from ccl_dist.core.config_files import Request
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.runs.grid import Slurm, load_sweep, plan_comparison
-from tests.helpers import ROOT, ccl, read, released, train
+from tests.helpers import ROOT, assert_reported, ccl, read, released, train
 from tools import synthetic
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in (ROOT / "tests" / "released").iterdir())
@@ -140,7 +140,7 @@ def test_a_changed_preset_replaces_no_results_unasked(table_run, capsys, monkeyp
     before = read(train(*arguments))
     Path("shipped.yaml").write_text("eval: {balanced: false}")
     assert ccl("train", *arguments) == 2
-    assert "eval.balanced=True" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "other-results", "eval.balanced=True")
     assert read("run") == before
     assert ccl("train", *arguments, "eval.balanced=false") == 0
     assert read("run") != before
@@ -200,4 +200,4 @@ def test_a_newer_format_is_refused(stored, file, command, capsys):
             metadata = {"ccl_dist": json.dumps(json.loads(checkpoint.metadata()["ccl_dist"]) | {"format": 999})}
         path.write_bytes(save(load_file(path), metadata))
     assert ccl(*command.split()) == 2
-    assert re.search(r"has format 999.*Upgrade ccl-dist", capsys.readouterr().err)
+    assert_reported(capsys.readouterr().err, "newer-format", "999")

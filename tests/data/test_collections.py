@@ -15,9 +15,9 @@ import pydicom
 import pytest
 from PIL import Image
 
-from ccl_dist import UserError, load
+from ccl_dist import load
 from ccl_dist.data.images import decode
-from tests.helpers import ccl, dataset, train
+from tests.helpers import ccl, dataset, refused, train
 from tools.synthetic import image_folder
 
 COMMON = ["images", "data.path=in", "data.sensitive=site", "data.label=bright", "data.positive=1"]
@@ -177,35 +177,35 @@ def test_an_unpacked_archive_counts_once_and_another_image_of_a_members_name_is_
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("spoil", "expected"),
     [
-        (lambda: write_files([("0.png", b"1"), ("0.png", b"2")], "in/twice.tar"), "twice.tar holds 2 images called"),
         (
-            lambda: write_files([("x.png", b""), ("x.json", b"{")], "in/cut.tar"),
-            r"cut.tar:x.json is not one whole JSON",
+            lambda: write_files([("0.png", b"1"), ("0.png", b"2")], "in/twice.tar"),
+            ["repeated-name", "twice.tar", "2 images"],
         ),
-        (lambda: Path("in/far.tar").symlink_to("unmounted.tar"), "far.tar is a link to a file that is not there"),
-        (lambda: Image.new("L", (9, 9)).save("in/bare.png"), "bare.png: site is missing"),
+        (lambda: write_files([("x.png", b""), ("x.json", b"{")], "in/cut.tar"), ["bad-json", "cut.tar:x.json"]),
+        (lambda: Path("in/far.tar").symlink_to("unmounted.tar"), ["dead-link", "far.tar"]),
+        (lambda: Image.new("L", (9, 9)).save("in/bare.png"), ["missing-attribute", "bare.png", "site"]),
     ],
 )
-def test_a_fault_in_a_shard_is_named(plain, spoil, message):
+def test_a_fault_in_a_shard_is_named(plain, spoil, expected):
     as_tar_shards(plain[0])
     spoil()
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         dataset(*COMMON)
 
 
 def test_a_bare_name_that_several_shards_have_is_refused(plain):
     arguments = as_shards_with_one_sheet(plain[0])
     pd.read_csv("sheet.csv").assign(file="3.png").to_csv("sheet.csv", index=False)
-    with pytest.raises(UserError, match=r"line 2: '3.png' could be part-0.tar/3.png, part-1.tar/3.png"):
+    with refused("which-image", "line 2", "'3.png'", "part-0.tar/3.png, part-1.tar/3.png"):
         dataset(*COMMON, *arguments)
 
 
 def test_an_image_that_one_sheet_lacks_is_not_taken_from_anothers_folder(plain):
     arguments = as_sheets_in_their_folders(plain[0])
     Path("in/b/images/3.png").unlink()
-    with pytest.raises(UserError, match=r"b/labels.csv, line 5: no such image"):
+    with refused("bad-image", "b/labels.csv, line 5"):
         dataset(*COMMON, *arguments)
 
 
@@ -214,7 +214,7 @@ def test_a_dead_link_is_an_absent_image_until_its_disk_is_back(plain, write):
     arguments, link = [*COMMON, *write(plain[0])], next(Path("in").rglob("*.png"))
     shutil.move(link, "away.png")
     link.symlink_to(Path("disk.png").absolute())
-    with pytest.raises(UserError, match="a link to a file that is not there"):
+    with refused("bad-image", "a link"):
         dataset(*arguments)
     assert len(dataset(*arguments, "data.on_bad_image=drop").split) == 59
     shutil.move("away.png", "disk.png")
@@ -229,7 +229,7 @@ def test_a_split_may_be_coded_if_the_codes_are_plain(plain, codes, is_read):
     if is_read:
         assert dataset(*arguments).split.tolist() == [0, 1, 2] * 20
     else:
-        with pytest.raises(UserError, match="must be train, val or test"):
+        with refused("bad-split"):
             dataset(*arguments)
 
 
@@ -279,7 +279,7 @@ def test_archives_that_repeat_their_folders_still_give_the_split(plain):
 def test_a_stray_picture_hides_no_parquet_file_and_a_hash_is_no_image(plain):
     as_parquet(plain[0])
     Image.new("L", (9, 9)).save("in/banner.png")
-    with pytest.raises(UserError, match=r"both in Parquet files, such as a.parquet, and outside them, such as banner"):
+    with refused("mixed-collection", "a.parquet", "banner"):
         dataset(*COMMON)
     shutil.rmtree("in")
     as_folders_with_sidecars(plain[0])
@@ -291,7 +291,7 @@ def test_a_decoder_that_is_missing_is_not_remembered_as_the_files_fault(monkeypa
     write_files(
         (f"in/{number}.dcm", dicom(RAMP + 50 * number * (RAMP == 500).astype(np.uint16))) for number in range(30)
     )
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="pip install"):
+    with monkeypatch.context() as patch, refused("not-installed", "pip install"):
         patch.setattr("pydicom.pixels.get_decoder", lambda _: SimpleNamespace(is_available=False))
         dataset("images", "data.path=in", "data.on_bad_image=drop")
     assert len(dataset("images", "data.path=in").split) == 30
@@ -338,5 +338,5 @@ def test_dicom_files_need_no_suffix_and_a_film_is_a_bad_image():
     Path("in/LICENSE").write_text("none")
     assert len(dataset("images", "data.path=in").split) == 30
     Path("in/film.dcm").write_bytes(dicom(np.stack([RAMP] * 3)))
-    with pytest.raises(UserError, match=r"film.dcm \(it has 3 frames"):
+    with refused("bad-image", "film.dcm", "3 frames"):
         dataset("images", "data.path=in")

@@ -18,7 +18,7 @@ from ccl_dist.data.index import FirstRead
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.training.startup import prepare_data
-from tests.helpers import ccl, config, dataset, read, train
+from tests.helpers import assert_reported, ccl, config, dataset, read, train
 from tools.synthetic import image_folder
 
 OWN = ["data.path=photos", "data.sheet=photos/sheet.csv", "data.cache_dir=cache"]
@@ -187,7 +187,7 @@ def test_a_mistake_in_the_settings_is_refused_before_many_images_are_read(own, w
     for mistake in ("data.sensitive=sites", "model.depth=9"):
         assert ccl("train", *own, mistake) == 2
         assert "read" not in work()
-    assert "Did you mean 'site'" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "no-column", "'site'?")
 
 
 def test_check_leaves_many_new_images_unread_and_says_so(own, work, monkeypatch, capsys):
@@ -198,7 +198,7 @@ def test_check_leaves_many_new_images_unread_and_says_so(own, work, monkeypatch,
 
 def test_a_draft_that_is_refused_by_chance_stops_nothing(own):
     def refuse(_):
-        raise UserError("too few rows")
+        raise UserError("too few rows", code="too-few-rows")
 
     assert load_dataset(config(*own).data, first_read=FirstRead(refuse)).unread == 0
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 from PIL import Image
 
-from ccl_dist import UserError
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import RunError
 from ccl_dist.data import shards, store
 from ccl_dist.data.image_sets import ImageArrays
 from ccl_dist.data.packs import Pack, choose_encoding
 from ccl_dist.data.store import ImageStore
+from tests.helpers import refused
 from tools.local_slurm import wait_for
 
 PIXELS = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
@@ -71,7 +71,7 @@ def test_ffcv_leaves_threads_as_they_were_and_cannot_hang_the_loop(monkeypatch):
     finally:
         torch.set_num_threads(1)
     monkeypatch.setattr("ffcv.loader.epoch_iterator.EpochIterator.run_pipeline", lambda *_: 1 / 0)
-    with pytest.raises(RunError, match="thread died"):
+    with refused("ffcv-failed", "thread", kind=RunError):
         next(loader.batches([np.arange(4)]))
 
 
@@ -131,7 +131,7 @@ def test_only_large_sets_default_to_jpeg():
 
 def test_too_little_space_is_refused_before_writing(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(UserError, match=r"data\.cache_dir"):
+    with refused("disk-full", "data.cache_dir"):
         pack_of("memmap")
 
 

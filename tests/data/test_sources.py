@@ -17,12 +17,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from ccl_dist import UserError
 from ccl_dist.core import archives
 from ccl_dist.data import published_tables
 from ccl_dist.data.summary import summarise
 from ccl_dist.tables.splits import Split
-from tests.helpers import dataset, read, train
+from tests.helpers import codes, dataset, read, refused, train
 from tools.synthetic import image_folder
 
 OWN = ["images", "data.path=photos", "data.sheet=photos/sheet.csv", "data.sensitive=site", "data.label=bright"]
@@ -82,19 +81,23 @@ def test_celebas_lists_may_have_any_line_ends(end):
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "message"),
+    ("name", "spoil", "expected"),
     [
-        ("list_attr_celeba.txt", lambda _: b"<!DOCTYPE html><title>Quota exceeded", "web page"),
-        ("list_attr_celeba.txt", lambda content: content[:-24], "promises 60 rows"),
-        ("list_attr_celeba.txt", lambda content: content[:-6], "000060.jpg"),
-        ("img_align_celeba.zip", lambda content: content[:2000], "cut-off download"),
+        (
+            "list_attr_celeba.txt",
+            lambda _: b"<!DOCTYPE html><title>Quota exceeded",
+            ["damaged-dataset", "list_attr_celeba.txt", "web page"],
+        ),
+        ("list_attr_celeba.txt", lambda content: content[:-24], ["damaged-dataset", "list_attr_celeba.txt", "60 rows"]),
+        ("list_attr_celeba.txt", lambda content: content[:-6], ["damaged-dataset", "000060.jpg"]),
+        ("img_align_celeba.zip", lambda content: content[:2000], ["damaged-archive", "img_align_celeba.zip"]),
     ],
 )
-def test_a_bad_celeba_download_is_named(name, spoil, message):
+def test_a_bad_celeba_download_is_named(name, spoil, expected):
     write_celeba("celeba", kaggle=False)
     archive("celeba/img_align_celeba", "zip")
     Path("celeba", name).write_bytes(spoil(Path("celeba", name).read_bytes()))
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         dataset("celeba", "data.path=celeba")
 
 
@@ -126,10 +129,10 @@ def test_an_ambiguous_name_is_refused():
     sheet = pd.read_csv(image_folder(Path("photos"), 40))
     shutil.copy("photos/0/000000.png", "photos/1/000000.png")
     sheet.assign(file=sheet.file.str[2:]).to_csv("photos/sheet.csv", index=False)
-    with pytest.raises(UserError, match=r"line 2: '000000.png' could be 0/000000.png, 1/000000.png"):
+    with refused("which-image", "line 2", "'000000.png'", "0/000000.png, 1/000000.png"):
         dataset(*OWN)
     sheet[:2].assign(file=["0/000000.png", "1/000000.png"]).to_csv("photos/sheet.csv", index=False)
-    with pytest.raises(UserError, match="name different folders"):
+    with refused("other-folders"):
         dataset(*OWN, "data.path=photos/0")
 
 
@@ -140,7 +143,7 @@ def test_bad_images_are_refused_or_dropped_even_after_a_clean_scan():
     stamp = victim.stat()
     victim.write_bytes(bytes(stamp.st_size))
     os.utime(victim, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    with pytest.raises(UserError, match=r"1 image\(s\) cannot be read: .*000001.png"):
+    with refused("bad-image", "1 image(s)", "000001.png"):
         dataset(*OWN)
     Path("photos/2/000005.png").unlink()
     assert dataset(*OWN, "data.on_bad_image=drop").source_rows[:5].tolist() == [0, 2, 3, 4, 6]
@@ -160,7 +163,7 @@ def test_archives_write_nothing_and_may_not_expand_without_bound(tmp_path, monke
     monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 1000)
     with zipfile.ZipFile("in/b.zip", "w", zipfile.ZIP_DEFLATED) as zipped:
         zipped.writestr("zeros.png", bytes(5_000_000))
-    with pytest.raises(UserError, match="expands to over 200 times"):
+    with refused("expands-too-far", "200 times"):
         archives.list_files(Path("in"))
 
 
@@ -176,12 +179,10 @@ def test_a_missing_file_is_downloaded_once_and_checked(monkeypatch):
     ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("CCL_MIRROR", f"http://127.0.0.1:{server.server_port}")
-        with pytest.raises(
-            UserError, match=r"Fetch https://\S+/german.data by hand and save it as \S+cache/datasets/german"
-        ):
+        with refused("download-failed", "https://", "/german.data", "cache/datasets/german"):
             dataset(*arguments)
         Path("site/german.data").write_bytes(content[:-50])
-        with pytest.raises(UserError, match="wrong checksum"):
+        with refused("wrong-checksum"):
             dataset(*arguments)
         assert not list(Path("cache/datasets/german").iterdir())
         Path("site/german.data").write_bytes(content)
@@ -223,17 +224,21 @@ def test_digits_keep_their_pixels_labels_and_domains(libsvm):
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "message"),
+    ("name", "spoil", "expected"),
     [
-        ("mnist/train-images-idx3-ubyte.gz", lambda content: content[:-20], "train-images"),
-        ("mnist/train-labels-idx1-ubyte.gz", lambda content: gzip.decompress(content)[:-1], "train-labels"),
-        ("usps/zip.train", lambda content: content[:-50], "line 10 is not a digit and 256 values"),
+        ("mnist/train-images-idx3-ubyte.gz", lambda content: content[:-20], ["damaged-file", "train-images"]),
+        (
+            "mnist/train-labels-idx1-ubyte.gz",
+            lambda content: gzip.decompress(content)[:-1],
+            ["damaged-dataset", "train-labels"],
+        ),
+        ("usps/zip.train", lambda content: content[:-50], ["damaged-dataset", "zip.train, line 10"]),
     ],
 )
-def test_a_bad_file_of_digits_is_named(name, spoil, message):
+def test_a_bad_file_of_digits_is_named(name, spoil, expected):
     write_digits()
     Path("data", name).write_bytes(spoil(Path("data", name).read_bytes()))
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         dataset("mnist-usps", "data.path=data")
 
 
@@ -289,7 +294,7 @@ def test_the_published_tables_have_their_documented_counts_and_train(preset, gro
     data, (task,) = read(run, "data.json"), read(run)["tasks"].values()
     assert (data["groups"], data["sensitive_is_input"]) == (groups, True)
     assert next(iter(dataset(preset).tasks.values())).codes.sum() == positives
-    assert not any("gives the label" in warning for warning in data["warnings"])
+    assert "label-leak" not in codes(data["warnings"])
     assert task["auc"]["low"] > 0.5
     if preset == "adult":
         assert data["rows"]["test"] == 15_060
@@ -327,7 +332,7 @@ def test_folders_stand_in_for_a_sheet(top):
         assert file.name.split("/")[-3:-1] == ["ab"[group], ["cat", "dog"][label]]
     assert dataset("images", f"data.path=in/{top}train/a", "data.label=folder").tasks["folder"].names
     next(Path("in").rglob("*.png")).rename("in/stray.png")
-    with pytest.raises(UserError, match=r"stray\.png.*different depths"):
+    with refused("uneven-folders", "stray.png"):
         dataset(*arguments)
 
 

@@ -3,10 +3,9 @@ import torch
 from lightly.loss import VICRegLoss
 from torch.nn import functional as F
 
-from ccl_dist.core.errors import UserError
 from ccl_dist.methods.passes import Passes
 from ccl_dist.methods.term import Step
-from tests.helpers import codes, read, train, trainer_of, weights
+from tests.helpers import codes, read, refused, train, trainer_of, weights
 
 
 def step_of(trainer, **changes):
@@ -72,7 +71,7 @@ def test_a_run_needs_no_attribute_and_then_claims_no_gap(table_run):
     assert "no-attribute" in codes(read(run, "data.json")["warnings"])
     assert weights(run) == weights(train(*table_run, "data.sensitive=null", "method=simclr"))
     for needs_groups in ("method=hide", "eval.max_dp=0.1"):
-        with pytest.raises(UserError, match=r"data\.sensitive"):
+        with refused("no-attribute", "data.sensitive"):
             train(*table_run, "data.sensitive=null", needs_groups, "out=refused")
 
 

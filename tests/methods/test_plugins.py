@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 import torch
 
-from ccl_dist import UserError, load
+from ccl_dist import load
 from ccl_dist.core.config_files import dump_config, load_config
-from tests.helpers import ROOT, TRAIN, ccl, config, curve, execute, launcher, read, train, weights
+from tests.helpers import ROOT, TRAIN, ccl, config, curve, execute, launcher, read, refused, train, weights
 
 MINE = """
 from pathlib import Path
@@ -66,7 +66,7 @@ def test_a_term_trains_with_its_own_settings_and_parameters_and_resumes_exactly(
 
     train(*arguments, "out=parts", "train.max_steps=9")
     assert weights(train(*arguments, "out=parts")) == weights(whole)
-    with pytest.raises(UserError, match=r"loss.terms.mine.power: '4' -> None"):
+    with refused("other-run", "loss.terms.mine.power: '4' -> None"):
         train(*table_run, *TERM, "loss.terms.mine.weight=10", "out=whole")
 
 
@@ -98,9 +98,10 @@ def test_nothing_stored_is_imported_unless_the_caller_allows_it(table_run, peopl
         ["eval", run, "eval.balanced=true"],
     ]
     assert [ccl(*command) for command in commands] == [2] * 4
-    assert capsys.readouterr().err.count("--trust-code") == 4
+    printed = capsys.readouterr().err
+    assert printed.count("[untrusted-code]") == printed.count("--trust-code") == 4
     assert ccl("status", run) == ccl("report", run) == 0
-    with pytest.raises(UserError, match="trust_code=True"):
+    with refused("untrusted-code", "trust_code=True"):
         load(run)
     assert not Path("imported").exists()
 
@@ -123,24 +124,24 @@ def test_a_dataset_may_hold_images(image_run):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("changes", "expected"),
     [
-        (["loss.terms.alignmen.weight=1"], "Did you mean 'alignment'"),
-        (["loss.terms.mine.use=yours.py:Shrink"], "cannot be imported"),
-        (["loss.terms.mine.use=mine.py:Shrnk"], "Did you mean 'Shrink'"),
-        ([*TERM, "loss.terms.mine.powr=1"], "Did you mean 'power'"),
-        ([*TERM, "loss.terms.mine.power=much"], "loss.terms.mine.power cannot be 'much'"),
-        ([*TERM, "loss.terms.mine.weight=-1"], "loss.terms.mine.weight cannot be"),
-        (["loss.terms.mine=1"], "is a section"),
-        (["loss.terms.mine.use=mine.py:Rows"], "no axes"),
-        (["method=custom"], "has no term"),
-        (["model.encoder=mine.py:net"], "Set model.options.outputs"),
-        (["model.options.outputs=3"], "for your own encoder"),
-        (["data.source=mine.py:Rows"], "must return a DataFrame"),
+        (["loss.terms.alignmen.weight=1"], ["bad-setting", "'alignment'?"]),
+        (["loss.terms.mine.use=yours.py:Shrink"], ["plugin-import", "yours.py"]),
+        (["loss.terms.mine.use=mine.py:Shrnk"], ["plugin-import", "'Shrink'?"]),
+        ([*TERM, "loss.terms.mine.powr=1"], ["plugin-argument", "'power'?"]),
+        ([*TERM, "loss.terms.mine.power=much"], ["plugin-kind", "loss.terms.mine.power", "'much'"]),
+        ([*TERM, "loss.terms.mine.weight=-1"], ["bad-setting", "loss.terms.mine.weight"]),
+        (["loss.terms.mine=1"], ["section-as-key", "loss.terms.mine"]),
+        (["loss.terms.mine.use=mine.py:Rows"], ["plugin-result", "'mine'"]),
+        (["method=custom"], ["no-term", "method=custom"]),
+        (["model.encoder=mine.py:net"], ["plugin-argument", "model.options.outputs"]),
+        (["model.options.outputs=3"], ["no-effect", "model.options"]),
+        (["data.source=mine.py:Rows"], ["plugin-result", "mine.py:Rows", "DataFrame"]),
     ],
 )
-def test_mistakes_are_named(changes, message, table_run):
-    with pytest.raises(UserError, match=message):
+def test_mistakes_are_named(changes, expected, table_run):
+    with refused(*expected):
         train(*table_run, *changes)
 
 

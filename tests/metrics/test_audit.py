@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import UserError, audit
+from ccl_dist import audit
 from ccl_dist.metrics.probes import Labelled, fit_probe
-from tests.helpers import ccl
+from tests.helpers import assert_reported, ccl, refused
 
 RNG = np.random.default_rng(0)
 Y, GROUP, OTHER = RNG.integers(2, size=(3, 2000))
@@ -52,21 +52,24 @@ def test_a_class_that_is_never_true_or_never_predicted_is_still_counted():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "expected"),
     [
-        ({"prediction": GUESS[:-1]}, "prediction has 1,999"),
-        ({"prediction": NOISE[:, 0]}, "Give a rule"),
-        ({"prediction": GUESS, "label": NAMED[Y]}, "name the positive class"),
-        ({"prediction": (GUESS + Y) / 2}, "for scores give a rule"),
-        ({"prediction": GUESS + 1}, "not the label's classes"),
-        ({"prediction": GUESS, "group": np.where(np.arange(2000) == 7, np.nan, GROUP)}, "row 7: group is missing"),
-        ({"prediction": GUESS, "group": np.zeros(2000)}, "one group"),
-        ({"embeddings": NOISE[:5]}, r"\[2000, d\]"),
-        ({}, "either"),
+        ({"prediction": GUESS[:-1]}, ["row-counts", "prediction has 1,999"]),
+        ({"prediction": NOISE[:, 0]}, ["too-many-numbers", "'prediction>"]),
+        ({"prediction": GUESS, "label": NAMED[Y]}, ["other-classes", "positive class"]),
+        ({"prediction": (GUESS + Y) / 2}, ["other-classes", "'prediction>"]),
+        ({"prediction": GUESS + 1}, ["other-classes"]),
+        (
+            {"prediction": GUESS, "group": np.where(np.arange(2000) == 7, np.nan, GROUP)},
+            ["missing-value", "row 7", "group"],
+        ),
+        ({"prediction": GUESS, "group": np.zeros(2000)}, ["one-group"]),
+        ({"embeddings": NOISE[:5]}, ["bad-shape", "[2000, d]"]),
+        ({}, ["nothing-to-audit"]),
     ],
 )
-def test_bad_input_is_refused(arguments, message):
-    with pytest.raises(UserError, match=message):
+def test_bad_input_is_refused(arguments, expected):
+    with refused(*expected):
         audit(**{"label": Y, "group": GROUP} | arguments)
 
 
@@ -78,7 +81,7 @@ def test_a_planted_leak_is_found_by_the_probe_that_can_see_it():
     assert leaks(NOISE + Y[:, None]) == ([False, False], [])
     assert leaks(NOISE + GROUP[:, None])[0] == [True, True]
     assert leaks(NOISE * (1 + 2 * GROUP[:, None]))[0] == [False, True]
-    assert "collapsed" in leaks(np.ones((2000, 6)))[1][-1]
+    assert_reported(leaks(np.ones((2000, 6)))[1][-1], "collapsed")
 
 
 def test_validation_rows_choose_the_probe_and_unseen_classes_are_never_predicted():
@@ -96,7 +99,7 @@ def test_the_command_reads_a_messy_file_and_prints_json_alone(capsys):
     frame.to_csv("t.csv", sep=";", decimal=",", index=False, encoding="utf-16")
     flags = ["t.csv", "--label", "truth", "--positive", "good", "--prediction", "p>0.5", "--group", "sex", "--json"]
     assert ccl("audit", *flags) == 2
-    assert "line 2002: sex is missing" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "missing-value", "line 2002", "sex")
     assert ccl("audit", *flags, "--drop-missing") == 0
     assert gaps(json.loads(capsys.readouterr().out)) == EXPECTED
 
@@ -104,7 +107,7 @@ def test_the_command_reads_a_messy_file_and_prints_json_alone(capsys):
 def test_pickled_embeddings_are_refused(people_csv, capsys):
     np.save("e.npy", np.array([{}] * 600), allow_pickle=True)
     assert ccl("audit", people_csv, "--label", "repaid", "--group", "sex", "--embeddings", "e.npy") == 2
-    assert "not a .npy file of numbers" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "not-an-array", "e.npy")
 
 
 def test_a_weight_that_is_constant_in_each_group_leaves_their_intervals_alone():
@@ -120,7 +123,7 @@ def test_a_weight_that_is_constant_in_each_group_leaves_their_intervals_alone():
 @pytest.mark.parametrize("role", ["group", "prediction"])
 def test_two_columns_of_one_name_are_refused(role):
     arguments = {"group": ["a", "b"], "prediction": [0, 1], role: pd.DataFrame([[0, 1], [1, 0]], columns=["x", "x"])}
-    with pytest.raises(UserError, match="two columns named 'x'"):
+    with refused("repeated-column", "'x'"):
         audit(**arguments)
 
 

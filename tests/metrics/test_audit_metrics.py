@@ -11,9 +11,9 @@ from fairlearn import metrics as fairlearn
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import accuracy_score, precision_score, roc_auc_score
 
-from ccl_dist import UserError, audit
+from ccl_dist import audit
 from ccl_dist.core.storage import sha256
-from tests.helpers import ccl
+from tests.helpers import assert_reported, ccl, refused
 
 RNG = np.random.default_rng(0)
 SEX, RACE = RNG.choice(["f", "m"], 3000), RNG.choice(["<b>", "b", "c"], 3000)
@@ -80,12 +80,12 @@ def test_a_gap_that_rests_on_a_tiny_cell_says_so_and_is_given_without_it():
     rest = audit(prediction=GUESS[groups != "x"], group=SEX[groups != "x"]).to_dict()
     assert result["without_tiny"]["impact_ratio"]["value"] == rest["impact_ratio"]["value"]
     (flag,) = result["flags"]
-    assert re.match(r"\[tiny-cells\] .*impact_ratio.*'x'", flag)
+    assert_reported(flag, "tiny-cells", "impact_ratio", "'x'")
 
 
 def test_unknowns_are_counted_and_a_row_still_serves_the_attribute_that_it_has():
     groups = {"sex": SEX, "race": np.where(np.arange(3000) < 500, None, RACE)}
-    with pytest.raises(UserError, match="count them as unknown with drop_missing"):
+    with refused("missing-value", "race", " drop_missing"):
         audit(prediction=GUESS, group=groups)
     result = audit(prediction=GUESS, group=groups, drop_missing=True).to_dict()
     assert (result["unknown"]["race"], result["rows"], result["attributes"]["sex"]["rows"]) == (500, 2500, 3000)

@@ -10,6 +10,7 @@ from ccl_dist.metrics.classification import score_predictions, score_probabiliti
 from ccl_dist.metrics.comparison import NO_DIFFERENCE, difference, mean_over_seeds
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.tables.categories import Categories
+from tests.helpers import assert_reported
 from tools.interval_coverage import WORLDS, simulate
 
 RATES = {
@@ -72,7 +73,7 @@ def test_an_empty_cell_makes_a_gap_undefined_not_zero():
 
 def test_constant_predictions_are_flagged():
     y = np.arange(200) % 2
-    assert "constant" in scored(y, np.ones(200, int), np.arange(200) // 100).warnings[0]
+    assert_reported(scored(y, np.ones(200, int), np.arange(200) // 100).warnings[0], "constant")
     assert not scored(y, y, np.arange(200) // 100).warnings
 
 
@@ -149,4 +150,4 @@ def test_eo_leaves_a_stray_group_out_of_both_its_rates():
     decisions = np.array([0, 1, 1, 1, 0, 0, 0, 1, 0])
     scores = score_probabilities(labels, np.eye(2)[decisions], groups, np.arange(9))
     assert scores.metrics["eo"].value == pytest.approx(1.0)
-    assert "'stray'" in scores.warnings[-1]
+    assert_reported(scores.warnings[-1], "left-out", "'stray'")

@@ -11,6 +11,7 @@ from sklearn.metrics import normalized_mutual_info_score
 from ccl_dist.core.errors import code_of
 from ccl_dist.metrics.clustering import cluster_warnings, score_clusters
 from ccl_dist.tables.categories import MISSING, Categories
+from tests.helpers import assert_reported
 
 
 def scores(clusters, confidence, groups, labels=None, k=3):
@@ -49,6 +50,6 @@ def test_rows_without_a_group_or_a_label_count_only_where_they_can():
 def test_empty_and_collapsed_clusters_are_reported():
     assert list(cluster_warnings(np.arange(300) % 3, 3)) == []
     collapsed, empty, nearly = list(cluster_warnings(np.array([0] * 299 + [2]), 3))
-    assert "collapsed: cluster 0" in collapsed
+    assert_reported(collapsed, "one-cluster", "cluster 0")
     assert [(code_of(line), line[-4:]) for line in (empty, nearly)] == [("empty", "[1]."), ("nearly-empty", "[2].")]
     assert scores(np.arange(40) % 2, np.ones(40), np.arange(40) // 20)["balance"].value == 0

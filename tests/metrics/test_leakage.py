@@ -9,6 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from ccl_dist import FairEncoder, audit
 from ccl_dist.metrics.leakage import leakage
 from ccl_dist.metrics.probes import Labelled
+from tests.helpers import warned
 from tools.synthetic import people
 
 RNG = np.random.default_rng(0)
@@ -47,7 +48,7 @@ def test_no_stock_classifier_beats_the_interval_where_rows_all_but_recur():
 def test_an_encoder_gives_its_verdict_from_rows_that_it_never_saw(tmp_path):
     frame = people(600)
     x = frame[["age", "income"]].assign(height=RNG.normal(3 * (frame.sex == "Male")))
-    with pytest.warns(UserWarning, match=r"\[leaks\]"):
+    with warned("leaks"):
         encoder = FairEncoder(settings={"train.max_steps": 1}).fit(x, sensitive_features=frame.sex)
     assert encoder.leakage_["worst_auc"]["low"] > 0.7
     assert encoder.model_.first.preprocessing.features[0].mean != pytest.approx(frame.age.mean(), abs=1e-6)

@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from ccl_dist import load
-from tests.helpers import ccl, execute, train
+from tests.helpers import assert_reported, ccl, execute, train
 from tests.nn.test_pretrained import PUBLISHED, SMALL
 
 
@@ -108,17 +108,17 @@ def test_a_fine_tuned_backbone_comes_out_with_the_layers_after_it(image_run, din
 
 
 @pytest.mark.parametrize(
-    ("changes", "library", "message"),
+    ("changes", "library", "expected"),
     [
-        ("", "timm", "Use --format transformers"),
-        ("model.encoder=convnet method=ccl model.train_blocks=null", "timm", "Leave --format out"),
-        ("method=hide hide.dim=4", "transformers", "hidden only by those"),
+        ("", "timm", ["foreign-architecture", "--format transformers"]),
+        ("model.encoder=convnet method=ccl model.train_blocks=null", "timm", ["foreign-architecture", "--format out"]),
+        ("method=hide hide.dim=4", "transformers", ["stages-lost"]),
     ],
 )
-def test_what_a_library_cannot_hold_is_refused(changes, library, message, adapting, capsys):
+def test_what_a_library_cannot_hold_is_refused(changes, library, expected, adapting, capsys):
     run = train(*adapting, *changes.split(), "train.max_steps=1")
     assert ccl("export", run, "--out", "model", "--format", library) == 2
-    assert message in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, *expected)
     assert not Path("model").exists()
 
 

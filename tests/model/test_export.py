@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import UserError, load
+from ccl_dist import load
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.report.results import Run
-from tests.helpers import ccl, config, read, train, weights
+from tests.helpers import assert_reported, ccl, config, read, refused, train, weights
 
 
 def exported(*arguments):
@@ -60,12 +60,12 @@ def test_new_rows_may_be_odd_but_not_wrong(table_run):
     )
     assert np.isfinite(model.embed(row)).all()
     assert model.embed(row[:0]).shape == (0, 16)
-    with pytest.raises(UserError, match="no column 'sex'"):
+    with refused("no-column", "'sex'"):
         model.embed(row.drop(columns="sex"))
-    with pytest.raises(UserError, match="'old' in 'age' is not a number"):
+    with refused("not-a-number", "'old'", "'age'"):
         model.embed(row.assign(age="old"))
     Path("model/encoder.safetensors").write_bytes(weights("model")[:-4] + b"1234")
-    with pytest.raises(UserError, match="damaged"):
+    with refused("damaged-model"):
         load("model")
 
 
@@ -80,11 +80,11 @@ def test_eval_asks_a_finished_run_another_question(table_run, people_csv, capsys
     assert pd.read_csv(again / "predictions.csv").row.tolist() == pd.read_csv(run / "predictions.csv").row.tolist()
     assert set(load(again).predict(people_csv).prediction) <= {"east", "north", "south", "west"}
 
-    for change, message in {"data.label=age>40": "was an input", "train.lr=1": "training again"}.items():
+    for change, code in {"data.label=age>40": "label-was-input", "train.lr=1": "needs-training"}.items():
         assert ccl("eval", run, change) == 2
-        assert message in capsys.readouterr().err
+        assert_reported(capsys.readouterr().err, code)
     pd.read_csv(people_csv)[::-1].to_csv("own.csv", index=False)
     assert ccl("eval", run) == 2
-    assert "not what" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "data-changed")
     assert ccl("eval", train(*table_run, "method=supervised"), "eval.label_fraction=0.1") == 2
-    assert "already seen its labels" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "seen-labels")

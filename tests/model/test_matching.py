@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import FairClassifier, FairEncoder, UserError, load
-from tests.helpers import ccl, read, train
+from ccl_dist import FairClassifier, FairEncoder, load
+from tests.helpers import ccl, read, refused, train
 from tools.synthetic import people
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[")
@@ -28,7 +28,7 @@ def test_a_changed_unit_or_name_is_changed_data(edited, table_run):
     PEOPLE.to_csv("t.csv", index=False)
     train(*run)
     edited.to_csv("t.csv", index=False)
-    with pytest.raises(UserError, match=r"changed|differ"):
+    with refused("other-run"):
         train(*run)
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
-from ccl_dist import UserError, load
-from tests.helpers import ccl, config, train
+from ccl_dist import load
+from tests.helpers import assert_reported, ccl, config, refused, train
 
 
 @pytest.fixture(scope="module")
@@ -88,15 +88,15 @@ def test_an_opened_photograph_is_decoded_as_its_file_is_and_left_as_it_was(model
     [
         (np.full((8, 8, 3), 200.0), "divide by 255"),
         (torch.randn(3, 8, 8), "leave normalising"),
-        (np.full((20, 20, 3), np.nan), r"in \[0, 1\]"),
+        (np.full((20, 20, 3), np.nan), "in [0, 1]"),
         (np.ones((8, 8, 3), np.int64), "no known range"),
-        (np.ones((7, 8, 8), np.uint8), r"\[n, height, width, 1\]"),
+        (np.ones((7, 8, 8), np.uint8), "[n, height, width, 1]"),
         (b"<html>", "not one of JPEG"),
         (None, "NoneType is no path"),
     ],
 )
 def test_what_could_be_misread_is_refused(image, cause, model):
-    with pytest.raises(UserError, match=f"Image 0 cannot be read.*{cause}"):
+    with refused("bad-image", "Image 0", cause):
         model.embed(image)
 
 
@@ -106,7 +106,7 @@ def test_bad_files_are_skipped_and_listed_on_request(run, model, paths, capsys):
         shutil.copy(path, f"new/{name}.png")
     Path("new/b.png").write_bytes(paths[0].read_bytes()[:60])
     assert ccl("predict", run, "new", "--out", "p.csv") == 2
-    assert "b.png cannot be read" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "bad-image", "b.png")
 
     good = model.predict(paths[:3])
     for source in ("new", shutil.make_archive("all", "zip", "new")):
@@ -122,7 +122,7 @@ def test_bad_files_are_skipped_and_listed_on_request(run, model, paths, capsys):
 
     assert np.isnan(model.embed(["absent.png", b""], skip_bad=True)).all()
     assert "absent.png is not a file" in model.predict(["absent.png"], skip_bad=True).error[0]
-    with pytest.raises(UserError, match=r"absent\.png is not a file"):
+    with refused("bad-image", "absent.png"):
         model.embed([paths[0], "absent.png"])
 
 
@@ -134,13 +134,13 @@ def test_a_sheet_gives_its_own_order_and_columns(run, model, image_run, capsys):
 
     sheet.assign(file=sheet.file.str.replace("/", "\\").str.upper()).to_excel("mine.xlsx", index=False)
     assert ccl("predict", run, "mine.xlsx", "--out", "p.csv") == 2
-    assert "--folder" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "no-file-column", "--folder")
     assert ccl("predict", run, "mine.xlsx", "--folder", folder, "--keep", "site", "--out", "p.csv") == 0
     assert pd.read_csv("p.csv").site.tolist() == sheet.site.tolist()
     np.testing.assert_allclose(pd.read_csv("p.csv").score, expected.score, atol=1e-6)
 
     sheet.loc[3, "file"] = "gone.png"
-    with pytest.raises(UserError, match=r"row 3: 'gone\.png' is no image"):
+    with refused("bad-image", "row 3", "'gone.png'"):
         model.predict(sheet, folder=folder)
     assert model.predict(sheet[::-1], folder=folder, skip_bad=True).error.dropna().index.tolist() == [3]
 
@@ -171,5 +171,5 @@ def test_any_device_gives_the_same_and_leaves_the_model_on_the_cpu(run, model, p
     on_device = model.to_torch().to(device)(model.prepare(paths).to(device))
     np.testing.assert_allclose(on_device["score"].cpu(), model.predict(paths).score, atol=2e-3)  # TF32
     for unusable in ("cuda:99", "gpu"):
-        with pytest.raises(UserError, match="cannot be used"):
+        with refused("bad-device", repr(unusable)):
             model.embed(paths, device=unusable)

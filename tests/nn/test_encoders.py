@@ -6,11 +6,11 @@ import torch
 import torchvision
 from safetensors.torch import load_file, save_file
 
-from ccl_dist import UserError, load
+from ccl_dist import load
 from ccl_dist.core.config import ModelConfig
 from ccl_dist.nn.batch_norm import GlobalBatchNorm
 from ccl_dist.nn.naming import Finder
-from tests.helpers import train
+from tests.helpers import refused, train
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -52,23 +52,23 @@ def test_a_vision_transformer_takes_weights_of_another_image_size(image_run):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "expected"),
     [
-        ("w.pth", "is a pickle"),
-        ("no.safetensors", "not a file"),
-        ("w.safetensors", "does not fit"),
-        ("timm/x", "ccl pack"),
+        ("w.pth", ["pickle", "w.pth"]),
+        ("no.safetensors", ["no-file", "no.safetensors"]),
+        ("w.safetensors", ["weights-misfit", "w.safetensors"]),
+        ("timm/x", ["download-failed", "ccl pack"]),
     ],
 )
-def test_unusable_weights_are_refused(name, message, image_run):
+def test_unusable_weights_are_refused(name, expected, image_run):
     save_file({"0.weight": torch.zeros(1)}, "w.safetensors")
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         train(*image_run, f"model.weights={name}")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "size", "message"),
+    ("name", "size", "setting"),
     [
         ("swin_tiny_patch4_window7_224", 128, None),
         ("beit_base_patch16_224", 64, None),
@@ -77,8 +77,8 @@ def test_unusable_weights_are_refused(name, message, image_run):
         ("inception_v3", 64, "data.image_size"),
     ],
 )
-def test_pretrained_weights_take_another_size_or_name_their_own(name, size, message):
+def test_pretrained_weights_take_another_size_or_name_their_own(name, size, setting):
     save_file({key: each.contiguous() for key, each in timm.create_model(name).state_dict().items()}, "w.safetensors")
-    with pytest.raises(UserError, match=message) if message else nullcontext():
+    with refused("input-shape", setting) if setting else nullcontext():
         encoder = Finder(ModelConfig(encoder=name, weights="w.safetensors"), (3, size, size)).find().build()
         assert encoder(torch.rand(2, 3, size, size)).isfinite().all()

@@ -15,13 +15,12 @@ from safetensors.torch import load_file, save_file
 
 from ccl_dist import load
 from ccl_dist.core.config import ModelConfig
-from ccl_dist.core.errors import UserError
 from ccl_dist.nn import naming
 from ccl_dist.nn.backbone import pretrained_backbone
 from ccl_dist.nn.naming import Finder
 from ccl_dist.nn.weights import frozen, seeded
 from ccl_dist.runs.preparation import components_of
-from tests.helpers import ccl, config, train
+from tests.helpers import ccl, config, refused, train
 
 SMALL = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8, "patch_size": 8}
 IMAGES = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -47,7 +46,7 @@ def test_weights_that_do_not_load_are_refused():
     save_file(
         {f"backbone.{key}": value for key, value in load_file("hub/model.safetensors").items()}, "hub/model.safetensors"
     )
-    with pytest.raises(UserError, match=r"lacks \d+ of its network's weights.*backbone\."):
+    with refused("weights-missing", "backbone."):
         backbone()
 
 
@@ -240,18 +239,18 @@ def test_our_own_outputs_name_a_network_in_every_role(kind, key, adapted, image_
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "expected"),
     [
-        ("resnet18.a2_in2k", "Did you mean 'resnet18.a2_in1k'"),
-        ("resnte18", "Did you mean 'resnet18'"),
-        ("./absent", "not a folder"),
-        ("./empty", "has no config.json"),
-        ("own/absent", "ccl pack"),
+        ("resnet18.a2_in2k", ["unknown-network", "'resnet18.a2_in1k'?"]),
+        ("resnte18", ["unknown-network", "'resnet18'?"]),
+        ("./absent", ["no-folder", "absent"]),
+        ("./empty", ["no-model", "config.json"]),
+        ("own/absent", ["download-failed", "ccl pack"]),
     ],
 )
-def test_a_name_that_leads_nowhere_is_refused(name, message):
+def test_a_name_that_leads_nowhere_is_refused(name, expected):
     Path("empty").mkdir()
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         Finder(ModelConfig(encoder=name), (3, 32, 32)).find()
 
 

@@ -2,12 +2,9 @@
 
 from pathlib import Path
 
-import pytest
-
-from ccl_dist.core.errors import UserError
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.report.experiment import experiments
-from tests.helpers import train, weights
+from tests.helpers import refused, train, weights
 
 TERM = """
 from ccl_dist import Term
@@ -27,7 +24,7 @@ def test_an_edited_plug_in_resumes_no_run_and_is_another_configuration(table_run
     Path("mine.py").write_text(TERM.format(2))
     first = train(*arguments, "train.max_steps=21", "out=a")
     Path("mine.py").write_text(TERM.format(4))
-    with pytest.raises(UserError, match="code of a plug-in changed"):
+    with refused("other-run", "plug-in"):
         train(*arguments, "out=a")
     second = train(*arguments, "train.max_steps=21", "seed=1", "out=b")
     assert labels(first, second) == ["ccl code=1", "ccl code=2"]

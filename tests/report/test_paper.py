@@ -9,14 +9,13 @@ import pandas as pd
 import pytest
 from fairlearn.metrics import demographic_parity_difference
 
-from ccl_dist import UserError
 from ccl_dist.core.errors import without_code
 from ccl_dist.core.run_folder import RunFolder, find_runs
 from ccl_dist.metrics.comparison import Selection
 from ccl_dist.metrics.intervals import Estimate
 from ccl_dist.report import latex, plots
 from ccl_dist.report.experiment import experiments
-from tests.helpers import ccl, codes, execute, read, train
+from tests.helpers import assert_reported, ccl, codes, execute, read, refused, train
 from tools.synthetic import people
 
 DOCUMENT = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"
@@ -82,10 +81,15 @@ def test_a_plot_shows_each_seed_and_crosses_out_constant_models(sweep):
 @slow
 @pytest.mark.xdist_group("paper")
 def test_a_mistaken_choice_is_named(sweep, capsys):
-    mistakes = {"--metrics=acuracy": "'accuracy'?", "--metrics=nmi": "no 'nmi'", "--reference=simclr": "no run is"}
-    for flag, message in (mistakes | {"--select=worst_auc<=0.6": "no validation metric"}).items():
+    mistakes = {
+        "--metrics=acuracy": ["unknown-metric", "'accuracy'?"],
+        "--metrics=nmi": ["absent-metric", "'nmi'"],
+        "--reference=simclr": ["unknown-reference", "'simclr'"],
+        "--select=worst_auc<=0.6": ["unknown-metric", "worst_auc<=0.6"],
+    }
+    for flag, expected in mistakes.items():
         assert ccl("report", sweep, "--out", "out", flag) == 2
-        assert message in capsys.readouterr().err
+        assert_reported(capsys.readouterr().err, *expected)
     assert not Path("out").exists()
 
 
@@ -109,7 +113,7 @@ def test_a_rule_selects(rule, winner):
 
 
 def test_a_rule_has_one_aim():
-    with pytest.raises(UserError, match="two aims"):
+    with refused("two-aims"):
         Selection.parse("accuracy, dp")
 
 

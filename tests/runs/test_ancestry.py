@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.helpers import ccl, codes, read, released, train
+from tests.helpers import assert_reported, ccl, codes, read, released, train
 from tools import synthetic
 
 DATA = ["data.path=photos", "data.sheet=sheet.csv", "train.max_steps=1"]
@@ -100,4 +100,4 @@ def test_an_earlier_releases_run_is_asked_through_its_data_and_refused_once_that
     assert sum(read("new")["rows"][part] for part in ("val", "test")) <= old["val"] + old["test"]
     pd.read_csv("photos/sheet.csv")[::-1].to_csv("photos/sheet.csv", index=False)
     assert ccl(*arguments, "out=newer") == 2
-    assert "data.split_column" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "unknown-trained-rows", "data.split_column")

@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ccl_dist.core.errors import RunError, UserError
+from ccl_dist.core.errors import RunError
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.runs.gauges import training_flops
 from ccl_dist.runs.ranks import adopt_srun_ranks
 from ccl_dist.training.loop import Trainer
 from ccl_dist.training.runtime import Runtime
 from tests.forks import on_ranks, read_as_seldom_as_on_a_gpu, start_ranks
-from tests.helpers import ccl, curve, read, train, trainer_of
+from tests.helpers import ccl, curve, read, refused, train, trainer_of
 from tools.local_slurm import wait_for
 
 
@@ -56,7 +56,7 @@ def test_a_step_that_overflows_in_fp16_leaves_no_trace(change, is_logged, image_
 def test_a_run_that_overflows_at_every_scale_is_stopped(image_run):
     with trainer_of(*image_run) as plain:
         trainer, batch = in_fp16(plain), next(plain.batches())
-        with pytest.raises(RunError, match="not finite at step 18"):
+        with refused("diverged", "step 18", kind=RunError):
             for _ in range(20):
                 trainer.take_step(replace(batch, views=batch.views * 1e7))
 
@@ -116,7 +116,7 @@ def test_a_disk_without_locks_is_refused_and_nothing_blocks_it_later(run, reques
     arguments = [*request.getfixturevalue(run), "data.cache_dir=cache"]
     with monkeypatch.context() as patch:
         patch.setattr(fcntl, "flock", refuse)
-        with pytest.raises(UserError, match="has no file locks"):
+        with refused("no-locks"):
             train(*arguments)
     assert RunFolder(train(*arguments)).is_finished()
 

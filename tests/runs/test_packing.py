@@ -18,7 +18,7 @@ from ccl_dist.runs.preparation import components_of
 from ccl_dist.training.startup import start
 from tests import forks
 from tests.forks import Command, on_ranks, reads_in
-from tests.helpers import ccl, config, read, train, weights
+from tests.helpers import assert_reported, ccl, config, read, train, weights
 
 SHARD = 10
 SMALL_SHARDS = partial(forks.small_shards, SHARD)
@@ -64,7 +64,7 @@ def test_ranks_share_the_packing_of_the_run_that_they_train(image_run, taught):
 def test_a_rank_that_fails_before_the_files_are_compared_is_heard(image_run):
     commands = forks.start_ranks(2, "train", *image_run, hooks=[partial(forks.without_on_rank_1, "train.trackers")])
     assert [each.status() for each in commands] == [2, 0]
-    assert "rank 1 lacks train.trackers" in commands[0].output
+    assert_reported(commands[0].output, "not-installed", "rank 1 lacks train.trackers")
 
 
 @pytest.mark.slow
@@ -91,7 +91,7 @@ def test_a_full_disk_is_named_and_leaves_no_false_shard(image_run, loader):
     arguments = [*image_run, "data.cache_dir=cache", f"data.loader={loader}", "data.pack_size=200"]
     full = Command("pack", *arguments, hooks=[SMALL_SHARDS, partial(forks.limit_files_to, 1_000_000)])
     assert full.status() == 1
-    assert "make room" in full.output
+    assert_reported(full.output, "disk-full", "ccl cache --prune")
     assert not list(Path("cache").glob("shards/pixels*/*.seal"))
     assert ccl("pack", *arguments) == 0
 
@@ -106,7 +106,8 @@ def test_a_signal_while_packing_counts_a_finished_shard_as_progress(image_run, m
     for events, outcome in ((3, "made no progress"), (60, "is requeued")):
         hooks = [SMALL_SHARDS, partial(forks.signal_at, events, signal.SIGUSR2)]
         command = Command("train", *image_run, "data.cache_dir=cache", hooks=hooks, environment=job)
-        assert (command.status(), outcome in command.output) == (1, True), command.output
+        assert command.status() == 1, command.output
+        assert_reported(command.output, "stopped", outcome)
 
 
 @pytest.mark.slow

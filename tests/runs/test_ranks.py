@@ -9,10 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ccl_dist import UserError
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.replicas import refuse_empty_ranks
-from tests.helpers import ROOT, TRAIN, config, curve, execute, launcher, read, train, weights
+from tests.helpers import ROOT, TRAIN, assert_reported, config, curve, execute, launcher, read, refused, train, weights
 from tests.runs.rank_worker import CASES
 from tools.fake_gpu import rank_among
 
@@ -77,7 +76,7 @@ class Encoder(torch.nn.Linear):
 def test_a_signal_to_one_rank_while_embedding_stops_all_of_them_in_order(table_run):
     Path("mine.py").write_text(SIGNALLING)
     output = execute(*launcher(2), TRAIN, *table_run, "model.encoder=mine.py:Encoder", "out=run", status=1)
-    assert "The run was stopped at step 21" in output
+    assert_reported(output, "stopped", "at step 21")
     assert read("run", "run.json")["state"] == "stopped"
 
 
@@ -131,7 +130,7 @@ def test_a_table_trains_under_torchrun_even_with_weights_that_get_no_gradient(ta
 def test_a_signal_to_one_rank_at_the_start_stops_all_of_them_in_order(table_run):
     Path("mine.py").write_text(SIGNALLING.replace("len(x) > 1", "len(x) == 1"))
     output = execute(*launcher(2), TRAIN, *table_run, "model.encoder=mine.py:Encoder", "out=run", status=1)
-    assert "The run was stopped at step 0" in output
+    assert_reported(output, "stopped", "at step 0")
 
 
 def test_an_encoder_that_needs_rows_is_refused_if_a_rank_would_get_none(image_run):
@@ -139,7 +138,7 @@ def test_an_encoder_that_needs_rows_is_refused_if_a_rank_would_get_none(image_ru
     parts = components_of(config(*image_run, "model.encoder=mine.py:NeedsRows", "train.batch_size=4"))
     with rank_among(3):
         refuse_empty_ranks(parts)
-    with rank_among(5), pytest.raises(UserError, match="leaves a rank without any"):
+    with rank_among(5), refused("empty-rank"):
         refuse_empty_ranks(parts)
 
 

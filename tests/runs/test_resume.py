@@ -10,9 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ccl_dist import UserError
 from ccl_dist.core.run_folder import RunFolder
-from tests.helpers import CCL, TRAIN, ccl, curve, execute, launcher, read, train, weights
+from tests.helpers import CCL, TRAIN, assert_reported, ccl, curve, execute, launcher, read, refused, train, weights
 from tools import fault_campaign, synthetic
 from tools.local_slurm import wait_for
 
@@ -38,13 +37,13 @@ def training(*command):
 def test_a_signal_saves_and_the_run_goes_on_exactly(number, table_run):
     arguments = [*table_run, *LONG, "train.log_every=1"]
     with training(*CCL, "train", *arguments) as (job, _):
-        with pytest.raises(UserError, match="Another job is writing"):
+        with refused("busy"):
             train(*arguments)
         job.send_signal(number)
         assert job.wait(60) == 1
     status = read("run", "run.json")
     assert status["state"] == "stopped"
-    assert f"stopped by {number.name} at step {status['step']:,}" in Path("output.txt").read_text()
+    assert_reported(Path("output.txt").read_text(), "stopped", number.name, f"at step {status['step']:,}")
     end = f"train.max_steps={status['step'] + 10}"
     resumed, whole = (train(*arguments, end), train(*arguments, end, "out=whole", "train.checkpoint_every=9999"))
     assert weights(resumed) == weights(whole)
@@ -58,7 +57,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(table_run):
         job.wait(60)
     status = read("run", "run.json")
     assert (status["state"], status["step"]) == ("stopped", RunFolder(Path("run")).saved_step())
-    assert "lost another rank" not in Path("output.txt").read_text()
+    assert "[rank-lost]" not in Path("output.txt").read_text()
 
 
 @pytest.mark.slow
@@ -67,7 +66,7 @@ def test_a_stuck_rank_ends_the_job_with_a_message(table_run, monkeypatch):
     with training(*launcher(2), TRAIN, *table_run, *LONG, "train.timeout=8") as (job, ranks):
         ranks[-1].suspend()
         assert job.wait(90) == 1
-    assert "lost another rank, which died or was stuck for train.timeout=8" in Path("output.txt").read_text()
+    assert_reported(Path("output.txt").read_text(), "rank-lost", "train.timeout=8")
 
 
 @pytest.mark.parametrize("victim", ["launcher", "rank"])
@@ -112,7 +111,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(table_run):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
-    assert "Earlier checkpoints are intact" in execute(*CCL, "train", *arguments, status=1, preexec_fn=no_room)
+    assert_reported(execute(*CCL, "train", *arguments, status=1, preexec_fn=no_room), "disk-full", "checkpoints")
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000000005.safetensors"]
     assert weights(train(*arguments)) == weights(train(*arguments, "out=whole"))
 
@@ -120,12 +119,12 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(table_run):
 def test_changes_are_refused_with_the_difference(table_run, people_csv):
     arguments = [*table_run, "out=run"]
     before = weights(train(*arguments))
-    with pytest.raises(UserError, match=r"train.lr: 0.001 -> 0.01"):
+    with refused("other-run", "train.lr: 0.001 -> 0.01"):
         train(*arguments, "train.lr=0.01")
-    with pytest.raises(UserError, match="already at step 21"):
+    with refused("past-the-end", "step 21"):
         train(*arguments, "train.epochs=2")
     synthetic.people(600).assign(age=lambda frame: frame.age[::-1].to_numpy()).to_csv("other.csv", index=False)
-    with pytest.raises(UserError, match="the inputs changed"):
+    with refused("other-run", "inputs"):
         train(*arguments, "data.path=other.csv")
     assert weights("run") == before
     assert RunFolder(Path("run")).is_finished()
@@ -141,7 +140,7 @@ def test_harmless_changes_pass(table_run, people_csv):
 
 def test_more_epochs_are_refused_under_a_cosine(image_run):
     train(*image_run)
-    with pytest.raises(UserError, match=r"train.epochs: 2 -> 3"):
+    with refused("other-run", "train.epochs: 2 -> 3"):
         train(*image_run, "train.epochs=3")
 
 
@@ -152,5 +151,5 @@ def test_a_finished_run_is_left_alone(table_run):
 
 def test_a_users_own_files_are_not_overwritten(table_run):
     Path("config.yaml").write_text("mine")
-    with pytest.raises(UserError, match="would be lost"):
+    with refused("output-exists", "config.yaml"):
         train(*table_run, "out=.")

@@ -17,7 +17,7 @@ from ccl_dist.data.loader import embed
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.training.optimizers import learning_rate
 from ccl_dist.training.startup import start
-from tests.helpers import config, curve, read, train, trainer_of, weights
+from tests.helpers import config, curve, read, refused, train, trainer_of, weights
 
 
 def test_a_run_writes_what_it_promises(image_run, people_csv, device):
@@ -170,7 +170,7 @@ def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
         batch = next(trainer.batches())
         batch.views[0, 0, 0] = math.inf
         before = [weight.clone() for weight in trainer.parameters]
-        with pytest.raises(RunError, match="not finite at step 1"):
+        with refused("diverged", "step 1,", kind=RunError):
             trainer.take_step(batch)
     assert all(map(torch.equal, before, trainer.parameters))
 

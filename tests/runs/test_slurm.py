@@ -8,7 +8,7 @@ import pytest
 
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.runs.status import read_status
-from tests.helpers import ROOT, ccl, curve, execute, read, train, weights
+from tests.helpers import ROOT, assert_reported, ccl, curve, execute, read, train, weights
 from tools import synthetic
 from tools.local_slurm import local_slurm, wait_for
 
@@ -95,7 +95,7 @@ def test_requeues_are_bounded_and_a_cancelled_job_stays_cancelled(submit):
         execute("scancel", *flags, point.job)
     limited, cancelled = settled()
     assert (limited.state, cancelled.state) == ("stopped", "stopped")
-    assert "train.max_requeues=0" in Path(limited.log).read_text()
+    assert_reported(Path(limited.log).read_text(), "stopped", "train.max_requeues=0")
 
 
 def test_a_job_that_saved_nothing_is_not_requeued(submit):
@@ -133,7 +133,8 @@ def test_a_bad_image_fails_the_packing_and_shows_in_the_status(submit_images):
     Path("photos/0/000000.png").write_text("broken")
     submit_images("data.path=photos", f"data.sheet={sheet}", "slurm.pack_jobs=1", "slurm.setup=sleep 1")
     (point,) = settled()
-    assert (point.state, "000000.png" in point.error) == ("failed", True)
+    assert point.state == "failed"
+    assert_reported(point.error, "bad-image", "000000.png")
 
 
 def test_packing_that_is_warned_of_its_time_limit_is_requeued_and_goes_on(image_run):

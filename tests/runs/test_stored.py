@@ -9,7 +9,7 @@ import pytest
 
 from ccl_dist import load
 from ccl_dist.core.run_folder import RunFolder
-from tests.helpers import ccl, config, read, train
+from tests.helpers import assert_reported, ccl, config, read, train
 from tools import synthetic
 
 
@@ -54,7 +54,7 @@ def test_a_clusterings_checkpoint_keeps_its_centres(table_run):
 def test_a_checkpoint_is_not_exported_without_the_codes_that_hide_the_attribute(table_run, capsys):
     run = stopped(*table_run, "method=hide", "hide.codes=4")
     assert ccl("export", run, "--out", "model") == 2
-    assert "ccl eval" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "unfinished-stages", "ccl eval")
     assert ccl("eval", run, "out=evaluated") == 0
     assert len(np.unique(load("evaluated").embed(config(*table_run).data.path), axis=0)) <= 4
 
@@ -85,7 +85,7 @@ def test_a_second_dataset_may_have_other_columns(adapted):
 def test_other_images_with_the_same_names_do_not_get_the_first_datasets_labels(adapted, capsys):
     synthetic.image_folder(Path("other"), 150, seed=1).unlink()
     assert ccl("eval", adapted, "data.path=other", "out=second") == 2
-    assert "data.sheet" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "stale-sheet", "data.sheet")
 
 
 def test_a_dataset_that_has_grown_never_tests_on_images_that_were_learnt(adapted, adapting):

@@ -1,15 +1,13 @@
 import json
-import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from ccl_dist import UserError
 from ccl_dist.core.run_folder import find_runs
 from ccl_dist.report.experiment import experiments
 from ccl_dist.runs.grid import load_sweep, shipped_sweeps
-from tests.helpers import CCL, ccl, execute, read, train
+from tests.helpers import CCL, assert_reported, ccl, execute, read, refused, train
 
 
 def sweep(text, *overrides):
@@ -42,7 +40,7 @@ def test_shipped_sweeps(name, count):
 def test_points_never_share_a_folder():
     for number in (1, 2):
         Path(f"{number}.yaml").write_text(f"extends: demo\nname: same\ntrain.epochs: {number}")
-    with pytest.raises(UserError, match="would share"):
+    with refused("same-folder"):
         sweep("grid: {config: [1.yaml, 2.yaml]}")
 
 
@@ -54,20 +52,20 @@ def test_durations_are_slurms(time, minutes):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "expected"),
     [
-        ("grid: {train.lrr: [1]}", "Did you mean 'train.lr'"),
-        ("grid: {train.lr: [1, -1]}", r"at the point .*'-1'.*train.lr cannot be"),
-        ("grid: {train.lr: []}", "0 points"),
-        ("seeds: 99999", "99,999 points"),
-        ("slurm: {partion: x}", "Did you mean 'slurm.partition'"),
-        ("slurm: {time: 2}", "warning_seconds"),
-        ("slurm: {gpus_per_node: 4, tasks_per_node: 1}", "one GPU"),
-        ('slurm: {account: "a\\nrm x"}', "slurm.account cannot be"),
+        ("grid: {train.lrr: [1]}", ["unknown-key", "'train.lr'?"]),
+        ("grid: {train.lr: [1, -1]}", ["bad-setting", "at the point", "train.lr", "'-1'"]),
+        ("grid: {train.lr: []}", ["point-count", " 0 points"]),
+        ("seeds: 99999", ["point-count", "99,999"]),
+        ("slurm: {partion: x}", ["unknown-key", "'slurm.partition'?"]),
+        ("slurm: {time: 2}", ["bad-setting", "warning_seconds"]),
+        ("slurm: {gpus_per_node: 4, tasks_per_node: 1}", ["bad-setting", "one GPU"]),
+        ('slurm: {account: "a\\nrm x"}', ["bad-setting", "slurm.account"]),
     ],
 )
-def test_bad_sweeps_are_refused(text, message):
-    with pytest.raises(UserError, match=message):
+def test_bad_sweeps_are_refused(text, expected):
+    with refused(*expected):
         sweep(f"config: demo\n{text}")
 
 
@@ -96,8 +94,8 @@ def test_a_local_sweep_outlives_a_failure_and_selects_on_validation(table_run, c
     assert ccl("status", "runs/s", "--json") == 0
     failed, finished = json.loads(capsys.readouterr().out)["points"]
     assert (failed["state"], finished["state"], finished["step"]) == ("failed", "finished", 21)
-    assert "not finite" in failed["error"]
-    assert "not finite" in Path(failed["log"]).read_text()
+    assert_reported(failed["error"], "diverged")
+    assert_reported(Path(failed["log"]).read_text(), "diverged")
 
     assert ccl(*arguments, "grid.train.lr=[0.1, 1e-9]") == 0
     assert "1 finished, 1 missing. Starting 1." in capsys.readouterr().out
@@ -135,7 +133,7 @@ def test_the_doctor_tries_things_out_and_names_remedies(monkeypatch):
 def test_a_comparison_outlives_a_failed_point_and_reports_the_rest(table_run, capsys):
     diverging = [*table_run, "train.optimizer=sgd", "train.lr=1e30", "out=runs"]
     assert ccl("compare", *diverging, "--methods", "ccl,raw", "--seeds", "1") == 1
-    assert re.search("ccl-seed0: .*not finite", capsys.readouterr().err)
+    assert_reported(capsys.readouterr().err, "points-failed", "ccl-seed0: ", "[diverged]")
     assert set(pd.read_csv("runs/results.csv").run) == {"raw-seed0"}
     assert ccl("compare", *diverging, "slurm.time=5") == 2
 
@@ -143,4 +141,4 @@ def test_a_comparison_outlives_a_failed_point_and_reports_the_rest(table_run, ca
 def test_a_comparison_refuses_to_go_back(table_run, capsys):
     train(*table_run, "out=runs/ccl-seed0")
     assert ccl("compare", *table_run, "train.epochs=1", "out=runs", "--methods", "ccl", "--seeds", "1") == 2
-    assert "already at step 21" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "past-the-end", "step 21")

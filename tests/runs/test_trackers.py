@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams import metadata
 
 from ccl_dist import load
 from ccl_dist.runs.trackers import Trackers
-from tests.helpers import CCL, ccl, curve, execute, read, train
+from tests.helpers import CCL, assert_reported, ccl, curve, execute, read, train
 
 
 def test_tensorboard_gets_the_last_figures_the_settings_and_the_embeddings(table_run, people_csv):
@@ -84,7 +84,7 @@ def test_wandb_and_mlflow_get_the_run_and_keep_it_when_it_resumes(table_run):
 def test_a_tracker_that_is_absent_is_refused_and_one_that_fails_is_dropped(table_run, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert ccl("train", *table_run, "train.trackers=wandb") == 2
-    assert "pip install wandb" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "not-installed", "pip install wandb")
 
     trackers = Trackers()
     trackers.open["mlflow"] = object()

@@ -27,7 +27,7 @@ def check(frame, *changes):
 
 
 def warnings_of(summary):
-    return [warning for warning in summary["warnings"] if "strongest proxies" not in warning]
+    return [warning for warning in summary["warnings"] if code_of(warning) != "proxies"]
 
 
 def test_ordinary_columns_raise_no_warning():

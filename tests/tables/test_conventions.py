@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import UserError
 from ccl_dist.tables.splits import Split
-from tests.helpers import ccl, codes, dataset, read, train
+from tests.helpers import ccl, codes, dataset, read, refused, train
 from tools.synthetic import people
 
 OWN = ("table", "data.path=t.csv", "data.sensitive=sex", "data.label=repaid")
@@ -49,7 +48,7 @@ def test_blanks_that_may_mean_no_are_pointed_out():
 @pytest.mark.parametrize("asked", [["data.sensitive=skin>3"], ["data.sensitive=skin", "data.continuous=true"]], ids=str)
 def test_a_lone_minus_one_is_asked_about(asked):
     frame = PEOPLE.assign(skin=RNG.choice([-1, 1, 2, 3, 4, 5, 6], 600))
-    with pytest.raises(UserError, match=r"data\.missing=-1 or data\.not_missing=-1"):
+    with refused("doubtful-missing", "data.missing=-1", "data.not_missing=-1"):
         read_as_dataset(frame, *asked)
     assert len(read_as_dataset(frame, *asked, "data.not_missing=-1").split) == 600
     known = read_as_dataset(frame, *asked, "data.missing=-1", "data.on_missing_sensitive=drop")
@@ -69,7 +68,7 @@ def test_an_encoding_in_doubt_is_asked_for_and_a_model_remembers_the_answer():
     frame = PEOPLE.assign(region=RNG.choice(["Español", "Catalan"], 600))
     frame = frame.assign(repaid=np.where((frame.region == "Español") ^ (RNG.random(600) < 0.3), "yes", "no"))
     frame.to_csv("t.csv", index=False, encoding="cp1252")
-    with pytest.raises(UserError, match=r"line \d+.*'Español'.*data\.encoding"):
+    with refused("which-encoding", "t.csv, line", "'Español'", "data.encoding"):
         dataset(*OWN)
     run = train(*OWN, *QUICK, "data.encoding=cp1252")
     for encoding in ("cp1252", "utf-8"):
@@ -89,5 +88,5 @@ def test_statas_single_precision_falls_on_the_side_of_a_rule_that_it_was_typed_o
 def test_a_cell_that_an_arff_file_does_not_declare_is_a_plain_error(cell):
     head = "@relation t\n@attribute sex {Male,Female}\n@attribute repaid {yes,no}\n@data\n"
     Path("t.arff").write_text(f"{head}Male,yes\n{cell},no\n")
-    with pytest.raises(UserError, match=r"t\.arff"):
+    with refused("damaged-file", "t.arff"):
         dataset(*OWN, "data.path=t.arff")

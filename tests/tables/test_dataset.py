@@ -2,11 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import UserError
 from ccl_dist.data.summary import summarise
 from ccl_dist.tables.splits import Split
 from ccl_dist.tables.table import Table
-from tests.helpers import dataset, encoded
+from tests.helpers import assert_reported, dataset, encoded, refused
 from tools.synthetic import people
 
 
@@ -46,7 +45,7 @@ def test_missing_features_get_the_mean_and_a_flag():
 def test_a_stray_word_among_numbers_is_refused():
     frame = people(100).astype({"income": object})
     frame.loc[40:70, "income"] = "unknown"
-    with pytest.raises(UserError, match="line 42: 'unknown' is not a number"):
+    with refused("not-a-number", "line 42", "'unknown'"):
         of(frame)
     assert of(frame, "data.missing=unknown").inputs.preprocessing.features[1].kind == "number"
 
@@ -55,7 +54,7 @@ def test_a_stray_word_among_numbers_is_refused():
 def test_a_missing_attribute_never_becomes_a_group(token):
     frame = people(100)
     frame.loc[[3, 8], "sex"] = token
-    with pytest.raises(UserError, match="line 5: sex is missing, as in 2 row"):
+    with refused("missing-attribute", "line 5", "sex", "2 row"):
         of(frame)
     built = of(frame, "data.on_missing_sensitive=drop")
     assert (built.groups.names, built.dropped[0].rows) == (("Female", "Male"), 2)
@@ -80,9 +79,9 @@ def test_rules_state_their_side_and_lose_to_a_column_of_that_name():
     np.testing.assert_array_equal(groups.codes, frame.age > 25)
     assert of(frame.assign(**{"age>25": frame.region}), "data.sensitive=age>25").groups.names[0] == "east"
     np.testing.assert_array_equal(of(frame, "data.sensitive=region!=EAST").groups.codes, frame.region != "east")
-    with pytest.raises(UserError, match=r"Give a rule, such as 'age>\d+"):
+    with refused("too-many-numbers", "'age>"):
         of(frame, "data.sensitive=age")
-    with pytest.raises(UserError, match="Did you mean 'sex'"):
+    with refused("no-column", "'sexx'", "'sex'?"):
         of(frame, "data.sensitive=sexx")
 
 
@@ -121,9 +120,9 @@ def test_a_split_column_is_obeyed():
     frame = people(100).assign(part=["Train"] * 80 + ["test "] * 20, person=np.arange(100) // 3)
     split = of(frame, "data.split_column=part", "data.keep=person").split
     assert (np.bincount(split[:80]).tolist(), set(split[80:])) == (pytest.approx([72, 8], abs=2), {Split.TEST})
-    with pytest.raises(UserError, match="person '26' is in two splits"):
+    with refused("divided-person", "person '26'"):
         of(frame, "data.split_column=part", "data.id_column=person")
-    with pytest.raises(UserError, match=r"line 2: '\d+' in 'age' must be train, val or test"):
+    with refused("bad-split", "line 2", "'age'"):
         of(frame, "data.split_column=age")
 
 
@@ -156,4 +155,4 @@ def test_a_number_in_a_spreadsheets_notation_is_no_new_class_and_a_stray_one_is_
     frame = people(100).assign(repaid=["1.00E+00", "about 1", *["0", "1"] * 49])
     built = of(frame)
     assert built.tasks["repaid"].names == ("0", "1", "about 1")
-    assert any("a row or two: 'about 1'" in warning for warning in summarise(built)["warnings"])
+    assert_reported(summarise(built)["warnings"], "stray-class", "'about 1'")

@@ -8,10 +8,9 @@ import openpyxl
 import pyreadstat
 import pytest
 
-from ccl_dist import UserError
 from ccl_dist.data.summary import summarise
 from ccl_dist.report.data import short_form
-from tests.helpers import dataset
+from tests.helpers import dataset, refused
 from tools.synthetic import people
 
 FRAME = people(200).replace({"north": "far north"}).sort_values(["region", "age"], ignore_index=True)
@@ -87,7 +86,7 @@ def test_a_first_row_with_gaps_is_still_a_person():
 
 def test_a_formula_without_its_value_is_refused_unless_its_column_is_not_needed():
     worksheet("t.xlsx", {(7, 2): "=1000*30"})
-    with pytest.raises(UserError, match="row 7: 'income' holds a formula"):
+    with refused("uncomputed-formula", "row 7", "'income'"):
         read("t.xlsx")
     assert len(read("t.xlsx", "data.drop=income").split) == 200
 
@@ -109,5 +108,5 @@ def test_excels_encodings_are_named_and_can_be_overridden(encoding, words):
     assert set((guessed := read("t.csv")).groups.names) == set(words.split()[:2])
     assert Path("t.csv").read_text(guessed.encoding) == Path("t.csv").read_text(encoding)
     assert "Encoding: latin-1" in short_form(summarise(read("t.csv", "data.encoding=latin-1")))
-    with pytest.raises(UserError, match=r"not ascii text.*data\.encoding"):
+    with refused("wrong-encoding", "ascii", "data.encoding"):
         read("t.csv", "data.encoding=ascii")

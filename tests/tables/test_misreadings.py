@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from ccl_dist import UserError, audit, load
+from ccl_dist import audit, load
 from ccl_dist.data.images import decode
 from ccl_dist.tables.categories import read_categories
 from ccl_dist.tables.numbers import require_numbers
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table
-from tests.helpers import ccl, dataset, encoded, read, train, weights
+from tests.helpers import assert_reported, ccl, dataset, encoded, read, refused, train, weights
 from tests.tables.test_typed_tables import file, learnt, values
 from tools.synthetic import image_folder, people
 
@@ -62,7 +62,7 @@ def test_a_last_row_is_a_total_only_with_a_gap_or_a_sum(last, rows):
 
 def test_a_few_bare_commas_among_whole_numbers_are_named():
     table = file("age;b\n" + "41;x\n" * 200 + ",30;x\n")
-    with pytest.raises(UserError, match=r"',30' \(t.csv, line 202\)"):
+    with refused("bare-comma", "',30'", "t.csv, line 202"):
         require_numbers(table, "age", "")
     assert require_numbers(table.read_with(decimal="comma"), "age", "")[-1] == 0.3
     assert require_numbers(file("p;b\n,30;x\n,25;x\n"), "p", "").tolist() == [0.3, 0.25]
@@ -70,7 +70,7 @@ def test_a_few_bare_commas_among_whole_numbers_are_named():
 
 @pytest.mark.parametrize("cells", [["yes", "Y", "no"], ["true", "false", "0"], ["yes", "no", "N", "maybe"]])
 def test_two_words_for_one_answer_are_refused(cells):
-    with pytest.raises(UserError, match="may mean the same as"):
+    with refused("synonyms"):
         audit(label=cells * 4, prediction=cells * 4, group=["a", "b"] * 2 * len(cells))
 
 
@@ -81,13 +81,13 @@ def test_a_zip_of_one_table_is_read_and_one_of_two_is_refused():
     assert require_numbers(read_table(Path("t.zip")), "a", "").tolist() == [1, 2]
     with zipfile.ZipFile("t.zip", "a") as archive:
         archive.writestr("b.csv", "a,b\n1,x\n")
-    with pytest.raises(UserError, match=r"must hold one table, and has b\.csv, data/a\.csv"):
+    with refused("not-one-table", "b.csv, data/a.csv"):
         read_table(Path("t.zip"))
 
 
 def test_a_file_without_a_header_is_told_so():
     people(50).to_csv("t.csv", header=False, index=False)
-    with pytest.raises(UserError, match="add a header row"):
+    with refused("no-column", "header row"):
         dataset(*OWN)
 
 
@@ -96,21 +96,20 @@ def test_check_names_all_problems_at_once_and_refuses_what_train_would(capsys):
     frame.loc[3, "age"] = frame.loc[5, "income"] = "unknown"
     frame.to_csv("t.csv", index=False)
     for changes, expected in [
-        (["data.sensitive=gender", "data.drop=notes"], ["'gender'", "'notes'"]),
-        ([], ["line 5", "line 7"]),
-        (["data.missing=unknown", "model.encoder=resnet18"], ["resnet18"]),
+        (["data.sensitive=gender", "data.drop=notes"], ["no-column", "'gender'", "'notes'"]),
+        ([], ["not-a-number", "line 5", "line 7"]),
+        (["data.missing=unknown", "model.encoder=resnet18"], ["wrong-encoder", "resnet18"]),
     ]:
         assert ccl("check", *OWN, *changes) == 2
-        message = capsys.readouterr().err
-        assert all(part in message for part in expected), message
+        assert_reported(capsys.readouterr().err, *expected)
 
 
 def test_remedies_name_flags_for_a_command_and_arguments_in_python(table_run, capsys):
     run = train(*table_run, "method=raw")
     Path("new.csv").write_text("age;income;region\n30;1,234;east\n30;2,5;east\n")
     assert ccl("predict", run, "new.csv", "--out", "p.csv") == 2
-    assert "--decimal=comma" in capsys.readouterr().err
-    with pytest.raises(UserError, match="set decimal=comma"):
+    assert_reported(capsys.readouterr().err, "other-decimal-mark", "--decimal=comma")
+    with refused("other-decimal-mark", " decimal=comma"):
         load(run).predict("new.csv")
 
 
@@ -214,7 +213,7 @@ def test_ids_with_a_point_name_the_images_and_ages_never_do(image_run):
     sheet.to_csv("t.csv", index=False)
     assert [image.name for image in dataset(*arguments).inputs.images.files] == [f"{i}.png" for i in range(1, 61)]
     sheet.assign(id=sheet.id + 100).to_csv("t.csv", index=False)
-    with pytest.raises(UserError, match=r"No column .* names images"):
+    with refused("no-file-column"):
         dataset(*arguments)
 
 
@@ -234,7 +233,7 @@ def test_embeddings_of_images_are_matched_by_name_and_unread_pictures_are_named(
 
     sheet.assign(file=sheet.file.replace(sheet.file[4], "other.png")).to_csv("t.csv", index=False)
     assert ccl("audit", "t.csv", "--group", "site", "--embeddings", "x.npy") == 2
-    assert "line 6: 'other.png' fits 0" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "which-image", "line 6", "'other.png'", "fits 0")
 
 
 def test_few_ids_widen_the_intervals():

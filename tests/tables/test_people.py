@@ -11,8 +11,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from ccl_dist import FairClassifier, UserError
-from tests.helpers import ccl, codes, dataset, train
+from ccl_dist import FairClassifier
+from tests.helpers import ccl, codes, dataset, refused, train
 from tools import synthetic
 
 TABLE = ("table", "data.path=t.csv", "data.label=repaid")
@@ -110,7 +110,7 @@ def test_a_split_that_divides_people_is_said_to_and_judges_no_limit_after_traini
     own = (*TABLE, "data.sensitive=sex", "data.split_column=part")
     (line,) = (each for each in dataset(*own).findings.warnings if each.startswith("[person]"))
     assert "your own split puts" in line
-    with pytest.raises(UserError, match="among both training and validation rows"):
+    with refused("divided-person"):
         train(*own, "eval.max_dp=0.3")
 
 

@@ -11,14 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ccl_dist import UserError
 from ccl_dist.data.summary import summarise
 from ccl_dist.tables import inference, table
 from ccl_dist.tables.categories import read_categories
 from ccl_dist.tables.dates import read_dates
 from ccl_dist.tables.numbers import read_known_numbers, require_numbers
 from ccl_dist.tables.reading import read_table
-from tests.helpers import dataset
+from tests.helpers import assert_reported, dataset, refused
 from tools.synthetic import people
 
 OWN = ["table", "data.path=t.csv", "data.sensitive=sex", "data.label=repaid"]
@@ -128,29 +127,29 @@ def test_numbers_are_read_from_the_evidence(text, expected):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "expected"),
     [
-        ("a;b\n1.234;x\n12.000;x\n", r"line 2: the mark in '1.234' .* data.decimal"),
-        ("a\tb\n1,250\tx\n2,000\tx\n", "data.decimal"),
-        ("a;b\n1.5;x\n2,5;x\n", "mixes decimal marks"),
-        ("a,b\n1,x\n2,x,y\n3,x\n", "line 3 has 3 cells"),
-        ("a,b,c\n1,x,y\n2,x,y\n3,x", "line 4 has 2 cells"),
-        ('a,b,c\n1,x,y\n2,"x,y\n3,x,y\n4,x,y\n', "line 3: .* quotation mark"),
-        ("a,b,a\n1,x,2\n2,x,2\n", "two different columns named 'a'"),
-        ("a,b\n1,x\ninf,x\n", "line 3: 'inf'"),
-        ("a,b\n", "no rows"),
-        ("", "no rows"),
-        ("<!DOCTYPE html><html>", "web page"),
+        ("a;b\n1.234;x\n12.000;x\n", ["which-decimal-mark", "line 2", "'1.234'", "data.decimal"]),
+        ("a\tb\n1,250\tx\n2,000\tx\n", ["which-decimal-mark", "data.decimal"]),
+        ("a;b\n1.5;x\n2,5;x\n", ["mixed-decimal-marks"]),
+        ("a,b\n1,x\n2,x,y\n3,x\n", ["ragged-row", "line 3", "3 cells"]),
+        ("a,b,c\n1,x,y\n2,x,y\n3,x", ["ragged-row", "line 4", "2 cells"]),
+        ('a,b,c\n1,x,y\n2,"x,y\n3,x,y\n4,x,y\n', ["stray-quote", "line 3"]),
+        ("a,b,a\n1,x,2\n2,x,2\n", ["repeated-column", "'a'"]),
+        ("a,b\n1,x\ninf,x\n", ["not-a-number", "line 3", "'inf'"]),
+        ("a,b\n", ["no-rows"]),
+        ("", ["no-rows"]),
+        ("<!DOCTYPE html><html>", ["web-page"]),
     ],
 )
-def test_what_is_ambiguous_or_broken_is_refused(text, message):
-    with pytest.raises(UserError, match=message):
+def test_what_is_ambiguous_or_broken_is_refused(text, expected):
+    with refused(*expected):
         require_numbers(table_of(text), "a", "")
 
 
 def test_the_order_of_day_and_month_is_never_guessed():
     cells = table_of("a,b\n01/02/2024,x\n03/04/2024,x\n")
-    with pytest.raises(UserError, match=r"line 2: '01/02/2024' .* data.day_first"):
+    with refused("which-date-order", "line 2", "'01/02/2024'", "data.day_first"):
         read_dates(cells, "a")
     assert [np.diff(read_dates(cells.read_with(day_first=first), "a").days) for first in (True, False)] == [62, 62]
     assert (
@@ -193,7 +192,7 @@ def test_na_is_missing_until_declared_real_and_none_is_a_category():
         ("flu", "None"),
     ]
     assert read_categories(cells.read_with(not_missing=["NA"]), "one").names == ("CA", "NA", "NY")
-    with pytest.raises(UserError, match=r"data.not_missing=None or data.missing=None"):
+    with refused("doubtful-missing", "data.not_missing=None", "data.missing=None"):
         read_categories(cells, "ill", strict=True)
     assert read_categories(cells.read_with(missing=["None"]), "ill", strict=True).names == ("flu",)
 
@@ -203,23 +202,23 @@ def test_a_workbook_with_two_tables_needs_a_choice():
         pd.DataFrame({"notes": ["read me"]}).to_excel(book, sheet_name="About", index=False)
         for year in (1, 2):
             people(100 * year).to_excel(book, sheet_name=f"Year {year}", index=False)
-    with pytest.raises(UserError, match=r"data\.worksheet"):
+    with refused("which-worksheet", "data.worksheet"):
         dataset(*OWN, "data.path=t.xlsx")
     assert len(dataset(*OWN, "data.path=t.xlsx", "data.worksheet=Year 2").split) == 200
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "message"),
+    ("module", "limit", "expected"),
     [
-        (table, "MAX_ROWS", "over 3 rows"),
-        (table, "MAX_COLUMNS", "limit is 3"),
-        (inference, "MAX_CATEGORIES", "'region'"),
+        (table, "MAX_ROWS", ["too-many-rows", "3 rows"]),
+        (table, "MAX_COLUMNS", ["too-many-columns", "limit is 3"]),
+        (inference, "MAX_CATEGORIES", ["too-many-categories", "'region'"]),
     ],
 )
-def test_input_past_a_limit_is_refused(module, limit, message, monkeypatch):
+def test_input_past_a_limit_is_refused(module, limit, expected, monkeypatch):
     people(100).to_csv("t.csv", index=False)
     monkeypatch.setattr(module, limit, 3)
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         dataset(*OWN)
 
 
@@ -231,10 +230,10 @@ def test_check_warns_of_what_would_spoil_a_run():
     )
     frame.to_csv("t.csv")
     summary = summarise(dataset(*OWN))
-    warnings = "\n".join(summary["warnings"])
-    for expected in ("Tiny groups", "'Other'", "'customer_id' is an identifier", "given away by 'verdict'."):
-        assert expected in warnings
-    assert "repeat the attribute: 'title'" in warnings
+    assert_reported(summary["warnings"], "tiny-groups", "'Other'")
+    assert_reported(summary["warnings"], "identifier", "'customer_id'")
+    assert_reported(summary["warnings"], "label-leak", "by 'verdict'.")
+    assert_reported(summary["warnings"], "copy-of-attribute", "'title'")
     assert summary["proxies"][0]["column"] != "title"
     roles = {column["name"]: column["role"] for column in summary["columns"]}
     assert (

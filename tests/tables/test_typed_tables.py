@@ -14,7 +14,7 @@ from ccl_dist.data.building import build_dataset
 from ccl_dist.data.records import Records
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table
-from tests.helpers import encoded
+from tests.helpers import encoded, refused
 
 
 def learnt(table, **settings):
@@ -70,15 +70,23 @@ def test_the_trained_form_decides_an_ambiguous_cell(trained, settings, new, expe
 
 
 @pytest.mark.parametrize(
-    ("trained", "new", "setting", "expected"),
+    ("trained", "new", "code", "setting", "expected"),
     [
-        ("a,b\n1.5,x\n2.5,x\n", "a;b\n1,234;x\n2,5;x\n", {"decimal": "comma"}, [1.234, 2.5]),
-        ("a,b\n13/01/1970,x\n14/01/1970,x\n", "a,b\n01/02/1970,x\n01/20/1970,x\n", {"day_first": False}, [1, 19]),
+        ("a,b\n1.5,x\n2.5,x\n", "a;b\n1,234;x\n2,5;x\n", "other-decimal-mark", {"decimal": "comma"}, [1.234, 2.5]),
+        (
+            "a,b\n13/01/1970,x\n14/01/1970,x\n",
+            "a,b\n01/02/1970,x\n01/20/1970,x\n",
+            "other-date-order",
+            {"day_first": False},
+            [1, 19],
+        ),
     ],
 )
-def test_a_file_that_contradicts_the_trained_form_is_refused_until_the_user_decides(trained, new, setting, expected):
+def test_a_file_that_contradicts_the_trained_form_is_refused_until_the_user_decides(
+    trained, new, code, setting, expected
+):
     preprocessing = learnt(file(trained))
-    with pytest.raises(UserError, match=f"line 2.* set data.{next(iter(setting))}="):
+    with refused(code, "line 2", f"data.{next(iter(setting))}="):
         encoded(preprocessing, file(new))
     assert values(preprocessing, file(new).read_with(**setting)) == pytest.approx(expected)
 

@@ -13,7 +13,21 @@ from safetensors.torch import load_file
 
 from ccl_dist import load
 from ccl_dist.tables.splits import Split
-from tests.helpers import ROOT, TRAIN, ccl, codes, config, curve, dataset, execute, launcher, read, train, weights
+from tests.helpers import (
+    ROOT,
+    TRAIN,
+    assert_reported,
+    ccl,
+    codes,
+    config,
+    curve,
+    dataset,
+    execute,
+    launcher,
+    read,
+    train,
+    weights,
+)
 from tools import synthetic
 
 PARTS = {
@@ -153,24 +167,24 @@ def test_a_size_that_the_patches_do_not_divide_is_raised_for_training_and_servin
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("changes", "expected"),
     [
-        ("model.encoder=convnet", "needs pretrained weights"),
-        ("model.encoder=convnet method=frozen", "needs pretrained weights"),
-        ("model.encoder=convnet method=ccl", "are for pretrained weights"),
-        ("model.train_blocks=0", "nothing would train"),
-        ("model.backbone=own/tiny", "Move model.backbone"),
-        ("method=hide loss.terms.anchor.weight=1", "no head after it"),
+        ("model.encoder=convnet", ["not-pretrained", "method=", "convnet"]),
+        ("model.encoder=convnet method=frozen", ["not-pretrained", "method=", "convnet"]),
+        ("model.encoder=convnet method=ccl", ["not-pretrained", "model.train_blocks", "convnet"]),
+        ("model.train_blocks=0", ["bad-setting", "model.train_blocks"]),
+        ("model.backbone=own/tiny", ["bad-setting", "model.backbone"]),
+        ("method=hide loss.terms.anchor.weight=1", ["not-pretrained", "`anchor`"]),
     ],
 )
-def test_check_refuses_what_cannot_be_adapted(changes, message, adapting, capsys):
+def test_check_refuses_what_cannot_be_adapted(changes, expected, adapting, capsys):
     assert ccl("check", *adapting, *changes.split()) == 2
-    assert message in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, *expected)
 
 
 def test_check_refuses_hiding_with_nothing_to_hide(people_csv, capsys):
     assert ccl("check", "table-hide", f"data.path={people_csv}") == 2
-    assert "data.sensitive is not set" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "no-attribute", "data.sensitive")
 
 
 @pytest.mark.parametrize(("classes", "groups"), [(2, 2), (3, 3), (7, 4), (2, 5)])

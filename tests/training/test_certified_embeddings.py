@@ -9,11 +9,11 @@ import onnxruntime
 import pandas as pd
 import pytest
 
-from ccl_dist import FairEncoder, UserError, load
+from ccl_dist import FairEncoder, load
 from ccl_dist.constraints.variation import Judges
 from ccl_dist.nn.codebook import fit_codebook
 from ccl_dist.tables.categories import Categories
-from tests.helpers import ccl, read, train
+from tests.helpers import ccl, read, refused, train
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[")
 QUICK = {"train.max_steps": 40, "model.width": 16, "train.batch_size": 128}
@@ -76,7 +76,7 @@ def test_too_few_rows_are_refused_with_a_number_that_then_suffices():
     def fit(n):
         return FairEncoder(max_dp=0.3, settings=QUICK).fit(X[:n], sensitive_features=GROUP[:n] > 0)
 
-    with pytest.raises(UserError, match="too few rows") as refusal:
+    with refused("too-few-to-certify") as refusal:
         fit(200)
     assert fit(int(re.search(r"about ([\d,]+) rows", str(refusal.value))[1].replace(",", ""))).certificate_.bound <= 0.3
 

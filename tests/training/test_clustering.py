@@ -13,7 +13,7 @@ from ccl_dist import load
 from ccl_dist.core.run_folder import find_runs
 from ccl_dist.metrics.scored import CLUSTERING
 from ccl_dist.report.experiment import experiments
-from tests.helpers import ccl, codes, curve, read, train, weights
+from tests.helpers import assert_reported, ccl, codes, curve, read, train, weights
 
 
 @pytest.fixture(scope="module")
@@ -99,18 +99,18 @@ def test_images_on_a_backbone_are_reported_and_an_export_assigns_them_alike(imag
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "expected"),
     [
-        ("cluster.k=null", "cluster.k is not set"),
-        ("cluster.k=300", "twice as many rows"),
-        ("train.batches=one-group", "train.batches=mixed"),
-        ("eval.max_dp=0.1", "has no probe"),
-        ("data.label=kind,a>0", "one label"),
-        ("method=supervised data.purpose=cluster", "would see the labels"),
-        ("cluster.start=0 cluster.self_labelling=1", "part of pre-training"),
-        ("model.backbone=resnet18", "for images"),
+        ("cluster.k=null", ["bad-setting", "cluster.k"]),
+        ("cluster.k=300", ["cluster-count", "cluster.k=300"]),
+        ("train.batches=one-group", ["unmixed-batches", "train.batches=mixed"]),
+        ("eval.max_dp=0.1", ["bad-setting", "probe"]),
+        ("data.label=kind,a>0", ["one-label", "data.label"]),
+        ("method=supervised data.purpose=cluster", ["bad-setting", "labels"]),
+        ("cluster.start=0 cluster.self_labelling=1", ["bad-setting", "cluster.self_labelling"]),
+        ("model.backbone=resnet18", ["images-only", "backbone"]),
     ],
 )
-def test_what_cannot_be_clustered_is_refused(change, message, blobs, capsys):
+def test_what_cannot_be_clustered_is_refused(change, expected, blobs, capsys):
     assert ccl("train", *blobs, *change.split()) == 2
-    assert message in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, *expected)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import ccl
+from tests.helpers import assert_reported, ccl
 
 
 @pytest.fixture(autouse=True)
@@ -15,8 +15,7 @@ def _unusable_gpu(monkeypatch):
 def test_gpus_from_the_scheduler_must_be_usable_unless_the_cpu_is_asked_for(table_run, monkeypatch, capsys):
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
     assert ccl("train", *table_run, "train.device=auto") == 2
-    message = capsys.readouterr().err
-    assert all(part in message for part in ("driver", torch.__version__, "train.device=cpu"))
+    assert_reported(capsys.readouterr().err, "no-gpu", "driver", torch.__version__, "train.device=cpu")
     assert ccl("train", *table_run, "train.max_steps=1") == 0
 
 

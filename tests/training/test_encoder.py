@@ -17,13 +17,14 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from ccl_dist import FairClassifier, FairEncoder, UserError, load
+from ccl_dist import FairClassifier, FairEncoder, load
+from tests.helpers import refused, warned
 from tools.synthetic import people
 
 QUICK = {"train.max_steps": 3, "train.device": "cpu"}
 PEOPLE = people(300)
 X, SEX, REPAID = PEOPLE[["age", "income", "region"]], PEOPLE["sex"], PEOPLE["repaid"]
-pytestmark = pytest.mark.filterwarnings("error:FairEncoder has no two groups")
+pytestmark = pytest.mark.filterwarnings(r"error:\[no-groups\]")
 
 
 def fitted(inputs=X, groups=SEX, **arguments):
@@ -32,7 +33,7 @@ def fitted(inputs=X, groups=SEX, **arguments):
 
 def test_scikit_learns_own_checks_pass():
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "FairEncoder has no two groups")  # these checks pass none
+        warnings.filterwarnings("ignore", r"\[no-groups\]")  # these checks pass none
         check_estimator(FairEncoder(settings=QUICK))
 
 
@@ -99,27 +100,27 @@ def test_it_leaves_no_trace(capfd, tmp_path):
 
 
 def test_surprises_are_warnings():
-    with pytest.warns(UserWarning, match="hides nothing"):
+    with warned("no-groups"):
         fitted(groups=None)
-    with pytest.warns(UserWarning, match="'customer_id' is an identifier"):
+    with warned("identifier", "'customer_id'"):
         fitted(X.assign(customer_id=range(300)))
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "expected"),
     [
-        ({"groups": SEX[:-1]}, "sensitive_features has 299"),
-        ({"groups": SEX[::-1]}, "different orders"),
-        ({"groups": ["a"] * 300}, "one group"),
-        ({"groups": X.income}, "Give a rule"),
-        ({"method": "supervised"}, "sees no label"),
-        ({"settings": {"train.epoch": 1}}, "Did you mean 'train.epochs'"),
-        ({"settings": {"out": "here"}}, "reads no file"),
-        ({"inputs": X.assign(age=np.inf)}, "row 0: 'inf' is not a number"),
+        ({"groups": SEX[:-1]}, ["row-counts", "sensitive_features has 299"]),
+        ({"groups": SEX[::-1]}, ["other-order"]),
+        ({"groups": ["a"] * 300}, ["one-group"]),
+        ({"groups": X.income}, ["too-many-numbers", "'income>"]),
+        ({"method": "supervised"}, ["needs-labels", "'supervised'"]),
+        ({"settings": {"train.epoch": 1}}, ["unknown-key", "'train.epochs'?"]),
+        ({"settings": {"out": "here"}}, ["no-effect", "out"]),
+        ({"inputs": X.assign(age=np.inf)}, ["not-a-number", "row 0", "'inf'"]),
     ],
 )
-def test_mistakes_are_named(arguments, message):
-    with pytest.raises(UserError, match=message):
+def test_mistakes_are_named(arguments, expected):
+    with refused(*expected):
         fitted(**arguments)
 
 
@@ -127,5 +128,5 @@ def test_mistakes_are_named(arguments, message):
 def test_estimators_make_the_command_lines_data_checks(estimator):
     frame = people(600)
     x = frame.drop(columns=["sex", "repaid"]).assign(title=frame.sex.map({"Male": "Mr", "Female": "Ms"}))
-    with pytest.warns(UserWarning, match=r"\[copy-of-attribute\].*'title'"):
+    with warned("copy-of-attribute", "'title'"):
         estimator.fit(x, frame.repaid, sensitive_features=frame.sex)

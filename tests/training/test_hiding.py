@@ -8,14 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ccl_dist import FairEncoder, UserError, audit, load
+from ccl_dist import FairEncoder, audit, load
 from ccl_dist.metrics.intervals import Resampled
 from ccl_dist.metrics.leakage import WORST, leakage, worst
 from ccl_dist.metrics.probes import Labelled
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.sizing import Sizing
-from tests.helpers import TRAIN, ccl, config, dataset, execute, launcher, read, train, weights
+from tests.helpers import TRAIN, ccl, config, dataset, execute, launcher, read, refused, train, weights
 from tools import synthetic
 
 RNG = np.random.default_rng(0)
@@ -67,22 +67,22 @@ def test_embeddings_come_as_an_array_or_a_list_column_and_stay_one_input(embeddi
     np.testing.assert_array_equal(load(from_array).embed("t.parquet"), expected)
     assert ccl("embed", from_array, config(*short).data.path, "--out", "z.npy") == 0
     np.testing.assert_array_equal(np.load("z.npy"), expected)
-    with pytest.raises(UserError, match="must hold 64 numbers"):
+    with refused("uneven-embeddings", "64 numbers"):
         load(from_array).embed(VECTORS[:, :9])
 
 
 @pytest.mark.parametrize(
-    ("array", "message"),
+    ("array", "expected"),
     [
-        (VECTORS[:-1], "2,999 rows"),
-        (VECTORS[:, 0], r"must be numbers \[rows, length\]"),
-        (np.where(np.arange(3000)[:, None] == 7, np.nan, VECTORS), "line 9: 'embedding' is not finite"),
-        (VECTORS.astype(object), "not a .npy file of numbers"),
+        (VECTORS[:-1], ["row-counts", "2,999"]),
+        (VECTORS[:, 0], ["bad-shape", "[rows, length]"]),
+        (np.where(np.arange(3000)[:, None] == 7, np.nan, VECTORS), ["not-finite", "line 9", "'embedding'"]),
+        (VECTORS.astype(object), ["not-an-array", "bad.npy"]),
     ],
 )
-def test_bad_embeddings_are_refused(array, message, embeddings):
+def test_bad_embeddings_are_refused(array, expected, embeddings):
     np.save("bad.npy", array)
-    with pytest.raises(UserError, match=message):
+    with refused(*expected):
         train(*embeddings, "data.path=bad.npy")
 
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from ccl_dist.core.errors import RunError, UserError
+from ccl_dist.core.errors import RunError
 from ccl_dist.nn import distributed
 from ccl_dist.nn.batch_norm import global_statistics
 from ccl_dist.nn.recompute import in_chunks, recomputed, training_pass
-from tests.helpers import train, trainer_of, weights
+from tests.helpers import refused, train, trainer_of, weights
 from tools.fake_gpu import Watch, rank_among
 
 RESNET = ["model.encoder=test_resnet", "data.image_size=32"]
@@ -118,9 +118,13 @@ def test_a_run_with_activation_checkpoints_stores_the_same_model(adapting):
     assert weights(runs[0]) == weights(runs[1])
 
 
-@pytest.mark.parametrize("network", [[], [*RESNET, "train.compile=true"]], ids=["no blocks", "compiled BatchNorm"])
-def test_activation_checkpoints_are_refused_where_they_cannot_work(network, image_run):
-    with pytest.raises(UserError, match=r"Set train\.chunk_size instead"):
+@pytest.mark.parametrize(
+    ("network", "code"),
+    [([], "no-blocks"), ([*RESNET, "train.compile=true"], "cannot-compile")],
+    ids=["no blocks", "compiled BatchNorm"],
+)
+def test_activation_checkpoints_are_refused_where_they_cannot_work(network, code, image_run):
+    with refused(code, "train.chunk_size"):
         train(*image_run, *network, "train.activation_checkpoints=true")
 
 
@@ -141,6 +145,6 @@ class Encoder(torch.nn.Linear):
 def test_running_out_of_memory_names_a_setting_that_helps(table_run, device):
     Path("mine.py").write_text(GREEDY)
     arguments = [*table_run, "model.encoder=mine.py:Encoder", f"train.device={device}", "out=run"]
-    with pytest.raises(RunError, match=r"out of memory.*Add train\.chunk_size=32 or"):
+    with refused("out-of-memory", "train.chunk_size=32", kind=RunError):
         train(*arguments)
     assert weights(train(*arguments, "train.chunk_size=32"))
