@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -5,14 +6,18 @@ from importlib.util import find_spec
 
 # Tests run side by side, so each gets one thread. This must come before numpy and torch load.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"  # which the hub's client reads as it loads
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.helpers import train
+from ccl_dist.core.machine import spare_the_collector
+from tests import forks
+from tests.helpers import linear_attacker_alone, train
 from tools import local_slurm, synthetic
 
+spare_the_collector()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -29,6 +34,10 @@ OPTIONAL = {
 }
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of torch
+
+
 def pytest_runtest_setup(item):
     for need, present in (REQUIRED_IN_CI | OPTIONAL).items():
         if item.get_closest_marker(need) and not present:
@@ -41,13 +50,25 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CCL_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CCL_MIRROR", tmp_path_factory.mktemp("mirror").as_uri())  # never the real addresses
-        patch.setenv("HF_HUB_OFFLINE", "1")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(request, _private_cache):
+    """Start it before a local sweep does, whose own server would import less than the tests' forks need."""
+    if any(item.get_closest_marker("slow") and not item.get_closest_marker("cuda") for item in request.session.items):
+        forks.start_server()
 
 
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def one_attacker():
+    with linear_attacker_alone():
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

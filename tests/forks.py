@@ -7,22 +7,32 @@ import signal
 import socket
 import sys
 import tempfile
+from contextlib import chdir
 from itertools import count
+from multiprocessing import forkserver
 from pathlib import Path
 
-from ccl_dist.runs.sweep import PRELOADED
+from ccl_dist.cli import main
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([*PRELOADED, "ccl_dist.cli", "transformers.models.dinov2.modeling_dinov2", "timm"])
+FORKED = multiprocessing.get_context("forkserver")
 
 
-class Command:
-    """`ccl ARGUMENTS`, under way. `hooks` are called in its process first."""
+def start_server():
+    """Start the process that all others are forked from, unless it is running. Local sweeps then use it too."""
+    FORKED.set_forkserver_preload(["tests.preloaded"])
+    with chdir(Path(__file__).parents[1]):  # where it finds that module
+        forkserver.ensure_running()
 
-    def __init__(self, *arguments, hooks=(), environment=None):
+
+class Call:
+    """`function(*arguments)`, under way in a process of its own. `hooks` are called in that process first."""
+
+    def __init__(self, function, *arguments, hooks=(), environment=None, context=FORKED):
+        if context is FORKED:
+            start_server()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        settings = [*map(str, arguments)], hooks, dict(os.environ) | (environment or {}), self._log.name
-        self.process = CONTEXT.Process(target=_run, args=settings)
+        variables = dict(os.environ) | (environment or {})
+        self.process = context.Process(target=_run, args=(function, arguments, hooks, variables, self._log.name))
         self.process.start()
 
     @property
@@ -38,28 +48,41 @@ class Command:
         return self.process.exitcode
 
 
-def _run(arguments, hooks, environment, log):
-    from ccl_dist.cli import main
+class Command(Call):
+    """`ccl ARGUMENTS`, under way."""
 
+    def __init__(self, *arguments, hooks=(), environment=None):
+        super().__init__(main, [str(argument) for argument in arguments], hooks=hooks, environment=environment)
+
+
+def _run(function, arguments, hooks, environment, log):
     os.environ.clear()
     os.environ.update(environment)
-    with Path(log).open("a") as output:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(output.fileno(), stream.fileno())
+    _print_to(log)
     for hook in hooks:
         hook()
-    main(arguments)
+    function(*arguments)
 
 
-def start_ranks(ranks, *arguments, hooks=()):
+def _print_to(path):
+    with Path(path).open("a") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+
+
+def environments_of(ranks):
+    """For each rank of a job, the variables that a launcher would give it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    environments = (
+    return [
         {name: str(value) for name, value in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()}
         for rank in range(ranks)
-    )
-    return [Command(*arguments, hooks=hooks, environment=each) for each in environments]
+    ]
+
+
+def start_ranks(ranks, *arguments, hooks=()):
+    return [Command(*arguments, hooks=hooks, environment=variables) for variables in environments_of(ranks)]
 
 
 def on_ranks(ranks, *arguments, hooks=(), status=0):
@@ -116,6 +139,23 @@ def signal_at(number, which=signal.SIGKILL, events=("open", "os.rename", "os.rem
             os.kill(os.getpid(), which)
 
     sys.addaudithook(hook)
+
+
+def kill_at_write(number):
+    """Kill this process just before its nth change to the disk. Two folders are exchanged through ctypes."""
+    writes = count()
+
+    def hook(event, arguments):
+        is_write = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (is_write or event in ("os.rename", "os.remove", "os.mkdir", "ctypes.dlopen")) and next(writes) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+def print_nothing():
+    """Keep the command's own output from being the file that meets a limit on size."""
+    _print_to(os.devnull)
 
 
 def without_on_rank_1(what):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +13,7 @@ from ccl_dist.cli import main
 from ccl_dist.core.config_files import Request
 from ccl_dist.core.errors import UserError, code_of
 from ccl_dist.data.sources import load_dataset
+from ccl_dist.metrics.leakage import ATTACKERS
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.run import run as run_config
 from ccl_dist.training.runtime import local_runtime
@@ -47,6 +49,11 @@ def trainer_of(*arguments):
     with local_runtime(settings.train) as runtime:
         components = components_of(settings)
         yield components.trainer(start(components, runtime.device)[0], runtime)
+
+
+def linear_attacker_alone():
+    """A context for tests that read no other attacker's figures. The others take most of a small run's time."""
+    return patch.dict(ATTACKERS, {"linear": ATTACKERS["linear"]}, clear=True)
 
 
 def ccl(*arguments):

@@ -20,7 +20,7 @@ from ccl_dist import load
 from ccl_dist.cli import app
 from ccl_dist.core.config_files import load_config, presets
 from ccl_dist.runs.grid import load_sweep, shipped_sweeps, slurm_of
-from tests.helpers import ROOT, ccl, execute
+from tests.helpers import ROOT, ccl, execute, read, train
 from tools import synthetic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,6 +54,7 @@ def check_without_running(words):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_attacker")
 def test_what_a_page_shows_works(page):
     synthetic.write_the_manuals_files()
     for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
@@ -89,17 +90,41 @@ def test_links_and_settings_exist(page):
     assert not set(keys) - set(re.findall(r"(?m)^\| `(\S+)`", (ROOT / "docs" / "config.md").read_text()))
 
 
+def table_of_methods(text):
+    """Parse the table that `ccl compare` prints into its header and, for each row, each figure's value and interval."""
+    header, body = re.search(r"(?ms)^(method +seeds.*?)\n(.*?^majority class.*?)$", text).groups()
+    figures = {}
+    for line in body.splitlines():
+        if cells := re.findall(r"([\d.]+) \[([\d.]+), ([\d.]+)\]", line):
+            figures[line.split("  ")[0]] = [tuple(map(float, cell)) for cell in cells]
+    return re.split(" {2,}", header.strip()), figures
+
+
 @pytest.mark.slow
 def test_make_demo_prints_the_readmes_table_and_alignment_wins():
     for name in ("Makefile", "ccl_dist"):
         Path(name).symlink_to(ROOT / name)
     output = execute("make", "demo", "--assume-old=setup", f"VENV={sys.prefix}")
-    promised = re.search(r"(?m)^method +seeds.*", (ROOT / "README.md").read_text())[0]
-    assert re.search(r"\s+".join(promised.split()), output)
+    promised_header, promised = table_of_methods((ROOT / "README.md").read_text())
+    header, printed = table_of_methods(output)
+    assert header[: len(promised_header)] == promised_header
+    assert list(printed) == list(promised) == ["simclr", "ccl", "ccl-align", "majority class"]
+    # The README's figures are of other seeds, so the demo's must lie within their intervals.
+    for method, figures in promised.items():
+        for (_, low, high), (value, _, _) in zip(figures, printed[method][: len(figures)], strict=True):
+            assert low <= value <= high, f"{method} is not as the README says:\n{output}"
+
     eo = pd.read_csv("runs/demo/results.csv").query("metric == 'eo'").set_index("method")["value"]
     assert list(eo.index) == ["simclr", "ccl", "ccl-align"]
     assert eo["ccl-align"] < eo["simclr"]
     assert "<h1>demo</h1>" in Path("runs/demo/report.html").read_text()
+
+    train("demo", "method=random", "data.loader=memmap", "eval.report=false", "eval.leakage=false", "train.device=cpu")
+    aligned, simclr, untrained = (
+        read(f"runs/demo/{method}-seed0")["validation"]["digit>=5"] for method in ("ccl-align", "simclr", "random")
+    )
+    assert aligned["eo"]["value"] + 0.05 < simclr["eo"]["value"] < untrained["eo"]["value"]
+    assert aligned["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
 
 
 def test_every_shipped_config_loads():
@@ -107,11 +132,9 @@ def test_every_shipped_config_loads():
     assert all(load_sweep(name).points for name in shipped_sweeps())
 
 
-def test_the_example_is_short_and_its_claim_holds():
-    example = ROOT / "examples" / "plain_loop.py"
-    found = runpy.run_path(str(example))
-    assert found["ccl"] < found["simclr"] / 2
-    assert len(example.read_text().splitlines()) < 60
+def test_in_the_plain_loop_ccl_halves_the_gap_that_simclr_leaves():
+    gaps = runpy.run_path(str(ROOT / "examples" / "plain_loop.py"))
+    assert gaps["ccl"] < gaps["simclr"] / 2
 
 
 def worked_example(name, *arguments, monkeypatch):

@@ -1,5 +1,6 @@
 """The commands behind the measured figures. No test asks for a speed."""
 
+import multiprocessing
 import re
 import shlex
 import sys
@@ -10,6 +11,7 @@ import pytest
 from fairlearn.metrics import demographic_parity_difference
 
 from ccl_dist.core.config_files import CONFIGS
+from tests.forks import FORKED
 from tests.helpers import ROOT, ccl, execute
 from tools import gpu_report
 from tools.benchmark.timing import Bench
@@ -18,17 +20,86 @@ from tools.results.peer import Peer
 from tools.synthetic import people
 
 
-@pytest.mark.parametrize("case", ["loss", "views", "adapt", "epoch", "adult", "reading", "serving", "world", "workers"])
-@pytest.mark.slow
-def test_a_benchmark_gives_a_figure_for_each_contender(case, tmp_path, monkeypatch):
+@pytest.fixture
+def benchmark(tmp_path, monkeypatch):
+    """A function that runs one round of a benchmark at tiny sizes. Its processes are forks, which start at once."""
     monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")
-    header, rows = import_module(f"tools.benchmark.{case}").run(Bench("cpu", 1, None, tmp_path, smoke=True))
-    assert len(rows) > 1
-    for row in rows:
-        assert len(row) == len(header)
-    values = [float(re.match(r"[\d.]+", row[-1])[0]) for row in rows]
-    assert max(values) > 0
-    assert len({tuple(row[:-1]) for row in rows}) == len(rows), "each contender has one line"
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _=None: FORKED)
+
+    def run(case):
+        header, rows = import_module(f"tools.benchmark.{case}").run(Bench("cpu", 1, None, tmp_path, smoke=True))
+        assert all(len(row) == len(header) for row in rows)
+        assert len({tuple(row[:-1]) for row in rows}) == len(rows), "each contender has one line"
+        return rows
+
+    return run
+
+
+def before_rounding(cell):
+    """The least and the most that a figure can have been. Over one round, its median and its range are one number."""
+    median, least, most = re.fullmatch(r"([\d,.]+) \((.+) to (.+)\)", cell).groups()
+    assert median == least == most
+    value = float(median.replace(",", ""))
+    half_a_digit = 0.5 * 10 ** -len(median.partition(".")[2])
+    return value - half_a_digit, value + half_a_digit
+
+
+def assert_is_ratio(ratio, numerator, denominator):
+    """Check that two cells hold positive figures, and that `ratio` is their ratio as far as rounding can tell."""
+    low, high = before_rounding(ratio)
+    top_low, top_high = before_rounding(numerator)
+    bottom_low, bottom_high = before_rounding(denominator)
+    assert top_low > 0 and bottom_low > 0
+    assert low <= top_high / bottom_low and top_low / bottom_high <= high, (ratio, numerator, denominator)
+
+
+RACES = {
+    "views": ["kornia", "ours", "ours, compiled", "two plain float copies"],
+    "adapt": ["the bare network, fp32", "ours"],
+    "epoch": ["lightly", "ours", "the bare encoder"],
+    "adult": ["plain PyTorch", "ours", "the bare encoder"],
+    "workers": ["one", "two", "two that share nothing"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", RACES)
+def test_a_race_gives_each_contenders_speed_and_its_ratio_to_the_firsts(case, benchmark):
+    names, speeds, ratios = zip(*benchmark(case), strict=True)
+    assert [name.replace("bf16", "fp32") for name in names] == RACES[case]  # the precision depends on the processor
+    for ratio, speed in zip(ratios, speeds, strict=True):
+        assert_is_ratio(ratio, speed, speeds[0])
+
+
+@pytest.mark.slow
+def test_the_loss_is_timed_beside_its_peer_at_each_size(benchmark):
+    rows = benchmark("loss")
+    assert [row[0] for row in rows] == ["256", "64", "64"]
+    for _, _, theirs, ours, ratio in rows:
+        assert_is_ratio(ratio, theirs, ours)
+
+
+@pytest.mark.slow
+def test_reading_is_timed_beside_pandas_at_each_width(benchmark):
+    rows = benchmark("reading")
+    assert [row[1] for row in rows] == ["130", "60", "120", "240"]
+    for _, _, theirs, ours, ratio in rows:
+        assert_is_ratio(ratio, ours, theirs)
+
+
+@pytest.mark.slow
+def test_serving_is_timed_beside_scikit_learn_with_and_without_text(benchmark):
+    rows = benchmark("serving")
+    assert [row[0] for row in rows] == ["0", "32"]
+    assert all(before_rounding(time)[0] > 0 for _, *times in rows for time in times)
+
+
+@pytest.mark.slow
+def test_a_rank_of_a_large_world_is_timed_beside_one_of_a_small_one(benchmark):
+    (_, few), (_, many), (_, ratio), (terms, megabytes) = benchmark("world")
+    assert_is_ratio(ratio, many, few)
+    assert terms == "the terms of cluster, MB"
+    assert megabytes.isdecimal()
 
 
 def test_every_planned_experiment_loads_and_has_folders_of_its_own():

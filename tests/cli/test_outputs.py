@@ -2,7 +2,8 @@
 
 import os
 import shutil
-import sys
+import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 
 from ccl_dist import FairEncoder, load
+from tests.forks import Command, kill_at_write, limit_files_to, print_nothing
 from tests.helpers import CCL, assert_reported, ccl, dataset, execute, read, refused, train
 from tools import synthetic
 
@@ -93,38 +95,6 @@ def test_embed_replaces_its_own_array_and_leaves_the_users_file_beside_it(runs):
     assert Path("x.files.csv").read_text() == "mine"
 
 
-KILLER = """
-import os, resource, shutil, signal, sys
-from pathlib import Path
-import ccl_dist.model.export, ccl_dist.tables.writing
-from ccl_dist.cli import main
-
-def attempt(name, prepare):
-    shutil.copytree("before", name)
-    if pid := os.fork():
-        return os.waitpid(pid, 0)[1]
-    prepare()
-    try:
-        main([each.replace("OUT", name) for each in sys.argv[1:]])
-    except SystemExit as end:
-        os._exit(end.code)
-
-def kill_at(count):
-    writes = iter(range(10**6))
-    def hook(event, arguments):
-        is_write = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if (is_write or event in ("os.rename", "os.remove", "os.mkdir", "ctypes.dlopen")) and next(writes) == count:
-            os.kill(os.getpid(), signal.SIGKILL)
-    sys.addaudithook(hook)
-
-for size in (100, 5000):
-    assert attempt(f"try-full{size}", lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
-count = 0
-while attempt(f"try-{count}", lambda: kill_at(count)):
-    count += 1
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "out"),
@@ -137,10 +107,19 @@ def test_a_kill_at_any_write_or_a_full_disk_leaves_the_old_output_or_the_new(run
     def visible(folder):
         return {name: each for name, each in contents(f"{folder}/model").items() if not name.startswith(".")}
 
+    def attempt(folder, *hooks):
+        shutil.copytree("before", folder)
+        return Command(*arguments("b", folder), hooks=hooks).status()
+
     for run, folder in (("a", "before"), ("b", "after")):
         assert ccl(*arguments(run, folder)) == 0
         Path(folder, "model", "notes.txt").write_text("mine")
-    execute(sys.executable, "-c", KILLER, *arguments("b", "OUT"))
+    for size in (100, 5000):
+        assert attempt(f"try-full{size}", print_nothing, partial(limit_files_to, size)) != 0
+    kills = 0
+    while status := attempt(f"try-{kills}", partial(kill_at_write, kills)):
+        assert status == -signal.SIGKILL
+        kills += 1
     tries = list(Path().glob("try-*"))
     assert len(tries) > 4
     assert {[visible("before"), visible("after")].index(visible(folder)) for folder in tries} == {0, 1}
@@ -181,6 +160,7 @@ def test_people_are_no_input_and_stay_in_one_split(table_run, repeats):
 
 
 @pytest.mark.filterwarnings(r"ignore:\[")
+@pytest.mark.usefixtures("one_attacker")
 def test_a_planted_name_in_a_table_is_in_no_output(table_run):
     (loans := customers([3])).to_csv("t.csv", index=False)
     run = train(*table_run, "data.path=t.csv", "train.max_steps=2", "eval.report=true", "data.bins=4")

@@ -130,14 +130,16 @@ def test_a_threshold_shift_serves_where_the_inputs_hide_the_group():
     assert model.score(new_x, new_y) > cuts.eq(new_y, axis=0).mean()[gaps <= 0.05].max() - 0.01
 
 
-@pytest.mark.parametrize("digits", [8, 0], ids=["fine inputs", "coarse inputs"])
-def test_oversampled_rows_are_no_further_evidence_and_do_not_change_the_population(digits):
+@pytest.mark.parametrize(
+    ("digits", "code"), [(8, "copies"), (0, "too-few-to-certify")], ids=["fine inputs", "coarse inputs"]
+)
+def test_oversampled_rows_are_no_further_evidence_and_do_not_change_the_population(digits, code):
     x = (3 * X).round(digits)
     rows = np.append(np.arange(4000), np.random.default_rng(0).choice(np.flatnonzero(Y), 3000))
     oversampled = {"X": x.iloc[rows], "y": Y[rows], "sensitive_features": GROUP[rows]}
     plain = linear(max_dp=0.04).fit(x, Y, sensitive_features=GROUP)
     assert plain.certificate_.rows == pytest.approx(2400, abs=4), "rows that are alike by chance all count"
-    with refused("copies"):
+    with refused(code, "If equal rows are copies"):
         linear(max_dp=0.04).fit(**oversampled)
 
     with warned("copies"):

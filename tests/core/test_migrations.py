@@ -43,10 +43,24 @@ def every(*patterns):
     return pytest.mark.parametrize(("stored", "name"), cases, indirect=["stored"])
 
 
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    """A function that gives the folder of a release's files, and unpacks each archive only once."""
+
+    @cache
+    def unpack(release):
+        folder = tmp_path_factory.mktemp(release)
+        shutil.unpack_archive(released(release), folder, filter="data")
+        synthetic.image_folder(folder / "pictures", 3)
+        return folder
+
+    return unpack
+
+
 @pytest.fixture(params=RELEASES)
-def stored(request):
-    shutil.unpack_archive(released(request.param), filter="data")
-    synthetic.image_folder(Path("pictures"), 3)
+def stored(request, unpacked):
+    """Copy a release's files into the test's own folder."""
+    shutil.copytree(unpacked(request.param), ".", dirs_exist_ok=True)
 
 
 def assert_answers(frame, name):

@@ -86,7 +86,7 @@ def test_celebas_lists_may_have_any_line_ends(end):
         (
             "list_attr_celeba.txt",
             lambda _: b"<!DOCTYPE html><title>Quota exceeded",
-            ["damaged-dataset", "list_attr_celeba.txt", "web page"],
+            ["web-page", "list_attr_celeba.txt"],
         ),
         ("list_attr_celeba.txt", lambda content: content[:-24], ["damaged-dataset", "list_attr_celeba.txt", "60 rows"]),
         ("list_attr_celeba.txt", lambda content: content[:-6], ["damaged-dataset", "000060.jpg"]),

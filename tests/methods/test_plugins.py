@@ -11,7 +11,8 @@ import torch
 
 from ccl_dist import load
 from ccl_dist.core.config_files import dump_config, load_config
-from tests.helpers import ROOT, TRAIN, ccl, config, curve, execute, launcher, read, refused, train, weights
+from tests.forks import on_ranks
+from tests.helpers import ROOT, ccl, config, curve, read, refused, train, weights
 
 MINE = """
 from pathlib import Path
@@ -148,7 +149,7 @@ def test_mistakes_are_named(changes, expected, table_run):
 @pytest.mark.slow
 def test_plug_ins_run_on_two_ranks_as_on_one(table_run):
     arguments = [*table_run, *TERM, *ENCODER, *DATASET, "train.optimizer=sgd", "train.log_every=1"]
-    execute(*launcher(2), TRAIN, *arguments, "out=two")
+    on_ranks(2, "train", *arguments, "out=two")
     assert read("two")["world_size"] == 2
     two, one = (dict(curve(run, "terms/mine")) for run in ("two", train(*arguments)))
     assert two == pytest.approx(one, rel=1e-4)

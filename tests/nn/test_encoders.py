@@ -33,7 +33,8 @@ def test_global_batch_norm_in_one_process_is_torchs(layout, dtype):
 def test_a_resnet_starts_from_torchvisions_weights_and_loads_back_into_it(name, image_run):
     theirs = getattr(torchvision.models, name)()
     save_file(theirs.state_dict(), "start.safetensors")
-    run = train(*image_run, f"model.encoder={name}", "model.weights=start.safetensors", "train.max_steps=1")
+    one_step = ["train.max_steps=1", "data.label=null"]  # without a label, no probe is fitted
+    run = train(*image_run, f"model.encoder={name}", "model.weights=start.safetensors", *one_step)
     trained = load_file(run / "encoder.safetensors")
     assert 0 < (trained["conv1.weight"] - theirs.conv1.weight).abs().max() < 0.003
 
@@ -68,17 +69,17 @@ def test_unusable_weights_are_refused(name, expected, image_run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "size", "setting"),
+    ("name", "size", "expected"),
     [
         ("swin_tiny_patch4_window7_224", 128, None),
         ("beit_base_patch16_224", 64, None),
-        ("cait_xxs24_224", 64, "data.image_size=224"),
-        ("maxvit_pico_rw_256", 72, "data.image_size"),
-        ("inception_v3", 64, "data.image_size"),
+        ("cait_xxs24_224", 64, ["weights-misfit", "data.image_size=224"]),
+        ("maxvit_pico_rw_256", 72, ["input-shape", "data.image_size"]),
+        ("inception_v3", 64, ["input-shape", "data.image_size"]),
     ],
 )
-def test_pretrained_weights_take_another_size_or_name_their_own(name, size, setting):
+def test_pretrained_weights_take_another_size_or_name_their_own(name, size, expected):
     save_file({key: each.contiguous() for key, each in timm.create_model(name).state_dict().items()}, "w.safetensors")
-    with refused("input-shape", setting) if setting else nullcontext():
+    with refused(*expected) if expected else nullcontext():
         encoder = Finder(ModelConfig(encoder=name, weights="w.safetensors"), (3, size, size)).find().build()
         assert encoder(torch.rand(2, 3, size, size)).isfinite().all()

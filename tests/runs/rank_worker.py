@@ -1,23 +1,18 @@
-"""The jobs of test_ranks.py: python -m tests.runs.rank_worker FOLDER DEVICE CONFIG [key=value ...]"""
+"""What each rank computes for test_ranks.py."""
 
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-import timm  # noqa: F401 (imports take longer than the steps, so the ranks are forked after them)
 import torch
-from torch.multiprocessing import start_processes
 
 from ccl_dist import ConditionalInfoNCE, Term
-from ccl_dist.core.machine import spare_the_collector
 from ccl_dist.data.loader import embed
 from ccl_dist.nn import distributed
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.runs.replicas import start_runtime
 from ccl_dist.training.startup import start
 from tests.helpers import ROOT, config
-from tools.benchmark.ranks import job
 
 CASES = {
     "ccl": [],
@@ -113,8 +108,8 @@ def half_precision_sum(device):
     return distributed.gather_rows(x.grad.float() - 256, [1] * distributed.world_size()).tolist()
 
 
-def one_rank(rank, environments, folder, device, *arguments):
-    os.environ.update(environments[rank])
+def one_rank(folder, device, *arguments):
+    """Take a step of every case. Rank 0 saves the results in `folder`, under the number of ranks."""
     arguments = [*arguments, f"train.device={device}", "train.precision=fp32"]
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     if device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
@@ -132,9 +127,3 @@ def one_rank(rank, environments, folder, device, *arguments):
         if distributed.is_main():
             torch.save(results, f"{folder}/{ranks}")
         runtime.leave()
-
-
-if __name__ == "__main__":
-    spare_the_collector()
-    for ranks in CUTS:
-        start_processes(one_rank, (job(ranks), *sys.argv[1:]), ranks, start_method="fork")

@@ -1,17 +1,19 @@
 """Runs that are stopped, damaged, changed or contended for."""
 
-import resource
+import os
 import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 from ccl_dist.core.run_folder import RunFolder
-from tests.helpers import CCL, TRAIN, assert_reported, ccl, curve, execute, launcher, read, refused, train, weights
+from tests.forks import Command, limit_files_to
+from tests.helpers import TRAIN, assert_reported, ccl, curve, launcher, read, refused, train, weights
 from tools import fault_campaign, synthetic
 from tools.local_slurm import wait_for
 
@@ -36,14 +38,17 @@ def training(*command):
 @pytest.mark.slow
 def test_a_signal_saves_and_the_run_goes_on_exactly(number, table_run):
     arguments = [*table_run, *LONG, "train.log_every=1"]
-    with training(*CCL, "train", *arguments) as (job, _):
+    command = Command("train", *arguments)
+    try:
+        wait_for(lambda: RunFolder(Path("run")).saved_step() or not command.process.is_alive(), "a checkpoint", 120)
         with refused("busy"):
             train(*arguments)
-        job.send_signal(number)
-        assert job.wait(60) == 1
+    finally:
+        os.kill(command.process.pid, number)
+    assert command.status(60) == 1, command.output
     status = read("run", "run.json")
     assert status["state"] == "stopped"
-    assert_reported(Path("output.txt").read_text(), "stopped", number.name, f"at step {status['step']:,}")
+    assert_reported(command.output, "stopped", number.name, f"at step {status['step']:,}")
     end = f"train.max_steps={status['step'] + 10}"
     resumed, whole = (train(*arguments, end), train(*arguments, end, "out=whole", "train.checkpoint_every=9999"))
     assert weights(resumed) == weights(whole)
@@ -107,11 +112,9 @@ def test_a_broken_checkpoint_falls_back_to_the_one_before(damage, table_run, cap
 def test_a_full_disk_keeps_the_last_good_checkpoint(table_run):
     arguments = [*table_run, "train.checkpoint_every=5", "out=run"]
     train(*arguments, "train.max_steps=5")
-
-    def no_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-    assert_reported(execute(*CCL, "train", *arguments, status=1, preexec_fn=no_room), "disk-full", "checkpoints")
+    full = Command("train", *arguments, hooks=[partial(limit_files_to, 20_000)])
+    assert full.status() == 1, full.output
+    assert_reported(full.output, "disk-full", "checkpoints")
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000000005.safetensors"]
     assert weights(train(*arguments)) == weights(train(*arguments, "out=whole"))
 

@@ -67,16 +67,6 @@ def test_ffcv_and_memmap_give_equal_weights(image_run):
     assert weights(runs[0]) == weights(runs[1])
 
 
-@pytest.mark.slow
-def test_alignment_shrinks_the_demos_gap():
-    quick = ["demo", "data.loader=memmap", "eval.report=false", "eval.leakage=false", "train.device=cpu"]
-    aligned, simclr, untrained = (
-        read(train(*quick, f"method={m}"))["validation"]["digit>=5"] for m in ("ccl-align", "simclr", "random")
-    )
-    assert aligned["eo"]["value"] + 0.05 < simclr["eo"]["value"] < untrained["eo"]["value"]
-    assert aligned["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_conditioning_narrows_the_gap_where_the_group_is_the_loudest_signal(seed, table_run):
     """Sex is a shortcut in training. A narrow SimCLR encoder spends an output on it, which CCL has no use for."""

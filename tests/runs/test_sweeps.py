@@ -7,7 +7,8 @@ import pytest
 from ccl_dist.core.run_folder import find_runs
 from ccl_dist.report.experiment import experiments
 from ccl_dist.runs.grid import load_sweep, shipped_sweeps
-from tests.helpers import CCL, assert_reported, ccl, execute, read, refused, train
+from tests.forks import Command
+from tests.helpers import assert_reported, ccl, read, refused, train
 
 
 def sweep(text, *overrides):
@@ -118,7 +119,8 @@ def test_the_doctor_tries_things_out_and_names_remedies(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("CCL_CACHE", "file/cache")
     monkeypatch.setenv("PATH", "/nowhere")
-    output = execute(*CCL, "doctor", status=1)
+    doctor = Command("doctor")
+    assert doctor.status() == 1, doctor.output
     for expected in (
         "ok    collectives: ",
         "ok    FFCV: writes and reads",
@@ -126,7 +128,7 @@ def test_the_doctor_tries_things_out_and_names_remedies(monkeypatch):
         "FAIL  cache",
         "Set $CCL_CACHE",
     ):
-        assert expected in output
+        assert expected in doctor.output
 
 
 @pytest.mark.slow

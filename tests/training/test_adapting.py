@@ -13,21 +13,8 @@ from safetensors.torch import load_file
 
 from ccl_dist import load
 from ccl_dist.tables.splits import Split
-from tests.helpers import (
-    ROOT,
-    TRAIN,
-    assert_reported,
-    ccl,
-    codes,
-    config,
-    curve,
-    dataset,
-    execute,
-    launcher,
-    read,
-    train,
-    weights,
-)
+from tests.forks import on_ranks
+from tests.helpers import ROOT, assert_reported, ccl, codes, config, curve, dataset, read, train, weights
 from tools import synthetic
 
 PARTS = {
@@ -78,7 +65,7 @@ def test_what_is_frozen_stays_takes_no_room_and_the_run_resumes_exactly(part, ad
 @pytest.mark.ffcv
 def test_two_ranks_with_ffcv_end_where_one_process_does(adapting):
     arguments = [*adapting, "model.lora_rank=2", "train.optimizer=sgd", "train.lr=0.05"]
-    printed = execute(*launcher(2), TRAIN, *arguments, "data.loader=ffcv", "data.cache_dir=two", "out=two")
+    printed = on_ranks(2, "train", *arguments, "data.loader=ffcv", "data.cache_dir=two", "out=two")
     assert "2 rank(s)" in printed and "loader ffcv" in printed
     one, two = (load_file(Path(run, "encoder.safetensors")) for run in (train(*arguments), "two"))
     torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-4)

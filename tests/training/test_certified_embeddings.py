@@ -13,9 +13,9 @@ from ccl_dist import FairEncoder, load
 from ccl_dist.constraints.variation import Judges
 from ccl_dist.nn.codebook import fit_codebook
 from ccl_dist.tables.categories import Categories
-from tests.helpers import ccl, read, refused, train
+from tests.helpers import ccl, linear_attacker_alone, read, refused, train
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:\[")
+pytestmark = [pytest.mark.filterwarnings(r"ignore:\["), pytest.mark.usefixtures("one_attacker")]
 QUICK = {"train.max_steps": 40, "model.width": 16, "train.batch_size": 128}
 
 
@@ -41,9 +41,11 @@ def worst_dp(embeddings):
 
 @pytest.fixture(scope="module")
 def encoders():
-    return [FairEncoder(max_dp=0.25, settings=QUICK).fit(X, y, sensitive_features=GROUP) for y in (None, Y)]
+    with linear_attacker_alone():
+        return [FairEncoder(max_dp=0.25, settings=QUICK).fit(X, y, sensitive_features=GROUP) for y in (None, Y)]
 
 
+@pytest.mark.xdist_group("certified")
 def test_the_worst_classifier_keeps_to_the_bound_where_the_plain_embedding_breaks_it(encoders):
     for encoder in encoders:
         z, certificate = encoder.transform(NEW_X), encoder.certificate_
@@ -53,6 +55,7 @@ def test_the_worst_classifier_keeps_to_the_bound_where_the_plain_embedding_break
     assert worst_dp(FairEncoder(settings=QUICK).fit(X[:1500], sensitive_features=GROUP[:1500]).transform(NEW_X)) > 0.3
 
 
+@pytest.mark.xdist_group("certified")
 def test_a_label_is_kept_if_it_is_given(encoders):
     def accuracy(encoder):
         return pd.crosstab(codes_of(encoder.transform(NEW_X)), NEW_Y).max(axis=1).sum() / len(NEW_Y)
@@ -61,6 +64,7 @@ def test_a_label_is_kept_if_it_is_given(encoders):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("certified")
 def test_the_certificate_and_the_codes_travel_with_the_model(encoders):
     (encoder := encoders[1]).save("saved", onnx=True)
     assert str(encoder.certificate_) in Path("saved/README.md").read_text()

@@ -24,7 +24,7 @@ from tools.synthetic import people
 QUICK = {"train.max_steps": 3, "train.device": "cpu"}
 PEOPLE = people(300)
 X, SEX, REPAID = PEOPLE[["age", "income", "region"]], PEOPLE["sex"], PEOPLE["repaid"]
-pytestmark = pytest.mark.filterwarnings(r"error:\[no-groups\]")
+pytestmark = [pytest.mark.filterwarnings(r"error:\[no-groups\]"), pytest.mark.usefixtures("one_attacker")]
 
 
 def fitted(inputs=X, groups=SEX, **arguments):

@@ -15,7 +15,8 @@ from ccl_dist.metrics.probes import Labelled
 from ccl_dist.metrics.scored import Embedded
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.sizing import Sizing
-from tests.helpers import TRAIN, ccl, config, dataset, execute, launcher, read, refused, train, weights
+from tests.forks import on_ranks
+from tests.helpers import ccl, config, dataset, read, refused, train, weights
 from tools import synthetic
 
 RNG = np.random.default_rng(0)
@@ -86,6 +87,7 @@ def test_bad_embeddings_are_refused(array, expected, embeddings):
         train(*embeddings, "data.path=bad.npy")
 
 
+@pytest.mark.usefixtures("one_attacker")
 def test_fair_encoder_takes_a_wide_array_as_embeddings():
     encoder = FairEncoder(settings={"train.max_steps": 2}).fit(VECTORS, sensitive_features=GROUP)
     assert [feature.kind for feature in encoder.model_.first.preprocessing.features] == ["vector"]
@@ -164,7 +166,7 @@ def test_fine_tuning_moves_the_backbone_a_little_and_resumes_exactly(on_a_backbo
 
 @pytest.mark.slow
 def test_ranks_share_the_extraction_and_fine_tune_together(on_a_backbone):
-    execute(*launcher(2), TRAIN, *on_a_backbone, "model.fine_tune=true", "eval.leakage=true", "data.cache_dir=two")
+    on_ranks(2, "train", *on_a_backbone, "model.fine_tune=true", "eval.leakage=true", "data.cache_dir=two")
     train(*on_a_backbone, "data.cache_dir=one", "out=alone")
     (two,), (one,) = (Path(cache).glob("shards/features-*/*.bin") for cache in ("two", "one"))
     np.testing.assert_allclose(np.fromfile(two, np.float32), np.fromfile(one, np.float32), atol=1e-5)

@@ -35,6 +35,7 @@ def test_the_eraser_is_leace():
     np.testing.assert_allclose(fit_eraser(x, groups)(x), peer(torch.tensor(x).double()), atol=1e-3)
 
 
+@pytest.mark.usefixtures("one_attacker")
 def test_erasure_defeats_the_linear_probe_and_travels_with_the_export(large):
     plain, erased = (train(*large, "eval.leakage=true", f"eval.erase={on}", f"out={on}") for on in (False, True))
     assert read(plain)["leakage"]["linear_auc"]["low"] > 0.8
@@ -87,6 +88,7 @@ def test_a_balanced_head_gains_balanced_accuracy(large):
 
 @pytest.mark.parametrize("change", ["loss.align=mmd", "loss.align=sinkhorn", "data.known_fraction=0.3"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_attacker")
 def test_alignment_hides_the_attribute_and_weight_zero_does_not(change, large):
     arguments = [*large, "method=ccl-align", change, "eval.leakage=true", "train.lr=0.01", "train.batch_size=128"]
     off, on = (read(train(*arguments, f"loss.align_weight={weight}", f"out={weight}")) for weight in (0, 20))
