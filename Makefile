@@ -33,23 +33,34 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# Three workers keep two cores busy, since the tests of SLURM and of lost ranks mostly wait.
 test: lint docs
 	tools/system_packages.sh slurmctld slurmd slurm-client munge iproute2 chromium texlive-latex-recommended || true
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not cuda" --durations 8
+	$(BIN)/pytest -n 3 --dist loadgroup -m "not cuda" --durations 8
 
-# What runs within one process, on small made-up data.
-QUICK := -n 2 --dist worksteal -q -m "not (slow or cuda or ffcv or slurm or browser or tex or real_data)"
+# The tests that start no process, and take little time on small made-up data.
+SMALL := -q -m "not (slow or cuda or ffcv or slurm or browser or tex or real_data)"
+
+# Of those, the maths, the config, the reading of tables and a step of each method. They take a minute in one process.
+QUICK := \
+	tests/constraints/test_bounds.py \
+	$(addprefix tests/core/test_,config.py errors.py) \
+	$(addprefix tests/data/test_,decoding.py sampler.py views.py) \
+	$(addprefix tests/methods/test_,baselines.py clustering.py dependence.py every_method.py) \
+	$(addprefix tests/metrics/test_,classification.py clustering.py robustness.py) \
+	$(addprefix tests/nn/test_,alignment.py bounds.py clusters.py contrastive.py) \
+	$(addprefix tests/tables/test_,checks.py dataset.py formats.py splits.py typed_tables.py)
 test-quick: setup
-	$(BIN)/pytest $(QUICK)
+	$(BIN)/pytest $(SMALL) $(QUICK)
 
-# The same, on the lowest version of each dependency that pyproject.toml allows.
+# All the small tests, on the lowest version of each dependency that pyproject.toml allows.
 # One stored sample is left out, since the later scikit-learn that pickled it is needed to use it.
 LOWEST ?= .venv-lowest
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml >$(LOWEST)/floors.txt
 	$(LOWEST)/bin/pip install --constraint $(LOWEST)/floors.txt --editable '.[dev]'
-	$(LOWEST)/bin/pytest $(QUICK) -k 'not linear.joblib'
+	$(LOWEST)/bin/pytest -n 2 --dist worksteal $(SMALL) -k 'not linear.joblib'
 
 # Needs the test tools, but no FFCV or network. It takes .venv if there is one, and otherwise the active Python.
 test-gpu:

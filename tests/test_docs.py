@@ -54,7 +54,6 @@ def check_without_running(words):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 @pytest.mark.slow
-@pytest.mark.usefixtures("one_attacker")
 def test_what_a_page_shows_works(page):
     synthetic.write_the_manuals_files()
     for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
