@@ -115,7 +115,7 @@ def _of_baselines(configuration: Configuration, task: str) -> str:
 
     To stay short, all comparisons but the first name only the detectable differences.
     """
-    sentences = []
+    sentences: list[str] = []
     for pairing in evidence.pairings(configuration, task):
         named = {
             METRICS[metric].title: change

@@ -21,7 +21,7 @@ from ccl_dist.core import config_files
 from ccl_dist.core.config_files import Request
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.runs.grid import Slurm, load_sweep, plan_comparison
-from tests.helpers import ROOT, ccl, read, released, train
+from tests.helpers import ROOT, assert_reported, ccl, read, released, train
 from tools import synthetic
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in (ROOT / "tests" / "released").iterdir())
@@ -43,10 +43,24 @@ def every(*patterns):
     return pytest.mark.parametrize(("stored", "name"), cases, indirect=["stored"])
 
 
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    """A function that gives the folder of a release's files, and unpacks each archive only once."""
+
+    @cache
+    def unpack(release):
+        folder = tmp_path_factory.mktemp(release)
+        shutil.unpack_archive(released(release), folder, filter="data")
+        synthetic.image_folder(folder / "pictures", 3)
+        return folder
+
+    return unpack
+
+
 @pytest.fixture(params=RELEASES)
-def stored(request):
-    shutil.unpack_archive(released(request.param), filter="data")
-    synthetic.image_folder(Path("pictures"), 3)
+def stored(request, unpacked):
+    """Copy a release's files into the test's own folder."""
+    shutil.copytree(unpacked(request.param), ".", dirs_exist_ok=True)
 
 
 def assert_answers(frame, name):
@@ -140,7 +154,7 @@ def test_a_changed_preset_replaces_no_results_unasked(table_run, capsys, monkeyp
     before = read(train(*arguments))
     Path("shipped.yaml").write_text("eval: {balanced: false}")
     assert ccl("train", *arguments) == 2
-    assert "eval.balanced=True" in capsys.readouterr().err
+    assert_reported(capsys.readouterr().err, "other-results", "eval.balanced=True")
     assert read("run") == before
     assert ccl("train", *arguments, "eval.balanced=false") == 0
     assert read("run") != before
@@ -200,4 +214,4 @@ def test_a_newer_format_is_refused(stored, file, command, capsys):
             metadata = {"ccl_dist": json.dumps(json.loads(checkpoint.metadata()["ccl_dist"]) | {"format": 999})}
         path.write_bytes(save(load_file(path), metadata))
     assert ccl(*command.split()) == 2
-    assert re.search(r"has format 999.*Upgrade ccl-dist", capsys.readouterr().err)
+    assert_reported(capsys.readouterr().err, "newer-format", "999")

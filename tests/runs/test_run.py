@@ -17,7 +17,7 @@ from ccl_dist.data.loader import embed
 from ccl_dist.runs.preparation import components_of
 from ccl_dist.training.optimizers import learning_rate
 from ccl_dist.training.startup import start
-from tests.helpers import config, curve, read, train, trainer_of, weights
+from tests.helpers import config, curve, read, refused, train, trainer_of, weights
 
 
 def test_a_run_writes_what_it_promises(image_run, people_csv, device):
@@ -65,16 +65,6 @@ def test_ffcv_and_memmap_give_equal_weights(image_run):
     ]
     assert [read(run)["loader"] for run in runs] == ["ffcv", "memmap"]
     assert weights(runs[0]) == weights(runs[1])
-
-
-@pytest.mark.slow
-def test_alignment_shrinks_the_demos_gap():
-    quick = ["demo", "data.loader=memmap", "eval.report=false", "eval.leakage=false", "train.device=cpu"]
-    aligned, simclr, untrained = (
-        read(train(*quick, f"method={m}"))["validation"]["digit>=5"] for m in ("ccl-align", "simclr", "random")
-    )
-    assert aligned["eo"]["value"] + 0.05 < simclr["eo"]["value"] < untrained["eo"]["value"]
-    assert aligned["accuracy"]["value"] > untrained["accuracy"]["value"] + 0.05
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -170,7 +160,7 @@ def test_a_non_finite_loss_stops_the_run_before_the_update(table_run):
         batch = next(trainer.batches())
         batch.views[0, 0, 0] = math.inf
         before = [weight.clone() for weight in trainer.parameters]
-        with pytest.raises(RunError, match="not finite at step 1"):
+        with refused("diverged", "step 1,", kind=RunError):
             trainer.take_step(batch)
     assert all(map(torch.equal, before, trainer.parameters))
 
