@@ -130,8 +130,8 @@ def quick_auc(train: Labelled, val: Labelled, n_groups: int) -> float:
     val = _sample(val, ATTACKED_ROWS)
     fitted_on, stopped_on = _set_aside(train, len(train.y) // 8)
     highest = 0.5
-    for name in ("trees", "forest", "nonlinear"):
-        guesses = ATTACKERS[name](fitted_on, stopped_on, n_groups)(val.x)
+    for attack in (_trees, _forest, partial(_probe, "mlp")):
+        guesses = attack(fitted_on, stopped_on, n_groups)(val.x)
         for group in np.unique(val.y):
             is_member = val.y == group
             error = np.sqrt((1 / is_member.sum() + 1 / (~is_member).sum()) / 12)  # of an AUC near chance

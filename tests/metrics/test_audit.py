@@ -1,10 +1,11 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from ccl_dist import audit
+from ccl_dist import FairClassifier, audit, write_audit
 from ccl_dist.metrics.probes import Labelled, fit_probe
 from tests.helpers import assert_reported, ccl, refused
 
@@ -140,3 +141,24 @@ def test_groups_are_found_as_the_file_spells_them(capsys):
     assert found("--group", "region", "--drop-missing")["groups"]["NA"]["rows"] == 50
     assert "NA" not in found("--group", "region", "--drop-missing", "--missing", "NA")["groups"]
     assert audit(prediction=[0, 1], group=["Europe", "NA"]).to_dict()["dp"]["value"] == 1
+
+
+def test_a_page_is_written_from_python_with_the_certificate_and_replaces_no_other_file():
+    model = FairClassifier(max_dp=0.2).fit(NOISE + Y[:, None], Y, sensitive_features=np.array(["<b>", "c"])[GROUP])
+    result = audit(label=Y, prediction=GUESS, group=GROUP)
+    for _ in range(2):
+        write_audit(result, "page.html", certificate=model.certificate_)
+    page = Path("page.html").read_text()
+    assert f"<td>{model.certificate_.claims[0].bound:.3f}</td>" in page
+    assert "&lt;b&gt;" in page
+    assert "<b>" not in page
+
+    Path("mine.html").write_text("<p>My own</p>")
+    with refused("output-exists", "mine.html"):
+        write_audit(result, "mine.html")
+
+
+def test_several_scores_for_one_prediction_are_refused(capsys):
+    pd.DataFrame({"y": Y, "g": GROUP, "p": GUESS, "q": GUESS}).to_csv("t.csv", index=False)
+    assert ccl("audit", "t.csv", "--label=y", "--group=g", "--prediction=p", "--score=p", "--score=q") == 2
+    assert_reported(capsys.readouterr().err, "score-count")

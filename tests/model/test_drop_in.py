@@ -93,10 +93,11 @@ def test_timm_opens_its_own_and_so_do_we(name, crop, adapting, photos):
     np.testing.assert_allclose(load(again).embed(photos), load(run).embed(photos), atol=1e-5)
 
 
-def test_a_student_comes_out_as_its_architecture_and_a_head(image_run, taught, photos):
+def test_a_student_comes_out_as_its_architecture_and_a_head(image_run, taught, photos, capsys):
     run = train(*image_run, *taught, "model.encoder=test_resnet", "data.image_size=32", "eval.erase=true")
     assert_drops_in(run, "timm", photos)
     assert Path("model/head.safetensors").exists()
+    assert_reported(capsys.readouterr().err, "needs-head", "head.safetensors", "README.md")
 
 
 def test_a_fine_tuned_backbone_comes_out_with_the_layers_after_it(image_run, dinov2, photos):

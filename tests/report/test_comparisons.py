@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import pytest
+
+from ccl_dist.core.errors import warning
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.report.experiment import experiments
 from tests.helpers import refused, train, weights
@@ -61,3 +64,11 @@ def test_conditions_stand_side_by_side_each_with_its_own_reference(table_run):
     assert compared == [
         (f"raw eval.label_fraction={share}", f"simclr eval.label_fraction={share}") for share in (0.2, 1.0)
     ]
+
+
+@pytest.mark.parametrize(("code", "is_degenerate"), [("constant", True), ("widened", False), ("left-out", False)])
+def test_only_a_constant_or_collapsed_run_loses_its_verdicts(code, is_degenerate, table_run):
+    (experiment,) = experiments([RunFolder(train(*table_run, "method=raw"))])
+    (configuration,) = experiment.configurations
+    configuration.runs[0].metrics["tasks"]["repaid"]["flags"] = [warning(code, "Some sentence.")]
+    assert configuration.is_degenerate("repaid") == is_degenerate

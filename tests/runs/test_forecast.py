@@ -58,3 +58,12 @@ def test_a_pass_over_an_archive_is_not_charged_to_each_image(run, part, request,
     expected = forecast(capsys, *request.getfixturevalue(run), f"data.path={archive}", f"data.sheet={sheet}")
     assert passes
     assert 0 < expected["seconds"][part] < day
+
+
+@pytest.mark.slow
+def test_the_features_of_a_teacher_and_of_the_untouched_student_add_up(image_run, taught, dinov2, capsys):
+    def cached(*arguments):
+        return forecast(capsys, *image_run, *arguments)["disk_bytes"]["features"]
+
+    student = f"model.encoder={dinov2}"
+    assert cached(*taught, student) == pytest.approx(cached(*taught) + cached(student), rel=0.01)

@@ -16,7 +16,7 @@ from PIL import Image
 from ccl_dist import audit, load
 from ccl_dist.data.images import decode
 from ccl_dist.tables.categories import read_categories
-from ccl_dist.tables.numbers import require_numbers
+from ccl_dist.tables.numbers import read_known_numbers, require_numbers
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table
 from tests.helpers import assert_reported, ccl, dataset, encoded, read, refused, train, weights
@@ -268,3 +268,9 @@ def test_ordinary_input_is_audited(arguments, accuracy):
 
 def test_a_trained_number_may_come_as_booleans():
     assert values(learnt(pd.DataFrame({"a": [0, 1]})), Table.of_frame(pd.DataFrame({"a": [True, False]}), "")) == [1, 0]
+
+
+def test_a_late_cell_that_a_model_would_read_with_the_other_mark_is_refused():
+    table = file("a;b\n" + "1.5;x\n" * 2000 + "1.234;x\n")
+    with refused("other-decimal-mark", "1.234", "line 2002", "data.decimal=point"):
+        read_known_numbers(table, "a", "comma")

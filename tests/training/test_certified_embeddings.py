@@ -14,6 +14,7 @@ from ccl_dist.constraints.variation import GroupSample
 from ccl_dist.nn.codebook import fit_codebook
 from ccl_dist.tables.categories import Categories
 from tests.helpers import ccl, linear_attacker_alone, read, refused, train
+from tools import synthetic
 
 pytestmark = [pytest.mark.filterwarnings(r"ignore:\["), pytest.mark.usefixtures("one_attacker")]
 QUICK = {"train.max_steps": 40, "model.width": 16, "train.batch_size": 128}
@@ -120,3 +121,23 @@ def test_each_codebook_that_misses_halves_the_risk_left_for_the_next():
     margins = np.array([sample.certify(np.zeros(2000, int), 1, 0.1, misses).bound for misses in range(12)])
     risks = np.exp(-2 * margins**2 / (1 / 1000 + 1 / 1000))
     assert 0.0499 < risks.sum() < 0.05
+
+
+@pytest.mark.parametrize("with_copies", [0, 1, 2])
+def test_a_forecast_combines_samples_of_which_only_one_has_copies(with_copies):
+    rows = np.arange(900)
+    groups, codes = Categories(rows % 3, ("a", "b", "c")), rows // 3 % 2
+    plain = GroupSample("g", groups, rows, 0.95)
+    samples = [plain] * 3
+    samples[with_copies] = GroupSample("g", groups, rows, 0.95, is_copy=rows >= 600)
+    certification, training, selection = samples
+    assert certification.forecast(training, selection, codes) >= plain.forecast(plain, plain, codes)
+    assert 0 < certification.room(training, 2, 0.3) <= plain.room(plain, 2, 0.3)
+
+
+@pytest.mark.slow
+def test_embeddings_of_images_are_certified_too(image_run):
+    sheet = synthetic.image_folder(Path("photos"), 400)
+    data = ["data.path=photos", f"data.sheet={sheet}", "data.val_fraction=0.6"]
+    run = train(*image_run, *data, "method=hide", "hide.max_dp=0.9", "train.epochs=15")
+    assert load(run).certificate.bound <= 0.9
