@@ -59,7 +59,8 @@ def attribute_table(records: Records, table: Table, data: DataConfig) -> Table:
 def with_own_split(records: Records, data: DataConfig) -> DataConfig:
     """Return the settings with `split_column` set to a column of split names, if the records have such a column.
 
-    None is looked for if there is a split already, if no rows are screened or held out, or for an earlier format.
+    The settings stay as they are if a split is already given, if `data.screen` is off, if no rows are held out, or if
+    the run is of an earlier format.
     """
     has_split = data.split_column or records.split is not None
     if has_split or data.former or not (data.screen and data.holds_rows_out):

@@ -272,6 +272,7 @@ class _Exchange(torch.autograd.Function):
 def first_rows(x: Tensor, counts: list[int], n: int) -> Tensor:
     """Return the first `n` rows of `gather_rows`, without a gradient, and without gathering the rest."""
     rows = x.new_zeros(min(n, sum(counts)), *x.shape[1:])
+    # Each rank writes its rows into zeros, so the sum joins them. This view is short or empty if they lie past n.
     local = rows[local_rows(counts)]
     local.copy_(x.detach()[: len(local)])
     return all_sum(rows)

@@ -34,13 +34,14 @@ def table_of_embeddings(array: np.ndarray, column: str = EMBEDDING, origin: str 
 
 
 def are_embeddings(x: pd.DataFrame | np.ndarray) -> bool:
-    """Tell whether x has many columns of floats on one scale, with no gaps and no codes. If not, it is a table."""
+    """Guess whether x holds embeddings: many columns on one scale, each with fractions and with no missing value."""
     kinds = {dtype.kind for dtype in (x.dtypes if isinstance(x, pd.DataFrame) else [x.dtype])}
     if kinds != {"f"} or x.shape[1] < EMBEDDING_WIDTH or pd.isna(x).any(axis=None):
         return False
     sample = np.asarray(x[:1000], float)
     spreads = sample.std(axis=0)
-    return bool((sample != sample.round()).any(axis=0).all() and spreads.max() < 100 * np.median(spreads))
+    all_have_fractions = (sample != sample.round()).any(axis=0).all()
+    return bool(all_have_fractions and spreads.max() < 100 * np.median(spreads))
 
 
 def numbered_columns(table: Table) -> list[str]:

@@ -174,7 +174,7 @@ def _count_footnotes(grid: Grid, rows: Ints) -> int:
 
 
 def _is_total(grid: Grid, row: int, above: Ints) -> bool:
-    """Tell a total from a row of data that starts with the same word. A total has gaps, or the sum of a column."""
+    """Tell a total from a row of data that starts with the same word. A total has blanks, or the sum of a column."""
     first, *others = grid.columns[: named_width(grid.header)]
     if (first.take(above).astype("string").str.lower() == str(first.iloc[row]).lower()).sum() > 1:
         return False

@@ -189,7 +189,7 @@ def _parse(table: Table, column: str, choose_mark: ChooseMark, choose_plain: Cho
     cells = table[column]
     text = table.text(column)
     if cells.dtype not in (object, "category") and not table.conventions.missing:
-        with suppress(pa.ArrowInvalid):  # most columns have no gap, and looking for one takes longer than parsing
+        with suppress(pa.ArrowInvalid):  # most columns have no blank, and looking for one takes longer than parsing
             values = text.cast(pa.float64()).to_numpy()
             if not np.isnan(values).any():
                 return _with_mark(values, Marks(table, column, text), choose_mark, choose_plain)

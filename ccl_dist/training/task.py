@@ -143,38 +143,40 @@ class Task:
     def assess(self, model: Model, test: Embedded) -> dict[str, Any]:
         """Score the head on the test rows, and return the task's object of metrics.json.
 
-        Under limits, that also has warnings about their price, and a "budget" with the limits and how they were met.
+        Under limits, it warns if the accuracy falls below the majority class's, or if a gap that has no limit widens.
+        The key "budget" then holds the limits, their values here, the certificate and the plain probe's metrics.
         """
         scores = self.head.answer(test.x)[0]
-        tested = self.score(test.rows, scores).to_dict()
+        scored = self.score(test.rows, scores)
+        report = scored.to_dict()
         if not self.solution:
-            return tested
-        accuracy = tested["accuracy"]["value"]
-        majority = tested["majority_accuracy"]["value"]
+            return report
+        accuracy = report["accuracy"]["value"]
+        majority = report["majority_accuracy"]["value"]
         if not self.settings.balanced and accuracy is not None and accuracy < majority:
             text = "The limits leave it less accurate than the majority class."
-            tested["flags"].append(warning("under-majority", text))
+            report["flags"].append(warning("under-majority", text))
 
         limits = self.settings.limits
-        ours = self.score(test.rows, scores).metrics
-        plain = self.score(test.rows, self.plain.probabilities(test.x)).metrics
+        with_limits = scored.metrics
+        without_limits = self.score(test.rows, self.plain.probabilities(test.x)).metrics
         for gap in HEADLINE[1:]:  # all but the accuracy
-            if gap not in limits and difference(gap, [ours[gap]], [plain[gap]]).verdict == "worse":
-                text = f"The limits widened {gap} from {plain[gap].value:.3f} to {ours[gap].value:.3f}."
-                tested["flags"].append(warning("widened", text))
+            if gap not in limits and difference(gap, [with_limits[gap]], [without_limits[gap]]).verdict == "worse":
+                text = f"The limits widened {gap} from {without_limits[gap].value:.3f} to {with_limits[gap].value:.3f}."
+                report["flags"].append(warning("widened", text))
 
-        limited = self._limited_metrics(test.rows, scores)
+        limit_entries = self._limited_metrics(test.rows, scores)
         annotations = replace(self._annotations, labels=self.data.tasks[self.name]).take(test.rows)
-        tested["budget"] = {
+        report["budget"] = {
             "limits": limits,
-            "without": as_dicts(plain),
+            "without": as_dicts(without_limits),
             "leans_on": self._proxy_effects(model),
-            "test": limited,
-            "met_on_test": all(is_within(entry["metric"], entry["value"], limits) for entry in limited),
+            "test": limit_entries,
+            "met_on_test": all(is_within(entry["metric"], entry["value"], limits) for entry in limit_entries),
             "certificate": self.solution.head.certificate.to_dict(),
             **self.solution.frontier(test.x, annotations),
         }
-        return tested
+        return report
 
     def _limited_metrics(self, rows: Ints, scores: Floats) -> list[dict[str, Any]]:
         """Return an entry for each attribute and each metric that has a limit, with its estimate on these rows."""
