@@ -300,10 +300,10 @@ def holds_people(summary: dict[str, Any]) -> bool:
     return not summary["screened"] and any("may name a person" in line for line in summary["warnings"])
 
 
-def fits_on_a_sample(first_format: int) -> bool:
-    """Whether a run that was begun in this format fits on a sample of the training rows, and not on all of them.
+def samples_statistics(first_format: int) -> bool:
+    """Whether a backbone's scale and the targets' transforms are estimated from a sample of the training rows.
 
-    What is fitted is the scale of a backbone's features, and the vectors that terms aim at: see methods/targets.py.
+    A run that was begun in formats 1 to 4 uses all of them. methods/targets.py has those transforms.
     """
     return first_format > 4
 

@@ -50,7 +50,7 @@ class Description:
     """The names of the groups. Likewise, `attributes` and `tasks` hold only names, and the rows hold the codes."""
     attributes: dict[str, tuple[str, ...]]
     tasks: dict[str, tuple[str, ...]]
-    amounts: int
+    n_sensitive_columns: int
     """How many columns a continuous attribute has."""
     columns: list[ColumnUse]
     dropped: list[Dropped]
@@ -113,14 +113,14 @@ class StoredIndex:
         digests = np.frombuffer(digest_bytes, DIGEST, len(self.rows)).copy()
         files = Files(self.rows.select(SCHEMA.names))
         images = ImageFiles(files, digests, unread=column("unread"), bits=stored.bits, crop=stored.crop)
-        amounts = [column(f"amount {number}") for number in range(stored.amounts)]
+        sensitive_values = [column(f"sensitive value {number}") for number in range(stored.n_sensitive_columns)]
         return Dataset(
             inputs=ImageInputs(images, size=data.image_size, stored_size=data.stored_size, identity=stored.identity),
             **{name: column(name) for name in _PER_ROW},
             groups=categories("groups", stored.groups),
             attributes={name: categories(f"attribute {name}", names) for name, names in stored.attributes.items()},
             tasks={name: categories(f"task {name}", names) for name, names in stored.tasks.items()},
-            sensitive_values=np.stack(amounts, axis=1) if amounts else None,
+            sensitive_values=np.stack(sensitive_values, axis=1) if sensitive_values else None,
             columns=stored.columns,
             dropped=stored.dropped,
             notes=stored.notes,
@@ -157,7 +157,7 @@ def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Pat
         groups=dataset.groups.names,
         attributes={attribute: groups.names for attribute, groups in dataset.attributes.items()},
         tasks={task: labels.names for task, labels in dataset.tasks.items()},
-        amounts=0 if dataset.sensitive_values is None else dataset.sensitive_values.shape[1],
+        n_sensitive_columns=0 if dataset.sensitive_values is None else dataset.sensitive_values.shape[1],
         columns=dataset.columns,
         dropped=dataset.dropped,
         notes=dataset.notes,
@@ -180,7 +180,7 @@ def _table_of_rows(dataset: Dataset, images: ImageFiles) -> pa.Table:
     columns |= {f"attribute {name}": groups.codes for name, groups in dataset.attributes.items()}
     columns |= {f"task {name}": labels.codes for name, labels in dataset.tasks.items()}
     if dataset.sensitive_values is not None:
-        columns |= {f"amount {number}": values for number, values in enumerate(dataset.sensitive_values.T)}
+        columns |= {f"sensitive value {number}": values for number, values in enumerate(dataset.sensitive_values.T)}
     digest_bytes = pa.py_buffer(images.digests.tobytes())
     columns["digests"] = pa.Array.from_buffers(pa.binary(DIGEST.itemsize), len(images), [None, digest_bytes])
     return pa.table(columns)

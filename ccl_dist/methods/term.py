@@ -124,12 +124,14 @@ class Step:
     @cached_property
     def features(self) -> Tensor:
         """The encoder's output for each view, [2, n, dim]."""
+        # `gather` puts the rows first, as [n, 2, ...].
         return full_precision(self.batch.gather(self.own_features)).transpose(0, 1)
 
     @cached_property
     def projections(self) -> Tensor:
         """The projector's output for each view, [2, n, model.projector_dim]."""
         assert self.own_projections is not None, "a term that reads projections must leave uses_projector true"
+        # `gather` puts the rows first, as [n, 2, ...].
         return full_precision(self.batch.gather(self.own_projections)).transpose(0, 1)
 
     @cached_property

@@ -54,7 +54,7 @@ class Components:
     """The loss and the modules that it trains, or None if nothing is to be trained."""
     is_stored: bool = False
     """Whether the networks are those of a stored model, which stay as they are."""
-    fits_on_a_sample: bool = True
+    samples_statistics: bool = True
     """Whether targets and a backbone's scale are fitted on a sample of the training rows. Older runs take all."""
 
     @property
@@ -133,8 +133,8 @@ def assemble(data: Dataset, config: Config, first_format: int = FORMAT) -> Compo
             "Name one, as in model.encoder=facebook/dinov2-small. For a table or embeddings, use method=hide.",
             code="not-pretrained",
         )
-    is_sampled = migrations.fits_on_a_sample(first_format)
-    return Components(data, config, _task_type(data, config), networks, objective, fits_on_a_sample=is_sampled)
+    is_sampled = migrations.samples_statistics(first_format)
+    return Components(data, config, _task_type(data, config), networks, objective, samples_statistics=is_sampled)
 
 
 def reassemble(

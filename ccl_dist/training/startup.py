@@ -184,7 +184,7 @@ def _loader_of_rows(components: Components, matrix: Rows, device: torch.device) 
 def _fitted_rows(components: Components) -> Ints:
     """Return the training rows that targets and a backbone's scale are fitted on, in random order."""
     rows = _shuffled_rows(components)
-    return rows[:TRANSPORT_ROWS] if components.fits_on_a_sample else rows
+    return rows[:TRANSPORT_ROWS] if components.samples_statistics else rows
 
 
 def _shuffled_rows(components: Components) -> Ints:
