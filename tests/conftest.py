@@ -66,7 +66,9 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def one_attacker():
+def one_attacker(monkeypatch, tmp_path_factory):
+    """Measure leakage with the linear attacker alone. Runs cache leakage, so the test gets a cache of its own."""
+    monkeypatch.setenv("CCL_CACHE", str(tmp_path_factory.mktemp("cache")))
     with linear_attacker_alone():
         yield
 

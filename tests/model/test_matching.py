@@ -38,6 +38,7 @@ def test_columns_that_are_called_by_numbers_are_matched_by_those():
     np.testing.assert_array_equal(model.predict_proba(x[[1, 0]]), model.predict_proba(x))
 
 
+@pytest.mark.usefixtures("one_attacker")
 def test_a_frame_of_embeddings_is_read_as_their_array_is():
     x = np.random.default_rng(0).normal(size=(600, 70)).astype(np.float32)
     frame, encoder = pd.DataFrame(x).add_prefix("e"), FairEncoder(settings={"train.max_steps": 3})

@@ -122,6 +122,7 @@ def test_a_table_from_its_raw_columns(settings, table_run, bare_python):
     assert np.flatnonzero(assert_the_same(bare_python, new, given)["unseen"]).tolist() == [4]
 
 
+@pytest.mark.usefixtures("one_attacker")
 def test_an_estimator_on_embeddings(bare_python):
     x, groups = np.random.default_rng(0).normal(size=(600, 40)).astype(np.float32), np.arange(600) % 2
     frame = pd.DataFrame({"embedding": list(x)})

@@ -218,6 +218,7 @@ def test_ids_with_a_point_name_the_images_and_ages_never_do(image_run):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_attacker")
 def test_embeddings_of_images_are_matched_by_name_and_unread_pictures_are_named(image_run, capsys):
     sheet = pd.read_csv(image_folder(Path("photos"), 200))
     Path("photos/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
