@@ -9,7 +9,7 @@ such as `loss.terms`.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -329,6 +329,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
+@lru_cache(maxsize=64)
+def _composed(text: str) -> yaml.Node:
+    """Return YAML's tree of nodes. Parsing is slow, and a run's config is read many times."""
+    return yaml.compose(text, yaml.SafeLoader)
+
+
 def parse_yaml(text: str, origin: str) -> Any:
     """Parse YAML, and leave every scalar but null as text. `origin` names the source in messages.
 
@@ -363,7 +369,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         return merged | written
 
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = _composed(text)
         return None if root is None else plain(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

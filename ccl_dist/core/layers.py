@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Array, Ints, Matrix, by_parts, softmax, unit
+from ccl_dist.core.machine import thread_limit
 
 K_MEANS_ROWS = 20_000
 RESTARTS = 20
@@ -165,7 +165,7 @@ def k_means(x: Matrix, k: int, seed: int) -> Matrix:
     from sklearn.exceptions import ConvergenceWarning
 
     # With more threads the order of the sums varies, and a resumed run would differ. Empty clusters are reported.
-    with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    with thread_limit(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         directions = unit(np.nan_to_num(x))
         fitted = KMeans(k, n_init=RESTARTS, random_state=seed).fit(directions)
         return unit(fitted.cluster_centers_)

@@ -6,11 +6,15 @@ import os
 import platform
 import re
 import signal
+import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
+
+from threadpoolctl import ThreadpoolController
 
 PACKAGES = ("ccl-dist", "torch", "torchvision", "timm", "accelerate", "ffcv", "submitit", "numpy", "scikit-learn")
 
@@ -18,6 +22,17 @@ PACKAGES = ("ccl-dist", "torch", "torchvision", "timm", "accelerate", "ffcv", "s
 def usable_cores() -> int:
     """Count the cores that this process may run on, which under SLURM are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_limit(threads: int | None, api: str | None = None) -> AbstractContextManager[object]:
+    """Within the block, limit the threads of BLAS and OpenMP, or only of one `api`. None sets no limit."""
+    return _thread_pools(len(sys.modules)).limit(limits=threads, user_api=api)
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(n_modules: int) -> ThreadpoolController:
+    """Find the loaded libraries that have threads. That is slow, so it is repeated only after a further import."""
+    return ThreadpoolController()
 
 
 def cpu_info() -> str:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
-from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix, in_parts
 from ccl_dist.core.errors import some, warning
+from ccl_dist.core.machine import thread_limit
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled
 from ccl_dist.metrics.probes import Labelled, fit_probe, standardisation
 from ccl_dist.metrics.rates import areas_by_class
@@ -287,12 +287,12 @@ def _trees(train: Labelled, val: Labelled, n_groups: int) -> Guess:
     trees = HistGradientBoostingClassifier(
         max_iter=300, early_stopping=bool(validation), l2_regularization=1, random_state=0
     )
-    with threadpool_limits(1, "openmp"):  # its threads spin when another process shares the cores
+    with thread_limit(1, "openmp"):  # its threads spin when another process shares the cores
         trees.fit(narrowed(train.x), train.y, **validation)
 
     def guess(x: Matrix) -> Floats:
         chances = np.zeros((len(x), n_groups))
-        with threadpool_limits(1, "openmp"):
+        with thread_limit(1, "openmp"):
             chances[:, seen_groups] = trees.predict_proba(narrowed(x))
         return chances
 

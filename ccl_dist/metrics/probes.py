@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Array, Floats, Ints, Matrix, by_parts, kth_largest, namespace, softmax, unit
 from ccl_dist.core.layers import Layers
+from ccl_dist.core.machine import thread_limit
 
 PENALTIES = (0.001, 0.01, 0.1, 1.0, 10.0)  # scikit-learn's C, strongest first
 NEWTON_FEATURES = 512  # the most features on which a linear probe uses Newton's method
@@ -186,7 +186,7 @@ def _linear(x: Matrix, y: Ints, row_weights: Floats | None, seed: int) -> Iterat
     for inverse_penalty in PENALTIES:
         # numpy's and scipy's thread pools take turns here, and on a small problem only get in each other's way.
         with (
-            threadpool_limits(1 if x.size < 50_000_000 else None),
+            thread_limit(1 if x.size < 50_000_000 else None),
             warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
             warnings.catch_warnings(action="ignore", category=LinAlgWarning),  # it then goes on with L-BFGS
         ):

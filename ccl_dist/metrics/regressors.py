@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix
+from ccl_dist.core.machine import thread_limit
 from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled
 from ccl_dist.metrics.leakage import ATTACKED_ROWS, ATTACKERS, FOREST_TREES, fit_nystroem
 from ccl_dist.metrics.probes import standardisation
@@ -74,7 +74,7 @@ def regress(kind: str, rows: Measured, x: Matrix) -> Floats:
     mean, scale = standardisation(rows.x)
     train_x = (rows.x - mean) / scale
     new_x = (x - mean) / scale
-    with threadpool_limits(1, "openmp"), warnings.catch_warnings(action="ignore"):  # one that stops early still counts
+    with thread_limit(1, "openmp"), warnings.catch_warnings(action="ignore"):  # one that stops early still counts
         if kind == "kernel":
             kernel = fit_nystroem(train_x, gamma=0.5 / x.shape[1])  # 1 over the mean squared distance between rows
             train_x = kernel.transform(train_x)

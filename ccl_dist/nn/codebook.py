@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn import functional as F
 
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.layers import Codebook
+from ccl_dist.core.machine import thread_limit
 from ccl_dist.tables.categories import FEW_PEOPLE, Categories, count_people
 
 MAX_ROWS = 20_000
@@ -106,7 +106,7 @@ def _k_means(points: Matrix, k: int, seed: int) -> Matrix:
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
 
-    with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    with thread_limit(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         return KMeans(k, n_init=1, max_iter=30, random_state=seed).fit(points).cluster_centers_
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import psutil
 import torch
-from threadpoolctl import threadpool_limits
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.errors import UserError
+from ccl_dist.core.machine import thread_limit
 from ccl_dist.nn import distributed
 from ccl_dist.nn.weights import frozen
 from ccl_dist.runs.ranks import default_threads, joined, keep_freed_memory, leave, local_gpu
@@ -38,7 +38,7 @@ def start_runtime(train: TrainConfig, run_folder: Path) -> Iterator[Runtime]:
         threads = train.threads or default_threads()
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = True
-        with threadpool_limits(threads):
+        with thread_limit(threads):
             yield Runtime(device, partial(_replicate, device), leave)
 
 

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from threadpoolctl import threadpool_limits
 from torch import nn
 
 from ccl_dist.core.config import TrainConfig
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
-from ccl_dist.core.machine import cpu_info, cpu_name
+from ccl_dist.core.machine import cpu_info, cpu_name, thread_limit
 from ccl_dist.nn import distributed
 
 DEVICES = Path("/dev")
@@ -50,7 +49,7 @@ def local_runtime(train: TrainConfig) -> Iterator[Runtime]:
     with distributed.alone(), ExitStack() as undo:
         if train.threads:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
-            undo.enter_context(threadpool_limits(train.threads))
+            undo.enter_context(thread_limit(train.threads))
             torch.set_num_threads(train.threads)
         yield Runtime(device)
 
