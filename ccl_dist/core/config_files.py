@@ -330,7 +330,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=64)
-def _composed(text: str) -> yaml.Node:
+def _composed(text: str) -> Any:
     """Return YAML's tree of nodes. Parsing is slow, and a run's config is read many times."""
     return yaml.compose(text, yaml.SafeLoader)
 

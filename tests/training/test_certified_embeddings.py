@@ -53,7 +53,8 @@ def test_the_worst_classifier_keeps_to_the_bound_where_the_plain_embedding_break
         assert worst_dp(z) <= certificate.bound <= 0.25
         assert 2 < codes_of(z).max() + 1 == certificate.codes
         assert all(word in str(certificate) for word in ("95%", "eo", "another population", "other columns"))
-    assert worst_dp(FairEncoder(settings=QUICK).fit(X[:1500], sensitive_features=GROUP[:1500]).transform(NEW_X)) > 0.3
+    plain = FairEncoder(settings=QUICK | {"hide.dim": 8, "hide.codes": 128})
+    assert worst_dp(plain.fit(X[:1500], sensitive_features=GROUP[:1500]).transform(NEW_X)) > 0.3
 
 
 @pytest.mark.xdist_group("certified")
