@@ -40,7 +40,7 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=200)
     trials = parser.parse_args().trials
     log.setLevel(logging.ERROR)
-    outcomes = [trial(1000 + seed) for seed in range(trials)]
+    outcomes = [trial(2000 + seed) for seed in range(trials)]
     bound, worst = np.array([outcome for outcome in outcomes if outcome]).T
     print(f"Of {trials} trials, {trials - len(bound)} were refused, and the bound held in {(worst <= bound).sum()}.")
     print(f"On average it was {bound.mean():.3f}, and the worst classifier's dp {worst.mean():.3f}.")

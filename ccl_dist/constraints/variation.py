@@ -6,8 +6,8 @@ their share of their group. So by McDiarmid's inequality, with probability 1 - d
 
     true <= measured + sqrt(ln(1 / delta) * (the sum of those shares' squares) / 2)
 
-The risk is split over the pairs of groups. The chosen codebook gets half of it. If that one misses the limit, the next
-smaller gets a quarter, and so on, so all their bounds hold together.
+The risk is split over the pairs of groups. The chosen codebook gets half of it. If that one misses the limit, the first
+fallback gets a quarter, and so on, so all their bounds hold together.
 
 The root above is the margin. A codebook is the set of distinct values, and `codes` [rows] are positions in it. It is
 fitted on training rows, chosen on selection rows and certified on certification rows, by training/quantising.py.

@@ -29,6 +29,7 @@ from ccl_dist.training.sizing import Size, Sizing
 SELECTION_SHARE = 0.25  # of the validation rows. The others are certification rows.
 CODE_COUNTS = (FEWEST_CODES, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 USED_ROOM = 0.75  # the share of the room that fitting aims at, since new rows show more variation than fitted ones
+FALLBACKS = 3
 FORECAST_SHARE = 0.97  # of the limit, within which the chosen codebook's forecast should lie
 MAX_TABLE_ROWS = 200_000
 MAX_IMAGES = 50_000
@@ -108,9 +109,8 @@ class Quantising:
         def room(k: int) -> float:
             return certification_sample.room(training_sample, k, limit)
 
-        def fitted(width: int, k: int) -> Size:
-            variation = USED_ROOM * max(room(k), 0)
-            return sizing.coded(width, k, variation, labels)
+        def fitted(width: int, k: int, share_of_room: float = USED_ROOM) -> Size:
+            return sizing.coded(width, k, share_of_room * max(room(k), 0), labels)
 
         def forecast(size: Size) -> float:
             return certification_sample.forecast(training_sample, selection_sample, size.codes(selection.x))
@@ -131,8 +131,10 @@ class Quantising:
         rivals = [size for size in rivals if forecast(size) <= acceptable_forecast]
         best = sizing.worth_their_width([tried[chosen], *rivals])[-1]
 
-        # If the certificate misses the limit, fall back on ever fewer codes. Each miss widens the next bound.
-        for misses, size in enumerate([best, *reversed(tried[:chosen])]):
+        # Each miss widens the next bound. So the fallbacks are few, and have far fewer and more even codes each time.
+        for misses in range(1 + FALLBACKS):
+            k = CODE_COUNTS[chosen * (FALLBACKS - misses) // FALLBACKS]
+            size = fitted(narrowest, k, share_of_room=USED_ROOM / 2**misses) if misses else best
             certificate = certification_sample.certify(size.codes(certification.x), size.n_codes, limit, misses)
             if certificate.bound <= limit and certificate.codes >= FEWEST_CODES:
                 return size, certificate

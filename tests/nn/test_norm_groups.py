@@ -51,7 +51,7 @@ def test_every_group_reaches_one_rank_whole(n, rows, ranks):
 @pytest.mark.parametrize("chunk_views", [None, 10])
 @pytest.mark.parametrize("way", ["singly", "folded", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_it_is_batch_norm_on_each_group_alone(way, chunk_views, device, monkeypatch):
-    monkeypatch.setattr(norm_groups, "runs_of", lambda sizes, _: runs_of(sizes, singly=way == "singly"))
+    monkeypatch.setattr(norm_groups, "runs_of", lambda sizes, singly: runs_of(sizes, singly=way == "singly"))
     torch.manual_seed(0)
     layers = [
         nn.Conv2d(2, 3, 1),

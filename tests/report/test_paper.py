@@ -157,7 +157,7 @@ def test_a_budgeted_runs_page_answers_first(table_run):
     run = train(*table_run, "data.path=loans.csv", "method=raw", "eval.max_dp=0.05", "eval.report=true")
     page, task = (run / "report.html").read_text(), read(run)["tasks"]["repaid"]
     verdict = re.search(r'<h1>loans.csv</h1>\s*<p class="verdict">([^<]*)', page)[1]
-    assert "dp at most 0.05 certified at 95% confidence" in verdict
+    assert "(dp at most 0.05), certified at 95% confidence, were met" in verdict
     assert f"eo rose from {task['budget']['without']['eo']['value']:.3f} to {task['eo']['value']:.3f}" in verdict
     assert re.findall('<img alt="([^"]*)', page)[:2] == ["repaid gaps", "repaid selection rate by group"]
 

@@ -85,7 +85,7 @@ def hiding(title: str, preset: str, *changes: str) -> list[Experiment]:
 
 
 def certified(title: str, preset: str, limit: float, *changes: str) -> list[Experiment]:
-    blind = Experiment(preset, "hide", (f"hide.max_dp={limit}", *changes, NO_ATTACKERS), first_seed=20, title=title)
+    blind = Experiment(preset, "hide", (f"hide.max_dp={limit}", *changes, NO_ATTACKERS), first_seed=30, title=title)
     return [blind, blind.but(*WITH_LABELS), Experiment(preset, "raw", (*changes, NO_ATTACKERS), seeds=1)]
 
 
