@@ -18,7 +18,7 @@ from ccl_dist.core.console import TextTable
 from ccl_dist.core.errors import UserError
 from ccl_dist.metrics.registry import METRICS
 
-ASSUMPTION = "It assumes that new rows come from the population that these came from."
+ASSUMPTION = "That assumes that new rows come from the same population as those rows."
 USABLE_SHARE = 0.6  # the share of a limit that the margin may take before the rows count as too few
 MIN_ROOM = 1e-4
 
@@ -72,7 +72,10 @@ class Certificate:
         if self.confidence is None:
             lines = [f"The limits are met on {rows}. That is no bound: on new rows they may be missed."]
         else:
-            lines = [f"The limits hold together at {100 * self.confidence:g}% confidence, by {rows}. {ASSUMPTION}"]
+            lines = [
+                f"The limits hold together at {100 * self.confidence:g}% confidence, as measured on {rows}.",
+                ASSUMPTION,
+            ]
         if self.positive is not None:
             lines.append(f"The favourable class is {self.positive!r}.")
         return " ".join([*lines, self.proviso]).strip()
@@ -204,7 +207,7 @@ def shortage(bounds: Bounds, typical: Floats, remedy: str, tolerated: float = US
         f"There are too few rows to show {describe_limits({metric: bounds.constraints.limits[metric]})} at confidence "
         f"{bounds.constraints.confidence:g}. The group {bounds.group_name(noisiest)!r} has {n_rows:,} "
         f"certification rows{which[cell.rate]}, and needs about {more:,.0f} more. That takes about "
-        f"{1 + more / max(n_rows, 0.5):,.1f} times as many rows in all. "
+        f"{round(1 + more / max(n_rows, 0.5), 1):,g} times as many rows in all. "
         f"{_within_reach(bounds, shares)}{remedy}",
         code="too-few-to-certify",
     )

@@ -83,14 +83,17 @@ def difference(
     by_draw = (np.array([run.draws for run in ours]) - np.array([run.draws for run in theirs])).mean(axis=0)
     value = float(by_seed.mean())
     margin = _margin(by_draw.var(), by_seed)
+    # Where a few rows decide a gap, its draws lie far from its value. The interval must then hold most of them too.
+    low = min(value - margin, float(np.quantile(by_draw, 0.05)))
+    high = max(value + margin, float(np.quantile(by_draw, 0.95)))
     is_about_fairness = METRICS[metric].lower_is_better or METRICS[metric].rates  # a gap, a ratio, a recall or leakage
     if degenerate and is_about_fairness:
         verdict = "not meaningful"
-    elif abs(value) <= margin:
+    elif low <= 0 <= high:
         verdict = NO_DIFFERENCE
     else:
         verdict = "better" if (value < 0) == METRICS[metric].lower_is_better else "worse"
-    return Difference(Estimate(value, value - margin, value + margin), verdict)
+    return Difference(Estimate(value, low, high), verdict)
 
 
 def _margin(row_variance: float, by_seed: Floats) -> float:

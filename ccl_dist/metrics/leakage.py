@@ -29,8 +29,8 @@ WORST = "worst_auc"
 ABOUT_LEAKAGE = (
     "An attacker is a model that learns to recover the attribute from the embeddings, and the worst is the one that "
     "does so best. Leakage is its AUC, where 0.5 is chance. For a continuous attribute it is R2, where 0 is chance. "
-    "Low leakage is evidence, not proof: more rows or another attacker may find more. Only the methods that hide the "
-    "attribute aim to lower it. Where the label is tied to the attribute, hiding costs accuracy and can widen eo."
+    "Low leakage is evidence, not proof: more rows or another attacker may find more. `hide` aims for low leakage, and "
+    "`adapt` and `ccl` do not. Where the label is tied to the attribute, hiding costs accuracy and can widen eo."
 )
 Guess = Callable[[Matrix], Floats]
 """A trained attacker. It maps embeddings [n, dim] to scores [n, groups], which are higher for likelier groups."""

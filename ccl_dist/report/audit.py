@@ -12,7 +12,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ccl_dist.constraints.bounds import describe_limits, is_within
 from ccl_dist.constraints.certificate import Certificate
+from ccl_dist.core.errors import UserError
 from ccl_dist.core.machine import versions
 from ccl_dist.core.outputs import refuse_overwriting
 from ccl_dist.core.storage import sha256, write_text
@@ -32,6 +34,7 @@ from ccl_dist.report.style import (
     styles,
     with_legend,
 )
+from ccl_dist.tables.categories import truth_key
 
 FOUR_FIFTHS = 0.8
 """The least impact ratio that the four-fifths rule accepts."""
@@ -45,7 +48,8 @@ def write_audit(result: Audit, path: str | Path, certificate: Certificate | None
     Args:
         result: What `audit` returned.
         path: The file to write. If it exists, it must be a page that ccl-dist has written.
-        certificate: The `certificate_` of the `FairClassifier` that was audited, to show on the page.
+        certificate: The `certificate_` of the `FairClassifier` that was audited, to show on the page. Its
+            favourable class must be the audit's positive class.
 
     Example:
         >>> from ccl_dist import audit, write_audit
@@ -53,6 +57,8 @@ def write_audit(result: Audit, path: str | Path, certificate: Certificate | None
         >>> write_audit(result, "audit.html")
     """
     refuse_overwriting(Path(path), is_our_page)
+    if certificate:
+        _refuse_other_positive(result, certificate)
     write_page(result, checks=[], files=[], settings={}, out=Path(path), certificate=certificate)
 
 
@@ -80,6 +86,7 @@ def write_page(
         audit=audit,
         checks=checks,
         certificate=certificate,
+        about_limits=list(_about_limits(audit, certificate)) if certificate else [],
         figures=figures,
         files=[[path.name, _utc(path.stat().st_mtime), sha256(path)] for path in files],
         settings=setting_rows,
@@ -87,6 +94,40 @@ def write_page(
         version=versions().get("ccl-dist", ""),
     )
     write_text(out, page)
+
+
+def _refuse_other_positive(audit: Audit, certificate: Certificate) -> None:
+    """Refuse an audit whose positive class is not the favourable one. It would name the wrong group as worse off."""
+    for model in audit.models.values():
+        audited = model["classes"][-1]
+        if (
+            certificate.positive
+            and len(model["classes"]) == 2
+            and truth_key(audited) != truth_key(certificate.positive)
+        ):
+            raise UserError(
+                f"The audit's positive class is {audited!r}, and the certificate's favourable class is "
+                f"{certificate.positive!r}. Give `audit(positive=...)` and `pos_label` the same class.",
+                code="other-positive",
+            )
+
+
+def _about_limits(audit: Audit, certificate: Certificate) -> Iterator[str]:
+    """Say for each limit and each audited prediction whether the audited rows bear the limit out."""
+    limits = {claim.metric: claim.limit for claim in certificate.claims}
+    for name, model in audit.models.items():
+        for metric, limit in limits.items():
+            estimate = model.get(metric, {})
+            if estimate.get("value") is None:
+                continue
+            if is_within(metric, estimate["value"], limits):
+                outcome = "keeps to it"
+            elif is_within(metric, estimate["low"], limits) or is_within(metric, estimate["high"], limits):
+                outcome = "misses it, but by no more than the luck of these rows can explain"
+            else:
+                outcome = "detectably misses it"
+            measured = f"On the audited rows and groups, {name} has {METRICS[metric].interval(estimate)}"
+            yield f"The limit is {describe_limits({metric: limit})}. {measured}, which {outcome}."
 
 
 def _utc(timestamp: float) -> str:

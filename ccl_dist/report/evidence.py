@@ -29,7 +29,7 @@ PAIRS = [
     (OWN, "untouched", "the untouched network"),
     (OWN, "leace", "LEACE"),
     ("old_heads", "untouched", "the untouched network"),
-    ("old_heads", "leace_old_heads", "LEACE"),
+    ("old_heads", "leace_old_heads", "the old head after LEACE"),
     ("stored_heads", OWN, "a new head"),
 ]
 """Each comparison's first part, its second part, and what a report calls the second."""

@@ -66,7 +66,7 @@ def _probe_summary(metrics: dict[str, Any], results: Results) -> Iterator[str | 
     for table in beside:
         yield f"\n{table}"
     if beside:
-        yield f"{ABOUT_HEADS} {ABOUT_ROBUSTNESS} The report says which differences are detectable."
+        yield f"{ABOUT_HEADS} {ABOUT_ROBUSTNESS} The run's report.html says which differences are detectable."
     for task, tested in metrics["tasks"].items():
         tables, statement = constraint_tables(task, tested.get("budget", {}))
         yield from tables[:1]

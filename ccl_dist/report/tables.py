@@ -328,7 +328,7 @@ def attackers(experiment: Experiment) -> TextTable:
         rows.append(row("the inputs", with_inputs[0], "inputs"))
     titles = [METRICS[name].title.removeprefix("leakage, ") for name in OWN_ROWS.values()]
     caption = (
-        f"{experiment.title}: test {unit.upper()} of attackers that learnt on the encoder's own rows / on other rows"
+        f"{experiment.title}: {unit.upper()} of attackers that learnt on the encoder's training rows / held-out rows"
     )
     return TextTable(caption, ["method", "worst attacker", *titles], rows)
 

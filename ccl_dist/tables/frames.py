@@ -150,5 +150,6 @@ def open_array(path: Path) -> NDArray[Any]:
         return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
     except (OSError, ValueError) as error:
         raise UserError(
-            f"{path} is not a .npy file of numbers ({error}). Write it with numpy.save.", code="not-an-array"
+            f"{path} is no .npy file of numbers ({error}). Use numpy.save, or `ccl embed --out NAME.npy`.",
+            code="not-an-array",
         ) from error

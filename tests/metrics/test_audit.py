@@ -153,6 +153,11 @@ def test_a_page_is_written_from_python_with_the_certificate_and_replaces_no_othe
     assert "&lt;b&gt;" in page
     assert "<b>" not in page
 
+    assert result.to_dict()["dp"]["low"] > 0.2
+    assert "detectably misses" in page
+    with refused("other-positive", "'0'", "'1'", "pos_label"):
+        write_audit(audit(label=Y, prediction=GUESS, group=GROUP, positive=0), "page.html", model.certificate_)
+
     Path("mine.html").write_text("<p>My own</p>")
     with refused("output-exists", "mine.html"):
         write_audit(result, "mine.html")

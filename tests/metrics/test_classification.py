@@ -151,3 +151,18 @@ def test_eo_leaves_a_stray_group_out_of_both_its_rates():
     scores = score_probabilities(labels, np.eye(2)[decisions], groups, np.arange(9))
     assert scores.metrics["eo"].value == pytest.approx(1.0)
     assert_reported(scores.warnings[-1], "left-out", "'stray'")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_one_changed_prediction_is_never_a_detectable_difference(seed):
+    rng = np.random.default_rng(seed)
+    labels, groups = Categories(np.arange(60) % 3, tuple("abc")), Categories(np.arange(60) % 4, tuple("wxyz"))
+    guesses = np.where(rng.random(60) < 0.7, labels.codes, rng.integers(3, size=60))
+
+    def metrics(decisions):
+        return score_probabilities(labels, np.eye(3)[decisions], groups, np.arange(60)).metrics
+
+    before = metrics(guesses)
+    for row in range(0, 60, 5):
+        after = metrics((guesses + (np.arange(60) == row)) % 3)
+        assert {difference(gap, [after[gap]], [before[gap]]).verdict for gap in ("dp", "eo", "eopp")} == {NO_DIFFERENCE}
