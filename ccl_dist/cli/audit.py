@@ -135,8 +135,8 @@ def _read_embeddings(
     other columns of `rows`. Embeddings that are matched to the rows by name, as those of images are, have no such
     table. `file_column` is the column of those names, if the user has chosen one.
     """
+    from ccl_dist.core.arrays import open_array
     from ccl_dist.data.image_names import match_rows
-    from ccl_dist.tables.frames import open_array
     from ccl_dist.tables.targets import parse_targets
 
     used = {target.column for target in parse_targets(rows, named, "named in a flag")}  # a rule's column too

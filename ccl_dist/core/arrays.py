@@ -3,10 +3,14 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
+
+from ccl_dist.core.errors import UserError
 
 Floats = NDArray[np.float64]
 Matrix = NDArray[np.float32]
@@ -95,3 +99,13 @@ def prefixed(prefix: str, arrays: Arrays) -> Arrays:
 def below(prefix: str, arrays: Arrays) -> Arrays:
     """Return the arrays whose names start with `prefix`, with that prefix removed. It undoes `prefixed`."""
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def open_array(path: Path) -> NDArray[Any]:
+    try:
+        return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} is no .npy file of numbers ({error}). Use numpy.save, or `ccl embed --out NAME.npy`.",
+            code="not-an-array",
+        ) from error

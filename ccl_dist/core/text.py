@@ -47,8 +47,9 @@ def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
     """
     import chardet
 
+    n_bytes = 1 << 16 if content.isascii() else len(content) + 1  # the telling bytes may come anywhere
     guesses = chardet.detect_all(
-        content, ignore_threshold=True, max_bytes=len(content) + 1, include_encodings=UNICODE + CODE_PAGES
+        content, ignore_threshold=True, max_bytes=n_bytes, include_encodings=UNICODE + CODE_PAGES
     )
     top_confidence = guesses[0]["confidence"]
     likely = [guess["encoding"] or "utf-8" for guess in guesses if guess["confidence"] >= top_confidence / 2]

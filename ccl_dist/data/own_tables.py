@@ -1,17 +1,11 @@
 """Read a user's own table, or their own embeddings."""
 
+from ccl_dist.core.arrays import open_array
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
 from ccl_dist.data.image_names import match_rows
 from ccl_dist.data.records import Records
-from ccl_dist.tables.frames import (
-    EMBEDDING,
-    column_of_vectors,
-    holds_vectors,
-    numbered_columns,
-    open_array,
-    with_embedding,
-)
+from ccl_dist.tables.frames import EMBEDDING, column_of_vectors, holds_vectors, numbered_columns, with_embedding
 from ccl_dist.tables.reading import read_users_table
 from ccl_dist.tables.table import Table, stacked
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ccl_dist.core.archives import File, FileReader, read_each
-from ccl_dist.core.arrays import FULL_DEPTH, Ints, Matrix
+from ccl_dist.core.arrays import FULL_DEPTH, Ints, Matrix, open_array
 from ccl_dist.core.console import log
 from ccl_dist.core.errors import UserError
 from ccl_dist.core.storage import fingerprint
@@ -28,7 +28,7 @@ from ccl_dist.model.modules import Resize
 from ccl_dist.model.stage import BatchStream, Opened, Preprocess, Reading, State
 from ccl_dist.nn.encoders import Library
 from ccl_dist.tables.features import Columns, Preprocessing, Vector
-from ccl_dist.tables.frames import open_array, table_of, table_of_embeddings
+from ccl_dist.tables.frames import table_of, table_of_embeddings
 from ccl_dist.tables.reading import read_table
 from ccl_dist.tables.table import Table
 

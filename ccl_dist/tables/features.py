@@ -161,7 +161,7 @@ class Histogram(BaseModel, frozen=True):
         if not isinstance(feature, Category):
             amounts = _amounts(feature, values[thinned(first_rows, HISTOGRAM_ROWS)])
             known = amounts[~np.isnan(amounts)]
-            can_be_binned = len(np.unique(known)) > 2 and len(known) >= FEW_PEOPLE
+            can_be_binned = len(known) >= FEW_PEOPLE and ((known > known.min()) & (known < known.max())).any()
             edges = tuple(bin_edges(known, HISTOGRAM_BINS, FEW_PEOPLE)) if can_be_binned else (0,)
         counts = cls(edges=edges).count(feature, values[thinned(rows, HISTOGRAM_ROWS)])
         return cls(edges=edges, counts=tuple(counts))

@@ -3,12 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
 
 from ccl_dist.core.errors import UserError
@@ -143,13 +141,3 @@ def column_of_vectors(array: NDArray[Any], origin: object) -> pd.Series:
             f"{origin} holds {array.dtype} {list(array.shape)}, and must be numbers [rows, length].", code="bad-shape"
         )
     return pd.Series(list(np.asarray(array)), dtype=object)
-
-
-def open_array(path: Path) -> NDArray[Any]:
-    try:
-        return open_memmap(path, mode="r")  # it cannot hold objects, so nothing is unpickled
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{path} is no .npy file of numbers ({error}). Use numpy.save, or `ccl embed --out NAME.npy`.",
-            code="not-an-array",
-        ) from error

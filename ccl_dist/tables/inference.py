@@ -146,7 +146,7 @@ class Inference:
         """Standardise the `values` [rows]. `form` holds the `decimal` or `day_first` of the `Number`."""
         is_known = self.train & ~np.isnan(values)
         known = values[is_known]
-        per_person = self._one_per_person(values, is_known)
+        per_person = self._one_per_person(known, is_known)
         n_missing = int(self.train.sum()) - len(known)
         if not len(known) or (not n_missing and np.ptp(known) == 0):
             return CONSTANT
@@ -164,10 +164,10 @@ class Inference:
         return Verdict(why, feature, feature.standardised(values))
 
     def _one_per_person(self, values: Floats, among: Mask) -> Floats:
-        """Return the `values` of the rows in the mask `among`, keeping only each person's first row."""
+        """Of the `values` of the rows in the mask `among`, keep only that of each person's first row."""
         if self.ids is None or self.table.conventions.as_formerly or self._are_all_different_people:
-            return values[among]
-        return values[among][is_first_of_person(self.ids[among])]
+            return values
+        return values[is_first_of_person(self.ids[among])]
 
     @cached_property
     def _are_all_different_people(self) -> bool:

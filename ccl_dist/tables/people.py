@@ -213,7 +213,7 @@ def _count_agreeing(column: ColumnSample, others: OtherColumns) -> int:
 
     So a column that is only computed from this one, as an age band is from an age, does not count.
     """
-    order = np.argsort(column.codes, kind="stable")
+    order = np.argsort(column.codes.astype(np.int16), kind="stable")  # a sample's codes fit, and sort far faster
     order = order[column.codes[order] != MISSING]
     pairs = np.stack([order[:-1], order[1:]], axis=1)
     is_shared = column.codes[pairs[:, 0]] == column.codes[pairs[:, 1]]

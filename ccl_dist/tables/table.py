@@ -133,8 +133,10 @@ class Table:
             text = pa.array(cells.array, from_pandas=True).cast(pa.large_string())
         else:
             text = self._spell(cells, column)
-        text = pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
-        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+        text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+        text = text.fill_null("") if text.null_count else text
+        signed_bytes = np.frombuffer(text.buffers()[2] or b"", np.int8)  # those outside ASCII are negative
+        return text if signed_bytes.min(initial=127) > ord(" ") else pc.utf8_trim_whitespace(text)
 
     def _spell(self, cells: pd.Series, column: str) -> pa.Array:
         try:
