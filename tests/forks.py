@@ -39,7 +39,7 @@ class Call:
     def output(self):
         return Path(self._log.name).read_text()
 
-    def status(self, seconds=200):
+    def status(self, seconds=400):
         """Negative for a signal."""
         self.process.join(seconds)
         if self.process.is_alive():

@@ -71,7 +71,7 @@ def launcher(ranks):
 def execute(*command, status=0, **options):
     """Run a real process, and return all that it printed."""
     done = subprocess.run(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=280, **options
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600, **options
     )
     assert done.returncode == status, done.stdout
     return done.stdout

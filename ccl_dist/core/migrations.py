@@ -438,6 +438,12 @@ class _Record:
         vars(self).update(state.get("__dict__", state))  # pydantic wraps them
 
 
+def with_later_fields(state: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Give the pickled state of a pydantic model the default of each of today's `fields` that it lacks."""
+    defaults = {name: field.default for name, field in fields.items() if not field.is_required()}
+    return state | {"__dict__": defaults | state["__dict__"]}
+
+
 def encoder_state(state: dict[str, Any]) -> dict[str, Any]:
     """Migrate the attributes of a pickled `FairEncoder`.
 

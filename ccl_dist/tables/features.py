@@ -14,6 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Floats, Ints, Matrix
 from ccl_dist.core.errors import UserError, for_all
 from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories, category_keys, read_spellings
@@ -30,8 +31,7 @@ class Stored(BaseModel, frozen=True):
     """A part of a saved estimator. A field that was added since it was saved takes its default."""
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
-        defaults = {name: field.default for name, field in type(self).model_fields.items() if not field.is_required()}
-        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+        super().__setstate__(migrations.with_later_fields(state, type(self).model_fields))
 
 
 class Number(Stored, frozen=True):

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import joblib
@@ -126,9 +127,10 @@ def test_too_few_rows_name_the_group_and_about_as_many_as_then_suffice():
 
     with refused("too-few-to-certify", "'women'") as refusal:
         fit(300)
-    present, more = (
-        int(word.replace(",", "")) for word in str(refusal.value).split() if word.replace(",", "").isdigit()
+    present, more, times = (
+        float(number) for number in re.findall(r"(?:has|about) ([\d.]+)", refusal.value.message.replace(",", ""))[:3]
     )
+    assert times == pytest.approx((present + more) / present, abs=0.05)
     fit(round(300 * (present + more) / present))
 
 
