@@ -48,7 +48,7 @@ test: lint docs
 # The tests that start no process, and take little time on small made-up data.
 SMALL := -q -m "not (slow or cuda or ffcv or slurm or browser or tex or real_data)"
 
-# Of those, the maths, the config, the reading of tables and a step of each method. They take a minute in one process.
+# Of those, the maths, the config, the reading of tables and a step of each method. They take under a minute.
 QUICK := \
 	tests/constraints/test_bounds.py \
 	$(addprefix tests/core/test_,config.py errors.py) \
@@ -58,7 +58,7 @@ QUICK := \
 	$(addprefix tests/nn/test_,alignment.py bounds.py clusters.py contrastive.py) \
 	$(addprefix tests/tables/test_,checks.py dataset.py formats.py splits.py typed_tables.py)
 test-quick: setup
-	$(BIN)/pytest $(SMALL) $(QUICK)
+	$(BIN)/pytest -n 2 --dist worksteal $(SMALL) $(QUICK)
 
 # All the small tests, on the lowest version of each dependency that pyproject.toml allows.
 # One stored sample is left out, since the later scikit-learn that pickled it is needed to use it.
