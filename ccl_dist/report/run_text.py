@@ -11,7 +11,7 @@ from ccl_dist.constraints.certificate import Certificate
 from ccl_dist.constraints.proxies import describe_effect
 from ccl_dist.core.console import TextTable
 from ccl_dist.metrics.leakage import ABOUT_LEAKAGE, WORST, describe_leakage
-from ccl_dist.metrics.registry import HEADLINE, METRICS
+from ccl_dist.metrics.registry import ABOUT_ROBUSTNESS, HEADLINE, METRICS
 from ccl_dist.metrics.regressors import WORST_R2
 from ccl_dist.metrics.scored import BASELINES, CLUSTERING
 from ccl_dist.report.results import NOT_MEASURED, Key, Results, long_table, run_warnings
@@ -25,10 +25,6 @@ ABOUT_HEADS = (
     "A head is a small classifier on a network's features. A new head is fitted on the trained network. An old head "
     "was fitted on the untouched network, which is the one that training started from, and is applied unchanged. "
     "LEACE is a linear correction of the untouched network's features, after which all groups have the same mean."
-)
-ABOUT_ROBUSTNESS = (
-    "The robustness index is near 1 if similar features mean the same class, and near 0 if they mean the same group. "
-    "Tied heads saw each class in only some groups, and are scored on the others."
 )
 
 

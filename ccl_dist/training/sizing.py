@@ -139,9 +139,9 @@ class Sizing:
             return
         for codes in CODES:
             yield self.coded(hide.widths[0], codes)
-        # Training may have left much of the group in, as it does where a table's few columns all follow the group.
-        if (self.data.conditions[self.train.rows] == MISSING).all():
+        if (self.data.conditions[self.train.rows] == MISSING).all():  # there are no groups to balance
             return
+        # Training may have left much of the group in, as it does where a table's few columns all follow the group.
         for multiple in VARIATIONS:
             yield self.coded(hide.widths[0], CODES[-1], variation=multiple * self._tolerated_leak)
 
