@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ccl_dist.core.arrays import Floats, Ints, Rows
+from ccl_dist.core.arrays import Computed, Floats, Ints, Matrix, Rows
 from ccl_dist.core.errors import warning
 from ccl_dist.core.layers import Eraser, fit_eraser
 from ccl_dist.data.dataset import Dataset
@@ -28,6 +28,8 @@ from ccl_dist.training.probing import Probing
 
 LEACE_ROWS = 30_000
 PlainHeads = dict[str, Probe | Neighbours]
+Tallies = dict[str, dict[str, Ints]]
+"""For each task, the tally of each metric."""
 
 
 def fit_leace(data: Dataset, untouched: Rows) -> Eraser | None:
@@ -54,31 +56,35 @@ class Evidence:
         Old heads can be put on the run's embeddings only if `is_same_space`: the encoder is the pretrained network
         itself, with no other layers after it.
         """
-        before = {split: Embedded(rows, untouched[rows]) for split, (rows, _) in self.ours.items()}
-        old_heads = self._new_heads(before)
-        baselines = {"untouched": self._answers(old_heads, before, with_tallies=True)}
+        test = self.ours[Split.TEST]
+        old_heads, answers = self._with_new_heads(untouched)
+        baselines = {"untouched": answers}
         if is_same_space:
-            baselines["old_heads"] = self._answers(old_heads, self.ours)
+            baselines["old_heads"] = self._answers(old_heads, test.x, tallies={})
         if leace:
-            erased = {split: Embedded(rows, leace(x)) for split, (rows, x) in before.items()}
-            baselines["leace"] = self._answers(self._new_heads(erased), erased, with_tallies=True)
-            baselines["leace_old_heads"] = self._answers(old_heads, erased)
+            erased = Computed(len(untouched), lambda rows: leace(untouched[rows]))
+            _, baselines["leace"] = self._with_new_heads(erased)
+            baselines["leace_old_heads"] = self._answers(old_heads, erased[test.rows], tallies={})
         tallies = self._tallies(self.ours)
         # Under limits, the run's plain probes are shown too, or what a limit did would be put down to training.
         if self.held_out.unconstrained:
             baselines["plain_heads"] = self.held_out.answered(self.held_out.unconstrained, tallies)
         return replace(self.held_out, tallies=tallies, baselines=baselines)
 
-    def _new_heads(self, embedded: Embeddings) -> PlainHeads:
-        """Fit a plain probe for each task on these embeddings."""
-        return {task.name: task.fit_plain(embedded[Split.TRAIN], embedded[Split.VAL]) for task in self.probing.tasks}
+    def _with_new_heads(self, features: Rows) -> tuple[PlainHeads, HeldOut]:
+        """Fit a plain probe for each task on the features [rows, dim], and return the probes with their answers.
 
-    def _answers(self, heads: PlainHeads, embedded: Embeddings, with_tallies: bool = False) -> HeldOut:
-        """Return the answers that these heads give for the test rows of these embeddings."""
-        probabilities = {task: head.probabilities(embedded[Split.TEST].x) for task, head in heads.items()}
-        return self.held_out.answered(probabilities, self._tallies(embedded) if with_tallies else {})
+        The sample of these features is held only here, so that no two baselines' samples are in memory at once.
+        """
+        sample = {split: Embedded(rows, features[rows]) for split, (rows, _) in self.ours.items()}
+        heads = {task.name: task.fit_plain(sample[Split.TRAIN], sample[Split.VAL]) for task in self.probing.tasks}
+        return heads, self._answers(heads, sample[Split.TEST].x, self._tallies(sample))
 
-    def _tallies(self, embedded: Embeddings) -> dict[str, dict[str, Ints]]:
+    def _answers(self, heads: PlainHeads, x: Matrix, tallies: Tallies) -> HeldOut:
+        """Return the answers that these heads give for the test rows' embeddings x [n, dim]."""
+        return self.held_out.answered({task: head.probabilities(x) for task, head in heads.items()}, tallies)
+
+    def _tallies(self, embedded: Embeddings) -> Tallies:
         """Return each task's tallies for the robustness index and the tied heads. Without two groups there are none."""
         data = self.probing.data
         tallies = self.probing.tallies(embedded[Split.TEST])
