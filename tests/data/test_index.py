@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -246,3 +248,24 @@ def test_unused_caches_are_listed_and_removed_and_nothing_else(own, work, capsys
     assert work() == {}
     np.testing.assert_array_equal(pixels, expected())
     assert (ccl("cache", "cache", "--prune", "--days", 0), shards()) == (0, 0)
+
+
+def test_the_cache_is_listed_while_a_job_renames_its_files():
+    plan = Path("cache/plans", "0" * 20)
+    plan.mkdir(parents=True)
+    for number in range(50):
+        (plan / f"{number}.partial").write_text("x")
+    listed = threading.Event()
+
+    def rename():
+        while not listed.is_set():
+            for path in list(plan.iterdir()):
+                path.rename(path.with_suffix(".done" if path.suffix == ".partial" else ".partial"))
+
+    with ThreadPoolExecutor(1) as job:
+        job.submit(rename)
+        try:
+            statuses = {ccl("cache", "cache", "--prune") for _ in range(30)}
+        finally:
+            listed.set()
+    assert (statuses, len(list(plan.iterdir()))) == ({0}, 50)
