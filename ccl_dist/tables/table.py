@@ -135,8 +135,7 @@ class Table:
             text = self._spell(cells, column)
         text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
         text = text.fill_null("") if text.null_count else text
-        signed_bytes = np.frombuffer(text.buffers()[2] or b"", np.int8)  # those outside ASCII are negative
-        return text if signed_bytes.min(initial=127) > ord(" ") else pc.utf8_trim_whitespace(text)
+        return pc.utf8_trim_whitespace(text) if _may_hold_spaces(text) else text
 
     def _spell(self, cells: pd.Series, column: str) -> pa.Array:
         try:
@@ -198,6 +197,14 @@ class Table:
             advice = did_you_mean(name, self.columns) + header_advice(self.columns)
             raise UserError(f"{self.origin} has no column {name!r} ({setting}). {advice}", code="no-column")
         return column
+
+
+def _may_hold_spaces(text: pa.LargeStringArray) -> bool:
+    """Tell whether any byte is a space, a control or outside ASCII. Looking is many times faster than trimming."""
+    _, offsets, content = text.buffers()
+    start, end = np.frombuffer(offsets, np.int64)[[text.offset, text.offset + len(text)]]  # a slice shares its buffers
+    signed_bytes = np.frombuffer(content or b"", np.int8)[start:end]  # those outside ASCII are negative
+    return signed_bytes.min(initial=127) <= ord(" ")
 
 
 def stacked(tables: Sequence[Table]) -> Table:

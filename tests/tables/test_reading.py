@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from ccl_dist.tables.categories import read_categories
 from ccl_dist.tables.dates import read_dates
 from ccl_dist.tables.numbers import read_known_numbers, require_numbers
 from ccl_dist.tables.reading import read_table
+from ccl_dist.tables.table import Table
 from tests.helpers import assert_reported, dataset, refused
 from tools.synthetic import people
 
@@ -240,3 +242,13 @@ def test_check_warns_of_what_would_spoil_a_run():
         roles.items()
         >= {"unnamed column 1": "left out", "age": "number", "region": "category", "repaid": "label"}.items()
     )
+
+
+def test_the_text_of_any_rows_is_trimmed_whatever_the_other_rows_hold():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        cells = rng.choice(["a", "", " b", "c\xa0", "\td"], size=6, p=[0.6, 0.1, 0.1, 0.1, 0.1]).tolist()
+        start, count = rng.integers(4, size=2)
+        column = pd.Series(pd.arrays.ArrowStringArray(pa.array(cells, pa.large_string())[start:]))
+        text = Table.of_frame(column.to_frame("x"), "a frame").head(count).text("x")
+        assert text.to_pylist() == [cell.strip() for cell in cells[start : start + count]]
