@@ -7,7 +7,8 @@ The cache has these folders:
 
 - `indexes`, `archives` and `shards` hold datasets' rows, archives' lists of members, and shards. Only these have notes.
 - `plans` holds a folder for each job of reading images. The plan in it lists the images that are to be read, so that
-  several processes can share the job, and so that a job that was cut short can go on (see `sharing.py`).
+  several processes can share the job, and so that a job that was cut short can go on (see `sharing.py`). A run whose
+  results are not yet written has a folder there too, with the finished parts of its embeddings.
 - `datasets`, `leakage` and `seen` hold downloads, attackers' scores on a dataset's inputs, and the rows that each
   export has trained on. They are never pruned.
 """
@@ -130,10 +131,9 @@ def _current_use(note: Path, since: float) -> dict[str, Any] | None:
 
 
 def _is_abandoned(plan_folder: Path) -> bool:
-    """Return whether nothing has changed for a day in a folder through which processes share the reading of images.
+    """Return whether nothing has changed for a day in a folder of `plans`, where a job keeps what it has done so far.
 
-    While they work, it holds their plan, which is the list of images to read, and a mark for each part that is done.
-    A finished job leaves only a lock file there. A job that was cut short is given that day in which to go on.
+    A finished job leaves at most a lock file there. A job that was cut short is given that day in which to go on.
     """
     try:
         newest = max(path.stat().st_mtime for path in (plan_folder, *plan_folder.rglob("*")))

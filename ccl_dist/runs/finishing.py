@@ -85,6 +85,8 @@ def finish(
     write_final_board(config, steps, logs, scored)
     trackers.write(steps, logs)
     folder.update(state="finished", step=steps, provenance=made)
+    if fitted.kept:
+        fitted.kept.remove()
 
 
 def _score(

@@ -76,7 +76,7 @@ def probe_again(path: Path, settings: Settings, trust_code: bool = False) -> Run
         components = distributed.together(lambda: components_on(reread.data))
         provenance = Provenance(components, runtime, is_quiet=True)
         fitted = fit(components, runtime, [provenance, Signals(stop)], store)
-        if fitted:  # on rank 0 only. Nothing is written before this, so a refusal changes no file.
+        if fitted:  # on rank 0 only. Until here only the cache is written, so a refusal changes no result.
             made = status.get("provenance", provenance.made)
             _write_results(components, fitted, source=source, model=model, reread=reread, made=made)
     return folder

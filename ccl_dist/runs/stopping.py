@@ -21,7 +21,7 @@ class StopRequest:
 
     received: signal.Signals | None = None
     progressed: bool = False
-    """Whether this attempt has saved a step, or finished a shard, that the last one had not."""
+    """Whether this attempt has saved a step, a shard or a part of the embeddings that the last one had not."""
     _deferred: bool = False
 
     def note_progress(self) -> None:

@@ -11,14 +11,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ccl_dist.core.arrays import Rows
 from ccl_dist.core.errors import RunError, Stopped
-from ccl_dist.data.loader import DataLoader, embed, rows_at_a_time
+from ccl_dist.data.loader import DataLoader
 from ccl_dist.data.store import ImageStore
-from ccl_dist.metrics.scored import Embedded, Embeddings
+from ccl_dist.metrics.scored import Embeddings
 from ccl_dist.model.model import Model
 from ccl_dist.nn import distributed
 from ccl_dist.nn.batch_norm import global_statistics
 from ccl_dist.nn.tuning import merge_adapters
 from ccl_dist.training.components import Components, sampler_of
+from ccl_dist.training.embedding import KeptParts, embed_splits
 from ccl_dist.training.loop import Callback
 from ccl_dist.training.runtime import Runtime
 from ccl_dist.training.startup import start
@@ -35,6 +36,8 @@ class Fitted(NamedTuple):
     loader: DataLoader
     untouched: Rows | None
     """The features [rows, dim] that a pretrained network gave before it was trained, if one was."""
+    kept: KeptParts | None
+    """The copy of `embedded` in the cache, if there is one. Whoever has written the results removes it."""
 
 
 def fit(
@@ -43,7 +46,8 @@ def fit(
     """Train the encoder, embed the rows, and fit the stages after it. Every rank calls it; rank 0 gets the model.
 
     The task type, `components.task`, chooses those rows and fits those stages. `store` is the cache of images, by
-    default the one that the config names. It raises `Stopped` if a callback on any rank asks to stop.
+    default the one that the config names. If it is given, the images' embeddings outlast a stop there. `fit` raises
+    `Stopped` if a callback on any rank asks to stop.
     """
 
     def stop_if_asked() -> None:
@@ -62,7 +66,8 @@ def fit(
             if needs_recalibration(components):
                 recalibrate(components, loader)
         reader = prepared.served_pixels or loader.reader  # the images as the finished model will read them
-        embedded = _embed(components, replace(loader, reader=reader, stop_if_asked=stop_if_asked))
+        kept = KeptParts.of(components, store) if store and prepared.pixels and is_main else None
+        embedded = embed_splits(components, replace(loader, reader=reader, stop_if_asked=stop_if_asked), kept)
         runtime.leave()  # from here on, rank 0 works alone
     if not is_main:
         return None
@@ -73,7 +78,7 @@ def fit(
         )
     model = Model([*components.stages(), *components.task.fit(embedded, components.objective)])
     untouched = None if components.networks.has_frozen_backbone else prepared.untouched
-    return Fitted(model, embedded, loader, untouched)
+    return Fitted(model, embedded, loader, untouched, kept)
 
 
 def needs_recalibration(components: Components) -> bool:
@@ -92,12 +97,3 @@ def recalibrate(components: Components, loader: DataLoader) -> None:
     mixed = loader.batches(sampler, 0, RECALIBRATION_BATCHES)
     with global_statistics():
         torch.optim.swa_utils.update_bn((batch.views.flatten(0, 1) for batch in mixed), components.networks.encoder)
-
-
-def _embed(components: Components, loader: DataLoader) -> Embeddings:
-    """Pass the rows that the task type asks for through the trained networks. Every rank calls it."""
-    network = components.networks.live.to(loader.device)
-    batch_size = rows_at_a_time(components.config.train)
-    parts = {split: (rows, embed(network, loader, rows, batch_size)) for split, rows in components.task.rows().items()}
-    dim = max(x.shape[1] for _, x in parts.values())  # a split without rows does not know it
-    return {split: Embedded(rows, x.reshape(len(x), dim)) for split, (rows, x) in parts.items()}

@@ -1,10 +1,12 @@
 """Real processes share the reading of images, and lose little when they are killed."""
 
 import random
+import shutil
 import signal
 import threading
 from collections import Counter
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import torch
 from ccl_dist import load
 from ccl_dist.data import local_cache, store
 from ccl_dist.runs.preparation import components_of
+from ccl_dist.training import embedding
 from ccl_dist.training.startup import start
 from tests import forks
 from tests.forks import Command, on_ranks, reads_in
@@ -133,6 +136,68 @@ def test_ranks_evaluate_as_one_process_does(adapted):
     on_ranks(2, "eval", adapted, *question, "data.cache_dir=cache", "out=two", hooks=SHARING)
     assert_each_image_was_read_once_and_by_both()
     pd.testing.assert_frame_equal(pd.read_csv("two/predictions.csv"), pd.read_csv("one/predictions.csv"), atol=1e-3)
+
+
+def stopping_at_part(number, which):
+    """Make each batch a part, and list the rows of each part that is computed. Send a signal before the nth."""
+    embed, parts = embedding.embed, count()
+
+    def logged(network, loader, rows, batch_size):
+        if next(parts) == number:
+            signal.raise_signal(which)
+        x = embed(network, loader, rows, batch_size)
+        if len(x):  # on rank 0
+            with Path("embedded").open("a") as file:
+                print(*rows, file=file)
+        return x
+
+    embedding.embed, embedding.BATCHES_IN_A_PART = logged, 1
+
+
+def without_learning():
+    """Give a run other weights under the same settings."""
+    torch.Tensor.backward = lambda *_: None
+
+
+def rows_embedded():
+    rows = Path("embedded").read_text().split()
+    Path("embedded").unlink()
+    return rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_an_evaluation_that_is_cut_short_goes_on_with_the_rows_that_are_left(image_run, command, which):
+    training = [*image_run, "train.max_steps=2", "eval.report=false"]
+    arguments = [*(training if command == "train" else [train(*training)]), "data.cache_dir=cache"]
+    to_the_end = [partial(stopping_at_part, None, which)]
+    assert Command(command, *arguments, "out=whole", hooks=to_the_end).status() == 0
+    all_rows = rows_embedded()
+
+    assert Command(command, *arguments, "out=cut", hooks=[partial(stopping_at_part, 2, which)]).status() != 0
+    first_rows = rows_embedded()
+    on_ranks(2, command, *arguments, "out=cut", hooks=to_the_end)
+    assert first_rows + rows_embedded() == all_rows
+    pd.testing.assert_frame_equal(pd.read_csv("cut/predictions.csv"), pd.read_csv("whole/predictions.csv"), atol=1e-3)
+    assert not list(Path("cache/plans").rglob("*.npy"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["cut off", "other weights"])
+def test_embeddings_that_were_kept_serve_only_if_they_are_whole_and_the_network_s_own(image_run, change):
+    training = [*image_run, "train.max_steps=2", "eval.report=false", "data.cache_dir=cache", "out=run"]
+    assert ccl("train", *training) == 0
+    assert Command("eval", "run", "out=cut", hooks=[partial(stopping_at_part, 2, signal.SIGKILL)]).status() != 0
+    first_rows = rows_embedded()
+    if change == "cut off":
+        for path in Path("cache/plans").rglob("*.npy"):
+            path.write_bytes(path.read_bytes()[:-4])
+    else:
+        shutil.rmtree("run")
+        assert Command("train", *training, hooks=[without_learning]).status() == 0
+    assert Command("eval", "run", "out=cut", hooks=[partial(stopping_at_part, None, None)]).status() == 0
+    assert rows_embedded()[: len(first_rows)] == first_rows
 
 
 def copied():

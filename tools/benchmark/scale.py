@@ -16,13 +16,13 @@ from tools.benchmark.ours import own_photos
 from tools.benchmark.timing import Bench, Table
 
 QUICK = ["train.max_steps=10", "train.batch_size=64", "eval.every=0", "eval.report=false", "eval.leakage=false"]
-FEATURES = 1536
-"""As many features as a ViT-B gives: its class token beside the mean of its patches."""
+FEATURES = 768
+"""As many features as DINOv2-small gives: its class token beside the mean of its patches."""
 
 
 def until_a_few_steps(preset: str, settings: list[str]) -> None:
     """Run `ccl train` as rank 0 does, and stop before the evaluation."""
-    with patch("ccl_dist.training.fit._embed", side_effect=InterruptedError), suppress(InterruptedError):
+    with patch("ccl_dist.training.fit.embed_splits", side_effect=InterruptedError), suppress(InterruptedError):
         train(load_config(preset, settings))
 
 
