@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -268,8 +268,21 @@ def _zip_members(path: Path) -> Iterator[Member]:
                 yield Member(info.filename, info.header_offset, info.file_size, partial(zipped.read, info))
 
 
+class _StrictHeader(tarfile.TarInfo):
+    """A header that must be whole. By itself, tarfile takes a cut or damaged one for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]  # the block of zeros that ends an archive
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from error
+
+
 def _tar_members(path: Path) -> Iterator[Member]:
-    with tarfile.open(path) as tar:
+    with tarfile.open(path, tarinfo=_StrictHeader) as tar:
         while info := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # or it would keep millions
             if info.isfile():

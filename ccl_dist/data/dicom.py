@@ -54,13 +54,16 @@ def _windowed(pixels: np.ndarray, file: Any) -> Floats:
     """Scale grey pixels to [0, 1] across the file's first window or lookup table, or else across their own range."""
     from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
+    for keyword in ("RescaleSlope", "RescaleIntercept", "VOILUTFunction"):
+        if keyword in file and file[keyword].is_empty:  # as anonymisers leave them, and pydicom cannot take them
+            del file[keyword]
     values = apply_modality_lut(pixels, file)  # in the scanner's physical units, such as Hounsfield's
     if file.get("VOILUTSequence"):  # a lookup table (LUT) for the values of interest (VOI)
         values = apply_voi_lut(values.astype(np.int64), file)
         table_bits = file.VOILUTSequence[0].LUTDescriptor[2]
         low = 0
         high = 2**table_bits - 1
-    elif file.get("WindowCenter") is not None and file.get("WindowWidth") is not None:
+    elif file.get("WindowCenter") is not None and file.get("WindowWidth"):  # a width of 0 means none
         with np.errstate(over="ignore"):
             values = apply_voi_lut(values, file)
             low, high = apply_voi_lut(np.array([-np.inf, np.inf]), file)  # the range that pydicom maps a window onto

@@ -25,7 +25,7 @@ from ccl_dist.core.text import decode_text
 from ccl_dist.data.images import SUFFIXES
 from ccl_dist.tables.categories import category_key
 from ccl_dist.tables.reading import read_table
-from ccl_dist.tables.table import Table, matches
+from ccl_dist.tables.table import Table, matches, thinned
 
 NOWHERE = -1
 """The position of a name that fits no file."""
@@ -43,21 +43,26 @@ class FileFinder:
         """Search among `names`, an Arrow array of the files' names, of which no two are the same."""
         self._names = names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names
 
-    def find(self, cells: pa.Array) -> tuple[Ints, dict[int, list[str]]]:
+    def find(self, cells: pa.Array, are_whole: bool = False) -> tuple[Ints, dict[int, list[str]]]:
         """Return the position [cells] of the file that each cell names, and the cells that fit several files.
 
         The position is NOWHERE if no file fits, or several do. The dict gives the names of those several, by row.
+
+        The end of a path is enough, unless the cells are known to be whole paths. They are if `are_whole`, or if some
+        cell is the whole path of one file and the end of another's. An absent `1.jpg` is then not `thumbs/1.jpg`.
         """
         positions = self.find_exactly(cells)
         inexact_rows = np.flatnonzero(positions == NOWHERE)
         if not len(inexact_rows):
             return positions, {}
 
+        sample = thinned(cells, SAMPLED_ROWS)
+        are_whole = are_whole or any(map(self._spellings_near(sample).has_namesake, sample.to_pylist()))
         inexact = cells.take(inexact_rows)
         spellings = self._spellings_near(inexact)
         ambiguous = {}
         for row, name in zip(inexact_rows.tolist(), inexact.to_pylist(), strict=True):
-            candidates = spellings.lookup(name)
+            candidates = spellings.lookup(name, are_whole)
             if len(candidates) == 1:
                 positions[row] = candidates[0]
             elif candidates:
@@ -132,14 +137,19 @@ class _Spellings:
                 for start in range(1, len(folders) + 1):
                     self._by_end[*folders[start:], last].append(position)
 
-    def lookup(self, name: str) -> list[int]:
+    def has_namesake(self, name: str) -> bool:
+        """Tell whether `name` is the whole path of a file, and also the end of another's."""
+        path = tuple(path_parts(name))
+        return path in self._by_path and path in self._by_end
+
+    def lookup(self, name: str, is_whole: bool = False) -> list[int]:
         """Return the positions of the files that fit `name` best. Several make it ambiguous, and none may fit."""
         *folders, base = path_parts(name)
         as_integer = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
         for last in (base, as_integer):
             # One path must end in the other. The sheet may leave out the first folders...
             path = (*folders, last)
-            positions = self._by_path.get(path) or self._by_end.get(path)
+            positions = self._by_path.get(path) or (None if is_whole else self._by_end.get(path))
             if positions:
                 return positions
             # ...or start above the collection's root.

@@ -120,6 +120,16 @@ class Files:
         after = f"{folder[:-1]}0"  # "0" is the character after the slash
         return slice(first_from(folder), first_from(after))
 
+    def archive_runs(self) -> list[tuple[str, int]]:
+        """Return each run of files from one archive, as that archive's base name and their number.
+
+        Loose files have the empty string for an archive.
+        """
+        archives = pc.if_else(self.table["member"].is_valid(), self.table["path"], b"").combine_chunks()
+        runs = pc.run_end_encode(archives)
+        names = [Path(os.fsdecode(path)).name for path in runs.values.to_pylist()]
+        return list(zip(names, np.diff(runs.run_ends, prepend=0).tolist(), strict=True))
+
     def stored_order(self) -> Ints:
         """Return the files' positions in the order that takes one pass over each archive."""
         if self.table["member"].null_count == len(self):  # all files are loose

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ccl_dist.core.archives import File, FileReader, is_archive
+from ccl_dist.core.archives import File, FileReader, is_archive, is_parquet
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
@@ -79,6 +79,14 @@ class Collection:
                 code="no-images",
             )
 
+    def refuse_dead_folders(self) -> None:
+        """Refuse a dead link that may stand for a folder of images. Without a sheet, nothing else would miss them."""
+        for file in self.others.where(self.others.stamps == ABSENT):
+            if not file.path.suffix:
+                raise UserError(
+                    f"{file} is a link to something that is not there. Mount its disk, or remove it.", code="dead-link"
+                )
+
     @property
     def left_out(self) -> tuple[str, ...]:
         """A warning about the `others`, if there are any."""
@@ -92,12 +100,12 @@ class Collection:
 
 
 def _are_dicom(files: Files) -> NDArray[np.bool_]:
-    """Return which of the files are DICOM images without an extension.
+    """Return which of the files are DICOM images without DICOM's usual extension.
 
-    Scanners name their files IM0001, or by a number with dots in it. Only files with such names are opened.
+    Scanners name their files IM0001, 1.IMA, or by a number with dots in it. Only files with such names are opened.
     """
     is_image = np.zeros(len(files), bool)
-    candidates = np.flatnonzero(pc.match_substring_regex(files.names, r"(^|/)[^./]*$|\.\d+$").to_numpy())
+    candidates = np.flatnonzero(pc.match_substring_regex(files.names, r"(?i)(^|/)[^./]*$|\.(\d+|ima)$").to_numpy())
     candidates = candidates[files.stamps[candidates] != ABSENT]  # a dead link cannot be opened
     candidates = candidates[files.take(candidates).stored_order()]
     with FileReader() as reader:
@@ -143,14 +151,18 @@ def read_own_images(data: DataConfig, listing: Listing) -> Records:
     collection = Collection.of(root, listing.unpacked() if names_only else listing.distinct())
     if data.sheet:
         sheets = [Sheet(read_users_table(path, data), _name_below(path, root)) for path in sheet_paths(data)]
+        in_parquet = None if len(collection.pictures) else collection.in_parquet(column=None)
+        if in_parquet:
+            collection = replace(collection, pictures=in_parquet.files.sorted())
         collection.refuse_if_empty()
         records = _records(described_by(sheets, collection.pictures, collection.others, root, data.file_column))
         # The folders become columns, since a folder may name a person. They do not give the split here.
-        return replace(records, table=_with_folders(records, is_needed=False).table)
+        return replace(_with_folders(records, is_needed=False), split=records.split)
 
+    collection.refuse_dead_folders()
     described = None if names_only else self_described(collection, data.file_column, data.encoding)
     needs_folders = described is None and bool(data.sensitive or data.label)
-    records = _records(described or _by_name_alone(collection))
+    records = _records(described or _by_name_alone(collection, names_only))
     records = _with_folders(records, is_needed=needs_folders)
     if len(collection.others):
         notes = (*records.table.notes, f"{len(collection.others):,} file(s) that are no images are left out")
@@ -187,12 +199,13 @@ def _name_below(path: Path, root: Path) -> str:
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
 
 
-def _by_name_alone(collection: Collection) -> Described:
-    """Describe the images by a table that has only their names."""
+def _by_name_alone(collection: Collection, names_only: bool) -> Described:
+    """Describe the images by a table that has only their names. With `names_only`, their archives give no split."""
     collection.refuse_if_empty()
     frame = pd.DataFrame({"file": collection.pictures.names.to_pandas()})
     table = Table.of_frame(frame, f"{collection.root}, which has no data.sheet,")
-    return Described(table, collection.pictures, column="file")
+    parts = () if names_only else collection.pictures.archive_runs()
+    return Described(table, collection.pictures, column="file", parts=parts)
 
 
 def _records(described: Described) -> Records:
@@ -260,10 +273,13 @@ def _with_folders(records: Records, is_needed: bool) -> Records:
 
     columns = ["folder"] if len(levels) == 1 else [f"folder{number}" for number in range(1, len(levels) + 1)]
     table = records.table
+    not_inputs = dict(records.not_inputs)
     for column, level in zip(columns, levels, strict=True):
         if column not in table.columns:
             table = table.with_column(column, pa.array(level).take(codes).to_pandas())
-    return replace(records, table=table, split=split)
+            if all(map(is_parquet, level)):  # or screening would take hundreds of numbered files for people
+                not_inputs[column] = "names the Parquet file"
+    return replace(records, table=table, split=split, not_inputs=not_inputs)
 
 
 def _folder_parts(folder: str) -> list[str]:

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError, some
@@ -94,7 +95,10 @@ def described_by(sheets: Sequence[Sheet], pictures: Files, others: Files, root: 
     table = stacked([sheet.table for sheet in sheets])
     names = pa.concat_arrays([sheet.table.text(column) for sheet, column in zip(sheets, columns, strict=True)])
     positions = _positions(table, names, sheets, scopes, everywhere)
-    _refuse_two_folders_for_one_file(table, names, positions, pictures)
+    # Where one sheet speaks of its own folder, the others may do so too, though their images are absent.
+    homes = np.array([sheet.folder if any(scopes) else "" for sheet in sheets], object)
+    homes = homes.repeat([len(sheet.table) for sheet in sheets])
+    _refuse_two_folders_for_one_file(table, names, homes, positions, pictures)
     is_listed = np.bincount(positions[positions != NOWHERE], minlength=len(pictures)) > 0
     unlisted = int((~is_listed).sum())
     if unlisted:
@@ -119,7 +123,7 @@ def _scope(sheet: Sheet, pictures: Files, named: str | None) -> _Scope | None:
     next. `named` is the sheet's column of file names, if that is known.
     """
     if not sheet.folder:
-        return None
+        return _Scope(0, FileFinder(pictures.names)) if sheet.is_relative else None
     span = pictures.below(sheet.folder)
     names_within_folder = pc.utf8_slice_codeunits(pictures.names[span], len(sheet.folder))
     finder = FileFinder(names_within_folder)
@@ -143,9 +147,9 @@ def _positions(
     file, if the scope has no file of exactly that name.
     """
 
-    def find(finder: FileFinder, rows: Ints) -> Ints:
+    def find(finder: FileFinder, rows: Ints, are_whole: bool = False) -> Ints:
         """Return the positions that `finder` gives the names in these `rows`. An ambiguous name is refused."""
-        matched, ambiguous = finder.find(names.take(rows))
+        matched, ambiguous = finder.find(names.take(rows), are_whole)
         if ambiguous:
             first = min(ambiguous)
             raise UserError(
@@ -169,30 +173,35 @@ def _positions(
             is_from_root = has_folder & (positions[start:stop] != NOWHERE)
             is_from_root &= scope.finder.find_exactly(cells) == NOWHERE
             rows = rows[~is_from_root]
-        in_scope = find(scope.finder, rows)
+        in_scope = find(scope.finder, rows, are_whole=sheet.is_relative)
         positions[rows] = np.where(in_scope == NOWHERE, NOWHERE, scope.start + in_scope)
 
-    rows = np.flatnonzero(is_unscoped & (positions == NOWHERE))
-    if len(rows):
+    rows = np.flatnonzero(is_unscoped)
+    if NOWHERE in positions[rows]:
         positions[rows] = find(everywhere, rows)
     return positions
 
 
-def _refuse_two_folders_for_one_file(table: Table, names: pa.Array, positions: Ints, pictures: Files) -> None:
+def _refuse_two_folders_for_one_file(
+    table: Table, names: pa.Array, homes: NDArray[np.object_], positions: Ints, pictures: Files
+) -> None:
     """Refuse rows that name different folders and lead to the same file.
 
-    `a/1.jpg` and `b/1.jpg` both fit `1.jpg`, if data.path is one of those two folders.
+    `a/1.jpg` and `b/1.jpg` both fit `1.jpg`, if data.path is one of those two folders. `homes` [rows] are the folders
+    from which the `names` start, unless a name is its file's whole path.
     """
     rows_per_file = np.bincount(positions + 1)  # shifted by one, since NOWHERE is -1
     shares_its_file = (rows_per_file[positions + 1] > 1) & (positions != NOWHERE)
     rows = np.flatnonzero(shares_its_file)
     folders: dict[int, list[str]] = {}  # by a file's position, the folders that its first row names
-    for row, name in zip(rows.tolist(), names.take(rows).to_pylist(), strict=True):
-        folder = path_parts(name)[:-1]
+    whole_paths = pictures.names.take(positions[rows]).to_pylist()
+    for row, name, whole_path in zip(rows.tolist(), names.take(rows).to_pylist(), whole_paths, strict=True):
+        folder = path_parts(name if name == whole_path else homes[row] + name)[:-1]
         if folders.setdefault(positions[row], folder) != folder:
             raise UserError(
                 f"{table.where(row)}: {name!r} and an earlier row name different folders, and lead to "
-                f"{pictures[positions[row]]}. Set data.path to the folder that the sheet's paths start from.",
+                f"{pictures[positions[row]]}. If an image is absent, add it. Otherwise set data.path to the folder "
+                "that the sheet's paths start from.",
                 code="other-folders",
             )
 

@@ -5,7 +5,6 @@ WebDataset's shards are tar archives. A member is a file in an archive, and a lo
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -44,8 +43,7 @@ def read_sidecars(pictures: Files, files: Files, root: Path) -> Described | None
 
     table = Table.of_frame(frame, f"what lies beside the images in {root}")
     table = replace(table, place=lambda row: str(pictures[row]))
-    rows_by_archive = [(Path(path).name, len(list(rows))) for path, rows in groupby(_archives(pictures))]
-    return Described(table, pictures, column, parts=rows_by_archive)
+    return Described(table, pictures, column, parts=pictures.archive_runs())
 
 
 def _beside(pictures: Files, sidecars: Files) -> Ints:
@@ -69,11 +67,6 @@ def _places(files: Files) -> Iterator[tuple[bytes, bool]]:
     for batch in files.table.select(["path", "member"]).to_batches(FILES_AT_A_TIME):
         for path, member in zip(*batch.to_pydict().values(), strict=True):
             yield (path, False) if member is None else (path + b"/" + member, True)
-
-
-def _archives(pictures: Files) -> Iterator[str]:
-    """Yield the path of each picture's archive, or the empty string for a loose file."""
-    return (str(file.path) if file.member else "" for file in pictures)
 
 
 def _contents(sidecars: Files) -> Iterator[bytes]:

@@ -123,6 +123,13 @@ def as_shards_with_one_sheet(frame):
     return ["data.sheet=sheet.csv"]
 
 
+def as_parquet_with_a_sheet(frame):
+    as_parquet(frame)
+    names = [f"{name}.parquet/{row}" for name in "abc" for row in range(20)]
+    frame.assign(file=names).drop(columns="content")[::-1].to_csv("sheet.csv", index=False)
+    return ["data.sheet=sheet.csv"]
+
+
 LAYOUTS = [
     as_tar_shards,
     as_folders_with_sidecars,
@@ -132,6 +139,7 @@ LAYOUTS = [
     as_sheets_in_their_folders,
     as_unlike_sheets,
     as_shards_with_one_sheet,
+    as_parquet_with_a_sheet,
 ]
 
 
@@ -154,6 +162,24 @@ def test_files_that_are_named_after_a_split_give_it(plain, write, names, split):
     found, given = dataset(*COMMON, *write(plain[0], names)).split, np.repeat(split, 20)
     assert (found[given > 0] == given[given > 0]).all()
     assert not np.isin(found[given == 0], given[given > 0]).any()
+
+
+def test_archives_that_are_named_after_a_split_give_it_without_any_sidecar(plain):
+    for name, part in zip(("train-0", "train-1", "test-0"), thirds(plain[0]), strict=True):
+        write_files(((f"{row.site}/{row.file[-10:]}", row.content) for row in part.itertuples()), f"in/{name}.tar")
+    data = dataset("images", "data.path=in", "data.sensitive=folder")
+    assert [split == 2 for split in data.split] == [file.path.name == "test-0.tar" for file in data.inputs.images.files]
+
+
+@pytest.mark.parametrize("bytes_of_header", [0, 100])
+def test_an_archive_that_is_cut_between_two_members_is_refused(plain, bytes_of_header):
+    as_tar_shards(plain[0])
+    path = Path("in/part-0.tar")
+    with tarfile.open(path) as tar:
+        end = tar.getmembers()[20].offset + bytes_of_header
+    path.write_bytes(path.read_bytes()[:end])
+    with refused("damaged-archive", "part-0.tar"):
+        dataset(*COMMON)
 
 
 def test_a_class_file_is_a_column_and_belongs_to_its_own_shard(plain):
@@ -185,6 +211,7 @@ def test_an_unpacked_archive_counts_once_and_another_image_of_a_members_name_is_
         ),
         (lambda: write_files([("x.png", b""), ("x.json", b"{")], "in/cut.tar"), ["bad-json", "cut.tar:x.json"]),
         (lambda: Path("in/far.tar").symlink_to("unmounted.tar"), ["dead-link", "far.tar"]),
+        (lambda: Path("in/far").symlink_to("unmounted"), ["dead-link", "far"]),
         (lambda: Image.new("L", (9, 9)).save("in/bare.png"), ["missing-attribute", "bare.png", "site"]),
     ],
 )
@@ -207,6 +234,24 @@ def test_an_image_that_one_sheet_lacks_is_not_taken_from_anothers_folder(plain):
     Path("in/b/images/3.png").unlink()
     with refused("bad-image", "b/labels.csv, line 5"):
         dataset(*COMMON, *arguments)
+
+
+def test_a_sheet_whose_images_are_all_absent_does_not_take_anothers(plain):
+    arguments = as_sheets_in_their_folders(plain[0])
+    for folder in "bc":
+        shutil.rmtree(f"in/{folder}/images")
+    with refused("other-folders", "b/labels.csv, line 2", "absent"):
+        dataset(*COMMON, *arguments)
+
+
+@pytest.mark.parametrize(("sheet", "copies"), [("metadata.csv", [7]), ("labels.csv", range(60))])
+def test_an_absent_image_is_not_replaced_by_its_namesake_in_a_subfolder(plain, sheet, copies):
+    frame = plain[0].assign(file_name=[f"{row}.png" for row in range(60)])
+    write_files((f"in/{row}.png", frame.content[row]) for row in range(60) if row != 7)
+    write_files((f"in/thumbs/{row}.png", frame.content[0]) for row in copies)
+    frame[["file_name", "site", "bright"]].to_csv(f"in/{sheet}", index=False)
+    with refused("bad-image", "'7.png'", "no such image"):
+        dataset(*COMMON, *[f"data.sheet=in/{sheet}"] * (sheet == "labels.csv"))
 
 
 @pytest.mark.parametrize("write", [as_unlike_sheets, as_folders_with_sidecars])
@@ -287,6 +332,18 @@ def test_a_stray_picture_hides_no_parquet_file_and_a_hash_is_no_image(plain):
     assert facts(dataset(*COMMON)) == plain[1]
 
 
+def test_numbered_parquet_files_are_not_taken_for_people(plain):
+    Path("in").mkdir()
+    for number in range(30):
+        rows = plain[0][2 * number : 2 * number + 2]
+        pq.write_table(
+            pa.table({"image": rows.content, "site": rows.site, "bright": rows.bright}),
+            f"in/{number:05}-of-00030.parquet",
+        )
+    assert len(set(dataset(*COMMON).ids)) == 60
+    assert len(dataset(*COMMON, "data.sensitive=folder").groups.names) == 30
+
+
 def test_a_decoder_that_is_missing_is_not_remembered_as_the_files_fault(monkeypatch):
     write_files(
         (f"in/{number}.dcm", dicom(RAMP + 50 * number * (RAMP == 500).astype(np.uint16))) for number in range(30)
@@ -322,8 +379,21 @@ CT = {"RescaleSlope": 1, "RescaleIntercept": -1000, "WindowCenter": [50, 900], "
             [0, 0, 1, 65, 129, 255, 255, 255],
         ),
         (dicom(np.dstack([(RAMP // 16).astype(np.uint8)] * 3), "RGB", 8), [0, 31, 62, 64, 65, 68, 125, 250]),
+        (dicom(RAMP, RescaleSlope="", RescaleIntercept=""), [0, 32, 64, 65, 67, 70, 128, 255]),
+        (dicom(RAMP, WindowCenter=0, WindowWidth=0), [0, 32, 64, 65, 67, 70, 128, 255]),
+        (dicom(RAMP, **CT, VOILUTFunction=""), [0, 0, 1, 65, 129, 255, 255, 255]),
     ],
-    ids=["own range", "inverted", "rescaled window", "inverted window", "signed", "colour"],
+    ids=[
+        "own range",
+        "inverted",
+        "rescaled window",
+        "inverted window",
+        "signed",
+        "colour",
+        "no scale",
+        "no width",
+        "no function",
+    ],
 )
 def test_dicom_is_shown_as_a_viewer_shows_it(content, greys):
     np.testing.assert_allclose(decode(content, 8), np.broadcast_to(np.array(greys)[:, None], (8, 8, 3)), atol=1)
@@ -333,10 +403,11 @@ def test_dicom_files_need_no_suffix_and_a_film_is_a_bad_image():
     rng = np.random.default_rng(0)
     names = [f"in/IM{number:04}" if number % 3 else f"in/1.2.840.{number}" for number in range(29)]
     write_files(
-        (name, dicom(rng.integers(4000, size=(8, 8), dtype=np.uint16))) for name in [*names, "in/DICOMDIR", "in/a.dcm"]
+        (name, dicom(rng.integers(4000, size=(8, 8), dtype=np.uint16)))
+        for name in [*names, "in/DICOMDIR", "in/a.dcm", "in/b.IMA"]
     )
     Path("in/LICENSE").write_text("none")
-    assert len(dataset("images", "data.path=in").split) == 30
+    assert len(dataset("images", "data.path=in").split) == 31
     Path("in/film.dcm").write_bytes(dicom(np.stack([RAMP] * 3)))
     with refused("bad-image", "film.dcm", "3 frames"):
         dataset("images", "data.path=in")
