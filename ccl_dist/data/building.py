@@ -15,7 +15,7 @@ from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError, some
 from ccl_dist.data.annotations import Annotations, UsableRows, annotate
 from ccl_dist.data.continuous import read_amounts
-from ccl_dist.data.dataset import Dataset, Dropped, ImageInputs, TableInputs, identity
+from ccl_dist.data.dataset import Dataset, Dropped, ImageInputs, TableInputs, identity, keys_of
 from ccl_dist.data.identities import attribute_table, identify_rows, with_conventions, with_own_split
 from ccl_dist.data.records import Records
 from ccl_dist.data.roles import refuse_unknown_columns, reserved_columns
@@ -82,7 +82,10 @@ def build_dataset(
         inputs = TableInputs(columns.preprocessing, columns.values)
     else:
         images = records.images if is_usable.all() else records.images.take(np.flatnonzero(is_usable))
-        inputs = ImageInputs(images, size=data.image_size, stored_size=data.stored_size, identity=identity(images))
+        pixel_keys = keys_of(images) if records.pixel_keys is None else records.pixel_keys[is_usable]
+        inputs = ImageInputs(
+            images, size=data.image_size, stored_size=data.stored_size, identity=identity(images), pixel_keys=pixel_keys
+        )
 
     return Dataset(
         inputs=inputs,

@@ -118,6 +118,8 @@ class ImageInputs:
     """The side of the squares that views are cut from."""
     identity: str
     """The fingerprint of the images, from the function `identity`."""
+    pixel_keys: Keys
+    """[images]: keys that are equal for images with the same pixels, however they were saved."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter
 
+from ccl_dist.core.arrays import Keys
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.storage import write_text
 from ccl_dist.data.dataset import DIGEST, Dataset, Dropped, ImageInputs
@@ -115,7 +116,13 @@ class StoredIndex:
         images = ImageFiles(files, digests, unread=column("unread"), bits=stored.bits, crop=stored.crop)
         sensitive_values = [column(f"sensitive value {number}") for number in range(stored.n_sensitive_columns)]
         return Dataset(
-            inputs=ImageInputs(images, size=data.image_size, stored_size=data.stored_size, identity=stored.identity),
+            inputs=ImageInputs(
+                images,
+                size=data.image_size,
+                stored_size=data.stored_size,
+                identity=stored.identity,
+                pixel_keys=column("pixel keys"),
+            ),
             **{name: column(name) for name in _PER_ROW},
             groups=categories("groups", stored.groups),
             attributes={name: categories(f"attribute {name}", names) for name, names in stored.attributes.items()},
@@ -144,7 +151,7 @@ def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Pat
     inputs = cast(ImageInputs, dataset.inputs)
     images = cast(ImageFiles, inputs.images)
     name = os.urandom(6).hex()
-    write_arrow(_table_path(folder, name, ROWS), _table_of_rows(dataset, images))
+    write_arrow(_table_path(folder, name, ROWS), _table_of_rows(dataset, images, inputs.pixel_keys))
     write_arrow(_table_path(folder, name, WATCHED), watched.table.select(["path", "stamp"]))
     description = Description(
         name=name,
@@ -172,11 +179,11 @@ def write_index(folder: Path, dataset: Dataset, watched: Files, survey: list[Pat
             path.unlink(missing_ok=True)
 
 
-def _table_of_rows(dataset: Dataset, images: ImageFiles) -> pa.Table:
+def _table_of_rows(dataset: Dataset, images: ImageFiles, pixel_keys: Keys) -> pa.Table:
     """Return a table with each image's file, and every array of `dataset` that has an entry for each row."""
     columns = dict(zip(SCHEMA.names, images.files.table.columns, strict=True))
     columns |= {field: getattr(dataset, field) for field in _PER_ROW}
-    columns |= {"unread": images.unread, "groups": dataset.groups.codes}
+    columns |= {"unread": images.unread, "pixel keys": pixel_keys, "groups": dataset.groups.codes}
     columns |= {f"attribute {name}": groups.codes for name, groups in dataset.attributes.items()}
     columns |= {f"task {name}": labels.codes for name, labels in dataset.tasks.items()}
     if dataset.sensitive_values is not None:

@@ -21,7 +21,7 @@ from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.core.storage import sha256, write_bytes
 from ccl_dist.data.dataset import Dataset, TableInputs
 from ccl_dist.data.sources import load_dataset
-from ccl_dist.runs.seen import SEEN_FILE, Seen, row_keys
+from ccl_dist.runs.seen import SEEN_FILE, Seen, row_keys, union
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.networks import ancestors_of
 
@@ -50,8 +50,8 @@ def ancestry_of(config: Config, data: Dataset) -> Ancestry:
     if data.unread:  # until all images are read, their keys and the split are not known
         return Ancestry()
     trained, held_back = Ancestry()  # both start empty
-    for folder in ancestors_of(config):
-        seen = _seen_by(folder, config)
+    for ancestor in ancestors_of(config):
+        seen = _seen_by(ancestor, config)
         if seen is None:
             continue
         was_a_table = seen.preprocessing is not None
@@ -61,10 +61,10 @@ def ancestry_of(config: Config, data: Dataset) -> Ancestry:
             as_ancestor_encoded = load_dataset(data.settings, seen.preprocessing) if was_a_table else data
         except UserError:  # this table lacks the ancestor's columns, so it is another table
             continue
-        is_trained = np.isin(row_keys(as_ancestor_encoded), seen.trained)  # [rows of `data`]
+        is_trained = seen.has_trained_on(as_ancestor_encoded)  # [rows of `data`]
         # A table's keys change with its encoding, so this run can record only the rows that `data` has, by its own
         # keys. An image's key never changes, so all of the ancestor's are recorded.
-        trained = np.union1d(trained, row_keys(data)[is_trained] if was_a_table else seen.trained)
+        trained = union(trained, row_keys(data)[is_trained] if was_a_table else seen.trained)
         held_back = np.union1d(held_back, data.source_rows[is_trained & (data.split != Split.TRAIN)])
     return Ancestry(trained, held_back if config.data.holds_rows_out else held_back[:0])
 
@@ -87,27 +87,30 @@ def _record_of(weights: Path, cache: Path) -> Path:
     return cache / "seen" / f"{sha256(weights)}.safetensors"
 
 
-def _seen_by(folder: Path, config: Config) -> Seen | None:
-    """Return the record of the rows that the run or export in `folder` has seen. If there is none, warn of that."""
-    run = RunFolder(folder)
+def _seen_by(ancestor: Path, config: Config) -> Seen | None:
+    """Return the record of the rows that a run, an export or a lone file of weights has seen.
+
+    If there is none, warn of that.
+    """
+    run = RunFolder(ancestor)
     if run.exists():
         seen = Seen.stored_in(run) or _read_again(run, config)
     else:
-        seen = _seen_by_export(folder, config.data.cache)
+        seen = _seen_by_export(ancestor, config.data.cache)
     if seen is None and config.data.holds_rows_out:
         text = (
-            f"There is no record of the rows that {folder} trained on. If this data has any of them, keep them out of "
-            "validation and test with data.split_column, or start from the run itself."
+            f"There is no record of the rows that {ancestor} trained on. If this data has any of them, keep them out "
+            "of validation and test with data.split_column, or start from the run itself."
         )
         log.warning("%s", warning("unknown-rows", text))
     return seen
 
 
-def _seen_by_export(folder: Path, cache: Path) -> Seen | None:
-    """Return the record that `remember_export` left in this cache for the export in `folder`, if it is there."""
-    for name in WEIGHT_FILES:
+def _seen_by_export(export: Path, cache: Path) -> Seen | None:
+    """Return the record that `remember_export` left in this cache for an export or its file of weights, if any."""
+    for weights in [export] if export.is_file() else [export / name for name in WEIGHT_FILES]:
         with suppress(OSError, SafetensorError):
-            return Seen.from_arrays(load_file(_record_of(folder / name, cache)))
+            return Seen.from_arrays(load_file(_record_of(weights, cache)))
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccl_dist.core.arrays import Keys
+from ccl_dist.core.arrays import Keys, Mask
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.config_files import keys_that_may_change
 from ccl_dist.core.errors import UserError
@@ -21,7 +21,8 @@ from ccl_dist.data.index import FirstRead
 from ccl_dist.data.sources import load_dataset
 from ccl_dist.model.inputs import Squares, TableColumns
 from ccl_dist.model.model import Model
-from ccl_dist.runs.seen import SEEN_FILE, held_back_by, rows_among, seen_digests
+from ccl_dist.runs.seen import SEEN_FILE, Seen, held_back_by, is_among, seen_digests, union
+from ccl_dist.tables.splits import Split
 
 LOCATION = {"data.path", "data.sheet", "data.source"}
 """The keys that may lead to another dataset."""
@@ -63,7 +64,7 @@ class DataReader:
             )
         # Another attribute may drop other rows, but the split stays the one that training drew.
         data = own_data if asked == moved else self._load_own(asked, trained_as=self.run.data_as_read(moved))
-        return Reread(data, is_other=False, seen=np.union1d(self._seen(own_data), seen_digests(data)))
+        return Reread(data, is_other=False, seen=union(self._seen(own_data), seen_digests(data)))
 
     def _own_data(self, asked: DataConfig, moved: DataConfig, typed: Set[str]) -> Dataset | None:
         """Return the run's dataset as it was trained on, or None if the settings lead to another.
@@ -90,7 +91,7 @@ class DataReader:
             )
 
     def _other(self, asked: DataConfig) -> Reread:
-        """Read another dataset. Any of its rows that the model has learnt from are kept among the training rows."""
+        """Read another dataset. None of its rows that the model has learnt from becomes a test row."""
         first = self.model.first  # the stage that preprocesses, which is `Squares` if the model takes images
         if isinstance(first, Squares):
             asked = asked.model_copy(update={"crop": first.crop, "image_bits": first.bits})
@@ -101,7 +102,7 @@ class DataReader:
                 f"The model in {self.run.path} takes {first.kind}, and this dataset has none. Check it.",
                 code="other-inputs",
             )
-        rows = rows_among(seen, data)
+        rows = data.source_rows[is_among(seen, data) & ~self._may_validate(data)]
         if not len(rows):
             return Reread(data, is_other=True, seen=seen)
         note = f"the model has learnt from {len(rows):,} of these rows, so they are kept among the training rows"
@@ -110,6 +111,13 @@ class DataReader:
         except UserError as error:
             raise UserError(f"{error.message} Note that {note}.", error.code) from error
         return Reread(replace(data, notes=(*data.notes, note)), is_other=True, seen=seen)
+
+    def _may_validate(self, data: Dataset) -> Mask:
+        """Return the validation rows that the weights have not trained on. They may choose the new heads once more."""
+        record = Seen.stored_in(self.run)
+        if record is None:  # an old run does not say which rows those are
+            return np.zeros(len(data.split), bool)
+        return (data.split == Split.VAL) & ~record.has_trained_on(data)
 
     def _seen(self, own_data: Dataset | None = None) -> Keys:
         """Return the digests of the rows that the model has learnt from.

@@ -1,7 +1,8 @@
 """Which rows a model has learnt from, so that it is never tested on one of them. A run keeps that in its folder.
 
-Here a row's digest is a 64-bit hash of its image's content, or of its encoded inputs in a table. Equal rows share a
-digest. A row's key is its digest too, except that a table's equal rows get different keys: see `row_keys`.
+Here a digest is a 64-bit hash that equal rows share. A table's row has one, of its encoded inputs. An image has two, of
+its file and of its pixels, and is known again by either. A row's keys are its digests too, except that a table's equal
+rows get different keys: see `row_keys`.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ccl_dist.core.arrays import Arrays, Ints, Keys
+from ccl_dist.core.arrays import Arrays, Ints, Keys, Mask
 from ccl_dist.core.run_folder import RunFolder
 from ccl_dist.data.dataset import Dataset, TableInputs, keys_of
 from ccl_dist.tables.features import Preprocessing
@@ -38,8 +39,12 @@ class Seen:
         """Make the record of a run on `data`. `trains` says whether the run changes any weights."""
         trained = row_keys(data)[data.split == Split.TRAIN] if trains else inherited
         preprocessing = data.inputs.preprocessing if isinstance(data.inputs, TableInputs) else None
-        digests = np.union1d(seen_digests(data), inherited)
-        return cls(digests, np.union1d(trained, inherited), inherited, held_back, preprocessing)
+        digests = union(seen_digests(data), inherited)
+        return cls(digests, union(trained, inherited), inherited, held_back, preprocessing)
+
+    def has_trained_on(self, data: Dataset) -> Mask:
+        """Return whether the weights have trained on each row of `data`, which is encoded as their own data was."""
+        return _has_any(row_keys(data), self.trained)
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Seen | None":
@@ -72,15 +77,15 @@ def pass_on(run: RunFolder, evaluation: RunFolder, digests: Keys) -> None:
 
 
 def row_keys(data: Dataset) -> Keys:
-    """Return a key for each row, [rows]. An image's key stands for its content.
+    """Return each row's keys, as [rows, 1] for a table and [rows, 2] for images.
 
     A table's rows may be equal by chance, so a row's key is its digest plus the number of equal rows before it.
     """
     digests = _digests(data)
     if not isinstance(data.inputs, TableInputs):
         return digests
-    equal_rows_before = pd.Series(digests).groupby(digests).cumcount().to_numpy(np.uint64)
-    return digests + equal_rows_before
+    equal_rows_before = pd.DataFrame(digests).groupby(0).cumcount().to_numpy(np.uint64)
+    return digests + equal_rows_before[:, None]
 
 
 def seen_digests(data: Dataset) -> Keys:
@@ -91,17 +96,28 @@ def seen_digests(data: Dataset) -> Keys:
     digests = _digests(data)
     is_seen = np.isin(data.split, [Split.TRAIN, Split.VAL])
     if isinstance(data.inputs, TableInputs):
-        is_seen &= ~pd.Series(digests).duplicated(keep=False).to_numpy()
-    return np.unique(digests[is_seen])
+        is_seen &= ~pd.DataFrame(digests).duplicated(keep=False).to_numpy()
+    return union(digests[is_seen])
 
 
-def rows_among(seen: Keys, data: Dataset) -> Ints:
-    """Return the rows of `data` whose digests are among `seen`, by their place in its source."""
-    return data.source_rows[np.isin(_digests(data), seen)]
+def is_among(seen: Keys, data: Dataset) -> Mask:
+    """Return whether each row of `data` has a digest among `seen`."""
+    return _has_any(_digests(data), seen)
+
+
+def union(*keys: Keys) -> Keys:
+    """Return the distinct `keys`, sorted. `np.union1d` builds a hash table, which takes many times their memory."""
+    ordered = np.sort(np.concatenate(keys, axis=None))
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+
+
+def _has_any(keys: Keys, known: Keys) -> Mask:
+    """Return whether any of each row's `keys` [rows, 1 or 2] is `known`."""
+    return np.isin(keys, known).sum(axis=1) > 0
 
 
 def _digests(data: Dataset) -> Keys:
-    """Return a hash for each row, [rows], which is equal for rows with the same image file or the same inputs."""
+    """Return each row's digests, as [rows, 1] for a table and [rows, 2] for images."""
     if isinstance(data.inputs, TableInputs):
-        return pd.util.hash_pandas_object(pd.DataFrame(data.inputs.matrix), index=False).to_numpy()
-    return keys_of(data.inputs.images)
+        return pd.util.hash_pandas_object(pd.DataFrame(data.inputs.matrix), index=False).to_numpy()[:, None]
+    return np.stack([keys_of(data.inputs.images), data.inputs.pixel_keys], axis=1)

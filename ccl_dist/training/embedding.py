@@ -65,7 +65,7 @@ class KeptParts:
 def embed_splits(components: Components, loader: DataLoader, kept: KeptParts | None) -> Embeddings:
     """Pass the rows that the task type asks for through the trained networks.
 
-    Every rank calls this, and only rank 0 gets the embeddings, and may have `kept` parts.
+    Every rank calls this. Only rank 0 passes `kept`, and only rank 0 gets the embeddings.
     """
     network = components.networks.live.to(loader.device)
     batch_size = rows_at_a_time(components.config.train)

@@ -103,7 +103,10 @@ def build_networks(config: Config, input_shape: tuple[int, ...], n_groups: int, 
 
 
 def ancestors_of(config: Config) -> list[Path]:
-    """Return the folders of the runs and exports that the config takes any weights from."""
+    """Return the folders of the runs and exports that the config takes any weights from.
+
+    A file of weights that lies alone counts too, since it may have been copied out of one.
+    """
     ancestors = []
     for name in _sources_of_weights(config):
         path = Path(name).expanduser().absolute()
@@ -114,6 +117,8 @@ def ancestors_of(config: Config) -> list[Path]:
         is_ours = is_run or any((folder / file).is_file() for file in (DESCRIPTION, DROP_IN_LISTING))
         if path.exists() and is_ours:
             ancestors.append(folder)
+        elif path.is_file() and not (folder / "config.json").is_file():
+            ancestors.append(path)
     return ancestors
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from tests.helpers import assert_reported, ccl, codes, read, released, train
 from tools import synthetic
@@ -56,6 +57,27 @@ def test_another_seed_tests_on_no_image_that_the_weights_trained_on(image_run, g
     second = files_by_split(train(*image_run, *DATA, *start.split(), "data.split_seed=1", "out=second"))
     assert not trained & (second["val"] | second["test"])
     assert "now train instead" in str(read("second", "data.json")["notes"])
+
+
+def test_images_that_were_saved_again_are_known_by_their_pixels(image_run, grow):
+    trained = files_by_split(train(*image_run, *DATA, "out=first"))["train"]
+    grow()
+    for path in Path("photos").rglob("*.png"):
+        Image.open(path).copy().save(path, compress_level=0)
+    second = files_by_split(train(*image_run, *DATA, "model.weights=first", "out=second"))
+    assert ccl("eval", "first", *DATA[:2], "out=again") == 0
+    again = files_by_split("again")
+    assert not trained & (second["val"] | second["test"] | again["val"] | again["test"])
+
+
+def test_weights_that_were_copied_away_are_known_from_an_export_or_else_warned_of(image_run, grow, capsys):
+    trained = files_by_split(train(*image_run, *DATA, "data.cache_dir=cache", "out=first"))["train"]
+    shutil.copy("first/encoder.safetensors", "best.safetensors")
+    arguments = [*image_run, *DATA, "data.cache_dir=cache", "model.weights=best.safetensors", "data.split_seed=1"]
+    assert ccl("check", *arguments) == 0
+    assert "unknown-rows" in codes(capsys.readouterr().err.splitlines())
+    assert ccl("export", "first", "--out", "export") == 0
+    assert not trained & files_by_split(train(*arguments, "out=second"))["test"]
 
 
 def test_an_export_in_a_librarys_format_is_known_too_and_one_from_elsewhere_is_warned_of(adapting, grow, capsys):

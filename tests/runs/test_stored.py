@@ -96,9 +96,23 @@ def test_a_dataset_that_has_grown_never_tests_on_images_that_were_learnt(adapted
     assert ccl("eval", adapted, "data.path=grown", "out=second") == 0
     assert ccl("eval", "second", "eval.balanced=true", "out=third") == 0
     assert "stored_heads" not in read("third")["baselines"], "those of `second` have learnt from this dataset"
-    learnt = set(pd.read_csv(adapted / "split.csv").query("split != 'test'")["row"])
+    before = pd.read_csv(adapted / "split.csv").groupby("split")["row"].agg(set)
     for run in ("second", "third"):
-        assert not learnt & set(pd.read_csv(f"{run}/split.csv").query("split != 'train'")["row"])
+        after = pd.read_csv(f"{run}/split.csv").groupby("split")["row"].agg(set)
+        assert all(before[part] < after[part] for part in ("train", "val", "test"))
+
+
+def test_under_another_seed_no_row_that_chose_a_head_is_tested_and_none_that_trained_validates(adapted, adapting):
+    shutil.copytree(config(*adapting).data.path, "grown")
+    added = pd.read_csv(synthetic.image_folder(Path("grown/new"), 90, seed=1))
+    sheet = pd.concat([pd.read_csv("grown/sheet.csv"), added.assign(file="new/" + added["file"])])
+    sheet.to_csv("grown/sheet.csv", index=False)
+    assert ccl("eval", adapted, "data.path=grown", "data.split_seed=1", "out=second") == 0
+    before, after = (
+        pd.read_csv(Path(run, "split.csv")).groupby("split")["row"].agg(set) for run in (adapted, "second")
+    )
+    assert before["train"] <= after["train"]
+    assert not before["val"] & after["test"]
 
 
 def test_a_table_that_has_grown_never_tests_on_rows_that_were_learnt(table_run, people_csv):
