@@ -35,6 +35,7 @@ from ccl_dist.constraints.bounds import Annotations, Constraints
 from ccl_dist.constraints.favourable import favourable_class
 from ccl_dist.constraints.head import Learner
 from ccl_dist.constraints.holdout import hold_out, refuse_hopeless
+from ccl_dist.constraints.made_up import refuse_made_up_rows
 from ccl_dist.constraints.solver import fit_within
 from ccl_dist.core import migrations
 from ccl_dist.core.arrays import Floats, Ints
@@ -43,7 +44,7 @@ from ccl_dist.core.errors import UserError, did_you_mean, some, warning
 from ccl_dist.core.fields import explain
 from ccl_dist.metrics.drift import warn_of_drift
 from ccl_dist.tables.categories import MISSING, Categories
-from ccl_dist.tables.checks import DataChecks, refuse_made_up_rows, remedy_for_copies
+from ccl_dist.tables.checks import DataChecks, remedy_for_copies
 from ccl_dist.tables.columns import COPY_OF_ATTRIBUTE, ColumnUse, InputColumns, Role, identifying_columns, read_columns
 from ccl_dist.tables.features import Preprocessing
 from ccl_dist.tables.frames import refuse_other_orders, table_of

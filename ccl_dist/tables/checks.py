@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Ints
 from ccl_dist.core.config import DataConfig
-from ccl_dist.core.errors import UserError, code_of, setting, some, warning
-from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories
+from ccl_dist.core.errors import code_of, setting, some, warning
+from ccl_dist.tables.categories import MISSING, TINY_ROWS, Categories, category_keys
 from ccl_dist.tables.columns import IDENTIFIER, InputColumns
-from ccl_dist.tables.copies import fine_amounts, share_made_up
-from ccl_dist.tables.features import Category, Columns, Preprocessing
 from ccl_dist.tables.leaks import COPY, GIVEAWAY, Leaks
 from ccl_dist.tables.numeric_codes import likely_codes
 from ccl_dist.tables.screening import Screened
@@ -24,8 +22,6 @@ from ccl_dist.tables.targets import findings_in
 
 STRAY_CLASS = 2  # a class with this many rows or fewer may be a typing mistake
 PROXY = 0.1  # the least strength, as `Leaks.strengths` measures it, of a column that is reported as a proxy
-MADE_UP = 0.08  # a limit is refused if a greater share of some class's rows looks made up
-MAX_SEARCHED_CLASSES = 20
 _WITHOUT_SETTINGS = {
     "drop": "leave {} out of X.",
     "keep": "name {} in `keep`.",
@@ -90,6 +86,7 @@ class DataChecks:
 
         messages = list(self._about_groups())
         messages += [use.warning for use in self.columns.uses if use.warning]
+        messages += self._about_minus_one()
         messages += self._about_people()
         messages += self._about_codes(left_out)
         outcomes = {}
@@ -170,6 +167,13 @@ class DataChecks:
                 if word:
                     text = f"{letter!r} and {word!r} are two groups of {name!r}. If they are one, spell them alike."
                     yield warning("initial", text)
+
+    def _about_minus_one(self) -> Iterator[str]:
+        for name, categories in (self.attributes | self.tasks).items():
+            keys = set(category_keys(categories.names))
+            if self.data and len(keys) > 2 and "-1" in keys and "-1" not in self.data.not_missing:
+                text = f"-1 counts as a value of {name!r}. If it means unknown, set data.missing=-1"
+                yield warning("minus-one", f"{text}, and otherwise data.not_missing=-1")
 
     def _about_people(self) -> Iterator[str]:
         people = self.screened.people
@@ -255,23 +259,6 @@ def _count_divided(ids: Ints, split: NDArray[np.int8]) -> int:
     """Count the `ids` that lie in more than one part."""
     pairs = np.unique(ids * len(Split) + split.clip(0)) // len(Split)
     return len(np.unique(pairs[1:][np.diff(pairs) == 0]))
-
-
-def refuse_made_up_rows(preprocessing: Preprocessing, values: Columns, classes: Ints) -> None:
-    """Refuse to certify on rows like SMOTE's. They are not the population's, and repeat the rows they came from."""
-    columns = zip(preprocessing.features, values, strict=True)
-    amounts = fine_amounts(column for feature, column in columns if not isinstance(feature, Category))
-    if amounts is None:
-        return
-    largest = np.argsort(-np.bincount(classes - MISSING))[:MAX_SEARCHED_CLASSES] + MISSING  # MISSING is a class too
-    share = max(share_made_up(amounts[classes == code]) for code in largest)
-    if share > MADE_UP:
-        raise UserError(
-            f"About {share:.0%} of some class's rows lie exactly between two others, as SMOTE's do. A limit that "
-            "was shown on made-up rows would not hold for people. Give the measured rows alone; to favour a rare "
-            "class, set a floor on its recall.",
-            code="made-up-rows",
-        )
 
 
 def _quoted(columns: Sequence[str]) -> str:

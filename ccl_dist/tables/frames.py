@@ -84,7 +84,10 @@ def frame_of(columns: Mapping[str, Any]) -> pd.DataFrame:
 
 def refuse_other_orders(arguments: Mapping[str, Any]) -> None:
     """Refuse two indexes with the same labels in different orders, which leave open which rows belong together."""
-    indexed = [(name, each.index) for name, each in arguments.items() if isinstance(each, pd.Series | pd.DataFrame)]
+    indexed = []
+    for name, argument in arguments.items():
+        columns = argument.values() if isinstance(argument, Mapping) else [argument]
+        indexed += [(name, column.index) for column in columns if isinstance(column, pd.Series | pd.DataFrame)]
     for position, (name, index) in enumerate(indexed):
         for other_name, other in indexed[:position]:
             if len(index) == len(other) and not index.equals(other) and index.isin(other).all():

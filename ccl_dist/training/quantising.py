@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ccl_dist.constraints.made_up import refuse_made_up_rows
 from ccl_dist.constraints.variation import FEWEST_CODES, EncoderCertificate, GroupSample, Uncertifiable
 from ccl_dist.core.arrays import Ints, Mask, Matrix
 from ccl_dist.core.config import Config, EvalConfig
@@ -22,7 +23,6 @@ from ccl_dist.metrics.scored import Embedded
 from ccl_dist.model.heads import Codes, Leading
 from ccl_dist.model.stage import Transform
 from ccl_dist.nn.codebook import MAX_ROWS
-from ccl_dist.tables.checks import refuse_made_up_rows
 from ccl_dist.tables.splits import Split
 from ccl_dist.training.sizing import Size, Sizing
 

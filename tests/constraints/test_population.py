@@ -9,7 +9,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.neighbors import NearestNeighbors
 
 from ccl_dist import FairClassifier, FairEncoder, load
-from ccl_dist.tables.copies import share_made_up
+from ccl_dist.constraints.made_up import count_appended, share_made_up
 from tests.helpers import refused, train
 from tools import synthetic
 
@@ -49,6 +49,53 @@ def test_rows_that_were_made_up_between_others_are_refused(estimator):
     made_up = x[y][first] + rng.random((1500, 1)) * (x[y][second] - x[y][first])
     with refused("made-up-rows"):
         estimator.fit(np.vstack([x, made_up]), np.append(y, [True] * 1500), sensitive_features=group)
+
+
+def with_a_rare_class(n, seed):
+    rng = np.random.default_rng(seed)
+    x = pd.DataFrame({"age": rng.integers(18, 80, n), "income": rng.normal(40_000, 9000, n).astype(int)})
+    x["hours"] = rng.integers(10, 60, n)
+    return x, rng.logistic((x.income - 40_000) / 7000 - 2.5) > 0, rng.integers(2, size=n)
+
+
+def test_made_up_rows_are_refused_once_they_are_rounded_too():
+    rng, (x, y, group) = np.random.default_rng(0), with_a_rare_class(3000, 0)
+    rare, count = x[y].to_numpy(), len(y) - 2 * y.sum()
+    first = rng.integers(len(rare), size=count)
+    second = NearestNeighbors().fit(rare).kneighbors(return_distance=False)[first, rng.integers(5, size=count)]
+    made_up = (rare[first] + rng.random((count, 1)) * (rare[second] - rare[first])).astype(int)
+    with refused("made-up-rows", "The last"):
+        FairClassifier(min_recall=0.7).fit(
+            np.vstack([x, made_up]), np.append(y, [True] * count), sensitive_features=np.append(group, group[y][first])
+        )
+
+
+@pytest.mark.parametrize("order", ["sorted", "in pairs", "shuffled", "copied"])
+def test_classes_of_equal_size_are_not_taken_for_made_up_ones(order):
+    rng, rows = np.random.default_rng(0), np.arange(1000)
+    copied = np.append(rng.permutation(600), rng.integers(500, 600, 400))
+    rows = {
+        "sorted": rows,
+        "in pairs": rows.reshape(2, -1).T.ravel(),
+        "shuffled": rng.permutation(rows),
+        "copied": copied,
+    }[order]
+    assert count_appended([rng.normal(size=1000)[rows]], (rows >= 500).astype(int)) == 0
+
+
+def test_a_column_that_numbers_the_rows_hides_no_copies():
+    rng, (x, y, group) = np.random.default_rng(0), with_a_rare_class(3000, 0)
+    rows = rng.permutation(np.append(np.arange(3000), rng.choice(np.flatnonzero(y), 2000)))
+    x = x.iloc[rows].reset_index(drop=True).assign(record=np.arange(5000))
+    with pytest.warns(UserWarning, match=r"\[copies"):
+        FairClassifier(max_dp=0.3).fit(x, y[rows], sensitive_features=group[rows])
+
+
+@pytest.mark.parametrize("estimator", [FairClassifier(max_dp=0.3), FairEncoder(settings=BRIEF)], ids=str)
+def test_attributes_in_a_dict_are_not_paired_with_other_rows(estimator):
+    x, y, group = with_a_rare_class(500, 0)
+    with refused("other-order"):
+        estimator.fit(x, y, sensitive_features={"sex": pd.Series(group).sample(frac=1, random_state=0)})
 
 
 @pytest.mark.parametrize("rows", [100, 200, 300, 1000])
