@@ -13,11 +13,12 @@ from functools import cache, partial
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ccl_dist.core.arrays import Floats, Ints, Mask
 from ccl_dist.core.errors import UserError
-from ccl_dist.tables.categories import MISSING, Categories
+from ccl_dist.tables.categories import FEW_PEOPLE, MISSING, Categories
 from ccl_dist.tables.copies import combined
 from ccl_dist.tables.dates import looks_like_dates
 from ccl_dist.tables.frames import holds_vectors
@@ -25,15 +26,19 @@ from ccl_dist.tables.ids import join_ids, read_ids
 from ccl_dist.tables.numbers import marks_in_file, read_numbers
 from ccl_dist.tables.table import CellType, Table, cell_type, is_missing, matches, thinned
 
-MIN_PEOPLE = 20  # a column with fewer rare values names nobody
+MIN_PEOPLE = 20  # a column with fewer rare values names nobody, unless both its header and its spelling say so
 MANY_VALUES = 100  # a column has many values if at most one pair of rows in so many shares one
+FEW_ROWS = 30  # or if a value is shared by fewer rows than this
 MAX_SHARE = 0.05  # a value that a greater share of the rows has is a placeholder or a category, not a person
 SAMPLE_ROWS = 20_000
 PAIRS = 500  # about so many pairs of rows are compared
 ENOUGH_COLUMNS = 64  # about so many columns are compared
 
-_PERSON = "person|patient|customer|client|user|subject|member|employee|student|applicant|participant|account"
-_CALLED_A_PERSON = re.compile(rf"(^| )({_PERSON}|ssn|e ?mail|phone) ?(id|no|nr|number|key|name|code)?$|^(full ?)?name$")
+_PERSON = "person|patient|customer|client|user|subject|member|employee|student|applicant|participant|respondent|account"
+_A_PERSON = rf"({_PERSON}|login|ssn|e ?mail|phone)"
+_CALLED_A_PERSON = re.compile(rf"(^| ){_A_PERSON} ?(id|no|nr|number|key|name|code)$|^({_A_PERSON}|(full ?)?name)$")
+_ENDS_IN_A_PERSON = re.compile(rf" {_A_PERSON}$")  # as `home phone` does, but `years as customer` too
+_CALLED_A_FOLDER = re.compile(r"^folder\d*$")
 _CALLED_PART_OF_A_NAME = re.compile(r"(^| )((first|last|given|family) ?name|surname)$|^(first|last)$")
 _CALLED_AN_ID = re.compile(r"(^| )(id|key|uuid|no|nr)$")
 _SPELT_PERSONALLY = r"\S+@\S+|.*(\D.*\d{4}|\d{4}.*\D).*|\p{Lu}\S+( \p{Lu}\S*){1,3}"
@@ -61,7 +66,7 @@ class Holds(Enum):
     WHOLE_NUMBERS = auto()
     AMOUNTS = auto()
     OTHER = auto()
-    """Dates, sentences and the like."""
+    """Dates, free text and the like."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class ColumnSample:
     """[rows]: equal for equal cells, in the order of their values, and MISSING for none."""
     amounts: Floats | None = None
     is_spelt_personally: bool = False
+    is_numbered: bool = False
+    """Whether the words differ only in a number at their end, as S01 and S02 do."""
 
     def take(self, rows: Ints) -> "ColumnSample":
         return replace(self, codes=self.codes[rows], amounts=None if self.amounts is None else self.amounts[rows])
@@ -117,7 +124,9 @@ class Suspect:
     n_agreeing: int
     """How many other columns stay the same among the rows that share a value."""
     is_amount: bool = False
-    """Whether it is a measured amount, which keeps a person's rows together but stays an input."""
+    """Whether it may be a measured amount, which keeps a person's rows together but stays an input."""
+    max_share: float = MAX_SHARE
+    """The greatest share of the rows that one person may have."""
 
 
 def find_people(
@@ -136,7 +145,7 @@ def find_people(
         if column.holds is Holds.WORDS and _is_called(_CALLED_PART_OF_A_NAME, column):
             name_parts.append(column.name)
             continue
-        suspect = _examine(column, others)
+        suspect = _examine(column, others, len(table))
         if suspect and not any(_follows_from(column.codes, target.codes[rows]) for target in targets):
             suspects.append(suspect)
 
@@ -148,9 +157,9 @@ def find_people(
     return _tied(table, suspects, named_by)
 
 
-def without_placeholders(ids: Ints) -> Ints:
+def without_placeholders(ids: Ints, max_share: float = MAX_SHARE) -> Ints:
     """Give an id of its own to each row whose id is too common to be a person's, as `unknown` is."""
-    is_common = np.bincount(ids)[ids] > max(MAX_SHARE * len(ids), 1)
+    is_common = np.bincount(ids)[ids] > max(max_share * len(ids), 1)
     return np.where(is_common, ids.max() + is_common.cumsum(), ids)
 
 
@@ -164,40 +173,61 @@ def _tied(table: Table, suspects: list[Suspect], named_by: list[str]) -> People:
     for suspect in sorted(suspects, key=lambda suspect: (not suspect.is_named, -suspect.n_agreeing)):
         if tied_by and not suspect.is_named and suspect.n_agreeing < 2:
             continue
-        key = combined(without_placeholders(read_ids(table, column)) for column in suspect.columns)
+        key = combined(without_placeholders(read_ids(table, column), suspect.max_share) for column in suspect.columns)
         joined = join_ids([ids, key], len(table))
-        if joined.max() < ids.max() and np.bincount(joined).max() <= MAX_SHARE * len(table):
+        if joined.max() < ids.max() and np.bincount(joined).max() <= suspect.max_share * len(table):
             ids = joined
             tied_by += suspect.columns
     return People(ids, named_by, tied_by)
 
 
-def _examine(column: ColumnSample, others: OtherColumns) -> Suspect | None:
-    """Return the column as a suspect if it has a header such as `customer`, or else two of the signs below."""
+def _examine(column: ColumnSample, others: OtherColumns, n_rows: int) -> Suspect | None:
+    """Return the column as a suspect if it has a header such as `customer`, or else two of the signs below.
+
+    `n_rows` counts the whole table's rows, of which the column is a sample.
+    """
     counts = np.bincount(column.codes[column.codes != MISSING])
     rare = counts[(counts > 0) & (counts <= max(1, MAX_SHARE * len(column.codes)))]  # the sizes of possible people
+    is_called_a_person = _is_called_a_person(column)
     if len(rare) < MIN_PEOPLE or column.holds is Holds.OTHER:
-        return None
-    is_called_a_person = _is_called(_CALLED_A_PERSON, column) and column.holds is not Holds.AMOUNTS
+        names_a_few = is_called_a_person and column.is_spelt_personally and np.count_nonzero(counts) >= FEW_PEOPLE
+        return Suspect([column.name], is_named=True, n_agreeing=0, max_share=0.5) if names_a_few else None
     if rare.sum() < counts.sum() / 2 and not is_called_a_person:
         return None
 
     chance_of_a_match = (rare * (rare - 1)).sum() / rare.sum() ** 2
     has_many_values = chance_of_a_match <= 1 / MANY_VALUES
-    is_called_an_id = _is_called(_CALLED_AN_ID, column) and column.holds is not Holds.AMOUNTS
-    is_code = column.holds is Holds.WORDS or is_called_an_id or is_called_a_person
-    if not is_code and not has_many_values:
-        return None
-    n_agreeing = _count_agreeing(column, others)
-    if not is_code:  # a number marks a person only if most of the row goes with it
-        if n_agreeing < 2 or n_agreeing <= np.sum(others.names != column.name) / 2:
-            return None
-        return Suspect([column.name], is_named=False, n_agreeing=n_agreeing, is_amount=not _are_spread_like_ids(column))
+    has_few_rows_each = chance_of_a_match * n_rows < FEW_ROWS
+    is_small_folder = has_few_rows_each and _is_called(_CALLED_A_FOLDER, column)  # a large one is a class or a shard
+    is_called_an_id = column.holds is Holds.WHOLE_NUMBERS and is_small_folder
+    is_called_an_id |= column.holds is not Holds.AMOUNTS and _is_called(_CALLED_AN_ID, column)
+    if not (column.holds is Holds.WORDS or is_called_an_id or is_called_a_person):
+        return _examine_numbers(column, others) if has_many_values else None
 
-    is_named = is_called_a_person or is_called_an_id or column.is_spelt_personally
+    n_agreeing = _count_agreeing(column, others)
+    is_serial = column.is_numbered and has_few_rows_each
+    is_named = is_called_a_person or is_called_an_id or column.is_spelt_personally or is_serial
     nearly_all_differ = len(rare) > 0.9 * rare.sum()
-    signs = [has_many_values, nearly_all_differ, is_named, n_agreeing > 0]
+    signs = [has_many_values or has_few_rows_each, nearly_all_differ, is_named, n_agreeing > 0]
     return Suspect([column.name], is_named, n_agreeing) if is_called_a_person or sum(signs) >= 2 else None
+
+
+def _examine_numbers(column: ColumnSample, others: OtherColumns) -> Suspect | None:
+    """Return numbers as a suspect if most of the row goes with them, or if some does and they are spread like ids.
+
+    It takes both signs to leave them out of the inputs.
+    """
+    n_agreeing = _count_agreeing(column, others)
+    if n_agreeing < 2:
+        return None
+    signs = [n_agreeing > np.sum(others.names != column.name) / 2, _are_spread_like_ids(column)]
+    return Suspect([column.name], False, n_agreeing, is_amount=not all(signs)) if any(signs) else None
+
+
+def _is_called_a_person(column: ColumnSample) -> bool:
+    if column.holds is Holds.WORDS and _is_called(_ENDS_IN_A_PERSON, column):
+        return True
+    return column.holds is not Holds.AMOUNTS and _is_called(_CALLED_A_PERSON, column)
 
 
 def _are_spread_like_ids(column: ColumnSample) -> bool:
@@ -267,7 +297,9 @@ def _read(sample: Table, name: str, file_marks: Callable[[], set[str]]) -> Colum
     is_filled = ~is_missing(text, sample.conventions)
     codes = np.where(is_filled, pd.factorize(text.to_pandas(), sort=True)[0], MISSING)
     values = text.filter(is_filled).unique()
-    if is_date or not len(values) or matches(values, SENTENCE).mean() > 0.5:
+    nearly_all_differ = len(values) > 0.9 * is_filled.sum()  # a sentence that recurs may be one person's address
+    if is_date or not len(values) or (nearly_all_differ and matches(values, SENTENCE).mean() > 0.5):
         return ColumnSample(name, Holds.OTHER, codes)
     is_spelt_personally = bool(matches(values, _SPELT_PERSONALLY).mean() > 0.9)
-    return ColumnSample(name, Holds.WORDS, codes, is_spelt_personally=is_spelt_personally)
+    is_numbered = len(pc.utf8_rtrim(values, "0123456789").unique()) == 1
+    return ColumnSample(name, Holds.WORDS, codes, is_spelt_personally=is_spelt_personally, is_numbered=is_numbered)

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ccl_dist import FairClassifier
+from ccl_dist.tables.people import find_people
+from ccl_dist.tables.table import Table
 from tests.helpers import ccl, codes, dataset, refused, train
 from tools import synthetic
 
@@ -27,6 +29,8 @@ ATTRIBUTES = {
 SPELLINGS = {
     "a name": lambda number: f"Given{number} Family",
     "an email": lambda number: f"reader{number}@example.org",
+    "an address": lambda number: f"{number} Long Lane, Little Town, North",
+    "a serial number": lambda number: f"S{number:03}",
     "a code": lambda number: f"QX-{104729 * number % 10**6:06}",
 }
 
@@ -80,6 +84,27 @@ def test_no_export_holds_a_name_an_email_or_an_id(attribute, spelling, header, r
     assert not [name for name in set(names) if name.casefold() in text]
 
 
+@pytest.mark.parametrize(
+    ("people", "rows_each", "header", "spelling"),
+    [(15, 80, "patient", "a name"), (18, 60, "email", "an email"), (60, 20, "v7", "a serial number")],
+)
+def test_a_few_people_with_many_rows_are_found_too(people, rows_each, header, spelling):
+    frame = visits(people, rows_each)
+    numbers = frame.pop("number")
+    frame.assign(**{header: numbers.map(SPELLINGS[spelling])}).to_csv("t.csv", index=False)
+    data = dataset(*TABLE, "data.sensitive=age>60")
+    assert parts_per_person(data, numbers).max() == 1
+    assert header not in [feature.column for feature in data.inputs.preprocessing.features]
+
+
+def test_a_number_under_any_header_ties_rows_that_share_little_else():
+    rng, frame = np.random.default_rng(0), visits(300, 6)
+    numbers = frame.pop("number")
+    measured = {name: rng.normal(size=len(frame)).round(2) for name in ("income", "pulse", "weight", "sugar")}
+    frame.assign(**measured, MRN=rng.choice(10**7, 300, replace=False)[numbers]).to_csv("t.csv", index=False)
+    assert parts_per_person(dataset(*TABLE, "data.sensitive=sex"), numbers).max() == 1
+
+
 def test_a_category_and_a_bins_edge_need_five_people_and_not_five_rows():
     frame = visits(300, 6)
     frame.loc[frame.number == 7, "region"] = "a lighthouse"
@@ -114,18 +139,26 @@ def test_a_split_that_divides_people_is_said_to_and_judges_no_limit_after_traini
         train(*own, "eval.max_dp=0.3")
 
 
-def test_a_folder_in_a_path_names_the_patient():
+@pytest.mark.parametrize("folder", ["patient{:05}", "p{:02}", "{}"])
+def test_a_folder_in_a_path_names_the_patient(folder):
     rng, rows = np.random.default_rng(0), []
     for patient in range(80):
         sex, is_ill = rng.choice(["F", "M"]), rng.integers(2)
         for study in range(3):
-            path = Path(f"scans/patient{patient:05}/study{study}/front.png")
+            path = Path(f"scans/{folder.format(patient)}/study{study}/front.png")
             path.parent.mkdir(parents=True)
             Image.fromarray(rng.integers(256, size=(8, 8), dtype=np.uint8)).save(path)
             rows.append((path, sex, is_ill))
     pd.DataFrame(rows, columns=["path", "sex", "ill"]).to_csv("sheet.csv", index=False)
     data = dataset("images", "data.path=scans", "data.sheet=sheet.csv", "data.sensitive=sex", "data.label=ill")
     assert parts_per_person(data, np.arange(80).repeat(3)).max() == 1
+
+
+def test_folders_that_each_hold_many_images_name_nobody():
+    rng, shards = np.random.default_rng(0), np.arange(120).repeat(50)
+    frame = pd.DataFrame({"folder": [f"{shard:05}" for shard in shards], "site": rng.choice(["a", "b"], len(shards))})
+    table = Table.of_frame(frame.assign(file=frame.index.map("{}.png".format)), "a sheet")
+    assert not find_people(table, declared=["file"], targets=[]).tied_by
 
 
 def test_the_same_pixels_stay_together_however_they_were_saved(image_run):
@@ -167,6 +200,8 @@ def test_ages_large_amounts_dates_as_numbers_and_rare_flags_are_left_alone():
     frame = frame.assign(
         price=rng.integers(10**5, 10**7, 6000),
         opened=20_200_100 + 100 * rng.integers(12, size=6000) + rng.integers(1, 29, 6000),
+        years_as_customer=rng.integers(40, size=6000),
+        minutes_on_phone=rng.integers(500, size=6000),
         is_staff=(rng.random(6000) < 0.003) & ~label,
     )
     band = pd.Series(np.where(frame.age > 40, "older", "younger"), name="band")
