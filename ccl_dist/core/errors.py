@@ -134,7 +134,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def setting(key: str, names: Sequence[str], is_list: bool = True) -> str:
     """Write `key=names` so that it can be pasted into a shell. Unless `is_list`, the key takes the first name alone."""
-    if len(names) == 1 and names[0].isidentifier():
+    if len(names) == 1 and (names[0].isidentifier() or re.fullmatch(r"-\d+", names[0])):
         value = names[0]
     else:
         value = json.dumps(list(names) if is_list else names[0], ensure_ascii=False)

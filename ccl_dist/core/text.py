@@ -9,6 +9,7 @@ UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "u
 TWO_BYTE_PAGES = ("cp932", "gb18030", "cp949", "big5hkscs")
 CODE_PAGES = (*(f"cp{number}" for number in range(1250, 1258)), "cp874", *TWO_BYTE_PAGES)
 """The encodings in which Windows, and so a spreadsheet, saves text."""
+UNSURE = 0.02  # a confidence of chardet's. A table is mostly digits, so even a clear case gets little more.
 
 
 def decode_text(
@@ -58,6 +59,9 @@ def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
         return best
     if usual and not is_unicode(usual):
         return usual
+    # Where chardet is unsure, or names another Latin code page, the commonest one is never ruled out.
+    if top_confidence < UNSURE or best.endswith(("1250", "1254", "1257")):
+        likely.append("cp1252")
     # chardet is sure of whether letters take one byte or two. What it confuses are code pages of one kind.
     of_one_kind = [encoding for encoding in likely if _takes_two_bytes(encoding) == _takes_two_bytes(best)]
     _refuse_several_readings(content, origin, of_one_kind)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from ccl_dist.core.arrays import Ints
 from ccl_dist.core.errors import UserError
 from ccl_dist.tables.ids import first_of_equals, plain_words
 from ccl_dist.tables.splits import SPLIT_WORDS, Split
-from ccl_dist.tables.table import Table
+from ccl_dist.tables.table import Table, fold
 
 SPLIT_CODES = {"0": Split.TRAIN, "1": Split.VAL, "2": Split.TEST}
 
@@ -36,17 +35,28 @@ def read_split(table: Table, column: str) -> NDArray[np.int8]:
 def find_split_column(table: Table, columns: Sequence[str]) -> str | None:
     """Return the first of `columns` that holds only the names of splits, or their codes under a header like `split`.
 
-    It must give training rows and some others. If no column does, the result is None.
+    It must give training rows and some others. If no column does, the result is None. A column that is plainly meant
+    as the split, and cannot be read as one, is refused.
     """
     for column in columns:
         is_named = re.search("split|partition", column, re.IGNORECASE)
-        with suppress(UserError):  # `read_split` refuses a column that holds anything else
+        try:
             # Three rows are enough to rule out most columns without reading them whole.
             if is_named or set(plain_words(table.head(3), column)) <= SPLIT_WORDS.keys():
                 parts = set(read_split(table, column))
                 if Split.TRAIN in parts and len(parts) > 1:
                     return column
+        except UserError as error:
+            if is_named and error.code == "bad-split" and _is_meant_as_the_split(table, column):
+                advice = "If the column is not the split, name it in data.keep or data.drop."
+                raise UserError(f"{error.message} {advice}", error.code) from error
     return None
+
+
+def _is_meant_as_the_split(table: Table, column: str) -> bool:
+    """Tell whether a column with `split` in its header says `train`, or has that word alone above a few values."""
+    words = set(plain_words(table, column).unique()) - {""}
+    return len(words) > 1 and ("train" in words or (fold(column) == "split" and len(words) <= len(Split)))
 
 
 def refuse_straddling(table: Table, column: str, ids: Ints, split: NDArray[np.int8]) -> None:

@@ -1,9 +1,11 @@
 """Read a user's own table, or their own embeddings."""
 
+from dataclasses import replace
+
 from ccl_dist.core.arrays import open_array
 from ccl_dist.core.config import DataConfig
 from ccl_dist.core.errors import UserError
-from ccl_dist.data.image_names import match_rows
+from ccl_dist.data.image_names import kept_columns_of, match_rows
 from ccl_dist.data.records import Records
 from ccl_dist.tables.frames import EMBEDDING, column_of_vectors, holds_vectors, numbered_columns, with_embedding
 from ccl_dist.tables.reading import read_users_table
@@ -63,6 +65,9 @@ def _sheet_with_embeddings(data: DataConfig) -> Table:
     order = match_rows(data.path, len(vectors), sheet, data.file_column)
     if order is not None:
         vectors = vectors.take(order)
+    elif not kept_columns_of(data.path).is_file():
+        note = f"its rows are paired with those of {data.path.name} by position; `ccl embed --keep ID` pairs them by id"
+        sheet = replace(sheet, notes=(*sheet.notes, note))
     if len(vectors) != len(sheet):
         raise UserError(
             f"{data.path} has {len(vectors):,} rows, and {sheet.origin} has {len(sheet):,}. Give the sheet one row for "

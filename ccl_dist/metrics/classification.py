@@ -55,7 +55,7 @@ def _rate_as_dict(rate: Resampled) -> dict[str, Any]:
 def score_probabilities(labels: Categories, probabilities: Floats, groups: Categories, ids: Ints) -> Scores:
     """Predict each row's likeliest class from probabilities [n, classes], and score that as `score_predictions` does.
 
-    A stray group of under `FEW_PEOPLE` rows is left out of any gap that it would make undefined, with a warning.
+    A stray group of under `FEW_PEOPLE` rows is left out of the gaps, with a warning: see `Rates`.
     """
     predictions = probabilities.argmax(axis=1)
     return score_predictions(labels, predictions, groups, ids, probabilities, may_leave_out=FEW_PEOPLE - 1)
@@ -73,8 +73,7 @@ def score_predictions(
     """Compute every metric of a task, with its interval. All arrays are [n], except `probabilities` [n, classes].
 
     `predictions` are positions in `labels.names`, and only the AUC uses the probabilities. Rows with equal `ids` are
-    one person's, and are resampled together. A gap may leave out a group that lacks the rows for it, such as positive
-    rows for eopp, if that group has at most `may_leave_out` rows in all.
+    one person's, and are resampled together. A gap may leave out a group of at most `may_leave_out` rows.
     """
     bootstrap = Bootstrap(ids, weights=weights)
     rates = Rates(labels, predictions, groups, bootstrap, probabilities=probabilities, may_leave_out=may_leave_out)

@@ -7,6 +7,7 @@ A rate is one of a group's accuracy, selection rate (the share of its rows that 
 precision. A `Resampled` is an array's `value` with its bootstrap `draws`, and its `sum` keeps the axis at length 1.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from ccl_dist.metrics.intervals import Bootstrap, Estimate, Resampled, lowest_ov
 from ccl_dist.tables.categories import MISSING, Categories
 
 MAX_CELLS = 10_000  # groups times classes
+STRAY_SHARE = 0.01  # of all rows. A few rows' rates lie near 0 or 1, and would stand in for every gap.
 
 
 class Undefined(Exception):
@@ -48,14 +50,18 @@ class Rates:
     ) -> None:
         """All arrays are [n], except `probabilities` [n, classes]. `predictions` are positions in `labels.names`.
 
-        A gap leaves out a group that lacks the rows for it, if that group has at most `may_leave_out` rows in all.
+        A gap leaves out a group of at most `may_leave_out` rows, if that group lacks the rows for the gap or has a
+        negligible share of all rows.
         """
         refuse_too_many_cells(groups, labels)
         self.labels = labels
         self.groups = groups
         self.bootstrap = bootstrap
         self.probabilities = probabilities
+        sizes = groups.sizes()
         self._may_leave_out = may_leave_out
+        is_stray = (sizes <= may_leave_out) & (sizes < STRAY_SHARE * sizes.sum()) & (sizes > 0)
+        self._strays = set(np.flatnonzero(is_stray).tolist())
 
         # Totals by group and class. The rows of no known group form a further, last group.
         n_groups = len(groups.names)
@@ -111,14 +117,20 @@ class Rates:
         if names != ("accuracy",) and n_groups < 2:
             raise Undefined("there is only one group")
         lacking = self._lacking(names)
-        if not lacking:
-            return [self.by_group[name] for name in names]
-        can_be_left_out = self._may_leave_out and self.groups.sizes()[list(lacking)].max() <= self._may_leave_out
-        if not can_be_left_out or n_groups - len(lacking) < 2:
+        can_be_left_out = self._may_leave_out and (self.groups.sizes()[list(lacking)] <= self._may_leave_out).all()
+        if lacking and (not can_be_left_out or n_groups - len(lacking) < 2):
             raise Undefined(next(iter(lacking.values())))
-        self.left_out |= set(lacking)
-        kept = np.setdiff1d(np.arange(n_groups), list(lacking))
-        return [self.by_group[name][kept, :] for name in names]
+        kept = self.kept_without(lacking)
+        return [self.by_group[name][kept, :] if len(kept) < n_groups else self.by_group[name] for name in names]
+
+    def kept_without(self, lacking: Collection[int] = ()) -> Ints:
+        """Return the groups that count, and add the `lacking` to `left_out`. Strays go too, if two groups stay."""
+        groups = set(range(len(self.groups.names)))
+        left_out = {*lacking, *self._strays}
+        if len(groups - left_out) < 2:
+            left_out = set(lacking)
+        self.left_out |= left_out
+        return np.array(sorted(groups - left_out))
 
     def _lacking(self, names: tuple[str, ...]) -> dict[int, str]:
         """Map the position of each group that lacks the rows for any of these rates to a sentence that says so."""
@@ -160,7 +172,8 @@ def majority_accuracy(rates: Rates) -> Estimate:
 def worst_group_accuracy(rates: Rates) -> Estimate:
     """Return the accuracy in the worst cell of label and group."""
     rates.together("accuracy")  # raises unless every group has labelled rows
-    return _lowest(rates.by_cell[~np.isnan(rates.by_cell.value)])
+    cells = rates.by_cell[rates.kept_without(), :]
+    return _lowest(cells[~np.isnan(cells.value)])
 
 
 def worst_recall(rates: Rates) -> Estimate:

@@ -238,5 +238,5 @@ def _usual_spellings(feature: Category, conventions: Conventions) -> list[str]:
     cases = [case for word in words for case in (word, word.lower(), word.upper(), word.title(), word.capitalize())]
     decomposed = [unicodedata.normalize("NFD", case) for case in cases]
     cases += [*feature.spellings, *decomposed]
-    forms = ("{}", " {}", "{} ", "{}.", " {}.", "{}.0")
+    forms = ("{}", " {}", "{} ", " {} ", "{}.", " {}.", "{}.0")
     return list(dict.fromkeys(form.format(case) for case in cases for form in forms))

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -153,13 +154,18 @@ def orient(labels: Categories, name: str, positive: str | None, reads_lists: boo
 
 
 def findings_in(names: Sequence[str]) -> list[list[str]]:
-    """Return what each name lists. A comma or semicolon separates findings only if several of them also occur alone."""
+    """Return what each name lists.
+
+    A bar always separates findings. Other marks do so only if some name joins findings that also occur elsewhere.
+    """
     alone = set(map(category_key, names))
-    found = []
-    for name in names:
-        parts = [category_key(part) for part in re.split("[|;,]", name) if part.strip()]
-        found.append(parts if "|" in name or len(alone.intersection(parts)) > 1 else [category_key(name)])
-    return found
+    lists = [[category_key(part) for part in re.split("[|;,]| [/+] ", name) if part.strip()] for name in names]
+    counts = Counter(part for parts in lists for part in set(parts))
+    known = alone | {part for part, count in counts.items() if count > 1 and not part.isdigit()}  # 1,5 is no list
+    are_lists = any(len(known.intersection(parts)) > 1 for parts in lists)
+    return [
+        parts if are_lists or "|" in name else [category_key(name)] for name, parts in zip(names, lists, strict=True)
+    ]
 
 
 def _names_listing(names: Sequence[str], finding: str) -> list[int]:
@@ -233,17 +239,16 @@ def _apply_rule(table: Table, target: Target, relation: str) -> Categories:
 
 
 def amounts_in(table: Table, column: str, remedy: str) -> Floats:
-    """Read the column's numbers. If the only negative one is a code such as -1, the user must say what it means."""
+    """Read the column's numbers. If the only negative ones are codes such as -1, the user must say what they mean."""
     values = require_numbers(table, column, remedy)
     conventions = table.conventions
     negative = [f"{value:g}" for value in np.unique(values[values < 0])]
-    is_doubtful = (
-        len(negative) == 1 and re.fullmatch("-(1|9+)", negative[0]) and len(np.unique(values[values >= 0])) > 1
-    )
-    if is_doubtful and negative[0] not in conventions.not_missing and not conventions.as_formerly:
+    are_codes = all(re.fullmatch("-(1|9+)", number) for number in negative) and len(np.unique(values[values >= 0])) > 1
+    if are_codes and set(negative) - set(conventions.not_missing) and not conventions.as_formerly:
         raise UserError(
-            f"{table.where(int((values < 0).argmax()))}: {negative[0]} is the only negative number in {column!r}, so "
-            f"it may mean unknown. Set data.missing={negative[0]} or data.not_missing={negative[0]}.",
+            f"{table.where(int((values < 0).argmax()))}: {column!r} has no negative number but {some(negative)}, which "
+            f"may mean unknown. Set {setting('data.missing', [*conventions.missing, *negative])} or "
+            f"{setting('data.not_missing', negative)}.",
             code="doubtful-missing",
         )
     return values
