@@ -59,8 +59,9 @@ def _encoding_of(content: bytes, origin: object, usual: str | None) -> str:
         return best
     if usual and not is_unicode(usual):
         return usual
-    # Where chardet is unsure, or names another Latin code page, the commonest one is never ruled out.
-    if top_confidence < UNSURE or best.endswith(("1250", "1254", "1257")):
+    # The commonest code page is ruled out less readily, and never where chardet is unsure of them all.
+    in_cp1252 = max((guess["confidence"] for guess in guesses if guess["encoding"] == "Windows-1252"), default=0)
+    if top_confidence < UNSURE or in_cp1252 >= top_confidence / 3:
         likely.append("cp1252")
     # chardet is sure of whether letters take one byte or two. What it confuses are code pages of one kind.
     of_one_kind = [encoding for encoding in likely if _takes_two_bytes(encoding) == _takes_two_bytes(best)]
