@@ -8,8 +8,8 @@ import io
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -56,13 +56,16 @@ class FileFinder:
         if not len(inexact_rows):
             return positions, {}
 
-        sample = thinned(cells, SAMPLED_ROWS)
-        are_whole = are_whole or any(map(self._spellings_near(sample).has_namesake, sample.to_pylist()))
+        @cache
+        def allows_ends() -> bool:
+            sample = thinned(cells, SAMPLED_ROWS)
+            return not are_whole and not any(map(self._spellings_near(sample).has_namesake, sample.to_pylist()))
+
         inexact = cells.take(inexact_rows)
         spellings = self._spellings_near(inexact)
         ambiguous = {}
         for row, name in zip(inexact_rows.tolist(), inexact.to_pylist(), strict=True):
-            candidates = spellings.lookup(name, are_whole)
+            candidates = spellings.lookup(name, allows_ends)
             if len(candidates) == 1:
                 positions[row] = candidates[0]
             elif candidates:
@@ -142,16 +145,20 @@ class _Spellings:
         path = tuple(path_parts(name))
         return path in self._by_path and path in self._by_end
 
-    def lookup(self, name: str, is_whole: bool = False) -> list[int]:
-        """Return the positions of the files that fit `name` best. Several make it ambiguous, and none may fit."""
+    def lookup(self, name: str, allows_ends: Callable[[], bool] = lambda: True) -> list[int]:
+        """Return the positions of the files that fit `name` best. Several make it ambiguous, and none may fit.
+
+        `allows_ends` is asked only if `name` is no whole path, and is the end of one.
+        """
         *folders, base = path_parts(name)
         as_integer = re.sub(r"^(\d+)[.,]0+$", r"\1", base)  # a column of ids with a gap is saved as 1.0, 2.0
         for last in (base, as_integer):
             # One path must end in the other. The sheet may leave out the first folders...
             path = (*folders, last)
-            positions = self._by_path.get(path) or (None if is_whole else self._by_end.get(path))
-            if positions:
-                return positions
+            if path in self._by_path:
+                return self._by_path[path]
+            if path in self._by_end and allows_ends():
+                return self._by_end[path]
             # ...or start above the collection's root.
             for start in range(1, len(path)):
                 positions = self._by_path.get(path[start:])

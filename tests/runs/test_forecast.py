@@ -52,7 +52,7 @@ def test_a_pass_over_an_archive_is_not_charged_to_each_image(run, part, request,
     sheet = synthetic.image_folder(Path("photos"), 150)
     archive = shutil.make_archive("photos", "gztar", "photos")
     clock, open_tar, passes, day = time.perf_counter, tarfile.open, [], 86_400
-    monkeypatch.setattr(tarfile, "open", lambda path: passes.append(path) or open_tar(path))
+    monkeypatch.setattr(tarfile, "open", lambda path, **options: passes.append(path) or open_tar(path, **options))
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + day * len(passes))
 
     expected = forecast(capsys, *request.getfixturevalue(run), f"data.path={archive}", f"data.sheet={sheet}")
