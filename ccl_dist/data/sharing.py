@@ -7,6 +7,7 @@ whose worker is killed is free again at once.
 
 import io
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -64,15 +65,25 @@ class Plan:
         This process calls `on_done` for every part once that is done, whichever process did it. At the end, the plan's
         files are removed.
         """
-        remaining = dict(enumerate(self.parts))
-        for waits in (False, True):  # first the parts that no other process has claimed
-            for number, part in list(remaining.items()):
-                with suppress(Timeout), self._claimed(number, waits) as scratch:
-                    if scratch:
-                        work(part, scratch)
-                        (self.folder / f"{number}.done").touch()
-                    del remaining[number]
-                    on_done(part)
+
+        def finish(number: int, waits: bool) -> None:
+            with self._claimed(number, waits) as scratch:
+                if scratch:
+                    work(self.parts[number], scratch)
+                    (self.folder / f"{number}.done").touch()
+            on_done(self.parts[number])
+
+        passed_over: deque[int] = deque()  # the parts that other processes had claimed when we came to them
+        for number in range(len(self.parts)):
+            try:
+                finish(number, waits=False)
+            except Timeout:
+                passed_over.append(number)
+            while passed_over and self.is_done(passed_over[0]):  # or our progress would show only our own share
+                on_done(self.parts[passed_over.popleft()])
+        for number in passed_over:
+            finish(number, waits=True)
+
         with locked(self.folder.parent / "lock"):
             (self.folder / PLAN).unlink(missing_ok=True)
             shutil.rmtree(self.folder, ignore_errors=True)
