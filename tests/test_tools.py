@@ -1,5 +1,6 @@
 """The commands behind the measured figures. No test asks for a speed."""
 
+import getpass
 import multiprocessing
 import re
 import shlex
@@ -126,10 +127,15 @@ def test_pooled_figures_are_those_of_every_row_once_and_the_peer_keeps_its_budge
 
 
 @pytest.mark.slow
-def test_the_gpu_report_is_rehearsed_on_the_cpu(tmp_path):
+def test_the_gpu_report_is_rehearsed_on_the_cpu(tmp_path, monkeypatch):
+    earlier = [tmp_path / f"pytest-of-{getpass.getuser()}" / f"pytest-{number}" for number in range(5)]
+    for folder in earlier:
+        folder.mkdir(parents=True)
+    monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path))
     execute("make", "-C", ROOT, "gpu-report", f"PYTHON={sys.executable}", f"ARGS=--rehearse --out {tmp_path}/report.md")
+    assert all(folder.exists() for folder in earlier), "it spent its time on deleting what other test runs left"
     report = (tmp_path / "report.md").read_text()
-    assert report.count(": passed") == len(gpu_report.parts(rehearse=True))
+    assert report.count(": passed") == len(gpu_report.parts(rehearse=True, scratch=tmp_path))
     assert "PyTorch version" in report
     assert "hours for 100 epochs" in report
 

@@ -11,9 +11,9 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
 
@@ -33,18 +33,21 @@ class Part:
     """The time limit."""
 
 
-def parts(rehearse: bool) -> list[Part]:
+def parts(rehearse: bool, scratch: Path) -> list[Part]:
     """Return the report's parts. A rehearsal takes the same steps on the CPU, at tiny sizes."""
-    pytest = "-m pytest -q -rfEs --tb=short -p no:cacheprovider"
+    # Without a folder of its own, pytest ends by deleting what earlier test runs have left, which can take minutes.
+    pytest = [*"-m pytest -q -rfEs --tb=short -p no:cacheprovider".split(), f"--basetemp={scratch}"]
     tests = "tests/nn/test_alignment.py -k cpu" if rehearse else "-m cuda -n 8 --dist loadgroup"
     benchmark = "-m tools.benchmark " + ("--rounds 1 --smoke" if rehearse else "--rounds 3 --device cuda")
-    return [
+    planned = [
         Part("The machine", "-m torch.utils.collect_env".split(), 30),
         Part("The paper's setting", f"{benchmark} paper".split(), 90),
-        Part("Tests", f"{pytest} {tests}".split(), 170),
+        Part("Tests", [*pytest, *tests.split()], 170),
         Part("The paper's setting, compiled", f"{benchmark} compiled".split(), 200),
         Part("The loss and the views", f"{benchmark} loss views".split(), 60),
     ]
+    # These limits share out a GPU's time. They would make a rehearsal fail whenever the CPU is busy.
+    return [replace(part, seconds=SECONDS) for part in planned] if rehearse else planned
 
 
 def run(part: Part, seconds: float) -> tuple[str, str]:
@@ -85,7 +88,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
     arguments = parser.parse_args()
-    passed = write_report(parts(arguments.rehearse), arguments.out)
+    with TemporaryDirectory() as scratch:
+        passed = write_report(parts(arguments.rehearse, Path(scratch)), arguments.out)
     print(f"Wrote {arguments.out}. It names this machine's hardware, software and paths, and nothing else of yours.")
     sys.exit(not passed)
 
