@@ -36,9 +36,9 @@ class Taps(NamedTuple):
     source: Tensor
     weight: Tensor
 
-    def select(self, images: slice) -> "Taps":
-        """Return the taps of some of the n images, for taps [views, n, size, k]."""
-        return Taps(self.source[:, images], self.weight[:, images])
+    def select(self, part: tuple[slice, slice]) -> "Taps":
+        """Return the taps of some views of some images, for taps [views, n, size, k]."""
+        return Taps(self.source[part], self.weight[part])
 
 
 def crop_taps(start: Tensor, length: Tensor, direction: Tensor, side: int, size: int) -> Taps:

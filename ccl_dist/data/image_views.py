@@ -37,7 +37,7 @@ from ccl_dist.data.geometry import (
 from ccl_dist.data.sampler import Block, local_blocks
 from ccl_dist.nn.distributed import send
 
-CPU_CHUNK_PIXELS = 1 << 16  # as many as stay in a core's cache through all the passes
+CPU_CHUNK_PIXELS = 1 << 17  # for each thread: as many as stay in the cache through all the passes
 CROP_ATTEMPTS = 10
 LUMA = (0.2989, 0.587, 0.114)  # the shares of red, green and blue in grey
 
@@ -156,17 +156,21 @@ def _render(
     columns = Taps(source[1], weight[1])
     colours = colours.unflatten(0, (-1, n))  # [views, n, 3, 6]
 
-    def render_some(images: slice) -> Tensor:
-        cropped = resample(by_columns(batch[images]), rows.select(images), columns.select(images))
-        return recoloured(cropped, colours[:, images].flatten(0, 1))
+    def render_some(pixels: Tensor, part: tuple[slice, slice]) -> Tensor:
+        """Return a `part` of the [views, n], not yet clipped. `pixels` are that part's images, `by_columns`."""
+        cropped = resample(pixels, rows.select(part), columns.select(part))
+        return recoloured(cropped, colours[part].flatten(0, 1))
 
     if not batch.is_cpu or torch.compiler.is_compiling():
-        return render_some(slice(None))
+        return render_some(by_columns(batch), (slice(None), slice(None))).clamp_(0, 1)
     views = colours.new_empty(len(colours), n, 3, size, size)
     chunk = max(1, CPU_CHUNK_PIXELS * torch.get_num_threads() // side**2)
     for start in range(0, n, chunk):
         images = slice(start, start + chunk)
-        views[:, images] = render_some(images).unflatten(0, (len(views), -1))
+        pixels = by_columns(batch[images])
+        for view in range(len(views)):  # one at a time, so that each thread keeps the same images in every pass
+            rendered = render_some(pixels, (slice(view, view + 1), images))
+            torch.clamp(rendered, 0, 1, out=views[view, images])  # clips and copies in one pass
     return views.flatten(0, 1)
 
 
@@ -265,7 +269,7 @@ def colour_maps(brightness: Floats, contrast: Floats, saturation: Floats, hue: F
 
 
 def recoloured(images: Tensor, colours: Tensor) -> Tensor:
-    """Apply the two `colour_maps`, side by side in [n, 3, 6], to images [n, 3, size, size], and clip to [0, 1]."""
+    """Apply the two `colour_maps`, side by side in [n, 3, 6], to images [n, 3, size, size]. Nothing is clipped."""
     pixels = images.flatten(2)
     of_pixel, of_mean = colours.chunk(2, dim=2)
     offset = torch.bmm(of_mean, pixels.mean(dim=2, keepdim=True))
@@ -273,4 +277,4 @@ def recoloured(images: Tensor, colours: Tensor) -> Tensor:
         mixed = offset + (of_pixel[..., None] * pixels[:, None]).sum(dim=2)
     else:
         mixed = torch.baddbmm(offset, of_pixel, pixels)
-    return mixed.clamp_(0, 1).view(images.shape)
+    return mixed.view(images.shape)

@@ -37,6 +37,14 @@ def test_pixels_equal_torchvisions(side, size, device):
         torch.testing.assert_close(views[index], x, rtol=0, atol=2e-4)
 
 
+def test_colours_are_clipped(device):
+    batch = pixels(1, 8)
+    draws = Draws(*(np.full(1, value) for value in (0, 0, 8, 8, False, 1, 3, 1, 0, 0)))  # three times the contrast
+    expected = theirs.adjust_contrast(batch.permute(0, 3, 1, 2) / 255, 3)
+    assert (expected.min(), expected.max()) == (0, 1)
+    torch.testing.assert_close(render(batch.to(device), draws, 8).cpu(), expected, rtol=0, atol=2e-4)
+
+
 @pytest.mark.parametrize(("hue", "tolerance"), [(1 / 3, 1e-5), (-1 / 3, 1e-5), (0.05, 0.04)])
 def test_hue_turns_the_way_that_torchvisions_does(hue, tolerance):
     batch = pixels(1, 8, 90, 160)
