@@ -49,10 +49,10 @@ def test_the_last_blocks_train_with_what_follows_and_adapters_go_on_the_others()
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
 def test_merged_adapters_leave_the_architecture_and_the_outputs(name):
     torch.manual_seed(0)
-    encoder = Finder(ModelConfig(encoder=name), (3, 32, 32)).find().build().eval()
+    encoder = Finder(ModelConfig(encoder=name), (3, 32, 32)).find().build().eval().double()
     for weight in encoder.parameters():
         weight.data += 0.05  # a new ResNet's blocks are switched off by a zero
-    images = torch.rand(2, 3, 32, 32)
+    images = torch.rand(2, 3, 32, 32).double()
     keys, untouched = list(encoder.state_dict()), encoder(images)
     choose_trained(encoder, train_blocks=None, lora_rank=2)
     assert trained(encoder)
@@ -65,4 +65,4 @@ def test_merged_adapters_leave_the_architecture_and_the_outputs(name):
     merge_adapters(encoder)
     assert list(encoder.state_dict()) == keys
     assert not torch.allclose(with_adapters, untouched, rtol=1e-3, atol=1e-3)
-    torch.testing.assert_close(encoder(images), with_adapters, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(encoder(images), with_adapters)
